@@ -1,0 +1,44 @@
+"""A vision-language server. These names, the flags and the routes are its public surface."""
+
+from typing import TYPE_CHECKING, Any
+
+from foveal.errors import (
+    ConfigError,
+    EngineError,
+    FovealError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+)
+from foveal.replies import Logprob, Piece, Reply, Usage
+from foveal.sampling import Sampling
+from foveal.settings import Settings
+
+if TYPE_CHECKING:
+    from foveal.model import AsyncModel, Model
+
+__all__ = [
+    "AsyncModel",
+    "ConfigError",
+    "EngineError",
+    "FovealError",
+    "Logprob",
+    "Model",
+    "OverloadedError",
+    "Piece",
+    "Reply",
+    "RequestError",
+    "Sampling",
+    "Settings",
+    "UnavailableError",
+    "Usage",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Late, so that the engine can be imported where no HTTP library is installed.
+    if name in ("AsyncModel", "Model"):
+        from foveal import model
+
+        return getattr(model, name)
+    raise AttributeError(f"module 'foveal' has no attribute {name!r}")

@@ -1,0 +1,105 @@
+"""Finds a checkpoint's files, downloading the small ones before the weights."""
+
+import json
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from foveal.errors import ConfigError, brief
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+
+    @classmethod
+    def find(cls, name: str) -> "Checkpoint":
+        """A local folder, or a hub repository's configs, tokenizer and template."""
+        folder = Path(name).expanduser()
+        if not folder.is_dir():
+            if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+                raise ConfigError(f"The model {name} is not a folder; give a folder or a hub name.")
+            folder = _download(name, _SMALL_FILES)
+        if not (folder / "config.json").is_file():
+            raise ConfigError(f"{name} has no config.json; give a transformers checkpoint.")
+        return cls(name, folder.absolute())
+
+    def fetch_weights(self) -> None:
+        if not Path(self.name).expanduser().is_dir():
+            _download(self.name, _WEIGHT_FILES, revision=self.folder.name)
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """A config file's contents, or nothing if the checkpoint has no such file."""
+        try:
+            return dict(json.loads((self.folder / file).read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, TypeError) as error:
+            raise ConfigError(f"{file} of {self.name} is unreadable ({brief(error)}).") from error
+
+    def count_weights(self) -> Counter[str]:
+        """How many numbers are stored in each safetensors type (BF16, F32...), from the headers."""
+        from safetensors import SafetensorError, safe_open
+
+        shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
+        counts: Counter[str] = Counter()
+        for file in set(shards) or {"model.safetensors"}:
+            try:
+                with safe_open(self.folder / file, "numpy") as stored:
+                    for tensor in map(stored.get_slice, stored.keys()):
+                        counts[tensor.get_dtype()] += prod(tensor.get_shape())
+            except (OSError, SafetensorError) as error:
+                raise ConfigError(
+                    f"{file} of {self.name} is missing or damaged; download the checkpoint again, "
+                    "with its weights in safetensors format."
+                ) from error
+        return counts
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from tqdm.auto import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        """Shown on a terminal alone, and only if the wait is long enough to notice."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            shown: dict[str, Any] = {
+                "disable": not sys.stderr.isatty(),
+                "delay": 0.5,
+                "leave": False,
+            }
+            super().__init__(*args, **options | shown)
+
+    try:
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=Bar,
+        )
+    except errors.GatedRepoError as error:
+        raise ConfigError(
+            f"The model {name} is gated; accept its terms at https://huggingface.co/{name} and "
+            "set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ConfigError(
+            f"The model {name} is neither a folder nor on the Hugging Face hub; check the name, "
+            "or set HF_TOKEN if it is private."
+        ) from error
+    except Exception as error:  # the hub's HTTP library and its errors differ between releases
+        raise ConfigError(
+            f"The model {name} could not be downloaded ({brief(error)}); check the name, the "
+            "network and HF_TOKEN, or give a local folder."
+        ) from error
+    return Path(folder)

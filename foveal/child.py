@@ -1,0 +1,83 @@
+"""A fresh Python process that trades pickles with its parent and never outlives it."""
+
+import ctypes
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import IO, Any
+
+# Linux kills a child when the *thread* that started it ends, so one lasting thread starts them all.
+_starter = ThreadPoolExecutor(1, "foveal-starter")
+_PR_SET_PDEATHSIG = 1
+
+
+class Channel:
+    """Both calls block, and raise EOFError once the other side has gone."""
+
+    def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
+        self._reader, self._writer = reader, writer
+
+    def send(self, message: object) -> None:
+        try:
+            pickle.dump(message, self._writer, protocol=5)
+            self._writer.flush()
+        except (OSError, ValueError) as error:
+            raise EOFError from error
+
+    def receive(self) -> Any:
+        try:
+            return pickle.load(self._reader)
+        except (OSError, ValueError, pickle.UnpicklingError) as error:
+            raise EOFError from error
+
+
+class Child(Channel):
+    """Runs a module, which calls `connect`. Unlike multiprocessing, it re-imports no script."""
+
+    def __init__(self, module: str) -> None:
+        def start() -> subprocess.Popen[bytes]:
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(os.getpid())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # Ctrl-C is for the parent, which ends things in order
+            )
+
+        self._process = _starter.submit(start).result()
+        assert self._process.stdout
+        assert self._process.stdin
+        super().__init__(self._process.stdout, self._process.stdin)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> str:
+        """End the process, and say how it ended."""
+        self.kill()
+        status = self._process.wait()
+        for pipe in (self._writer, self._reader):
+            with suppress(OSError):
+                pipe.close()
+        return f"exit status {status}" if status >= 0 else f"signal {-status}"
+
+
+def connect() -> Channel:
+    """The child's side. Call it first: from here on, whatever is printed goes to stderr."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != int(sys.argv[1]):
+            sys.exit()
+    # A service manager signals every process at once, but open requests still need this one.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))
+    os.dup2(2, 1)
+    return channel

@@ -1,0 +1,45 @@
+"""One exception tree. A message says what was wrong, where, and what to do."""
+
+
+class FovealError(Exception):
+    """The base of every error that foveal raises on purpose."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(f"{param}: {message}" if param else message)
+        self.param = param
+        self.code = code
+
+
+class ConfigError(FovealError):
+    """foveal cannot start with these settings, this checkpoint or this machine."""
+
+
+class RequestError(FovealError):
+    """The request is at fault, and would fail again. `param` names the part."""
+
+    def at(self, param: str) -> "RequestError":
+        """The same error, placed by a caller that knows which part it came from."""
+        return RequestError(str(self), param=param, code=self.code)
+
+
+class OverloadedError(FovealError):
+    """The queue is full. The same request may be sent again shortly."""
+
+
+class UnavailableError(FovealError):
+    """The engine is starting, restarting or shutting down."""
+
+
+class EngineError(FovealError):
+    """An accepted request could not be finished."""
+
+
+def brief(error: BaseException) -> str:
+    """Somebody else's exception, in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
+
+
+def quoted(text: str) -> str:
+    """A caller's word, cut short so that an error never echoes a payload."""
+    return repr(text if len(text) <= 40 else text[:40] + "...")

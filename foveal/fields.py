@@ -1,0 +1,81 @@
+"""Checks of single request values, with errors that name the field and never echo it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from foveal.errors import RequestError, quoted
+
+_MAX_ITEMS = 10_000
+_KINDS = {
+    type(None): "null",
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
+
+
+def wrong(value: object, wanted: str, param: str) -> RequestError:
+    if value is None:
+        return RequestError(f"is missing; it must be {wanted}.", param=param, code="invalid_value")
+    kind = _KINDS.get(type(value), type(value).__name__)
+    return RequestError(f"must be {wanted}, not {kind}.", param=param, code="invalid_value")
+
+
+def string(value: object, param: str) -> str:
+    if not isinstance(value, str):
+        raise wrong(value, "a string", param)
+    return value
+
+
+def boolean(value: object, param: str) -> bool:
+    if not isinstance(value, bool):
+        raise wrong(value, "true or false", param)
+    return value
+
+
+def mapping(value: object, param: str) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise wrong(value, "an object", param)
+    return value
+
+
+def items(value: object, param: str) -> list[tuple[Any, str]]:
+    """A list's items, each with its own name."""
+    if not isinstance(value, list | tuple):
+        raise wrong(value, "a list", param)
+    if len(value) > _MAX_ITEMS:
+        raise RequestError(f"has over {_MAX_ITEMS:,} items. Send fewer.", param=param)
+    return [(item, f"{param}[{i}]") for i, item in enumerate(value)]
+
+
+def choice(value: object, options: tuple[str, ...], param: str) -> str:
+    wanted = "one of " + ", ".join(options)
+    if not isinstance(value, str):
+        raise wrong(value, wanted, param)
+    if value not in options:
+        raise RequestError(
+            f"{quoted(value)} is not supported; use {wanted}.", param=param, code="invalid_value"
+        )
+    return value
+
+
+def number(value: object, param: str, low: float, high: float) -> float:
+    wanted = f"a number from {low:g} to {high:g}"
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise wrong(value, wanted, param)
+    if not low <= value <= high:
+        raise RequestError(f"must be {wanted}.", param=param, code="invalid_value")
+    return float(value)
+
+
+def integer(value: object, param: str, low: float, high: float = math.inf) -> int:
+    wanted = f"a whole number from {low} " + ("up" if high == math.inf else f"to {high}")
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise wrong(value, wanted, param)
+    if not low <= value <= high or (isinstance(value, float) and not value.is_integer()):
+        raise RequestError(f"must be {wanted}.", param=param, code="invalid_value")
+    return int(value)

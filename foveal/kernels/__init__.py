@@ -1,0 +1,1 @@
+"""Tensor functions, three ways: a torch reference, Numba for CPUs and Triton for CUDA."""

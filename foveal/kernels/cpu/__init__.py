@@ -1,0 +1,151 @@
+"""The CPU backend: float32 arithmetic on 16-bit weights, compiled by Numba for this CPU."""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foveal.kernels.cpu import attention, pointwise
+from foveal.kernels.cpu.matmul import PANELS_PER_GROUP, matmul
+from foveal.kernels.cpu.simd import LANES
+from foveal.kernels.reference import Activation, Kernels, KVCache, Linear, Paging
+
+_NO_UPDATE = np.empty((0, 0), np.float32)
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32)
+
+
+def _narrowest(weight: Tensor) -> Tensor:
+    """The weight in 16 bits if that loses nothing: many float32 checkpoints were trained in 16."""
+    if weight.dtype == torch.float32:
+        for dtype in (torch.bfloat16, torch.float16):
+            if torch.equal(narrow := weight.to(dtype), weight):
+                return narrow
+    return weight
+
+
+def _pack(weight: Tensor) -> Any:
+    """[outputs, inputs] to [panels, inputs, LANES], in the form that `simd.load` widens."""
+    if missing := -len(weight) % (LANES * PANELS_PER_GROUP):
+        weight = F.pad(weight, (0, 0, 0, missing))
+    depth = weight.shape[1]
+    if weight.dtype == torch.bfloat16:
+        paired = weight.reshape(-1, 2, LANES // 2, depth).permute(0, 3, 2, 1)
+        return paired.contiguous().view(-1, depth, LANES).view(torch.int16).numpy()
+    panels = weight.reshape(-1, LANES, depth).transpose(1, 2).contiguous().numpy()
+    return panels.view(np.uint16) if weight.dtype == torch.float16 else panels
+
+
+class _PackedLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._num_outputs = len(weight)
+        self._panels = _pack(weight)
+        self._bias = np.zeros(len(self._panels) * LANES, np.float32)
+        if bias is not None:
+            self._bias[: len(bias)] = bias.numpy()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.ndim != 2:
+            return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+        rows = np.ascontiguousarray(x.numpy())
+        if rows.shape[1] != self._panels.shape[1] or rows.dtype != np.float32:
+            raise ValueError(f"expected {self._panels.shape[1]} float32 inputs, not {x.shape[1]}")
+        out = _empty(len(rows), len(self._bias))
+        matmul(rows, self._panels, self._bias, out.numpy())
+        if len(self._bias) == self._num_outputs:
+            return out
+        return out[:, : self._num_outputs].contiguous()
+
+
+class CpuKernels(Kernels):
+    """A 16-bit `dtype` rounds the weights alone. Widths that fill no vector use the reference."""
+
+    name = "cpu"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.activation_dtype = torch.float32
+        # Starting Numba's pool resets the OpenMP thread count that it shares with torch.
+        threads = torch.get_num_threads()
+        self._num_threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(self._num_threads)
+        torch.set_num_threads(threads)
+
+    def weight_size(self, stored: torch.dtype) -> int:
+        return min(stored.itemsize, self.dtype.itemsize)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        weight = weight.detach()
+        weight = _narrowest(weight) if self.dtype == torch.float32 else weight.to(self.dtype)
+        return _PackedLinear(weight, None if bias is None else self.place(bias))
+
+    def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        if stream.shape[1] % LANES:
+            return super().add_norm(stream, update, weight, eps)
+        out = torch.empty_like(stream)
+        added = _NO_UPDATE if update is None else update.numpy()
+        pointwise.add_norm(stream.numpy(), added, weight.numpy(), eps, out.numpy())
+        return out
+
+    def gelu(self, x: Tensor) -> Tensor:
+        if x.numel() % LANES or not x.is_contiguous():
+            return super().gelu(x)
+        pointwise.gelu(x.view(-1).numpy())
+        return x
+
+    def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
+        num_tokens, width = gate_and_up.shape
+        if width % (2 * LANES):
+            return super().gate(gate_and_up, activation)
+        out = _empty(num_tokens, width // 2)
+        pointwise.gate(gate_and_up.numpy(), activation == "silu", out.numpy())
+        return out
+
+    def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        keys = _empty(num_blocks, num_kv_heads, head_dim, LANES)
+        return KVCache(keys, _empty(num_blocks, num_kv_heads, -(-head_dim // LANES), LANES, LANES))
+
+    def rotate_and_cache(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slots: Tensor
+    ) -> Tensor:
+        keys, values = cache.keys.numpy(), cache.values.numpy()
+        num_tokens, num_heads, head_dim = qkv.shape
+        queries = _empty(num_tokens, num_heads - 2 * keys.shape[1], head_dim)
+        attention.rotate_and_cache(
+            qkv.numpy(), cos.numpy(), sin.numpy(), keys, values, slots.numpy(), queries.numpy()
+        )
+        return queries
+
+    def attend(self, queries: Tensor, cache: KVCache, paging: Paging, scale: float) -> Tensor:
+        out = torch.empty_like(queries)
+        attention.attend(
+            queries.numpy(),
+            cache.keys.numpy(),
+            cache.values.numpy(),
+            paging.key_starts.numpy(),
+            paging.key_ends.numpy(),
+            paging.query_starts.numpy(),
+            paging.block_tables.numpy(),
+            scale,
+            out.numpy(),
+            self._num_threads,
+        )
+        return out.flatten(1)
+
+    def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        batch, length, num_heads, head_dim = queries.shape
+        tables = torch.arange(batch * -(-length // LANES)).view(batch, -1)
+        slots = (tables[:, :1] * LANES + torch.arange(length)).flatten()
+        cache = self.allocate_cache(tables.numel(), num_heads, head_dim)
+        q, k, v = (part.flatten(0, 1).contiguous() for part in (queries, keys, values))
+        attention.fill_blocks(
+            k.numpy(), v.numpy(), cache.keys.numpy(), cache.values.numpy(), slots.numpy()
+        )
+        starts, ends = torch.zeros_like(slots), torch.full_like(slots, length)
+        paging = Paging(slots, starts, ends, torch.arange(batch + 1) * length, tables, length)
+        return self.attend(q, cache, paging, scale).view(queries.shape)

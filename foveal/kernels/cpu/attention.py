@@ -1,0 +1,184 @@
+"""Paged attention that reads the blocks where they lie.
+
+A block holds as many tokens as a vector has lanes, and is stored ready for `add_outer`:
+
+    keys    [blocks, kv_heads, head_dim, token]
+    values  [blocks, kv_heads, head_dim / 16, token, 16]
+
+The heads that share a KV head are rows of one product, so they read its blocks once.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from foveal.kernels.cpu.matmul import six_offsets
+from foveal.kernels.cpu.simd import (
+    LANES,
+    add_outer,
+    exp,
+    helper,
+    kernel,
+    lane_max,
+    lane_sum,
+    larger,
+    load,
+    prefetch,
+    splat,
+    store,
+)
+
+_ROWS_PER_TASK = 24
+
+
+@helper
+def _write(keys: Any, values: Any, slot: int, head: int, key: Any, value: Any) -> None:
+    block, offset = slot // LANES, slot % LANES
+    for d in range(len(key)):
+        keys[block, head, d, offset] = key[d]
+    for d in range(len(value)):
+        values[block, head, d >> 4, offset, d & 15] = value[d]
+
+
+@kernel()
+def rotate_and_cache(
+    qkv: Any, cos: Any, sin: Any, keys: Any, values: Any, slots: Any, queries: Any
+) -> None:
+    num_heads, num_kv_heads, n = queries.shape[1], keys.shape[1], cos.shape[1]
+    key = np.empty(qkv.shape[2], np.float32)
+    for t in range(qkv.shape[0]):
+        for h in range(num_heads + num_kv_heads):
+            source, turned = qkv[t, h], queries[t, h] if h < num_heads else key
+            for d in range(n):
+                turned[d] = source[d] * cos[t, d] - source[n + d] * sin[t, d]
+                turned[n + d] = source[n + d] * cos[t, d] + source[d] * sin[t, d]
+            for d in range(2 * n, len(source)):
+                turned[d] = source[d]
+            if h >= num_heads and slots[t] >= 0:
+                _write(keys, values, slots[t], h - num_heads, key, qkv[t, h + num_kv_heads])
+
+
+@kernel(parallel=True)
+def fill_blocks(new_keys: Any, new_values: Any, keys: Any, values: Any, slots: Any) -> None:
+    for t in prange(len(slots)):
+        for h in range(keys.shape[1]):
+            _write(keys, values, slots[t], h, new_keys[t, h], new_values[t, h])
+
+
+@helper
+def _score(q: Any, num_rows: int, keys: Any, blocks: Any, head: int, scores: Any) -> None:
+    num_kv_heads, dim = keys.shape[1], keys.shape[2]
+    for i in range(len(blocks)):
+        here = (blocks[i] * num_kv_heads + head) * dim * LANES
+        ahead = (blocks[min(i + 2, len(blocks) - 1)] * num_kv_heads + head) * dim * LANES
+        for row in range(0, num_rows, 6):
+            rows, zero = six_offsets(row, num_rows - 1, dim), splat(0.0)
+            sums = (zero, zero, zero, zero, zero, zero)
+            for d in range(dim):
+                prefetch(keys, ahead + d * LANES)
+                sums = add_outer(sums, q, rows, d, keys, (here,), d * LANES)
+            for r in range(6):
+                store(scores, (row + r) * scores.shape[1] + i * LANES, sums[r])
+
+
+@helper
+def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
+    """Turn scores into weights, zero outside start:end, and return their sum."""
+    # Assigned, not added: a block's unwritten slots may hold anything.
+    for i in range(start):
+        row[i] = -np.inf
+    for i in range(end, length):
+        row[i] = -np.inf
+    peaks, total = splat(-np.inf), splat(0.0)
+    for i in range(0, length, LANES):
+        peaks = larger(peaks, load(row, i))
+    peak = lane_max(peaks)
+    for i in range(0, length, LANES):
+        weights = exp(load(row, i) - peak)
+        store(row, i, weights)
+        total = total + weights
+    return lane_sum(total)
+
+
+@helper
+def _mix(
+    weights: Any, num_rows: int, length: int, values: Any, blocks: Any, head: int, mixed: Any
+) -> None:
+    num_kv_heads, num_slices, size = values.shape[1], values.shape[2], LANES * LANES
+    for part in range(num_slices):
+        for row in range(0, num_rows, 6):
+            rows, zero = six_offsets(row, num_rows - 1, weights.shape[1]), splat(0.0)
+            sums = (zero, zero, zero, zero, zero, zero)
+            for i in range(len(blocks)):
+                here = ((blocks[i] * num_kv_heads + head) * num_slices + part) * size
+                later = blocks[min(i + 4, len(blocks) - 1)]
+                ahead = ((later * num_kv_heads + head) * num_slices + part) * size
+                for t in range(min(LANES, length - i * LANES)):
+                    prefetch(values, ahead + t * LANES)
+                    sums = add_outer(sums, weights, rows, i * LANES + t, values, (here,), t * LANES)
+            for r in range(6):
+                store(mixed, (row + r) * mixed.shape[1] + part * LANES, sums[r])
+
+
+@kernel()
+def _attend_share(
+    queries: Any,
+    keys: Any,
+    values: Any,
+    paging: Any,
+    scale: float,
+    out: Any,
+    thread: int,
+    num_threads: int,
+) -> None:
+    """Every `num_threads`-th task, so that long and short rows are shared out evenly."""
+    key_starts, key_ends, query_starts, block_tables = paging
+    dim, group = queries.shape[2], queries.shape[1] // keys.shape[1]
+    q = np.empty((_ROWS_PER_TASK, dim), np.float32)
+    scores = np.empty((_ROWS_PER_TASK, (block_tables.shape[1] + 1) * LANES), np.float32)
+    mixed = np.empty((_ROWS_PER_TASK, values.shape[2] * LANES), np.float32)
+    totals = np.empty(_ROWS_PER_TASK, np.float32)
+    task = -1
+    for seq in range(len(block_tables)):
+        for head in range(keys.shape[1]):
+            stop = query_starts[seq + 1] * group
+            for first in range(query_starts[seq] * group, stop, _ROWS_PER_TASK):
+                task += 1
+                if task % num_threads != thread:
+                    continue
+                num_rows, low, high = min(_ROWS_PER_TASK, stop - first), 1 << 62, 0
+                for r in range(num_rows):
+                    t, h = (first + r) // group, head * group + (first + r) % group
+                    low, high = min(low, key_starts[t] // LANES * LANES), max(high, key_ends[t])
+                    for d in range(dim):
+                        q[r, d] = queries[t, h, d] * np.float32(scale)
+                blocks = block_tables[seq, low // LANES : (high + LANES - 1) // LANES]
+                _score(q, num_rows, keys, blocks, head, scores)
+                for r in range(num_rows):
+                    t = (first + r) // group
+                    start, end = key_starts[t] - low, key_ends[t] - low
+                    totals[r] = _exponentiate(scores[r], start, end, len(blocks) * LANES)
+                _mix(scores, num_rows, high - low, values, blocks, head, mixed)
+                for r in range(num_rows):
+                    t, h = (first + r) // group, head * group + (first + r) % group
+                    for d in range(dim):
+                        out[t, h, d] = mixed[r, d] / totals[r]
+
+
+@kernel(parallel=True)
+def attend(
+    queries: Any,
+    keys: Any,
+    values: Any,
+    key_starts: Any,
+    key_ends: Any,
+    query_starts: Any,
+    block_tables: Any,
+    scale: float,
+    out: Any,
+    num_threads: int,
+) -> None:
+    for thread in prange(num_threads):
+        paging = (key_starts, key_ends, query_starts, block_tables)
+        _attend_share(queries, keys, values, paging, scale, out, np.int64(thread), num_threads)

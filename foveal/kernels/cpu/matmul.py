@@ -1,0 +1,90 @@
+"""Matrix products on weights packed in panels of sixteen outputs: [panels, inputs, 16].
+
+Every output is summed in the same order whatever the number of rows, so a token's result does
+not depend on what it was batched with.
+"""
+
+from typing import Any
+
+from numba import prange
+
+from foveal.kernels.cpu.simd import LANES, add_outer, helper, kernel, load, prefetch, store
+
+PANELS_PER_GROUP = 4
+_ROWS_PER_TASK = 96
+
+
+@helper
+def _one_row(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -> None:
+    """One row against four panels: enough sums in flight to keep up with memory."""
+    depth, size, at = x.shape[1], x.shape[1] * LANES, panel * LANES
+    first = panel * size
+    panels = (first, first + size, first + 2 * size, first + 3 * size)
+    sums = (load(bias, at), load(bias, at + 16), load(bias, at + 32), load(bias, at + 48))
+    for k in range(depth):
+        prefetch(weights, first + 4 * size + k * 4 * LANES)
+        prefetch(weights, first + 4 * size + k * 4 * LANES + 32)
+        sums = add_outer(sums, x, (row * depth,), k, weights, panels, k * LANES)
+    for i in range(4):
+        store(out, row * out.shape[1] + at + i * LANES, sums[i])
+
+
+@helper
+def _two_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -> None:
+    depth, size, at = x.shape[1], x.shape[1] * LANES, panel * LANES
+    rows, panels = (row * depth, (row + 1) * depth), (panel * size, (panel + 1) * size)
+    left, right = load(bias, at), load(bias, at + LANES)
+    sums = (left, right, left, right)
+    for k in range(depth):
+        prefetch(weights, (panel + 2) * size + k * 2 * LANES)
+        sums = add_outer(sums, x, rows, k, weights, panels, k * LANES)
+    for i in range(4):
+        store(out, (row + i // 2) * out.shape[1] + at + i % 2 * LANES, sums[i])
+
+
+@helper
+def six_offsets(first: int, last: int, stride: int) -> tuple[int, ...]:
+    """Where six rows start. The last row stands in for any that lie beyond it."""
+    return (
+        first * stride,
+        min(first + 1, last) * stride,
+        min(first + 2, last) * stride,
+        min(first + 3, last) * stride,
+        min(first + 4, last) * stride,
+        min(first + 5, last) * stride,
+    )
+
+
+@helper
+def _six_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -> None:
+    """Six rows against one panel: twelve of AVX2's sixteen registers hold sums."""
+    depth, size, last = x.shape[1], x.shape[1] * LANES, x.shape[0] - 1
+    rows, start = six_offsets(row, last, depth), load(bias, panel * LANES)
+    sums = (start, start, start, start, start, start)
+    for k in range(depth):
+        prefetch(weights, (panel + 1) * size + k * LANES)
+        sums = add_outer(sums, x, rows, k, weights, (panel * size,), k * LANES)
+    targets = six_offsets(row, last, out.shape[1])
+    for i in range(6):
+        store(out, targets[i] + panel * LANES, sums[i])
+
+
+@kernel(parallel=True)
+def matmul(x: Any, weights: Any, bias: Any, out: Any) -> None:
+    """out = x @ weights + bias. A task's rows stay in L2 while its panel stays in L1."""
+    num_rows, num_groups = x.shape[0], weights.shape[0] // PANELS_PER_GROUP
+    num_bands = (num_rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
+    for task in prange(num_bands * num_groups):
+        band, first_panel = task // num_groups, task % num_groups * PANELS_PER_GROUP
+        # Bands of nearly equal height, each a multiple of six, keep the threads level.
+        start = (num_rows * band // num_bands + 5) // 6 * 6
+        stop = min((num_rows * (band + 1) // num_bands + 5) // 6 * 6, num_rows)
+        spare = (stop - start) % 6
+        for panel in range(first_panel, first_panel + PANELS_PER_GROUP):
+            for row in range(start, stop - 2, 6):
+                _six_rows(x, weights, bias, out, row, panel)
+        if spare == 1:
+            _one_row(x, weights, bias, out, stop - 1, first_panel)
+        elif spare == 2:
+            for panel in range(first_panel, first_panel + PANELS_PER_GROUP, 2):
+                _two_rows(x, weights, bias, out, stop - 2, panel)

@@ -1,0 +1,232 @@
+"""A vector of sixteen float32 lanes for Numba, which LLVM maps onto the CPU's own registers.
+
+Numba's auto-vectoriser will not keep a block of sums in registers, so the kernels spell their
+vectors out. Arrays are addressed by flat offset and nothing here checks bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+
+_INT = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTS = ir.VectorType(_INT, LANES)
+
+
+def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Compile for this CPU, keeping the machine code on disk if any folder is writable."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        options: dict[str, Any] = {"parallel": parallel, "nogil": True, "error_model": "numpy"}
+        try:
+            return numba.njit(cache=True, **options)(function)
+        except RuntimeError:
+            return numba.njit(**options)(function)
+
+    return decorate
+
+
+# Helpers borrow their arrays: counting references would have the threads fight over one counter.
+helper: Any = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("Vector")
+
+
+_vector = _VectorType()
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _call(builder: Any, name: str, *args: Any, returns: Any = _FLOATS) -> Any:
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{LANES}f32")
+    return builder.call(function, args)
+
+
+def _pick(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(lanes))(lanes))
+
+
+def _splat(builder: Any, value: Any) -> Any:
+    single = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _INT(0))
+    return _pick(builder, single, single, [0] * LANES)
+
+
+def _as_vector(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    if kind == _vector:
+        return value
+    return _splat(builder, context.cast(builder, value, kind, types.float32))
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
+    return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+
+
+def _read(builder: Any, address: Any, dtype: Any) -> Any:
+    """Sixteen numbers as float32. NumPy has no bfloat16, so int16 stands for it here."""
+
+    def read_as(vector: Any) -> Any:
+        return builder.load(builder.bitcast(address, vector.as_pointer()), align=2, typ=vector)
+
+    if dtype == types.float32:
+        return read_as(_FLOATS)
+    if dtype == types.uint16:
+        return builder.fpext(read_as(ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+    # A bfloat16 is the top half of a float32. Lanes i and i + 8 share a word, so one shift and
+    # one mask widen all sixteen.
+    words = ir.VectorType(_INT, LANES // 2)
+    pairs = read_as(words)
+    low, high = builder.shl(pairs, words(16)), builder.and_(pairs, words(-65536))
+    return builder.bitcast(_pick(builder, low, high, list(range(LANES))), _FLOATS)
+
+
+def _define_operator(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
+    """Let `function` take two vectors, or a vector and a number."""
+
+    @type_callable(function)
+    def infer(context: Any) -> Any:
+        return lambda left, right: _vector if _vector in (left, right) else None
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pairs = zip(signature.args, args, strict=True)
+        return emit(builder, *(_as_vector(context, builder, *pair) for pair in pairs))
+
+    for kinds in [(_vector, _vector), (_vector, types.Number), (types.Number, _vector)]:
+        lower_builtin(function, *kinds)(lower)
+
+
+def larger(left: Any, right: Any) -> Any:
+    """The larger of each pair of lanes, or `right` where either is NaN."""
+    raise TypeError("larger() exists only inside a kernel")
+
+
+def smaller(left: Any, right: Any) -> Any:
+    """The smaller of each pair of lanes, or `right` where either is NaN."""
+    raise TypeError("smaller() exists only inside a kernel")
+
+
+_define_operator(operator.add, lambda b, x, y: b.fadd(x, y, flags=["contract"]))
+_define_operator(operator.sub, lambda b, x, y: b.fsub(x, y, flags=["contract"]))
+_define_operator(operator.mul, lambda b, x, y: b.fmul(x, y, flags=["contract"]))
+_define_operator(operator.truediv, lambda b, x, y: b.fdiv(x, y))
+_define_operator(larger, lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+_define_operator(smaller, lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x, y))
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    """One number in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _as_vector(context, builder, value, args[0])
+
+    return _vector(value), emit
+
+
+@intrinsic
+def load(_: Any, array: Any, offset: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _read(builder, _address(context, builder, array, *args), array.dtype)
+
+    return _vector(array, types.intp), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _address(context, builder, array, args[0], args[1])
+        builder.store(args[2], builder.bitcast(address, _FLOATS.as_pointer()), align=4)
+
+    return types.void(array, types.intp, _vector), emit
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Start reading a cache line. An offset past the array's end is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_address(context, builder, array, *args), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
+
+    return types.void(array, types.intp), emit
+
+
+@intrinsic
+def lane_sum(_: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        zero = ir.FloatType()(0)
+        return _call(builder, "vector.reduce.fadd", zero, args[0], returns=zero.type)
+
+    return types.float32(_vector), emit
+
+
+@intrinsic
+def lane_max(_: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _call(builder, "vector.reduce.fmax", args[0], returns=ir.FloatType())
+
+    return types.float32(_vector), emit
+
+
+@intrinsic
+def _split_power(_: Any, value: Any) -> Any:
+    """The nearest whole number n to each lane, and 2**n, which is 0 for -127."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        whole = _call(builder, "rint", args[0])
+        exponent = builder.add(builder.fptosi(whole, _INTS), _INTS(127))
+        power = builder.bitcast(builder.shl(exponent, _INTS(23)), _FLOATS)
+        return context.make_tuple(builder, signature.return_type, [whole, power])
+
+    return types.UniTuple(_vector, 2)(_vector), emit
+
+
+@helper
+def exp(x: Any) -> Any:
+    """e**x to float32 precision: 2**n times a Taylor series on what is left. NaN stays NaN."""
+    x = larger(-88.0, smaller(88.0, x))
+    whole, power = _split_power(x * 1.4426950408889634)
+    # ln 2 in two parts, so that the first product is exact.
+    r = x - whole * 0.693359375 + whole * 2.1219444005469057e-4
+    tail = 1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))
+    return power * (1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * tail))))
+
+
+@intrinsic
+def add_outer(_: Any, sums: Any, a: Any, rows: Any, i: Any, b: Any, columns: Any, j: Any) -> Any:
+    """Add `a[row + i] * load(b, column + j)` to `sums`, for each row and then each column.
+
+    `rows` and `columns` are tuples of offsets, so their lengths fix the block's shape when it is
+    compiled, and the sums stay in registers.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def addresses(kind: Any, array: Any, starts: Any, step: Any) -> list[Any]:
+            offsets = [builder.add(s, step) for s in cgutils.unpack_tuple(builder, starts)]
+            return [_address(context, builder, kind, array, offset) for offset in offsets]
+
+        vectors = [_read(builder, address, b.dtype) for address in addresses(b, *args[4:])]
+        before, after = iter(cgutils.unpack_tuple(builder, args[0])), []
+        for address in addresses(a, *args[1:4]):
+            factor = _splat(builder, builder.load(address))
+            after += [_call(builder, "fmuladd", factor, v, next(before)) for v in vectors]
+        return context.make_tuple(builder, sums, after)
+
+    return sums(sums, a, rows, types.intp, b, columns, types.intp), emit

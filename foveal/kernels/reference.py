@@ -1,0 +1,120 @@
+"""The kernel interface, written in plain torch. Other backends override it and must agree."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foveal.prompt import BLOCK_SIZE
+
+Linear = Callable[[Tensor], Tensor]
+Activation = Literal["silu", "gelu_tanh"]
+
+
+class KVCache(NamedTuple):
+    """One layer's blocks, laid out as the backend that allocated them likes."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Paging:
+    """Where a batch's packed tokens live in the cache, and which keys each may see.
+
+    Token t attends to its own sequence's keys `key_starts[t]` to `key_ends[t] - 1`. That one rule
+    covers causal attention, sliding windows and spans that attend both ways.
+    """
+
+    slots: Tensor  # [tokens] block * BLOCK_SIZE + offset; -1 for padding, which is not written
+    key_starts: Tensor  # [tokens]
+    key_ends: Tensor  # [tokens]
+    query_starts: Tensor  # [sequences + 1] where each sequence's tokens begin
+    block_tables: Tensor  # [sequences, blocks]
+    max_query_len: int
+
+
+class Kernels:
+    """Activations are contiguous, on `device`, and of type `activation_dtype`."""
+
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.activation_dtype = dtype
+
+    def place(self, weight: Tensor) -> Tensor:
+        """A weight, rounded to `dtype`, ready to meet activations."""
+        return weight.detach().to(self.dtype).to(self.device, self.activation_dtype)
+
+    def weight_size(self, stored: torch.dtype) -> int:
+        """Bytes that a matrix element stored as `stored` takes once it is loaded."""
+        return self.dtype.itemsize
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """Take over an [outputs, inputs] matrix, and return the function that applies it."""
+        placed = None if bias is None else self.place(bias)
+        return partial(F.linear, weight=self.place(weight), bias=placed)
+
+    def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Add `update` to `stream` [tokens, width] in place, and return its RMS norm."""
+        if update is not None:
+            stream += update
+        wide = stream.float()
+        return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, True) + eps)).to(stream.dtype)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """GELU in its tanh form. May overwrite `x`."""
+        return F.gelu(x, approximate="tanh")
+
+    def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
+        """[tokens, 2 * width] to activation(left half) * right half."""
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+
+    def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
+        shape = (2, num_blocks * BLOCK_SIZE, num_kv_heads, head_dim)
+        return KVCache(*torch.empty(shape, dtype=self.activation_dtype, device=self.device))
+
+    def rotate_and_cache(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slots: Tensor
+    ) -> Tensor:
+        """Apply RoPE, write keys and values to their slots, and return the queries.
+
+        `qkv` is [tokens, heads + 2 * kv_heads, head_dim]. `cos` and `sin` are [tokens, n]: they
+        turn dimension i with dimension n + i, and leave those past 2 * n alone.
+        """
+        num_kv_heads, n = cache.keys.shape[1], cos.shape[1]
+        first, second, rest = qkv[:, :-num_kv_heads].tensor_split([n, 2 * n], dim=-1)
+        cos, sin = cos[:, None], sin[:, None]
+        turned = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        real = slots >= 0
+        cache.keys[slots[real]] = turned[real, -num_kv_heads:]
+        cache.values[slots[real]] = qkv[real, -num_kv_heads:]
+        return turned[:, :-num_kv_heads].contiguous()
+
+    def attend(self, queries: Tensor, cache: KVCache, paging: Paging, scale: float) -> Tensor:
+        """Attention of [tokens, heads, head_dim] over the cache, as [tokens, heads * head_dim]."""
+        out = torch.empty_like(queries)
+        spans = pairwise(paging.query_starts.tolist())
+        for table, (start, stop) in zip(paging.block_tables, spans, strict=True):
+            starts, ends = paging.key_starts[start:stop, None], paging.key_ends[start:stop, None]
+            index = torch.arange(int(starts.min()), int(ends.max()), device=self.device)
+            slots = table[index // BLOCK_SIZE] * BLOCK_SIZE + index % BLOCK_SIZE
+            heads = (queries[start:stop], cache.keys[slots], cache.values[slots])
+            q, k, v = (part.transpose(0, 1)[None] for part in heads)
+            seen = (index >= starts) & (index < ends)
+            mixed = F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+            out[start:stop] = mixed[0].transpose(0, 1)
+        return out.flatten(1)
+
+    def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Unmasked attention for vision towers, on [batch, tokens, heads, head_dim] throughout."""
+        q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
+        return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)

@@ -1,0 +1,118 @@
+"""Picks a backend, after building and running each of its paths against the reference."""
+
+import os
+from collections.abc import Iterator
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from foveal.errors import ConfigError, brief
+from foveal.kernels.reference import Kernels, Paging
+from foveal.prompt import BLOCK_SIZE
+
+Heads = tuple[int, int, int]  # query heads, KV heads, and their width
+
+_TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+# Each step's chunks, as (tokens already cached, new tokens) for each sequence.
+_STEPS = {
+    "prefill": [(0, 21), (0, 3)],
+    "prefill over a cached prefix": [(21, 19), (3, 1)],
+    "decode": [(40, 1), (4, 1)],
+}
+
+
+def choose_name(asked: str, device: torch.device) -> str:
+    usual = "triton" if device.type == "cuda" else "cpu"
+    is_interpreted = asked == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if asked not in ("auto", usual, "reference") and not is_interpreted:
+        raise ConfigError(
+            f"--kernels {asked} cannot run on --device {device.type}; use --kernels {usual}."
+        )
+    return usual if asked == "auto" else asked
+
+
+def build(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
+    if name == "cpu":
+        from foveal.kernels.cpu import CpuKernels
+
+        return CpuKernels(device, dtype)
+    if name == "triton":
+        from foveal.kernels.triton import TritonKernels
+
+        return TritonKernels(device, dtype)
+    return Kernels(device, dtype)
+
+
+def select(
+    asked: str, device: torch.device, dtype: torch.dtype, heads: Heads, widths: tuple[int, int]
+) -> tuple[Kernels, str | None]:
+    """The kernels to serve on, and a warning if they are not the ones that were meant."""
+    name = choose_name(asked, device)
+    try:
+        kernels = build(name, device, dtype)
+        check(kernels, heads, widths)
+    except Exception as error:
+        failure = f"The {name} kernels failed their start-up check ({brief(error)})"
+        if asked != "auto":
+            raise ConfigError(f"{failure}; use --kernels auto, or run foveal doctor.") from error
+        return Kernels(device, dtype), f"{failure}; serving on the slower reference kernels."
+    return kernels, None
+
+
+def check(kernels: Kernels, heads: Heads, widths: tuple[int, int]) -> None:
+    """Run at the model's own sizes (`widths`: hidden, MLP), as kernels are compiled for them."""
+    reference = Kernels(kernels.device, kernels.activation_dtype)
+    # A backend that computes in float32 may still have rounded its weights.
+    tolerance = _TOLERANCES[kernels.dtype]
+    expected = dict(_exercise(reference, heads, widths))
+    for path, result in _exercise(kernels, heads, widths):
+        if not torch.allclose(result, expected[path], rtol=tolerance, atol=tolerance):
+            raise ArithmeticError(f"{path} differs from the reference")
+
+
+def _exercise(
+    kernels: Kernels, heads: Heads, widths: tuple[int, int]
+) -> Iterator[tuple[str, Tensor]]:
+    num_heads, num_kv_heads, head_dim = heads
+    hidden, inner = widths
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        values = torch.randn(shape, generator=generator)
+        return values.to(kernels.device, kernels.activation_dtype)
+
+    linear = kernels.linear((noise(80, hidden) / hidden**0.5).bfloat16(), noise(80))
+    for num_rows in (1, 2, 9):
+        yield f"the matrix product of {num_rows} rows", linear(noise(num_rows, hidden))
+    yield "the first norm", kernels.add_norm(noise(3, hidden), None, noise(hidden), 1e-5)
+    yield "the norm", kernels.add_norm(noise(3, hidden), noise(3, hidden), noise(hidden), 1e-5)
+    yield "GELU", kernels.gelu(noise(3, inner))
+    yield "the SiLU gate", kernels.gate(noise(3, 2 * inner), "silu")
+    yield "the GELU gate", kernels.gate(noise(3, 2 * inner), "gelu_tanh")
+    yield "tower attention", kernels.attend_all(*noise(3, 2, 19, 2, 16), 0.25)  # type: ignore[call-arg]
+
+    cache = kernels.allocate_cache(4, num_kv_heads, head_dim)
+    for path, chunks in _STEPS.items():
+        paging = make_paging(chunks, [[3, 0, 2], [1, 0, 0]], kernels.device)
+        qkv = noise(len(paging.slots), num_heads + 2 * num_kv_heads, head_dim)
+        angles = noise(len(qkv), head_dim // 2)
+        queries = kernels.rotate_and_cache(qkv, angles.cos(), angles.sin(), cache, paging.slots)
+        yield f"RoPE in {path}", queries
+        yield f"attention in {path}", kernels.attend(queries, cache, paging, head_dim**-0.5)
+
+
+def make_paging(
+    chunks: list[tuple[int, int]], tables: list[list[int]], device: torch.device
+) -> Paging:
+    """Causal paging for chunks of (tokens already cached, new tokens)."""
+    places = [(s, old + i) for s, (old, new) in enumerate(chunks) for i in range(new)]
+    columns: list[list[int] | list[list[int]]] = [
+        [tables[s][i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for s, i in places],
+        [0] * len(places),
+        [i + 1 for _, i in places],
+        [0, *accumulate(new for _, new in chunks)],
+        tables,
+    ]
+    slots, starts, ends, query_starts, table = (torch.tensor(c, device=device) for c in columns)
+    return Paging(slots, starts, ends, query_starts, table, max(new for _, new in chunks))

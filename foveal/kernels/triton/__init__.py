@@ -1,0 +1,92 @@
+"""The CUDA backend. Matrix products and the tower's attention stay with torch's own kernels."""
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from foveal.kernels.reference import Activation, Kernels, KVCache, Paging
+from foveal.kernels.triton import attention, pointwise
+from foveal.prompt import BLOCK_SIZE
+
+_MAX_SPLITS = 32
+_GATE_COLUMNS = 1024
+
+
+class TritonKernels(Kernels):
+    """Nothing here reads a tensor back, and no batch compiles a kernel that start-up did not."""
+
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        on_gpu = device.type == "cuda"
+        cores = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 4
+        self._enough_programs = 4 * cores
+
+    def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        out = torch.empty_like(stream)
+        num_tokens, width = stream.shape
+        padded = next_power_of_2(width)
+        pointwise.add_norm[(num_tokens,)](
+            stream, update, weight, out, eps, width, padded, num_warps=8 if padded > 2048 else 4
+        )
+        return out
+
+    def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
+        num_tokens, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
+        out = gate_and_up.new_empty(num_tokens, width)
+        pointwise.gate[num_tokens, cdiv(width, _GATE_COLUMNS)](
+            gate_and_up, out, width, _GATE_COLUMNS, activation == "silu"
+        )
+        return out
+
+    def rotate_and_cache(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slots: Tensor
+    ) -> Tensor:
+        num_tokens, num_kv_heads, head_dim = len(qkv), *cache.keys.shape[1:]
+        num_heads = qkv.shape[1] - 2 * num_kv_heads
+        queries = qkv.new_empty(num_tokens, num_heads, head_dim)
+        pointwise.rotate_and_cache[num_tokens, num_kv_heads](
+            *(qkv, cos, sin, slots, queries, cache.keys, cache.values),
+            KV_HEADS=num_kv_heads,
+            GROUP=num_heads // num_kv_heads,
+            DIM=head_dim,
+            PAIRS=cos.shape[1],
+            PADDED_ROWS=next_power_of_2(num_heads // num_kv_heads + 1),
+            PADDED_DIM=next_power_of_2(head_dim),
+        )
+        return queries
+
+    def attend(self, queries: Tensor, cache: KVCache, paging: Paging, scale: float) -> Tensor:
+        num_seqs, table_width = paging.block_tables.shape
+        (num_heads, head_dim), num_kv_heads = queries.shape[1:], cache.keys.shape[1]
+        group, padded_dim = num_heads // num_kv_heads, max(16, next_power_of_2(head_dim))
+        row_bytes = padded_dim * queries.itemsize  # tiles shrink as rows grow, to fit on the chip
+        out = torch.empty_like(queries)
+        inputs = (
+            *(queries, cache.keys, cache.values, paging.key_starts, paging.key_ends),
+            *(paging.query_starts, paging.block_tables, table_width, scale),
+        )
+        sizes = {
+            "KV_HEADS": num_kv_heads,
+            "GROUP": group,
+            "DIM": head_dim,
+            "PADDED_DIM": padded_dim,
+        }
+        tiling = {"PAGE": BLOCK_SIZE, "KEYS": max(16, min(64, 16384 // row_bytes)), "num_stages": 2}
+
+        # A few long contexts would leave most of the GPU idle, so each is split along its keys.
+        splits = min(_MAX_SPLITS, cdiv(self._enough_programs, num_seqs * num_kv_heads))
+        partial = queries.new_empty(num_seqs, num_heads, splits, head_dim, dtype=torch.float32)
+        log_totals = partial.new_empty(partial.shape[:3])
+        attention.decode[num_seqs, num_kv_heads, splits](
+            *inputs, partial, log_totals, **sizes, **tiling, ROWS=max(16, next_power_of_2(group))
+        )
+        attention.join_splits[num_seqs, num_heads](
+            partial, log_totals, paging.query_starts, out, splits, head_dim, padded_dim, _MAX_SPLITS
+        )
+        if paging.max_query_len > 1:
+            rows = max(16, min(128, 32768 // (row_bytes * queries.itemsize // 2)))
+            grid = (cdiv(paging.max_query_len * group, rows), num_kv_heads, num_seqs)
+            attention.prefill[grid](*inputs, out, **sizes, **tiling, ROWS=rows, num_warps=8)
+        return out.flatten(1)

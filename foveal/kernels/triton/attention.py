@@ -1,0 +1,160 @@
+"""Paged attention with an online softmax. The cache is [slots, kv_heads, head_dim].
+
+The heads that share a KV head are rows of one product, so they read its blocks once. `decode`
+takes the sequences with one new token and `prefill` the others; each passes over the rest.
+Indices are loaded as int64, since a large cache has more than 2**31 elements.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _scan(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    starts: tl.tensor,
+    ends: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    scale: float,
+    STRIDE: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Attend over keys `low` to `high - 1`. Also gives log2 of each row's total weight."""
+    dims = tl.arange(0, q.shape[1])[None, :]
+    # Finite, so that a row that has seen no key yet gives zeros and not NaN.
+    peak = tl.full([q.shape[0]], -1e30, tl.float32)
+    total = tl.zeros([q.shape[0]], tl.float32)
+    mixed = tl.zeros(q.shape, tl.float32)
+    for first in range(low, high, KEYS):
+        index = first + tl.arange(0, KEYS)
+        real = index < high  # the slots beyond may hold anything
+        slots = tl.load(table + index // PAGE, real, 0) * PAGE + index % PAGE
+        at, inside = slots[:, None] * STRIDE + dims, real[:, None] & (dims < DIM)
+        k = tl.load(keys + at, inside, 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * 1.4426950408889634)
+        seen = real[None, :] & (index[None, :] >= starts) & (index[None, :] < ends)
+        scores = tl.where(seen, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        v = tl.load(values + at, inside, 0.0)
+        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        total, peak = total * fade + tl.sum(weights, 1), new_peak
+    total = tl.maximum(total, 1e-30)
+    return mixed / total[:, None], peak + tl.log2(total)
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def prefill(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_starts: tl.tensor,
+    key_ends: tl.tensor,
+    query_starts: tl.tensor,
+    block_tables: tl.tensor,
+    table_width: int,
+    scale: float,
+    out: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    first_row, kv_head, seq = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    first_token = tl.load(query_starts + seq)
+    num_rows = (tl.load(query_starts + seq + 1) - first_token).to(tl.int32) * GROUP
+    if num_rows == GROUP or first_row >= num_rows:
+        return
+    # Rows past the end repeat the last one, and are not stored.
+    wanted = first_row + tl.arange(0, ROWS)[:, None]
+    rows, dims = tl.minimum(wanted, num_rows - 1), tl.arange(0, PADDED_DIM)[None, :]
+    tokens = first_token + rows // GROUP
+    at = ((tokens * KV_HEADS + kv_head) * GROUP + rows % GROUP) * DIM + dims
+    starts, ends = (
+        tl.load(key_starts + tokens).to(tl.int32),
+        tl.load(key_ends + tokens).to(tl.int32),
+    )
+    q, table = tl.load(queries + at, dims < DIM, 0.0), block_tables + seq * table_width
+    k, v, low, high = keys + kv_head * DIM, values + kv_head * DIM, tl.min(starts), tl.max(ends)
+    mixed, _ = _scan(
+        q, k, v, table, starts, ends, low, high, scale, KV_HEADS * DIM, DIM, PAGE, KEYS
+    )
+    tl.store(out + at, mixed, (wanted < num_rows) & (dims < DIM))
+
+
+@triton.jit(do_not_specialize=["table_width"])
+def decode(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    key_starts: tl.tensor,
+    key_ends: tl.tensor,
+    query_starts: tl.tensor,
+    block_tables: tl.tensor,
+    table_width: int,
+    scale: float,
+    partial: tl.tensor,
+    log_totals: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    seq, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    token, num_splits = tl.load(query_starts + seq), tl.num_programs(2)
+    if tl.load(query_starts + seq + 1) - token != 1:
+        return
+    start, end = tl.load(key_starts + token).to(tl.int32), tl.load(key_ends + token).to(tl.int32)
+    share = tl.cdiv(end - start, num_splits * KEYS) * KEYS
+    low = start + split * share
+    high = tl.minimum(low + share, end)
+
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
+    heads, inside = kv_head * GROUP + rows, (rows[:, None] < GROUP) & (dims < DIM)
+    q = tl.load(queries + (token * KV_HEADS * GROUP + heads[:, None]) * DIM + dims, inside, 0.0)
+    k, v, table = keys + kv_head * DIM, values + kv_head * DIM, block_tables + seq * table_width
+    mixed, logs = _scan(
+        q, k, v, table, start, end, low, high, scale, KV_HEADS * DIM, DIM, PAGE, KEYS
+    )
+    places = (seq * KV_HEADS * GROUP + heads) * num_splits + split
+    tl.store(partial + places[:, None] * DIM + dims, mixed, inside)
+    tl.store(log_totals + places, logs, rows < GROUP)
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def join_splits(
+    partial: tl.tensor,
+    log_totals: tl.tensor,
+    query_starts: tl.tensor,
+    out: tl.tensor,
+    num_splits: int,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+) -> None:
+    seq, head, num_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    token = tl.load(query_starts + seq)
+    if tl.load(query_starts + seq + 1) - token != 1:
+        return
+    splits, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
+    places, real = (seq * num_heads + head) * num_splits + splits, splits < num_splits
+    logs = tl.load(log_totals + places, real, float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs))
+    inside = real[:, None] & (dims[None, :] < DIM)
+    parts = tl.load(partial + places[:, None] * DIM + dims[None, :], inside, 0.0)
+    mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + (token * num_heads + head) * DIM + dims, mixed, dims < DIM)

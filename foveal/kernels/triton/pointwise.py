@@ -1,0 +1,87 @@
+"""Norm, gated activation, and RoPE with the cache write. Arithmetic is float32."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_norm(
+    stream: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    x = tl.load(stream + at, inside, 0.0)
+    if update is not None:
+        x = (x.to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(stream + at, x, inside)
+    wide = x.to(tl.float32)
+    # Rounded before the weight is applied, as transformers does.
+    normed = (wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)).to(x.dtype).to(tl.float32)
+    tl.store(out + at, normed * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
+
+
+@triton.jit
+def gate(
+    gate_and_up: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    IS_SILU: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * WIDTH
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < WIDTH
+    x = tl.load(gate_and_up + 2 * row + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_and_up + 2 * row + WIDTH + columns, inside, 0.0).to(tl.float32)
+    # GELU's (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    inner = x if IS_SILU else x * (1.5957691216057308 + 0.07135481627260025 * x * x)
+    tl.store(out + row + columns, x * tl.sigmoid(inner) * up, inside)
+
+
+@triton.jit
+def rotate_and_cache(
+    qkv: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    slots: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    PADDED_ROWS: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    """One token and one KV head. The rows are that head's queries, and then its key."""
+    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    rows, dims = tl.arange(0, PADDED_ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    heads = tl.where(rows < GROUP, kv_head * GROUP + rows, KV_HEADS * GROUP + kv_head)
+    source = qkv + token * (GROUP + 2) * KV_HEADS * DIM
+    inside, turns, is_first = dims < DIM, dims < 2 * PAIRS, dims < PAIRS
+
+    x = tl.load(source + heads * DIM + dims, inside, 0.0).to(tl.float32)
+    partners = tl.where(is_first, dims + PAIRS, dims - PAIRS)
+    partner = tl.load(source + heads * DIM + partners, turns, 0.0).to(tl.float32)
+    c = tl.load(cos + token * PAIRS + dims % PAIRS, turns, 1.0).to(tl.float32)
+    s = tl.load(sin + token * PAIRS + dims % PAIRS, turns, 0.0).to(tl.float32)
+    turned = x * c + tl.where(is_first, -partner, partner) * s
+    tl.store(
+        queries + (token * KV_HEADS * GROUP + heads) * DIM + dims, turned, inside & (rows < GROUP)
+    )
+
+    slot = tl.load(slots + token)
+    target, written = (slot * KV_HEADS + kv_head) * DIM + dims, inside & (slot >= 0)
+    tl.store(keys + target + 0 * rows, turned, written & (rows == GROUP))
+    value = tl.load(source + ((GROUP + 1) * KV_HEADS + kv_head) * DIM + dims, inside, 0.0)
+    tl.store(values + target, value, written)

@@ -1,0 +1,72 @@
+"""What comes back. A whole reply is the join of the pieces that a stream sends."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token: str
+    token_bytes: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Part of choice `index`, or all of it. A choice's last piece has its `finish_reason`."""
+
+    index: int
+    text: str
+    finish_reason: FinishReason | None = None
+    logprobs: tuple[Logprob, ...] = ()
+    tool_calls: tuple[FunctionCall, ...] = ()
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    image_tokens: int
+
+
+@dataclass(frozen=True)
+class Reply:
+    choices: tuple[Piece, ...]
+    usage: Usage
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.choices[0].finish_reason
+
+
+def join(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
+    """One piece for each choice."""
+    by_choice: dict[int, list[Piece]] = {}
+    for piece in pieces:
+        by_choice.setdefault(piece.index, []).append(piece)
+    return tuple(
+        Piece(
+            index,
+            "".join(piece.text for piece in parts),
+            parts[-1].finish_reason,
+            tuple(logprob for piece in parts for logprob in piece.logprobs),
+            tuple(call for piece in parts for call in piece.tool_calls),
+        )
+        for index, parts in sorted(by_choice.items())
+    )

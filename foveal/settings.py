@@ -1,0 +1,234 @@
+"""Every setting, declared once. Its flag, its FOVEAL_* variable and its docs row come from here."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from foveal.errors import ConfigError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DEFAULT_PROMPT = "Describe this image."
+
+_UNITS = {"": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return "FOVEAL_" + name.upper()
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A kind of value. `convert` takes text or the value itself, and may raise ValueError."""
+
+    metavar: str
+    wanted: str
+    convert: Callable[[Any], Any]
+    accepts: Callable[[Any], bool] = lambda _: True
+
+    def read(self, value: Any, where: str) -> Any:
+        try:
+            if self.accepts(converted := self.convert(value)):
+                return converted
+        except (ValueError, TypeError, KeyError):
+            pass
+        raise ConfigError(f"{where} must be {self.wanted}, not {value!r}.")
+
+
+def _whole(value: Any) -> int:
+    return int(str(value))
+
+
+def _size(value: Any) -> int:
+    match = re.fullmatch(r"([\d.]+) *([a-z]*)", str(value).strip().lower())
+    if not match:
+        raise ValueError
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def _switch(value: Any) -> bool:
+    words = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+    return words[str(value).lower()]
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    words = [value] if isinstance(value, str) else value
+    return tuple(name for word in words for name in word.replace(",", " ").split())
+
+
+def _image_count(value: Any) -> int:
+    text = str(value).strip()
+    return _whole(json.loads(text)["image"] if text[:1] == "{" else text.removeprefix("image="))
+
+
+def one_of(*options: str) -> Kind:
+    return Kind("|".join(options), "one of " + ", ".join(options), str, options.__contains__)
+
+
+def _text(metavar: str) -> Kind:
+    return Kind(metavar, "some text", str, bool)
+
+
+COUNT = Kind("N", "a whole number above 0", _whole, lambda n: n > 0)
+SIZE = Kind("SIZE", "a size such as 1000000 or 64MiB", _size, lambda n: n > 0)
+SECONDS = Kind("SECONDS", "a number of seconds above 0", float, lambda s: 0 < s < math.inf)
+SWITCH = Kind("", "true or false", _switch)
+NAMES = Kind("NAME", "a list of names", _names)
+_FRACTION = Kind("FRACTION", "above 0 and at most 1", float, lambda f: 0 < f <= 1)
+_PORT = Kind("PORT", "a port from 0 to 65535", _whole, lambda n: 0 <= n < 65536)
+_GRACE = Kind("SECONDS", "a number of seconds", float, lambda s: 0 <= s < math.inf)
+_IMAGES = Kind("N", 'a count such as 4, image=4 or {"image": 4}', _image_count, lambda n: n >= 0)
+_FOLDER = Kind("FOLDER", "a folder that exists", str, lambda path: Path(path).is_dir())
+_DEVICE = Kind(
+    "DEVICE",
+    "auto, cpu, cuda or cuda:N",
+    str,
+    lambda name: bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", name)),
+)
+_HOSTS = Kind(
+    "HOST",
+    "host names alone, such as images.example.com",
+    _names,
+    lambda hosts: not any("/" in h or "*" in h or h.count(":") == 1 for h in hosts),
+)
+
+
+def _setting(kind: Kind, default: Any, description: str) -> Any:
+    value = default if default is None else kind.convert(default)
+    return field(default=value, metadata={"kind": kind, "help": description, "shown": default})
+
+
+def _read_fields(settings: Any) -> None:
+    for setting in fields(settings):
+        value = getattr(settings, setting.name)
+        if value is not None or setting.default is not None:
+            value = setting.metadata["kind"].read(value, flag(setting.name))
+            object.__setattr__(settings, setting.name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How a model is loaded and what it accepts. `None` leaves the choice to foveal."""
+
+    model: str = _setting(_text("MODEL"), DEFAULT_MODEL, "A Hugging Face name or a local folder.")
+    chat_template: str | None = _setting(
+        _text("FILE"), None, "A Jinja file, or the template itself, in place of the checkpoint's."
+    )
+
+    device: str = _setting(
+        _DEVICE, "auto", "cpu, cuda or cuda:N. auto takes a GPU if it finds one."
+    )
+    dtype: str = _setting(
+        one_of("auto", "float32", "bfloat16", "float16"),
+        "auto",
+        "auto is float32 on a CPU and 16 bits on a GPU. "
+        "On the cpu kernels, 16 bits rounds the weights and the arithmetic stays float32.",
+    )
+    kernels: str = _setting(
+        one_of("auto", "cpu", "triton", "reference"),
+        "auto",
+        "auto falls back on the reference if the fast kernels fail their start-up check.",
+    )
+    enforce_eager: bool = _setting(SWITCH, False, "Decode without CUDA graphs.")
+    max_model_len: int | None = _setting(
+        COUNT, None, "Most tokens in a prompt and its answer. Default: the model's, if it fits."
+    )
+    max_num_seqs: int | None = _setting(
+        COUNT, None, "Most answers decoded at once. Default: 32 on a CPU, 128 on a GPU."
+    )
+    max_num_batched_tokens: int | None = _setting(
+        COUNT, None, "Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU."
+    )
+    kv_cache_tokens: int | None = _setting(
+        COUNT,
+        None,
+        "Size of the KV cache. Default: 1 GiB or one full context on a CPU, the rest of "
+        "--gpu-memory-utilization on a GPU.",
+    )
+    gpu_memory_utilization: float | None = _setting(
+        _FRACTION, None, "The share of the GPU's memory to use. Default: 0.9."
+    )
+    encoder_cache_bytes: int = _setting(SIZE, "256MiB", "Room for the embeddings of recent tiles.")
+    image_cache_bytes: int = _setting(SIZE, "128MiB", "Room for recent images, cut into tiles.")
+    engine_timeout: float = _setting(
+        SECONDS, 300, "Restart an engine that has work and finishes no step in this time."
+    )
+
+    allow_private_media: bool = _setting(
+        SWITCH, False, "Fetch images from private, loopback and link-local addresses."
+    )
+    allowed_media_domains: tuple[str, ...] = _setting(
+        _HOSTS, (), "Fetch images from these hosts only, private or not."
+    )
+    allowed_local_media_path: str | None = _setting(
+        _FOLDER, None, "Read file: URLs under this folder."
+    )
+    media_timeout: float = _setting(SECONDS, 30, "Deadline for one image's whole download.")
+
+    max_image_bytes: int = _setting(SIZE, "80MiB", "Largest image file.")
+    max_image_pixels: int = _setting(COUNT, 210_000_000, "Most pixels in an image.")
+    max_image_tokens: int | None = _setting(
+        COUNT, None, "Shrink any image that would cost more tokens than this."
+    )
+    limit_mm_per_prompt: int = _setting(_IMAGES, 128, "Most images in a request.")
+    max_text_chars: int = _setting(COUNT, 2_000_000, "Most characters of text in a request.")
+    max_queued_requests: int = _setting(COUNT, 2048, "Most requests open at once.")
+    max_queued_bytes: int = _setting(
+        SIZE, "4GiB", "Most bytes of bodies and downloads held by open requests."
+    )
+
+    def __post_init__(self) -> None:
+        _read_fields(self)
+        context, cache = self.max_model_len, self.kv_cache_tokens
+        if context and cache and cache < context:
+            raise ConfigError(
+                f"--kv-cache-tokens {cache} cannot hold one request of --max-model-len {context}; "
+                f"use --kv-cache-tokens {context} or --max-model-len {cache}."
+            )
+        seqs, tokens = self.max_num_seqs, self.max_num_batched_tokens
+        if seqs and tokens and tokens < seqs:
+            raise ConfigError(
+                f"--max-num-batched-tokens {tokens} cannot give a token to each of --max-num-seqs "
+                f"{seqs}; use --max-num-batched-tokens {seqs} or --max-num-seqs {tokens}."
+            )
+        if self.allow_private_media and self.allowed_media_domains:
+            raise ConfigError(
+                "--allow-private-media allows every host and --allowed-media-domains only some; "
+                "use --allowed-media-domains alone, as its hosts may be private."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """What `foveal serve` adds."""
+
+    host: str = _setting(_text("HOST"), "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
+    port: int = _setting(_PORT, 8000, "The port to listen on; 0 takes a free one.")
+    served_model_name: str | None = _setting(
+        _text("NAME"), None, "The model's name in requests. Default: MODEL as given."
+    )
+    api_key: str | None = _setting(
+        _text("KEY"), None, "Require this bearer token everywhere but /health and /health/live."
+    )
+    allowed_origins: tuple[str, ...] = _setting(
+        NAMES, (), "Let web pages from these origins call the server (CORS); * for any."
+    )
+    max_body_bytes: int = _setting(SIZE, "128MiB", "Largest request body.")
+    max_json_depth: int = _setting(COUNT, 64, "Deepest nesting in a request body.")
+    keep_alive_interval: float = _setting(
+        SECONDS, 5, "Send a comment on a stream that has been silent this long."
+    )
+    client_timeout: float = _setting(
+        SECONDS, 60, "Drop a client that stops sending its body, or reading, for this long."
+    )
+    shutdown_grace: float = _setting(_GRACE, 25, "Time that open requests get after SIGTERM.")
+
+    def __post_init__(self) -> None:
+        _read_fields(self)
