@@ -1,0 +1,1 @@
+"""From messages to prompt text, with one placeholder for each image."""

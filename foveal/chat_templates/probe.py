@@ -1,0 +1,101 @@
+"""Learns what a template can show by trying it: given the wrong form, many drop text silently."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from foveal.chat import ImagePart, Message, ToolCall
+from foveal.chat_templates.template import Form, Template
+from foveal.errors import ConfigError, brief
+
+FIRST_SYSTEM = "first system"  # often handled apart from later system messages
+
+
+def marker(number: int) -> str:
+    """Text to look for in a prompt. Digits survive every filter that templates use."""
+    return f"90417{number:08}3"
+
+
+def find_markers(text: str) -> set[str]:
+    return set(re.findall(r"90417\d{8}3", text))
+
+
+@dataclass(frozen=True)
+class Abilities:
+    # The form that a role needs, without and with images. No entry: the template cannot show it.
+    forms: dict[tuple[str, bool], Form]
+    repeats_roles: bool
+    shows_tools: bool
+    shows_calls: bool
+    calls_in_json_tags: bool  # as <tool_call>{...}</tool_call>
+
+
+class _Trials:
+    def __init__(self, template: Template) -> None:
+        self.template = template
+        self.forms: dict[tuple[str, bool], Form] = {}
+        self.last_error: Exception | None = None
+
+    def turn(self, message: Message) -> tuple[Message, Form]:
+        return message, self.forms.get((message.role, False), "string")
+
+    def run(self, turns: Sequence[tuple[Message, Form]], tools: Sequence[Any] = ()) -> str:
+        try:
+            return self.template.run(turns, tools)
+        except Exception as error:  # a template can raise whatever Python can
+            self.last_error = error
+            return ""
+
+    def learn(self, role: str, before: list[Message], after: list[Message]) -> None:
+        """Find the forms in which a message of `role` survives between those others."""
+        texts = (marker(1), marker(2))
+        for has_image in (False, True):
+            parts = (texts[0], ImagePart(b""), texts[1]) if has_image else texts
+            extras = {"tool_call_id": "call00001"} if role == "tool" else {}
+            message = Message(role.removeprefix("first "), parts, extras=extras)
+            for form in ("parts", "string"):
+                shown = self.run([*map(self.turn, before), (message, form), *map(self.turn, after)])
+                if self._is_whole(shown, texts, has_image):
+                    self.forms[role, has_image] = form
+                    break
+
+    def _is_whole(self, shown: str, texts: tuple[str, ...], has_image: bool) -> bool:
+        dumped = re.search(rf"""text["']: ?["']{texts[0]}""", shown)  # the list, printed as it is
+        num_images = shown.count(self.template.placeholder)
+        return all(text in shown for text in texts) and not dumped and num_images == has_image
+
+
+def probe(template: Template) -> Abilities:
+    trials = _Trials(template)
+    trials.learn("user", [], [])
+    for has_image, what in [
+        (False, "a user's text"),
+        (True, f"an image as {template.placeholder}"),
+    ]:
+        if ("user", has_image) not in trials.forms:
+            why = f" ({brief(trials.last_error)})" if trials.last_error else ""
+            raise ConfigError(
+                f"The chat template cannot show {what}{why}; give one that does with "
+                "--chat-template."
+            )
+
+    user, assistant = Message("user", (marker(3),)), Message("assistant", ("Hello.",))
+    caller = Message("assistant", (), tool_calls=(ToolCall("call00001", marker(4), {"x": 1}),))
+    trials.learn("assistant", [user], [user])
+    trials.learn(FIRST_SYSTEM, [], [user])
+    trials.learn("system", [user, assistant], [user])
+    trials.learn("tool", [user, caller], [])
+
+    def show(*messages: Message, tools: Sequence[Any] = ()) -> str:
+        return trials.run([trials.turn(message) for message in messages], tools)
+
+    function = {"name": marker(5), "description": "", "parameters": {"properties": {}}}
+    with_call, with_two = show(user, caller, user), show(user, replace(user, parts=(marker(6),)))
+    return Abilities(
+        trials.forms,
+        repeats_roles=marker(3) in with_two and marker(6) in with_two,
+        shows_tools=marker(5) in show(user, tools=[{"type": "function", "function": function}]),
+        shows_calls=marker(4) in with_call,
+        calls_in_json_tags=bool(re.search(rf'<tool_call>\s*{{"name": "{marker(4)}', with_call)),
+    )

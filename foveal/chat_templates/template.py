@@ -1,0 +1,71 @@
+"""Finds a chat template, and runs it in Jinja's sandbox the way transformers does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from foveal.chat import Message
+from foveal.errors import ConfigError
+
+Form = Literal["parts", "string"]  # of a message's content
+
+
+def find_source(override: str | None, shipped: str | Mapping[str, str] | None, family: str) -> str:
+    """The user's template, or else the checkpoint's, or else the one bundled for its family."""
+    if override is None:
+        own = shipped.get("default") if isinstance(shipped, Mapping) else shipped
+        return own or (files("foveal.chat_templates") / f"{family}.jinja").read_text("utf-8")
+    if "{{" in override or "{%" in override:
+        return override
+    try:
+        return Path(override).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"--chat-template {override} cannot be read; give a UTF-8 Jinja file."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Template:
+    source: str
+    variables: Mapping[str, Any]  # bos_token and the like
+    placeholder: str  # what a template writes for an image
+
+    def run(
+        self, turns: Sequence[tuple[Message, Form]], tools: Sequence[Any] = (), **kwargs: Any
+    ) -> str:
+        rendered, _ = render_jinja_template(
+            conversations=[[self._plain(message, form) for message, form in turns]],
+            tools=list(tools) or None,
+            chat_template=self.source,
+            add_generation_prompt=True,
+            **{**self.variables, **kwargs},
+        )
+        return str(rendered[0])
+
+    def _plain(self, message: Message, form: Form) -> dict[str, Any]:
+        parts = message.parts or ("",)  # templates look at the first part without asking
+        plain: dict[str, Any] = {"role": message.role, **message.extras}
+        if form == "string":
+            plain["content"] = "\n".join(
+                p if isinstance(p, str) else self.placeholder for p in parts
+            )
+        else:
+            plain["content"] = [
+                {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"}
+                for p in parts
+            ]
+        if message.tool_calls:
+            plain["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in message.tool_calls
+            ]
+        return plain

@@ -1,0 +1,1 @@
+"""From bytes or a link to a picture. Knows no model."""

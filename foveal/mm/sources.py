@@ -1,0 +1,176 @@
+"""Gets an image's bytes from wherever a request says they are."""
+
+import asyncio
+import binascii
+import io
+import re
+from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
+
+from PIL.Image import Image
+
+from foveal.chat import ImagePart
+from foveal.errors import RequestError, quoted
+from foveal.mm import formats
+from foveal.mm.colour import as_seen
+from foveal.mm.decode import check_size
+from foveal.mm.fetch import Charge, Fetcher, too_many_bytes
+from foveal.mm.network import Guard, Resolver, resolve
+from foveal.settings import Settings
+
+_BREAKS = b" \t\r\n"
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class Sources:
+    def __init__(self, settings: Settings, resolver: Resolver = resolve) -> None:
+        self._settings = settings
+        self._guards = {
+            False: Guard(settings.allow_private_media, settings.allowed_media_domains, resolver),
+            True: Guard(True, resolver=resolver),
+        }
+        self._fetchers: dict[bool, Fetcher] = {}
+
+    async def load(self, image: ImagePart, charge: Charge) -> bytes:
+        source = image.source
+        if isinstance(source, str) and re.match(r"\s*https?:", source, re.IGNORECASE):
+            return await self._fetcher(image.trusted).fetch(source.strip(), charge)
+        data = await asyncio.to_thread(self._load_here, image)
+        charge(len(data))
+        return data
+
+    async def aclose(self) -> None:
+        for fetcher in self._fetchers.values():
+            await fetcher.aclose()
+
+    def _fetcher(self, trusted: bool) -> Fetcher:
+        """Apart by trust, or a guarded link could ride on a connection that was never checked."""
+        if trusted not in self._fetchers:
+            limits = self._settings.max_image_bytes, self._settings.media_timeout
+            self._fetchers[trusted] = Fetcher(self._guards[trusted], *limits)
+        return self._fetchers[trusted]
+
+    def _load_here(self, image: ImagePart) -> bytes:
+        source, limit = image.source, self._settings.max_image_bytes
+        if isinstance(source, Image):
+            return _uncompressed(source, self._settings.max_image_pixels)
+        if isinstance(source, Path):
+            data = _read_file(source, limit)
+        elif isinstance(source, bytes):
+            data = source
+        elif re.match(r"\s*file:", source, re.IGNORECASE):
+            data = _read_file(self._allowed_path(source.strip(), image.trusted), limit)
+        else:
+            data = _read_inline(source.strip(), limit)
+        if len(data) > limit:
+            raise too_many_bytes(limit)
+        return data
+
+    def _allowed_path(self, url: str, trusted: bool) -> Path:
+        folder = self._settings.allowed_local_media_path
+        try:
+            parts = urlsplit(url)
+            path = Path(url2pathname(parts.path)).resolve()
+        except (OSError, ValueError, RuntimeError):
+            raise RequestError("the file: URL is not valid.", code="invalid_image_url") from None
+        if parts.netloc not in ("", "localhost"):
+            raise RequestError(
+                "a file: URL needs three slashes, as in file:///data/photo.jpg.",
+                code="invalid_image_url",
+            )
+        if trusted:
+            return path
+        if not folder or not path.is_relative_to(Path(folder).resolve()):
+            raise RequestError(
+                "the server reads files only under its --allowed-local-media-path. "
+                "Send the image as a data URL.",
+                code="media_not_allowed",
+            )
+        if path.exists() and not path.is_file():  # opening a pipe would never return
+            raise RequestError("that is not a file. Name an image.", code="invalid_image_url")
+        return path
+
+
+def _read_file(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(limit + 1)
+    except OSError as error:
+        raise RequestError(
+            f"the file cannot be read ({error.strerror}). Check the path.", code="invalid_image_url"
+        ) from None
+
+
+def _uncompressed(picture: Image, max_pixels: int) -> bytes:
+    check_size(picture, max_pixels)
+    buffer = io.BytesIO()
+    try:
+        as_seen(picture).save(buffer, "BMP")
+    except (OSError, ValueError) as error:
+        raise RequestError(f"the picture cannot be read ({error}).", code="invalid_image") from None
+    return buffer.getvalue()
+
+
+def _read_inline(text: str, limit: int) -> bytes:
+    """A data URL, whose stated type is not consulted, or bare base64."""
+    if text[:5].lower() == "data:":
+        header, comma, payload = text.partition(",")
+        if not comma:
+            raise RequestError(
+                "the data URL has no comma. Write data:image/png;base64,DATA.",
+                code="invalid_image_url",
+            )
+        data = _from_base64(payload, limit)
+        if data is not None:
+            return data
+        if "base64" not in header.lower():
+            return _unquote(payload)
+        raise RequestError(
+            "the data URL's base64 is not valid. Encode the file's bytes again; in Python, "
+            "base64.b64encode(data).decode().",
+            code="invalid_image_url",
+        )
+    if scheme := re.match(r"([a-z][a-z0-9+.-]*):", text[:40], re.IGNORECASE):
+        raise RequestError(
+            f"{quoted(scheme[0])} links cannot be opened. Use an http(s) link or a data URL.",
+            code="invalid_image_url",
+        )
+    data = _from_base64(text, limit)
+    # A short path can pass for base64, so what is short has to be a picture.
+    if data is not None and (not text or len(text) > 300 or _is_picture(data)):
+        return data
+    raise RequestError(
+        "this is neither an http(s) link nor a data URL. Send a local file as a data URL, or as a "
+        "file: URL under the server's --allowed-local-media-path.",
+        code="invalid_image_url",
+    )
+
+
+def _from_base64(text: str, limit: int) -> bytes | None:
+    if not text.isascii():
+        return None
+    letters = _unquote(text) if "%" in text else text.encode()
+    letters = letters.translate(_URL_SAFE, _BREAKS).rstrip(b"=")
+    if len(letters) * 3 // 4 > limit:
+        raise too_many_bytes(limit)
+    if len(letters) % 4 == 1:  # cut short; the decoder will say so, in better words
+        letters = letters[:-1]
+    try:
+        return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
+    except binascii.Error:
+        return None
+
+
+def _unquote(text: str) -> bytes:
+    """A slice at a time: urllib makes an object for every escape in what it is given."""
+    slices = re.finditer(r".{1,65536}[^%]*", text, re.DOTALL)
+    return b"".join(unquote_to_bytes(part[0].encode(errors="replace")) for part in slices)
+
+
+def _is_picture(data: bytes) -> bool:
+    try:
+        formats.identify(data)
+    except RequestError:
+        return False
+    return True

@@ -1,0 +1,80 @@
+"""Text to token ids and back, such that nothing a user types can become a structural token.
+
+A tokenizer looks for its special tokens first and normalises the rest afterwards. So `escape`
+breaks each typed marker with a mark that the normaliser then removes: the prompt is still
+tokenised whole, and the marker's characters merge with their neighbours like any others.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from tokenizers import AddedToken, normalizers
+
+# Unicode keeps these code points for a program's own use. A user's own U+FDD0 is escaped too.
+_ESCAPE = "\ufdd0"
+_BREAK, _LITERAL = _ESCAPE + "\ufdd1", _ESCAPE + "\ufdd2"
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others from U+0100 upwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+
+
+class Tokenizer:
+    """Takes over `backend`, a `tokenizers.Tokenizer`."""
+
+    def __init__(self, backend: Any, structural_ids: Collection[int]) -> None:
+        self._backend = backend
+        self._added: dict[int, Any] = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        self.structural_ids = frozenset(structural_ids) & self._added.keys()
+        structural = [self._added[i] for i in self.structural_ids]
+
+        backend.no_truncation()
+        backend.no_padding()
+        unescape = [normalizers.Replace(_BREAK, ""), normalizers.Replace(_LITERAL, _ESCAPE)]
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([*unescape, *own])
+        # One that is looked for after normalising would be found whole again.
+        backend.add_special_tokens(
+            [
+                AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for t in structural
+                if t.normalized
+            ]
+        )
+
+        # The start of a marker at the end of a text is broken too: the next part may finish it.
+        spellings = {token.content for token in structural}
+        starts = {word[:i] for word in spellings for i in range(1, len(word))}
+        whole, begun = ("|".join(map(re.escape, words)) or "(?!)" for words in (spellings, starts))
+        firsts = re.escape("".join({word[0] for word in spellings})) or "<"
+        self._typed = re.compile(rf"(?=[{firsts}])(?={whole}|(?:{begun})\s*\Z).", re.DOTALL)
+        is_byte_level = "ByteLevel" in str(backend.decoder)
+        self._alphabet = _byte_level_alphabet() if is_byte_level else None
+
+    def escape(self, text: str) -> str:
+        # JSON can carry half of a surrogate pair, which is no character and cannot be tokenised.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return self._typed.sub(rf"\g<0>{_BREAK}", text.replace(_ESCAPE, _LITERAL))
+
+    def unescape(self, text: str) -> str:
+        return text.replace(_BREAK, "").replace(_LITERAL, _ESCAPE)
+
+    def encode(self, text: str) -> list[int]:
+        # The batch call lets go of the GIL. The template has already written BOS.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token may be part of a character. Ids past the vocabulary are padding, and empty."""
+        if token_id in self._added:
+            return str(self._added[token_id].content).encode()
+        token: str = self._backend.id_to_token(token_id) or ""
+        if self._alphabet:
+            return bytes(self._alphabet[letter] for letter in token)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
