@@ -1,0 +1,1 @@
+"""From Prompts to tokens: scheduling, caches, the decoder, and the process they run in."""

@@ -1,0 +1,129 @@
+"""The engine: a synchronous `step` that schedules, encodes, decodes and samples."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from foveal.engine.batch import pack
+from foveal.engine.decoder import Decoder
+from foveal.engine.graphs import DecodeGraphs
+from foveal.engine.messages import Capacity, Delta, Report, Token
+from foveal.engine.sampler import sample
+from foveal.engine.scheduler import Chunk, Plan, Scheduler
+from foveal.engine.tower import Tower
+from foveal.errors import brief
+from foveal.lru import LruCache
+
+logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Engine:
+    def __init__(
+        self,
+        decoder: Decoder,
+        tower: Tower,
+        capacity: Capacity,
+        encoder_cache_bytes: int,
+        graphs: DecodeGraphs | None = None,
+    ) -> None:
+        self.decoder, self.tower, self.graphs = decoder, tower, graphs
+        self.embeddings: LruCache[Tensor] = LruCache(encoder_cache_bytes)
+        self.scheduler = Scheduler(capacity, self.embeddings)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    @torch.inference_mode()
+    def step(self) -> Report:
+        plan = self.scheduler.schedule()
+        started = time.perf_counter()
+        faults = self._encode(plan)
+        seconds_per_tile = (time.perf_counter() - started) / max(1, len(plan.tiles))
+
+        deltas, ready = [], []
+        for chunk in plan.chunks:
+            if fault := next((faults[t.key] for t in chunk.tiles if t.key in faults), None):
+                deltas.append(self._fail(chunk, f"An image could not be encoded ({brief(fault)})."))
+            else:
+                ready.append(chunk)
+        for chunk, token in zip(ready, self._isolating(self._decode, ready), strict=True):
+            if isinstance(token, Exception):
+                deltas.append(self._fail(chunk, f"The model failed ({brief(token)})."))
+            elif chunk.samples and token is None:
+                deltas.append(self._fail(chunk, "The model's logits were not finite."))
+            else:
+                num_encoded = sum(tile.key in plan.tiles for tile in chunk.tiles)
+                deltas.append(self._advance(chunk, token, num_encoded * seconds_per_tile))
+
+        if self.embeddings.nbytes > self.embeddings.max_bytes:
+            self.embeddings.trim(keep=self.scheduler.tiles_in_use())
+        pool, running, waiting = self.scheduler.pool, self.scheduler.running, self.scheduler.waiting
+        usage = 1 - pool.num_free / pool.num_blocks
+        return Report(deltas, plan.counts, len(running), len(waiting), usage)
+
+    def _encode(self, plan: Plan) -> dict[bytes, Exception]:
+        """Put the plan's tiles in the cache, and return the faults of any that would not go."""
+        faults = {}
+        results = self._isolating(self.tower.encode, list(plan.tiles.values()))
+        for key, result in zip(plan.tiles, results, strict=True):
+            if isinstance(result, Exception):
+                faults[key] = result
+            else:
+                self.embeddings.put(key, result)
+        return faults
+
+    def _decode(self, chunks: list[Chunk]) -> list[Token | None]:
+        batch = pack(chunks, self.decoder.kernels.device)
+        stream = self.decoder.embed(batch.token_ids)
+        self._merge_images(stream, chunks)
+        run = self.graphs if self.graphs and batch.paging.max_query_len == 1 else self.decoder
+        hidden = run(stream, *self.decoder.angles(stream, batch.positions), batch.paging)
+        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
+        tokens = sample(self.decoder.head(hidden[batch.last_rows]), sampling) if sampling else []
+        return [tokens.pop(0) if chunk.samples else None for chunk in chunks]
+
+    def _merge_images(self, stream: Tensor, chunks: list[Chunk]) -> None:
+        first_row = 0
+        for chunk in chunks:
+            for tile in chunk.tiles:
+                rows = tile.rows(chunk.start, chunk.stop)
+                targets = torch.from_numpy(tile.slots[rows] - chunk.start + first_row)
+                stream[targets.to(stream.device)] = self.embeddings[tile.key][rows]
+            first_row += chunk.stop - chunk.start
+
+    def _isolating(
+        self, work: Callable[[list[Item]], list[Result]], items: list[Item]
+    ) -> list[Result | Exception]:
+        """Do the items together. If that fails do each alone, so that a fault stays its owner's."""
+        try:
+            return list(work(items)) if items else []
+        except Exception as error:
+            if self.decoder.kernels.device.type == "cuda":
+                torch.cuda.synchronize()  # raises if the context is lost, which ends the process
+            if len(items) == 1:
+                logger.exception("A request failed in the engine.")
+                return [error]
+        return [self._isolating(work, [item])[0] for item in items]
+
+    def _advance(self, chunk: Chunk, token: Token | None, encoder_seconds: float) -> Delta:
+        sequence = chunk.sequence
+        return Delta(
+            sequence.request.id,
+            token,
+            finish_reason=self.scheduler.advance(chunk, token.id if token else None),
+            num_cached_tokens=sequence.num_cached or 0,
+            num_tiles_done=sequence.prompt.count_tiles_before(chunk.stop),
+            encoder_seconds=encoder_seconds,
+        )
+
+    def _fail(self, chunk: Chunk, error: str) -> Delta:
+        self.scheduler.fail(chunk.sequence)
+        return Delta(chunk.sequence.request.id, error=error)

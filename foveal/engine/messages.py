@@ -1,0 +1,85 @@
+"""What goes into the engine and what comes out. These cross between processes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from foveal.prompt import Prompt
+from foveal.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    """One answer to make. Each of a chat's `n` choices is a request of its own."""
+
+    id: int
+    prompt: Prompt
+    sampling: Sampling  # with the checkpoint's defaults filled in
+    stop_token_ids: frozenset[int] = frozenset()
+    seed: str = ""
+
+
+@dataclass(frozen=True)
+class Abort:
+    id: int
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Delta:
+    """A request's news from one step. Its last has a `finish_reason` or an `error`."""
+
+    request_id: int
+    token: Token | None = None
+    finish_reason: Literal["stop", "length"] | None = None
+    error: str | None = None
+    num_cached_tokens: int = 0
+    num_tiles_done: int = 0
+    encoder_seconds: float = 0
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
+
+@dataclass
+class Counts:
+    """Events in one step, or a sum of them."""
+
+    preemptions: int = 0
+    prefix_queries: int = 0  # tokens
+    prefix_hits: int = 0
+    encoder_queries: int = 0  # tiles
+    encoder_hits: int = 0
+
+
+@dataclass(frozen=True)
+class Report:
+    """One step's outcome, and the state that it left."""
+
+    deltas: list[Delta] = field(default_factory=list)
+    counts: Counts = field(default_factory=Counts)
+    num_running: int = 0
+    num_waiting: int = 0
+    kv_cache_usage: float = 0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_num_tiles: int  # encoded in one step
+    num_blocks: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    capacity: Capacity
+    summary: str  # the device, the kernels and the memory budget, for people
+    warning: str | None = None

@@ -1,0 +1,163 @@
+"""Chooses each step's work, within one budget of tokens and one of tiles.
+
+There is no prefill or decode phase: a sequence's count of computed tokens catches up with its
+length, and whenever it does, a token is sampled.
+"""
+
+from collections import deque
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Literal
+
+from foveal.engine.block_pool import BlockPool
+from foveal.engine.messages import Capacity, Counts, Request
+from foveal.engine.sequence import Sequence
+from foveal.prompt import BLOCK_SIZE, PlacedTile, Tile
+
+
+@dataclass(frozen=True)
+class Chunk:
+    sequence: Sequence
+    start: int
+    stop: int
+    samples: bool  # it reaches the sequence's end
+
+    @property
+    def tiles(self) -> list[PlacedTile]:
+        return list(self.sequence.prompt.tiles_between(self.start, self.stop))
+
+
+@dataclass
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    tiles: dict[bytes, Tile] = field(default_factory=dict)  # to encode first
+    num_tokens: int = 0
+    counts: Counts = field(default_factory=Counts)
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, encoded: Container[bytes]) -> None:
+        self.capacity = capacity
+        self.pool = BlockPool(capacity.num_blocks)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self._encoded = encoded
+
+    def add(self, request: Request) -> None:
+        if not 0 < len(request.prompt.token_ids) < self.capacity.max_model_len:
+            raise ValueError("the prompt is empty or leaves no room for an answer")
+        self.waiting.append(Sequence(request))
+
+    def abort(self, request_id: int) -> None:
+        for sequence in [*self.running, *self.waiting]:
+            if sequence.request.id == request_id:
+                self._remove(sequence)
+
+    def schedule(self) -> Plan:
+        plan = Plan()
+        self._make_room(plan)
+        # Streams before prompts, or one long prompt would take the whole budget from them.
+        for sequence in sorted(self.running, key=lambda s: len(s) - s.num_computed > 1):
+            self._add_chunk(plan, sequence)
+        if not plan.counts.preemptions:
+            self._admit(plan)
+        return plan
+
+    def advance(self, chunk: Chunk, token_id: int | None) -> Literal["stop", "length"] | None:
+        """Record a computed chunk and the token it led to. Says why, if that ends the sequence."""
+        sequence = chunk.sequence
+        sequence.num_computed = chunk.stop
+        for i in range(chunk.start // BLOCK_SIZE, chunk.stop // BLOCK_SIZE):
+            self.pool.remember(sequence.blocks[i], sequence.hashes[i])
+        if token_id is None:
+            return None
+        sequence.append(token_id)
+        stopped = token_id in sequence.request.stop_token_ids
+        is_full = len(sequence) == self.capacity.max_model_len
+        if stopped or is_full or sequence.num_outputs == sequence.request.sampling.max_tokens:
+            self._remove(sequence)
+            return "stop" if stopped else "length"
+        return None
+
+    def fail(self, sequence: Sequence) -> None:
+        """End a sequence whose blocks may hold nonsense, so that nobody inherits them."""
+        for block in sequence.blocks:
+            self.pool.forget(block)
+        self._remove(sequence)
+
+    def tiles_in_use(self) -> set[bytes]:
+        """Tiles that a running sequence is part of the way through."""
+        return {
+            tile.key
+            for s in self.running
+            for tile in s.prompt.tiles_between(s.num_computed, s.num_computed)
+        }
+
+    def _make_room(self, plan: Plan) -> None:
+        """Give each running sequence a slot for its new token, at the cost of the youngest."""
+        for sequence in self.running:
+            while sequence.blocks and len(sequence.blocks) < sequence.num_blocks_needed:
+                if block := self.pool.take(1):
+                    sequence.blocks += block
+                else:
+                    youngest = self.running[-1]
+                    self._remove(youngest)
+                    self.waiting.appendleft(youngest)
+                    plan.counts.preemptions += 1
+
+    def _admit(self, plan: Plan) -> None:
+        for sequence in list(self.waiting):
+            if len(self.running) == self.capacity.max_num_seqs or not self._tokens_left(plan):
+                return
+            # The last token is always recomputed: its logits are not cached.
+            hashes = sequence.hashes[: (len(sequence) - 1) // BLOCK_SIZE]
+            shared = self.pool.find(hashes)
+            if len(shared) < len(hashes) and self._is_on_its_way(len(shared), hashes[len(shared)]):
+                continue
+            # Blocks for the whole prompt, so that it is never preempted half read for a newer one.
+            blocks = self.pool.take(sequence.num_blocks_needed - len(shared), shared)
+            if blocks is None:
+                return
+            sequence.blocks, sequence.num_computed = blocks, len(shared) * BLOCK_SIZE
+            if sequence.num_cached is None:
+                sequence.num_cached = sequence.num_computed
+                plan.counts.prefix_queries += len(sequence)
+                plan.counts.prefix_hits += sequence.num_computed
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            self._add_chunk(plan, sequence)
+
+    def _is_on_its_way(self, index: int, block_hash: bytes) -> bool:
+        """Whether a running sequence will compute this block, so that waiting saves the work."""
+        return any(
+            s.num_computed // BLOCK_SIZE <= index < len(s.hashes) and s.hashes[index] == block_hash
+            for s in self.running
+        )
+
+    def _add_chunk(self, plan: Plan, sequence: Sequence) -> None:
+        start = sequence.num_computed
+        stop = min(len(sequence), start + self._tokens_left(plan))
+        if stop == start:
+            return
+        for placed in sequence.prompt.tiles_between(start, stop):
+            first_slot = int(placed.slots[0])
+            is_known = placed.key in self._encoded or placed.key in plan.tiles
+            if not is_known and len(plan.tiles) == self.capacity.max_num_tiles:
+                stop = max(start, first_slot)
+                break
+            if not is_known:
+                plan.tiles[placed.key] = placed.tile
+            if first_slot >= start or not is_known:
+                plan.counts.encoder_queries += 1
+                plan.counts.encoder_hits += is_known
+        if stop > start:
+            plan.chunks.append(Chunk(sequence, start, stop, samples=stop == len(sequence)))
+            plan.num_tokens += stop - start
+
+    def _tokens_left(self, plan: Plan) -> int:
+        return self.capacity.max_num_batched_tokens - plan.num_tokens
+
+    def _remove(self, sequence: Sequence) -> None:
+        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.num_computed = [], 0

@@ -1,0 +1,69 @@
+"""The engine's process: reads requests from its parent, steps, and reports after every step."""
+
+import gc
+import logging
+import os
+import threading
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+from foveal import child
+from foveal.engine.messages import Abort, Request
+from foveal.errors import ConfigError, brief
+
+
+def _listen(parent: child.Channel, inbox: SimpleQueue[Any]) -> None:
+    with suppress(EOFError):
+        while True:
+            inbox.put(parent.receive())
+    os._exit(0)
+
+
+def main() -> None:
+    parent = child.connect()
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
+
+    # Imported here, after `connect`, so that nothing they print can reach the pipe. Collecting
+    # garbage among millions of objects that are there to stay would only slow the start.
+    gc.disable()
+    from foveal.engine import loader, machine
+    from foveal.processors import silence_libraries
+
+    silence_libraries()
+    machine.tune_process()
+    try:
+        engine, ready = loader.load_engine(*inbox.get())
+    except ConfigError as error:
+        parent.send(error)
+        return
+    except Exception as error:
+        logging.exception("The engine could not start.")
+        parent.send(ConfigError(f"The engine could not start ({brief(error)}); run foveal doctor."))
+        return
+    gc.freeze()
+    gc.enable()
+    parent.send(ready)
+
+    while True:
+        messages: list[Request | Abort] = [] if engine.has_work else inbox.get()
+        while not inbox.empty():
+            messages += inbox.get()
+        for message in messages:
+            if isinstance(message, Abort):
+                engine.scheduler.abort(message.id)
+            else:
+                engine.scheduler.add(message)
+        parent.send(engine.step())
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except EOFError:
+        pass
+    except BaseException:
+        logging.exception("The engine failed.")
+    # Not a normal exit, which would wait for the listener's lock on the pipe.
+    os._exit(1)
