@@ -1,0 +1,1 @@
+"""HTTP only: OpenAI's formats, routes, streams, errors and metrics."""

@@ -1,0 +1,110 @@
+"""Prometheus metrics, under vLLM's names wherever vLLM has the same one."""
+
+from collections.abc import Iterator
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from foveal.service.core import Service
+from foveal.service.trace import Trace
+
+_SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_TOKENS = (1, 5, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000, 50000, 200000)
+_STAGES = {
+    "fetch": ("image_fetch_seconds", "Time to get a request's image files."),
+    "decode": ("image_decode_seconds", "Time to decode a request's image files."),
+    "preprocess": ("preprocess_seconds", "Time to cut a request's tiles and tokenise it."),
+    "queue": ("request_queue_time_seconds", "Time spent waiting for a place in the engine."),
+    "encoder": ("encoder_seconds", "Time that a request's tiles took in the vision tower."),
+    "first_token": ("time_to_first_token_seconds", "Time from arrival to the first token."),
+}
+_ENGINE_COUNTS = {
+    "preemptions": ("num_preemptions", "Answers set aside because the KV cache was full."),
+    "prefix_queries": ("prefix_cache_queries", "Prompt tokens looked up in the KV cache."),
+    "prefix_hits": ("prefix_cache_hits", "Prompt tokens found in the KV cache."),
+    "encoder_queries": ("encoder_cache_queries", "Tiles looked up in the encoder cache."),
+    "encoder_hits": ("encoder_cache_hits", "Tiles found in the encoder cache."),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, service: Service, model: str) -> None:
+        self._service, self._model = service, model
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"foveal:{name}", text, ["model_name", *labels], registry=self._registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+            return Histogram(
+                f"foveal:{name}", text, ["model_name"], registry=self._registry, buckets=buckets
+            ).labels(model)
+
+        self._stages = {stage: histogram(*about) for stage, about in _STAGES.items()}
+        self._latency = histogram("e2e_request_latency_seconds", "Time from arrival to the end.")
+        self._per_token = histogram(
+            "request_time_per_output_token_seconds", "Mean time between a request's tokens."
+        )
+        self._prompts = histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
+        self._answers = histogram("request_generation_tokens", "Tokens in an answer.", _TOKENS)
+        self._totals = {
+            field: counter(name, text).labels(model)
+            for field, name, text in [
+                ("prompt_tokens", "prompt_tokens", "Prompt tokens of answered requests."),
+                ("completion_tokens", "generation_tokens", "Tokens generated."),
+                ("num_images", "mm_cache_queries", "Images looked up in the image cache."),
+                ("num_images_cached", "mm_cache_hits", "Images found in the image cache."),
+            ]
+        }
+        self._successes = counter("request_success", "Finished answers.", "finished_reason")
+        self._requests = counter("http_requests", "Ended requests.", "status", "outcome")
+
+    def record(self, trace: Trace, status: int, outcome: str) -> None:
+        self._requests.labels(self._model, status, outcome).inc()
+        for stage, seconds in trace.seconds.items():
+            self._stages[stage].observe(seconds)
+        if "first_token" not in trace.seconds:
+            return
+        for field, total in self._totals.items():
+            total.inc(getattr(trace, field))
+        for reason in trace.finish_reasons:
+            self._successes.labels(self._model, reason).inc()
+        self._latency.observe(trace.elapsed)
+        self._prompts.observe(trace.prompt_tokens)
+        self._answers.observe(trace.completion_tokens)
+        if trace.completion_tokens > 1:
+            decoding = trace.elapsed - trace.seconds["first_token"]
+            self._per_token.observe(decoding / (trace.completion_tokens - 1))
+
+    def collect(self) -> Iterator[Metric]:
+        if not self._service.has_started:
+            return
+        engine = self._service.engine
+        report = engine.last_report
+        waiting = report.num_waiting + sum(not job.is_submitted for job in self._service.jobs)
+        gauges: list[tuple[str, str, float]] = [
+            ("num_requests_running", "Answers in the engine's batch.", report.num_running),
+            ("num_requests_waiting", "Requests that have yet to join it.", waiting),
+            ("kv_cache_usage_perc", "Share of KV blocks in use, 0 to 1.", report.kv_cache_usage),
+            ("engine_up", "1 while the engine runs.", engine.is_up),
+        ]
+        counters: list[tuple[str, str, float]]
+        counters = [(*about, engine.counts[field]) for field, about in _ENGINE_COUNTS.items()]
+        counters.append(("engine_restarts", "Times the engine was restarted.", engine.num_restarts))
+        for kind, rows in [(GaugeMetricFamily, gauges), (CounterMetricFamily, counters)]:
+            for name, text, value in rows:
+                family = kind(f"foveal:{name}", text, labels=["model_name"])
+                family.add_metric([self._model], value)
+                yield family
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

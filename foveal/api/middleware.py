@@ -1,0 +1,93 @@
+"""What every request passes through: its id and log line, and the API key."""
+
+import hashlib
+import hmac
+import logging
+import re
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from foveal.api.errors import error_response
+from foveal.errors import EngineError, RequestError
+from foveal.service.trace import Trace
+
+logger = logging.getLogger(__name__)
+
+HEALTH_PATHS = ("/health", "/health/live")
+_POLLED_PATHS = (*HEALTH_PATHS, "/metrics")
+_CLIENT_LEFT = 499  # nginx's status for it
+
+
+class Observe:
+    """Gives each request an id and a trace, and logs one line when it ends."""
+
+    def __init__(self, app: ASGIApp, record: Callable[[Trace, int, str], None]) -> None:
+        self._app, self._record = app, record
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        offered = Headers(scope=scope).get("x-request-id", "")
+        request_id = offered if re.fullmatch(r"[\w.:-]{1,128}", offered, re.A) else uuid.uuid4().hex
+        state: dict[str, Any] = {"trace": Trace(), "outcome": ""}
+        scope["state"] = state
+        status = None
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception:
+            logger.exception("Request %s failed unexpectedly.", request_id)
+            state["outcome"] = "internal_error"
+            if status is None:
+                error = EngineError(
+                    f"Internal error; see request {request_id} in the server's log."
+                )
+                await error_response(error)(scope, receive, send_with_id)
+        finally:
+            if scope["path"] not in _POLLED_PATHS:
+                ending = state["trace"], status or _CLIENT_LEFT, state["outcome"]
+                self._log(scope, request_id, *ending)
+                self._record(*ending)
+
+    def _log(self, scope: Scope, request_id: str, trace: Trace, status: int, outcome: str) -> None:
+        words = [scope["method"], ascii(scope["path"][:100])[1:-1], str(status), f"id={request_id}"]
+        if outcome := outcome or ",".join(sorted(set(trace.finish_reasons))):
+            words.append(f"outcome={outcome}")
+        if trace.prompt_tokens:
+            words.append(
+                f"images={trace.num_images} prompt={trace.prompt_tokens} "
+                f"cached={trace.cached_tokens} completion={trace.completion_tokens}"
+            )
+        stages = trace.seconds | {"total": trace.elapsed}
+        logger.info(" ".join([*words, *(f"{name}={value:.3f}s" for name, value in stages.items())]))
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        # Digests, so that the comparison's time tells nothing of the key's length either.
+        self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in HEALTH_PATHS or self._is_allowed(scope):
+            return await self._app(scope, receive, send)
+        error = RequestError(
+            "The API key is missing or wrong. Send the header Authorization: Bearer KEY.",
+            code="invalid_api_key",
+        )
+        return await error_response(error)(scope, receive, send)
+
+    def _is_allowed(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+        return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"

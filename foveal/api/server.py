@@ -1,0 +1,121 @@
+"""Runs the app on uvicorn: takes the port first, says when it is ready, and stops in order."""
+
+import asyncio
+import errno
+import gc
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+
+from foveal.api.app import create_app
+from foveal.errors import ConfigError
+from foveal.service.core import Service
+from foveal.settings import ServerSettings, Settings
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn would cut open streams without a word, so `serve` handles the signals."""
+        yield
+
+
+async def serve(settings: Settings, options: ServerSettings) -> None:
+    """Returns after a signal. Raises if the service cannot start, or the engine keeps failing."""
+    _raise_open_file_limit()
+    listener = _listen(options.host, options.port)
+    service = Service(settings)
+    config = uvicorn.Config(
+        create_app(service, options),
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=75,  # longer than clients' and proxies', so that they close first
+        timeout_graceful_shutdown=2,
+    )
+    server = _Uvicorn(config)
+    http = asyncio.create_task(server.serve([listener]))  # for /health/live while the model loads
+
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda n, _: loop.call_soon_threadsafe(signals.put_nowait, n))
+
+    async def finishes(task: asyncio.Task[None]) -> bool:
+        """Whether the task ended before a signal came."""
+        signalled = asyncio.create_task(signals.get())
+        await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
+        signalled.cancel()
+        if task.done():
+            task.result()
+        return task.done()
+
+    try:
+        logger.info("Loading %s", settings.model)
+        if not await finishes(asyncio.create_task(service.start())):
+            return
+        _settle_process()
+        for line in service.engine.ready.summary.splitlines():
+            logger.info(line)
+        logger.info("foveal is ready at %s", _url(options.host, listener))
+        await finishes(service.supervision)
+        logger.info("Shutting down; requests still open: %d", len(service.jobs))
+        await finishes(asyncio.create_task(service.drain(options.shutdown_grace)))
+    finally:
+        await service.aclose()
+        server.should_exit = True
+        await http
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None)
+        if number in (errno.EADDRINUSE, errno.EACCES):
+            why = "is already in use" if number == errno.EADDRINUSE else "needs root"
+            other = port + 1 if 1024 <= port < 65535 else 8000
+            raise ConfigError(
+                f"--port {port} {why}; use another, such as --port {other}."
+            ) from None
+        raise ConfigError(
+            f"--host {host} is not an address of this machine; use --host 127.0.0.1, or "
+            "--host 0.0.0.0 for all of them."
+        ) from None
+    # Connections inherit this. Without it, a small write waits for the last one's receipt.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _url(host: str, listener: socket.socket) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+def _raise_open_file_limit() -> None:
+    """The usual soft limit of 1,024 is below the queue's size."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _settle_process() -> None:
+    import torch
+
+    torch.set_num_threads(1)  # images are resized side by side, and the engine needs the cores
+    gc.freeze()  # or each full collection would stall every stream to walk the libraries

@@ -1,0 +1,58 @@
+"""The command line. Commands import what they need when they run, so `--help` is instant."""
+
+import argparse
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from foveal.cli import describe, doctor, render, serve
+from foveal.errors import FovealError
+
+_COMMANDS = {"describe-image": describe, "serve": serve, "render": render, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    parser = argparse.ArgumentParser("foveal", description="A vision-language server.")
+    parser.add_argument("--version", action="version", version=f"foveal {version('foveal')}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    _run(parser, argv)
+
+
+def describe_image() -> NoReturn:
+    parser = argparse.ArgumentParser("describe-image", description=describe.__doc__)
+    describe.configure(parser)
+    _run(parser, None)
+
+
+def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> NoReturn:
+    args = parser.parse_args(argv)
+    _quieten()
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+    except FovealError as error:
+        print(f"error: {error}", file=sys.stderr)
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        status = 141
+    sys.stderr.flush()
+    # The children are gone by now. A normal exit would wait for a download that Ctrl-C
+    # interrupted, and spend a second unloading torch.
+    os._exit(status)
+
+
+def _quieten() -> None:
+    """Libraries say nothing, as what matters in their warnings is checked and raised."""
+    warnings.simplefilter("ignore")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
+    logging.basicConfig(format="%(message)s", level=logging.ERROR)
+    logging.getLogger("foveal").setLevel(logging.WARNING)

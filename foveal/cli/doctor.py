@@ -1,0 +1,116 @@
+"""Check the installation, the device and the kernels, and say what to fix."""
+
+import argparse
+import io
+import os
+import platform
+import shutil
+from collections.abc import Callable
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+from foveal.cli.flags import add_flags, read_settings
+from foveal.errors import ConfigError, brief
+from foveal.settings import Settings
+
+_REINSTALL = "Reinstall foveal in a new virtual environment."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, Settings, ("device", "dtype", "kernels"))
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_settings(args, Settings)
+    checks: list[tuple[str, Callable[[Settings], str], str]] = [
+        ("libraries", _libraries, f"torch and torchvision must be one release. {_REINSTALL}"),
+        ("image formats", _image_formats, "Run: pip install --force-reinstall pillow pi-heif"),
+        ("model cache", _model_cache, "Set HF_HOME to a writable folder with 2 GiB free."),
+        ("device", _device, _REINSTALL),
+        ("kernels", _kernels, "Triton needs gcc and Python's headers; the cpu kernels need numba."),
+    ]
+    print(f"foveal {version('foveal')}, Python {platform.python_version()}, {platform.platform()}")
+    num_faults = 0
+    for name, check, cure in checks:
+        try:
+            print(f"ok    {name}: {check(settings)}", flush=True)
+        except Exception as error:
+            num_faults += 1
+            found = error if isinstance(error, ConfigError) else f"{brief(error)}\n      {cure}"
+            print(f"FAIL  {name}: {found}", flush=True)
+    print(f"{num_faults} to fix." if num_faults else "Nothing to fix.")
+    return min(num_faults, 1)
+
+
+def _libraries(_: Settings) -> str:
+    names = ("torch", "torchvision", "transformers", "numba", "fastapi", "uvicorn", "httpx")
+    return ", ".join(f"{name} {import_module(name).__version__}" for name in names)
+
+
+def _image_formats(_: Settings) -> str:
+    import pi_heif
+    from PIL import Image
+
+    from foveal.mm.decode import decode
+
+    kinds = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+    for kind in kinds:
+        Image.new("RGB", (16, 16)).save(buffer := io.BytesIO(), kind)
+        decode(buffer.getvalue(), 256)
+    if not pi_heif.libheif_info()["decoders"]:
+        raise OSError("libheif has no decoder for HEIC")
+    return ", ".join([*kinds, "HEIC"])
+
+
+def _model_cache(_: Settings) -> str:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    cache = Path(HF_HUB_CACHE)
+    nearest = next(path for path in (cache, *cache.parents) if path.exists())
+    free = shutil.disk_usage(nearest).free / 2**30
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK) or free < 1:
+        raise OSError(f"{cache} is not writable, or is full")
+    return f"{cache}, {free:.0f} GiB free"
+
+
+def _device(settings: Settings) -> str:
+    import torch
+
+    from foveal.engine import machine
+
+    device = machine.choose_device(settings.device)
+    if device.type == "cuda":
+        free, _ = torch.cuda.mem_get_info(device)
+        return f"{torch.cuda.get_device_name(device)}, {free / 2**30:.1f} GiB free"
+    if settings.device == "auto" and Path("/dev/nvidiactl").exists():
+        raise ConfigError(
+            f"there is an NVIDIA GPU that torch (CUDA {torch.version.cuda}) cannot use. Install "
+            "the torch build for your driver, or pass --device cpu."
+        )
+    machine.tune_process()
+    return (
+        f"cpu, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, "
+        f"{machine.free_memory() / 2**30:.1f} GiB free"
+    )
+
+
+def _kernels(settings: Settings) -> str:
+    import torch
+
+    from foveal.engine import machine
+    from foveal.kernels import selection
+
+    device = machine.choose_device(settings.device)
+    dtype = machine.choose_dtype(settings.dtype, device, torch.bfloat16)
+    name = selection.choose_name(settings.kernels, device)
+    selection.check(selection.build(name, device, dtype), heads=(9, 3, 64), widths=(576, 1536))
+    if name == "cpu" and platform.system() == "Linux":
+        import numba
+
+        if numba.threading_layer() == "workqueue":
+            raise ConfigError(
+                "they are right, but decode slowly without OpenMP. Install it: apt install libgomp1"
+            )
+    return f"{name}, equal to the reference"

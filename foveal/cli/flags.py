@@ -1,0 +1,40 @@
+"""Makes flags from the settings' declarations, and reads flags and variables back into them."""
+
+import argparse
+import os
+from collections.abc import Collection
+from dataclasses import fields
+from typing import Any
+
+from foveal.settings import SWITCH, flag, variable
+
+
+def describe_setting(setting: Any) -> str:
+    shown = setting.metadata["shown"]
+    return str(setting.metadata["help"] + (f" Default: {shown}." if shown else ""))
+
+
+def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Collection[str] = ()) -> None:
+    for setting in fields(settings):
+        if only and setting.name not in only:
+            continue
+        kind = setting.metadata["kind"]
+        options: dict[str, Any] = {"metavar": kind.metavar}
+        if kind is SWITCH:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif isinstance(setting.default, tuple):
+            options |= {"action": "extend", "nargs": "+"}
+        parser.add_argument(flag(setting.name), help=describe_setting(setting), **options)
+    parser.epilog = "A setting such as --max-model-len is also read from FOVEAL_MAX_MODEL_LEN."
+
+
+def read_settings(args: argparse.Namespace, settings: Any) -> Any:
+    """A flag wins over its variable. A command reads the variables of its own flags only."""
+    values = {}
+    for setting in fields(settings):
+        name = setting.name
+        if getattr(args, name, None) is not None:
+            values[name] = getattr(args, name)
+        elif hasattr(args, name) and (text := os.environ.get(variable(name))):
+            values[name] = setting.metadata["kind"].read(text, variable(name))
+    return settings(**values)

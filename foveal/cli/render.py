@@ -1,0 +1,76 @@
+"""Show the exact prompt and each image's token count, without loading weights."""
+
+import argparse
+import json
+import re
+from contextlib import aclosing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from foveal.cli.describe import PROMPT_SETTINGS, add_question, read_question
+from foveal.cli.flags import add_flags, read_settings
+from foveal.errors import ConfigError, RequestError, brief
+from foveal.settings import Settings
+
+if TYPE_CHECKING:
+    from foveal.chat import Chat
+    from foveal.service.prompts import Tokenised
+
+_JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[]")  # in UTF-8 or UTF-16
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [IMAGE | REQUEST.json] [-p PROMPT] [options]"
+    parser.add_argument(
+        "input",
+        nargs="?",
+        metavar="IMAGE | REQUEST.json",
+        help="An image's path or link, or a chat request's JSON; - for standard input.",
+    )
+    add_question(parser)
+    parser.add_argument("--json", action="store_true", help="Print what POST /tokenize returns.")
+    add_flags(parser, Settings, (*PROMPT_SETTINGS, "limit_mm_per_prompt", "max_text_chars"))
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from foveal.cli.loop import run_to_end
+
+    tokenised = run_to_end(_tokenise(read_settings(args, Settings), _read_chat(args)))
+    if args.json:
+        print(json.dumps(tokenised.as_json()))
+        return 0
+    print(tokenised.text, end="\n\n")
+    for number, count in enumerate(tokenised.image_tokens, 1):
+        print(f"Image {number}: {count:,} tokens")
+    print(f"Prompt: {len(tokenised.token_ids):,} tokens")
+    return 0
+
+
+def _read_chat(args: argparse.Namespace) -> "Chat":
+    from foveal.chat import Chat, Message, read_chat
+
+    if args.input is None:
+        if args.prompt is None or args.detail:
+            raise ConfigError("There is nothing to render; give an image, a request or -p alone.")
+        return Chat((Message("user", (args.prompt,)),))
+    chat = read_question(args, args.input)
+    source = chat.images[0].source
+    try:
+        data = source.read_bytes() if isinstance(source, Path) and source.is_file() else source
+        if not isinstance(data, bytes) or not _JSON_START.match(data):
+            return chat
+        request = json.loads(data)
+    except (OSError, ValueError, RecursionError) as error:
+        raise RequestError(f"cannot be read as JSON ({brief(error)}).", param=args.input) from None
+    if args.prompt or args.detail:
+        raise ConfigError("-p and --detail go with an image; a request holds its own.")
+    return read_chat(request if isinstance(request, dict) else {"messages": request}).trusted()
+
+
+async def _tokenise(settings: Settings, chat: "Chat") -> "Tokenised":
+    from foveal.service.prompts import Prompts, load_processor
+    from foveal.service.trace import Trace
+
+    async with aclosing(Prompts(settings, load_processor(settings))) as prompts:
+        return await prompts.tokenise(await prompts.draft(chat, lambda _: None, Trace()), Trace())

@@ -1,0 +1,33 @@
+"""Serve a model over OpenAI's chat API."""
+
+import argparse
+import logging
+
+from foveal.cli.flags import add_flags, read_settings
+from foveal.errors import ConfigError
+from foveal.settings import ServerSettings, Settings
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MODEL] [options]"
+    parser.add_argument("name", nargs="?", metavar="MODEL", help="The same as --model.")
+    add_flags(parser, ServerSettings)
+    add_flags(parser, Settings)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.name and args.model and args.name != args.model:
+        raise ConfigError("MODEL and --model name two models; give one of them.")
+    args.model = args.model or args.name
+    settings, options = read_settings(args, Settings), read_settings(args, ServerSettings)
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR, force=True
+    )
+    logging.getLogger("foveal").setLevel(logging.INFO)
+
+    from foveal.api.server import serve
+    from foveal.cli.loop import run_to_end
+
+    run_to_end(serve(settings, options))
+    return 0

@@ -1,0 +1,166 @@
+"""The Python API: the server's own service, without the HTTP."""
+
+import asyncio
+import os
+import re
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from PIL.Image import Image
+
+from foveal.chat import Chat, Detail, ImagePart, Message, read_chat, read_detail
+from foveal.errors import UnavailableError
+from foveal.fields import string
+from foveal.replies import Piece, Reply
+from foveal.sampling import Sampling
+from foveal.service.core import Service
+from foveal.settings import DEFAULT_MODEL, DEFAULT_PROMPT, Settings
+
+Messages = Sequence[Mapping[str, Any]]
+Picture = str | os.PathLike[str] | bytes | Image
+Result = TypeVar("Result")
+
+
+def question_about(image: Picture, prompt: str, detail: Detail) -> Chat:
+    """A chat about the user's own path or link, which no guard stands in the way of."""
+    is_link = isinstance(image, str) and re.match(r"(https?|file|data):", image, re.IGNORECASE)
+    source = image if is_link or isinstance(image, bytes | Image) else Path(image).expanduser()
+    name = str(source) if isinstance(source, Path) else "image"
+    part = ImagePart(source, read_detail(detail, "detail"), name[:200], trusted=True)  # type: ignore[arg-type]
+    return Chat((Message("user", (part, string(prompt, "prompt"))),))
+
+
+class AsyncModel:
+    """A loaded model. Use it in an `async with` block; concurrent calls are batched."""
+
+    def __init__(self, model: str | os.PathLike[str] | Settings = DEFAULT_MODEL) -> None:
+        settings = model if isinstance(model, Settings) else Settings(model=os.fspath(model))
+        self._service = Service(settings)
+        self._is_open = False
+
+    async def __aenter__(self) -> Self:
+        await self._service.start()
+        self._is_open = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._is_open = False
+        await self._service.aclose()
+
+    async def describe(
+        self,
+        image: Picture,
+        prompt: str = DEFAULT_PROMPT,
+        sampling: Sampling | None = None,
+        *,
+        detail: Detail = "auto",
+    ) -> Reply:
+        """Ask about one picture: a path, a link, a file's bytes or a Pillow image."""
+        return await self._reply(question_about(image, prompt, detail), sampling)
+
+    async def chat(self, messages: Messages, sampling: Sampling | None = None) -> Reply:
+        """Answer OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
+        return await self._reply(read_chat({"messages": messages}), sampling)
+
+    async def stream(
+        self, messages: Messages, sampling: Sampling | None = None
+    ) -> AsyncGenerator[Piece, None]:
+        """As `chat`, in pieces. Closing the generator stops the work."""
+        with self._open_service().admit() as job:
+            await job.start(read_chat({"messages": messages}), sampling or Sampling())
+            while piece := await job.next_piece():
+                yield piece
+
+    async def _reply(self, chat: Chat, sampling: Sampling | None) -> Reply:
+        with self._open_service().admit() as job:
+            await job.start(chat, sampling or Sampling())
+            return await job.reply()
+
+    def _open_service(self) -> Service:
+        if not self._is_open:
+            raise UnavailableError("The model is not open. Use it inside `async with`.")
+        return self._service
+
+
+class Model:
+    """AsyncModel for ordinary code. It loads at once, and any number of threads may call it."""
+
+    def __init__(self, model: str | os.PathLike[str] | Settings = DEFAULT_MODEL) -> None:
+        self._model = AsyncModel(model)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="foveal", daemon=True)
+        self._thread.start()
+        try:
+            self._wait(self._model.__aenter__())
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def describe(
+        self,
+        image: Picture,
+        prompt: str = DEFAULT_PROMPT,
+        sampling: Sampling | None = None,
+        *,
+        detail: Detail = "auto",
+    ) -> Reply:
+        """Ask about one picture: a path, a link, a file's bytes or a Pillow image."""
+        self._check_open()
+        return self._wait(self._model.describe(image, prompt, sampling, detail=detail))
+
+    def chat(self, messages: Messages, sampling: Sampling | None = None) -> Reply:
+        """Answer OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
+        self._check_open()
+        return self._wait(self._model.chat(messages, sampling))
+
+    def stream(
+        self, messages: Messages, sampling: Sampling | None = None
+    ) -> Generator[Piece, None, None]:
+        """As `chat`, in pieces. Closing the generator stops the work."""
+        self._check_open()
+        pieces = self._model.stream(messages, sampling)
+        while piece := self._wait(anext(pieces, None)):
+            try:
+                yield piece
+            except GeneratorExit:
+                if not self._loop.is_closed():
+                    self._wait(pieces.aclose())
+                raise
+            self._check_open()
+
+    def close(self) -> None:
+        """Stop the engine. Calls that are still running raise UnavailableError."""
+        if not self._loop.is_closed():
+            self._wait(self._shut_down())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _shut_down(self) -> None:
+        await self._model.__aexit__()
+        await asyncio.gather(
+            *asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True
+        )
+        await self._loop.shutdown_asyncgens()
+
+    def _check_open(self) -> None:
+        if self._loop.is_closed():
+            raise UnavailableError("The model has been closed.")
+
+    def _wait(self, work: Awaitable[Result]) -> Result:
+        async def run() -> Result:
+            return await work
+
+        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C

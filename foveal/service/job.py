@@ -1,0 +1,186 @@
+"""One request, from admission until it is closed. Closing it frees whatever it holds."""
+
+import asyncio
+import itertools
+import logging
+import math
+import secrets
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
+
+from foveal.chat import Chat
+from foveal.engine.messages import Delta, Request
+from foveal.errors import EngineError, FovealError, RequestError, brief
+from foveal.prompt import Prompt
+from foveal.replies import Piece, Reply, join
+from foveal.sampling import Sampling, with_defaults
+from foveal.service.answer import Answer
+from foveal.service.prompts import Draft, Tokenised
+from foveal.service.trace import Trace
+
+if TYPE_CHECKING:
+    from foveal.service.core import Service
+
+logger = logging.getLogger(__name__)
+
+_MAX_UNREAD_PIECES = 10_000
+_request_ids = itertools.count()
+
+
+class Job:
+    """Call `start`, then `next_piece` or `reply`. Either ends with finish reasons or raises."""
+
+    def __init__(self, service: "Service", trace: Trace) -> None:
+        self.trace = trace
+        self.num_bytes = 0
+        self.is_submitted = False
+        self.on_progress: Callable[[int, int], None] | None = None  # tiles done, and in all
+        self._service = service
+        self._task: asyncio.Task[None] | None = None
+        self._error: FovealError | None = None
+        self._checked = asyncio.Event()
+        self._unread: asyncio.Queue[Piece | None] = asyncio.Queue()
+        self._answers: dict[int, Answer] = {}  # unfinished, by the engine's request id
+        self._deltas: asyncio.Queue[Delta] = asyncio.Queue()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.fail(EngineError("The request was closed."))
+        self._service.release(self)
+
+    def charge(self, num_bytes: int) -> None:
+        """Count bytes that this request holds. Raises OverloadedError if there is no room."""
+        self._service.reserve(self, num_bytes)
+
+    async def tokenise(self, chat: Chat) -> Tokenised:
+        prompts = self._service.prompts
+        return await prompts.tokenise(
+            await prompts.draft(chat, self.charge, self.trace), self.trace
+        )
+
+    async def start(self, chat: Chat, sampling: Sampling) -> None:
+        """Returns once the request has passed every check, so that a response may begin."""
+        if not self._error:
+            self._task = asyncio.create_task(self._run(chat, sampling))
+            await self._checked.wait()
+        if self._error:
+            raise self._error
+
+    async def next_piece(self) -> Piece | None:
+        """None at the end. Cancelling a call loses nothing."""
+        piece = await self._unread.get()
+        if piece is None and self._error:
+            raise self._error
+        return piece
+
+    async def reply(self) -> Reply:
+        pieces = []
+        while piece := await self.next_piece():
+            pieces.append(piece)
+        return Reply(join(pieces), self.trace.usage)
+
+    def fail(self, error: FovealError) -> None:
+        """End the request with `error`, unless it has ended already."""
+        if self._error or (self._task and self._task.done()):
+            return
+        self._error = error
+        if self._task:
+            self._task.cancel()
+        for request_id in self._answers:
+            self._service.engine.abort(request_id)
+        self._checked.set()
+        self._unread.put_nowait(None)
+
+    async def _run(self, chat: Chat, sampling: Sampling) -> None:
+        try:
+            await self._generate(chat, self._settle(sampling))
+            self._unread.put_nowait(None)
+        except FovealError as error:
+            self.fail(error)
+        except Exception as error:
+            logger.exception("A request failed unexpectedly.")
+            self.fail(EngineError(f"The request failed unexpectedly ({brief(error)})."))
+
+    def _settle(self, sampling: Sampling) -> Sampling:
+        processor = self._service.prompts.processor
+        for name in ("logit_bias", "stop_token_ids"):
+            if max(getattr(sampling, name) or [0]) >= processor.vocab_size:
+                raise RequestError(
+                    f"this model's token ids end at {processor.vocab_size - 1}.",
+                    param=name,
+                    code="invalid_value",
+                )
+        return with_defaults(sampling, processor.generation_config)
+
+    async def _generate(self, chat: Chat, sampling: Sampling) -> None:
+        places = self._service.places
+        draft = await self._service.prompts.draft(chat, self.charge, self.trace)
+        prompt: Prompt | None = await self._build(draft, self.trace)
+        self._checked.set()
+        if places.locked():
+            prompt = None  # tiles are many times their file's size; they are cut again in turn
+        with self.trace.timing("queue"):
+            await places.acquire()
+        try:
+            prompt = prompt or await self._build(draft, Trace())
+            num_tiles = len(prompt.tiles)
+            self._submit(prompt, chat, sampling)
+            del prompt, draft
+            await self._follow(num_tiles)
+        finally:
+            places.release()
+
+    async def _build(self, draft: Draft, trace: Trace) -> Prompt:
+        return await self._service.prompts.build(draft, self._service.max_model_len, trace)
+
+    def _submit(self, prompt: Prompt, chat: Chat, sampling: Sampling) -> None:
+        processor = self._service.prompts.processor
+        eos = () if sampling.ignore_eos else processor.eos_token_ids
+        stop_ids = frozenset([*eos, *sampling.stop_token_ids])
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        max_calls = (math.inf if chat.parallel_tool_calls else 1) if chat.may_call_tools else 0
+        requests = []
+        for index in range(sampling.n):
+            requests.append(
+                Request(next(_request_ids), prompt, sampling, stop_ids, f"{seed} {index}")
+            )
+            self._answers[requests[-1].id] = Answer(index, processor.tokenizer, sampling, max_calls)
+        self._service.engine.submit(requests, self._deltas.put_nowait)
+        self.is_submitted = True
+
+    async def _follow(self, num_tiles: int) -> None:
+        trace, first_id = self.trace, min(self._answers)
+        self._report_progress(0, num_tiles)
+        while self._answers:
+            delta = await self._deltas.get()
+            if delta.error:
+                raise EngineError(delta.error, code="request_failed")
+            if delta.request_id == first_id and "first_token" not in trace.seconds:
+                trace.cached_tokens = delta.num_cached_tokens
+                if num_tiles:
+                    trace.add("encoder", delta.encoder_seconds)
+                self._report_progress(delta.num_tiles_done, num_tiles)
+                if delta.token:
+                    trace.seconds["first_token"] = trace.elapsed
+            if delta.token and (answer := self._answers.get(delta.request_id)):
+                trace.completion_tokens += 1
+                self._deliver(delta.request_id, answer.add(delta.token, delta.finish_reason))
+
+    def _report_progress(self, num_done: int, num_tiles: int) -> None:
+        if self.on_progress and num_tiles:
+            self.on_progress(num_done, num_tiles)
+
+    def _deliver(self, request_id: int, piece: Piece) -> None:
+        if self._unread.qsize() >= _MAX_UNREAD_PIECES:
+            raise EngineError(
+                f"The answer was stopped with {_MAX_UNREAD_PIECES:,} tokens unread. Read faster.",
+                code="slow_reader",
+            )
+        if piece.finish_reason:
+            self.trace.finish_reasons.append(piece.finish_reason)
+            self._service.engine.abort(request_id)  # it knows nothing of stop strings
+            del self._answers[request_id]
+        if piece.text or piece.finish_reason or piece.logprobs or piece.tool_calls:
+            self._unread.put_nowait(piece)

@@ -1,0 +1,214 @@
+"""From a chat to a checked Prompt: everything that a caller can get wrong fails in here."""
+
+import asyncio
+import hashlib
+import os
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from foveal.chat import Chat, ImagePart
+from foveal.checkpoint import Checkpoint
+from foveal.errors import ConfigError, RequestError
+from foveal.lru import LruCache
+from foveal.mm.decoder_pool import DecoderPool
+from foveal.mm.fetch import Charge
+from foveal.mm.sources import Sources
+from foveal.prompt import PreparedImage, Prompt
+from foveal.service.trace import Trace
+from foveal.settings import Settings
+
+if TYPE_CHECKING:
+    from foveal.processors.processor import Processor
+
+Result = TypeVar("Result")
+
+_IMAGES_AT_ONCE = 16  # of one request, so that it cannot take every download or decoder
+
+
+def load_processor(settings: Settings) -> "Processor":
+    """Imports the model libraries, and downloads everything but the weights."""
+    checkpoint = Checkpoint.find(settings.model)
+
+    from foveal.processors import open_family
+    from foveal.processors.processor import Processor
+
+    family = open_family(checkpoint)
+    longest = family.config.get_text_config().max_position_embeddings
+    if (settings.max_model_len or 0) > longest:
+        raise ConfigError(
+            f"--max-model-len {settings.max_model_len} is more than the model was made for; "
+            f"use --max-model-len {longest} or less."
+        )
+    processor = Processor(family, settings.chat_template)
+    if cap := settings.max_image_tokens:
+        least = family.prepare(np.zeros((64, 64, 3), np.uint8), "low", None).num_embeddings
+        if cap < least:
+            raise ConfigError(
+                f"--max-image-tokens {cap} is less than this model's smallest image; "
+                f"use --max-image-tokens {least} or more."
+            )
+    return processor
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A rendered chat and its image files: all that a queued request needs to keep."""
+
+    text: str
+    images: tuple[ImagePart, ...]  # with bytes as their sources
+    max_image_tokens: int | None
+    cache_salt: str
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    text: str  # with each image expanded
+    token_ids: list[int]
+    image_tokens: list[int]
+
+    def as_json(self) -> dict[str, object]:
+        images = [{"tokens": count} for count in self.image_tokens]
+        ids = self.token_ids
+        return {"count": len(ids), "images": images, "prompt": self.text, "tokens": ids}
+
+
+class Prompts:
+    def __init__(self, settings: Settings, processor: "Processor") -> None:
+        self.processor = processor
+        self._settings = settings
+        self._sources = Sources(settings)
+        self._decoders = DecoderPool(settings.max_image_pixels)
+        self._workers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "foveal-images")
+        self._cache: LruCache[PreparedImage] = LruCache(settings.image_cache_bytes)
+        self._cache_lock = threading.Lock()
+
+    async def draft(self, chat: Chat, charge: Charge, trace: Trace) -> Draft:
+        images, limit = chat.images, self._settings.limit_mm_per_prompt
+        if len(images) > limit:
+            raise RequestError(
+                f"they hold {len(images)} images; the limit is {limit} (--limit-mm-per-prompt). "
+                "Send fewer.",
+                param="messages",
+                code="too_many_images",
+            )
+        text = await asyncio.to_thread(self._render, chat)
+
+        async def fetch(image: ImagePart) -> ImagePart:
+            return replace(image, source=await self._sources.load(image, charge))
+
+        trace.num_images = len(images)
+        if images:
+            with trace.timing("fetch"):
+                images = await _for_each(fetch, images)
+        caps = [cap for cap in (chat.max_image_tokens, self._settings.max_image_tokens) if cap]
+        return Draft(text, tuple(images), min(caps, default=None), chat.cache_salt)
+
+    async def tokenise(self, draft: Draft, trace: Trace) -> Tokenised:
+        tokenised, _ = await self._tokenise(draft, 0, trace)
+        return replace(tokenised, text=self.processor.tokenizer.unescape(tokenised.text))
+
+    async def build(self, draft: Draft, max_model_len: int, trace: Trace) -> Prompt:
+        tokenised, images = await self._tokenise(draft, max_model_len, trace)
+        trace.prompt_tokens = len(tokenised.token_ids)
+        trace.image_tokens = sum(tokenised.image_tokens)
+        if max(trace.prompt_tokens, trace.image_tokens) >= max_model_len:
+            raise _too_long(trace, max_model_len)
+        return self.processor.place(tokenised.token_ids, images, draft.cache_salt)
+
+    async def aclose(self) -> None:
+        await self._sources.aclose()
+        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._decoders.close()
+
+    def _render(self, chat: Chat) -> str:
+        lengths: list[int] = []
+
+        def measure(text: str) -> str:
+            lengths.append(len(text))
+            return text
+
+        chat.map_text(measure)
+        if sum(lengths) > (limit := self._settings.max_text_chars):
+            raise RequestError(
+                f"they hold {sum(lengths):,} characters of text; the limit is {limit:,} "
+                "(--max-text-chars). Send less, and send images as image_url parts.",
+                param="messages",
+                code="context_length_exceeded",
+            )
+        return self.processor.render(chat)
+
+    async def _tokenise(
+        self, draft: Draft, keep_tokens: int, trace: Trace
+    ) -> tuple[Tokenised, list[PreparedImage]]:
+        """Past `keep_tokens` the prompt is of no use, so images are counted and not kept."""
+        total = 0
+
+        async def prepare(part: ImagePart) -> tuple[PreparedImage, int]:
+            nonlocal total
+            loop = asyncio.get_running_loop()
+            image = await loop.run_in_executor(self._workers, self._prepare, part, draft, trace)
+            total += image.num_embeddings
+            return image if total < keep_tokens else replace(image, tiles=()), image.num_embeddings
+
+        prepared = await _for_each(prepare, draft.images)
+        text = self.processor.expand(draft.text, [image.text for image, _ in prepared])
+        with trace.timing("preprocess"):
+            token_ids = await asyncio.to_thread(self.processor.tokenizer.encode, text)
+        return Tokenised(text, token_ids, [n for _, n in prepared]), [i for i, _ in prepared]
+
+    def _prepare(self, part: ImagePart, draft: Draft, trace: Trace) -> PreparedImage:
+        assert isinstance(part.source, bytes)
+        digest = hashlib.sha256(part.source).digest()
+        key = (digest, part.detail == "low", draft.max_image_tokens, hash(draft.cache_salt))
+        with self._cache_lock:
+            if key in self._cache:
+                trace.num_images_cached += 1
+                return self._cache[key]
+        with trace.timing("decode"):
+            pixels = self._decoders.decode(part.source)
+        with trace.timing("preprocess"):
+            image = self.processor.family.prepare(pixels, part.detail, draft.max_image_tokens)
+        with self._cache_lock:
+            self._cache.put(key, image)
+            self._cache.trim()
+        return image
+
+
+async def _for_each(
+    work: Callable[[ImagePart], Awaitable[Result]], images: Sequence[ImagePart]
+) -> list[Result]:
+    """Concurrently. The first failure stops the rest, and is raised under its image's name."""
+    turns = asyncio.Semaphore(_IMAGES_AT_ONCE)
+
+    async def one(image: ImagePart) -> Result:
+        try:
+            async with turns:
+                return await work(image)
+        except RequestError as error:
+            raise error.at(image.param) from None
+
+    tasks = [asyncio.ensure_future(one(image)) for image in images]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _too_long(trace: Trace, limit: int) -> RequestError:
+    share, cure = "", "Send less text"
+    if count := trace.num_images:
+        share = f" ({trace.image_tokens:,} from {count} image{'s' * (count > 1)})"
+    if 2 * trace.image_tokens > trace.prompt_tokens:
+        cure = 'Send fewer images, or set detail to "low"'
+    return RequestError(
+        f"the prompt has {trace.prompt_tokens:,} tokens{share}; the limit is {limit:,}, "
+        f"with the answer. {cure}.",
+        param="messages",
+        code="context_length_exceeded",
+    )

@@ -1,0 +1,43 @@
+"""What happened to one request, for its log line and the metrics. It holds no content."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from foveal.replies import Usage
+
+
+@dataclass
+class Trace:
+    started: float = field(default_factory=time.perf_counter)
+    # fetch, decode, preprocess, queue and encoder are durations; first_token is since `started`.
+    seconds: dict[str, float] = field(default_factory=dict)
+    num_images: int = 0
+    num_images_cached: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    image_tokens: int = 0
+    finish_reasons: list[str] = field(default_factory=list)
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.started
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.image_tokens
+        )
+
+    def add(self, stage: str, seconds: float) -> None:
+        self.seconds[stage] = self.seconds.get(stage, 0) + seconds
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        before = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.add(stage, time.perf_counter() - before)
