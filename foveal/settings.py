@@ -136,7 +136,9 @@ class Settings:
         "auto",
         "auto falls back on the reference if the fast kernels fail their start-up check.",
     )
-    enforce_eager: bool = _setting(SWITCH, False, "Decode without CUDA graphs.")
+    enforce_eager: bool = _setting(
+        SWITCH, False, "Decode without graphs: CUDA's, or their like on a CPU."
+    )
     max_model_len: int | None = _setting(
         COUNT, None, "Most tokens in a prompt and its answer. Default: the model's, if it fits."
     )

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from foveal.engine.decoder import Shape
-from foveal.engine.graphs import graph_sizes
 from foveal.engine.messages import Capacity
 from foveal.errors import ConfigError
 from foveal.kernels.reference import Kernels
@@ -43,7 +42,6 @@ def plan_budget(
     kernels: Kernels,
     weight_bytes: int,
     available: int,
-    use_graphs: bool = False,
 ) -> Budget:
     """Peaks are estimated from the shapes, so a plan that cannot work fails before weights load."""
     shape, on_gpu = Shape.of(family.config), kernels.device.type == "cuda"
@@ -57,13 +55,16 @@ def plan_budget(
     per_patch = (2 * vision.intermediate_size + 8 * vision.hidden_size) * itemsize
     per_token = (4 * shape.intermediate_size + 8 * shape.hidden_size) * itemsize
     per_answer = 8 * shape.vocab_size * torch.float32.itemsize  # the sampler's copies of the logits
-    graph_bytes = len(graph_sizes(max_seqs)) * shape.num_layers * _BYTES_PER_GRAPH_LAYER
+    graph_sizes = [] if settings.enforce_eager else kernels.graph_sizes(max_seqs)
+    # CUDA graphs share one step's buffers. A CPU's recordings keep every layer's.
+    num_rows = max(graph_sizes, default=0) if on_gpu else sum(graph_sizes) * shape.num_layers
+    graph_bytes = len(graph_sizes) * shape.num_layers * _BYTES_PER_GRAPH_LAYER * on_gpu
     parts = {
         "weights": weight_bytes,
         "encoder peak": max_tiles * family.max_patches * per_patch,
         "encoder cache": settings.encoder_cache_bytes,
         "decoder peak": max_tokens * per_token + max_seqs * per_answer,
-        "graphs": graph_bytes + max_seqs * per_token if use_graphs else 0,
+        "graphs": graph_bytes + num_rows * per_token,
     }
 
     one_block = kernels.allocate_cache(1, shape.num_kv_heads, shape.head_dim)

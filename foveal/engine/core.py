@@ -84,7 +84,7 @@ class Engine:
         batch = pack(chunks, self.decoder.kernels.device)
         stream = self.decoder.embed(batch.token_ids)
         self._merge_images(stream, chunks)
-        run = self.graphs if self.graphs and batch.paging.max_query_len == 1 else self.decoder
+        run = self.graphs if self.graphs and self.graphs.covers(batch.paging) else self.decoder
         hidden = run(stream, *self.decoder.angles(stream, batch.positions), batch.paging)
         sampling = [chunk.sequence for chunk in chunks if chunk.samples]
         tokens = sample(self.decoder.head(hidden[batch.last_rows]), sampling) if sampling else []

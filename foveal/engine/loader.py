@@ -10,7 +10,7 @@ from foveal.engine import machine
 from foveal.engine.budget import plan_budget
 from foveal.engine.core import Engine
 from foveal.engine.decoder import Decoder, Shape
-from foveal.engine.graphs import DecodeGraphs, cuda_recorder
+from foveal.engine.graphs import record_graphs
 from foveal.engine.messages import Ready
 from foveal.engine.tower import Tower
 from foveal.errors import ConfigError, brief
@@ -31,22 +31,14 @@ def load_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[Engine, Rea
     widths = (shape.hidden_size, shape.intermediate_size)
     kernels, warning = select(settings.kernels, device, dtype, heads, widths)
 
-    use_graphs = device.type == "cuda" and kernels.name == "triton" and not settings.enforce_eager
     weight_bytes = counts.total() * kernels.weight_size(stored)
     available = _available_memory(settings, device)
-    budget = plan_budget(settings, family, kernels, weight_bytes, available, use_graphs)
+    budget = plan_budget(settings, family, kernels, weight_bytes, available)
 
     model = _load_weights(checkpoint, stored)
     decoder = Decoder(model, shape, kernels, budget.capacity.num_blocks)
     tower = Tower(model, family, kernels)
-    graphs = None
-    if use_graphs:
-        try:
-            graphs = DecodeGraphs(decoder, budget.capacity, cuda_recorder())
-        except RuntimeError as error:
-            raise ConfigError(
-                f"CUDA graphs could not be recorded ({brief(error)}); use --enforce-eager."
-            ) from error
+    graphs = None if settings.enforce_eager else record_graphs(decoder, budget.capacity)
     engine = Engine(decoder, tower, budget.capacity, settings.encoder_cache_bytes, graphs)
     where = f"{device} ({torch.get_num_threads()} threads)" if device.type == "cpu" else device
     summary = f"Running on {where} in {str(dtype).removeprefix('torch.')}, {kernels.name} kernels"

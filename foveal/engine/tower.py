@@ -28,11 +28,33 @@ def _attend(
 AttentionInterface.register("foveal", _attend)
 
 
+def _patch_product(convolution: Any, kernels: Kernels) -> Callable[[Tensor], Tensor]:
+    """A convolution whose patches do not overlap, as a matrix product.
+
+    Its result has the channels last in memory. Otherwise the tower's residual stream would stay
+    transposed, and be copied before every norm.
+    """
+    linear = kernels.linear(convolution.weight.flatten(1), convolution.bias)
+    height, width = convolution.kernel_size
+
+    def apply(images: Tensor) -> Tensor:
+        patches = images.unfold(2, height, height).unfold(3, width, width)
+        return linear(patches.permute(0, 2, 3, 1, 4, 5).flatten(3)).permute(0, 3, 1, 2)
+
+    return apply
+
+
 def _adapt(module: Any, kernels: Kernels) -> Any:
     if type(module) is nn.Linear:
         return _Call(kernels.linear(module.weight, module.bias))
+    is_plain_convolution = type(module) is nn.Conv2d and module.padding in ("valid", (0, 0))
+    if is_plain_convolution and module.kernel_size == module.stride:
+        return _Call(_patch_product(module, kernels))
     if type(module).__name__ in ("GELUTanh", "PytorchGELUTanh"):
         return _Call(kernels.gelu)
+    if type(module) is nn.LayerNorm and module.bias is not None:
+        weight, bias, eps = kernels.place(module.weight), kernels.place(module.bias), module.eps
+        return _Call(lambda x: kernels.layer_norm(x, weight, bias, eps))
     module.kernels = kernels
     for parameter in module.parameters(recurse=False):
         parameter.data = kernels.place(parameter)

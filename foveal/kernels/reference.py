@@ -13,6 +13,7 @@ from torch import Tensor
 from foveal.prompt import BLOCK_SIZE
 
 Linear = Callable[[Tensor], Tensor]
+Step = Callable[[], Tensor]
 Activation = Literal["silu", "gelu_tanh"]
 
 
@@ -69,6 +70,9 @@ class Kernels:
         wide = stream.float()
         return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, True) + eps)).to(stream.dtype)
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+
     def gelu(self, x: Tensor) -> Tensor:
         """GELU in its tanh form. May overwrite `x`."""
         return F.gelu(x, approximate="tanh")
@@ -118,3 +122,11 @@ class Kernels:
         """Unmasked attention for vision towers, on [batch, tokens, heads, head_dim] throughout."""
         q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
         return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)
+
+    def graph_sizes(self, max_num_seqs: int) -> list[int]:
+        """The sizes of decode batch that are worth recording, in order."""
+        return []
+
+    def record(self, step: Step) -> Step:
+        """A quicker way to run `step` again on the same buffers, with whatever they hold then."""
+        return step

@@ -19,6 +19,7 @@ _STEPS = {
     "prefill": [(0, 21), (0, 3)],
     "prefill over a cached prefix": [(21, 19), (3, 1)],
     "decode": [(40, 1), (4, 1)],
+    "a lone decode": [(41, 1)],
 }
 
 
@@ -87,14 +88,16 @@ def _exercise(
         yield f"the matrix product of {num_rows} rows", linear(noise(num_rows, hidden))
     yield "the first norm", kernels.add_norm(noise(3, hidden), None, noise(hidden), 1e-5)
     yield "the norm", kernels.add_norm(noise(3, hidden), noise(3, hidden), noise(hidden), 1e-5)
+    yield "layer norm", kernels.layer_norm(noise(3, hidden), noise(hidden), noise(hidden), 1e-5)
     yield "GELU", kernels.gelu(noise(3, inner))
     yield "the SiLU gate", kernels.gate(noise(3, 2 * inner), "silu")
     yield "the GELU gate", kernels.gate(noise(3, 2 * inner), "gelu_tanh")
-    yield "tower attention", kernels.attend_all(*noise(3, 2, 19, 2, 16), 0.25)  # type: ignore[call-arg]
+    q, k, v = noise(3, 2, 19, 2, 16)
+    yield "tower attention", kernels.attend_all(q, k, v, 0.25)
 
     cache = kernels.allocate_cache(4, num_kv_heads, head_dim)
     for path, chunks in _STEPS.items():
-        paging = make_paging(chunks, [[3, 0, 2], [1, 0, 0]], kernels.device)
+        paging = make_paging(chunks, [[3, 0, 2], [1, 0, 0]][: len(chunks)], kernels.device)
         qkv = noise(len(paging.slots), num_heads + 2 * num_kv_heads, head_dim)
         angles = noise(len(qkv), head_dim // 2)
         queries = kernels.rotate_and_cache(qkv, angles.cos(), angles.sin(), cache, paging.slots)

@@ -96,13 +96,20 @@ def _to_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
         except (ImageCms.PyCMSError, OSError, TypeError):
             pass  # a viewer, too, shows the plain numbers when the profile is broken
         else:
-            if picture.mode != "RGB" or _changes_colours(transform):
+            if _matters(picture.mode, source, transform):
                 return transform.apply(picture)
     return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
-def _changes_colours(transform: ImageCms.ImageCmsTransform) -> bool:
-    """Most profiles are sRGB under some name, and applying them would only add rounding."""
+def _matters(
+    mode: str, source: ImageCms.ImageCmsProfile, transform: ImageCms.ImageCmsTransform
+) -> bool:
+    if mode == "L":
+        # Editors tag grey with a press's dot gain by default, which says how ink would spread.
+        return source.profile.device_class != "prtr"
+    if mode == "CMYK":
+        return True
+    # Most RGB profiles are sRGB under some name, and applying them would only add rounding.
     colours = np.array([list(product(range(0, 256, 51), repeat=3))], np.uint8)
     moved = np.asarray(transform.apply(Image.fromarray(colours)), np.int16)
     return bool(np.abs(moved - colours).max() > 1)

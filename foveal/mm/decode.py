@@ -69,7 +69,7 @@ def main() -> None:
     with suppress(EOFError):
         while True:
             try:
-                parent.send(np.asarray(decode(*parent.receive())))
+                parent.send(np.array(decode(*parent.receive())))
             except RequestError as error:
                 parent.send(error)
 

@@ -47,7 +47,7 @@ class Idefics3(Family):
     def _split(self, pixels: Pixels, options: dict[str, Any]) -> Any:
         """Tiles stay bytes, a quarter of the size to hash and send. `encode` normalises them."""
         return self.processor.image_processor(
-            [[torch.from_numpy(pixels).permute(2, 0, 1).contiguous()]],
+            [[torch.from_numpy(pixels).permute(2, 0, 1)]],
             input_data_format="channels_first",
             return_row_col_info=True,
             do_rescale=False,

@@ -1,5 +1,7 @@
 """The CPU backend: float32 arithmetic on 16-bit weights, compiled by Numba for this CPU."""
 
+from collections.abc import Callable
+from math import gcd
 from typing import Any
 
 import numba
@@ -11,7 +13,7 @@ from torch import Tensor
 from foveal.kernels.cpu import attention, pointwise
 from foveal.kernels.cpu.matmul import PANELS_PER_GROUP, matmul
 from foveal.kernels.cpu.simd import LANES
-from foveal.kernels.reference import Activation, Kernels, KVCache, Linear, Paging
+from foveal.kernels.reference import Activation, Kernels, KVCache, Linear, Paging, Step
 
 _NO_UPDATE = np.empty((0, 0), np.float32)
 
@@ -42,7 +44,8 @@ def _pack(weight: Tensor) -> Any:
 
 
 class _PackedLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, run: Callable[..., None]) -> None:
+        self._run = run
         self._num_outputs = len(weight)
         self._panels = _pack(weight)
         self._bias = np.zeros(len(self._panels) * LANES, np.float32)
@@ -56,7 +59,7 @@ class _PackedLinear:
         if rows.shape[1] != self._panels.shape[1] or rows.dtype != np.float32:
             raise ValueError(f"expected {self._panels.shape[1]} float32 inputs, not {x.shape[1]}")
         out = _empty(len(rows), len(self._bias))
-        matmul(rows, self._panels, self._bias, out.numpy())
+        self._run(matmul, rows, self._panels, self._bias, out.numpy())
         if len(self._bias) == self._num_outputs:
             return out
         return out[:, : self._num_outputs].contiguous()
@@ -75,6 +78,7 @@ class CpuKernels(Kernels):
         self._num_threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._num_threads)
         torch.set_num_threads(threads)
+        self._tape: list[tuple[Any, tuple[Any, ...]]] | None = None
 
     def weight_size(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, self.dtype.itemsize)
@@ -82,14 +86,21 @@ class CpuKernels(Kernels):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         weight = weight.detach()
         weight = _narrowest(weight) if self.dtype == torch.float32 else weight.to(self.dtype)
-        return _PackedLinear(weight, None if bias is None else self.place(bias))
+        return _PackedLinear(weight, None if bias is None else self.place(bias), self._run)
 
     def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if stream.shape[1] % LANES:
             return super().add_norm(stream, update, weight, eps)
         out = torch.empty_like(stream)
         added = _NO_UPDATE if update is None else update.numpy()
-        pointwise.add_norm(stream.numpy(), added, weight.numpy(), eps, out.numpy())
+        self._run(pointwise.add_norm, stream.numpy(), added, weight.numpy(), eps, out.numpy())
+        return out
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        if len(weight) % LANES:
+            return super().layer_norm(x, weight, bias, eps)
+        rows, out = x.contiguous().view(-1, len(weight)), _empty(*x.shape)
+        pointwise.layer_norm(rows.numpy(), weight.numpy(), bias.numpy(), eps, out.view(-1).numpy())
         return out
 
     def gelu(self, x: Tensor) -> Tensor:
@@ -103,7 +114,7 @@ class CpuKernels(Kernels):
         if width % (2 * LANES):
             return super().gate(gate_and_up, activation)
         out = _empty(num_tokens, width // 2)
-        pointwise.gate(gate_and_up.numpy(), activation == "silu", out.numpy())
+        self._run(pointwise.gate, gate_and_up.numpy(), activation == "silu", out.numpy())
         return out
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
@@ -116,14 +127,27 @@ class CpuKernels(Kernels):
         keys, values = cache.keys.numpy(), cache.values.numpy()
         num_tokens, num_heads, head_dim = qkv.shape
         queries = _empty(num_tokens, num_heads - 2 * keys.shape[1], head_dim)
-        attention.rotate_and_cache(
-            qkv.numpy(), cos.numpy(), sin.numpy(), keys, values, slots.numpy(), queries.numpy()
+        self._run(
+            attention.rotate_and_cache,
+            qkv.numpy(),
+            cos.numpy(),
+            sin.numpy(),
+            keys,
+            values,
+            slots.numpy(),
+            queries.numpy(),
         )
         return queries
 
     def attend(self, queries: Tensor, cache: KVCache, paging: Paging, scale: float) -> Tensor:
         out = torch.empty_like(queries)
-        attention.attend(
+        # A lone stream has too few heads to keep the threads level, so its keys are split too.
+        num_tasks, threads = len(queries) * cache.keys.shape[1], self._num_threads
+        is_small = paging.max_query_len == 1 and num_tasks < 4 * threads
+        num_parts = min(8, threads // gcd(threads, num_tasks)) if is_small else 1
+        parts = out[None] if num_parts == 1 else _empty(num_parts, *out.shape)
+        self._run(
+            attention.attend,
             queries.numpy(),
             cache.keys.numpy(),
             cache.values.numpy(),
@@ -132,8 +156,10 @@ class CpuKernels(Kernels):
             paging.query_starts.numpy(),
             paging.block_tables.numpy(),
             scale,
+            parts.numpy(),
+            np.empty(parts.shape[:3], np.float32),
             out.numpy(),
-            self._num_threads,
+            threads,
         )
         return out.flatten(1)
 
@@ -149,3 +175,27 @@ class CpuKernels(Kernels):
         starts, ends = torch.zeros_like(slots), torch.full_like(slots, length)
         paging = Paging(slots, starts, ends, torch.arange(batch + 1) * length, tables, length)
         return self.attend(q, cache, paging, scale).view(queries.shape)
+
+    def graph_sizes(self, max_num_seqs: int) -> list[int]:
+        # Beyond these, arithmetic outweighs the Python between kernels, and padding is not free.
+        return [size for size in (1, 2, 3, 4, 6, 8) if size <= max_num_seqs]
+
+    def record(self, step: Step) -> Step:
+        """Keeps the compiled kernels' calls. Work done by torch in between is not replayed."""
+        tape = self._tape = []
+        try:
+            output = step()
+        finally:
+            self._tape = None
+
+        def replay() -> Tensor:
+            for function, args in tape:
+                function(*args)
+            return output
+
+        return replay
+
+    def _run(self, function: Any, *args: Any) -> None:
+        if self._tape is not None:
+            self._tape.append((function, args))
+        function(*args)

@@ -29,7 +29,7 @@ from foveal.kernels.cpu.simd import (
     store,
 )
 
-_ROWS_PER_TASK = 24
+_ROWS_PER_TASK = 48
 
 
 @helper
@@ -84,13 +84,14 @@ def _score(q: Any, num_rows: int, keys: Any, blocks: Any, head: int, scores: Any
 
 @helper
 def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
-    """Turn scores into weights, zero outside start:end, and return their sum."""
+    """Turn scores into weights, zero outside start:end, and return their peak and sum."""
     # Assigned, not added: a block's unwritten slots may hold anything.
-    for i in range(start):
+    for i in range(min(start, length)):
         row[i] = -np.inf
-    for i in range(end, length):
+    for i in range(max(end, 0), length):
         row[i] = -np.inf
-    peaks, total = splat(-np.inf), splat(0.0)
+    # Both finite, so that a row with no key here gets no weight, and no NaN.
+    peaks, total = splat(-1e30), splat(1e-30)
     for i in range(0, length, LANES):
         peaks = larger(peaks, load(row, i))
     peak = lane_max(peaks)
@@ -98,7 +99,7 @@ def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
         weights = exp(load(row, i) - peak)
         store(row, i, weights)
         total = total + weights
-    return lane_sum(total)
+    return peak, lane_sum(total)
 
 
 @helper
@@ -114,56 +115,86 @@ def _mix(
                 here = ((blocks[i] * num_kv_heads + head) * num_slices + part) * size
                 later = blocks[min(i + 4, len(blocks) - 1)]
                 ahead = ((later * num_kv_heads + head) * num_slices + part) * size
-                for t in range(min(LANES, length - i * LANES)):
-                    prefetch(values, ahead + t * LANES)
-                    sums = add_outer(sums, weights, rows, i * LANES + t, values, (here,), t * LANES)
+                at, count = i * LANES, length - i * LANES
+                if count >= LANES:  # a fixed count, which LLVM unrolls
+                    for t in range(LANES):
+                        prefetch(values, ahead + t * LANES)
+                        sums = add_outer(sums, weights, rows, at + t, values, (here,), t * LANES)
+                else:
+                    for t in range(count):
+                        sums = add_outer(sums, weights, rows, at + t, values, (here,), t * LANES)
             for r in range(6):
                 store(mixed, (row + r) * mixed.shape[1] + part * LANES, sums[r])
 
 
+@helper
+def _attend_rows(
+    queries: Any, cache: Any, paging: Any, task: Any, scratch: Any, parts: Any, log_totals: Any
+) -> None:
+    """Some rows of one sequence and KV head, over one part of their keys."""
+    (keys, values), (key_starts, key_ends, block_tables) = cache, paging
+    (seq, head, first, num_rows, part, scale), (q, scores, mixed, totals) = task, scratch
+    dim, group = queries.shape[2], queries.shape[1] // keys.shape[1]
+    low, high = 1 << 62, 0
+    for r in range(num_rows):
+        t, h = (first + r) // group, head * group + (first + r) % group
+        low, high = min(low, key_starts[t] // LANES * LANES), max(high, key_ends[t])
+        for d in range(dim):
+            q[r, d] = queries[t, h, d] * np.float32(scale)
+    share = -((low - high) // (LANES * len(parts))) * LANES
+    low, high = min(low + part * share, high), min(low + (part + 1) * share, high)
+    blocks = block_tables[seq, low // LANES : low // LANES - (low - high) // LANES]
+
+    _score(q, num_rows, keys, blocks, head, scores)
+    for r in range(num_rows):
+        t, h = (first + r) // group, head * group + (first + r) % group
+        start, end = key_starts[t] - low, key_ends[t] - low
+        peak, totals[r] = _exponentiate(scores[r], start, end, len(blocks) * LANES)
+        log_totals[part, t, h] = peak + np.log(totals[r])
+    _mix(scores, num_rows, high - low, values, blocks, head, mixed)
+    for r in range(num_rows):
+        t, h = (first + r) // group, head * group + (first + r) % group
+        for d in range(dim):
+            parts[part, t, h, d] = mixed[r, d] / totals[r]
+
+
 @kernel()
 def _attend_share(
-    queries: Any,
-    keys: Any,
-    values: Any,
-    paging: Any,
-    scale: float,
-    out: Any,
-    thread: int,
-    num_threads: int,
+    queries: Any, cache: Any, paging: Any, query_starts: Any, turn: Any, parts: Any, log_totals: Any
 ) -> None:
     """Every `num_threads`-th task, so that long and short rows are shared out evenly."""
-    key_starts, key_ends, query_starts, block_tables = paging
-    dim, group = queries.shape[2], queries.shape[1] // keys.shape[1]
-    q = np.empty((_ROWS_PER_TASK, dim), np.float32)
-    scores = np.empty((_ROWS_PER_TASK, (block_tables.shape[1] + 1) * LANES), np.float32)
-    mixed = np.empty((_ROWS_PER_TASK, values.shape[2] * LANES), np.float32)
-    totals = np.empty(_ROWS_PER_TASK, np.float32)
-    task = -1
+    (keys, values), block_tables, (thread, num_threads, scale) = cache, paging[2], turn
+    group, count = queries.shape[1] // keys.shape[1], 0
+    scratch = (
+        np.empty((_ROWS_PER_TASK, queries.shape[2]), np.float32),
+        np.empty((_ROWS_PER_TASK, (block_tables.shape[1] + 1) * LANES), np.float32),
+        np.empty((_ROWS_PER_TASK, values.shape[2] * LANES), np.float32),
+        np.empty(_ROWS_PER_TASK, np.float32),
+    )
     for seq in range(len(block_tables)):
+        stop = query_starts[seq + 1] * group
         for head in range(keys.shape[1]):
-            stop = query_starts[seq + 1] * group
             for first in range(query_starts[seq] * group, stop, _ROWS_PER_TASK):
-                task += 1
-                if task % num_threads != thread:
-                    continue
-                num_rows, low, high = min(_ROWS_PER_TASK, stop - first), 1 << 62, 0
-                for r in range(num_rows):
-                    t, h = (first + r) // group, head * group + (first + r) % group
-                    low, high = min(low, key_starts[t] // LANES * LANES), max(high, key_ends[t])
-                    for d in range(dim):
-                        q[r, d] = queries[t, h, d] * np.float32(scale)
-                blocks = block_tables[seq, low // LANES : (high + LANES - 1) // LANES]
-                _score(q, num_rows, keys, blocks, head, scores)
-                for r in range(num_rows):
-                    t = (first + r) // group
-                    start, end = key_starts[t] - low, key_ends[t] - low
-                    totals[r] = _exponentiate(scores[r], start, end, len(blocks) * LANES)
-                _mix(scores, num_rows, high - low, values, blocks, head, mixed)
-                for r in range(num_rows):
-                    t, h = (first + r) // group, head * group + (first + r) % group
-                    for d in range(dim):
-                        out[t, h, d] = mixed[r, d] / totals[r]
+                for part in range(len(parts)):
+                    if count % num_threads == thread:
+                        task = (seq, head, first, min(_ROWS_PER_TASK, stop - first), part, scale)
+                        _attend_rows(queries, cache, paging, task, scratch, parts, log_totals)
+                    count += 1
+
+
+@kernel()
+def _join_parts(parts: Any, log_totals: Any, out: Any) -> None:
+    for t in range(out.shape[0]):
+        for h in range(out.shape[1]):
+            peak, total = log_totals[:, t, h].max(), np.float32(0)
+            out[t, h] = 0
+            for part in range(len(parts)):
+                weight = np.exp(log_totals[part, t, h] - peak)
+                total += weight
+                for d in range(out.shape[2]):
+                    out[t, h, d] += weight * parts[part, t, h, d]
+            for d in range(out.shape[2]):
+                out[t, h, d] /= total
 
 
 @kernel(parallel=True)
@@ -176,9 +207,14 @@ def attend(
     query_starts: Any,
     block_tables: Any,
     scale: float,
+    parts: Any,
+    log_totals: Any,
     out: Any,
     num_threads: int,
 ) -> None:
+    """The keys are split into `len(parts)` ranges. With one range, `parts[0]` must be `out`."""
     for thread in prange(num_threads):
-        paging = (key_starts, key_ends, query_starts, block_tables)
-        _attend_share(queries, keys, values, paging, scale, out, np.int64(thread), num_threads)
+        paging, turn = (key_starts, key_ends, block_tables), (np.int64(thread), num_threads, scale)
+        _attend_share(queries, (keys, values), paging, query_starts, turn, parts, log_totals)
+    if len(parts) > 1:
+        _join_parts(parts, log_totals, out)

@@ -25,6 +25,23 @@ def add_norm(stream: Any, update: Any, weight: Any, eps: float, out: Any) -> Non
             store(out, row + i, load(stream, row + i) * factor * load(weight, i))
 
 
+@kernel(parallel=True)
+def layer_norm(x: Any, weight: Any, bias: Any, eps: float, out: Any) -> None:
+    width = x.shape[1]
+    for row in prange(x.shape[0]):
+        start, sums, squares = row * width, splat(0.0), splat(0.0)
+        for i in range(0, width, LANES):
+            sums = sums + load(x, start + i)
+        mean = lane_sum(sums) / width
+        for i in range(0, width, LANES):
+            centred = load(x, start + i) - mean
+            squares = squares + centred * centred
+        factor = 1 / np.sqrt(lane_sum(squares) / width + eps)
+        for i in range(0, width, LANES):
+            scaled = (load(x, start + i) - mean) * factor
+            store(out, start + i, scaled * load(weight, i) + load(bias, i))
+
+
 @helper
 def _gelu(x: Any) -> Any:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from foveal.kernels.reference import Activation, Kernels, KVCache, Paging
+from foveal.kernels.reference import Activation, Kernels, KVCache, Paging, Step
 from foveal.kernels.triton import attention, pointwise
 from foveal.prompt import BLOCK_SIZE
 
@@ -22,6 +22,8 @@ class TritonKernels(Kernels):
         on_gpu = device.type == "cuda"
         cores = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 4
         self._enough_programs = 4 * cores
+        # One memory pool for all graphs, as only one of them runs at a time.
+        self._graph_pool = torch.cuda.graph_pool_handle() if on_gpu else None
 
     def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         out = torch.empty_like(stream)
@@ -90,3 +92,21 @@ class TritonKernels(Kernels):
             grid = (cdiv(paging.max_query_len * group, rows), num_kv_heads, num_seqs)
             attention.prefill[grid](*inputs, out, **sizes, **tiling, ROWS=rows, num_warps=8)
         return out.flatten(1)
+
+    def graph_sizes(self, max_num_seqs: int) -> list[int]:
+        small = [size for size in (1, 2, 4, 8) if size < max_num_seqs]
+        return [*small, *range(16, max_num_seqs, 16), max_num_seqs]
+
+    def record(self, step: Step) -> Step:
+        if self.device.type != "cuda":  # the interpreter
+            return step
+        step()  # compiling, and allocating cuBLAS's workspace, cannot be recorded
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._graph_pool):
+            output = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
