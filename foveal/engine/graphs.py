@@ -50,7 +50,7 @@ class DecodeGraphs:
 
 def record_graphs(decoder: Decoder, capacity: Capacity) -> DecodeGraphs | None:
     """None if the backend records nothing, or a replay is not the step: then decoding is eager."""
-    sizes, device = decoder.kernels.graph_sizes(capacity.max_num_seqs), decoder.kernels.device
+    sizes = decoder.kernels.graph_sizes(capacity.max_num_seqs)
     if not sizes:
         return None
     try:
@@ -59,9 +59,14 @@ def record_graphs(decoder: Decoder, capacity: Capacity) -> DecodeGraphs | None:
         raise ConfigError(
             f"Decode graphs could not be recorded ({brief(error)}); use --enforce-eager."
         ) from error
-    # Not the token that was recorded, so whatever a replay leaves out shows.
-    stream = decoder.embed(torch.tensor([decoder.shape.vocab_size // 3], device=device))
-    angles = decoder.angles(stream, torch.ones(1, dtype=torch.int64, device=device))
-    paging = make_paging([(0, 1)], [[0]], device)
-    replayed, eager = (run(stream.clone(), *angles, paging) for run in (graphs, decoder))
-    return graphs if torch.equal(replayed, eager) else None
+    # One row and two, since torch skips a copy of one row that it makes of more.
+    return graphs if all(_replays_truly(graphs, decoder, n) for n in sizes[:2]) else None
+
+
+def _replays_truly(graphs: DecodeGraphs, decoder: Decoder, size: int) -> bool:
+    """On other tokens than were recorded, so that whatever a replay leaves out shows."""
+    positions = torch.arange(1, size + 1, device=decoder.kernels.device)
+    stream = decoder.embed(positions + decoder.shape.vocab_size // 3)
+    paging = make_paging([(i, 1) for i in range(size)], [[0]] * size, positions.device)
+    angles = decoder.angles(stream, positions)
+    return torch.equal(*(run(stream.clone(), *angles, paging) for run in (graphs, decoder)))

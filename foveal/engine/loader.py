@@ -42,6 +42,7 @@ def load_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[Engine, Rea
     engine = Engine(decoder, tower, budget.capacity, settings.encoder_cache_bytes, graphs)
     where = f"{device} ({torch.get_num_threads()} threads)" if device.type == "cpu" else device
     summary = f"Running on {where} in {str(dtype).removeprefix('torch.')}, {kernels.name} kernels"
+    summary += ", decode graphs" if graphs else ", eager decode"
     return engine, Ready(budget.capacity, f"{summary}\n{budget}", warning)
 
 

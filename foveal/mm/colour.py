@@ -79,7 +79,8 @@ def _guess_range(samples: Any) -> tuple[float, float]:
     finite = samples[np.isfinite(samples)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     for top in (1.0, 255.0, 65535.0):
-        if low >= -0.1 * top and high <= 1.1 * top:  # resampling overshoots a little
+        # Resampling overshoots a little. A range far too wide would show the picture black.
+        if low >= -0.1 * top and top / 16 <= high <= 1.1 * top:
             return 0.0, top
     return (low, high) if high > low else (low, low + 1)
 

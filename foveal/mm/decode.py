@@ -53,9 +53,10 @@ def check_size(picture: Image.Image, max_pixels: int) -> None:
 
 def _try_to_decode(data: bytes, kind: str, max_pixels: int) -> Image.Image | None:
     try:
-        picture = Image.open(io.BytesIO(data), formats=[kind])
-        check_size(picture, max_pixels)
-        return as_seen(picture)
+        with warnings.catch_warnings(action="ignore"):  # of metadata that Pillow passes over
+            picture = Image.open(io.BytesIO(data), formats=[kind])
+            check_size(picture, max_pixels)
+            return as_seen(picture)
     except RequestError:
         raise
     except Exception:  # plug-ins raise anything from SyntaxError to struct.error
@@ -64,7 +65,6 @@ def _try_to_decode(data: bytes, kind: str, max_pixels: int) -> Image.Image | Non
 
 def main() -> None:
     parent = child.connect()
-    warnings.simplefilter("ignore")
     Image.MAX_IMAGE_PIXELS = None  # check_size does this, by the user's limit
     with suppress(EOFError):
         while True:

@@ -58,9 +58,9 @@ class _PackedLinear:
         rows = np.ascontiguousarray(x.numpy())
         if rows.shape[1] != self._panels.shape[1] or rows.dtype != np.float32:
             raise ValueError(f"expected {self._panels.shape[1]} float32 inputs, not {x.shape[1]}")
-        out = _empty(len(rows), len(self._bias))
+        out = _empty(len(rows), self._num_outputs + -self._num_outputs % LANES)
         self._run(matmul, rows, self._panels, self._bias, out.numpy())
-        if len(self._bias) == self._num_outputs:
+        if self._num_outputs % LANES == 0:
             return out
         return out[:, : self._num_outputs].contiguous()
 

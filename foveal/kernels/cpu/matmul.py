@@ -26,7 +26,8 @@ def _one_row(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) ->
         prefetch(weights, first + 4 * size + k * 4 * LANES + 32)
         sums = add_outer(sums, x, (row * depth,), k, weights, panels, k * LANES)
     for i in range(4):
-        store(out, row * out.shape[1] + at + i * LANES, sums[i])
+        if at + i * LANES < out.shape[1]:
+            store(out, row * out.shape[1] + at + i * LANES, sums[i])
 
 
 @helper
@@ -39,7 +40,8 @@ def _two_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -
         prefetch(weights, (panel + 2) * size + k * 2 * LANES)
         sums = add_outer(sums, x, rows, k, weights, panels, k * LANES)
     for i in range(4):
-        store(out, (row + i // 2) * out.shape[1] + at + i % 2 * LANES, sums[i])
+        if at + i % 2 * LANES < out.shape[1]:
+            store(out, (row + i // 2) * out.shape[1] + at + i % 2 * LANES, sums[i])
 
 
 @helper
@@ -71,7 +73,10 @@ def _six_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -
 
 @kernel(parallel=True)
 def matmul(x: Any, weights: Any, bias: Any, out: Any) -> None:
-    """out = x @ weights + bias. A task's rows stay in L2 while its panel stays in L1."""
+    """out = x @ weights + bias. A task's rows stay in L2 while its panel stays in L1.
+
+    `weights` and `bias` are padded to whole groups, and `out` to whole panels.
+    """
     num_rows, num_groups = x.shape[0], weights.shape[0] // PANELS_PER_GROUP
     num_bands = (num_rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
     for task in prange(num_bands * num_groups):
@@ -80,7 +85,7 @@ def matmul(x: Any, weights: Any, bias: Any, out: Any) -> None:
         start = (num_rows * band // num_bands + 5) // 6 * 6
         stop = min((num_rows * (band + 1) // num_bands + 5) // 6 * 6, num_rows)
         spare = (stop - start) % 6
-        for panel in range(first_panel, first_panel + PANELS_PER_GROUP):
+        for panel in range(first_panel, min(first_panel + PANELS_PER_GROUP, out.shape[1] // LANES)):
             for row in range(start, stop - 2, 6):
                 _six_rows(x, weights, bias, out, row, panel)
         if spare == 1:

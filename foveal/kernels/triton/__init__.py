@@ -63,7 +63,8 @@ class TritonKernels(Kernels):
         num_seqs, table_width = paging.block_tables.shape
         (num_heads, head_dim), num_kv_heads = queries.shape[1:], cache.keys.shape[1]
         group, padded_dim = num_heads // num_kv_heads, max(16, next_power_of_2(head_dim))
-        row_bytes = padded_dim * queries.itemsize  # tiles shrink as rows grow, to fit on the chip
+        # Tiles shrink as rows grow, to fit in registers. float32 has no tensor cores to hold them.
+        row_size = padded_dim * (4 if queries.dtype == torch.float32 else 1)
         out = torch.empty_like(queries)
         inputs = (
             *(queries, cache.keys, cache.values, paging.key_starts, paging.key_ends),
@@ -75,7 +76,7 @@ class TritonKernels(Kernels):
             "DIM": head_dim,
             "PADDED_DIM": padded_dim,
         }
-        tiling = {"PAGE": BLOCK_SIZE, "KEYS": max(16, min(64, 16384 // row_bytes)), "num_stages": 2}
+        tiling = {"PAGE": BLOCK_SIZE, "KEYS": max(16, min(64, 8192 // row_size)), "num_stages": 2}
 
         # A few long contexts would leave most of the GPU idle, so each is split along its keys.
         splits = min(_MAX_SPLITS, cdiv(self._enough_programs, num_seqs * num_kv_heads))
@@ -88,7 +89,7 @@ class TritonKernels(Kernels):
             partial, log_totals, paging.query_starts, out, splits, head_dim, padded_dim, _MAX_SPLITS
         )
         if paging.max_query_len > 1:
-            rows = max(16, min(128, 32768 // (row_bytes * queries.itemsize // 2)))
+            rows = max(16, min(128, 16384 // row_size))
             grid = (cdiv(paging.max_query_len * group, rows), num_kv_heads, num_seqs)
             attention.prefill[grid](*inputs, out, **sizes, **tiling, ROWS=rows, num_warps=8)
         return out.flatten(1)
