@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are defined
+for name in [name for name in os.environ if name.startswith("FOVEAL_")]:
+    del os.environ[name]
+
+from foveal import Settings
+from foveal.service.prompts import load_processor
+from tests import tiny
+from tests.servers import Server
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.idefics3(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def processor(tiny_model):
+    return load_processor(Settings(model=tiny_model))
+
+
+@pytest.fixture(scope="session")
+def server(tiny_model):
+    """For the tests that leave a server as they found it."""
+    flags = ["--served-model-name", "tiny", "--allowed-media-domains", "127.0.0.1"]
+    flags += ["--keep-alive-interval", "0.2"]
+    with Server(tiny_model, *flags) as running:
+        yield running

@@ -1,0 +1,167 @@
+"""The engine gives transformers' answers, however the work is cut up, shared or interrupted."""
+
+import sys
+
+import pytest
+import torch
+
+from foveal import Settings
+from foveal.kernels.reference import Kernels
+from foveal.service.prompts import load_processor
+from tests import tiny
+from tests.engines import Reference, Run, assert_same, make_engine, make_prompts
+from tests.helpers import ask, image, picture, say
+
+CHATS = [
+    ask("Tell me about the sea."),
+    ask(image(picture(1)), "Describe this image."),
+    ask("First:", image(picture(2, (40, 200))), "Second:", image(picture(3, (7, 5))), "Compare."),
+    [*ask(image(picture(1)), "What?"), say("assistant", "A cat."), *ask(image(picture(1)), "Now?")],
+]
+
+
+@pytest.fixture(scope="module")
+def prompts(processor):
+    return make_prompts(processor, *CHATS)
+
+
+@pytest.fixture(scope="module")
+def plain(tiny_model, prompts):
+    """Each prompt whole, alone and cold, on the reference kernels."""
+    answers = []
+    for prompt in prompts:
+        engine = make_engine(tiny_model, kernels="reference")
+        vars(engine.scheduler.capacity)["max_num_tiles"] = 100
+        run = Run(engine, [prompt], max_tokens=30)
+        assert run.num_steps == 30
+        answers += run.tokens
+    return answers
+
+
+def assert_all_same(run, plain):
+    for tokens, expected in zip(run.tokens, plain, strict=True):
+        assert_same(tokens, expected[: len(tokens)])
+
+
+def test_plain_equals_transformers(tiny_model, prompts, plain):
+    reference = Reference(tiny_model)
+    for chat, prompt, tokens in zip(CHATS, prompts, plain, strict=True):
+        inputs = reference.inputs(chat)
+        assert list(prompt.token_ids) == inputs["input_ids"][0].tolist()
+        reference.check(tokens, inputs)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16])
+def test_smolvlm2_equals_transformers_whatever_it_is_stored_in(tmp_path, stored):
+    folder = tiny.idefics3(tmp_path, "smolvlm", stored)
+    prompts = make_prompts(load_processor(Settings(model=folder)), CHATS[1])
+    reference = Reference(folder)
+    reference.check(Run(make_engine(folder), prompts).tokens[0], reference.inputs(CHATS[1]))
+
+
+@pytest.mark.parametrize("budget", [1, 3, 16, 37])
+def test_chunked_equals_whole(tiny_model, prompts, plain, budget):
+    # With no room for embeddings, only a tile that a chunk has cut through may stay.
+    engine = make_engine(tiny_model, max_num_batched_tokens=budget, encoder_cache_bytes=1)
+    run = Run(engine, [prompts[2]])
+    assert_same(run.tokens[0], plain[2][:10])
+    assert run.counts.encoder_queries == len(prompts[2].tiles)
+    assert engine.embeddings.nbytes == 0
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_batched_equals_alone(tiny_model, prompts, plain, eager):
+    engine = make_engine(tiny_model, enforce_eager=eager)
+    assert (engine.graphs is None) == eager
+    assert_all_same(Run(engine, [*prompts, prompts[0]], max_tokens=30), [*plain, plain[0]])
+
+
+def test_cached_equals_cold(tiny_model, prompts, plain):
+    engine = make_engine(tiny_model)
+    Run(engine, prompts)
+    run = Run(engine, prompts)
+    assert_all_same(run, plain)
+    for prompt, deltas in zip(prompts, run.deltas, strict=True):
+        assert deltas[-1].num_cached_tokens == (len(prompt.token_ids) - 1) // 16 * 16
+
+
+def test_preempted_equals_uninterrupted(tiny_model, prompts, plain):
+    # Room for the first three prompts, but not for their answers.
+    room = sum(len(prompt.token_ids) + 16 for prompt in prompts[:3])
+    run = Run(make_engine(tiny_model, kv_cache_tokens=room), prompts, max_tokens=30)
+    assert run.counts.preemptions
+    assert [len(tokens) for tokens in run.tokens] == [30] * 4
+    assert_all_same(run, plain)
+
+
+def test_a_seeded_answer_survives_batching_and_preemption(tiny_model, prompts):
+    options = {"max_tokens": 40, "temperature": 1}
+    alone = Run(make_engine(tiny_model), prompts[:1], **options).tokens[0]
+    crowd = Run(make_engine(tiny_model, kv_cache_tokens=96), prompts[:1] * 3, **options)
+    assert crowd.counts.preemptions
+    assert_all_same(crowd, [alone] * 3)
+
+
+def test_another_image_under_the_same_text_is_not_taken_from_the_cache(tiny_model, processor):
+    one, other = make_prompts(processor, *(ask(image(picture(i)), "What?") for i in (1, 2)))
+    assert one.token_ids == other.token_ids
+    engine = make_engine(tiny_model)
+    first, second = Run(engine, [one]), Run(engine, [other])
+    assert second.counts.prefix_hits == 0
+    assert first.tokens[0][0].top_logprobs != second.tokens[0][0].top_logprobs
+    assert_same(second.tokens[0], Run(make_engine(tiny_model), [other]).tokens[0])
+
+
+def test_a_changed_corner_costs_its_tile_and_the_overview(tiny_model, processor):
+    before = picture(1, (96, 96))
+    after = before.copy()
+    after.paste("red", (80, 80, 90, 90))
+    prompts = make_prompts(processor, ask(image(before), "What?"), ask(image(after), "What?"))
+    engine = make_engine(tiny_model)
+    Run(engine, prompts[:1])
+    counts = Run(engine, prompts[1:]).counts
+    assert counts.encoder_queries - counts.encoder_hits == 2
+    assert counts.prefix_hits >= 48
+
+
+def test_requests_that_arrive_together_share_one_encode_and_one_prefill(tiny_model, prompts):
+    prompt = prompts[1]
+    counts = Run(make_engine(tiny_model), [prompt] * 4).counts
+    assert counts.encoder_queries - counts.encoder_hits == len(prompt.tiles)
+    assert counts.prefix_hits == 3 * ((len(prompt.token_ids) - 1) // 16 * 16)
+
+
+def test_a_salt_keeps_caches_apart(tiny_model, processor):
+    engine = make_engine(tiny_model)
+    hits = []
+    for salt in ("ann", "bob", "ann"):
+        counts = Run(engine, make_prompts(processor, CHATS[1], cache_salt=salt)).counts
+        hits.append(counts.prefix_hits + counts.encoder_hits)
+    assert hits[:2] == [0, 0]
+    assert hits[2] > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+def test_the_whole_engine_on_triton(tiny_model, prompts, plain):
+    """Chunked, batched, cached, and padded into the graphs' fixed buffers."""
+    options = {"kernels": "triton", "device": "auto", "dtype": "float32", "max_num_seqs": 4}
+    engine = make_engine(tiny_model, max_num_batched_tokens=40, **options)
+    assert engine.decoder.kernels.name == "triton"
+    assert engine.graphs
+    run = Run(engine, [prompts[0], prompts[1], prompts[1]], max_tokens=12)
+    assert run.counts.prefix_hits
+    assert_all_same(run, [plain[0], plain[1], plain[1]])
+
+
+def test_a_recording_that_misses_a_step_is_not_used(tiny_model, prompts, plain, monkeypatch):
+    monkeypatch.setattr("foveal.kernels.cpu.CpuKernels.gate", Kernels.gate)  # torch is not taped
+    engine = make_engine(tiny_model)
+    assert engine.graphs is None
+    assert_all_same(Run(engine, prompts[:1]), plain[:1])
+
+
+def test_repetition_penalty_equals_transformers(tiny_model, prompts, plain):
+    reference = Reference(tiny_model)
+    expected, _ = reference.generate(reference.inputs(CHATS[0]), 30, repetition_penalty=1.5)
+    run = Run(make_engine(tiny_model), prompts[:1], max_tokens=30, repetition_penalty=1.5)
+    assert [token.id for token in run.tokens[0]] == expected != [token.id for token in plain[0]]

@@ -1,0 +1,115 @@
+"""Drives an engine step by step, and asks transformers the same question."""
+
+import asyncio
+import base64
+import io
+import itertools
+from contextlib import aclosing
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from foveal import Sampling, Settings
+from foveal.chat import read_chat
+from foveal.checkpoint import Checkpoint
+from foveal.engine.loader import load_engine
+from foveal.engine.messages import Counts, Request
+from foveal.service.prompts import Prompts
+from foveal.service.trace import Trace
+
+_ids = itertools.count()
+
+
+def make_engine(folder, **settings):
+    usual = {"model": folder, "device": "cpu", "kv_cache_tokens": 2048}
+    return load_engine(Settings(**usual | settings), Checkpoint.find(str(folder)))[0]
+
+
+def make_prompts(processor, *chats, **fields):
+    async def build():
+        async with aclosing(Prompts(Settings(), processor)) as prompts:
+            parsed = [read_chat({"messages": chat} | fields) for chat in chats]
+            drafts = [await prompts.draft(chat, lambda _: None, Trace()) for chat in parsed]
+            return [await prompts.build(draft, 100_000, Trace()) for draft in drafts]
+
+    return asyncio.run(build())
+
+
+class Run:
+    """Prompts given to an engine together, and each one's deltas."""
+
+    def __init__(self, engine, prompts, **sampling):
+        sampling = Sampling(**{"max_tokens": 10, "logprobs": True, "top_logprobs": 5} | sampling)
+        requests = [Request(next(_ids), prompt, sampling, seed="7") for prompt in prompts]
+        deltas, self.counts, self.num_steps = [], Counts(), 0
+        for request in requests:
+            engine.scheduler.add(request)
+        while engine.has_work:
+            report = engine.step()
+            deltas += report.deltas
+            self.num_steps += 1
+            for name, count in vars(report.counts).items():
+                vars(self.counts)[name] += count
+        assert report.kv_cache_usage == 0
+        self.deltas = [[d for d in deltas if d.request_id == r.id] for r in requests]
+        self.tokens = [[d.token for d in own if d.token] for own in self.deltas]
+
+
+def assert_same(tokens, expected, tolerance=2e-4):
+    assert tokens
+    assert [token.id for token in tokens] == [token.id for token in expected]
+    for ours, theirs in zip(tokens, expected, strict=True):
+        values = [[value for _, value in token.top_logprobs] for token in (ours, theirs)]
+        assert values[0] == pytest.approx(values[1], abs=tolerance)
+
+
+class Reference:
+    """transformers' own processor and `generate`, in float32."""
+
+    def __init__(self, folder):
+        self.processor = transformers.AutoProcessor.from_pretrained(folder)
+        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.float32
+        )
+
+    def inputs(self, messages, **options):
+        pictures = []
+
+        def plain(part):
+            if part["type"] == "text":
+                return part
+            data = base64.b64decode(part["image_url"]["url"].partition(",")[2])
+            pictures.append(Image.open(io.BytesIO(data)))
+            return {"type": "image"}
+
+        chat = [m | {"content": [plain(part) for part in m["content"]]} for m in messages]
+        text = self.processor.apply_chat_template(chat, add_generation_prompt=True)
+        return self.processor(
+            text=[text],
+            images=[pictures] if pictures else None,
+            add_special_tokens=False,
+            return_tensors="pt",
+            **options,
+        )
+
+    def generate(self, inputs, max_tokens, **options):
+        """The tokens, and every step's log-probabilities."""
+        run = self.model.generate(
+            **inputs,
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            eos_token_id=None,
+            output_logits=True,
+            return_dict_in_generate=True,
+            **options,
+        )
+        return run.sequences[0, -max_tokens:].tolist(), torch.cat(run.logits).log_softmax(-1)
+
+    def check(self, tokens, inputs, tolerance=2e-4):
+        ids, logprobs = self.generate(inputs, len(tokens))
+        assert [token.id for token in tokens] == ids
+        for token, expected in zip(tokens, logprobs, strict=True):
+            top_ids, values = zip(*token.top_logprobs, strict=True)
+            assert values == pytest.approx(expected[list(top_ids)].tolist(), abs=tolerance)

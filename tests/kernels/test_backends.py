@@ -1,0 +1,182 @@
+"""Each backend against the reference, and the reference's attention against the formula."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from foveal import ConfigError
+from foveal.kernels import selection
+from foveal.kernels.cpu import CpuKernels
+from foveal.kernels.reference import Kernels
+from foveal.kernels.selection import make_paging
+
+CPU = torch.device("cpu")
+TRITON_DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
+LINUX = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("cpu", CPU, torch.float32), id="cpu"),
+        pytest.param(("triton", TRITON_DEVICE, torch.float32), id="triton", marks=LINUX),
+        pytest.param(("triton", TRITON_DEVICE, torch.float16), id="triton-float16", marks=LINUX),
+    ]
+)
+def kernels(request):
+    return selection.build(*request.param)
+
+
+def agree(kernels, compute):
+    """`compute(backend, noise)` gives the same for `kernels` and the reference."""
+    results = []
+    for backend in (kernels, Kernels(kernels.device, kernels.dtype)):
+        torch.manual_seed(0)
+        results.append(compute(backend, partial(noise_for, kernels)))
+    tolerance = 3e-5 if kernels.dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+def noise_for(kernels, *shape):
+    return torch.randn(shape).to(kernels.device, kernels.dtype)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("rows", [1, 2, 3, 5, 6, 7, 8, 97, 200])
+def test_matrix_product_loses_nothing(stored, rows):
+    weight, bias, x = torch.randn(150, 70).to(stored), torch.randn(150), torch.randn(rows, 70)
+    expected = (x.double() @ weight.double().T + bias).float()
+    linear = CpuKernels(CPU, torch.float32).linear(weight, bias)
+    torch.testing.assert_close(linear(x), expected, atol=3e-5, rtol=1e-5)
+    assert torch.equal(linear(x)[-1:], linear(x[-1:])), "a row must not depend on its batch"
+
+
+def test_weights_are_rounded_only_when_asked():
+    weight = torch.randn(64, 16)
+    exact, rounded = (
+        CpuKernels(CPU, dtype).linear(weight)(torch.eye(16))
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert torch.equal(exact, weight.T)
+    assert torch.equal(rounded, weight.T.bfloat16().float())
+
+
+@pytest.mark.parametrize("width", [96, 100])
+def test_norms(kernels, width):
+    def compute(backend, noise):
+        stream, weight = noise(5, width), noise(width)
+        first = backend.add_norm(stream, None, weight, 1e-5)
+        second = backend.add_norm(stream, noise(5, width), weight, 1e-5)
+        return first, second, stream, backend.layer_norm(stream + 9, weight, noise(width), 1e-5)
+
+    agree(kernels, compute)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # the interpreter's NumPy
+@pytest.mark.parametrize("width", [1040, 24])
+@pytest.mark.parametrize("scale", [1, 40])
+def test_activations(kernels, width, scale):
+    def compute(backend, noise):
+        gates = [backend.gate(scale * noise(3, 2 * width), kind) for kind in ("silu", "gelu_tanh")]
+        return [x / scale for x in (*gates, backend.gelu(scale * noise(2, width)))]
+
+    agree(kernels, compute)
+
+
+def test_a_nan_is_not_laundered_by_an_activation():
+    kernels = CpuKernels(CPU, torch.float32)
+    assert kernels.gelu(torch.full((16,), torch.nan)).isnan().all()
+
+
+@pytest.mark.parametrize("head_dim", [16, 72])
+def test_tower_attention(kernels, head_dim):
+    agree(kernels, lambda backend, noise: backend.attend_all(*noise(3, 2, 53, 3, head_dim), 0.2))
+
+
+def both_ways(paging):
+    """The first chunk's tokens all see each other."""
+    ends, length = paging.key_ends.clone(), paging.query_starts[1]
+    ends[:length] = ends[length - 1]
+    return replace(paging, key_ends=ends)
+
+
+def windowed(paging):
+    return replace(paging, key_starts=(paging.key_ends - 23).clamp_min(0))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "pairs", "mask"),
+    [
+        (9, 3, 64, 32, replace),
+        (5, 5, 24, 12, windowed),
+        (7, 1, 32, 8, both_ways),
+    ],
+)
+def test_paged_attention(kernels, heads, kv_heads, head_dim, pairs, mask):
+    steps = [
+        [(0, 150), (0, 1), (0, 17)],
+        [(150, 37), (1, 1), (17, 15)],
+        [(187, 1), (2, 1), (32, 1)],
+    ]
+
+    def compute(backend, noise):
+        tables = torch.randperm(36).view(3, 12).tolist()
+        cache, results = backend.allocate_cache(36, kv_heads, head_dim), []
+        for half in cache:
+            half.fill_(torch.nan)  # as a failed request might leave it
+        for chunks in [*steps, [(188, 1)]]:
+            paging = mask(make_paging(chunks, tables[: len(chunks)], backend.device))
+            qkv = noise(len(paging.slots), heads + 2 * kv_heads, head_dim)
+            angles = noise(len(qkv), pairs)
+            queries = backend.rotate_and_cache(qkv, angles.cos(), angles.sin(), cache, paging.slots)
+            results += [queries, backend.attend(queries, cache, paging, head_dim**-0.5)]
+        return results
+
+    agree(kernels, compute)
+
+
+def test_a_padding_row_writes_nothing(kernels):
+    cache, noise = kernels.allocate_cache(2, 2, 16), partial(noise_for, kernels)
+    for half in cache:
+        half.zero_()
+    slots = torch.tensor([-1], device=kernels.device)
+    kernels.rotate_and_cache(noise(1, 6, 16), noise(1, 8), noise(1, 8), cache, slots)
+    assert not any(half.any() for half in cache)
+
+
+def test_reference_attention_is_the_formula():
+    reference, qkv = Kernels(CPU, torch.float32), torch.randn(40, 8, 16)
+    cache, paging = reference.allocate_cache(3, 2, 16), make_paging([(0, 40)], [[2, 0, 1]], CPU)
+    unturned = torch.ones(40, 8), torch.zeros(40, 8)
+    queries = reference.rotate_and_cache(qkv, *unturned, cache, paging.slots)
+    out = reference.attend(queries, cache, paging, 0.25).view(40, 4, 16)
+    for token, head in [(0, 0), (17, 1), (39, 3)]:
+        keys, values = qkv[: token + 1, 4 + head // 2], qkv[: token + 1, 6 + head // 2]
+        expected = (keys @ qkv[token, head] * 0.25).softmax(0) @ values
+        torch.testing.assert_close(out[token, head], expected)
+
+
+SIZES = {"heads": (6, 3, 16), "widths": (96, 160)}
+
+
+def test_wrong_numbers_over_a_cached_prefix_are_caught_at_start_up(monkeypatch):
+    def forgetful(self, queries, cache, paging, scale):
+        if paging.key_ends[0] > paging.max_query_len:  # there is a cached prefix
+            paging = replace(paging, key_starts=paging.key_ends - 1)
+        return attend(self, queries, cache, paging, scale)
+
+    attend = CpuKernels.attend
+    monkeypatch.setattr(CpuKernels, "attend", forgetful)
+    kernels, warning = selection.select("auto", CPU, torch.float32, **SIZES)
+    assert kernels.name == "reference"
+    assert "cached prefix" in warning
+    with pytest.raises(ConfigError, match="cached prefix"):
+        selection.select("cpu", CPU, torch.float32, **SIZES)
+
+
+def test_triton_needs_a_gpu(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ConfigError, match="use --kernels cpu"):
+        selection.select("triton", CPU, torch.float32, **SIZES)
