@@ -152,9 +152,8 @@ def main() -> int:
     drift = max(abs(total / totals[0] - 1) for total in totals)
     for ending, count in endings.most_common():
         print(f"{count:8} {ending}")
-    print(
-        f"{num_restarts} engine restarts, {num_tracebacks} tracebacks, {time.monotonic() - started:.0f} s"
-    )
+    seconds = time.monotonic() - started
+    print(f"{num_restarts} engine restarts, {num_tracebacks} tracebacks, {seconds:.0f} s")
     print(f"Memory stayed within {drift:.1%} of {totals[0]:.0f} MiB after warm-up.")
     is_sound = endings.keys() <= GOOD_ENDINGS and not any(leaks) and not num_tracebacks
     return 0 if is_sound and drift <= 0.05 and num_restarts == len(KILL_ROUNDS) else 1

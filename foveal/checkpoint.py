@@ -2,9 +2,7 @@
 
 import json
 import sys
-from collections import Counter
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -44,23 +42,27 @@ class Checkpoint:
         except (OSError, ValueError, TypeError) as error:
             raise ConfigError(f"{file} of {self.name} is unreadable ({brief(error)}).") from error
 
-    def count_weights(self) -> Counter[str]:
-        """How many numbers are stored in each safetensors type (BF16, F32...), from the headers."""
+    def weight_files(self) -> list[Path]:
+        shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
+        return [self.folder / file for file in sorted(set(shards) or {"model.safetensors"})]
+
+    def list_weights(self) -> dict[str, tuple[str, list[int]]]:
+        """Each tensor's safetensors type (BF16, F32...) and shape, from the headers."""
         from safetensors import SafetensorError, safe_open
 
-        shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-        counts: Counter[str] = Counter()
-        for file in set(shards) or {"model.safetensors"}:
+        weights = {}
+        for path in self.weight_files():
             try:
-                with safe_open(self.folder / file, "numpy") as stored:
-                    for tensor in map(stored.get_slice, stored.keys()):
-                        counts[tensor.get_dtype()] += prod(tensor.get_shape())
+                with safe_open(path, "numpy") as stored:
+                    for name in stored.offset_keys():
+                        tensor = stored.get_slice(name)
+                        weights[name] = tensor.get_dtype(), tensor.get_shape()
             except (OSError, SafetensorError) as error:
                 raise ConfigError(
-                    f"{file} of {self.name} is missing or damaged; download the checkpoint again, "
-                    "with its weights in safetensors format."
+                    f"{path.name} of {self.name} is missing or damaged; download the checkpoint "
+                    "again, with its weights in safetensors format."
                 ) from error
-        return counts
+        return weights
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:

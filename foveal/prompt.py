@@ -1,8 +1,7 @@
 """What the engine is given: token ids, and the image tiles that fill some of their slots."""
 
 import hashlib
-from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,27 +18,45 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """The unit of encoding, caching and hashing: what the tower takes in one piece."""
+    """The unit of encoding, caching and hashing.
+
+    The tower takes a tile's `pixels` in one piece. A tile with `parts` has none: its embeddings
+    are put together from theirs.
+    """
 
     inputs: Mapping[str, NDArray[Any]] = field(repr=False)
     num_embeddings: int
     key: bytes
+    parts: tuple["Tile", ...] = ()
 
     @classmethod
-    def of(cls, inputs: Mapping[str, Any], num_embeddings: int) -> "Tile":
+    def of(
+        cls, inputs: Mapping[str, Any], num_embeddings: int, parts: Sequence["Tile"] = ()
+    ) -> "Tile":
         """The key covers everything that shapes the embeddings, and never where it came from."""
         arrays = {name: np.ascontiguousarray(value) for name, value in inputs.items()}
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(b"".join(part.key for part in parts))
         for name, array in arrays.items():
             digest.update(f"{name}{array.dtype}{array.shape}".encode())
             digest.update(array.data)
-        return cls(arrays, num_embeddings, digest.digest())
+        return cls(arrays, num_embeddings, digest.digest(), tuple(parts))
+
+    @property
+    def num_pixels(self) -> int:
+        return 0 if self.parts else self.inputs["pixels"].size // 3
+
+    @property
+    def nbytes(self) -> int:
+        return sum(a.nbytes for a in self.inputs.values()) + sum(part.nbytes for part in self.parts)
 
 
 @dataclass(frozen=True, eq=False)
 class PreparedImage:
     text: str  # what its placeholder expands to
     tiles: tuple[Tile, ...]
+    # [axes, embeddings], counted from the image's first slot. None: they count on as text does.
+    positions: Indices | None = None
+    sees_both_ways: bool = False  # each slot attends to its whole tile, later slots too
 
     @property
     def num_embeddings(self) -> int:
@@ -47,14 +64,23 @@ class PreparedImage:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for tile in self.tiles for array in tile.inputs.values())
+        return sum(tile.nbytes for tile in self.tiles)
 
 
 @dataclass(frozen=True, eq=False)
 class PlacedTile:
     tile: Tile
     slots: Indices  # sorted token indices, one for each embedding
-    key: bytes  # the tile's key, salted
+    salt: bytes
+    sees_both_ways: bool
+
+    @property
+    def key(self) -> bytes:
+        return self.tile.key + self.salt
+
+    @property
+    def parts(self) -> list[tuple[bytes, Tile]]:
+        return [(part.key + self.salt, part) for part in self.tile.parts]
 
     def rows(self, start: int, stop: int) -> slice:
         """Which of the tile's embeddings belong to tokens `start` to `stop - 1`."""
@@ -74,7 +100,7 @@ class Prompt:
         for number, (image, slots) in enumerate(zip(self.images, self.slots, strict=True), 1):
             if len(slots) != image.num_embeddings:
                 raise RequestError(
-                    f"Image {number} has {len(slots):,} slots in the prompt but yields "
+                    f"image {number} has {len(slots):,} slots in the prompt but yields "
                     f"{image.num_embeddings:,} embeddings. Check that the checkpoint's processor "
                     "and model configs belong together.",
                     code="image_placeholder_mismatch",
@@ -86,13 +112,36 @@ class Prompt:
         for image, slots in zip(self.images, self.slots, strict=True):
             ends = np.cumsum([tile.num_embeddings for tile in image.tiles])
             for tile, share in zip(image.tiles, np.split(slots, ends[:-1]), strict=True):
-                placed.append(PlacedTile(tile, share, tile.key + self.salt))
+                placed.append(PlacedTile(tile, share, self.salt, image.sees_both_ways))
         return tuple(placed)
+
+    @cached_property
+    def num_tower_tiles(self) -> int:
+        return sum(len(placed.tile.parts) or 1 for placed in self.tiles)
 
     def tiles_between(self, start: int, stop: int) -> Iterator[PlacedTile]:
         """The tiles that reach into tokens `start` to `stop - 1`."""
-        if start < len(self.token_ids):
+        if start < min(stop, len(self.token_ids)):
             yield from (t for t in self.tiles if t.slots[0] < stop and t.slots[-1] >= start)
 
-    def count_tiles_before(self, stop: int) -> int:
-        return bisect_left(self.tiles, stop, key=lambda tile: tile.slots[-1])
+    def positions_between(self, start: int, stop: int) -> Indices:
+        """RoPE positions, [axes, tokens], of the prompt and of the answer beyond it."""
+        known = self._positions
+        beyond = np.arange(max(start, len(self.token_ids)), stop) + self._position_shift
+        return np.hstack([known[:, start:stop], np.broadcast_to(beyond, (len(known), len(beyond)))])
+
+    @cached_property
+    def _positions(self) -> Indices:
+        grids = zip((image.positions for image in self.images), self.slots, strict=True)
+        positions = np.arange(len(self.token_ids))[None]
+        for grid, slots in grids:
+            if grid is not None:
+                positions = np.broadcast_to(positions, (len(grid), positions.shape[1])).copy()
+                positions[:, slots] = positions[0, slots[0]] + grid
+                # The text goes on from the image's furthest position.
+                positions[:, slots[-1] + 1 :] += grid.max() + 1 - len(slots)
+        return positions
+
+    @cached_property
+    def _position_shift(self) -> int:
+        return int(self._positions.max()) + 1 - len(self.token_ids)

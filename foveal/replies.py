@@ -31,6 +31,7 @@ class Piece:
     finish_reason: FinishReason | None = None
     logprobs: tuple[Logprob, ...] = ()
     tool_calls: tuple[FunctionCall, ...] = ()
+    reasoning: str = ""  # what a thinking model wrote before its answer
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ class Reply:
         return self.choices[0].text
 
     @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
     def finish_reason(self) -> FinishReason | None:
         return self.choices[0].finish_reason
 
@@ -67,6 +72,7 @@ def join(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
             parts[-1].finish_reason,
             tuple(logprob for piece in parts for logprob in piece.logprobs),
             tuple(call for piece in parts for call in piece.tool_calls),
+            "".join(piece.reasoning for piece in parts),
         )
         for index, parts in sorted(by_choice.items())
     )

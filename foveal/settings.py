@@ -121,6 +121,11 @@ class Settings:
     chat_template: str | None = _setting(
         _text("FILE"), None, "A Jinja file, or the template itself, in place of the checkpoint's."
     )
+    load_format: str = _setting(
+        one_of("auto", "safetensors", "dummy"),
+        "auto",
+        "dummy makes up random weights and downloads none, for sizing and benchmarks.",
+    )
 
     device: str = _setting(
         _DEVICE, "auto", "cpu, cuda or cuda:N. auto takes a GPU if it finds one."
@@ -160,7 +165,7 @@ class Settings:
     encoder_cache_bytes: int = _setting(SIZE, "256MiB", "Room for the embeddings of recent tiles.")
     image_cache_bytes: int = _setting(SIZE, "128MiB", "Room for recent images, cut into tiles.")
     engine_timeout: float = _setting(
-        SECONDS, 300, "Restart an engine that has work and finishes no step in this time."
+        SECONDS, 300, "Restart an engine that has work and makes no progress in this time."
     )
 
     allow_private_media: bool = _setting(

@@ -8,10 +8,14 @@ if not torch.cuda.is_available():
 for name in [name for name in os.environ if name.startswith("FOVEAL_")]:
     del os.environ[name]
 
+from transformers import logging
+
 from foveal import Settings
 from foveal.service.prompts import load_processor
 from tests import tiny
 from tests.servers import Server
+
+logging.disable_progress_bar()
 
 
 @pytest.fixture(scope="session")

@@ -65,33 +65,39 @@ def assert_same(tokens, expected, tolerance=2e-4):
         assert values[0] == pytest.approx(values[1], abs=tolerance)
 
 
+def assert_all_same(run, plain, tolerance=2e-4):
+    for tokens, expected in zip(run.tokens, plain, strict=True):
+        assert_same(tokens, expected[: len(tokens)], tolerance)
+
+
 class Reference:
     """transformers' own processor and `generate`, in float32."""
 
     def __init__(self, folder):
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(
+        self.sees = hasattr(self.processor, "image_processor")
+        kind = "ImageTextToText" if self.sees else "CausalLM"
+        self.model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
             folder, dtype=torch.float32
         )
 
     def inputs(self, messages, **options):
-        pictures = []
-
         def plain(part):
             if part["type"] == "text":
                 return part
             data = base64.b64decode(part["image_url"]["url"].partition(",")[2])
-            pictures.append(Image.open(io.BytesIO(data)))
-            return {"type": "image"}
+            return {"type": "image", "image": Image.open(io.BytesIO(data))}
 
-        chat = [m | {"content": [plain(part) for part in m["content"]]} for m in messages]
-        text = self.processor.apply_chat_template(chat, add_generation_prompt=True)
-        return self.processor(
-            text=[text],
-            images=[pictures] if pictures else None,
-            add_special_tokens=False,
+        def content(parts):
+            return parts if isinstance(parts, str) else [plain(part) for part in parts]
+
+        return self.processor.apply_chat_template(
+            [message | {"content": content(message["content"])} for message in messages],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
             return_tensors="pt",
-            **options,
+            **{"processor_kwargs": options} if options else {},
         )
 
     def generate(self, inputs, max_tokens, **options):

@@ -1,8 +1,11 @@
 """Tiny random checkpoints, made on the spot with no download."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers.processors import TemplateProcessing
 
 CORPUS = [
     "User: Assistant: System: Describe this image. What does it mean? Tell me about the sea.",
@@ -10,14 +13,25 @@ CORPUS = [
 ]
 
 
-def make_tokenizer(special, **named):
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=330, initial_alphabet=alphabet, show_progress=False)
-    backend.train_from_iterator(CORPUS, trainer)
+def make_tokenizer(special, like_sentencepiece=False, **named):
+    backend = Tokenizer(models.BPE(byte_fallback=like_sentencepiece))
+    if like_sentencepiece:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+        backend.decoder = decoders.Sequence([decoders.Metaspace(), decoders.ByteFallback()])
+        options = {"special_tokens": [f"<0x{byte:02X}>" for byte in range(256)]}
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet()}
+    backend.train_from_iterator(
+        CORPUS, trainers.BpeTrainer(vocab_size=330, show_progress=False, **options)
+    )
+    # The trainer can only put the bytes in the vocabulary as special tokens.
+    backend = Tokenizer.from_str(json.dumps(json.loads(backend.to_str()) | {"added_tokens": []}))
     backend.add_special_tokens(special)
+    if like_sentencepiece:
+        bos = (named["bos_token"], backend.token_to_id(named["bos_token"]))
+        backend.post_processor = TemplateProcessing(f"{bos[0]} $A", special_tokens=[bos])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **named)
 
 
@@ -42,10 +56,13 @@ def save(model, processor, folder, eos_token_id, dtype=torch.bfloat16):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            if weight.ndim > 1:
-                weight.copy_(
-                    noise * (1 if "embed_tokens" in name else 1.5 / weight[0].numel() ** 0.5)
-                )
+            # A tied table that drowned the layers would only ever predict its input again.
+            if "embed_tokens" in name and weight is not model.get_output_embeddings().weight:
+                weight.copy_(noise)
+            elif weight.ndim > 1:
+                weight.copy_(noise * 1.5 / weight[0].numel() ** 0.5)
+            elif "A_log" in name:  # from a memory of a few tokens to one of hundreds
+                weight.copy_(noise - 3)
             else:
                 weight.add_(0.2 * noise)
     model.generation_config = transformers.GenerationConfig(eos_token_id=eos_token_id)

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -9,16 +11,19 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from foveal.api import chat_reply
-from foveal.api.chat_request import check_model, read_request
+from foveal.api import chat_reply, text_reply
 from foveal.api.errors import error_body, error_response, json_response
 from foveal.api.exchange import Events, Exchange
 from foveal.api.metrics import Metrics
 from foveal.api.middleware import Observe, RequireKey
+from foveal.api.requests import CompletionRequest, check_model, read_chat_request, read_text_request
+from foveal.chat import Chat
 from foveal.errors import FovealError, RequestError
 from foveal.service.core import Service
 from foveal.service.job import Job
 from foveal.settings import ServerSettings
+
+Reader = Callable[[dict[str, Any], str], CompletionRequest]
 
 
 def create_app(service: Service, settings: ServerSettings) -> FastAPI:
@@ -27,16 +32,19 @@ def create_app(service: Service, settings: ServerSettings) -> FastAPI:
     metrics = Metrics(service, model)
     app = FastAPI(openapi_url=None)
 
-    async def complete(job: Job, body: dict[str, Any]) -> dict[str, Any] | Events:
-        request = await asyncio.to_thread(read_request, body, model)
-        await job.start(request.chat, request.sampling)
+    async def complete(read: Reader, job: Job, body: dict[str, Any]) -> dict[str, Any] | Events:
+        request = await asyncio.to_thread(read, body, model)
+        await job.start(request.source, request.sampling)
+        is_chat = isinstance(request.source, Chat)
         if request.stream:
-            return chat_reply.events(job, request, model, settings.keep_alive_interval)
-        return chat_reply.whole(await job.reply(), model)
+            events = chat_reply.events if is_chat else text_reply.events
+            return events(job, request, model, settings.keep_alive_interval)
+        return (chat_reply.whole if is_chat else text_reply.whole)(await job.reply(), model)
 
     async def count_tokens(job: Job, body: dict[str, Any]) -> dict[str, Any]:
-        request = await asyncio.to_thread(read_request, body, model)
-        tokenised = await job.tokenise(request.chat)
+        read = read_text_request if body.get("prompt") is not None else read_chat_request
+        request = await asyncio.to_thread(read, body, model)
+        tokenised = await job.tokenise(request.source)
         return {"max_model_len": service.max_model_len} | tokenised.as_json()
 
     def model_card() -> dict[str, Any]:
@@ -47,7 +55,11 @@ def create_app(service: Service, settings: ServerSettings) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat_completions() -> Response:
-        return Exchange(service, settings, complete)
+        return Exchange(service, settings, partial(complete, read_chat_request))
+
+    @app.post("/v1/completions")
+    async def completions() -> Response:
+        return Exchange(service, settings, partial(complete, read_text_request))
 
     @app.post("/tokenize")
     async def tokenize() -> Response:

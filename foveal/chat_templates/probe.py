@@ -36,6 +36,7 @@ class _Trials:
         self.template = template
         self.forms: dict[tuple[str, bool], Form] = {}
         self.last_error: Exception | None = None
+        self.cases = (False, True) if template.placeholder else (False,)  # is there an image?
 
     def turn(self, message: Message) -> tuple[Message, Form]:
         return message, self.forms.get((message.role, False), "string")
@@ -50,7 +51,7 @@ class _Trials:
     def learn(self, role: str, before: list[Message], after: list[Message]) -> None:
         """Find the forms in which a message of `role` survives between those others."""
         texts = (marker(1), marker(2))
-        for has_image in (False, True):
+        for has_image in self.cases:
             parts = (texts[0], ImagePart(b""), texts[1]) if has_image else texts
             extras = {"tool_call_id": "call00001"} if role == "tool" else {}
             message = Message(role.removeprefix("first "), parts, extras=extras)
@@ -62,18 +63,16 @@ class _Trials:
 
     def _is_whole(self, shown: str, texts: tuple[str, ...], has_image: bool) -> bool:
         dumped = re.search(rf"""text["']: ?["']{texts[0]}""", shown)  # the list, printed as it is
-        num_images = shown.count(self.template.placeholder)
+        num_images = self.template.count_images(shown)
         return all(text in shown for text in texts) and not dumped and num_images == has_image
 
 
 def probe(template: Template) -> Abilities:
     trials = _Trials(template)
     trials.learn("user", [], [])
-    for has_image, what in [
-        (False, "a user's text"),
-        (True, f"an image as {template.placeholder}"),
-    ]:
+    for has_image in trials.cases:
         if ("user", has_image) not in trials.forms:
+            what = f"an image as {template.placeholder}" if has_image else "a user's text"
             why = f" ({brief(trials.last_error)})" if trials.last_error else ""
             raise ConfigError(
                 f"The chat template cannot show {what}{why}; give one that does with "

@@ -20,6 +20,7 @@ To call one, answer with:
 # Names that the renderer or transformers sets, which chat_template_kwargs may not.
 _RESERVED = {
     *("self", "turns", "messages", "conversations", "tools", "documents", "chat_template"),
+    "image_text",
     *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
 }
 
@@ -39,7 +40,7 @@ class Renderer:
         turns = self._arrange(chat)
         text = self._run(turns, chat)
         self._check_text_is_shown(turns, chat)
-        found, wanted = text.count(self._template.placeholder), len(chat.images)
+        found, wanted = self._template.count_images(text), len(chat.images)
         if found != wanted:
             raise RequestError(
                 f"The chat template wrote {found} image placeholder(s) for {wanted} image(s). "
@@ -50,6 +51,13 @@ class Renderer:
         return text
 
     def _check_options(self, chat: Chat) -> None:
+        if chat.images and not self._template.placeholder:
+            raise RequestError(
+                "this model takes no images. Send text alone, or serve a model that takes them; "
+                "foveal models lists those.",
+                param=chat.images[0].param,
+                code="images_not_supported",
+            )
         for name in chat.template_kwargs.keys() & (_RESERVED | self._template.variables.keys()):
             raise RequestError(f"may not set {quoted(name)}.", param="chat_template_kwargs")
         if chat.may_call_tools and self._can.shows_tools and not self._can.calls_in_json_tags:

@@ -33,7 +33,11 @@ def find_source(override: str | None, shipped: str | Mapping[str, str] | None, f
 class Template:
     source: str
     variables: Mapping[str, Any]  # bos_token and the like
-    placeholder: str  # what a template writes for an image
+    placeholder: str | None  # the token that stands for an image; None if the model takes none
+    image_text: str = "{}"  # what goes around it
+
+    def count_images(self, text: str) -> int:
+        return text.count(self.placeholder) if self.placeholder else 0
 
     def run(
         self, turns: Sequence[tuple[Message, Form]], tools: Sequence[Any] = (), **kwargs: Any
@@ -43,6 +47,7 @@ class Template:
             tools=list(tools) or None,
             chat_template=self.source,
             add_generation_prompt=True,
+            image_text=self.image_text.format(self.placeholder),  # for the bundled templates
             **{**self.variables, **kwargs},
         )
         return str(rendered[0])
@@ -51,9 +56,8 @@ class Template:
         parts = message.parts or ("",)  # templates look at the first part without asking
         plain: dict[str, Any] = {"role": message.role, **message.extras}
         if form == "string":
-            plain["content"] = "\n".join(
-                p if isinstance(p, str) else self.placeholder for p in parts
-            )
+            image = self.image_text.format(self.placeholder).strip()
+            plain["content"] = "\n".join(p if isinstance(p, str) else image for p in parts)
         else:
             plain["content"] = [
                 {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"}

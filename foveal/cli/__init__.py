@@ -9,10 +9,16 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from foveal.cli import describe, doctor, render, serve
+from foveal.cli import describe, doctor, models, render, serve
 from foveal.errors import FovealError
 
-_COMMANDS = {"describe-image": describe, "serve": serve, "render": render, "doctor": doctor}
+_COMMANDS = {
+    "describe-image": describe,
+    "serve": serve,
+    "render": render,
+    "models": models,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

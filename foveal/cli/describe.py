@@ -21,7 +21,7 @@ PROMPT_SETTINGS = (
 )
 _ENGINE_SETTINGS = (
     *("device", "dtype", "kernels", "enforce_eager", "max_model_len", "max_num_batched_tokens"),
-    *("kv_cache_tokens", "gpu_memory_utilization", "engine_timeout"),
+    *("kv_cache_tokens", "gpu_memory_utilization", "engine_timeout", "load_format"),
 )
 _DEFAULT_MAX_TOKENS = 512  # a small model can repeat itself until the context is full
 
@@ -97,6 +97,8 @@ async def _answer(settings: Settings, chat: "Chat", sampling: Sampling) -> None:
             has_begun = False
             try:
                 while piece := await job.next_piece():
+                    if not has_begun:
+                        _show_status("Thinking" if piece.reasoning and not piece.text else "")
                     text = piece.text if has_begun else piece.text.lstrip()
                     has_begun = has_begun or bool(text)
                     print(text, end="", flush=True)

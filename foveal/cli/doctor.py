@@ -13,7 +13,16 @@ from pathlib import Path
 from foveal.cli.flags import add_flags, read_settings
 from foveal.errors import ConfigError, brief
 from foveal.settings import Settings
+from foveal.shape import Shape
 
+_DEFAULT_SHAPE = Shape(
+    hidden_size=576,
+    intermediate_size=1536,
+    num_heads=9,
+    num_kv_heads=3,
+    head_dim=64,
+    num_rotary_pairs=32,
+)
 _REINSTALL = "Reinstall foveal in a new virtual environment."
 
 
@@ -105,7 +114,7 @@ def _kernels(settings: Settings) -> str:
     device = machine.choose_device(settings.device)
     dtype = machine.choose_dtype(settings.dtype, device, torch.bfloat16)
     name = selection.choose_name(settings.kernels, device)
-    selection.check(selection.build(name, device, dtype), heads=(9, 3, 64), widths=(576, 1536))
+    selection.check(selection.build(name, device, dtype), _DEFAULT_SHAPE)
     if name == "cpu" and platform.system() == "Linux":
         import numba
 

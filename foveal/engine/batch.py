@@ -8,13 +8,14 @@ from torch import Tensor
 
 from foveal.engine.scheduler import Chunk
 from foveal.kernels.reference import Paging
-from foveal.prompt import BLOCK_SIZE
+from foveal.prompt import BLOCK_SIZE, Indices
 
 
 @dataclass(frozen=True)
 class Batch:
     token_ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens] for RoPE, which need not follow a token's place in the cache
+    indices: Tensor  # [tokens] each one's place in its sequence
+    positions: Tensor  # [axes, tokens] for RoPE, which need not follow those places
     paging: Paging
     last_rows: Tensor  # the tokens whose logits are wanted
 
@@ -27,6 +28,8 @@ def pack(chunks: list[Chunk], device: torch.device) -> Batch:
     for table, chunk in zip(tables, chunks, strict=True):
         table[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
     owners = np.repeat(np.arange(len(chunks)), lengths)
+    positions = [c.sequence.prompt.positions_between(c.start, c.stop) for c in chunks]
+    num_axes = max(map(len, positions))
 
     def tensor(values: object) -> Tensor:
         return torch.from_numpy(np.asarray(values, np.int64)).to(device)
@@ -34,14 +37,24 @@ def pack(chunks: list[Chunk], device: torch.device) -> Batch:
     paging = Paging(
         slots=tensor(tables[owners, indices // BLOCK_SIZE] * BLOCK_SIZE + indices % BLOCK_SIZE),
         key_starts=tensor(np.zeros_like(indices)),
-        key_ends=tensor(indices + 1),
+        key_ends=tensor(np.concatenate([_key_ends(chunk) for chunk in chunks])),
         query_starts=tensor(query_starts),
         block_tables=tensor(tables),
         max_query_len=max(lengths),
+        states=tensor([chunk.states for chunk in chunks]) if chunks[0].states else None,
     )
     return Batch(
         token_ids=tensor([t for c in chunks for t in c.sequence.token_ids[c.start : c.stop]]),
-        positions=tensor(indices),
+        indices=tensor(indices),
+        positions=tensor(np.hstack([p.repeat(num_axes // len(p), 0) for p in positions])),
         paging=paging,
         last_rows=tensor(query_starts[1:][[chunk.samples for chunk in chunks]] - 1),
     )
+
+
+def _key_ends(chunk: Chunk) -> Indices:
+    ends = np.arange(chunk.start, chunk.stop) + 1
+    for tile in chunk.tiles:
+        if tile.sees_both_ways:
+            ends[tile.slots[tile.rows(chunk.start, chunk.stop)] - chunk.start] = tile.slots[-1] + 1
+    return ends

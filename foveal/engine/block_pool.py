@@ -56,3 +56,5 @@ class BlockPool:
     def forget(self, block: int) -> None:
         if block in self._hash_of:
             del self._by_hash[self._hash_of.pop(block)]
+            if block in self._free:
+                self._free.move_to_end(block, last=False)

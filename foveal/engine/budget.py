@@ -2,17 +2,19 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from foveal.engine.decoder import Shape
 from foveal.engine.messages import Capacity
 from foveal.errors import ConfigError
 from foveal.kernels.reference import Kernels
-from foveal.processors.family import Family
+from foveal.processors.family import Family, VisionFamily
 from foveal.prompt import BLOCK_SIZE
 from foveal.settings import Settings
 
 _CPU_CACHE_BYTES = 2**30
+_GPU_STEP_PIXELS = 32 * 512 * 512
+_SPARE_STATES = 16  # snapshots that outlast a full batch
 _BYTES_PER_GRAPH_LAYER = 2**18  # a rough allowance for the driver's record of one layer's launches
 
 
@@ -44,38 +46,44 @@ def plan_budget(
     available: int,
 ) -> Budget:
     """Peaks are estimated from the shapes, so a plan that cannot work fails before weights load."""
-    shape, on_gpu = Shape.of(family.config), kernels.device.type == "cuda"
-    usual_seqs, usual_tokens, max_tiles = (128, 8192, 32) if on_gpu else (32, 512, 1)
-    max_seqs = settings.max_num_seqs or min(
-        usual_seqs, settings.max_num_batched_tokens or usual_seqs
-    )
-    max_tokens = settings.max_num_batched_tokens or max(usual_tokens, max_seqs)
+    shape, on_gpu = family.shape, kernels.device.type == "cuda"
+    state_bytes = 0
+    if shape.delta:
+        one_state = sum(half.nbytes for half in kernels.allocate_states(1, shape.delta))
+        state_bytes = shape.layers.count("linear_attention") * one_state
+    usual_seqs, usual_tokens, max_pixels = (128, 8192, _GPU_STEP_PIXELS) if on_gpu else (32, 512, 0)
+    if state_bytes:  # two for each answer, in a quarter of what the weights leave
+        usual_seqs = max(1, min(usual_seqs, (available - weight_bytes) // (8 * state_bytes)))
+    span = family.max_span if isinstance(family, VisionFamily) else 1
+    max_seqs, max_tokens = _batch_limits(settings, usual_seqs, usual_tokens, span)
+    num_states = 2 * max_seqs + _SPARE_STATES if state_bytes else 0
 
-    itemsize, vision = kernels.activation_dtype.itemsize, family.config.vision_config
-    per_patch = (2 * vision.intermediate_size + 8 * vision.hidden_size) * itemsize
+    itemsize = kernels.activation_dtype.itemsize
     per_token = (4 * shape.intermediate_size + 8 * shape.hidden_size) * itemsize
     per_answer = 8 * shape.vocab_size * torch.float32.itemsize  # the sampler's copies of the logits
     graph_sizes = [] if settings.enforce_eager else kernels.graph_sizes(max_seqs)
     # CUDA graphs share one step's buffers. A CPU's recordings keep every layer's.
-    num_rows = max(graph_sizes, default=0) if on_gpu else sum(graph_sizes) * shape.num_layers
-    graph_bytes = len(graph_sizes) * shape.num_layers * _BYTES_PER_GRAPH_LAYER * on_gpu
-    parts = {
-        "weights": weight_bytes,
-        "encoder peak": max_tiles * family.max_patches * per_patch,
-        "encoder cache": settings.encoder_cache_bytes,
-        "decoder peak": max_tokens * per_token + max_seqs * per_answer,
-        "graphs": graph_bytes + num_rows * per_token,
-    }
+    num_rows = max(graph_sizes, default=0) if on_gpu else sum(graph_sizes) * len(shape.layers)
+    graph_bytes = len(graph_sizes) * len(shape.layers) * _BYTES_PER_GRAPH_LAYER * on_gpu
+    parts = {"weights": weight_bytes}
+    if isinstance(family, VisionFamily):
+        parts["encoder peak"] = _tower_activations(settings, family, max_pixels) * itemsize
+        parts["encoder cache"] = settings.encoder_cache_bytes
+    parts["decoder peak"] = max_tokens * per_token + max_seqs * per_answer
+    parts["graphs"] = graph_bytes + num_rows * per_token
+    if num_states:
+        parts["recurrent states"] = num_states * state_bytes
 
     one_block = kernels.allocate_cache(1, shape.num_kv_heads, shape.head_dim)
-    block_bytes = shape.num_layers * sum(half.nbytes for half in one_block)
+    num_cached_layers = len(shape.layers) - shape.layers.count("linear_attention")
+    block_bytes = num_cached_layers * sum(half.nbytes for half in one_block)
     room = (available - sum(parts.values())) // block_bytes * BLOCK_SIZE
     if room < 2 * BLOCK_SIZE:
         cure = "raise --gpu-memory-utilization" if on_gpu else "allow more memory"
         raise ConfigError(
             f"The model needs {_size(sum(parts.values()))} before any KV cache, and "
-            f"{_size(available)} is available; {cure}, lower --encoder-cache-bytes or use a "
-            "smaller model."
+            f"{_size(available)} is available; {cure}, lower --max-num-seqs or "
+            "--max-image-tokens, or use a smaller model."
         )
     for name, asked in [
         ("--kv-cache-tokens", settings.kv_cache_tokens),
@@ -98,4 +106,29 @@ def plan_budget(
     context = min(context, cache_tokens)
     num_blocks = -(-cache_tokens // BLOCK_SIZE)
     parts["KV cache"] = num_blocks * block_bytes
-    return Budget(Capacity(context, max_seqs, max_tokens, max_tiles, num_blocks), parts, available)
+    capacity = Capacity(context, max_seqs, max_tokens, max_pixels, num_blocks, num_states)
+    return Budget(capacity, parts, available)
+
+
+def _batch_limits(
+    settings: Settings, usual_seqs: int, usual_tokens: int, span: int
+) -> tuple[int, int]:
+    """Most sequences and tokens in a step. An image's `span` has to fit beside all the streams."""
+    seqs, tokens = settings.max_num_seqs, settings.max_num_batched_tokens
+    least = span + (seqs or 1) - 1
+    if tokens and tokens < least:
+        raise ConfigError(
+            f"--max-num-batched-tokens {tokens} cannot hold one image's {span} tokens, which this "
+            f"model reads at once, beside the other answers; use --max-num-batched-tokens {least}."
+        )
+    seqs = seqs or min(usual_seqs, tokens - span + 1 if tokens else usual_seqs)
+    return seqs, tokens or max(usual_tokens, span + seqs - 1)
+
+
+def _tower_activations(settings: Settings, family: VisionFamily, max_pixels: int) -> int:
+    vision = family.config.vision_config
+    width = getattr(vision, "embed_dim", vision.hidden_size)
+    per_patch = 2 * getattr(vision, "intermediate_size", 4 * width) + 8 * width
+    caps = (settings.max_image_tokens, settings.max_model_len, family.shape.max_positions)
+    num_pixels = max(max_pixels, family.max_tile_pixels(min(filter(None, caps))))
+    return int(num_pixels // np.broadcast_to(vision.patch_size, 2).prod() * per_patch)

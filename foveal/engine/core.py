@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from foveal.engine.batch import pack
-from foveal.engine.decoder import Decoder
+from foveal.engine.decoder import Decoder, DeepFeatures
 from foveal.engine.graphs import DecodeGraphs
 from foveal.engine.messages import Capacity, Delta, Report, Token
 from foveal.engine.sampler import sample
@@ -17,6 +17,7 @@ from foveal.engine.scheduler import Chunk, Plan, Scheduler
 from foveal.engine.tower import Tower
 from foveal.errors import brief
 from foveal.lru import LruCache
+from foveal.prompt import PlacedTile
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Engine:
     def __init__(
         self,
         decoder: Decoder,
-        tower: Tower,
+        tower: Tower | None,
         capacity: Capacity,
         encoder_cache_bytes: int,
         graphs: DecodeGraphs | None = None,
@@ -48,10 +49,16 @@ class Engine:
         faults = self._encode(plan)
         seconds_per_tile = (time.perf_counter() - started) / max(1, len(plan.tiles))
 
+        def advance(chunk: Chunk, token: Token | None) -> Delta:
+            num_encoded = len(plan.tiles.keys() & chunk.awaited)
+            return self._advance(chunk, token, num_encoded * seconds_per_tile)
+
         deltas, ready = [], []
         for chunk in plan.chunks:
-            if fault := next((faults[t.key] for t in chunk.tiles if t.key in faults), None):
+            if fault := next((faults[key] for key in chunk.awaited if key in faults), None):
                 deltas.append(self._fail(chunk, f"An image could not be encoded ({brief(fault)})."))
+            elif chunk.stop == chunk.start:
+                deltas.append(advance(chunk, None))
             else:
                 ready.append(chunk)
         for chunk, token in zip(ready, self._isolating(self._decode, ready), strict=True):
@@ -60,8 +67,7 @@ class Engine:
             elif chunk.samples and token is None:
                 deltas.append(self._fail(chunk, "The model's logits were not finite."))
             else:
-                num_encoded = sum(tile.key in plan.tiles for tile in chunk.tiles)
-                deltas.append(self._advance(chunk, token, num_encoded * seconds_per_tile))
+                deltas.append(advance(chunk, token))
 
         if self.embeddings.nbytes > self.embeddings.max_bytes:
             self.embeddings.trim(keep=self.scheduler.tiles_in_use())
@@ -71,33 +77,51 @@ class Engine:
 
     def _encode(self, plan: Plan) -> dict[bytes, Exception]:
         """Put the plan's tiles in the cache, and return the faults of any that would not go."""
-        faults = {}
-        results = self._isolating(self.tower.encode, list(plan.tiles.values()))
-        for key, result in zip(plan.tiles, results, strict=True):
-            if isinstance(result, Exception):
-                faults[key] = result
-            else:
-                self.embeddings.put(key, result)
+        faults: dict[bytes, Exception] = {}
+        if not (tower := self.tower):
+            return faults
+
+        def keep(keys: Iterable[bytes], results: list[Tensor | Exception]) -> None:
+            for key, result in zip(keys, results, strict=True):
+                if isinstance(result, Exception):
+                    faults[key] = result
+                else:
+                    self.embeddings.put(key, result)
+
+        def merge(wholes: list[PlacedTile]) -> list[Tensor]:
+            return [tower.merge(w.tile, [self.embeddings[k] for k, _ in w.parts]) for w in wholes]
+
+        keep(plan.tiles, self._isolating(tower.encode, list(plan.tiles.values())))
+        sound = [w for w in plan.merges.values() if not any(key in faults for key, _ in w.parts)]
+        keep([whole.key for whole in sound], self._isolating(merge, sound))
         return faults
 
     def _decode(self, chunks: list[Chunk]) -> list[Token | None]:
         batch = pack(chunks, self.decoder.kernels.device)
         stream = self.decoder.embed(batch.token_ids)
-        self._merge_images(stream, chunks)
-        run = self.graphs if self.graphs and self.graphs.covers(batch.paging) else self.decoder
-        hidden = run(stream, *self.decoder.angles(stream, batch.positions), batch.paging)
+        deep, views = self._merge_images(stream, chunks), self.decoder.views(stream, batch)
+        if self.graphs and self.graphs.covers(batch.paging) and not deep:
+            hidden = self.graphs(stream, views)
+        else:
+            hidden = self.decoder(stream, views, deep)
         sampling = [chunk.sequence for chunk in chunks if chunk.samples]
         tokens = sample(self.decoder.head(hidden[batch.last_rows]), sampling) if sampling else []
         return [tokens.pop(0) if chunk.samples else None for chunk in chunks]
 
-    def _merge_images(self, stream: Tensor, chunks: list[Chunk]) -> None:
-        first_row = 0
+    def _merge_images(self, stream: Tensor, chunks: list[Chunk]) -> DeepFeatures | None:
+        """Fill the slots, and return whatever the images have for the layers beyond."""
+        first_row, targets, embeddings = 0, [], []
         for chunk in chunks:
             for tile in chunk.tiles:
-                rows = tile.rows(chunk.start, chunk.stop)
-                targets = torch.from_numpy(tile.slots[rows] - chunk.start + first_row)
-                stream[targets.to(stream.device)] = self.embeddings[tile.key][rows]
+                share = tile.rows(chunk.start, chunk.stop)
+                targets.append(torch.from_numpy(tile.slots[share] - chunk.start + first_row))
+                embeddings.append(self.embeddings[tile.key][share])
             first_row += chunk.stop - chunk.start
+        if not targets:
+            return None
+        rows, levels = torch.cat(targets).to(stream.device), torch.cat(embeddings)
+        stream[rows] = levels[:, 0]
+        return DeepFeatures(rows, levels[:, 1:]) if levels.shape[1] > 1 else None
 
     def _isolating(
         self, work: Callable[[list[Item]], list[Result]], items: list[Item]
@@ -115,12 +139,14 @@ class Engine:
 
     def _advance(self, chunk: Chunk, token: Token | None, encoder_seconds: float) -> Delta:
         sequence = chunk.sequence
+        reason = self.scheduler.advance(chunk, token.id if token else None)
+        num_tiles = sequence.prompt.num_tower_tiles
         return Delta(
             sequence.request.id,
             token,
-            finish_reason=self.scheduler.advance(chunk, token.id if token else None),
+            finish_reason=reason,
             num_cached_tokens=sequence.num_cached or 0,
-            num_tiles_done=sequence.prompt.count_tiles_before(chunk.stop),
+            num_tiles_done=num_tiles if token else self.scheduler.count_tiles_done(sequence),
             encoder_seconds=encoder_seconds,
         )
 

@@ -1,114 +1,120 @@
 """One decoder for every checkpoint, on our kernels, built from transformers' loaded modules."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from foveal.errors import ConfigError
-from foveal.kernels.reference import Activation, Kernels, Linear, Paging
+from foveal.engine.batch import Batch
+from foveal.engine.messages import Capacity
+from foveal.engine.mixers import Attention, DeltaNet, View, fuse, norm_weight
+from foveal.kernels.reference import Kernels
+from foveal.shape import LayerKind, Shape
 
-_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
-
-
-@dataclass(frozen=True)
-class Shape:
-    num_layers: int
-    hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    vocab_size: int
-    max_positions: int
-    eps: float
-    activation: Activation
-
-    @classmethod
-    def of(cls, model_config: Any) -> "Shape":
-        config = model_config.get_text_config()
-        if config.model_type != "llama" or config.hidden_act not in _ACTIVATIONS:
-            raise ConfigError(
-                f"A {config.model_type} decoder with {config.hidden_act} is not supported; use a "
-                "checkpoint with a llama decoder."
-            )
-        return cls(
-            num_layers=config.num_hidden_layers,
-            hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            num_heads=config.num_attention_heads,
-            num_kv_heads=config.num_key_value_heads,
-            head_dim=config.head_dim,
-            vocab_size=config.vocab_size,
-            max_positions=config.max_position_embeddings,
-            eps=config.rms_norm_eps,
-            activation=_ACTIVATIONS[config.hidden_act],
-        )
+Views = Mapping[LayerKind, View]
 
 
-def _fuse(kernels: Kernels, *modules: Any) -> Linear:
-    """Linear layers with the same input, as one product."""
-    weight = torch.cat([m.weight for m in modules]) if modules[1:] else modules[0].weight
-    bias = None if modules[0].bias is None else torch.cat([m.bias for m in modules])
-    return kernels.linear(weight, bias)
+class DeepFeatures(NamedTuple):
+    """What an image adds to its tokens after each of the first layers."""
+
+    rows: Tensor
+    levels: Tensor  # [rows, layers, hidden]
 
 
 class Layer:
-    def __init__(self, module: Any, shape: Shape, kernels: Kernels, num_blocks: int) -> None:
-        attention, mlp = module.self_attn, module.mlp
-        self.shape, self.kernels = shape, kernels
-        self.scale = float(attention.scaling)
-        self.attention_norm = kernels.place(module.input_layernorm.weight)
-        self.qkv = _fuse(kernels, attention.q_proj, attention.k_proj, attention.v_proj)
-        self.output = _fuse(kernels, attention.o_proj)
-        self.mlp_norm = kernels.place(module.post_attention_layernorm.weight)
-        self.gate_and_up = _fuse(kernels, mlp.gate_proj, mlp.up_proj)
-        self.down = _fuse(kernels, mlp.down_proj)
-        self.cache = kernels.allocate_cache(num_blocks, shape.num_kv_heads, shape.head_dim)
+    def __init__(
+        self, module: Any, kind: LayerKind, shape: Shape, kernels: Kernels, capacity: Capacity
+    ) -> None:
+        self.kind, self.shape, self.kernels = kind, shape, kernels
+        self.mix: Callable[[Tensor, View], Tensor]
+        if kind == "linear_attention":
+            self.mix = DeltaNet(module.linear_attn, shape, kernels, capacity.num_states)
+        else:
+            self.mix = Attention(module.self_attn, shape, kernels, capacity.num_blocks)
+        mlp = module.mlp
+        halves = (
+            [mlp.gate_up_proj] if hasattr(mlp, "gate_up_proj") else [mlp.gate_proj, mlp.up_proj]
+        )
+        self.gate_and_up, self.down = fuse(kernels, *halves), fuse(kernels, mlp.down_proj)
+        self.norms: list[Any] = [
+            name and norm_weight(getattr(module, name), shape, kernels)
+            for name in shape.style.norms
+        ]
 
-    def __call__(
-        self, stream: Tensor, update: Tensor | None, cos: Tensor, sin: Tensor, paging: Paging
-    ) -> Tensor:
+    def __call__(self, stream: Tensor, update: Tensor | None, view: View) -> Tensor:
         """Returns this layer's last update, which the next norm adds to `stream`."""
-        kernels, shape = self.kernels, self.shape
-        x = kernels.add_norm(stream, update, self.attention_norm, shape.eps)
-        qkv = self.qkv(x).view(x.shape[0], -1, shape.head_dim)
-        queries = kernels.rotate_and_cache(qkv, cos, sin, self.cache, paging.slots)
-        update = self.output(kernels.attend(queries, self.cache, paging, self.scale))
-        x = kernels.add_norm(stream, update, self.mlp_norm, shape.eps)
-        return self.down(kernels.gate(self.gate_and_up(x), shape.activation))
+        kernels, eps = self.kernels, self.shape.eps
+        before_mixer, after_mixer, before_mlp, after_mlp = self.norms
+        update = self.mix(kernels.add_norm(stream, update, before_mixer, eps), view)
+        if after_mixer is not None:
+            update = kernels.add_norm(update, None, after_mixer, eps)
+        x = kernels.add_norm(stream, update, before_mlp, eps)
+        update = self.down(kernels.gate(self.gate_and_up(x), self.shape.activation))
+        return update if after_mlp is None else kernels.add_norm(update, None, after_mlp, eps)
 
 
 class Decoder:
-    """Takes the language model out of `model`, a layer at a time, so both never exist whole."""
+    """Takes the language model out of `model`, a layer at a time, so both never exist whole.
 
-    def __init__(self, model: Any, shape: Shape, kernels: Kernels, num_blocks: int) -> None:
+    `tidy` is called each time that some of the model's weights have been let go.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        shape: Shape,
+        kernels: Kernels,
+        capacity: Capacity,
+        tidy: Callable[[], None],
+    ) -> None:
         source = model.get_decoder()
         self.shape, self.kernels = shape, kernels
-        self.head = _fuse(kernels, model.get_output_embeddings())
-        model.set_output_embeddings(None)
-        table = source.embed_tokens.weight.detach()
+        table, head = source.embed_tokens.weight, model.get_output_embeddings().weight
         is_widened = kernels.dtype == torch.float32  # which can wait until a row is looked up
         self.embeddings: Tensor = table.to(kernels.device, None if is_widened else kernels.dtype)
+        self.head = kernels.linear(self.embeddings if head is table else head)
+        scale = shape.hidden_size**0.5 if shape.style.scales_embeddings else 1
+        self.embedding_scale = torch.tensor(scale, dtype=kernels.activation_dtype).item()
+        model.set_output_embeddings(None)
+        del source.embed_tokens, table, head
         self.rotary = source.rotary_emb.to(kernels.device)
-        self.norm = kernels.place(source.norm.weight)
+        self.norm = norm_weight(source.norm, shape, kernels)
         self.layers = []
-        while source.layers:
-            self.layers.append(Layer(source.layers.pop(0), shape, kernels, num_blocks))
-        del source.embed_tokens
+        for kind in shape.layers:
+            tidy()
+            self.layers.append(Layer(source.layers.pop(0), kind, shape, kernels, capacity))
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self.embeddings[token_ids].to(self.kernels.activation_dtype)
+        rows = self.embeddings[token_ids].to(self.kernels.activation_dtype)
+        return rows if self.embedding_scale == 1 else rows * self.embedding_scale
 
-    def angles(self, stream: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """RoPE's cosines and sines, [tokens, pairs]. transformers repeats them for each half."""
-        cos, sin = (t[0].chunk(2, -1)[0].contiguous() for t in self.rotary(stream, positions[None]))
-        return cos, sin
+    def views(self, stream: Tensor, batch: Batch) -> Views:
+        views: dict[LayerKind, View] = {}
+        for kind in dict.fromkeys(self.shape.layers):
+            if self.shape.style.rotary_per_kind:
+                cos, sin = self._angles(stream, batch.positions, kind)
+            elif not views:
+                cos, sin = self._angles(stream, batch.positions)
+            paging = batch.paging
+            if kind == "sliding_attention" and (window := self.shape.window):
+                paging = replace(paging, key_starts=(batch.indices + 1 - window).clamp_min(0))
+            views[kind] = View(cos, sin, paging)
+        return views
 
-    def __call__(self, stream: Tensor, cos: Tensor, sin: Tensor, paging: Paging) -> Tensor:
+    def __call__(self, stream: Tensor, views: Views, deep: DeepFeatures | None = None) -> Tensor:
         """Embeddings [tokens, hidden], which are overwritten, to final hidden states."""
         update = None
-        for layer in self.layers:
-            update = layer(stream, update, cos, sin, paging)
+        for i, layer in enumerate(self.layers):
+            update = layer(stream, update, views[layer.kind])
+            if deep and i < deep.levels.shape[1]:
+                stream[deep.rows] += deep.levels[:, i]
         return self.kernels.add_norm(stream, update, self.norm, self.shape.eps)
+
+    def _angles(self, stream: Tensor, positions: Tensor, *kind: LayerKind) -> list[Tensor]:
+        """RoPE's cosines and sines, [tokens, pairs]. transformers repeats them for each half."""
+        tables = self.rotary(
+            stream, positions if len(positions) == 1 else positions[:, None], *kind
+        )
+        return [table[0].chunk(2, -1)[0].contiguous() for table in tables]

@@ -1,13 +1,16 @@
 """Replays recorded decode steps, which saves the Python between one kernel and the next."""
 
 from bisect import bisect_left
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from foveal.engine.decoder import Decoder
+from foveal.engine.batch import Batch
+from foveal.engine.decoder import Decoder, Views
 from foveal.engine.messages import Capacity
+from foveal.engine.mixers import View
 from foveal.errors import ConfigError, brief
 from foveal.kernels.reference import Paging
 from foveal.kernels.selection import make_paging
@@ -19,33 +22,58 @@ class DecodeGraphs:
 
     def __init__(self, decoder: Decoder, sizes: list[int], max_model_len: int) -> None:
         self._decoder, self._sizes, most = decoder, sizes, sizes[-1]
-        zeros = partial(torch.zeros, dtype=torch.int64, device=decoder.kernels.device)
-        self._stream = decoder.embed(zeros(most))
-        self._cos, self._sin = decoder.angles(self._stream, zeros(most))
-        self._slots, self._starts, self._ends = zeros(most) - 1, zeros(most), zeros(most)
-        self._tables = zeros(most, -(-max_model_len // BLOCK_SIZE))
-        self._rows = torch.arange(most + 1, device=decoder.kernels.device)
+        device = decoder.kernels.device
+        zeros = partial(torch.zeros, dtype=torch.int64, device=device)
+        self._states = zeros(most, 2) - 1
+        self._paging = Paging(
+            slots=zeros(most) - 1,
+            key_starts=zeros(most),
+            key_ends=zeros(most),
+            query_starts=torch.arange(most + 1, device=device),
+            block_tables=zeros(most, -(-max_model_len // BLOCK_SIZE)),
+            max_query_len=1,
+        )
+        ids = zeros(most)
+        self._stream = decoder.embed(ids)
+        self._views = decoder.views(self._stream, Batch(ids, ids, ids[None], self._paging, ids))
         # Largest first, so that the others fit in its memory.
         self._replays = {n: decoder.kernels.record(partial(self._step, n)) for n in sizes[::-1]}
 
     def covers(self, paging: Paging) -> bool:
         return paging.max_query_len == 1 and len(paging.slots) <= self._sizes[-1]
 
-    def __call__(self, stream: Tensor, cos: Tensor, sin: Tensor, paging: Paging) -> Tensor:
-        n = len(stream)
+    def __call__(self, stream: Tensor, views: Views) -> Tensor:
+        n, fixed = len(stream), self._paging
         size = self._sizes[bisect_left(self._sizes, n)]
-        self._stream[:n], self._cos[:n], self._sin[:n] = stream, cos, sin
-        self._slots[:n] = paging.slots
-        self._starts[:n], self._ends[:n] = paging.key_starts, paging.key_ends
-        self._tables[:n, : paging.block_tables.shape[1]] = paging.block_tables
+        for kind, view in views.items():
+            own, paging = self._views[kind], view.paging
+            own.cos[:n], own.sin[:n] = view.cos, view.sin
+            own.paging.key_starts[:n] = paging.key_starts
+            if n < size:
+                own.paging.key_starts[n:] = 0
+        self._stream[:n], fixed.slots[:n], fixed.key_ends[:n] = (
+            stream,
+            paging.slots,
+            paging.key_ends,
+        )
+        fixed.block_tables[:n, : paging.block_tables.shape[1]] = paging.block_tables
+        if paging.states is not None:
+            self._states[:n] = paging.states
         if n < size:  # padding rows write no slot and see no key
-            self._stream[n:], self._slots[n:], self._starts[n:], self._ends[n:] = 0, -1, 0, 0
+            self._stream[n:], fixed.slots[n:], fixed.key_ends[n:], self._states[n:] = 0, -1, 0, -1
         return self._replays[size]()[:n]
 
     def _step(self, n: int) -> Tensor:
-        keys = self._starts[:n], self._ends[:n]
-        paging = Paging(self._slots[:n], *keys, self._rows[: n + 1], self._tables[:n], 1)
-        return self._decoder(self._stream[:n], self._cos[:n], self._sin[:n], paging)
+        def first_rows(view: View) -> View:
+            p = view.paging
+            keys, tables = (p.key_starts[:n], p.key_ends[:n]), p.block_tables[:n]
+            paging = Paging(
+                p.slots[:n], *keys, p.query_starts[: n + 1], tables, 1, self._states[:n]
+            )
+            return View(view.cos[:n], view.sin[:n], paging)
+
+        views = {kind: first_rows(view) for kind, view in self._views.items()}
+        return self._decoder(self._stream[:n], views)
 
 
 def record_graphs(decoder: Decoder, capacity: Capacity) -> DecodeGraphs | None:
@@ -65,8 +93,12 @@ def record_graphs(decoder: Decoder, capacity: Capacity) -> DecodeGraphs | None:
 
 def _replays_truly(graphs: DecodeGraphs, decoder: Decoder, size: int) -> bool:
     """On other tokens than were recorded, so that whatever a replay leaves out shows."""
-    positions = torch.arange(1, size + 1, device=decoder.kernels.device)
-    stream = decoder.embed(positions + decoder.shape.vocab_size // 3)
-    paging = make_paging([(i, 1) for i in range(size)], [[0]] * size, positions.device)
-    angles = decoder.angles(stream, positions)
-    return torch.equal(*(run(stream.clone(), *angles, paging) for run in (graphs, decoder)))
+    indices = torch.arange(size, device=decoder.kernels.device)
+    paging = make_paging([(i, 1) for i in range(size)], [[0]] * size, indices.device)
+    paging = replace(paging, states=torch.stack([indices * 0 - 1, indices], 1))
+    batch = Batch(
+        indices + decoder.shape.vocab_size // 3, indices, indices[None] + 1, paging, indices
+    )
+    stream = decoder.embed(batch.token_ids)
+    views = decoder.views(stream, batch)
+    return torch.equal(graphs(stream.clone(), views), decoder(stream, views))

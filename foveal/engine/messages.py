@@ -69,13 +69,18 @@ class Report:
     kv_cache_usage: float = 0
 
 
+class Heartbeat:
+    """A step is taking long, but is getting on."""
+
+
 @dataclass(frozen=True)
 class Capacity:
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
-    max_num_tiles: int  # encoded in one step
+    max_num_pixels: int  # encoded in one step, unless that leaves no room for a single tile
     num_blocks: int
+    num_states: int = 0  # for a decoder with recurrent layers
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 
 from foveal.engine.messages import Request
-from foveal.prompt import BLOCK_SIZE
+from foveal.prompt import BLOCK_SIZE, PlacedTile
 
 
 class Sequence:
@@ -16,6 +16,7 @@ class Sequence:
         self.num_cached: int | None = None  # how many of the prompt's were there at admission
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []  # one for each full block of `token_ids`
+        self.tiles_sought: set[bytes] = set()  # in the encoder cache, so that each counts once
         self._hash_full_blocks()
 
     def __len__(self) -> int:
@@ -32,6 +33,11 @@ class Sequence:
     @property
     def num_blocks_needed(self) -> int:
         return -(-len(self) // BLOCK_SIZE)
+
+    @property
+    def next_tiles(self) -> list[PlacedTile]:
+        """The tile under its next token, if there is one."""
+        return list(self.prompt.tiles_between(self.num_computed, self.num_computed + 1))
 
     def append(self, token_id: int) -> None:
         self.token_ids.append(token_id)

@@ -8,21 +8,24 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from foveal.kernels.reference import Kernels
-from foveal.processors.family import Family
+from foveal.processors.family import Inputs, VisionFamily
 from foveal.prompt import Tile
 
 
 class _Call(nn.Module):
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, function: Callable[[Tensor], Tensor], kernels: Kernels) -> None:
         super().__init__()
         self.forward = function
+        # Towers ask their weights which type to compute in.
+        self.weight = nn.Parameter(kernels.place(torch.empty(0)), requires_grad=False)
 
 
 def _attend(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **_: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
     """transformers makes no mask for an attention it does not know. Tiles have no padding."""
-    return module.kernels.attend_all(*(x.transpose(1, 2) for x in (q, k, v)), scaling), None
+    module.tower.on_progress()
+    return module.tower.kernels.attend_all(*(x.transpose(1, 2) for x in (q, k, v)), scaling), None
 
 
 AttentionInterface.register("foveal", _attend)
@@ -35,56 +38,82 @@ def _patch_product(convolution: Any, kernels: Kernels) -> Callable[[Tensor], Ten
     transposed, and be copied before every norm.
     """
     linear = kernels.linear(convolution.weight.flatten(1), convolution.bias)
-    height, width = convolution.kernel_size
+    sides = convolution.kernel_size
 
     def apply(images: Tensor) -> Tensor:
-        patches = images.unfold(2, height, height).unfold(3, width, width)
-        return linear(patches.permute(0, 2, 3, 1, 4, 5).flatten(3)).permute(0, 3, 1, 2)
+        for axis, side in enumerate(sides, 2):
+            images = images.unfold(axis, side, side)
+        return linear(images.movedim(1, 1 + len(sides)).flatten(1 + len(sides))).movedim(-1, 1)
 
     return apply
 
 
-def _adapt(module: Any, kernels: Kernels) -> Any:
+def _replacement(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
     if type(module) is nn.Linear:
-        return _Call(kernels.linear(module.weight, module.bias))
-    is_plain_convolution = type(module) is nn.Conv2d and module.padding in ("valid", (0, 0))
-    if is_plain_convolution and module.kernel_size == module.stride:
-        return _Call(_patch_product(module, kernels))
+        return kernels.linear(module.weight, module.bias)
+    if type(module) in (nn.Conv2d, nn.Conv3d):
+        is_padded = module.padding != "valid" and any(module.padding)
+        if module.kernel_size == module.stride and not is_padded:
+            return _patch_product(module, kernels)
     if type(module).__name__ in ("GELUTanh", "PytorchGELUTanh"):
-        return _Call(kernels.gelu)
+        return kernels.gelu
     if type(module) is nn.LayerNorm and module.bias is not None:
         weight, bias, eps = kernels.place(module.weight), kernels.place(module.bias), module.eps
-        return _Call(lambda x: kernels.layer_norm(x, weight, bias, eps))
-    module.kernels = kernels
-    for parameter in module.parameters(recurse=False):
-        parameter.data = kernels.place(parameter)
-    for name, buffer in module.named_buffers(recurse=False):
-        setattr(module, name, buffer.to(kernels.device))
-    for name in [name for name, _ in module.named_children()]:
-        setattr(module, name, _adapt(getattr(module, name), kernels))
-    return module
+        return lambda x: kernels.layer_norm(x, weight, bias, eps)
+    return None
 
 
 class Tower:
-    """Takes what is left of `model` once the decoder has been built from it."""
+    """Takes what is left of `model` once the decoder has been built from it.
 
-    def __init__(self, model: Any, family: Family, kernels: Kernels) -> None:
+    Embeddings are [tokens, levels, hidden].
+    """
+
+    def __init__(
+        self, model: Any, family: VisionFamily, kernels: Kernels, tidy: Callable[[], None]
+    ) -> None:
+        self.kernels = kernels
+        self.on_progress: Callable[[], None] = lambda: None  # at least once in every layer
         model.config.vision_config._attn_implementation = "foveal"
-        self._model = _adapt(model, kernels)
-        self._family, self._device = family, kernels.device
+        self._model, self._family = self._adapt(model, tidy), family
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
-        inputs = [
-            {name: torch.tensor(array, device=self._device) for name, array in tile.inputs.items()}
-            for tile in tiles
-        ]
-        outputs = self._family.encode(self._model, inputs)
-        for tile, embeddings in zip(tiles, outputs, strict=True):
-            if len(embeddings) != tile.num_embeddings:
-                raise ValueError(
-                    f"the tower made {len(embeddings)} embeddings for {tile.num_embeddings} slots"
-                )
-            if not embeddings.isfinite().all():
-                raise ValueError("the tower's output is not finite")
-        # Copies, or one cached tile would keep its whole batch alive.
-        return [embeddings.clone() for embeddings in outputs]
+        outputs = self._family.encode(self._model, [self._inputs(tile) for tile in tiles])
+        return [_checked(*pair) for pair in zip(tiles, outputs, strict=True)]
+
+    def merge(self, tile: Tile, parts: list[Tensor]) -> Tensor:
+        parts = [part.squeeze(1) for part in parts]
+        return _checked(tile, self._family.merge(self._model, self._inputs(tile), parts))
+
+    def _inputs(self, tile: Tile) -> Inputs:
+        device = self.kernels.device
+        inputs = {name: torch.tensor(array, device=device) for name, array in tile.inputs.items()}
+        if not tile.parts:
+            pixels = (inputs["pixels"] - inputs.pop("mean")) / inputs.pop("std")
+            inputs["pixels"] = pixels.to(self.kernels.activation_dtype)
+        return inputs
+
+    def _adapt(self, module: Any, tidy: Callable[[], None]) -> Any:
+        if function := _replacement(module, self.kernels):
+            return _Call(function, self.kernels)
+        module.tower = self
+        for parameter in module.parameters(recurse=False):
+            parameter.data = self.kernels.place(parameter)
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(self.kernels.device))
+        for name in [name for name, _ in module.named_children()]:
+            setattr(module, name, self._adapt(getattr(module, name), tidy))
+            if isinstance(module, nn.ModuleList):
+                tidy()
+        return module
+
+
+def _checked(tile: Tile, embeddings: Tensor) -> Tensor:
+    if len(embeddings) != tile.num_embeddings:
+        raise ValueError(
+            f"the tower made {len(embeddings)} embeddings for {tile.num_embeddings} slots"
+        )
+    if not embeddings.isfinite().all():
+        raise ValueError("the tower's output is not finite")
+    # A copy, or one cached tile would keep its whole batch alive.
+    return embeddings.reshape(len(embeddings), -1, embeddings.shape[-1]).clone()

@@ -1,6 +1,6 @@
 """The kernel interface, written in plain torch. Other backends override it and must agree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.prompt import BLOCK_SIZE
+from foveal.shape import Activation, DeltaShape
 
 Linear = Callable[[Tensor], Tensor]
 Step = Callable[[], Tensor]
-Activation = Literal["silu", "gelu_tanh"]
+Gating = Literal["silu", "sigmoid"]
 
 
 class KVCache(NamedTuple):
@@ -22,6 +23,13 @@ class KVCache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+
+
+class DeltaStates(NamedTuple):
+    """One recurrent layer's slots."""
+
+    recent: Tensor  # [slots, taps - 1, channels] the convolution's last inputs
+    memory: Tensor  # [slots, heads, key_dim, value_dim] in float32
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,15 @@ class Paging:
     query_starts: Tensor  # [sequences + 1] where each sequence's tokens begin
     block_tables: Tensor  # [sequences, blocks]
     max_query_len: int
+    # [sequences, 2] for recurrent layers: the slot to read, or -1 to start from nothing, and
+    # another to write, or -1 for padding.
+    states: Tensor | None = None
+
+    def recurrences(self) -> Iterator[tuple[int, int, int, int]]:
+        """Each sequence's first token, the one past its last, and its two slots."""
+        assert self.states is not None
+        spans = zip(pairwise(self.query_starts.tolist()), self.states.tolist(), strict=True)
+        return ((*span, *slots) for span, slots in spans)
 
 
 class Kernels:
@@ -54,6 +71,10 @@ class Kernels:
         """A weight, rounded to `dtype`, ready to meet activations."""
         return weight.detach().to(self.dtype).to(self.device, self.activation_dtype)
 
+    def exact(self, weight: Tensor) -> Tensor:
+        """A small weight in float32, as the norms and the recurrence take theirs."""
+        return weight.detach().to(self.device, torch.float32)
+
     def weight_size(self, stored: torch.dtype) -> int:
         """Bytes that a matrix element stored as `stored` takes once it is loaded."""
         return self.dtype.itemsize
@@ -67,8 +88,11 @@ class Kernels:
         """Add `update` to `stream` [tokens, width] in place, and return its RMS norm."""
         if update is not None:
             stream += update
-        wide = stream.float()
-        return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, True) + eps)).to(stream.dtype)
+        return _rms_norm(stream, weight, eps)
+
+    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+        """RMS norm in place, of as many heads of [tokens, heads, dim] as `weights` has rows."""
+        x[:, : len(weights)] = _rms_norm(x[:, : len(weights)], weights, eps)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return F.layer_norm(x, weight.shape, weight, bias, eps)
@@ -81,6 +105,9 @@ class Kernels:
         """[tokens, 2 * width] to activation(left half) * right half."""
         gate, up = gate_and_up.chunk(2, dim=-1)
         return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+
+    def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
+        x *= F.silu(gates) if gating == "silu" else gates.sigmoid()
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         shape = (2, num_blocks * BLOCK_SIZE, num_kv_heads, head_dim)
@@ -123,6 +150,51 @@ class Kernels:
         q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
         return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)
 
+    def allocate_states(self, num_slots: int, shape: DeltaShape) -> DeltaStates:
+        empty = partial(torch.empty, num_slots, device=self.device)
+        return DeltaStates(
+            empty(shape.num_taps - 1, shape.num_channels, dtype=self.activation_dtype),
+            empty(shape.num_heads, shape.key_dim, shape.value_dim, dtype=torch.float32),
+        )
+
+    def convolve(self, x: Tensor, taps: Tensor, recent: Tensor, paging: Paging) -> Tensor:
+        """SiLU of each channel's last few values, weighted by `taps` [taps, channels]."""
+        out = torch.empty_like(x)
+        for start, stop, source, target in paging.recurrences():
+            before = recent[source] if source >= 0 else torch.zeros_like(recent[0])
+            values = torch.cat([before, x[start:stop]])
+            out[start:stop] = F.silu((values.unfold(0, len(taps), 1) * taps.T).sum(-1))
+            if target >= 0:
+                recent[target] = values[stop - start :]
+        return out
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, rates: Tensor, memory: Tensor, paging: Paging
+    ) -> Tensor:
+        """Each token fades a head's memory, corrects what it holds for the key, and then asks it.
+
+        `gates` is [tokens, 2 * heads]: how much to correct, then how long a step to fade by.
+        `rates` is [2, heads]: the rate of fading, and a bias of the step. Returns what the queries
+        find, [tokens, heads, value_dim].
+        """
+        num_heads, key_dim, value_dim = memory.shape[1:]
+        qk, v = qkv.float().tensor_split([-num_heads * value_dim], 1)
+        qk, v = qk.unflatten(1, (2, -1, key_dim)), v.unflatten(1, (num_heads, value_dim))
+        qk = qk * torch.rsqrt(qk.pow(2).sum(-1, True) + 1e-6)
+        q, k = qk.repeat_interleave(num_heads // qk.shape[2], 2)[..., None].unbind(1)
+        corrections, steps = gates.float().chunk(2, 1)
+        beta, decay = corrections.sigmoid(), (-rates[0] * F.softplus(steps + rates[1])).exp()
+        out = torch.empty_like(v)
+        for start, stop, source, target in paging.recurrences():
+            held = memory[source] if source >= 0 else torch.zeros_like(memory[0])
+            for t in range(start, stop):
+                held = held * decay[t, :, None, None]
+                held += k[t] * ((v[t] - (held * k[t]).sum(1)) * beta[t, :, None])[:, None]
+                out[t] = (held * q[t]).sum(1) * key_dim**-0.5
+            if target >= 0:
+                memory[target] = held
+        return out.to(qkv.dtype).contiguous()
+
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
         """The sizes of decode batch that are worth recording, in order."""
         return []
@@ -130,3 +202,8 @@ class Kernels:
     def record(self, step: Step) -> Step:
         """A quicker way to run `step` again on the same buffers, with whatever they hold then."""
         return step
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, True) + eps)).to(x.dtype)).to(x.dtype)

@@ -1,7 +1,8 @@
 """Picks a backend, after building and running each of its paths against the reference."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -10,8 +11,9 @@ from torch import Tensor
 from foveal.errors import ConfigError, brief
 from foveal.kernels.reference import Kernels, Paging
 from foveal.prompt import BLOCK_SIZE
+from foveal.shape import DeltaShape, Shape
 
-Heads = tuple[int, int, int]  # query heads, KV heads, and their width
+Results = Iterator[tuple[str, Tensor]]
 
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 # Each step's chunks, as (tokens already cached, new tokens) for each sequence.
@@ -46,13 +48,13 @@ def build(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
 
 
 def select(
-    asked: str, device: torch.device, dtype: torch.dtype, heads: Heads, widths: tuple[int, int]
+    asked: str, device: torch.device, dtype: torch.dtype, shape: Shape
 ) -> tuple[Kernels, str | None]:
     """The kernels to serve on, and a warning if they are not the ones that were meant."""
     name = choose_name(asked, device)
     try:
         kernels = build(name, device, dtype)
-        check(kernels, heads, widths)
+        check(kernels, shape)
     except Exception as error:
         failure = f"The {name} kernels failed their start-up check ({brief(error)})"
         if asked != "auto":
@@ -61,48 +63,79 @@ def select(
     return kernels, None
 
 
-def check(kernels: Kernels, heads: Heads, widths: tuple[int, int]) -> None:
-    """Run at the model's own sizes (`widths`: hidden, MLP), as kernels are compiled for them."""
+def check(kernels: Kernels, shape: Shape) -> None:
+    """Run at the model's own sizes, as kernels are compiled for them."""
     reference = Kernels(kernels.device, kernels.activation_dtype)
     # A backend that computes in float32 may still have rounded its weights.
     tolerance = _TOLERANCES[kernels.dtype]
-    expected = dict(_exercise(reference, heads, widths))
-    for path, result in _exercise(kernels, heads, widths):
+    expected = dict(_exercise(reference, shape))
+    for path, result in _exercise(kernels, shape):
         if not torch.allclose(result, expected[path], rtol=tolerance, atol=tolerance):
             raise ArithmeticError(f"{path} differs from the reference")
 
 
-def _exercise(
-    kernels: Kernels, heads: Heads, widths: tuple[int, int]
-) -> Iterator[tuple[str, Tensor]]:
-    num_heads, num_kv_heads, head_dim = heads
-    hidden, inner = widths
+def _exercise(kernels: Kernels, shape: Shape) -> Results:
+    hidden, inner = shape.hidden_size, shape.intermediate_size
     generator = torch.Generator().manual_seed(0)
 
-    def noise(*shape: int) -> Tensor:
-        values = torch.randn(shape, generator=generator)
+    def noise(*sizes: int) -> Tensor:
+        values = torch.randn(sizes, generator=generator)
         return values.to(kernels.device, kernels.activation_dtype)
 
     linear = kernels.linear((noise(80, hidden) / hidden**0.5).bfloat16(), noise(80))
     for num_rows in (1, 2, 9):
         yield f"the matrix product of {num_rows} rows", linear(noise(num_rows, hidden))
-    yield "the first norm", kernels.add_norm(noise(3, hidden), None, noise(hidden), 1e-5)
-    yield "the norm", kernels.add_norm(noise(3, hidden), noise(3, hidden), noise(hidden), 1e-5)
+    weight = noise(hidden).float()
+    yield "the first norm", kernels.add_norm(noise(3, hidden), None, weight, 1e-5)
+    yield "the norm", kernels.add_norm(noise(3, hidden), noise(3, hidden), weight, 1e-5)
     yield "layer norm", kernels.layer_norm(noise(3, hidden), noise(hidden), noise(hidden), 1e-5)
     yield "GELU", kernels.gelu(noise(3, inner))
-    yield "the SiLU gate", kernels.gate(noise(3, 2 * inner), "silu")
-    yield "the GELU gate", kernels.gate(noise(3, 2 * inner), "gelu_tanh")
+    yield "the MLP's gate", kernels.gate(noise(3, 2 * inner), shape.activation)
     q, k, v = noise(3, 2, 19, 2, 16)
     yield "tower attention", kernels.attend_all(q, k, v, 0.25)
+    yield from _exercise_attention(kernels, shape, noise)
+    if shape.delta:
+        yield from _exercise_recurrence(kernels, shape.delta, noise)
 
-    cache = kernels.allocate_cache(4, num_kv_heads, head_dim)
-    for path, chunks in _STEPS.items():
-        paging = make_paging(chunks, [[3, 0, 2], [1, 0, 0]][: len(chunks)], kernels.device)
-        qkv = noise(len(paging.slots), num_heads + 2 * num_kv_heads, head_dim)
-        angles = noise(len(qkv), head_dim // 2)
+
+def _steps(device: torch.device) -> Iterator[tuple[str, Paging]]:
+    for i, (path, chunks) in enumerate(_STEPS.items()):
+        paging = make_paging(chunks, [[3, 0, 2], [1, 0, 0]][: len(chunks)], device)
+        states = [[2 * s + (i + 1) % 2 if i else -1, 2 * s + i % 2] for s in range(len(chunks))]
+        yield path, replace(paging, states=torch.tensor(states, device=device))
+
+
+def _exercise_attention(kernels: Kernels, shape: Shape, noise: Callable[..., Tensor]) -> Results:
+    num_turned, dim = shape.num_heads + shape.num_kv_heads, shape.head_dim
+    cache = kernels.allocate_cache(4, shape.num_kv_heads, dim)
+    for path, paging in _steps(kernels.device):
+        qkv = noise(len(paging.slots), num_turned + shape.num_kv_heads, dim)
+        if shape.style.norms_heads:
+            kernels.norm_heads(qkv, noise(num_turned, dim).float() / 2, 1e-5)
+        if shape.window:
+            paging = replace(paging, key_starts=(paging.key_ends - 18).clamp_min(0))
+        angles = noise(len(qkv), shape.num_rotary_pairs)
         queries = kernels.rotate_and_cache(qkv, angles.cos(), angles.sin(), cache, paging.slots)
         yield f"RoPE in {path}", queries
-        yield f"attention in {path}", kernels.attend(queries, cache, paging, head_dim**-0.5)
+        mixed = kernels.attend(queries, cache, paging, dim**-0.5)
+        if shape.style.gates_attention:
+            kernels.apply_gates(mixed, noise(*mixed.shape), "sigmoid")
+        yield f"attention in {path}", mixed
+
+
+def _exercise_recurrence(
+    kernels: Kernels, shape: DeltaShape, noise: Callable[..., Tensor]
+) -> Results:
+    recent, memory = kernels.allocate_states(4, shape)
+    taps = noise(shape.num_taps, shape.num_channels).float() / 2
+    rates = noise(2, shape.num_heads).float().abs() / 8
+    for path, paging in _steps(kernels.device):
+        qkv = kernels.convolve(noise(len(paging.slots), shape.num_channels), taps, recent, paging)
+        yield f"the convolution in {path}", qkv
+        found = kernels.delta_rule(qkv, noise(len(qkv), 2 * shape.num_heads), rates, memory, paging)
+        kernels.norm_heads(found, noise(*found.shape[1:]).float() / 2, 1e-5)
+        kernels.apply_gates(found.flatten(1), noise(*found.flatten(1).shape), "silu")
+        yield f"the delta rule in {path}", found
 
 
 def make_paging(

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from foveal.chat import Chat
 from foveal.chat_templates.renderer import Renderer
 from foveal.chat_templates.template import Template, find_source
 from foveal.errors import RequestError
-from foveal.processors.family import Family
+from foveal.processors.family import Family, VisionFamily
 from foveal.processors.tokenizer import Tokenizer
 from foveal.prompt import PreparedImage, Prompt
 
@@ -23,44 +23,63 @@ def _ids(value: Any) -> set[int]:
 class Processor:
     def __init__(self, family: Family, chat_template: str | None = None) -> None:
         self.family = family
-        text_config, tokenizer = family.config.get_text_config(), family.processor.tokenizer
-        self.vocab_size: int = text_config.vocab_size
+        self.vision = vision = family if isinstance(family, VisionFamily) else None
+        text_config, tokenizer = family.config.get_text_config(), family.tokenizer
+        self.vocab_size = family.shape.vocab_size
         self.generation_config = family.checkpoint.read_json("generation_config.json")
         self.eos_token_ids = frozenset(
             _ids(self.generation_config.get("eos_token_id"))
             or _ids(text_config.eos_token_id) | _ids(tokenizer.eos_token_id)
         )
-        shipped = family.processor.chat_template or tokenizer.chat_template
+        shipped = family.chat_template
         source = find_source(chat_template, shipped, family.template)
         # The checkpoint's own delimiters stay structural under another template.
         self.tokenizer = Tokenizer(
             tokenizer.backend_tokenizer, self._structural_ids(tokenizer, f"{source} {shipped}")
         )
-        self._renderer = Renderer(
-            Template(source, tokenizer.special_tokens_map, family.placeholder)
-        )
+        images = (vision.placeholder, vision.image_text) if vision else (None,)
+        self._renderer = Renderer(Template(source, tokenizer.special_tokens_map, *images))
+        self._bos: str | None = tokenizer.bos_token
+        self.may_think = "</think>" in source or "</think>" in tokenizer.get_added_vocab()
 
     def render(self, chat: Chat) -> str:
         """The prompt's text, escaped for `self.tokenizer`, with a placeholder for each image."""
         return self._renderer.render(chat.map_text(self.tokenizer.escape))
 
     def expand(self, text: str, expansions: Sequence[str]) -> str:
-        first, *rest = text.split(self.family.placeholder)
+        first, *rest = text.split(self.vision.placeholder) if self.vision else [text]
         return first + "".join(image + after for image, after in zip(expansions, rest, strict=True))
+
+    def encode_chat(self, text: str) -> list[int]:
+        # As in transformers: a processor supplies the BOS that LLaVA's template leaves out, and a
+        # tokenizer on its own leaves that to the template.
+        return self.encode(text, add_special_tokens=self.vision is not None)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        has_bos = bool(self._bos and text.startswith(self._bos))
+        return self.tokenizer.encode(text, add_special_tokens and not has_bos)
+
+    def check_token_ids(self, token_ids: Iterable[int], param: str) -> None:
+        if max(token_ids, default=0) >= self.vocab_size:
+            raise RequestError(
+                f"this model's token ids end at {self.vocab_size - 1}.",
+                param=param,
+                code="invalid_value",
+            )
 
     def place(
         self, token_ids: list[int], images: Sequence[PreparedImage], salt: str = ""
     ) -> Prompt:
         """Find each image's slots among the tokens of the expanded text."""
         if not token_ids:
-            raise RequestError("they make an empty prompt. Send some text.", param="messages")
-        image_token = self.family.config.image_token_id
+            raise RequestError("the prompt has no tokens. Send some text.")
+        image_token = self.family.config.image_token_id if self.vision else -1
         slots = np.flatnonzero(np.array(token_ids) == image_token)
         counts = [self.tokenizer.encode(image.text).count(image_token) for image in images]
         if len(slots) != sum(counts):
             raise RequestError(
-                f"The prompt has {len(slots):,} image slots, but its images expand to "
-                f"{sum(counts):,}. Check the chat template.",
+                f"the prompt has {len(slots):,} image slots, but its images expand to "
+                f"{sum(counts):,}. Send images as image_url parts, and check the chat template.",
                 code="image_placeholder_mismatch",
             )
         shares = np.split(slots, np.cumsum(counts))[:-1] if images else []
@@ -74,6 +93,7 @@ class Processor:
             ids |= _ids(getattr(tokenizer, name)) | _ids(self.generation_config.get(name))
         for token_id, token in tokenizer.added_tokens_decoder.items():
             is_delimiter = token.special and token.content in templates
-            if is_delimiter or re.fullmatch(self.family.image_markers, token.content):
+            is_marker = self.vision and re.fullmatch(self.vision.image_markers, token.content)
+            if is_delimiter or is_marker:
                 ids.add(token_id)
         return ids

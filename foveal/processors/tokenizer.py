@@ -57,16 +57,21 @@ class Tokenizer:
         self._alphabet = _byte_level_alphabet() if is_byte_level else None
 
     def escape(self, text: str) -> str:
+        return self._typed.sub(rf"\g<0>{_BREAK}", self.verbatim(text))
+
+    def verbatim(self, text: str) -> str:
+        """Ready for `encode`, with its markers left whole."""
         # JSON can carry half of a surrogate pair, which is no character and cannot be tokenised.
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return self._typed.sub(rf"\g<0>{_BREAK}", text.replace(_ESCAPE, _LITERAL))
+        return text.replace(_ESCAPE, _LITERAL)
 
     def unescape(self, text: str) -> str:
         return text.replace(_BREAK, "").replace(_LITERAL, _ESCAPE)
 
-    def encode(self, text: str) -> list[int]:
-        # The batch call lets go of the GIL. The template has already written BOS.
-        return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # The batch call lets go of the GIL.
+        batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(batch[0].ids)
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token may be part of a character. Ids past the vocabulary are padding, and empty."""

@@ -3,25 +3,18 @@
 import codecs
 import json
 import uuid
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from foveal.engine.messages import Token
 from foveal.replies import FinishReason, FunctionCall, Logprob, Piece
 from foveal.sampling import Sampling
+from foveal.service import thinking
+from foveal.service.holding import hold_back
 
 if TYPE_CHECKING:
     from foveal.processors.tokenizer import Tokenizer
 
 _CALL_START, _CALL_END = "<tool_call>", "</tool_call>"
-
-
-def _hold_back(text: str, words: Iterable[str]) -> tuple[str, str]:
-    """Split `text` before the longest ending that begins one of `words`."""
-    for i in range(len(text)):
-        if any(word.startswith(text[i:]) for word in words):
-            return text[:i], text[i:]
-    return text, ""
 
 
 class _CallReader:
@@ -39,7 +32,7 @@ class _CallReader:
                 calls.append(call)
             shown += before if call else before + _CALL_START + body + _CALL_END
         before, start, inside = rest.partition(_CALL_START)
-        plain, self._held = (before, start + inside) if start else _hold_back(rest, [_CALL_START])
+        plain, self._held = (before, start + inside) if start else hold_back(rest, [_CALL_START])
         return shown + (rest if is_last else plain), calls
 
 
@@ -57,11 +50,17 @@ def _parse_call(body: str) -> FunctionCall | None:
 
 class Answer:
     def __init__(
-        self, index: int, tokenizer: "Tokenizer", sampling: Sampling, max_calls: float = 0
+        self,
+        index: int,
+        tokenizer: "Tokenizer",
+        sampling: Sampling,
+        max_calls: float = 0,
+        thoughts: thinking.ThoughtReader | None = None,
     ) -> None:
         self._index, self._tokenizer, self._stops = index, tokenizer, sampling.stop
         hidden = {None: tokenizer.structural_ids, True: tokenizer.special_ids, False: frozenset()}
         self._hidden = hidden[sampling.skip_special_tokens]
+        self._thoughts = thoughts
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._calls = _CallReader() if max_calls else None
@@ -69,13 +68,18 @@ class Answer:
 
     def add(self, token: Token, reason: FinishReason | None) -> Piece:
         """The next piece. It has a finish reason if `reason` is given or the text calls for one."""
-        is_shown = reason != "stop" and token.id not in self._hidden
-        data = self._tokenizer.token_bytes(token.id) if is_shown else b""
-        text = self._held + self._characters.decode(data, final=reason is not None)
+        data = self._tokenizer.token_bytes(token.id)
+        is_tag = self._thoughts and data in (thinking.START.encode(), thinking.END.encode())
+        if reason == "stop" or (token.id in self._hidden and not is_tag):
+            data = b""
+        thought, text = "", self._characters.decode(data, final=reason is not None)
+        if self._thoughts:  # stop strings and tool calls are looked for in the answer alone
+            thought, text = self._thoughts.feed(text, is_last=reason is not None)
+        text = self._held + text
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             text, reason = text[: min(found)], "stop"
         elif reason is None:
-            text, self._held = _hold_back(text, self._stops)
+            text, self._held = hold_back(text, self._stops)
 
         calls: list[FunctionCall] = []
         if self._calls:
@@ -88,7 +92,7 @@ class Answer:
         if token.logprob is not None:
             top = tuple(self._logprob(*pair) for pair in token.top_logprobs)
             logprobs = (self._logprob(token.id, token.logprob, top),)
-        return Piece(self._index, text, reason, logprobs, tuple(calls))
+        return Piece(self._index, text, reason, logprobs, tuple(calls), thought)
 
     def _logprob(self, token_id: int, value: float, top: tuple[Logprob, ...] = ()) -> Logprob:
         data = self._tokenizer.token_bytes(token_id)

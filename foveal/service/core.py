@@ -34,7 +34,8 @@ class Service:
         self.engine = Supervisor(self.settings)
         try:
             processor = await asyncio.to_thread(load_processor, self.settings)
-            await asyncio.to_thread(processor.family.checkpoint.fetch_weights)
+            if self.settings.load_format != "dummy":
+                await asyncio.to_thread(processor.family.checkpoint.fetch_weights)
             await self.engine.load(processor.family.checkpoint)
         except BaseException:
             await self.engine.close()

@@ -6,14 +6,17 @@ import logging
 import math
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from foveal.chat import Chat
 from foveal.engine.messages import Delta, Request
-from foveal.errors import EngineError, FovealError, RequestError, brief
+from foveal.errors import EngineError, FovealError, brief
 from foveal.prompt import Prompt
+from foveal.raw import RawPrompts
 from foveal.replies import Piece, Reply, join
 from foveal.sampling import Sampling, with_defaults
+from foveal.service import thinking
 from foveal.service.answer import Answer
 from foveal.service.prompts import Draft, Tokenised
 from foveal.service.trace import Trace
@@ -54,16 +57,17 @@ class Job:
         """Count bytes that this request holds. Raises OverloadedError if there is no room."""
         self._service.reserve(self, num_bytes)
 
-    async def tokenise(self, chat: Chat) -> Tokenised:
+    async def tokenise(self, source: Chat | RawPrompts) -> Tokenised:
         prompts = self._service.prompts
-        return await prompts.tokenise(
-            await prompts.draft(chat, self.charge, self.trace), self.trace
-        )
+        if isinstance(source, RawPrompts):
+            return await prompts.tokenise_raw(source)
+        draft = await prompts.draft(source, self.charge, self.trace)
+        return await prompts.tokenise(draft, self.trace)
 
-    async def start(self, chat: Chat, sampling: Sampling) -> None:
+    async def start(self, source: Chat | RawPrompts, sampling: Sampling) -> None:
         """Returns once the request has passed every check, so that a response may begin."""
         if not self._error:
-            self._task = asyncio.create_task(self._run(chat, sampling))
+            self._task = asyncio.create_task(self._run(source, sampling))
             await self._checked.wait()
         if self._error:
             raise self._error
@@ -93,9 +97,9 @@ class Job:
         self._checked.set()
         self._unread.put_nowait(None)
 
-    async def _run(self, chat: Chat, sampling: Sampling) -> None:
+    async def _run(self, source: Chat | RawPrompts, sampling: Sampling) -> None:
         try:
-            await self._generate(chat, self._settle(sampling))
+            await self._generate(source, self._settle(sampling))
             self._unread.put_nowait(None)
         except FovealError as error:
             self.fail(error)
@@ -106,64 +110,81 @@ class Job:
     def _settle(self, sampling: Sampling) -> Sampling:
         processor = self._service.prompts.processor
         for name in ("logit_bias", "stop_token_ids"):
-            if max(getattr(sampling, name) or [0]) >= processor.vocab_size:
-                raise RequestError(
-                    f"this model's token ids end at {processor.vocab_size - 1}.",
-                    param=name,
-                    code="invalid_value",
-                )
+            processor.check_token_ids(getattr(sampling, name) or (), name)
         return with_defaults(sampling, processor.generation_config)
 
-    async def _generate(self, chat: Chat, sampling: Sampling) -> None:
-        places = self._service.places
-        draft = await self._service.prompts.draft(chat, self.charge, self.trace)
-        prompt: Prompt | None = await self._build(draft, self.trace)
+    async def _generate(self, source: Chat | RawPrompts, sampling: Sampling) -> None:
+        service = self._service
+        draft: Draft | RawPrompts
+        if isinstance(source, Chat):
+            draft = await service.prompts.draft(source, self.charge, self.trace)
+        else:
+            draft = source
+        prompts = await self._build(draft, self.trace)
         self._checked.set()
-        if places.locked():
-            prompt = None  # tiles are many times their file's size; they are cut again in turn
+        if service.places.locked():
+            prompts = []  # tiles are many times their file's size; they are cut again in turn
         with self.trace.timing("queue"):
-            await places.acquire()
+            await service.places.acquire()
         try:
-            prompt = prompt or await self._build(draft, Trace())
-            num_tiles = len(prompt.tiles)
-            self._submit(prompt, chat, sampling)
-            del prompt, draft
-            await self._follow(num_tiles)
+            prompts = prompts or await self._build(draft, Trace())
+            num_tiles = prompts[0].num_tower_tiles
+            self._submit(prompts, sampling, partial(self._new_answer, source, draft, sampling))
+            del prompts, draft
+            await self._follow(num_tiles, sampling.n)
         finally:
-            places.release()
+            service.places.release()
 
-    async def _build(self, draft: Draft, trace: Trace) -> Prompt:
-        return await self._service.prompts.build(draft, self._service.max_model_len, trace)
+    async def _build(self, draft: Draft | RawPrompts, trace: Trace) -> list[Prompt]:
+        prompts, limit = self._service.prompts, self._service.max_model_len
+        if isinstance(draft, RawPrompts):
+            return await prompts.build_raw(draft, limit, trace)
+        return [await prompts.build(draft, limit, trace)]
 
-    def _submit(self, prompt: Prompt, chat: Chat, sampling: Sampling) -> None:
+    def _new_answer(
+        self, source: Chat | RawPrompts, draft: Draft | RawPrompts, sampling: Sampling, index: int
+    ) -> Answer:
         processor = self._service.prompts.processor
-        eos = () if sampling.ignore_eos else processor.eos_token_ids
+        max_calls, thoughts = 0.0, None
+        if isinstance(source, Chat) and source.may_call_tools:
+            max_calls = math.inf if source.parallel_tool_calls else 1
+        if isinstance(draft, Draft) and processor.may_think:
+            thoughts = thinking.ThoughtReader(draft.text.rstrip().endswith(thinking.START))
+        return Answer(index, processor.tokenizer, sampling, max_calls, thoughts)
+
+    def _submit(
+        self, prompts: list[Prompt], sampling: Sampling, new_answer: Callable[[int], Answer]
+    ) -> None:
+        eos = () if sampling.ignore_eos else self._service.prompts.processor.eos_token_ids
         stop_ids = frozenset([*eos, *sampling.stop_token_ids])
-        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
-        max_calls = (math.inf if chat.parallel_tool_calls else 1) if chat.may_call_tools else 0
-        requests = []
-        for index in range(sampling.n):
-            requests.append(
-                Request(next(_request_ids), prompt, sampling, stop_ids, f"{seed} {index}")
-            )
-            self._answers[requests[-1].id] = Answer(index, processor.tokenizer, sampling, max_calls)
+        requests: list[Request] = []
+        for prompt in prompts:
+            seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+            for choice in range(sampling.n):
+                request = Request(
+                    next(_request_ids), prompt, sampling, stop_ids, f"{seed} {choice}"
+                )
+                self._answers[request.id] = new_answer(len(requests))
+                requests.append(request)
         self._service.engine.submit(requests, self._deltas.put_nowait)
         self.is_submitted = True
 
-    async def _follow(self, num_tiles: int) -> None:
-        trace, first_id = self.trace, min(self._answers)
+    async def _follow(self, num_tiles: int, num_choices: int) -> None:
+        # Each prompt's first choice speaks for it, until it has a token.
+        trace, reading = self.trace, set(list(self._answers)[::num_choices])
         self._report_progress(0, num_tiles)
         while self._answers:
             delta = await self._deltas.get()
             if delta.error:
                 raise EngineError(delta.error, code="request_failed")
-            if delta.request_id == first_id and "first_token" not in trace.seconds:
-                trace.cached_tokens = delta.num_cached_tokens
+            if delta.request_id in reading:
                 if num_tiles:
                     trace.add("encoder", delta.encoder_seconds)
                 self._report_progress(delta.num_tiles_done, num_tiles)
                 if delta.token:
-                    trace.seconds["first_token"] = trace.elapsed
+                    reading.remove(delta.request_id)
+                    trace.cached_tokens += delta.num_cached_tokens
+                    trace.seconds.setdefault("first_token", trace.elapsed)
             if delta.token and (answer := self._answers.get(delta.request_id)):
                 trace.completion_tokens += 1
                 self._deliver(delta.request_id, answer.add(delta.token, delta.finish_reason))
@@ -182,5 +203,5 @@ class Job:
             self.trace.finish_reasons.append(piece.finish_reason)
             self._service.engine.abort(request_id)  # it knows nothing of stop strings
             del self._answers[request_id]
-        if piece.text or piece.finish_reason or piece.logprobs or piece.tool_calls:
+        if piece != Piece(piece.index, ""):
             self._unread.put_nowait(piece)

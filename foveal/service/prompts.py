@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
-import numpy as np
-
 from foveal.chat import Chat, ImagePart
 from foveal.checkpoint import Checkpoint
 from foveal.errors import ConfigError, RequestError
@@ -19,6 +17,7 @@ from foveal.mm.decoder_pool import DecoderPool
 from foveal.mm.fetch import Charge
 from foveal.mm.sources import Sources
 from foveal.prompt import PreparedImage, Prompt
+from foveal.raw import RawPrompts
 from foveal.service.trace import Trace
 from foveal.settings import Settings
 
@@ -38,20 +37,19 @@ def load_processor(settings: Settings) -> "Processor":
     from foveal.processors.processor import Processor
 
     family = open_family(checkpoint)
-    longest = family.config.get_text_config().max_position_embeddings
+    longest = family.shape.max_positions
     if (settings.max_model_len or 0) > longest:
         raise ConfigError(
             f"--max-model-len {settings.max_model_len} is more than the model was made for; "
             f"use --max-model-len {longest} or less."
         )
     processor = Processor(family, settings.chat_template)
-    if cap := settings.max_image_tokens:
-        least = family.prepare(np.zeros((64, 64, 3), np.uint8), "low", None).num_embeddings
-        if cap < least:
-            raise ConfigError(
-                f"--max-image-tokens {cap} is less than this model's smallest image; "
-                f"use --max-image-tokens {least} or more."
-            )
+    cap, least = settings.max_image_tokens, processor.vision.min_tokens if processor.vision else 0
+    if cap and cap < least:
+        raise ConfigError(
+            f"--max-image-tokens {cap} is less than this model's smallest image; "
+            f"use --max-image-tokens {least} or more."
+        )
     return processor
 
 
@@ -112,13 +110,30 @@ class Prompts:
         tokenised, _ = await self._tokenise(draft, 0, trace)
         return replace(tokenised, text=self.processor.tokenizer.unescape(tokenised.text))
 
+    async def tokenise_raw(self, raw: RawPrompts) -> Tokenised:
+        text, *others = raw.prompts
+        if others or not isinstance(text, str):
+            raise RequestError("must be one string.", param="prompt", code="invalid_value")
+        self._check_text_length(len(text), "prompt")
+        return Tokenised(text, await asyncio.to_thread(self._encode_raw, text, raw), [])
+
     async def build(self, draft: Draft, max_model_len: int, trace: Trace) -> Prompt:
         tokenised, images = await self._tokenise(draft, max_model_len, trace)
         trace.prompt_tokens = len(tokenised.token_ids)
         trace.image_tokens = sum(tokenised.image_tokens)
         if max(trace.prompt_tokens, trace.image_tokens) >= max_model_len:
-            raise _too_long(trace, max_model_len)
-        return self.processor.place(tokenised.token_ids, images, draft.cache_salt)
+            raise _too_long(trace, max_model_len, "messages")
+        return self._place(tokenised.token_ids, images, draft.cache_salt, "messages")
+
+    async def build_raw(self, raw: RawPrompts, max_model_len: int, trace: Trace) -> list[Prompt]:
+        def build_all() -> list[Prompt]:
+            self._check_text_length(sum(map(len, raw.prompts)), "prompt")
+            return [self._build_one(prompt, raw, max_model_len) for prompt in raw.prompts]
+
+        with trace.timing("preprocess"):
+            prompts = await asyncio.to_thread(build_all)
+        trace.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        return prompts
 
     async def aclose(self) -> None:
         await self._sources.aclose()
@@ -133,14 +148,36 @@ class Prompts:
             return text
 
         chat.map_text(measure)
-        if sum(lengths) > (limit := self._settings.max_text_chars):
+        self._check_text_length(sum(lengths), "messages")
+        return self.processor.render(chat)
+
+    def _check_text_length(self, length: int, param: str) -> None:
+        if length > (limit := self._settings.max_text_chars):
             raise RequestError(
-                f"they hold {sum(lengths):,} characters of text; the limit is {limit:,} "
+                f"there are {length:,} characters of text; the limit is {limit:,} "
                 "(--max-text-chars). Send less, and send images as image_url parts.",
-                param="messages",
+                param=param,
                 code="context_length_exceeded",
             )
-        return self.processor.render(chat)
+
+    def _encode_raw(self, text: str, raw: RawPrompts) -> list[int]:
+        processor = self.processor
+        return processor.encode(processor.tokenizer.verbatim(text), raw.add_special_tokens)
+
+    def _build_one(self, prompt: str | tuple[int, ...], raw: RawPrompts, limit: int) -> Prompt:
+        if isinstance(prompt, str):
+            ids = self._encode_raw(prompt, raw)
+        else:
+            self.processor.check_token_ids(ids := list(prompt), "prompt")
+        if len(ids) >= limit:
+            raise _too_long(Trace(prompt_tokens=len(ids)), limit, "prompt")
+        return self._place(ids, [], raw.cache_salt, "prompt")
+
+    def _place(self, ids: list[int], images: list[PreparedImage], salt: str, param: str) -> Prompt:
+        try:
+            return self.processor.place(ids, images, salt)
+        except RequestError as error:
+            raise error.at(param) from None
 
     async def _tokenise(
         self, draft: Draft, keep_tokens: int, trace: Trace
@@ -158,13 +195,16 @@ class Prompts:
         prepared = await _for_each(prepare, draft.images)
         text = self.processor.expand(draft.text, [image.text for image, _ in prepared])
         with trace.timing("preprocess"):
-            token_ids = await asyncio.to_thread(self.processor.tokenizer.encode, text)
+            token_ids = await asyncio.to_thread(self.processor.encode_chat, text)
         return Tokenised(text, token_ids, [n for _, n in prepared]), [i for i, _ in prepared]
 
     def _prepare(self, part: ImagePart, draft: Draft, trace: Trace) -> PreparedImage:
         assert isinstance(part.source, bytes)
+        family = self.processor.vision
+        assert family
         digest = hashlib.sha256(part.source).digest()
-        key = (digest, part.detail == "low", draft.max_image_tokens, hash(draft.cache_salt))
+        detail = family.detail_among(part.detail, len(draft.images))
+        key = (digest, detail == "low", draft.max_image_tokens, hash(draft.cache_salt))
         with self._cache_lock:
             if key in self._cache:
                 trace.num_images_cached += 1
@@ -172,7 +212,7 @@ class Prompts:
         with trace.timing("decode"):
             pixels = self._decoders.decode(part.source)
         with trace.timing("preprocess"):
-            image = self.processor.family.prepare(pixels, part.detail, draft.max_image_tokens)
+            image = family.prepare(pixels, detail, draft.max_image_tokens)
         with self._cache_lock:
             self._cache.put(key, image)
             self._cache.trim()
@@ -200,7 +240,7 @@ async def _for_each(
             task.cancel()
 
 
-def _too_long(trace: Trace, limit: int) -> RequestError:
+def _too_long(trace: Trace, limit: int, param: str) -> RequestError:
     share, cure = "", "Send less text"
     if count := trace.num_images:
         share = f" ({trace.image_tokens:,} from {count} image{'s' * (count > 1)})"
@@ -209,6 +249,6 @@ def _too_long(trace: Trace, limit: int) -> RequestError:
     return RequestError(
         f"the prompt has {trace.prompt_tokens:,} tokens{share}; the limit is {limit:,}, "
         f"with the answer. {cure}.",
-        param="messages",
+        param=param,
         code="context_length_exceeded",
     )

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from foveal.api.chat_request import UNSUPPORTED
+from foveal.api.requests import UNSUPPORTED
 from foveal.sampling import FIELD_NAMES
 from tests.engines import Reference
 from tests.helpers import ask, data_url, encoded, image, picture, say

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from contextlib import suppress
 
 import pytest
 
+from tests.families import zoo
 from tests.helpers import SAMPLES, ask, copy_with, encoded, image, picture
 from tests.servers import FOVEAL, run_foveal, site
 
@@ -25,7 +27,9 @@ def failure(*args, **options):
     return last
 
 
-@pytest.mark.parametrize("command", [[], ["describe-image"], ["serve"], ["render"], ["doctor"]])
+@pytest.mark.parametrize(
+    "command", [[], ["describe-image"], ["serve"], ["render"], ["models"], ["doctor"]]
+)
 def test_help_imports_no_model_library(command):
     done = run_foveal(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"}, text=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
@@ -104,7 +108,9 @@ def test_a_busy_port_is_named(tiny_model):
 
 def test_an_unsupported_model_is_refused_with_what_works(tiny_model, tmp_path):
     folder = copy_with(tiny_model, tmp_path / "model", "config.json", model_type="mixtral")
-    assert "idefics3, smolvlm" in failure("serve", folder, "--port", 0)
+    offered = failure("serve", folder, "--port", 0).split("types: ")[1].rstrip(".").split(", ")
+    assert set(offered) == set(zoo.BUILDERS)
+    assert set(offered) <= set(re.findall(r"\w+", run_foveal("models", text=True).stdout))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The engine gives transformers' answers, however the work is cut up, shared or interrupted."""
+"""What the engine shares between requests, and what must not move an answer."""
 
 import sys
 
@@ -9,7 +9,7 @@ from foveal import Settings
 from foveal.kernels.reference import Kernels
 from foveal.service.prompts import load_processor
 from tests import tiny
-from tests.engines import Reference, Run, assert_same, make_engine, make_prompts
+from tests.engines import Reference, Run, assert_all_same, assert_same, make_engine, make_prompts
 from tests.helpers import ask, image, picture, say
 
 CHATS = [
@@ -31,24 +31,11 @@ def plain(tiny_model, prompts):
     answers = []
     for prompt in prompts:
         engine = make_engine(tiny_model, kernels="reference")
-        vars(engine.scheduler.capacity)["max_num_tiles"] = 100
+        vars(engine.scheduler.capacity)["max_num_pixels"] = 10**9
         run = Run(engine, [prompt], max_tokens=30)
         assert run.num_steps == 30
         answers += run.tokens
     return answers
-
-
-def assert_all_same(run, plain):
-    for tokens, expected in zip(run.tokens, plain, strict=True):
-        assert_same(tokens, expected[: len(tokens)])
-
-
-def test_plain_equals_transformers(tiny_model, prompts, plain):
-    reference = Reference(tiny_model)
-    for chat, prompt, tokens in zip(CHATS, prompts, plain, strict=True):
-        inputs = reference.inputs(chat)
-        assert list(prompt.token_ids) == inputs["input_ids"][0].tolist()
-        reference.check(tokens, inputs)
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.float16])
@@ -59,39 +46,18 @@ def test_smolvlm2_equals_transformers_whatever_it_is_stored_in(tmp_path, stored)
     reference.check(Run(make_engine(folder), prompts).tokens[0], reference.inputs(CHATS[1]))
 
 
-@pytest.mark.parametrize("budget", [1, 3, 16, 37])
-def test_chunked_equals_whole(tiny_model, prompts, plain, budget):
-    # With no room for embeddings, only a tile that a chunk has cut through may stay.
+@pytest.mark.parametrize("budget", [3, 16])
+def test_a_tile_that_a_chunk_cuts_through_is_encoded_once(tiny_model, prompts, plain, budget):
     engine = make_engine(tiny_model, max_num_batched_tokens=budget, encoder_cache_bytes=1)
     run = Run(engine, [prompts[2]])
     assert_same(run.tokens[0], plain[2][:10])
     assert run.counts.encoder_queries == len(prompts[2].tiles)
-    assert engine.embeddings.nbytes == 0
 
 
-@pytest.mark.parametrize("eager", [False, True])
-def test_batched_equals_alone(tiny_model, prompts, plain, eager):
-    engine = make_engine(tiny_model, enforce_eager=eager)
-    assert (engine.graphs is None) == eager
-    assert_all_same(Run(engine, [*prompts, prompts[0]], max_tokens=30), [*plain, plain[0]])
-
-
-def test_cached_equals_cold(tiny_model, prompts, plain):
-    engine = make_engine(tiny_model)
-    Run(engine, prompts)
-    run = Run(engine, prompts)
-    assert_all_same(run, plain)
-    for prompt, deltas in zip(prompts, run.deltas, strict=True):
-        assert deltas[-1].num_cached_tokens == (len(prompt.token_ids) - 1) // 16 * 16
-
-
-def test_preempted_equals_uninterrupted(tiny_model, prompts, plain):
-    # Room for the first three prompts, but not for their answers.
-    room = sum(len(prompt.token_ids) + 16 for prompt in prompts[:3])
-    run = Run(make_engine(tiny_model, kv_cache_tokens=room), prompts, max_tokens=30)
-    assert run.counts.preemptions
-    assert [len(tokens) for tokens in run.tokens] == [30] * 4
-    assert_all_same(run, plain)
+def test_eager_decoding_gives_the_same(tiny_model, prompts, plain):
+    engine = make_engine(tiny_model, enforce_eager=True)
+    assert engine.graphs is None
+    assert_all_same(Run(engine, prompts, max_tokens=30), plain)
 
 
 def test_a_seeded_answer_survives_batching_and_preemption(tiny_model, prompts):

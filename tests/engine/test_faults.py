@@ -20,7 +20,7 @@ def prompts(processor):
 
 def check_isolation(tiny_model, engine, prompts, cause):
     expected = Run(make_engine(tiny_model), prompts).tokens
-    vars(engine.scheduler.capacity)["max_num_tiles"] = 8  # so the tiles fail in one batch
+    vars(engine.scheduler.capacity)["max_num_pixels"] = 10**9  # so the tiles fail in one batch
     for _ in range(2):  # the second time, from whatever the first left in the caches
         run = Run(engine, prompts)
         assert cause in run.deltas[1][-1].error
@@ -38,14 +38,13 @@ def check_isolation(tiny_model, engine, prompts, cause):
     ],
 )
 def test_a_bad_image(tiny_model, prompts, monkeypatch, spoil, cause):
-    engine, doomed = make_engine(tiny_model), prompts[1].tiles[0].tile.inputs["pixels"]
+    engine = make_engine(tiny_model)
+    doomed = engine.tower._inputs(prompts[1].tiles[0].tile)["pixels"]
     encode = engine.tower._family.encode
 
     def faulty(model, inputs):
         pairs = zip(encode(model, inputs), inputs, strict=True)
-        return [
-            spoil(out) if (tile["pixels"].numpy() == doomed).all() else out for out, tile in pairs
-        ]
+        return [spoil(out) if torch.equal(tile["pixels"], doomed) else out for out, tile in pairs]
 
     monkeypatch.setattr(engine.tower._family, "encode", faulty)
     check_isolation(tiny_model, engine, prompts, cause)
@@ -53,6 +52,7 @@ def test_a_bad_image(tiny_model, prompts, monkeypatch, spoil, cause):
 
 def test_logits_that_are_not_numbers(tiny_model, processor, prompts):
     engine = make_engine(tiny_model)
+    engine.decoder.embeddings = engine.decoder.embeddings.clone()  # not the mapped file
     engine.decoder.embeddings[processor.tokenizer.encode("1")] = torch.nan
     check_isolation(tiny_model, engine, prompts, "logits were not finite")
 

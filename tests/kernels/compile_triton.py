@@ -15,7 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from foveal.kernels import selection
-from foveal.kernels.triton import TritonKernels, attention, pointwise
+from foveal.kernels.triton import TritonKernels, attention, delta, pointwise
+from foveal.shape import DECODERS, DeltaShape, Shape
 
 TYPES = {
     torch.float32: "*fp32",
@@ -25,11 +26,17 @@ TYPES = {
     int: "i32",
     float: "fp32",
 }
-MODELS = [
-    (torch.bfloat16, (9, 3, 64), (576, 1536)),
-    (torch.bfloat16, (28, 4, 128), (3584, 18944)),
-    (torch.float16, (8, 4, 256), (2560, 10240)),
-    (torch.float32, (15, 5, 64), (960, 2560)),
+SIZES = (
+    *("hidden_size", "intermediate_size", "num_heads", "num_kv_heads"),
+    *("head_dim", "num_rotary_pairs"),
+)
+HYBRID = {"style": DECODERS["qwen3_5_text"], "delta": DeltaShape(16, 32, 128, 128, 4)}
+MODELS = [  # SmolVLM, Qwen2.5-VL, Gemma 3, SmolVLM2 and Qwen3.5
+    (torch.bfloat16, (576, 1536, 9, 3, 64, 32), {}),
+    (torch.bfloat16, (3584, 18944, 28, 4, 128, 64), {}),
+    (torch.float16, (2560, 10240, 8, 4, 256, 128), {"activation": "gelu_tanh"}),
+    (torch.float32, (960, 2560, 15, 5, 64, 32), {}),
+    (torch.bfloat16, (4096, 12288, 16, 4, 256, 32), HYBRID),
 ]
 built = {}
 
@@ -61,11 +68,12 @@ def compile_instead(kernel, *args, grid, warmup, **named):
 
 
 triton.JITFunction.run = compile_instead
-for dtype, heads, widths in MODELS:
-    list(selection._exercise(TritonKernels(torch.device("cpu"), dtype), heads, widths))
+for dtype, sizes, more in MODELS:
+    shape = Shape(**dict(zip(SIZES, sizes, strict=True)), **more)
+    list(selection._exercise(TritonKernels(torch.device("cpu"), dtype), shape))
 defined = [
     name
-    for name, value in (vars(attention) | vars(pointwise)).items()
+    for name, value in (vars(attention) | vars(delta) | vars(pointwise)).items()
     if isinstance(value, triton.JITFunction) and not name.startswith("_")
 ]
 print(json.dumps({"built": built, "defined": defined}))

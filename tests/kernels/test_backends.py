@@ -12,6 +12,7 @@ from foveal.kernels import selection
 from foveal.kernels.cpu import CpuKernels
 from foveal.kernels.reference import Kernels
 from foveal.kernels.selection import make_paging
+from foveal.shape import DeltaShape, Shape
 
 CPU = torch.device("cpu")
 TRITON_DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
@@ -66,10 +67,12 @@ def test_weights_are_rounded_only_when_asked():
 @pytest.mark.parametrize("width", [96, 100])
 def test_norms(kernels, width):
     def compute(backend, noise):
-        stream, weight = noise(5, width), noise(width)
+        stream, weight, heads = noise(5, width), noise(width), noise(5, 3, width)
+        backend.norm_heads(heads, noise(2, width).float(), 1e-5)
         first = backend.add_norm(stream, None, weight, 1e-5)
         second = backend.add_norm(stream, noise(5, width), weight, 1e-5)
-        return first, second, stream, backend.layer_norm(stream + 9, weight, noise(width), 1e-5)
+        layer_norm = backend.layer_norm(stream + 9, weight, noise(width), 1e-5)
+        return first, second, stream, heads, layer_norm
 
     agree(kernels, compute)
 
@@ -80,6 +83,9 @@ def test_norms(kernels, width):
 def test_activations(kernels, width, scale):
     def compute(backend, noise):
         gates = [backend.gate(scale * noise(3, 2 * width), kind) for kind in ("silu", "gelu_tanh")]
+        for gating in ("silu", "sigmoid"):
+            gates.append(noise(3, width))
+            backend.apply_gates(gates[-1], scale * noise(3, width), gating)
         return [x / scale for x in (*gates, backend.gelu(scale * noise(2, width)))]
 
     agree(kernels, compute)
@@ -137,6 +143,32 @@ def test_paged_attention(kernels, heads, kv_heads, head_dim, pairs, mask):
     agree(kernels, compute)
 
 
+@pytest.mark.parametrize("shape", [DeltaShape(2, 4, 24, 32, 4), DeltaShape(1, 1, 9, 7, 2)], ids=str)
+def test_recurrence(kernels, shape):
+    steps = [  # chunks, and their slots; the last has a row of padding
+        ([(0, 19), (0, 1)], [[-1, 0], [-1, 1]]),
+        ([(19, 1), (1, 2)], [[0, 2], [1, 3]]),
+        ([(19, 1), (3, 1), (0, 1)], [[0, 1], [3, 2], [-1, -1]]),
+    ]
+
+    def compute(backend, noise):
+        recent, memory = (half.fill_(torch.nan) for half in backend.allocate_states(5, shape))
+        taps, rates = noise(shape.num_taps, shape.num_channels), noise(2, shape.num_heads).abs()
+        results = []
+        for chunks, slots in steps:
+            paging = make_paging(chunks, [[0, 0]] * len(chunks), backend.device)
+            paging = replace(paging, states=torch.tensor(slots, device=backend.device))
+            x, gates = (noise(len(paging.slots), n) for n in (taps.shape[1], rates.numel()))
+            qkv = backend.convolve(x, taps.float(), recent, paging)
+            found = backend.delta_rule(qkv, gates, rates.float() / 9, memory, paging)
+            results += [qkv[:20], found[: 2 if len(chunks) == 3 else None]]
+        assert recent[-1].isnan().all()
+        assert memory[-1].isnan().all()
+        return results
+
+    agree(kernels, compute)
+
+
 def test_a_padding_row_writes_nothing(kernels):
     cache, noise = kernels.allocate_cache(2, 2, 16), partial(noise_for, kernels)
     for half in cache:
@@ -158,7 +190,14 @@ def test_reference_attention_is_the_formula():
         torch.testing.assert_close(out[token, head], expected)
 
 
-SIZES = {"heads": (6, 3, 16), "widths": (96, 160)}
+SHAPE = Shape(
+    hidden_size=96,
+    intermediate_size=160,
+    num_heads=6,
+    num_kv_heads=3,
+    head_dim=16,
+    num_rotary_pairs=8,
+)
 
 
 def test_wrong_numbers_over_a_cached_prefix_are_caught_at_start_up(monkeypatch):
@@ -169,14 +208,14 @@ def test_wrong_numbers_over_a_cached_prefix_are_caught_at_start_up(monkeypatch):
 
     attend = CpuKernels.attend
     monkeypatch.setattr(CpuKernels, "attend", forgetful)
-    kernels, warning = selection.select("auto", CPU, torch.float32, **SIZES)
+    kernels, warning = selection.select("auto", CPU, torch.float32, SHAPE)
     assert kernels.name == "reference"
     assert "cached prefix" in warning
     with pytest.raises(ConfigError, match="cached prefix"):
-        selection.select("cpu", CPU, torch.float32, **SIZES)
+        selection.select("cpu", CPU, torch.float32, SHAPE)
 
 
 def test_triton_needs_a_gpu(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ConfigError, match="use --kernels cpu"):
-        selection.select("triton", CPU, torch.float32, **SIZES)
+        selection.select("triton", CPU, torch.float32, SHAPE)

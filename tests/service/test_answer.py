@@ -4,14 +4,15 @@ from foveal import Sampling
 from foveal.engine.messages import Token
 from foveal.replies import join
 from foveal.service.answer import Answer
+from foveal.service.thinking import ThoughtReader
 
 
 @pytest.fixture
 def answer(processor):
-    def pieces(text, reason="length", max_calls=0, cut=None, **sampling):
+    def pieces(text, reason="length", max_calls=0, cut=None, thoughts=None, **sampling):
         """What becomes of a model that says `text`."""
         ids, made = processor.tokenizer.encode(text)[:cut], []
-        reader = Answer(0, processor.tokenizer, Sampling(**sampling), max_calls)
+        reader = Answer(0, processor.tokenizer, Sampling(**sampling), max_calls, thoughts)
         while not (made and made[-1].finish_reason):
             token = Token(ids.pop(0), -1.0)
             made.append(reader.add(token, None if ids else reason))
@@ -65,3 +66,25 @@ def test_tool_calls_are_taken_out_of_the_text(answer, max_calls):
 def test_what_is_no_call_stays_text(answer, text):
     (whole,) = join(answer(text, max_calls=9))
     assert (whole.text, whole.tool_calls) == (text, ())
+
+
+@pytest.mark.parametrize(
+    ("has_begun", "said", "thought", "text"),
+    [
+        (False, "<think>\nA < b.\n\nSo.\n</think>\n\nYes.\n", "A < b.\n\nSo.", "Yes.\n"),
+        (False, "\n<think></think>Yes.", "", "Yes."),
+        (
+            True,
+            "Hm. STOP</think>\n\nNo </think> here. STOP and on",
+            "Hm. STOP",
+            "No </think> here. ",
+        ),
+        (True, "Cut off at </thi", "Cut off at </thi", ""),
+        (False, " <thin ice", "", " <thin ice"),
+        (False, "Write <think> first.", "", "Write <think> first."),
+        (False, "<thi", "", "<thi"),
+    ],
+)
+def test_thinking_is_kept_apart(answer, has_begun, said, thought, text):
+    (whole,) = join(answer(said, thoughts=ThoughtReader(has_begun), stop="STOP"))
+    assert (whole.reasoning, whole.text) == (thought, text)

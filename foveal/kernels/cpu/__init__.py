@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.kernels.cpu import attention, pointwise
+from foveal.kernels.cpu import attention, delta, pointwise
 from foveal.kernels.cpu.matmul import PANELS_PER_GROUP, matmul
 from foveal.kernels.cpu.simd import LANES
-from foveal.kernels.reference import Activation, Kernels, KVCache, Linear, Paging, Step
+from foveal.kernels.reference import Gating, Kernels, KVCache, Linear, Paging, Step
+from foveal.shape import Activation
 
 _NO_UPDATE = np.empty((0, 0), np.float32)
 
@@ -96,6 +97,11 @@ class CpuKernels(Kernels):
         self._run(pointwise.add_norm, stream.numpy(), added, weight.numpy(), eps, out.numpy())
         return out
 
+    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+        if x.shape[2] % LANES:
+            return super().norm_heads(x, weights, eps)
+        return self._run(pointwise.norm_heads, x.numpy(), weights.numpy(), eps)
+
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         if len(weight) % LANES:
             return super().layer_norm(x, weight, bias, eps)
@@ -116,6 +122,11 @@ class CpuKernels(Kernels):
         out = _empty(num_tokens, width // 2)
         self._run(pointwise.gate, gate_and_up.numpy(), activation == "silu", out.numpy())
         return out
+
+    def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
+        if x.shape[1] % LANES:
+            return super().apply_gates(x, gates, gating)
+        return self._run(pointwise.apply_gates, x.numpy(), gates.numpy(), gating == "silu")
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
         keys = _empty(num_blocks, num_kv_heads, head_dim, LANES)
@@ -176,6 +187,19 @@ class CpuKernels(Kernels):
         paging = Paging(slots, starts, ends, torch.arange(batch + 1) * length, tables, length)
         return self.attend(q, cache, paging, scale).view(queries.shape)
 
+    def convolve(self, x: Tensor, taps: Tensor, recent: Tensor, paging: Paging) -> Tensor:
+        if x.shape[1] % LANES:
+            return super().convolve(x, taps, recent, paging)
+        return self._recur(delta.convolve, [x, taps, recent], paging, torch.empty_like(x))
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, rates: Tensor, memory: Tensor, paging: Paging
+    ) -> Tensor:
+        if memory.shape[3] % LANES:
+            return super().delta_rule(qkv, gates, rates, memory, paging)
+        out = torch.zeros(len(qkv), memory.shape[1], memory.shape[3], dtype=torch.float32)
+        return self._recur(delta.delta_rule, [qkv, gates, rates, memory], paging, out)
+
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
         # Beyond these, arithmetic outweighs the Python between kernels, and padding is not free.
         return [size for size in (1, 2, 3, 4, 6, 8) if size <= max_num_seqs]
@@ -194,6 +218,13 @@ class CpuKernels(Kernels):
             return output
 
         return replay
+
+    def _recur(self, function: Any, inputs: list[Tensor], paging: Paging, out: Tensor) -> Tensor:
+        assert paging.states is not None
+        self._run(
+            function, *(t.numpy() for t in (*inputs, paging.query_starts, paging.states, out))
+        )
+        return out
 
     def _run(self, function: Any, *args: Any) -> None:
         if self._tape is not None:

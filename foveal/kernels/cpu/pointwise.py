@@ -25,6 +25,19 @@ def add_norm(stream: Any, update: Any, weight: Any, eps: float, out: Any) -> Non
             store(out, row + i, load(stream, row + i) * factor * load(weight, i))
 
 
+@kernel()
+def norm_heads(x: Any, weights: Any, eps: float) -> None:
+    num_heads, dim = x.shape[1:]
+    for token in range(len(x)):
+        for head in range(len(weights)):
+            start, squares = (token * num_heads + head) * dim, splat(0.0)
+            for i in range(start, start + dim, LANES):
+                squares = squares + load(x, i) * load(x, i)
+            factor = 1 / np.sqrt(lane_sum(squares) / dim + eps)
+            for i in range(0, dim, LANES):
+                store(x, start + i, load(x, start + i) * factor * load(weights, head * dim + i))
+
+
 @kernel(parallel=True)
 def layer_norm(x: Any, weight: Any, bias: Any, eps: float, out: Any) -> None:
     width = x.shape[1]
@@ -62,3 +75,11 @@ def gate(gate_and_up: Any, is_silu: bool, out: Any) -> None:
             x = load(gate_and_up, 2 * row + i)
             active = x / (1.0 + exp(0.0 - x)) if is_silu else _gelu(x)
             store(out, row + i, active * load(gate_and_up, 2 * row + width + i))
+
+
+@kernel()
+def apply_gates(x: Any, gates: Any, is_silu: bool) -> None:
+    for i in range(0, x.size, LANES):
+        opening = load(gates, i)
+        damped = load(x, i) / (1.0 + exp(0.0 - opening))
+        store(x, i, damped * opening if is_silu else damped)

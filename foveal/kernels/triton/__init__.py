@@ -4,12 +4,15 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from foveal.kernels.reference import Activation, Kernels, KVCache, Paging, Step
-from foveal.kernels.triton import attention, pointwise
+from foveal.kernels.reference import Gating, Kernels, KVCache, Paging, Step
+from foveal.kernels.triton import attention, delta, pointwise
 from foveal.prompt import BLOCK_SIZE
+from foveal.shape import Activation
 
 _MAX_SPLITS = 32
 _GATE_COLUMNS = 1024
+_CONVOLVED_COLUMNS = 64
+_MEMORY_COLUMNS = 16
 
 
 class TritonKernels(Kernels):
@@ -33,6 +36,18 @@ class TritonKernels(Kernels):
             stream, update, weight, out, eps, width, padded, num_warps=8 if padded > 2048 else 4
         )
         return out
+
+    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+        num_tokens, num_heads, dim = x.shape
+        pointwise.norm_heads[num_tokens, len(weights)](
+            x, weights, eps, num_heads, dim, next_power_of_2(dim), num_warps=1
+        )
+
+    def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
+        num_tokens, width = x.shape
+        pointwise.apply_gates[num_tokens, cdiv(width, _GATE_COLUMNS)](
+            x, gates, width, _GATE_COLUMNS, gating == "silu"
+        )
 
     def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
         num_tokens, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
@@ -93,6 +108,34 @@ class TritonKernels(Kernels):
             grid = (cdiv(paging.max_query_len * group, rows), num_kv_heads, num_seqs)
             attention.prefill[grid](*inputs, out, **sizes, **tiling, ROWS=rows, num_warps=8)
         return out.flatten(1)
+
+    def convolve(self, x: Tensor, taps: Tensor, recent: Tensor, paging: Paging) -> Tensor:
+        out, (num_kept, width) = torch.empty_like(x), recent.shape[1:]
+        delta.convolve[len(paging.block_tables), cdiv(width, _CONVOLVED_COLUMNS)](
+            *(x, taps, recent, paging.query_starts, paging.states, out),
+            WIDTH=width,
+            KEPT=num_kept,
+            ROWS=max(16, next_power_of_2(num_kept)),
+            COLUMNS=_CONVOLVED_COLUMNS,
+        )
+        return out
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, rates: Tensor, memory: Tensor, paging: Paging
+    ) -> Tensor:
+        num_heads, key_dim, value_dim = memory.shape[1:]
+        out = qkv.new_empty(len(qkv), num_heads, value_dim)
+        delta.delta_rule[len(paging.block_tables), num_heads, cdiv(value_dim, _MEMORY_COLUMNS)](
+            *(qkv, gates, rates, memory, paging.query_starts, paging.states, out),
+            KEY_HEADS=(qkv.shape[1] - num_heads * value_dim) // (2 * key_dim),
+            HEADS=num_heads,
+            KEY_DIM=key_dim,
+            VALUE_DIM=value_dim,
+            PADDED_KEY_DIM=next_power_of_2(key_dim),
+            COLUMNS=_MEMORY_COLUMNS,
+            num_warps=1,
+        )
+        return out
 
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
         small = [size for size in (1, 2, 4, 8) if size < max_num_seqs]

@@ -1,4 +1,4 @@
-"""Norm, gated activation, and RoPE with the cache write. Arithmetic is float32."""
+"""Norms, gates, and RoPE with the cache write. Arithmetic is float32."""
 
 from __future__ import annotations
 
@@ -27,6 +27,38 @@ def add_norm(
     # Rounded before the weight is applied, as transformers does.
     normed = (wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)).to(x.dtype).to(tl.float32)
     tl.store(out + at, normed * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
+
+
+@triton.jit
+def norm_heads(
+    x: tl.tensor,
+    weights: tl.tensor,
+    eps: float,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    head, dims = tl.program_id(1), tl.arange(0, PADDED)
+    at, inside = x + (tl.program_id(0).to(tl.int64) * HEADS + head) * DIM + dims, dims < DIM
+    narrow = tl.load(at, inside, 0.0)
+    wide = narrow.to(tl.float32)
+    normed = (wide * tl.rsqrt(tl.sum(wide * wide) / DIM + eps)).to(narrow.dtype).to(tl.float32)
+    tl.store(at, normed * tl.load(weights + head * DIM + dims, inside, 0.0), inside)
+
+
+@triton.jit
+def apply_gates(
+    x: tl.tensor,
+    gates: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    IS_SILU: tl.constexpr,
+) -> None:
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    opening = tl.load(gates + at, inside, 0.0).to(tl.float32)
+    damped = tl.load(x + at, inside, 0.0).to(tl.float32) * tl.sigmoid(opening)
+    tl.store(x + at, damped * opening if IS_SILU else damped, inside)
 
 
 @triton.jit

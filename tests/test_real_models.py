@@ -1,4 +1,4 @@
-"""The real default model, through a real server. The first run downloads it."""
+"""Real weights, through a real server. The first run downloads them."""
 
 import os
 import re
@@ -77,3 +77,12 @@ def test_the_sample_request_is_answered(smolvlm):
         "/v1/chat/completions", content=(SAMPLES / "request.json").read_bytes()
     )
     assert "red" in reply.json()["choices"][0]["message"]["content"].lower()
+
+
+def test_smollm2_equals_transformers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with Server(name) as server:
+        messages = [{"role": "user", "content": "Why is the sky blue?"}]
+        check_against_transformers(server, Reference(name), messages)
+        raw = server.client.completions.create(model=name, prompt="The capital of France is")
+        assert raw.choices[0].text.startswith(" Paris")

@@ -1,4 +1,4 @@
-"""A chat completion request. Unknown fields pass; known ones are honoured or refused."""
+"""Chat and text completion requests. Unknown fields pass; known ones are honoured or refused."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ from typing import Any
 from foveal import fields
 from foveal.chat import Chat, read_chat
 from foveal.errors import RequestError, quoted
+from foveal.raw import RawPrompts, read_raw
 from foveal.sampling import FIELD_NAMES, Sampling
 
 # Other servers' fields that foveal lacks, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
-    "add_special_tokens": (False,),
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
@@ -51,11 +51,20 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
+_NOT_IN_CHAT = {"add_special_tokens": (False,)}
+_NOT_IN_TEXT: dict[str, tuple[Any, ...]] = {
+    "chat_template_kwargs": ({},),
+    "messages": (),
+    "prompt_embeds": (),
+    "suffix": ("",),
+    "tools": ([],),
+}
+_MAX_TEXT_CHOICES = 1024
 
 
 @dataclass(frozen=True)
-class ChatRequest:
-    chat: Chat
+class CompletionRequest:
+    source: Chat | RawPrompts
     sampling: Sampling
     stream: bool
     include_usage: bool
@@ -70,21 +79,45 @@ def check_model(name: object, served: str) -> None:
         )
 
 
-def read_request(body: Mapping[str, Any], served_model: str) -> ChatRequest:
+def read_chat_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
+    given = _accepted(body, served_model, _NOT_IN_CHAT)
+    return _request(read_chat(given), given)
+
+
+def read_text_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
+    given = {"max_tokens": 16} | _accepted(body, served_model, _NOT_IN_TEXT)  # OpenAI's default
+    if "logprobs" in given and not isinstance(given["logprobs"], bool):  # here it is a count
+        count = fields.integer(given["logprobs"], "logprobs", 0, 20)
+        given |= {"logprobs": True, "top_logprobs": count}
+    request = _request(raw := read_raw(given), given)
+    if len(raw.prompts) * request.sampling.n > _MAX_TEXT_CHOICES:
+        raise RequestError(
+            f"with n, these make over {_MAX_TEXT_CHOICES:,} answers. Send fewer.", param="prompt"
+        )
+    return request
+
+
+def _accepted(
+    body: Mapping[str, Any], served_model: str, also_refused: Mapping[str, tuple[Any, ...]]
+) -> dict[str, Any]:
     given = {name: value for name, value in body.items() if value is not None}
     check_model(given.get("model"), served_model)
-    for name, idle_values in UNSUPPORTED.items():
+    for name, idle_values in {**UNSUPPORTED, **also_refused}.items():
         if name in given and given[name] not in idle_values:
             raise RequestError(
                 "is not supported. Leave it out.", param=name, code="unsupported_parameter"
             )
+    return given
+
+
+def _request(source: Chat | RawPrompts, given: Mapping[str, Any]) -> CompletionRequest:
     sampling = {name: given[name] for name in FIELD_NAMES if name in given}
     if (name := "max_completion_tokens") in given:
         sampling["max_tokens"] = fields.integer(given[name], name, 1)
     options = fields.mapping(given.get("stream_options", {}), "stream_options")
     usage = options.get("include_usage")
-    return ChatRequest(
-        read_chat(given),
+    return CompletionRequest(
+        source,
         Sampling(**sampling),
         stream=fields.boolean(given.get("stream", False), "stream"),
         include_usage=usage is not None and fields.boolean(usage, "stream_options.include_usage"),

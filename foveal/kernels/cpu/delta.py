@@ -1,0 +1,104 @@
+"""Gated DeltaNet's convolution and recurrence.
+
+A head's memory is stored in strips of sixteen values, [value_dim / 16, key_dim, 16], so that a
+strip that has just been read is still in L1 when it is updated.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+
+from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, load, splat, store
+
+
+@helper
+def _earlier(x: Any, recent: Any, first: int, source: int, token: int, column: int) -> Any:
+    """Some channels of a token, which may be one from before its chunk."""
+    if token >= first:
+        return load(x, token * x.shape[1] + column)
+    if source < 0:
+        return splat(0.0)
+    return load(recent, ((source + 1) * recent.shape[1] + token - first) * x.shape[1] + column)
+
+
+@kernel()
+def convolve(x: Any, taps: Any, recent: Any, query_starts: Any, slots: Any, out: Any) -> None:
+    num_kept, width = recent.shape[1], x.shape[1]
+    for seq in range(len(slots)):
+        first, stop = query_starts[seq], query_starts[seq + 1]
+        source, target = slots[seq, 0], slots[seq, 1]
+        for t in range(first, stop):
+            for c in range(0, width, LANES):
+                total = splat(0.0)
+                for tap in range(num_kept + 1):
+                    value = _earlier(x, recent, first, source, t - num_kept + tap, c)
+                    total = total + value * load(taps, tap * width + c)
+                store(out, t * width + c, total / (1.0 + exp(0.0 - total)))
+        for row in range(num_kept if target >= 0 else 0):
+            for c in range(0, width, LANES):
+                value = _earlier(x, recent, first, source, stop - num_kept + row, c)
+                store(recent, (target * num_kept + row) * width + c, value)
+
+
+@helper
+def _dot(row: Any, first: int, second: int, length: int) -> Any:
+    total = np.float32(0)
+    for i in range(length):
+        total += row[first + i] * row[second + i]
+    return total
+
+
+@helper
+def _update(
+    row: Any, head: int, decay: Any, beta: Any, memory: Any, old: int, new: int, out: Any
+) -> None:
+    """One token and one head, whose memory moves from offset `old` to offset `new`."""
+    num_heads, key_dim, value_dim = memory.shape[1:]
+    keys_width = (len(row) - num_heads * value_dim) // 2
+    q = head * keys_width // (num_heads * key_dim) * key_dim
+    k, v = keys_width + q, 2 * keys_width + head * value_dim
+    q_scale = np.float32(1 / np.sqrt((_dot(row, q, q, key_dim) + 1e-6) * key_dim))
+    k_scale = np.float32(1 / np.sqrt(_dot(row, k, k, key_dim) + 1e-6))
+    overlap = _dot(row, q, k, key_dim)
+    for column in range(0, value_dim, LANES):
+        strip, recalled, found = column * key_dim, splat(0.0), splat(0.0)
+        for i in range(key_dim):
+            held = load(memory, old + strip + i * LANES)
+            recalled, found = recalled + held * row[k + i], found + held * row[q + i]
+        change = (load(row, v + column) - recalled * (decay * k_scale)) * (beta * k_scale)
+        for i in range(key_dim):
+            held = load(memory, old + strip + i * LANES)
+            store(memory, new + strip + i * LANES, held * decay + change * row[k + i])
+        store(out, head * value_dim + column, (found * decay + change * overlap) * q_scale)
+
+
+@helper
+def _follow_head(
+    qkv: Any, gates: Any, rates: Any, memory: Any, span: Any, slots: Any, head: int, out: Any
+) -> None:
+    num_heads, size = memory.shape[1], memory.shape[2] * memory.shape[3]
+    old, new = (slots[0] * num_heads + head) * size, (slots[1] * num_heads + head) * size
+    if slots[0] < 0:
+        old = new
+        for i in range(0, size, LANES):
+            store(memory, new + i, splat(0.0))
+    for t in range(span[0], span[1]):
+        beta = np.float32(1 / (1 + np.exp(-gates[t, head])))
+        step = np.float64(gates[t, num_heads + head] + rates[1, head])
+        softplus = max(step, 0.0) + np.log1p(np.exp(-abs(step)))
+        decay = np.float32(np.exp(-rates[0, head] * softplus))
+        _update(qkv[t], head, decay, beta, memory, old, new, out[t])
+        old = new
+
+
+@kernel(parallel=True)
+def delta_rule(
+    qkv: Any, gates: Any, rates: Any, memory: Any, query_starts: Any, slots: Any, out: Any
+) -> None:
+    for task in prange(len(slots) * memory.shape[1]):
+        # Heads outermost, so that the threads share a long chunk evenly.
+        head, seq = np.int64(task) // len(slots), np.int64(task) % len(slots)
+        if slots[seq, 1] >= 0:
+            span = (query_starts[seq], query_starts[seq + 1])
+            _follow_head(qkv, gates, rates, memory, span, slots[seq], head, out)

@@ -1,0 +1,33 @@
+"""Gemma 3: the picture stretched to one square tile, whose tokens all see each other."""
+
+from typing import Any
+
+from torch import Tensor
+
+from foveal.processors.family import Inputs, VisionFamily, stacked
+from foveal.prompt import PreparedImage
+
+
+class Gemma3(VisionFamily):
+    title = "Gemma 3"
+    model_types = ("gemma3",)
+    template = "gemma3"
+    placeholder = "<start_of_image>"
+    image_markers = r"<(start_of_image|end_of_image|image_soft_token)>"
+
+    @property
+    def min_tokens(self) -> int:
+        return int(self.config.mm_tokens_per_image)
+
+    @property
+    def max_span(self) -> int:
+        return self.min_tokens
+
+    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+        made = self.process(image, do_pan_and_scan=False)
+        tile = self.tile(made["pixel_values"][0], self.min_tokens)
+        text = self.processor.replace_image_token(made, 0)
+        return PreparedImage(text, (tile,), sees_both_ways=True)
+
+    def encode(self, model: Any, tiles: list[Inputs]) -> Any:
+        return model.model.get_image_features(stacked(tiles), return_dict=True).pooler_output

@@ -1,0 +1,36 @@
+"""InternVL: the grid of square tiles nearest the picture's shape, then the whole as one more."""
+
+from typing import Any
+
+from torch import Tensor
+
+from foveal.processors.family import Inputs, VisionFamily, stacked
+from foveal.prompt import PreparedImage
+
+
+class InternVL(VisionFamily):
+    title = "InternVL"
+    model_types = ("internvl",)
+    template = "chatml"
+    placeholder = "<IMG_CONTEXT>"
+    image_text = "{}\n"
+    image_markers = r"<(IMG_CONTEXT|/?img|video)>"
+
+    @property
+    def min_tokens(self) -> int:
+        return int(self.config.image_seq_length)
+
+    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+        stated = self.processor.image_processor
+        most = min(stated.max_patches, max_tokens // self.min_tokens - 1)  # beside the overview
+        made = self.process(
+            image,
+            crop_to_patches=not is_low and most > 1,
+            min_patches=min(stated.min_patches, most),
+            max_patches=most,
+        )
+        tiles = (self.tile(pixels, self.min_tokens) for pixels in made["pixel_values"])
+        return PreparedImage(self.processor.replace_image_token(made, 0), tuple(tiles))
+
+    def encode(self, model: Any, tiles: list[Inputs]) -> Any:
+        return model.model.get_image_features(stacked(tiles), return_dict=True).pooler_output

@@ -1,0 +1,42 @@
+"""LLaVA-1.5: the picture's middle square, as one tile."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from foveal.processors.family import Inputs, VisionFamily, not_too_long, stacked
+from foveal.prompt import PreparedImage
+
+
+class Llava(VisionFamily):
+    title = "LLaVA-1.5"
+    model_types: ClassVar[tuple[str, ...]] = ("llava",)
+    towers = ("clip_vision_model", "siglip_vision_model")
+    template = "vicuna"
+    placeholder = "<image>"
+    image_text = "{}\n"
+    image_markers = r"<(image|video)>"
+
+    @property
+    def tokens_per_tile(self) -> int:
+        vision = self.config.vision_config
+        has_class_token = vision.model_type == "clip_vision_model"
+        drops_first = self.config.vision_feature_select_strategy == "default"
+        return int((vision.image_size // vision.patch_size) ** 2 + has_class_token - drops_first)
+
+    @property
+    def min_tokens(self) -> int:
+        return self.tokens_per_tile
+
+    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+        made = self.process(not_too_long(image))
+        tile = self.tile(made["pixel_values"][0], self.tokens_per_tile)
+        return PreparedImage(self.processor.replace_image_token(made, 0), (tile,))
+
+    def encode(self, model: Any, tiles: list[Inputs]) -> Any:
+        states = model.model.vision_tower(stacked(tiles), output_hidden_states=True).hidden_states
+        layers = self.config.vision_feature_layer
+        chosen = [states[i] for i in ([layers] if isinstance(layers, int) else layers)]
+        first = int(self.config.vision_feature_select_strategy == "default")
+        return model.model.multi_modal_projector(torch.cat(chosen, -1)[:, first:])

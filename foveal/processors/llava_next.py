@@ -1,0 +1,93 @@
+"""LLaVA-NeXT and LLaVA-OneVision: the whole picture as one tile, then a grid at its own shape.
+
+The grid's embeddings are stitched into rows, cut free of padding and ended with newlines. So an
+image is one Tile, whose parts are encoded and cached apart.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from foveal.chat import Detail
+from foveal.processors.family import Inputs, resized
+from foveal.processors.llava import Llava
+from foveal.prompt import PreparedImage, Tile
+
+_SHRINK_STEP = 0.95
+_MAX_PADDED_SIDE = 4096
+
+
+class LlavaNext(Llava):
+    title = "LLaVA-NeXT"
+    model_types: ClassVar[tuple[str, ...]] = ("llava_next",)
+    packing_option = "vision_feature_select_strategy"  # what pack_image_features is told
+
+    @property
+    def min_tokens(self) -> int:
+        return self.tokens_per_tile + 1  # and a newline
+
+    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+        _, height, width = image.shape
+        size = None if is_low else self._largest_size(height, width, max_tokens)
+        if size is None:
+            return self._join([self.overview(image)], self.min_tokens, (0, 0))
+        made = self.process(resized(image, *size), do_pad=False)
+        return self._join(made["pixel_values"][0], self._count(size), size)
+
+    def merge(self, model: Any, inputs: Inputs, parts: list[Tensor]) -> Any:
+        option = {self.packing_option: getattr(self.config, self.packing_option)}
+        packed, _ = model.model.pack_image_features(
+            [torch.stack(parts)],
+            [inputs["size"]],
+            image_newline=model.model.image_newline,
+            **option,
+        )
+        return packed[0]
+
+    def overview(self, image: Tensor) -> Tensor:
+        side = self.config.vision_config.image_size
+        return resized(image, side, side)
+
+    def _join(self, pixels: Any, num_tokens: int, size: tuple[int, int]) -> PreparedImage:
+        parts = [self.tile(part, self.tokens_per_tile) for part in pixels]
+        whole = Tile.of({"size": size}, num_tokens, parts)
+        return PreparedImage(self.placeholder * num_tokens, (whole,))
+
+    def _largest_size(self, height: int, width: int, max_tokens: int) -> tuple[int, int] | None:
+        """A smaller picture is given a smaller grid. None if even a grid of one costs too much."""
+        size, scale = (height, width), 1.0
+        while self._count(size) > max_tokens:
+            if max(size) <= self.config.vision_config.image_size:
+                return None
+            scale *= _SHRINK_STEP
+            size = max(1, int(height * scale)), max(1, int(width * scale))
+        return size
+
+    def _count(self, size: tuple[int, int]) -> int:
+        side = self.config.vision_config.image_size
+        made = {
+            "image_sizes": [size],
+            "pixel_values": torch.empty(1, 1, 3, side, side, device="meta"),
+            "batch_num_images": [1],
+        }
+        return int(self.processor.replace_image_token(made, 0).count(self.placeholder))
+
+
+class LlavaOnevision(LlavaNext):
+    title = "LLaVA-OneVision"
+    model_types = ("llava_onevision",)
+    template = "chatml"
+    packing_option = "vision_aspect_ratio"
+
+    def detail_among(self, detail: Detail, num_images: int) -> Detail:
+        return detail if num_images == 1 else "low"  # as it was trained
+
+    def overview(self, image: Tensor) -> Any:
+        """On its own, the picture is padded to a square where the grid's overview is stretched."""
+        stated, (height, width) = self.processor.image_processor, image.shape[1:]
+        if max(height, width) > max(_MAX_PADDED_SIDE, 2 * min(height, width)):
+            scale = _MAX_PADDED_SIDE / max(height, width)  # or the padding would take gigabytes
+            image = resized(image, height * scale, width * scale)
+        grey = tuple(int(255 * level) for level in stated.image_mean)
+        return stated.resize(stated.pad_to_square(image, grey), stated.size, stated.resample)

@@ -1,0 +1,67 @@
+"""Qwen2-VL to Qwen3.5: the picture near its own size as one tile, with positions in a grid."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.models.qwen2_vl.image_processing_qwen2_vl import (
+    Qwen2VLImageProcessor,
+    smart_resize,
+)
+
+from foveal.processors.family import Inputs, VisionFamily, not_too_long, resized
+from foveal.prompt import PreparedImage
+
+_LOW_DETAIL_TOKENS = 256
+
+
+class QwenVL(VisionFamily):
+    title = "Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3.5"
+    model_types = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
+    template = "chatml"
+    placeholder = "<|image_pad|>"
+    image_text = "<|vision_start|>{}<|vision_end|>"
+    image_markers = r"<\|(vision_start|vision_end|vision_pad|image_pad|video_pad)\|>"
+
+    @property
+    def min_tokens(self) -> int:
+        return 1
+
+    def max_tile_pixels(self, max_tokens: int) -> int:
+        stated = self._load(Qwen2VLImageProcessor, "image processor")  # without the tokenizer
+        cell = stated.patch_size * stated.merge_size
+        return int(min(stated.size.longest_edge, max_tokens * cell**2))
+
+    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+        stated, image = self.processor.image_processor, not_too_long(image)
+        cell = stated.patch_size * stated.merge_size  # the side of one token, in pixels
+        limits = stated.size.shortest_edge, stated.size.longest_edge
+        rows, columns = (side // cell for side in smart_resize(*image.shape[1:], cell, *limits))
+        most = min(max_tokens, _LOW_DETAIL_TOKENS) if is_low else max_tokens
+        if rows * columns <= most:
+            made = self.process(image, temporal_patch_size=1)
+        else:
+            rows, columns = _largest_grid(image.shape[1] / image.shape[2], most)
+            image = resized(image, rows * cell, columns * cell)
+            made = self.process(image, temporal_patch_size=1, do_resize=False)
+        patches = made["pixel_values"].view(-1, 3, stated.patch_size, stated.patch_size)
+        tile = self.tile(patches, rows * columns, grid=made["image_grid_thw"][0])
+        positions = np.indices((1, rows, columns)).reshape(3, -1)  # time, row and column
+        return PreparedImage(self.processor.replace_image_token(made, 0), (tile,), positions)
+
+    def encode(self, model: Any, tiles: list[Inputs]) -> Any:
+        # The tower reads video, so a picture is the same frame over again.
+        num_frames = self.config.vision_config.temporal_patch_size
+        patches = torch.cat([tile["pixels"] for tile in tiles])
+        frames = torch.stack([patches] * num_frames, 2).flatten(1)
+        grids = torch.stack([tile["grid"] for tile in tiles])
+        made = model.model.get_image_features(frames, grids, return_dict=True)
+        levels = [made.pooler_output, *made.get("deepstack_features", ())]
+        return [torch.stack(tile, 1) for tile in zip(*levels, strict=True)]
+
+
+def _largest_grid(height_by_width: float, max_cells: int) -> tuple[int, int]:
+    rows = min(max(1, int(math.sqrt(max_cells * height_by_width))), max_cells)
+    return rows, min(max(1, int(math.sqrt(max_cells / height_by_width))), max_cells // rows)

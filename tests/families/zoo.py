@@ -1,0 +1,212 @@
+"""A tiny random checkpoint of every model type. Tiles are 32 pixels wide, and windows 24 tokens."""
+
+from functools import partial
+
+import transformers as hf
+
+from tests import tiny
+from tests.tiny import make_tokenizer, text_config
+
+CHATML = ["<|im_start|>", "<|im_end|>"]
+TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "image_size": 32,
+    "patch_size": 8,
+}
+SQUARE = {"height": 32, "width": 32}
+PINPOINTS = [[32 * rows, 32 * columns] for rows in (1, 2, 3) for columns in (1, 2, 3)]
+SLIDING = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = SLIDING | {
+    "query_pre_attn_scalar": 11,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+TEXT_OPTIONS = {
+    "llama": {
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 100.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        }
+    },
+    "mistral": {"sliding_window": 24},
+    "qwen2": SLIDING | {"use_sliding_window": True},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "glm": {},
+    "glm4": {},
+    "gemma3_text": GEMMA,
+}
+
+
+def template(image, start="<|im_start|>", end="<|im_end|>", first=""):
+    parts = f"{{% for p in m.content %}}{{{{ {image!r} if p.type == 'image' else p.text }}}}"
+    turn = f"{start}{{{{ m.role }}}}\n{parts}{{% endfor %}}{end}\n"
+    return f"{first}{{% for m in messages %}}{turn}{{% endfor %}}{start}assistant\n"
+
+
+def build(folder, model_type, processor, text, **config):
+    tokenizer = getattr(processor, "tokenizer", processor)
+    text = text_config(len(tokenizer), bos_token_id=None, eos_token_id=None, **text)
+    if "vision_config" in config:
+        config = hf.AutoConfig.for_model(model_type, text_config=text, **config)
+        model = hf.AutoModelForImageTextToText.from_config(config)
+    else:
+        model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(model_type, **text))
+    return tiny.save(model, processor, folder, tokenizer.eos_token_id)
+
+
+def text_only(folder, model_type):
+    tokenizer = make_tokenizer(CHATML, eos_token="<|im_end|>", chat_template=template(""))
+    return build(folder, model_type, tokenizer, TEXT_OPTIONS[model_type])
+
+
+def llava(folder, model_type):
+    """As in the real ones, the tokenizer is SentencePiece's kind and supplies the BOS."""
+    tokenizer = make_tokenizer(
+        ["<s>", "</s>", "<image>"], like_sentencepiece=True, bos_token="<s>", eos_token="</s>"
+    )
+    sizes = {"size": {"shortest_edge": 32}, "crop_size": SQUARE}
+    grids = {"image_grid_pinpoints": PINPOINTS} if model_type == "llava_next" else {}
+    images = hf.LlavaNextImageProcessor if grids else hf.CLIPImageProcessor
+    processor = (hf.LlavaNextProcessor if grids else hf.LlavaProcessor)(
+        images(**sizes, **grids),
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=template("<image>\n", "", " "),
+    )
+    text = {"model_type": "mistral", "sliding_window": None} if grids else {"model_type": "llama"}
+    return build(
+        *(folder, model_type, processor, text),
+        vision_config=TOWER | {"model_type": "clip_vision_model"},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        **grids,
+    )
+
+
+def onevision(folder, model_type):
+    """A grid of over four tiles is scaled down, as a real one of over nine is."""
+    tokenizer = make_tokenizer([*CHATML, "<image>", "<video>"], eos_token="<|im_end|>")
+    shared = {"vision_feature_select_strategy": "full", "vision_aspect_ratio": "anyres_max_4"}
+    processor = hf.LlavaOnevisionProcessor(
+        hf.LlavaOnevisionImageProcessor(size=SQUARE, image_grid_pinpoints=PINPOINTS),
+        tokenizer,
+        hf.LlavaOnevisionVideoProcessor(),
+        num_image_tokens=16,
+        chat_template=template("<image>\n"),
+        **shared,
+    )
+    return build(
+        *(folder, model_type, processor, {"model_type": "qwen2"}),
+        vision_config=TOWER | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        image_grid_pinpoints=PINPOINTS,
+        **shared,
+    )
+
+
+def internvl(folder, model_type):
+    names = ("start_image_token", "end_image_token", "context_image_token", "video_token")
+    markers = ["<img>", "</img>", "<IMG_CONTEXT>", "<video>"]
+    named = dict(zip(names, markers, strict=True))
+    tokenizer = make_tokenizer(CHATML + markers, eos_token="<|im_end|>", extra_special_tokens=named)
+    processor = hf.InternVLProcessor(
+        hf.GotOcr2ImageProcessor(size=SQUARE, max_patches=6),
+        tokenizer,
+        hf.InternVLVideoProcessor(),
+        image_seq_length=4,
+        chat_template=template("<IMG_CONTEXT>\n"),
+    )
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    return build(
+        *(folder, model_type, processor, {"model_type": "qwen2", "rope_parameters": rope}),
+        vision_config=TOWER | {"use_qk_norm": True},
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=4,
+    )
+
+
+def gemma3(folder, model_type):
+    markers = ["<start_of_image>", "<end_of_image>", "<image_soft_token>"]
+    tokenizer = make_tokenizer(
+        ["<bos>", "<start_of_turn>", "<end_of_turn>", *markers],
+        like_sentencepiece=True,
+        bos_token="<bos>",
+        eos_token="<end_of_turn>",
+        extra_special_tokens=dict(
+            zip(("boi_token", "eoi_token", "image_token"), markers, strict=True)
+        ),
+    )
+    processor = hf.Gemma3Processor(
+        hf.Gemma3ImageProcessor(size=SQUARE),
+        tokenizer,
+        template("<start_of_image>", "<start_of_turn>", "<end_of_turn>", "<bos>"),
+        image_seq_length=16,
+    )
+    return build(
+        *(folder, model_type, processor, GEMMA),
+        vision_config=TOWER | {"patch_size": 4, "vision_use_head": False},
+        image_token_index=tokenizer.image_token_id,
+        mm_tokens_per_image=16,
+    )
+
+
+def qwen_vl(folder, model_type):
+    markers = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+    tokenizer = make_tokenizer(CHATML + markers, eos_token="<|im_end|>")
+    name = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(model_type, "Qwen3VL")
+    processor = getattr(hf, f"{name}Processor")(
+        hf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 256, "longest_edge": 3200}),
+        tokenizer,
+        hf.Qwen3VLVideoProcessor() if name == "Qwen3VL" else hf.Qwen2VLVideoProcessor(),
+        chat_template=template("".join(markers[:3])),
+    )
+    tower = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 96}
+    tower = {
+        "qwen2_vl": {"embed_dim": 32, "hidden_size": 96},
+        "qwen2_5_vl": tower | {"window_size": 16, "fullatt_block_indexes": [1]},
+        "qwen3_vl": tower | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
+        "qwen3_5": tower | {"num_position_embeddings": 16},
+    }[model_type]
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    text = {"num_hidden_layers": 3, "rope_parameters": rope}
+    if model_type == "qwen3_5":
+        rope |= {"partial_rotary_factor": 0.5}
+        text |= {
+            "head_dim": 32,
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "linear_num_key_heads": 4,
+            "linear_num_value_heads": 8,
+            "linear_key_head_dim": 24,
+            "linear_value_head_dim": 16,
+        }
+    ids = tokenizer.convert_tokens_to_ids(markers)
+    names = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
+    return build(
+        *(folder, model_type, processor, text),
+        vision_config=tower | {"depth": 3, "num_heads": 2, "patch_size": 4},
+        **dict(zip(names, ids, strict=True)),
+    )
+
+
+VISION = {
+    **dict.fromkeys(["idefics3", "smolvlm"], tiny.idefics3),
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"], qwen_vl),
+    **dict.fromkeys(["llava", "llava_next"], llava),
+    "llava_onevision": onevision,
+    "internvl": internvl,
+    "gemma3": gemma3,
+}
+BUILDERS = {
+    name: partial(builder, model_type=name)
+    for name, builder in (VISION | dict.fromkeys(TEXT_OPTIONS, text_only)).items()
+}
