@@ -61,6 +61,13 @@ class Chat:
     def images(self) -> list[ImagePart]:
         return [image for message in self.messages for image in message.images]
 
+    def count_characters(self) -> int:
+        """Of everything that a template may write out: a schema's numbers and commas too."""
+        texts = [part for m in self.messages for part in m.parts if isinstance(part, str)]
+        others = [self.tools, self.template_kwargs]
+        others += [extra for m in self.messages for extra in (m.tool_calls, m.extras)]
+        return sum(map(len, texts)) + sum(len(repr(other)) for other in others if other)
+
     def trusted(self) -> "Chat":
         """The chat as the user's own, whose links and files are opened without the guards."""
 
@@ -168,6 +175,9 @@ def _read_part(value: object, param: str) -> Part:
         return value
     part = fields.mapping(value, param)
     kind = fields.choice(part.get("type"), ("text", "image_url", "refusal"), f"{param}.type")
+    other = "text" if kind == "image_url" else "image_url"
+    if part.get(other):
+        raise RequestError(f"has {other} in a {kind} part. Send two parts.", param=param)
     param = f"{param}.{kind}"
     if kind != "image_url":
         return fields.string(part.get(kind), param)

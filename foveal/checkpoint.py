@@ -66,20 +66,24 @@ class Checkpoint:
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download
     from tqdm.auto import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]
-        """Shown on a terminal alone, and only if the wait is long enough to notice."""
+        """The hub makes several. The first is shown, on a terminal, once there is a wait."""
+
+        num_made = 0
 
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
-            shown: dict[str, Any] = {
-                "disable": not sys.stderr.isatty(),
-                "delay": 0.5,
-                "leave": False,
-            }
-            super().__init__(*args, **options | shown)
+            options.pop("bar_format", None)
+            Bar.num_made += 1
+            is_shown = Bar.num_made == 1 and patterns == _WEIGHT_FILES and sys.stderr.isatty()
+            shown: dict[str, Any] = {"disable": not is_shown, "leave": False, "delay": 0.5}
+            super().__init__(*args, **options | shown | {"desc": f"Downloading {name}"})
+
+        def display(self, *args: Any, **options: Any) -> Any:
+            return self.n and super().display(*args, **options)  # relabelling ignores the delay
 
     try:
         folder = snapshot_download(
@@ -100,6 +104,11 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
             "or set HF_TOKEN if it is private."
         ) from error
     except Exception as error:  # the hub's HTTP library and its errors differ between releases
+        if constants.HF_HUB_OFFLINE:
+            raise ConfigError(
+                f"The model {name} is not in the cache; unset HF_HUB_OFFLINE to download it, or "
+                "give a local folder."
+            ) from error
         raise ConfigError(
             f"The model {name} could not be downloaded ({brief(error)}); check the name, the "
             "network and HF_TOKEN, or give a local folder."

@@ -80,7 +80,6 @@ COUNT = Kind("N", "a whole number above 0", _whole, lambda n: n > 0)
 SIZE = Kind("SIZE", "a size such as 1000000 or 64MiB", _size, lambda n: n > 0)
 SECONDS = Kind("SECONDS", "a number of seconds above 0", float, lambda s: 0 < s < math.inf)
 SWITCH = Kind("", "true or false", _switch)
-NAMES = Kind("NAME", "a list of names", _names)
 _FRACTION = Kind("FRACTION", "above 0 and at most 1", float, lambda f: 0 < f <= 1)
 _PORT = Kind("PORT", "a port from 0 to 65535", _whole, lambda n: 0 <= n < 65536)
 _GRACE = Kind("SECONDS", "a number of seconds", float, lambda s: 0 <= s < math.inf)
@@ -97,6 +96,12 @@ _HOSTS = Kind(
     "host names alone, such as images.example.com",
     _names,
     lambda hosts: not any("/" in h or "*" in h or h.count(":") == 1 for h in hosts),
+)
+_ORIGINS = Kind(
+    "ORIGIN",
+    "origins such as https://example.com, or *",
+    _names,
+    lambda origins: all(origin in ("*", "null") or "://" in origin for origin in origins),
 )
 
 
@@ -225,7 +230,7 @@ class ServerSettings:
         _text("KEY"), None, "Require this bearer token everywhere but /health and /health/live."
     )
     allowed_origins: tuple[str, ...] = _setting(
-        NAMES, (), "Let web pages from these origins call the server (CORS); * for any."
+        _ORIGINS, (), "Let web pages from these origins call the server (CORS); * for any."
     )
     max_body_bytes: int = _setting(SIZE, "128MiB", "Largest request body.")
     max_json_depth: int = _setting(COUNT, 64, "Deepest nesting in a request body.")

@@ -1,5 +1,7 @@
 import os
 
+os.environ.setdefault("GOMP_SPINCOUNT", "500")  # as in the engine's own process
+
 import pytest
 import torch
 

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from pathlib import Path
 
 from foveal.cli.flags import add_flags, read_settings
 from foveal.errors import ConfigError
@@ -19,6 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.name and args.model and args.name != args.model:
         raise ConfigError("MODEL and --model name two models; give one of them.")
+    for host in args.allowed_media_domains or ():
+        if Path(host, "config.json").is_file():
+            raise ConfigError(f"--allowed-media-domains took {host} for a host; put MODEL first.")
     args.model = args.model or args.name
     settings, options = read_settings(args, Settings), read_settings(args, ServerSettings)
     logging.basicConfig(

@@ -42,6 +42,10 @@ def main() -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
 
+    # By default a thread spins for milliseconds on a partner that another program has displaced,
+    # which makes decoding twenty times slower beside one busy process.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "500")
     # Imported here, after `connect`, so that nothing they print can reach the pipe. Collecting
     # garbage among millions of objects that are there to stay would only slow the start.
     gc.disable()

@@ -34,7 +34,7 @@ def as_seen(picture: Image.Image) -> Image.Image:
         key = _KEY_TO_8_BITS[stored_as](picture.info["transparency"])
         picture = picture.copy()
         picture.info["transparency"] = key
-    if picture.mode == "F" or picture.mode.startswith("I"):
+    if picture.mode == "F" or picture.mode.startswith("I") or _is_signed(picture):
         picture = _grey_to_8_bits(picture)
 
     alpha = None
@@ -55,10 +55,16 @@ def _turn(picture: Image.Image) -> Image.Transpose | None:
         return None
 
 
+def _is_signed(picture: Image.Image) -> bool:
+    return bool(getattr(picture, "tag_v2", {}).get(ExifTags.Base.SampleFormat) == (2,))
+
+
 def _grey_to_8_bits(picture: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns 16-bit pictures white."""
     samples = np.asarray(picture)
     tags: Any = getattr(picture, "tag_v2", {})
+    if tags and picture.mode in ("L", "I"):  # Pillow takes each as one type, whatever the file says
+        samples = samples.view(f"{'i' if _is_signed(picture) else 'u'}{samples.itemsize}")
     if picture.mode.startswith("I;16"):
         low, high = 0.0, 4095.0 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535.0
     else:
@@ -75,7 +81,7 @@ def _grey_to_8_bits(picture: Image.Image) -> Image.Image:
 
 
 def _guess_range(samples: Any) -> tuple[float, float]:
-    """32-bit samples state no range: take the first usual one that fits, or else their own."""
+    """Such samples state no range: take the first usual one that fits, or else their own."""
     finite = samples[np.isfinite(samples)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     for top in (1.0, 255.0, 65535.0):

@@ -1,11 +1,13 @@
 """Decodes image files. Run as a module, it does so in a process that is allowed to crash."""
 
 import io
+import re
 import warnings
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from foveal import child
 from foveal.errors import RequestError
@@ -23,6 +25,8 @@ def decode(data: bytes, max_pixels: int) -> Image.Image:
         import pi_heif
 
         pi_heif.register_heif_opener()
+    # Pillow's own reader makes noise of 16-bit colour that is stored a channel at a time.
+    TiffImagePlugin.READ_LIBTIFF = True
     picture = _try_to_decode(data, kind, max_pixels)
     if picture is None and (plainer := formats.without_metadata(data, kind)) != data:
         picture = _try_to_decode(plainer, kind, max_pixels)
@@ -56,11 +60,19 @@ def _try_to_decode(data: bytes, kind: str, max_pixels: int) -> Image.Image | Non
         with warnings.catch_warnings(action="ignore"):  # of metadata that Pillow passes over
             picture = Image.open(io.BytesIO(data), formats=[kind])
             check_size(picture, max_pixels)
+            if kind == "TIFF":
+                picture.tile = [_in_native_order(tile) for tile in picture.tile]
             return as_seen(picture)
     except RequestError:
         raise
     except Exception:  # plug-ins raise anything from SyntaxError to struct.error
         return None
+
+
+def _in_native_order(tile: Any) -> Any:
+    """libtiff has already swapped a big-endian file's bytes, and Pillow would do so again."""
+    layout, *rest = tile.args
+    return tile._replace(args=(re.sub(r"(16|32)B([FS])$", r"\1N\2", layout), *rest))
 
 
 def main() -> None:

@@ -48,7 +48,7 @@ class Fetcher:
             headers={
                 "User-Agent": f"foveal/{version('foveal')} (vision-language server; image fetch)",
                 "Accept": "image/jpeg,image/png,image/*;q=0.9,*/*;q=0.5",
-                "Accept-Encoding": "gzip, deflate",
+                "Accept-Encoding": "gzip",
             },
             # The client is shared, so one caller's cookies would go out with another's links.
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),

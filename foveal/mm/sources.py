@@ -20,6 +20,7 @@ from foveal.mm.network import Guard, Resolver, resolve
 from foveal.settings import Settings
 
 _BREAKS = b" \t\r\n"
+_MAX_HEADER = 200
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -61,6 +62,8 @@ class Sources:
             data = source
         elif re.match(r"\s*file:", source, re.IGNORECASE):
             data = _read_file(self._allowed_path(source.strip(), image.trusted), limit)
+        elif _is_surely_over(source, limit):
+            raise too_many_bytes(limit)
         else:
             data = _read_inline(source.strip(), limit)
         if len(data) > limit:
@@ -110,6 +113,14 @@ def _uncompressed(picture: Image, max_pixels: int) -> bytes:
     except (OSError, ValueError) as error:
         raise RequestError(f"the picture cannot be read ({error}).", code="invalid_image") from None
     return buffer.getvalue()
+
+
+def _is_surely_over(text: str, limit: int) -> bool:
+    """Without the copies that decoding makes. A percent sign may stand for a line break."""
+    if len(text) <= limit:
+        return False
+    num_idle = _MAX_HEADER + sum(map(text.count, " \t\r\n")) + 3 * text.count("%")
+    return (len(text) - num_idle) * 3 // 4 > limit
 
 
 def _read_inline(text: str, limit: int) -> bytes:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 _IMAGES_AT_ONCE = 16  # of one request, so that it cannot take every download or decoder
+_HOPELESS = 4  # contexts of image tokens, past which an exact count is not worth the wait
 
 
 def load_processor(settings: Settings) -> "Processor":
@@ -141,14 +142,7 @@ class Prompts:
         self._decoders.close()
 
     def _render(self, chat: Chat) -> str:
-        lengths: list[int] = []
-
-        def measure(text: str) -> str:
-            lengths.append(len(text))
-            return text
-
-        chat.map_text(measure)
-        self._check_text_length(sum(lengths), "messages")
+        self._check_text_length(chat.count_characters(), "messages")
         return self.processor.render(chat)
 
     def _check_text_length(self, length: int, param: str) -> None:
@@ -190,6 +184,12 @@ class Prompts:
             loop = asyncio.get_running_loop()
             image = await loop.run_in_executor(self._workers, self._prepare, part, draft, trace)
             total += image.num_embeddings
+            if 0 < _HOPELESS * keep_tokens < total:
+                raise RequestError(
+                    f"with this one, the images make {total:,} tokens already; the limit is "
+                    f'{keep_tokens:,}. Send fewer images, or set detail to "low".',
+                    code="context_length_exceeded",
+                )
             return image if total < keep_tokens else replace(image, tiles=()), image.num_embeddings
 
         prepared = await _for_each(prepare, draft.images)

@@ -140,3 +140,29 @@ def test_cors_is_for_the_listed_origins_only(strict, server):
     assert allows(strict, ORIGIN)
     assert not allows(strict, "https://other.test")
     assert not allows(server, ORIGIN)
+
+
+def test_a_schemas_numbers_count_as_text(server):
+    tool = {"function": {"name": "f", "parameters": {"enum": [10**20] * 100_000}}}
+    assert "--max-text-chars" in server.refusal(ask("Hi."), tools=[tool])["message"]
+
+
+def test_counting_stops_once_the_images_are_hopelessly_many(tiny_model):
+    photos = [image(picture(seed, (96, 96))) for seed in range(100)]
+    with Server(tiny_model, "--max-model-len", 100) as server:
+        error = server.refusal(ask(*photos))
+    assert error["code"] == "context_length_exceeded"
+    assert "440 tokens already; the limit is 100" in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("part", "fields"),
+    [
+        (image(b"") | {"type": "text", "text": "Hi."}, {}),
+        (image(b"") | {"text": "Hi."}, {}),
+        ("Hi.", {"images": ["abc"]}),
+        ("Hi.", {"system": "Be brief."}),
+    ],
+)
+def test_content_in_the_wrong_place_is_not_dropped(server, part, fields):
+    assert server.refusal(ask(part), **fields)["param"] in (*fields, "messages[0].content[0]")

@@ -14,6 +14,17 @@ from tests.helpers import ask, image, picture, wait_until
 from tests.servers import Server, error_of, paused, run_foveal
 
 HELLO = ask("Hello.")
+# Each of the tower's two layers takes two seconds.
+SLOW_TOWER = """
+import sys, time
+if "foveal.engine.worker" in sys.orig_argv:
+    from foveal.kernels.cpu import CpuKernels
+    attend = CpuKernels.attend_all
+    def slowly(self, queries, *rest):
+        time.sleep(2 * (queries.shape[1] == 16))
+        return attend(self, queries, *rest)
+    CpuKernels.attend_all = slowly
+"""
 
 
 def text_of(stream):
@@ -155,3 +166,10 @@ def test_a_kernel_that_cannot_be_built_is_found_before_serving(tiny_model, tmp_p
     )
     assert named.returncode == 1
     assert b"gcc could not link" in named.stderr.splitlines()[-1]
+
+
+def test_a_tile_that_outlasts_the_timeout_is_not_taken_for_a_hang(tiny_model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_TOWER)
+    with Server(tiny_model, "--engine-timeout", 3, env={"PYTHONPATH": str(tmp_path)}) as server:
+        assert server.chat(ask(image(picture(), "low"))).choices[0].finish_reason == "length"
+        assert server.metric("encoder_seconds_sum") > 3

@@ -150,3 +150,13 @@ def test_the_engine_needs_no_web_library():
     )
     program = f"import sys; {hidden}; import foveal.engine.loader as loader; print(loader.__name__)"
     assert subprocess.check_output([sys.executable, "-c", program]) == b"foveal.engine.loader\n"
+
+
+@pytest.mark.parametrize("flag", ["--allowed-origins", "--allowed-media-domains"])
+def test_a_list_flag_does_not_swallow_the_model(tiny_model, flag):
+    assert flag in failure("serve", flag, "null", tiny_model.name, cwd=tiny_model.parent)
+
+
+def test_an_offline_miss_names_the_variable(tmp_path):
+    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    assert "unset HF_HUB_OFFLINE" in failure("serve", "--port", 0, env=env)

@@ -6,6 +6,7 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
+import tifffile
 from PIL import Image, ImageCms, PngImagePlugin
 
 from foveal import RequestError
@@ -241,3 +242,22 @@ def test_a_damaged_file_is_a_picture_or_a_refusal(kind):
         except RequestError:
             outcomes.add("refused")
     assert outcomes == {"RGB", "refused"}
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize(
+    ("samples", "options"),
+    [
+        ((RAMP / 255).astype(">f4"), {}),
+        ((RAMP * 257).astype(">u2"), {}),
+        ((RAMP * 257 - 32768).astype(">i2"), {}),
+        ((RAMP * 1000 - 99_999).astype(">i4"), {}),
+        ((RAMP * 0x01010101).astype("u4"), {}),
+        ((RAMP - 128).astype("i1"), {}),
+        (np.stack([RAMP * 257] * 3).astype("u2"), {"photometric": "rgb", "planarconfig": 2}),
+    ],
+    ids=lambda value: str(getattr(value, "dtype", "")),
+)
+def test_a_tiffs_samples_are_read_as_the_type_that_it_states(samples, options, compression):
+    tifffile.imwrite(file := io.BytesIO(), samples, compression=compression, **options)
+    assert np.array_equal(decode(file.getvalue(), 256), np.dstack([RAMP] * 3))
