@@ -79,8 +79,8 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
             options.pop("bar_format", None)
             Bar.num_made += 1
             is_shown = Bar.num_made == 1 and patterns == _WEIGHT_FILES and sys.stderr.isatty()
-            shown: dict[str, Any] = {"disable": not is_shown, "leave": False, "delay": 0.5}
-            super().__init__(*args, **options | shown | {"desc": f"Downloading {name}"})
+            options.update(disable=not is_shown, leave=False, delay=0.5, desc=f"Downloading {name}")
+            super().__init__(*args, **options)
 
         def display(self, *args: Any, **options: Any) -> Any:
             return self.n and super().display(*args, **options)  # relabelling ignores the delay
