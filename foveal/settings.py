@@ -139,7 +139,10 @@ class Settings:
         one_of("auto", "float32", "bfloat16", "float16"),
         "auto",
         "auto is float32 on a CPU and 16 bits on a GPU. "
-        "On the cpu kernels, 16 bits rounds the weights and the arithmetic stays float32.",
+        "On a CPU, 16 bits only rounds the weights, but for a bfloat16 tower on AMX or AVX-512.",
+    )
+    quantization: str | None = _setting(
+        one_of("int8"), None, "Round the weights to 8 bits at load. Quicker, and on a CPU only."
     )
     kernels: str = _setting(
         one_of("auto", "cpu", "triton", "reference"),
@@ -210,6 +213,12 @@ class Settings:
                 f"--max-num-batched-tokens {tokens} cannot give a token to each of --max-num-seqs "
                 f"{seqs}; use --max-num-batched-tokens {seqs} or --max-num-seqs {tokens}."
             )
+        for name, needed in [("device", "cpu"), ("kernels", "cpu"), ("dtype", "float32")]:
+            if self.quantization and (value := getattr(self, name)) not in ("auto", needed):
+                raise ConfigError(
+                    f"--quantization int8 cannot run with {flag(name)} {value}; use "
+                    f"{flag(name)} {needed}."
+                )
         if self.allow_private_media and self.allowed_media_domains:
             raise ConfigError(
                 "--allow-private-media allows every host and --allowed-media-domains only some; "

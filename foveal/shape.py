@@ -26,6 +26,7 @@ class Style:
     rotates_neighbours: bool = False  # RoPE pairs dimensions 2i and 2i + 1
     rotary_per_kind: bool = False  # of layer
     scales_embeddings: bool = False  # by the root of their width
+    overflows_float16: bool = False
 
 
 _QWEN3 = Style(norms_heads=True)
@@ -41,6 +42,7 @@ DECODERS = {
             *("post_attention_layernorm", "post_mlp_layernorm"),
         ),
         rotates_neighbours=True,
+        overflows_float16=True,
     ),
     "gemma3_text": Style(
         (
@@ -51,6 +53,7 @@ DECODERS = {
         norms_heads=True,
         rotary_per_kind=True,
         scales_embeddings=True,
+        overflows_float16=True,
     ),
 }
 

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import itertools
+import math
 from contextlib import aclosing
 
 import pytest
@@ -24,7 +25,10 @@ _ids = itertools.count()
 
 def make_engine(folder, **settings):
     usual = {"model": folder, "device": "cpu", "kv_cache_tokens": 2048}
-    return load_engine(Settings(**usual | settings), Checkpoint.find(str(folder)))[0]
+    engine, _ = load_engine(Settings(**usual | settings), Checkpoint.find(str(folder)))
+    if engine.tower:
+        engine.tower.slices.seconds = math.inf  # so that the steps do not depend on the clock
+    return engine
 
 
 def make_prompts(processor, *chats, **fields):

@@ -136,7 +136,7 @@ def paused(process):
 
 @contextmanager
 def site(respond, tls=None):
-    """Answers each GET with `respond(handler)`: a status, headers, and bytes or an iterator."""
+    """Answers each request with `respond(handler)`: a status, headers, and bytes or an iterator."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -149,6 +149,10 @@ def site(respond, tls=None):
                 self.end_headers()
                 for chunk in [body] if isinstance(body, bytes) else body:
                     self.wfile.write(chunk)
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.do_GET()
 
         def log_message(self, *_):
             pass

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 from foveal.chat import ImagePart, Message, ToolCall
 from foveal.chat_templates.template import Form, Template
@@ -55,7 +55,7 @@ class _Trials:
             parts = (texts[0], ImagePart(b""), texts[1]) if has_image else texts
             extras = {"tool_call_id": "call00001"} if role == "tool" else {}
             message = Message(role.removeprefix("first "), parts, extras=extras)
-            for form in ("parts", "string"):
+            for form in get_args(Form):
                 shown = self.run([*map(self.turn, before), (message, form), *map(self.turn, after)])
                 if self._is_whole(shown, texts, has_image):
                     self.forms[role, has_image] = form

@@ -6,7 +6,7 @@ from itertools import count
 
 from foveal.chat import Chat, Message
 from foveal.chat_templates.probe import FIRST_SYSTEM, find_markers, marker, probe
-from foveal.chat_templates.template import Form, Template
+from foveal.chat_templates.template import Form, Template, join_texts
 from foveal.errors import RequestError, brief, quoted
 
 _TOOLS_NOTE = """You can call these functions:
@@ -80,7 +80,9 @@ class Renderer:
                 message = replace(message, role="user")
             if kept and kept[-1].role == message.role and not self._can.repeats_roles:
                 before = kept.pop()
-                parts = (*before.parts, "\n\n", *message.parts)
+                # Inside a text, or a template that trims each part would trim the gap away.
+                seam = join_texts([*before.parts[-1:], "\n\n", *message.parts[:1]], "")
+                parts = (*before.parts[:-1], *seam, *message.parts[1:])
                 calls = before.tool_calls + message.tool_calls
                 message = replace(before, parts=parts, tool_calls=calls)
             kept.append(message)

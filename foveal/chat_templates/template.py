@@ -1,6 +1,6 @@
 """Finds a chat template, and runs it in Jinja's sandbox the way transformers does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from foveal.chat import Message
+from foveal.chat import Message, Part
 from foveal.errors import ConfigError
 
-Form = Literal["parts", "string"]  # of a message's content
+# Of a message's content. In "joined parts", texts that follow each other are one part.
+Form = Literal["parts", "string", "joined parts"]
 
 
 def find_source(override: str | None, shipped: str | Mapping[str, str] | None, family: str) -> str:
@@ -27,6 +28,16 @@ def find_source(override: str | None, shipped: str | Mapping[str, str] | None, f
         raise ConfigError(
             f"--chat-template {override} cannot be read; give a UTF-8 Jinja file."
         ) from error
+
+
+def join_texts(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
+    joined: list[Part] = []
+    for part in parts:
+        if joined and isinstance(joined[-1], str) and isinstance(part, str):
+            joined[-1] += separator + part
+        else:
+            joined.append(part)
+    return tuple(joined)
 
 
 @dataclass(frozen=True)
@@ -54,6 +65,8 @@ class Template:
 
     def _plain(self, message: Message, form: Form) -> dict[str, Any]:
         parts = message.parts or ("",)  # templates look at the first part without asking
+        if form == "joined parts":
+            parts = join_texts(parts, "\n")
         plain: dict[str, Any] = {"role": message.role, **message.extras}
         if form == "string":
             image = self.image_text.format(self.placeholder).strip()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from foveal.cli import describe, doctor, models, render, serve
+from foveal.cli import bench, describe, doctor, models, render, serve
 from foveal.errors import FovealError
 
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "serve": serve,
     "render": render,
     "models": models,
+    "bench": bench,
     "doctor": doctor,
 }
 

@@ -1,16 +1,15 @@
 """Describe a picture, or answer a question about it. Needs no server."""
 
 import argparse
-import os
 import sys
 from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foveal.cli.flags import add_flags, read_settings
+from foveal.cli.flags import add_flags, option, read_settings
 from foveal.errors import RequestError
 from foveal.sampling import Sampling
-from foveal.settings import COUNT, DEFAULT_PROMPT, Settings, one_of, variable
+from foveal.settings import COUNT, DEFAULT_PROMPT, Settings, one_of
 
 if TYPE_CHECKING:
     from foveal.chat import Chat
@@ -21,7 +20,7 @@ PROMPT_SETTINGS = (
 )
 _ENGINE_SETTINGS = (
     *("device", "dtype", "kernels", "enforce_eager", "max_model_len", "max_num_batched_tokens"),
-    *("kv_cache_tokens", "gpu_memory_utilization", "engine_timeout", "load_format"),
+    *("kv_cache_tokens", "gpu_memory_utilization", "engine_timeout", "load_format", "quantization"),
 )
 _DEFAULT_MAX_TOKENS = 512  # a small model can repeat itself until the context is full
 
@@ -38,21 +37,16 @@ def add_question(parser: argparse.ArgumentParser) -> None:
 def read_question(args: argparse.Namespace, image: str) -> "Chat":
     from foveal.model import question_about
 
-    detail = one_of("low", "high", "auto").read(_option(args, "detail", "auto"), "--detail")
+    detail = one_of("low", "high", "auto").read(option(args, "detail", "auto"), "--detail")
     if image == "-" and sys.stdin.isatty():
         raise RequestError("- reads an image from standard input, but nothing is piped in.")
     source = sys.stdin.buffer.read() if image == "-" else image
-    chat = question_about(source, _option(args, "prompt", DEFAULT_PROMPT), detail)
+    chat = question_about(source, option(args, "prompt", DEFAULT_PROMPT), detail)
     path = chat.images[0].source
     if isinstance(path, Path) and (not path.exists() or path.is_dir()):  # before the model loads
         what = "is a folder" if path.exists() else "no such file"
         raise RequestError(f"{what}. Give an image's path or link, or -.", param=str(path))
     return chat
-
-
-def _option(args: argparse.Namespace, name: str, default: object) -> str:
-    given = getattr(args, name)
-    return str(os.environ.get(variable(name)) or default if given is None else given)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from foveal.cli.loop import run_to_end
 
-    max_tokens = COUNT.read(_option(args, "max_tokens", _DEFAULT_MAX_TOKENS), "--max-tokens")
+    max_tokens = COUNT.read(option(args, "max_tokens", _DEFAULT_MAX_TOKENS), "--max-tokens")
     settings, chat = read_settings(args, Settings), read_question(args, args.image)
     try:
         run_to_end(_answer(settings, chat, Sampling(max_tokens=max_tokens)))

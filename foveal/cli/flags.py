@@ -38,3 +38,9 @@ def read_settings(args: argparse.Namespace, settings: Any) -> Any:
         elif hasattr(args, name) and (text := os.environ.get(variable(name))):
             values[name] = setting.metadata["kind"].read(text, variable(name))
     return settings(**values)
+
+
+def option(args: argparse.Namespace, name: str, default: object) -> str:
+    """A command's own flag, or else its variable."""
+    given = getattr(args, name)
+    return str(os.environ.get(variable(name)) or default if given is None else given)

@@ -3,6 +3,8 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -37,6 +39,7 @@ class Engine:
         self.decoder, self.tower, self.graphs = decoder, tower, graphs
         self.embeddings: LruCache[Tensor] = LruCache(encoder_cache_bytes)
         self.scheduler = Scheduler(capacity, self.embeddings)
+        self._owed_seconds = 0.0  # to the other sequences, for the tower's last slice
 
     @property
     def has_work(self) -> bool:
@@ -47,20 +50,20 @@ class Engine:
         plan = self.scheduler.schedule()
         started = time.perf_counter()
         faults = self._encode(plan)
-        seconds_per_tile = (time.perf_counter() - started) / max(1, len(plan.tiles))
+        encoded = time.perf_counter()
 
         def advance(chunk: Chunk, token: Token | None) -> Delta:
-            num_encoded = len(plan.tiles.keys() & chunk.awaited)
-            return self._advance(chunk, token, num_encoded * seconds_per_tile)
+            share = len(plan.tiles.keys() & chunk.awaited) / max(1, len(plan.tiles))
+            return self._advance(chunk, token, share * (encoded - started))
 
         deltas, ready = [], []
         for chunk in plan.chunks:
             if fault := next((faults[key] for key in chunk.awaited if key in faults), None):
                 deltas.append(self._fail(chunk, f"An image could not be encoded ({brief(fault)})."))
-            elif chunk.stop == chunk.start:
-                deltas.append(advance(chunk, None))
-            else:
+            elif chunk.stop > chunk.start and all(key in self.embeddings for key in chunk.awaited):
                 ready.append(chunk)
+            else:  # it will be planned again
+                deltas.append(advance(replace(chunk, stop=chunk.start, states=None), None))
         for chunk, token in zip(ready, self._isolating(self._decode, ready), strict=True):
             if isinstance(token, Exception):
                 deltas.append(self._fail(chunk, f"The model failed ({brief(token)})."))
@@ -68,6 +71,7 @@ class Engine:
                 deltas.append(self._fail(chunk, "The model's logits were not finite."))
             else:
                 deltas.append(advance(chunk, token))
+        self._owed_seconds -= time.perf_counter() - encoded
 
         if self.embeddings.nbytes > self.embeddings.max_bytes:
             self.embeddings.trim(keep=self.scheduler.tiles_in_use())
@@ -76,7 +80,7 @@ class Engine:
         return Report(deltas, plan.counts, len(running), len(waiting), usage)
 
     def _encode(self, plan: Plan) -> dict[bytes, Exception]:
-        """Put the plan's tiles in the cache, and return the faults of any that would not go."""
+        """Get on with the plan's tiles, and return the faults of any that cannot be made."""
         faults: dict[bytes, Exception] = {}
         if not (tower := self.tower):
             return faults
@@ -91,9 +95,17 @@ class Engine:
         def merge(wholes: list[PlacedTile]) -> list[Tensor]:
             return [tower.merge(w.tile, [self.embeddings[k] for k, _ in w.parts]) for w in wholes]
 
-        keep(plan.tiles, self._isolating(tower.encode, list(plan.tiles.values())))
-        sound = [w for w in plan.merges.values() if not any(key in faults for key, _ in w.parts)]
-        keep([whole.key for whole in sound], self._isolating(merge, sound))
+        is_others_turn = self._owed_seconds > 0 and not all(chunk.awaited for chunk in plan.chunks)
+        if plan.tiles and not is_others_turn:
+            started = time.perf_counter()
+            work = partial(self._isolating, tower.encode, list(plan.tiles.values()))
+            if results := tower.slices.run(tuple(plan.tiles), work):
+                keep(plan.tiles, results)
+            self._owed_seconds = 0 if results else time.perf_counter() - started
+        elif not self.scheduler.running:
+            tower.slices.drop()
+        whole = [w for w in plan.merges.values() if all(k in self.embeddings for k, _ in w.parts)]
+        keep([placed.key for placed in whole], self._isolating(merge, whole))
         return faults
 
     def _decode(self, chunks: list[Chunk]) -> list[Token | None]:

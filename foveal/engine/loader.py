@@ -22,10 +22,18 @@ def load_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[Engine, Rea
     family, is_dummy = open_family(checkpoint), settings.load_format == "dummy"
     weights = RandomWeights(family) if is_dummy else StoredWeights(family)
     device = machine.choose_device(settings.device)
-    dtype = machine.choose_dtype(settings.dtype, device, weights.dtype)
+    if settings.quantization and device.type != "cpu":
+        raise ConfigError(
+            "--quantization int8 runs on a CPU only; leave it out, or use --device cpu."
+        )
+    dtype = machine.choose_dtype(
+        settings.dtype, device, weights.dtype, family.shape.style.overflows_float16
+    )
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    kernels, warning = select(settings.kernels, device, dtype, family.shape)
+    kernels, warning = select(
+        settings.kernels, device, dtype, family.shape, bool(settings.quantization)
+    )
 
     weight_bytes = weights.count * kernels.weight_size(weights.dtype)
     available = _available_memory(settings, device)

@@ -26,10 +26,17 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch.dtype:
+def choose_dtype(
+    name: str, device: torch.device, stored: torch.dtype, overflows_float16: bool = False
+) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32 if name == "auto" else getattr(torch, name)
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if overflows_float16 and name in ("auto", "float16"):
+        wider = "bfloat16" if has_bfloat16 else "float32"
+        if name == "float16":
+            raise ConfigError(f"This model overflows in --dtype float16; use --dtype {wider}.")
+        name = wider
     if name == "auto":
         return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
     if name == "bfloat16" and not has_bfloat16:

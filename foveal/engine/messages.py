@@ -69,10 +69,6 @@ class Report:
     kv_cache_usage: float = 0
 
 
-class Heartbeat:
-    """A step is taking long, but is getting on."""
-
-
 @dataclass(frozen=True)
 class Capacity:
     max_model_len: int

@@ -186,7 +186,7 @@ class Scheduler:
                 plan.num_pixels += tile.num_pixels
             if key in plan.tiles:
                 awaited.append(key)
-            if is_new or key not in sequence.tiles_sought:
+            if key not in sequence.tiles_sought:
                 sequence.tiles_sought.add(key)
                 plan.counts.encoder_queries += 1
                 plan.counts.encoder_hits += not is_new

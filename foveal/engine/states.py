@@ -47,11 +47,12 @@ class States:
 
     def begin_chunk(self, sequence: Sequence) -> tuple[int, int]:
         """The slot to read, which is -1 at the start, and the slot to write."""
-        slots = self._holdings[sequence].slots
-        source, taken = slots[0] if slots else -1, self.pool.take(1)
-        assert taken, "there are two slots for every running sequence"
-        slots += taken
-        return source, slots[-1]
+        slots, has_source = self._holdings[sequence].slots, sequence.num_computed > 0
+        if len(slots) == has_source:  # or else this chunk was planned before, and put off
+            taken = self.pool.take(1)
+            assert taken, "there are two slots for every running sequence"
+            slots += taken
+        return slots[0] if has_source else -1, slots[-1]
 
     def end_chunk(self, sequence: Sequence) -> None:
         holding = self._holdings[sequence]

@@ -13,7 +13,7 @@ from typing import Any
 
 from foveal.checkpoint import Checkpoint
 from foveal.child import Child
-from foveal.engine.messages import Abort, Delta, Heartbeat, Ready, Report, Request
+from foveal.engine.messages import Abort, Delta, Ready, Report, Request
 from foveal.errors import ConfigError, EngineError, UnavailableError
 from foveal.settings import Settings
 
@@ -31,8 +31,7 @@ class _Process:
     def __init__(self) -> None:
         self._child = Child("foveal.engine.worker")
         self._loop = asyncio.get_running_loop()
-        self.inbox: asyncio.Queue[Ready | Report | Heartbeat | ConfigError | None]
-        self.inbox = asyncio.Queue()
+        self.inbox: asyncio.Queue[Ready | Report | ConfigError | None] = asyncio.Queue()
         self.outbox: SimpleQueue[Any] = SimpleQueue()
         for pump in (self._read, self._write):
             threading.Thread(target=pump, name="foveal-engine-pipe", daemon=True).start()
@@ -133,12 +132,9 @@ class Supervisor:
                 if self._listeners and is_late and self._process.inbox.empty():
                     return f"made no progress for {timeout:g} s (--engine-timeout) and was stopped"
                 continue
-            self._last_progress = time.monotonic()
-            if isinstance(report, Heartbeat):
-                continue
             if not isinstance(report, Report):
                 return "stopped unexpectedly"
-            self.last_report = report
+            self._last_progress, self.last_report = time.monotonic(), report
             self.counts.update(asdict(report.counts))
             for delta in report.deltas:
                 if delta.finish_reason:

@@ -7,24 +7,31 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from foveal.engine.slices import Slices
 from foveal.kernels.reference import Kernels
 from foveal.processors.family import Inputs, VisionFamily
 from foveal.prompt import Tile
 
+_CPU_SLICE_SECONDS = 0.1
+
 
 class _Call(nn.Module):
-    def __init__(self, function: Callable[[Tensor], Tensor], kernels: Kernels) -> None:
+    def __init__(self, function: Callable[[Tensor], Tensor], tower: "Tower") -> None:
         super().__init__()
-        self.forward = function
+        self._function, self._slices = function, tower.slices
         # Towers ask their weights which type to compute in.
-        self.weight = nn.Parameter(kernels.place(torch.empty(0)), requires_grad=False)
+        self.weight = nn.Parameter(tower.kernels.place(torch.empty(0)), requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._slices.pause()
+        return self._function(x)
 
 
 def _attend(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
     """transformers makes no mask for an attention it does not know. Tiles have no padding."""
-    module.tower.on_progress()
+    module.tower.slices.pause()
     return module.tower.kernels.attend_all(*(x.transpose(1, 2) for x in (q, k, v)), scaling), None
 
 
@@ -37,7 +44,7 @@ def _patch_product(convolution: Any, kernels: Kernels) -> Callable[[Tensor], Ten
     Its result has the channels last in memory. Otherwise the tower's residual stream would stay
     transposed, and be copied before every norm.
     """
-    linear = kernels.linear(convolution.weight.flatten(1), convolution.bias)
+    linear = kernels.tower_linear(convolution.weight.flatten(1), convolution.bias)
     sides = convolution.kernel_size
 
     def apply(images: Tensor) -> Tensor:
@@ -50,7 +57,7 @@ def _patch_product(convolution: Any, kernels: Kernels) -> Callable[[Tensor], Ten
 
 def _replacement(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
     if type(module) is nn.Linear:
-        return kernels.linear(module.weight, module.bias)
+        return kernels.tower_linear(module.weight, module.bias)
     if type(module) in (nn.Conv2d, nn.Conv3d):
         is_padded = module.padding != "valid" and any(module.padding)
         if module.kernel_size == module.stride and not is_padded:
@@ -73,7 +80,8 @@ class Tower:
         self, model: Any, family: VisionFamily, kernels: Kernels, tidy: Callable[[], None]
     ) -> None:
         self.kernels = kernels
-        self.on_progress: Callable[[], None] = lambda: None  # at least once in every layer
+        on_cpu = kernels.device.type == "cpu"
+        self.slices: Slices[Any] = Slices(_CPU_SLICE_SECONDS) if on_cpu else Slices()
         model.config.vision_config._attn_implementation = "foveal"
         self._model, self._family = self._adapt(model, tidy), family
 
@@ -95,7 +103,7 @@ class Tower:
 
     def _adapt(self, module: Any, tidy: Callable[[], None]) -> Any:
         if function := _replacement(module, self.kernels):
-            return _Call(function, self.kernels)
+            return _Call(function, self)
         module.tower = self
         for parameter in module.parameters(recurse=False):
             parameter.data = self.kernels.place(parameter)

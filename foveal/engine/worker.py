@@ -4,17 +4,13 @@ import gc
 import logging
 import os
 import threading
-import time
-from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
 from foveal import child
-from foveal.engine.messages import Abort, Heartbeat, Request
+from foveal.engine.messages import Abort, Request
 from foveal.errors import ConfigError, brief
-
-_SECONDS_PER_BEAT = 0.25
 
 
 def _listen(parent: child.Channel, inbox: SimpleQueue[Any]) -> None:
@@ -22,19 +18,6 @@ def _listen(parent: child.Channel, inbox: SimpleQueue[Any]) -> None:
         while True:
             inbox.put(parent.receive())
     os._exit(0)
-
-
-def _pacemaker(parent: child.Channel) -> Callable[[], None]:
-    """One tile can outlast --engine-timeout, so the parent hears that its layers are passing."""
-    last = time.monotonic()
-
-    def beat() -> None:
-        nonlocal last
-        if time.monotonic() - last > _SECONDS_PER_BEAT:
-            parent.send(Heartbeat())
-            last = time.monotonic()
-
-    return beat
 
 
 def main() -> None:
@@ -63,8 +46,6 @@ def main() -> None:
         logging.exception("The engine could not start.")
         parent.send(ConfigError(f"The engine could not start ({brief(error)}); run foveal doctor."))
         return
-    if engine.tower:
-        engine.tower.on_progress = _pacemaker(parent)
     gc.freeze()
     gc.enable()
     parent.send(ready)

@@ -61,6 +61,7 @@ class Kernels:
     """Activations are contiguous, on `device`, and of type `activation_dtype`."""
 
     name = "reference"
+    product_error = 0.0  # that `linear` adds on purpose, for the start-up check
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -83,6 +84,14 @@ class Kernels:
         """Take over an [outputs, inputs] matrix, and return the function that applies it."""
         placed = None if bias is None else self.place(bias)
         return partial(F.linear, weight=self.place(weight), bias=placed)
+
+    def tower_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        """As `linear`, for a layer that always meets many rows."""
+        return self.linear(weight, bias)
+
+    def remark(self) -> str | None:
+        """What the user should know of how `dtype` is honoured."""
+        return None
 
     def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to `stream` [tokens, width] in place, and return its RMS norm."""

@@ -40,6 +40,10 @@ def build(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
         from foveal.kernels.cpu import CpuKernels
 
         return CpuKernels(device, dtype)
+    if name == "int8":
+        from foveal.kernels.cpu import Int8Kernels
+
+        return Int8Kernels(device, dtype)
     if name == "triton":
         from foveal.kernels.triton import TritonKernels
 
@@ -48,28 +52,30 @@ def build(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
 
 
 def select(
-    asked: str, device: torch.device, dtype: torch.dtype, shape: Shape
+    asked: str, device: torch.device, dtype: torch.dtype, shape: Shape, is_int8: bool = False
 ) -> tuple[Kernels, str | None]:
-    """The kernels to serve on, and a warning if they are not the ones that were meant."""
-    name = choose_name(asked, device)
+    """The kernels to serve on, and a warning if they are not quite what was meant."""
+    name = "int8" if is_int8 else choose_name(asked, device)
     try:
         kernels = build(name, device, dtype)
         check(kernels, shape)
     except Exception as error:
         failure = f"The {name} kernels failed their start-up check ({brief(error)})"
-        if asked != "auto":
-            raise ConfigError(f"{failure}; use --kernels auto, or run foveal doctor.") from error
+        if asked != "auto" or is_int8:
+            cure = "leave --quantization out" if is_int8 else "use --kernels auto"
+            raise ConfigError(f"{failure}; {cure}, or run foveal doctor.") from error
         return Kernels(device, dtype), f"{failure}; serving on the slower reference kernels."
-    return kernels, None
+    return kernels, kernels.remark()
 
 
 def check(kernels: Kernels, shape: Shape) -> None:
     """Run at the model's own sizes, as kernels are compiled for them."""
     reference = Kernels(kernels.device, kernels.activation_dtype)
     # A backend that computes in float32 may still have rounded its weights.
-    tolerance = _TOLERANCES[kernels.dtype]
+    usual = _TOLERANCES[kernels.dtype]
     expected = dict(_exercise(reference, shape))
     for path, result in _exercise(kernels, shape):
+        tolerance = usual + kernels.product_error * ("product" in path)
         if not torch.allclose(result, expected[path], rtol=tolerance, atol=tolerance):
             raise ArithmeticError(f"{path} differs from the reference")
 
@@ -85,6 +91,8 @@ def _exercise(kernels: Kernels, shape: Shape) -> Results:
     linear = kernels.linear((noise(80, hidden) / hidden**0.5).bfloat16(), noise(80))
     for num_rows in (1, 2, 9):
         yield f"the matrix product of {num_rows} rows", linear(noise(num_rows, hidden))
+    linear = kernels.tower_linear((noise(16, 32) / 32**0.5).bfloat16(), noise(16))
+    yield "the tower's matrix product", linear(noise(20, 32))
     weight = noise(hidden).float()
     yield "the first norm", kernels.add_norm(noise(3, hidden), None, weight, 1e-5)
     yield "the norm", kernels.add_norm(noise(3, hidden), noise(3, hidden), weight, 1e-5)

@@ -27,10 +27,9 @@ class Processor:
         text_config, tokenizer = family.config.get_text_config(), family.tokenizer
         self.vocab_size = family.shape.vocab_size
         self.generation_config = family.checkpoint.read_json("generation_config.json")
-        self.eos_token_ids = frozenset(
-            _ids(self.generation_config.get("eos_token_id"))
-            or _ids(text_config.eos_token_id) | _ids(tokenizer.eos_token_id)
-        )
+        # The tokenizer's ends a turn, and fine-tunes often leave it out of the generation config.
+        stated = _ids(self.generation_config.get("eos_token_id")) or _ids(text_config.eos_token_id)
+        self.eos_token_ids = frozenset(stated | _ids(tokenizer.eos_token_id))
         shipped = family.chat_template
         source = find_source(chat_template, shipped, family.template)
         # The checkpoint's own delimiters stay structural under another template.
@@ -94,6 +93,6 @@ class Processor:
         for token_id, token in tokenizer.added_tokens_decoder.items():
             is_delimiter = token.special and token.content in templates
             is_marker = self.vision and re.fullmatch(self.vision.image_markers, token.content)
-            if is_delimiter or is_marker:
+            if is_delimiter or is_marker or token_id >= self.vocab_size:  # it has no embedding
                 ids.add(token_id)
         return ids

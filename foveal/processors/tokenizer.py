@@ -75,7 +75,8 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token may be part of a character. Ids past the vocabulary are padding, and empty."""
-        if token_id in self._added:
+        # Gemma's runs of spaces are added tokens, written as any other of its pieces.
+        if token_id in self.special_ids or (token_id in self._added and self._alphabet):
             return str(self._added[token_id].content).encode()
         token: str = self._backend.id_to_token(token_id) or ""
         if self._alphabet:

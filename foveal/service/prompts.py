@@ -159,15 +159,13 @@ class Prompts:
         return processor.encode(processor.tokenizer.verbatim(text), raw.add_special_tokens)
 
     def _build_one(self, prompt: str | tuple[int, ...], raw: RawPrompts, limit: int) -> Prompt:
-        if isinstance(prompt, str):
-            ids = self._encode_raw(prompt, raw)
-        else:
-            self.processor.check_token_ids(ids := list(prompt), "prompt")
+        ids = self._encode_raw(prompt, raw) if isinstance(prompt, str) else list(prompt)
         if len(ids) >= limit:
             raise _too_long(Trace(prompt_tokens=len(ids)), limit, "prompt")
         return self._place(ids, [], raw.cache_salt, "prompt")
 
     def _place(self, ids: list[int], images: list[PreparedImage], salt: str, param: str) -> Prompt:
+        self.processor.check_token_ids(ids, param)  # a tokenizer may know more than its model
         try:
             return self.processor.place(ids, images, salt)
         except RequestError as error:

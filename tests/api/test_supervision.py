@@ -14,7 +14,7 @@ from tests.helpers import ask, image, picture, wait_until
 from tests.servers import Server, error_of, paused, run_foveal
 
 HELLO = ask("Hello.")
-# Each of the tower's two layers takes two seconds.
+# Each of the tower's two layers takes two seconds, and the two together outlast the timeout.
 SLOW_TOWER = """
 import sys, time
 if "foveal.engine.worker" in sys.orig_argv:

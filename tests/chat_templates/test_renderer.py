@@ -33,6 +33,9 @@ TEMPLATES = {
         "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('no') }}{% endif %}"
         + PARTS
     ),
+    "one part, but for users": each(
+        "{% if m.role == 'user' %}" + PARTS + "{% else %}{{ '' + m.content[0].text }}{% endif %}"
+    ),
     "bundled": find_source(None, None, "idefics3"),
 }
 CALL = {"id": "c1", "type": "function", "function": {"name": "Eight", "arguments": '{"x": "Nine"}'}}
@@ -132,3 +135,14 @@ def test_template_kwargs_reach_the_template():
     assert render(source, ask("A"), chat_template_kwargs={"mood": "calm"}) == "calm[user]A"
     with pytest.raises(RequestError, match="'messages'"):
         render(source, ask("A"), chat_template_kwargs={"messages": []})
+
+
+def test_a_role_that_is_read_from_its_first_part_alone_keeps_its_role():
+    chat = [say("system", "One", "Two"), *ask("Three"), say("assistant", "Four"), *ask("Five")]
+    prompt = render(TEMPLATES["one part, but for users"], chat)
+    assert prompt == "[system]One\nTwo[user]Three[assistant]Four[user]Five"
+
+
+def test_joined_turns_stay_apart_when_each_part_is_trimmed():
+    source = TEMPLATES["roles must alternate"].replace("p.text", "p.text | trim")
+    assert render(source, [*ask("One"), *ask("Two")]) == "[user]One\n\nTwo"

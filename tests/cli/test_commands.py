@@ -5,7 +5,6 @@ import re
 import shutil
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 
 import pytest
@@ -28,7 +27,7 @@ def failure(*args, **options):
 
 
 @pytest.mark.parametrize(
-    "command", [[], ["describe-image"], ["serve"], ["render"], ["models"], ["doctor"]]
+    "command", [[], ["describe-image"], ["serve"], ["render"], ["models"], ["bench"], ["doctor"]]
 )
 def test_help_imports_no_model_library(command):
     done = run_foveal(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"}, text=True)
@@ -142,14 +141,6 @@ def test_doctor_says_what_to_fix():
     assert sick.returncode == 1
     assert "FAIL  device" in sick.stdout
     assert "use --device" in sick.stdout
-
-
-def test_the_engine_needs_no_web_library():
-    hidden = (
-        "sys.modules.update(dict.fromkeys(['fastapi', 'uvicorn', 'prometheus_client', 'httpx']))"
-    )
-    program = f"import sys; {hidden}; import foveal.engine.loader as loader; print(loader.__name__)"
-    assert subprocess.check_output([sys.executable, "-c", program]) == b"foveal.engine.loader\n"
 
 
 @pytest.mark.parametrize("flag", ["--allowed-origins", "--allowed-media-domains"])

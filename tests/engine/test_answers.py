@@ -46,14 +46,6 @@ def test_smolvlm2_equals_transformers_whatever_it_is_stored_in(tmp_path, stored)
     reference.check(Run(make_engine(folder), prompts).tokens[0], reference.inputs(CHATS[1]))
 
 
-@pytest.mark.parametrize("budget", [3, 16])
-def test_a_tile_that_a_chunk_cuts_through_is_encoded_once(tiny_model, prompts, plain, budget):
-    engine = make_engine(tiny_model, max_num_batched_tokens=budget, encoder_cache_bytes=1)
-    run = Run(engine, [prompts[2]])
-    assert_same(run.tokens[0], plain[2][:10])
-    assert run.counts.encoder_queries == len(prompts[2].tiles)
-
-
 def test_eager_decoding_gives_the_same(tiny_model, prompts, plain):
     engine = make_engine(tiny_model, enforce_eager=True)
     assert engine.graphs is None

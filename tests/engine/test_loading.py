@@ -86,3 +86,21 @@ def test_missing_weights_are_not_made_up(tiny_model, tmp_path):
 def test_gpu_settings_are_refused_where_they_cannot_apply(tiny_model, settings, named):
     with pytest.raises(ConfigError, match=named):
         make_engine(tiny_model, **settings)
+
+
+@pytest.mark.parametrize(("capability", "wider"), [((7, 5), "float32"), ((8, 0), "bfloat16")])
+def test_a_model_that_overflows_is_never_given_float16(monkeypatch, capability, wider):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    gpu = torch.device("cuda")
+    assert machine.choose_dtype("auto", gpu, torch.float16) == torch.float16
+    assert machine.choose_dtype("auto", gpu, torch.float16, True) == getattr(torch, wider)
+    with pytest.raises(ConfigError, match=f"use --dtype {wider}"):
+        machine.choose_dtype("float16", gpu, torch.float16, True)
+
+
+@pytest.mark.parametrize(
+    "other", [{"kernels": "reference"}, {"device": "cuda"}, {"dtype": "float16"}]
+)
+def test_int8_is_refused_where_it_cannot_apply(other):
+    with pytest.raises(ConfigError, match=f"int8 cannot run with --{next(iter(other))}"):
+        Settings(quantization="int8", **other)

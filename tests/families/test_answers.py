@@ -66,6 +66,19 @@ def test_a_follow_up_or_another_question_does_not_redo_the_image(seeing):
         seeing.reference.check(tokens, seeing.reference.inputs(chat))
 
 
+def test_a_tower_in_slices_equals_one_in_a_piece(seeing):
+    engine = seeing.engine()
+    engine.tower.slices.seconds = 0
+    assert_all_same(Run(engine, seeing.prompts[:3]), seeing.plain[:3])
+
+
+def test_int8_stays_near(case):
+    run = Run(case.engine(quantization="int8"), case.prompts[1:2], max_tokens=1)
+    ours, exact = (dict(tokens[0].top_logprobs) for tokens in (run.tokens[0], case.plain[1]))
+    best = case.plain[1][0].id
+    assert 0 < abs(ours[best] - exact[best]) < 0.3
+
+
 def test_another_image_under_the_same_text_is_seen(seeing):
     chats = [ask(image(picture(seed)), "Describe this image.") for seed in (1, 2)]
     engine = seeing.engine()

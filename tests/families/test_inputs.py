@@ -5,12 +5,13 @@ import shutil
 
 import numpy as np
 import pytest
+import transformers
 
 from foveal import RequestError, Settings
 from foveal.service.prompts import load_processor
 from tests.engines import Run, make_prompts
 from tests.families import zoo
-from tests.helpers import ask, image, picture, say
+from tests.helpers import ask, copy_with, image, picture, say
 
 DETAILS = ("low", "high")
 
@@ -109,3 +110,23 @@ def test_a_changed_corner_of_a_stitched_image_costs_two_tiles(cases):
     run = Run(engine, [second])
     assert (run.counts.encoder_queries, run.counts.encoder_hits) == (10, 8)
     case.reference.check(run.tokens[0], case.reference.inputs(chats[1]))
+
+
+def test_added_tokens_are_spelled_as_the_tokenizer_decodes_them(cases, tmp_path):
+    """Gemma has runs of spaces among them, and its small models one past their last embedding."""
+    folder = shutil.copytree(cases("gemma3").folder, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["\N{LOWER ONE EIGHTH BLOCK}" * 4, "<beyond>"])
+    tokenizer.save_pretrained(folder)
+    processor = load_processor(Settings(model=folder))
+    assert processor.tokenizer.token_bytes(processor.vocab_size) == b"    "
+    (prompt,) = make_prompts(processor, ask("Say <beyond>."))
+    assert "<beyond>" in tokenizer.decode(prompt.token_ids)
+    assert max(prompt.token_ids) < processor.vocab_size
+
+
+def test_the_end_of_a_turn_stops_an_answer_whatever_the_generation_config_says(cases, tmp_path):
+    case = cases("qwen3")
+    folder = copy_with(case.folder, tmp_path / "model", "generation_config.json", eos_token_id=5)
+    turn_end = case.processor.family.tokenizer.convert_tokens_to_ids("<|im_end|>")
+    assert load_processor(Settings(model=folder)).eos_token_ids == {5, turn_end}

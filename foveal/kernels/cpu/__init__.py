@@ -1,17 +1,15 @@
 """The CPU backend: float32 arithmetic on 16-bit weights, compiled by Numba for this CPU."""
 
-from collections.abc import Callable
 from math import gcd
 from typing import Any
 
 import numba
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.kernels.cpu import attention, delta, pointwise
-from foveal.kernels.cpu.matmul import PANELS_PER_GROUP, matmul
+from foveal.kernels.cpu.linear import Int8Linear, PackedLinear, narrowest
 from foveal.kernels.cpu.simd import LANES
 from foveal.kernels.reference import Gating, Kernels, KVCache, Linear, Paging, Step
 from foveal.shape import Activation
@@ -23,51 +21,12 @@ def _empty(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32)
 
 
-def _narrowest(weight: Tensor) -> Tensor:
-    """The weight in 16 bits if that loses nothing: many float32 checkpoints were trained in 16."""
-    if weight.dtype == torch.float32:
-        for dtype in (torch.bfloat16, torch.float16):
-            if torch.equal(narrow := weight.to(dtype), weight):
-                return narrow
-    return weight
-
-
-def _pack(weight: Tensor) -> Any:
-    """[outputs, inputs] to [panels, inputs, LANES], in the form that `simd.load` widens."""
-    if missing := -len(weight) % (LANES * PANELS_PER_GROUP):
-        weight = F.pad(weight, (0, 0, 0, missing))
-    depth = weight.shape[1]
-    if weight.dtype == torch.bfloat16:
-        paired = weight.reshape(-1, 2, LANES // 2, depth).permute(0, 3, 2, 1)
-        return paired.contiguous().view(-1, depth, LANES).view(torch.int16).numpy()
-    panels = weight.reshape(-1, LANES, depth).transpose(1, 2).contiguous().numpy()
-    return panels.view(np.uint16) if weight.dtype == torch.float16 else panels
-
-
-class _PackedLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, run: Callable[..., None]) -> None:
-        self._run = run
-        self._num_outputs = len(weight)
-        self._panels = _pack(weight)
-        self._bias = np.zeros(len(self._panels) * LANES, np.float32)
-        if bias is not None:
-            self._bias[: len(bias)] = bias.numpy()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.ndim != 2:
-            return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
-        rows = np.ascontiguousarray(x.numpy())
-        if rows.shape[1] != self._panels.shape[1] or rows.dtype != np.float32:
-            raise ValueError(f"expected {self._panels.shape[1]} float32 inputs, not {x.shape[1]}")
-        out = _empty(len(rows), self._num_outputs + -self._num_outputs % LANES)
-        self._run(matmul, rows, self._panels, self._bias, out.numpy())
-        if self._num_outputs % LANES == 0:
-            return out
-        return out[:, : self._num_outputs].contiguous()
+def has_bfloat16() -> bool:
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 class CpuKernels(Kernels):
-    """A 16-bit `dtype` rounds the weights alone. Widths that fill no vector use the reference."""
+    """Activations are float32 whatever `dtype` is. Widths that fill no vector use the reference."""
 
     name = "cpu"
 
@@ -86,8 +45,23 @@ class CpuKernels(Kernels):
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         weight = weight.detach()
-        weight = _narrowest(weight) if self.dtype == torch.float32 else weight.to(self.dtype)
-        return _PackedLinear(weight, None if bias is None else self.place(bias), self._run)
+        weight = narrowest(weight) if self.dtype == torch.float32 else weight.to(self.dtype)
+        return PackedLinear(weight, None if bias is None else self.place(bias), self._run)
+
+    def tower_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        if self.dtype != torch.bfloat16 or not has_bfloat16():
+            return self.linear(weight, bias)
+        native = Kernels(self.device, self.dtype).linear(weight, bias)  # oneDNN's AMX or AVX-512
+        return lambda x: native(x.bfloat16()).float()
+
+    def remark(self) -> str | None:
+        if self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and has_bfloat16()):
+            return None
+        name = str(self.dtype).removeprefix("torch.")
+        return (
+            f"--dtype {name} only rounds the weights, as its arithmetic would be slower than "
+            "float32 on this CPU; for speed use --quantization int8."
+        )
 
     def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if stream.shape[1] % LANES:
@@ -230,3 +204,14 @@ class CpuKernels(Kernels):
         if self._tape is not None:
             self._tape.append((function, args))
         function(*args)
+
+
+class Int8Kernels(CpuKernels):
+    name = "cpu int8"
+    product_error = 5e-2
+
+    def weight_size(self, stored: torch.dtype) -> int:
+        return 1
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        return Int8Linear(weight.detach(), None if bias is None else self.place(bias), self._run)

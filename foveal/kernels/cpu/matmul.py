@@ -6,6 +6,7 @@ not depend on what it was batched with.
 
 from typing import Any
 
+import numpy as np
 from numba import prange
 
 from foveal.kernels.cpu.simd import LANES, add_outer, helper, kernel, load, prefetch, store
@@ -71,25 +72,37 @@ def _six_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -
         store(out, targets[i] + panel * LANES, sums[i])
 
 
-@kernel(parallel=True)
-def matmul(x: Any, weights: Any, bias: Any, out: Any) -> None:
-    """out = x @ weights + bias. A task's rows stay in L2 while its panel stays in L1.
+@helper
+def count_tasks(x: Any, weights: Any) -> int:
+    return -(-len(x) // _ROWS_PER_TASK) * (len(weights) // PANELS_PER_GROUP)
 
-    `weights` and `bias` are padded to whole groups, and `out` to whole panels.
+
+@helper
+def run_task(x: Any, weights: Any, bias: Any, out: Any, task: int) -> tuple[int, int, int]:
+    """A band of rows, which stays in L2, against a group of panels, each of which stays in L1.
+
+    Returns where the band starts and stops, and the first panel.
     """
     num_rows, num_groups = x.shape[0], weights.shape[0] // PANELS_PER_GROUP
     num_bands = (num_rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
-    for task in prange(num_bands * num_groups):
-        band, first_panel = task // num_groups, task % num_groups * PANELS_PER_GROUP
-        # Bands of nearly equal height, each a multiple of six, keep the threads level.
-        start = (num_rows * band // num_bands + 5) // 6 * 6
-        stop = min((num_rows * (band + 1) // num_bands + 5) // 6 * 6, num_rows)
-        spare = (stop - start) % 6
-        for panel in range(first_panel, min(first_panel + PANELS_PER_GROUP, out.shape[1] // LANES)):
-            for row in range(start, stop - 2, 6):
-                _six_rows(x, weights, bias, out, row, panel)
-        if spare == 1:
-            _one_row(x, weights, bias, out, stop - 1, first_panel)
-        elif spare == 2:
-            for panel in range(first_panel, first_panel + PANELS_PER_GROUP, 2):
-                _two_rows(x, weights, bias, out, stop - 2, panel)
+    band, first_panel = task // num_groups, task % num_groups * PANELS_PER_GROUP
+    # Bands of nearly equal height, each a multiple of six, keep the threads level.
+    start = (num_rows * band // num_bands + 5) // 6 * 6
+    stop = min((num_rows * (band + 1) // num_bands + 5) // 6 * 6, num_rows)
+    spare = (stop - start) % 6
+    for panel in range(first_panel, min(first_panel + PANELS_PER_GROUP, out.shape[1] // LANES)):
+        for row in range(start, stop - 2, 6):
+            _six_rows(x, weights, bias, out, row, panel)
+    if spare == 1:
+        _one_row(x, weights, bias, out, stop - 1, first_panel)
+    elif spare == 2:
+        for panel in range(first_panel, first_panel + PANELS_PER_GROUP, 2):
+            _two_rows(x, weights, bias, out, stop - 2, panel)
+    return start, stop, first_panel
+
+
+@kernel(parallel=True)
+def matmul(x: Any, weights: Any, bias: Any, out: Any) -> None:
+    """out = x @ weights + bias. Those are padded to whole groups, and `out` to whole panels."""
+    for task in prange(count_tasks(x, weights)):
+        run_task(x, weights, bias, out, np.int64(task))

@@ -6,6 +6,7 @@ vectors out. Arrays are addressed by flat offset and nothing here checks bounds.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -19,6 +20,7 @@ LANES = 16
 _INT = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(_INT, LANES)
+_BYTES = ir.VectorType(ir.IntType(8), 2 * LANES)
 
 
 def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
@@ -77,12 +79,13 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> 
     return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
 
 
+def _read_as(builder: Any, address: Any, vector: Any) -> Any:
+    return builder.load(builder.bitcast(address, vector.as_pointer()), align=2, typ=vector)
+
+
 def _read(builder: Any, address: Any, dtype: Any) -> Any:
     """Sixteen numbers as float32. NumPy has no bfloat16, so int16 stands for it here."""
-
-    def read_as(vector: Any) -> Any:
-        return builder.load(builder.bitcast(address, vector.as_pointer()), align=2, typ=vector)
-
+    read_as = partial(_read_as, builder, address)
     if dtype == types.float32:
         return read_as(_FLOATS)
     if dtype == types.uint16:
@@ -210,11 +213,45 @@ def exp(x: Any) -> Any:
 
 
 @intrinsic
+def from_integers(_: Any, value: Any) -> Any:
+    """The numbers that a vector's bits stand for as int32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sitofp(builder.bitcast(args[0], _INTS), _FLOATS)
+
+    return _vector(value), emit
+
+
+def _add_product(builder: Any, factor: Any, vector: Any, sums: Any) -> Any:
+    return _call(builder, "fmuladd", _splat(builder, factor), vector, sums)
+
+
+def _add_pairs(context: Any, builder: Any, pair: Any, weights: Any, sums: Any) -> Any:
+    """Two int16 times each lane's two int8, added to sums that hold int32 bits."""
+    shorts, half = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(_INT, LANES // 2)
+    factors = [builder.bitcast(_splat(builder, pair), shorts), builder.sext(weights, shorts)]
+    if "+avx2" in context.codegen().magic_tuple()[2]:
+        # With VNNI, LLVM makes this and the sum one instruction.
+        kind = ir.FunctionType(half, [ir.VectorType(ir.IntType(16), LANES)] * 2)
+        madd = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.pmadd.wd")
+        low, high = (
+            builder.call(madd, [_pick(builder, f, f, list(range(i, i + LANES))) for f in factors])
+            for i in (0, LANES)
+        )
+        products = _pick(builder, low, high, list(range(LANES)))
+    else:
+        wide = builder.mul(*(builder.sext(f, ir.VectorType(_INT, 2 * LANES)) for f in factors))
+        even, odd = (_pick(builder, wide, wide, list(range(i, 2 * LANES, 2))) for i in (0, 1))
+        products = builder.add(even, odd)
+    return builder.bitcast(builder.add(builder.bitcast(sums, _INTS), products), _FLOATS)
+
+
+@intrinsic
 def add_outer(_: Any, sums: Any, a: Any, rows: Any, i: Any, b: Any, columns: Any, j: Any) -> Any:
     """Add `a[row + i] * load(b, column + j)` to `sums`, for each row and then each column.
 
     `rows` and `columns` are tuples of offsets, so their lengths fix the block's shape when it is
-    compiled, and the sums stay in registers.
+    compiled, and the sums stay in registers. If `a` is int32, see `_add_pairs`.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -222,11 +259,16 @@ def add_outer(_: Any, sums: Any, a: Any, rows: Any, i: Any, b: Any, columns: Any
             offsets = [builder.add(s, step) for s in cgutils.unpack_tuple(builder, starts)]
             return [_address(context, builder, kind, array, offset) for offset in offsets]
 
-        vectors = [_read(builder, address, b.dtype) for address in addresses(b, *args[4:])]
+        in_pairs = a.dtype == types.int32
+        vectors = [
+            _read_as(builder, at, _BYTES) if in_pairs else _read(builder, at, b.dtype)
+            for at in addresses(b, *args[4:])
+        ]
+        add = partial(_add_pairs, context, builder) if in_pairs else partial(_add_product, builder)
         before, after = iter(cgutils.unpack_tuple(builder, args[0])), []
         for address in addresses(a, *args[1:4]):
-            factor = _splat(builder, builder.load(address))
-            after += [_call(builder, "fmuladd", factor, v, next(before)) for v in vectors]
+            factor = builder.load(address)
+            after += [add(factor, vector, next(before)) for vector in vectors]
         return context.make_tuple(builder, sums, after)
 
     return sums(sums, a, rows, types.intp, b, columns, types.intp), emit

@@ -1,0 +1,212 @@
+"""Check and time the CUDA path on random weights of a 7B shape, with no download or web library.
+
+    python -m benchmarks.gpu
+    TRITON_INTERPRET=1 python -m benchmarks.gpu --toy    # proves the script; its times mean nothing
+
+It needs about 50 GB of GPU memory. The exit status is 1 if a result is wrong, not if it is slow.
+"""
+
+import argparse
+import gc
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+
+from foveal import Sampling, Settings
+from foveal.checkpoint import Checkpoint
+from foveal.engine.core import Engine
+from foveal.engine.loader import load_engine
+from foveal.engine.messages import Request, Token
+from foveal.kernels import selection
+from foveal.kernels.reference import Kernels
+from foveal.prompt import BLOCK_SIZE, PreparedImage, Prompt, Tile
+from foveal.shape import DECODERS, DeltaShape, Shape
+
+IMAGE_TOKEN = 1
+
+
+class Sizes(NamedTuple):
+    text: tuple[int, ...]  # layers, width, MLP, heads, KV heads, vocabulary
+    tower: tuple[int, ...]  # layers, width, MLP, heads, pixels on a side, and on a patch's
+    num_requests: int
+    num_tiles: int
+    num_answer_tokens: int
+    context: int  # for the attention kernel
+    repeats: int
+
+
+REAL = Sizes((28, 3584, 18944, 28, 4, 152064), (27, 1152, 4304, 16, 364, 14), 64, 5, 128, 4096, 30)
+TOY = Sizes((1, 32, 64, 2, 1, 64), (1, 16, 32, 1, 16, 4), 2, 2, 3, 32, 1)
+
+
+def make_config(sizes: Sizes) -> Any:
+    shared = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+    text = dict(zip((*shared, "num_key_value_heads", "vocab_size"), sizes.text, strict=True))
+    return transformers.Idefics3Config(
+        text_config=text | {"model_type": "llama", "max_position_embeddings": 8192},
+        vision_config=dict(zip((*shared, "image_size", "patch_size"), sizes.tower, strict=True)),
+        image_token_id=IMAGE_TOKEN,
+        pad_token_id=0,
+    )
+
+
+def new_prompt(sizes: Sizes, rng: np.random.Generator) -> Prompt:
+    side, patch = sizes.tower[4:]
+    per_tile, middle = (side // patch // 2) ** 2, np.full((1, 1, 1), 127.5, np.float32)
+    tiles = tuple(
+        Tile.of({"pixels": pixels, "mean": middle, "std": middle}, per_tile)
+        for pixels in rng.integers(0, 256, (sizes.num_tiles, 3, side, side), np.uint8)
+    )
+    slots = np.arange(per_tile * len(tiles))
+    ids = [IMAGE_TOKEN] * len(slots) + rng.integers(2, sizes.text[5], 12).tolist()
+    return Prompt(tuple(ids), (PreparedImage("", tiles),), (slots,))
+
+
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    """The mean of some calls, made one after another."""
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    started = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    wait()
+    return (time.perf_counter() - started) / repeats
+
+
+def generate(engine: Engine, prompts: list[Prompt], length: int) -> list[Token]:
+    for number, prompt in enumerate(prompts):
+        engine.scheduler.add(Request(number, prompt, Sampling(max_tokens=length, logprobs=True)))
+    deltas = []
+    while engine.has_work:
+        deltas += engine.step().deltas
+    if errors := [delta.error for delta in deltas if delta.error]:
+        raise RuntimeError(errors[0])
+    return [delta.token for delta in deltas if delta.token]
+
+
+def check_kernels(kernels: Kernels, shape: Shape) -> None:
+    """At this shape, and with what Gemma 3 and Qwen3.5 add. Raises if one is wrong."""
+    heads = (shape.num_kv_heads, shape.num_heads, shape.head_dim, shape.head_dim)
+    for changes in [
+        {"window": 18, "activation": "gelu_tanh", "style": DECODERS["gemma3_text"]},
+        {"delta": DeltaShape(*heads, 4), "style": DECODERS["qwen3_5_text"]},
+    ]:
+        selection.check(kernels, replace(shape, **changes))
+
+
+def copy_bandwidth(device: torch.device, sizes: Sizes) -> float:
+    """Bytes read and written in a second."""
+    source = torch.zeros(sizes.context * 2**18, dtype=torch.uint8, device=device)
+    copy = partial(source.clone().copy_, source)
+    copy()
+    return 2 * source.nbytes / seconds(copy, sizes.repeats)
+
+
+def attention_bandwidth(kernels: Kernels, shape: Shape, sizes: Sizes) -> float:
+    count, per_table = sizes.num_requests, sizes.context // BLOCK_SIZE
+    cache = kernels.allocate_cache(count * per_table, shape.num_kv_heads, shape.head_dim)
+    tables = torch.randperm(count * per_table).view(count, -1).tolist()
+    paging = selection.make_paging([(sizes.context - 1, 1)] * count, tables, kernels.device)
+    queries = cache.keys.new_empty(count, shape.num_heads, shape.head_dim).normal_()
+    num_bytes = sum(half.normal_().nbytes for half in cache)
+    attend = kernels.record(partial(kernels.attend, queries, cache, paging, shape.head_dim**-0.5))
+    attend()
+    return num_bytes / seconds(attend, sizes.repeats)
+
+
+def step_seconds(engine: Engine, sizes: Sizes) -> float:
+    engine.scheduler.add(Request(0, Prompt((2, 3, 4)), Sampling(max_tokens=sizes.repeats + 1)))
+    engine.step()
+    return statistics.median(seconds(engine.step) for _ in range(sizes.repeats))
+
+
+def transformers_seconds(
+    config: Any, kernels: Kernels, sizes: Sizes, prompts: list[Prompt]
+) -> float:
+    with kernels.device:
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=kernels.dtype)
+    ids = torch.tensor([prompt.token_ids for prompt in prompts], device=kernels.device)
+    pixels = np.array([[t.tile.inputs["pixels"] for t in prompt.tiles] for prompt in prompts])
+
+    def run(count: int, length: int) -> None:
+        values = torch.from_numpy(pixels[:count]).to(kernels.device).to(kernels.dtype) / 127.5 - 1
+        inputs = {"input_ids": ids[:count], "pixel_values": values}
+        lengths = {"min_new_tokens": length, "max_new_tokens": length}
+        model.eval().generate(**inputs, attention_mask=torch.ones_like(ids[:count]), **lengths)
+
+    run(2, 2)
+    return seconds(partial(run, len(prompts), sizes.num_answer_tokens))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--toy", action="store_true")
+    is_toy = parser.parse_args().toy
+    sizes, rng = TOY if is_toy else REAL, np.random.default_rng(0)
+    if not is_toy and not torch.cuda.is_available():
+        sys.exit("There is no GPU. To prove the script, set TRITON_INTERPRET=1 and give --toy.")
+    transformers.logging.set_verbosity_error()
+    config, prompts = (
+        make_config(sizes),
+        [new_prompt(sizes, rng) for _ in range(sizes.num_requests)],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        settings = Settings(
+            load_format="dummy",
+            kernels="triton",
+            # The interpreter's product of bfloat16 is wrong.
+            dtype="bfloat16" if torch.cuda.is_available() else "float16",
+            max_num_seqs=sizes.num_requests,
+            kv_cache_tokens=sizes.num_requests * sizes.context // 2 + 256,
+        )
+        engine, ready = load_engine(settings, Checkpoint.find(folder))
+    kernels, shape = engine.decoder.kernels, engine.decoder.shape
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}\n{ready.summary}")
+    check_kernels(kernels, shape)
+    print("Every kernel equals the reference.")
+
+    with torch.inference_mode():
+        graphs, answers, steps = engine.graphs, [], []
+        for engine.graphs in (None, graphs):
+            answers.append(generate(engine, [Prompt((5, 6, 7))], sizes.num_answer_tokens))
+            steps.append(step_seconds(engine, sizes))
+        is_same = graphs is not None and answers[0] == answers[1]
+        print(f"Graphs equal eager: {is_same}, and are {steps[0] / steps[1]:.2f}x as fast.")
+
+        limit = copy_bandwidth(kernels.device, sizes)
+        share = attention_bandwidth(kernels, shape, sizes) / limit
+        print(f"Decode attention: {share:.0%} of a copy's {limit / 1e9:.0f} GB/s (target 70%).")
+        per_layer = (
+            3 * shape.intermediate_size
+            + 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
+        )
+        weight_bytes = 2 * shape.hidden_size * (len(shape.layers) * per_layer + shape.vocab_size)
+        share = weight_bytes / limit / steps[1]
+        print(
+            f"A lone step: {1e3 * steps[1]:.1f} ms, {share:.0%} of the weight limit (target 70%)."
+        )
+
+        generate(engine, [new_prompt(sizes, rng) for _ in range(2)], 2)
+        ours = seconds(partial(generate, engine, prompts, sizes.num_answer_tokens))
+    del engine, graphs
+    gc.collect()
+    theirs = transformers_seconds(config, kernels, sizes, prompts)
+    print(
+        f"{len(prompts)} image requests: {ours:.1f} s against transformers' {theirs:.1f} s, "
+        f"{theirs / ours:.2f}x (target 3x)."
+    )
+    return int(not is_same)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,61 @@
+"""The requests to send: a file's, or questions about generated pictures."""
+
+import base64
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from foveal.errors import ConfigError, brief
+
+Body = dict[str, Any]
+
+
+def read_requests(path: Path) -> list[Body]:
+    """One chat request on each line, bare or as the `body` of a line of OpenAI's batch format."""
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"--requests {path} cannot be read ({brief(error)}).") from None
+    bodies = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            request = json.loads(line)
+        except (ValueError, RecursionError):
+            request = None
+        body = request.get("body", request) if isinstance(request, dict) else None
+        if not isinstance(body, dict) or not isinstance(body.get("messages"), list):
+            raise ConfigError(
+                f"Line {number} of {path} is not a chat request; put one JSON object with "
+                "messages on each line."
+            )
+        bodies.append(body)
+    if not bodies:
+        raise ConfigError(f"{path} has no requests; put one on each line.")
+    return bodies
+
+
+def new_question(size: tuple[int, int], prompt: str, detail: str, max_tokens: int) -> Body:
+    """About a picture that no cache has seen. The answer runs to its full length."""
+    coarse = np.random.default_rng().integers(0, 256, (12, 16, 3), np.uint8)
+    picture = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+    picture.save(file := io.BytesIO(), "JPEG", quality=90)
+    url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+    content = [
+        {"type": "image_url", "image_url": {"url": url, "detail": detail}},
+        {"type": "text", "text": prompt},
+    ]
+    messages = [{"role": "user", "content": content}]
+    return {"messages": messages, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+
+
+def count_images(body: Body) -> int:
+    contents = [message.get("content") for message in body["messages"] if isinstance(message, dict)]
+    parts = [part for content in contents if isinstance(content, list) for part in content]
+    return sum(isinstance(part, dict) and part.get("type") == "image_url" for part in parts)

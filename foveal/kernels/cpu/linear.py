@@ -1,0 +1,78 @@
+"""Linear layers, with their weights packed for the matrix products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foveal.kernels.cpu import int8
+from foveal.kernels.cpu.matmul import PANELS_PER_GROUP, matmul
+from foveal.kernels.cpu.simd import LANES
+
+Run = Callable[..., None]  # calls a kernel with these arguments
+
+_GROUP = LANES * PANELS_PER_GROUP
+_ROWS_AT_ONCE = 8 * _GROUP  # when quantising, so that no float32 copy of a whole matrix is made
+
+
+def narrowest(weight: Tensor) -> Tensor:
+    """The weight in 16 bits if that loses nothing: many float32 checkpoints were trained in 16."""
+    if weight.dtype == torch.float32:
+        for dtype in (torch.bfloat16, torch.float16):
+            if torch.equal(narrow := weight.to(dtype), weight):
+                return narrow
+    return weight
+
+
+def _in_whole_groups(values: Tensor) -> Tensor:
+    missing = -len(values) % _GROUP
+    return torch.cat([values, values.new_zeros(missing, *values.shape[1:])]) if missing else values
+
+
+def _pack(weight: Tensor) -> Any:
+    """[outputs, inputs] to [panels, inputs, LANES], in the form that `simd.load` widens."""
+    weight, depth = _in_whole_groups(weight), weight.shape[1]
+    if weight.dtype == torch.bfloat16:
+        paired = weight.reshape(-1, 2, LANES // 2, depth).permute(0, 3, 2, 1)
+        return paired.contiguous().view(-1, depth, LANES).view(torch.int16).numpy()
+    panels = weight.reshape(-1, LANES, depth).transpose(1, 2).contiguous().numpy()
+    return panels.view(np.uint16) if weight.dtype == torch.float16 else panels
+
+
+class PackedLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, run: Run) -> None:
+        self._run = run
+        self._num_outputs, self._num_inputs = weight.shape
+        self._bias = _in_whole_groups(torch.zeros(len(weight)) if bias is None else bias).numpy()
+        self._kernel, self._operands = self._prepare(weight)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.ndim != 2:
+            return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+        rows = np.ascontiguousarray(x.numpy())
+        if rows.shape[1] != self._num_inputs or rows.dtype != np.float32:
+            raise ValueError(f"expected {self._num_inputs} float32 inputs, not {x.shape[1]}")
+        out = x.new_empty(len(rows), self._num_outputs + -self._num_outputs % LANES)
+        self._run(self._kernel, rows, *self._operands, out.numpy())
+        if self._num_outputs % LANES == 0:
+            return out
+        return out[:, : self._num_outputs].contiguous()
+
+    def _prepare(self, weight: Tensor) -> tuple[Any, tuple[Any, ...]]:
+        return matmul, (_pack(weight), self._bias)
+
+
+class Int8Linear(PackedLinear):
+    def _prepare(self, weight: Tensor) -> tuple[Any, tuple[Any, ...]]:
+        num_pairs = -(-self._num_inputs // 2)
+        panels = np.empty((len(self._bias) // LANES, num_pairs, LANES), np.int16)
+        scales = np.zeros_like(self._bias)
+        for start in range(0, len(weight), _ROWS_AT_ONCE):
+            rows = F.pad(weight[start : start + _ROWS_AT_ONCE].float(), (0, self._num_inputs % 2))
+            steps = rows.abs().amax(1).clamp_min(1e-30) / 127
+            packed = _pack((rows / steps[:, None]).round().to(torch.int8).view(torch.int16))
+            panels[start // LANES :][: len(packed)], scales[start:][: len(rows)] = packed, steps
+        return int8.matmul, (panels, scales, self._bias, np.zeros_like(self._bias))
