@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -135,7 +135,7 @@ class Supervisor:
             if not isinstance(report, Report):
                 return "stopped unexpectedly"
             self._last_progress, self.last_report = time.monotonic(), report
-            self.counts.update(asdict(report.counts))
+            self.counts.update(vars(report.counts))
             for delta in report.deltas:
                 if delta.finish_reason:
                     self._num_failures = 0

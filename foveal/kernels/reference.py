@@ -61,7 +61,7 @@ class Kernels:
     """Activations are contiguous, on `device`, and of type `activation_dtype`."""
 
     name = "reference"
-    product_error = 0.0  # that `linear` adds on purpose, for the start-up check
+    allowed_error = 0.0  # beyond its type's, in the start-up check
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

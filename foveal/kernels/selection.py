@@ -72,10 +72,9 @@ def check(kernels: Kernels, shape: Shape) -> None:
     """Run at the model's own sizes, as kernels are compiled for them."""
     reference = Kernels(kernels.device, kernels.activation_dtype)
     # A backend that computes in float32 may still have rounded its weights.
-    usual = _TOLERANCES[kernels.dtype]
+    tolerance = _TOLERANCES[kernels.dtype] + kernels.allowed_error
     expected = dict(_exercise(reference, shape))
     for path, result in _exercise(kernels, shape):
-        tolerance = usual + kernels.product_error * ("product" in path)
         if not torch.allclose(result, expected[path], rtol=tolerance, atol=tolerance):
             raise ArithmeticError(f"{path} differs from the reference")
 

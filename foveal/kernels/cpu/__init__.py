@@ -1,5 +1,6 @@
 """The CPU backend: float32 arithmetic on 16-bit weights, compiled by Numba for this CPU."""
 
+from functools import partial
 from math import gcd
 from typing import Any
 
@@ -29,6 +30,7 @@ class CpuKernels(Kernels):
     """Activations are float32 whatever `dtype` is. Widths that fill no vector use the reference."""
 
     name = "cpu"
+    _cache_dtype = torch.float32
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -103,8 +105,8 @@ class CpuKernels(Kernels):
         return self._run(pointwise.apply_gates, x.numpy(), gates.numpy(), gating == "silu")
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        keys = _empty(num_blocks, num_kv_heads, head_dim, LANES)
-        return KVCache(keys, _empty(num_blocks, num_kv_heads, -(-head_dim // LANES), LANES, LANES))
+        empty = partial(torch.empty, num_blocks, num_kv_heads, dtype=self._cache_dtype)
+        return KVCache(empty(head_dim, LANES), empty(-(-head_dim // LANES), LANES, LANES))
 
     def rotate_and_cache(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slots: Tensor
@@ -208,7 +210,8 @@ class CpuKernels(Kernels):
 
 class Int8Kernels(CpuKernels):
     name = "cpu int8"
-    product_error = 5e-2
+    allowed_error = 5e-2
+    _cache_dtype = torch.uint16  # float16, which halves what a long context adds to each step
 
     def weight_size(self, stored: torch.dtype) -> int:
         return 1

@@ -17,6 +17,7 @@ from foveal.kernels.cpu.matmul import six_offsets
 from foveal.kernels.cpu.simd import (
     LANES,
     add_outer,
+    as_element,
     exp,
     helper,
     kernel,
@@ -36,9 +37,9 @@ _ROWS_PER_TASK = 48
 def _write(keys: Any, values: Any, slot: int, head: int, key: Any, value: Any) -> None:
     block, offset = slot // LANES, slot % LANES
     for d in range(len(key)):
-        keys[block, head, d, offset] = key[d]
+        keys[block, head, d, offset] = as_element(keys, key[d])
     for d in range(len(value)):
-        values[block, head, d >> 4, offset, d & 15] = value[d]
+        values[block, head, d >> 4, offset, d & 15] = as_element(values, value[d])
 
 
 @kernel()

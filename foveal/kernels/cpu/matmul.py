@@ -17,14 +17,12 @@ _ROWS_PER_TASK = 96
 
 @helper
 def _one_row(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -> None:
-    """One row against four panels: enough sums in flight to keep up with memory."""
+    """One row against four panels: four streams for the CPU's prefetcher, which beats ours here."""
     depth, size, at = x.shape[1], x.shape[1] * LANES, panel * LANES
     first = panel * size
     panels = (first, first + size, first + 2 * size, first + 3 * size)
     sums = (load(bias, at), load(bias, at + 16), load(bias, at + 32), load(bias, at + 48))
     for k in range(depth):
-        prefetch(weights, first + 4 * size + k * 4 * LANES)
-        prefetch(weights, first + 4 * size + k * 4 * LANES + 32)
         sums = add_outer(sums, x, (row * depth,), k, weights, panels, k * LANES)
     for i in range(4):
         if at + i * LANES < out.shape[1]:
@@ -38,7 +36,6 @@ def _two_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -
     left, right = load(bias, at), load(bias, at + LANES)
     sums = (left, right, left, right)
     for k in range(depth):
-        prefetch(weights, (panel + 2) * size + k * 2 * LANES)
         sums = add_outer(sums, x, rows, k, weights, panels, k * LANES)
     for i in range(4):
         if at + i % 2 * LANES < out.shape[1]:

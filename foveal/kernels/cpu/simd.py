@@ -159,6 +159,18 @@ def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
 
 
 @intrinsic
+def as_element(_: Any, array: Any, value: Any) -> Any:
+    """A float32 as `array` holds it: as it is, or as the bits of a float16."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if array.dtype == types.float32:
+            return args[1]
+        return builder.bitcast(builder.fptrunc(args[1], ir.HalfType()), ir.IntType(16))
+
+    return array.dtype(array, types.float32), emit
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
     """Start reading a cache line. An offset past the array's end is harmless."""
 
