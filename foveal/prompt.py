@@ -124,11 +124,11 @@ class Prompt:
         if start < min(stop, len(self.token_ids)):
             yield from (t for t in self.tiles if t.slots[0] < stop and t.slots[-1] >= start)
 
-    def positions_between(self, start: int, stop: int) -> Indices:
-        """RoPE positions, [axes, tokens], of the prompt and of the answer beyond it."""
-        known = self._positions
-        beyond = np.arange(max(start, len(self.token_ids)), stop) + self._position_shift
-        return np.hstack([known[:, start:stop], np.broadcast_to(beyond, (len(known), len(beyond)))])
+    def positions_between(self, start: int, stop: int) -> list[list[int]]:
+        """RoPE positions, [axes][tokens], of the prompt and of the answer beyond it."""
+        shift = self._position_shift
+        beyond = range(max(start, len(self.token_ids)) + shift, stop + shift)
+        return [[*axis, *beyond] for axis in self._positions[:, start:stop].tolist()]
 
     @cached_property
     def _positions(self) -> Indices:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foveal.engine.scheduler import Chunk
 from foveal.kernels.reference import Paging
-from foveal.prompt import BLOCK_SIZE, Indices
+from foveal.prompt import BLOCK_SIZE
 
 
 @dataclass(frozen=True)
@@ -21,40 +21,46 @@ class Batch:
 
 
 def pack(chunks: list[Chunk], device: torch.device) -> Batch:
-    lengths = [chunk.stop - chunk.start for chunk in chunks]
-    query_starts = np.cumsum([0, *lengths])
-    indices = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in chunks])
+    """Mostly in plain lists. A decode step has left the caches cold, and NumPy's code is large."""
+    token_ids, indices, slots, key_ends, query_starts, last_rows = [], [], [], [], [0], []
     tables = np.zeros((len(chunks), max(len(c.sequence.blocks) for c in chunks)), np.int64)
-    for table, chunk in zip(tables, chunks, strict=True):
-        table[: len(chunk.sequence.blocks)] = chunk.sequence.blocks
-    owners = np.repeat(np.arange(len(chunks)), lengths)
-    positions = [c.sequence.prompt.positions_between(c.start, c.stop) for c in chunks]
-    num_axes = max(map(len, positions))
+    for i, chunk in enumerate(chunks):
+        blocks, own = chunk.sequence.blocks, range(chunk.start, chunk.stop)
+        tables[i, : len(blocks)] = blocks
+        token_ids += chunk.sequence.token_ids[chunk.start : chunk.stop]
+        indices += own
+        slots += [blocks[index // BLOCK_SIZE] * BLOCK_SIZE + index % BLOCK_SIZE for index in own]
+        key_ends += _key_ends(chunk)
+        query_starts.append(len(indices))
+        last_rows += [len(indices) - 1] * chunk.samples
 
     def tensor(values: object) -> Tensor:
         return torch.from_numpy(np.asarray(values, np.int64)).to(device)
 
     paging = Paging(
-        slots=tensor(tables[owners, indices // BLOCK_SIZE] * BLOCK_SIZE + indices % BLOCK_SIZE),
-        key_starts=tensor(np.zeros_like(indices)),
-        key_ends=tensor(np.concatenate([_key_ends(chunk) for chunk in chunks])),
+        slots=tensor(slots),
+        key_starts=tensor([0] * len(slots)),
+        key_ends=tensor(key_ends),
         query_starts=tensor(query_starts),
         block_tables=tensor(tables),
-        max_query_len=max(lengths),
+        max_query_len=max(chunk.stop - chunk.start for chunk in chunks),
         states=tensor([chunk.states for chunk in chunks]) if chunks[0].states else None,
     )
-    return Batch(
-        token_ids=tensor([t for c in chunks for t in c.sequence.token_ids[c.start : c.stop]]),
-        indices=tensor(indices),
-        positions=tensor(np.hstack([p.repeat(num_axes // len(p), 0) for p in positions])),
-        paging=paging,
-        last_rows=tensor(query_starts[1:][[chunk.samples for chunk in chunks]] - 1),
-    )
+    positions = tensor(_positions(chunks))
+    return Batch(tensor(token_ids), tensor(indices), positions, paging, tensor(last_rows))
 
 
-def _key_ends(chunk: Chunk) -> Indices:
-    ends = np.arange(chunk.start, chunk.stop) + 1
+def _key_ends(chunk: Chunk) -> list[int]:
+    ends = list(range(chunk.start + 1, chunk.stop + 1))
     for tile in chunk.tiles:
         if tile.sees_both_ways:
-            ends[tile.slots[tile.rows(chunk.start, chunk.stop)] - chunk.start] = tile.slots[-1] + 1
+            for slot in tile.slots[tile.rows(chunk.start, chunk.stop)]:
+                ends[slot - chunk.start] = int(tile.slots[-1]) + 1
     return ends
+
+
+def _positions(chunks: list[Chunk]) -> list[list[int]]:
+    """Text has one axis, which stands for as many as the batch's images have."""
+    each = [chunk.sequence.prompt.positions_between(chunk.start, chunk.stop) for chunk in chunks]
+    axes = range(max(map(len, each)))
+    return [[position for own in each for position in own[axis % len(own)]] for axis in axes]

@@ -117,7 +117,9 @@ class Engine:
         else:
             hidden = self.decoder(stream, views, deep)
         sampling = [chunk.sequence for chunk in chunks if chunk.samples]
-        tokens = sample(self.decoder.head(hidden[batch.last_rows]), sampling) if sampling else []
+        if len(sampling) < len(hidden):
+            hidden = hidden[batch.last_rows]
+        tokens = sample(self.decoder.head(hidden), sampling) if sampling else []
         return [tokens.pop(0) if chunk.samples else None for chunk in chunks]
 
     def _merge_images(self, stream: Tensor, chunks: list[Chunk]) -> DeepFeatures | None:

@@ -87,7 +87,7 @@ class Decoder:
             self.layers.append(Layer(source.layers.pop(0), kind, shape, kernels, capacity))
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        rows = self.embeddings[token_ids].to(self.kernels.activation_dtype)
+        rows = self.embeddings.index_select(0, token_ids).to(self.kernels.activation_dtype)
         return rows if self.embedding_scale == 1 else rows * self.embedding_scale
 
     def views(self, stream: Tensor, batch: Batch) -> Views:

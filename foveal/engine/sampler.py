@@ -1,5 +1,6 @@
 """Chooses each sequence's next token from its logits."""
 
+import math
 import random
 from collections import Counter
 
@@ -17,11 +18,11 @@ _NUM_CANDIDATES = 256  # nearly always enough to hold a nucleus, and far quicker
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
     """None for a row that is not finite. Log-probabilities are the model's, before any setting."""
     logits = logits.float()
-    is_sound = logits.sum(-1).isfinite().tolist()
+    is_sound = [math.isfinite(total) for total in logits.sum(-1).tolist()]
     settings = [sequence.request.sampling for sequence in sequences]
     logprobs = {i: logits[i].log_softmax(-1) for i, s in enumerate(settings) if s.logprobs}
-    for row, sequence in zip(logits, sequences, strict=True):
-        _penalise(row, sequence)
+    for i, sequence in enumerate(sequences):
+        _penalise(logits[i], sequence)
 
     chosen = logits.argmax(-1)
     drawn = [i for i, s in enumerate(settings) if is_sound[i] and _temperature(s) >= _GREEDY_BELOW]

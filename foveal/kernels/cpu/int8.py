@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from foveal.kernels.cpu.matmul import PANELS_PER_GROUP, count_tasks, run_task
+from foveal.kernels.cpu.matmul import count_tasks, run_task
 from foveal.kernels.cpu.simd import (
     LANES,
     from_integers,
@@ -57,10 +57,10 @@ def matmul(x: Any, weights: Any, scales: Any, bias: Any, zeros: Any, out: Any) -
             row_scales[row] = _round_row(x[row], rounded[row])
 
     for task in prange(count_tasks(x, weights)):
-        start, stop, panel = run_task(pairs, weights, zeros, out, np.int64(task))
-        end = min((panel + PANELS_PER_GROUP) * LANES, out.shape[1])
-        for line in range(start, stop):
-            for column in range(panel * LANES, end, LANES):
+        start, stop, panels = run_task(pairs, weights, zeros, out, np.int64(task))
+        for panel in panels:
+            column = panel * LANES
+            for line in range(start, stop if column < out.shape[1] else start):
                 at = line * out.shape[1] + column
                 sums = from_integers(load(out, at)) * row_scales[line]
                 store(out, at, sums * load(scales, column) + load(bias, column))

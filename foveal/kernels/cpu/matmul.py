@@ -16,30 +16,29 @@ _ROWS_PER_TASK = 96
 
 
 @helper
-def _one_row(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -> None:
+def _one_row(x: Any, weights: Any, bias: Any, out: Any, row: int, panels: Any) -> None:
     """One row against four panels: four streams for the CPU's prefetcher, which beats ours here."""
-    depth, size, at = x.shape[1], x.shape[1] * LANES, panel * LANES
-    first = panel * size
-    panels = (first, first + size, first + 2 * size, first + 3 * size)
-    sums = (load(bias, at), load(bias, at + 16), load(bias, at + 32), load(bias, at + 48))
+    depth, size, (a, b, c, d) = x.shape[1], x.shape[1] * LANES, panels
+    starts = (a * size, b * size, c * size, d * size)
+    sums = (load(bias, a * 16), load(bias, b * 16), load(bias, c * 16), load(bias, d * 16))
     for k in range(depth):
-        sums = add_outer(sums, x, (row * depth,), k, weights, panels, k * LANES)
+        sums = add_outer(sums, x, (row * depth,), k, weights, starts, k * LANES)
     for i in range(4):
-        if at + i * LANES < out.shape[1]:
-            store(out, row * out.shape[1] + at + i * LANES, sums[i])
+        if panels[i] * LANES < out.shape[1]:
+            store(out, row * out.shape[1] + panels[i] * LANES, sums[i])
 
 
 @helper
-def _two_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -> None:
-    depth, size, at = x.shape[1], x.shape[1] * LANES, panel * LANES
-    rows, panels = (row * depth, (row + 1) * depth), (panel * size, (panel + 1) * size)
-    left, right = load(bias, at), load(bias, at + LANES)
+def _two_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panels: Any) -> None:
+    depth, size = x.shape[1], x.shape[1] * LANES
+    rows, starts = (row * depth, (row + 1) * depth), (panels[0] * size, panels[1] * size)
+    left, right = load(bias, panels[0] * LANES), load(bias, panels[1] * LANES)
     sums = (left, right, left, right)
     for k in range(depth):
-        sums = add_outer(sums, x, rows, k, weights, panels, k * LANES)
+        sums = add_outer(sums, x, rows, k, weights, starts, k * LANES)
     for i in range(4):
-        if at + i % 2 * LANES < out.shape[1]:
-            store(out, (row + i // 2) * out.shape[1] + at + i % 2 * LANES, sums[i])
+        if panels[i % 2] * LANES < out.shape[1]:
+            store(out, (row + i // 2) * out.shape[1] + panels[i % 2] * LANES, sums[i])
 
 
 @helper
@@ -75,27 +74,30 @@ def count_tasks(x: Any, weights: Any) -> int:
 
 
 @helper
-def run_task(x: Any, weights: Any, bias: Any, out: Any, task: int) -> tuple[int, int, int]:
+def run_task(x: Any, weights: Any, bias: Any, out: Any, task: int) -> tuple[int, int, Any]:
     """A band of rows, which stays in L2, against a group of panels, each of which stays in L1.
 
-    Returns where the band starts and stops, and the first panel.
+    Returns where the band starts and stops, and the panels.
     """
     num_rows, num_groups = x.shape[0], weights.shape[0] // PANELS_PER_GROUP
     num_bands = (num_rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
-    band, first_panel = task // num_groups, task % num_groups * PANELS_PER_GROUP
+    band, group = task // num_groups, task % num_groups
+    # Where memory sets the pace, each of the four streams runs on from one task into the next.
+    first, gap = (group, num_groups) if num_rows <= 2 else (group * PANELS_PER_GROUP, 1)
+    panels = (first, first + gap, first + 2 * gap, first + 3 * gap)
     # Bands of nearly equal height, each a multiple of six, keep the threads level.
     start = (num_rows * band // num_bands + 5) // 6 * 6
     stop = min((num_rows * (band + 1) // num_bands + 5) // 6 * 6, num_rows)
     spare = (stop - start) % 6
-    for panel in range(first_panel, min(first_panel + PANELS_PER_GROUP, out.shape[1] // LANES)):
-        for row in range(start, stop - 2, 6):
+    for panel in panels:
+        for row in range(start, stop - 2 if panel * LANES < out.shape[1] else start, 6):
             _six_rows(x, weights, bias, out, row, panel)
     if spare == 1:
-        _one_row(x, weights, bias, out, stop - 1, first_panel)
+        _one_row(x, weights, bias, out, stop - 1, panels)
     elif spare == 2:
-        for panel in range(first_panel, first_panel + PANELS_PER_GROUP, 2):
-            _two_rows(x, weights, bias, out, stop - 2, panel)
-    return start, stop, first_panel
+        _two_rows(x, weights, bias, out, stop - 2, panels[:2])
+        _two_rows(x, weights, bias, out, stop - 2, panels[2:])
+    return start, stop, panels
 
 
 @kernel(parallel=True)
