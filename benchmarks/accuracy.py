@@ -1,4 +1,4 @@
-"""What int8, a cap on image tokens and low detail each trade, against the exact default.
+"""What int8, a cap on image tokens and low detail each cost in accuracy, against the exact default.
 
     python -m benchmarks.accuracy
 
@@ -10,7 +10,6 @@ The exit status is 1 if int8 agrees on under 97% of top tokens, or has a mean KL
 import argparse
 import random
 import sys
-import time
 from collections import defaultdict
 from unittest.mock import patch
 
@@ -78,12 +77,11 @@ def questions() -> list[tuple[Image.Image, str, list[str]]]:
 
 def answer(
     engine: core.Engine, prompt: Prompt, stop_ids: frozenset[int], forced: list[int] | None = None
-) -> tuple[list[int], torch.Tensor, float]:
-    """The tokens, each one's log-probabilities over the vocabulary, and the wait for the first."""
-    ids, rows, times = [], [], [time.perf_counter()]
+) -> tuple[list[int], torch.Tensor]:
+    """The tokens, and each one's log-probabilities over the vocabulary."""
+    ids, rows = [], []
 
     def choose(logits: torch.Tensor, _: list[Sequence]) -> list[Token]:
-        times.append(time.perf_counter())
         rows.append(logits[0].log_softmax(-1))
         ids.append(forced[len(ids)] if forced else int(logits.argmax()))
         return [Token(ids[-1])]
@@ -92,7 +90,7 @@ def answer(
     with patch.object(core, "sample", choose):
         while engine.has_work:
             engine.step()
-    return ids, torch.stack(rows), times[1] - times[0]
+    return ids, torch.stack(rows)
 
 
 def main() -> int:
@@ -115,10 +113,9 @@ def main() -> int:
         for name, (kind, detail, cap) in VARIANTS.items():
             chat = ask(image(picture, detail), question)
             (prompt,) = make_prompts(processor, chat, max_image_tokens=cap)
-            ids, logprobs, wait = answer(engines[kind], prompt, stops, exact_ids)
+            ids, logprobs = answer(engines[kind], prompt, stops, exact_ids)
             if exact is None:
                 exact_ids, exact = ids, logprobs
-            found[name]["wait"].append(wait)
             found[name]["same"] += (logprobs.argmax(-1) == exact.argmax(-1)).tolist()
             found[name]["kl"] += (exact.exp() * (exact - logprobs)).sum(-1).tolist()
             if words:
@@ -126,10 +123,10 @@ def main() -> int:
                 found[name]["read"] += [word in said.lower() for word in words]
 
     print(f"{len(found['exact']['same']):,} answer tokens")
-    print(f"{'':24}{'first token':>12}{'same top':>10}{'mean KL':>10}{'words read':>12}")
+    print(f"{'':24}{'same top':>10}{'mean KL':>10}{'words read':>12}")
     for name, own in found.items():
         print(
-            f"{name:24}{np.median(own['wait']):10.1f} s{np.mean(own['same']):10.1%}"
+            f"{name:24}{np.mean(own['same']):10.1%}"
             f"{np.mean(own['kl']):10.4f}{sum(own['read']):6} of {len(own['read'])}"
         )
     int8 = found["--quantization int8"]

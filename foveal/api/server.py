@@ -119,3 +119,4 @@ def _settle_process() -> None:
 
     torch.set_num_threads(1)  # images are resized side by side, and the engine needs the cores
     gc.freeze()  # or each full collection would stall every stream to walk the libraries
+    gc.enable()

@@ -1,6 +1,7 @@
 """Serve a model over OpenAI's chat API."""
 
 import argparse
+import gc
 import logging
 from pathlib import Path
 
@@ -30,6 +31,7 @@ def run(args: argparse.Namespace) -> int:
     )
     logging.getLogger("foveal").setLevel(logging.INFO)
 
+    gc.disable()  # until it is ready: what the imports make is there to stay
     from foveal.api.server import serve
     from foveal.cli.loop import run_to_end
 
