@@ -123,6 +123,13 @@ def attention_bandwidth(kernels: Kernels, shape: Shape, sizes: Sizes) -> float:
     return num_bytes / seconds(attend, sizes.repeats)
 
 
+def count_step_weights(shape: Shape) -> int:
+    """A step reads every matrix but the embeddings."""
+    attention = 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
+    per_layer = attention + 3 * shape.intermediate_size
+    return shape.hidden_size * (len(shape.layers) * per_layer + shape.vocab_size)
+
+
 def step_seconds(engine: Engine, sizes: Sizes) -> float:
     engine.scheduler.add(Request(0, Prompt((2, 3, 4)), Sampling(max_tokens=sizes.repeats + 1)))
     engine.step()
@@ -186,12 +193,7 @@ def main() -> int:
         limit = copy_bandwidth(kernels.device, sizes)
         share = attention_bandwidth(kernels, shape, sizes) / limit
         print(f"Decode attention: {share:.0%} of a copy's {limit / 1e9:.0f} GB/s (target 70%).")
-        per_layer = (
-            3 * shape.intermediate_size
-            + 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
-        )
-        weight_bytes = 2 * shape.hidden_size * (len(shape.layers) * per_layer + shape.vocab_size)
-        share = weight_bytes / limit / steps[1]
+        share = 2 * count_step_weights(shape) / limit / steps[1]
         print(
             f"A lone step: {1e3 * steps[1]:.1f} ms, {share:.0%} of the weight limit (target 70%)."
         )

@@ -26,7 +26,7 @@ def main() -> None:
     threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
 
     # By default a thread spins for milliseconds on a partner that another program has displaced,
-    # which makes decoding twenty times slower beside one busy process.
+    # which makes decoding twenty times slower beside one busy process. Read when torch loads.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "500")
     # Imported here, after `connect`, so that nothing they print can reach the pipe. Collecting

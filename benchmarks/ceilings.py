@@ -1,0 +1,97 @@
+"""How near the CPU's own limits the default model runs, and where a decode step's time goes.
+
+    python -m benchmarks.ceilings [--quantization int8]
+
+The limits are measured in turn with the work, since a shared machine's speed drifts.
+"""
+
+import argparse
+import cProfile
+import math
+import pstats
+import statistics
+from functools import partial
+from timeit import timeit
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.gpu import count_step_weights
+from foveal import Sampling, Settings
+from foveal.engine import machine
+from foveal.engine.loader import load_engine
+from foveal.engine.messages import Request
+from foveal.service.prompts import load_processor
+from tests.engines import make_prompts
+from tests.helpers import ask, image, picture
+
+NUM_ROUNDS, NUM_STEPS, CONTEXT, SIDE = 9, 20, 800, 3072
+
+
+def tile_operations(vision: Any) -> int:
+    """In the tower's layers, which are all but a hundredth of the whole."""
+    patches, width = (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
+    per_patch = 4 * width * (2 * width + vision.intermediate_size + patches)
+    return vision.num_hidden_layers * patches * per_patch
+
+
+def report(name: str, unit: str, rates: list[tuple[float, float]]) -> None:
+    ours, limit = (statistics.median(column) / 1e9 for column in zip(*rates, strict=True))
+    share = statistics.median(ours / limit for ours, limit in rates)
+    print(f"{name}: {ours:.1f} {unit} against {limit:.1f}, {share:.0%}")
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quantization")
+    settings = Settings(device="cpu", quantization=parser.parse_args().quantization)
+    transformers.logging.disable_progress_bar()
+    machine.tune_process()
+    processor = load_processor(settings)
+    processor.family.checkpoint.fetch_weights()
+    engine, _ = load_engine(settings, processor.family.checkpoint)
+    engine.tower.slices.seconds = math.inf
+    photo, text = make_prompts(processor, ask(image(picture(), "low")), ask("a " * CONTEXT))
+
+    square, operations = (
+        torch.randn(SIDE, SIDE),
+        tile_operations(processor.family.config.vision_config),
+    )
+    encode, multiply = (
+        partial(engine.tower.encode, [photo.tiles[0].tile]),
+        partial(square.mm, square),
+    )
+    rates = [
+        (operations / timeit(encode, number=1), 3 * 2 * SIDE**3 / timeit(multiply, number=3))
+        for _ in range(NUM_ROUNDS)
+    ]
+    report("The tower, against torch's large product", "GFLOP/s", rates)
+
+    shape, kernels = engine.decoder.shape, engine.decoder.kernels
+    cache = kernels.allocate_cache(CONTEXT // 16, shape.num_kv_heads, shape.head_dim)
+    num_bytes = count_step_weights(shape) * kernels.weight_size(torch.bfloat16)
+    num_bytes += len(shape.layers) * sum(half.nbytes for half in cache)
+    block = torch.ones(2**27)
+    engine.scheduler.add(Request(0, text, Sampling()))
+    timeit(engine.step, number=5)
+    rates = [
+        (
+            NUM_STEPS * num_bytes / timeit(engine.step, number=NUM_STEPS),
+            5 * block.nbytes / timeit(block.sum, number=5),
+        )
+        for _ in range(NUM_ROUNDS)
+    ]
+    report("Decoding, against torch's sum of 512 MiB", "GB/s", rates)
+
+    with cProfile.Profile() as profile:
+        timeit(engine.step, number=100)
+    times = {"matmul": 0.0, "attend": 0.0, "the rest": 0.0}
+    for (_, _, name), (_, _, own_seconds, *_) in pstats.Stats(profile).stats.items():
+        times[name if name in times else "the rest"] += own_seconds
+    print("A profiled step:", ", ".join(f"{name} {10 * t:.1f} ms" for name, t in times.items()))
+
+
+if __name__ == "__main__":
+    main()
