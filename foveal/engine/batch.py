@@ -22,7 +22,8 @@ class Batch:
 
 def pack(chunks: list[Chunk], device: torch.device) -> Batch:
     """Mostly in plain lists. A decode step has left the caches cold, and NumPy's code is large."""
-    token_ids, indices, slots, key_ends, query_starts, last_rows = [], [], [], [], [0], []
+    indices: list[int] = []
+    token_ids, slots, key_ends, query_starts, last_rows = [], [], [], [0], []
     tables = np.zeros((len(chunks), max(len(c.sequence.blocks) for c in chunks)), np.int64)
     for i, chunk in enumerate(chunks):
         blocks, own = chunk.sequence.blocks, range(chunk.start, chunk.stop)
