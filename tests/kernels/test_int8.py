@@ -47,7 +47,7 @@ def test_it_is_right_on_a_cpu_without_avx2(tmp_path):
     plainest = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
     test = f"{__file__}::test_only_the_weights_rounding_is_lost"
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qn0", test],
+        [sys.executable, "-m", "pytest", "-n0", test],
         env=os.environ | plainest,
         capture_output=True,
     )
