@@ -12,10 +12,13 @@ from torch import Tensor
 from foveal.kernels.cpu import attention, delta, pointwise
 from foveal.kernels.cpu.linear import Int8Linear, PackedLinear, narrowest
 from foveal.kernels.cpu.simd import LANES
+from foveal.kernels.cpu.tape import Tape
 from foveal.kernels.reference import Gating, Kernels, KVCache, Linear, Paging, Step
 from foveal.shape import Activation
 
 _NO_UPDATE = np.empty((0, 0), np.float32)
+_FEW_ROWS = 8
+_SHARES_PER_THREAD = 16
 
 
 def _empty(*shape: int) -> Tensor:
@@ -40,7 +43,7 @@ class CpuKernels(Kernels):
         self._num_threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._num_threads)
         torch.set_num_threads(threads)
-        self._tape: list[tuple[Any, tuple[Any, ...]]] | None = None
+        self._tape: Tape | None = None
 
     def weight_size(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, self.dtype.itemsize)
@@ -82,13 +85,14 @@ class CpuKernels(Kernels):
         if len(weight) % LANES:
             return super().layer_norm(x, weight, bias, eps)
         rows, out = x.contiguous().view(-1, len(weight)), _empty(*x.shape)
-        pointwise.layer_norm(rows.numpy(), weight.numpy(), bias.numpy(), eps, out.view(-1).numpy())
+        arrays = rows.numpy(), weight.numpy(), bias.numpy()
+        self._run(pointwise.layer_norm, *arrays, eps, out.view(-1).numpy(), num_rows=len(rows))
         return out
 
     def gelu(self, x: Tensor) -> Tensor:
         if x.numel() % LANES or not x.is_contiguous():
             return super().gelu(x)
-        pointwise.gelu(x.view(-1).numpy())
+        self._run(pointwise.gelu, x.view(-1).numpy(), num_rows=x.numel() // x.shape[-1])
         return x
 
     def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
@@ -133,6 +137,7 @@ class CpuKernels(Kernels):
         is_small = paging.max_query_len == 1 and num_tasks < 4 * threads
         num_parts = min(8, threads // gcd(threads, num_tasks)) if is_small else 1
         parts = out[None] if num_parts == 1 else _empty(num_parts, *out.shape)
+        log_totals = np.empty(parts.shape[:3], np.float32)
         self._run(
             attention.attend,
             queries.numpy(),
@@ -144,10 +149,11 @@ class CpuKernels(Kernels):
             paging.block_tables.numpy(),
             scale,
             parts.numpy(),
-            np.empty(parts.shape[:3], np.float32),
-            out.numpy(),
-            threads,
+            log_totals,
+            num_rows=len(queries),
         )
+        if num_parts > 1:
+            self._run(attention.join_parts, parts.numpy(), log_totals, out.numpy())
         return out.flatten(1)
 
     def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
@@ -156,9 +162,8 @@ class CpuKernels(Kernels):
         slots = (tables[:, :1] * LANES + torch.arange(length)).flatten()
         cache = self.allocate_cache(tables.numel(), num_heads, head_dim)
         q, k, v = (part.flatten(0, 1).contiguous() for part in (queries, keys, values))
-        attention.fill_blocks(
-            k.numpy(), v.numpy(), cache.keys.numpy(), cache.values.numpy(), slots.numpy()
-        )
+        arrays = (t.numpy() for t in (k, v, *cache, slots))
+        self._run(attention.fill_blocks, *arrays, num_rows=len(slots))
         starts, ends = torch.zeros_like(slots), torch.full_like(slots, length)
         paging = Paging(slots, starts, ends, torch.arange(batch + 1) * length, tables, length)
         return self.attend(q, cache, paging, scale).view(queries.shape)
@@ -174,7 +179,7 @@ class CpuKernels(Kernels):
         if memory.shape[3] % LANES:
             return super().delta_rule(qkv, gates, rates, memory, paging)
         out = torch.zeros(len(qkv), memory.shape[1], memory.shape[3], dtype=torch.float32)
-        return self._recur(delta.delta_rule, [qkv, gates, rates, memory], paging, out)
+        return self._recur(delta.delta_rule, [qkv, gates, rates, memory], paging, out, len(qkv))
 
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
         # Beyond these, arithmetic outweighs the Python between kernels, and padding is not free.
@@ -182,30 +187,38 @@ class CpuKernels(Kernels):
 
     def record(self, step: Step) -> Step:
         """Keeps the compiled kernels' calls. Work done by torch in between is not replayed."""
-        tape = self._tape = []
+        tape = self._tape = Tape(self._num_threads)
         try:
             output = step()
         finally:
             self._tape = None
 
         def replay() -> Tensor:
-            for function, args in tape:
-                function(*args)
+            tape.play()
             return output
 
         return replay
 
-    def _recur(self, function: Any, inputs: list[Tensor], paging: Paging, out: Tensor) -> Tensor:
+    def _recur(
+        self, function: Any, inputs: list[Tensor], paging: Paging, out: Tensor, num_rows: int = 0
+    ) -> Tensor:
         assert paging.states is not None
-        self._run(
-            function, *(t.numpy() for t in (*inputs, paging.query_starts, paging.states, out))
-        )
+        arrays = (t.numpy() for t in (*inputs, paging.query_starts, paging.states, out))
+        self._run(function, *arrays, num_rows=num_rows)
         return out
 
-    def _run(self, function: Any, *args: Any) -> None:
-        if self._tape is not None:
-            self._tape.append((function, args))
-        function(*args)
+    def _run(self, function: Any, *args: Any, num_rows: int = 0) -> None:
+        """`num_rows` is given for a kernel that the threads share."""
+        # With few rows memory sets the pace, and a thread should read one long stretch of it.
+        num_shares = self._num_threads * (1 if num_rows <= _FEW_ROWS else _SHARES_PER_THREAD)
+        if self._tape:
+            self._tape.add(function, *args, num_shares=num_shares if num_rows else 1)
+        if num_rows:
+            alone = Tape(self._num_threads)
+            alone.add(function, *args, num_shares=num_shares)
+            alone.play()
+        else:
+            function(*args)
 
 
 class Int8Kernels(CpuKernels):

@@ -11,7 +11,6 @@ The heads that share a KV head are rows of one product, so they read its blocks 
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from foveal.kernels.cpu.matmul import six_offsets
 from foveal.kernels.cpu.simd import (
@@ -26,6 +25,7 @@ from foveal.kernels.cpu.simd import (
     larger,
     load,
     prefetch,
+    span,
     splat,
     store,
 )
@@ -60,9 +60,11 @@ def rotate_and_cache(
                 _write(keys, values, slots[t], h - num_heads, key, qkv[t, h + num_kv_heads])
 
 
-@kernel(parallel=True)
-def fill_blocks(new_keys: Any, new_values: Any, keys: Any, values: Any, slots: Any) -> None:
-    for t in prange(len(slots)):
+@kernel()
+def fill_blocks(
+    new_keys: Any, new_values: Any, keys: Any, values: Any, slots: Any, share: int, num_shares: int
+) -> None:
+    for t in range(*span(len(slots), share, num_shares)):
         for h in range(keys.shape[1]):
             _write(keys, values, slots[t], h, new_keys[t, h], new_values[t, h])
 
@@ -142,8 +144,8 @@ def _attend_rows(
         low, high = min(low, key_starts[t] // LANES * LANES), max(high, key_ends[t])
         for d in range(dim):
             q[r, d] = queries[t, h, d] * np.float32(scale)
-    share = -((low - high) // (LANES * len(parts))) * LANES
-    low, high = min(low + part * share, high), min(low + (part + 1) * share, high)
+    size = -((low - high) // (LANES * len(parts))) * LANES
+    low, high = min(low + part * size, high), min(low + (part + 1) * size, high)
     blocks = block_tables[seq, low // LANES : low // LANES - (low - high) // LANES]
 
     _score(q, num_rows, keys, blocks, head, scores)
@@ -160,11 +162,25 @@ def _attend_rows(
 
 
 @kernel()
-def _attend_share(
-    queries: Any, cache: Any, paging: Any, query_starts: Any, turn: Any, parts: Any, log_totals: Any
+def attend(
+    queries: Any,
+    keys: Any,
+    values: Any,
+    key_starts: Any,
+    key_ends: Any,
+    query_starts: Any,
+    block_tables: Any,
+    scale: float,
+    parts: Any,
+    log_totals: Any,
+    share: int,
+    num_shares: int,
 ) -> None:
-    """Every `num_threads`-th task, so that long and short rows are shared out evenly."""
-    (keys, values), block_tables, (thread, num_threads, scale) = cache, paging[2], turn
+    """Over `len(parts)` ranges of the keys, for `join_parts`. A single range is the result.
+
+    A share is every `num_shares`-th task, so that long and short rows are dealt out evenly.
+    """
+    cache, paging = (keys, values), (key_starts, key_ends, block_tables)
     group, count = queries.shape[1] // keys.shape[1], 0
     scratch = (
         np.empty((_ROWS_PER_TASK, queries.shape[2]), np.float32),
@@ -177,14 +193,14 @@ def _attend_share(
         for head in range(keys.shape[1]):
             for first in range(query_starts[seq] * group, stop, _ROWS_PER_TASK):
                 for part in range(len(parts)):
-                    if count % num_threads == thread:
+                    if count % num_shares == share:
                         task = (seq, head, first, min(_ROWS_PER_TASK, stop - first), part, scale)
                         _attend_rows(queries, cache, paging, task, scratch, parts, log_totals)
                     count += 1
 
 
 @kernel()
-def _join_parts(parts: Any, log_totals: Any, out: Any) -> None:
+def join_parts(parts: Any, log_totals: Any, out: Any) -> None:
     for t in range(out.shape[0]):
         for h in range(out.shape[1]):
             peak, total = log_totals[:, t, h].max(), np.float32(0)
@@ -196,26 +212,3 @@ def _join_parts(parts: Any, log_totals: Any, out: Any) -> None:
                     out[t, h, d] += weight * parts[part, t, h, d]
             for d in range(out.shape[2]):
                 out[t, h, d] /= total
-
-
-@kernel(parallel=True)
-def attend(
-    queries: Any,
-    keys: Any,
-    values: Any,
-    key_starts: Any,
-    key_ends: Any,
-    query_starts: Any,
-    block_tables: Any,
-    scale: float,
-    parts: Any,
-    log_totals: Any,
-    out: Any,
-    num_threads: int,
-) -> None:
-    """The keys are split into `len(parts)` ranges. With one range, `parts[0]` must be `out`."""
-    for thread in prange(num_threads):
-        paging, turn = (key_starts, key_ends, block_tables), (np.int64(thread), num_threads, scale)
-        _attend_share(queries, (keys, values), paging, query_starts, turn, parts, log_totals)
-    if len(parts) > 1:
-        _join_parts(parts, log_totals, out)

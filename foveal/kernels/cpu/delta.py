@@ -7,9 +7,8 @@ strip that has just been read is still in L1 when it is updated.
 from typing import Any
 
 import numpy as np
-from numba import prange
 
-from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, load, splat, store
+from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, load, span, splat, store
 
 
 @helper
@@ -75,7 +74,7 @@ def _update(
 
 @helper
 def _follow_head(
-    qkv: Any, gates: Any, rates: Any, memory: Any, span: Any, slots: Any, head: int, out: Any
+    qkv: Any, gates: Any, rates: Any, memory: Any, tokens: Any, slots: Any, head: int, out: Any
 ) -> None:
     num_heads, size = memory.shape[1], memory.shape[2] * memory.shape[3]
     old, new = (slots[0] * num_heads + head) * size, (slots[1] * num_heads + head) * size
@@ -83,7 +82,7 @@ def _follow_head(
         old = new
         for i in range(0, size, LANES):
             store(memory, new + i, splat(0.0))
-    for t in range(span[0], span[1]):
+    for t in range(tokens[0], tokens[1]):
         beta = np.float32(1 / (1 + np.exp(-gates[t, head])))
         step = np.float64(gates[t, num_heads + head] + rates[1, head])
         softplus = max(step, 0.0) + np.log1p(np.exp(-abs(step)))
@@ -92,13 +91,21 @@ def _follow_head(
         old = new
 
 
-@kernel(parallel=True)
+@kernel()
 def delta_rule(
-    qkv: Any, gates: Any, rates: Any, memory: Any, query_starts: Any, slots: Any, out: Any
+    qkv: Any,
+    gates: Any,
+    rates: Any,
+    memory: Any,
+    query_starts: Any,
+    slots: Any,
+    out: Any,
+    share: int,
+    num_shares: int,
 ) -> None:
-    for task in prange(len(slots) * memory.shape[1]):
+    for task in range(*span(len(slots) * memory.shape[1], share, num_shares)):
         # Heads outermost, so that the threads share a long chunk evenly.
-        head, seq = np.int64(task) // len(slots), np.int64(task) % len(slots)
+        head, seq = divmod(task, len(slots))
         if slots[seq, 1] >= 0:
-            span = (query_starts[seq], query_starts[seq + 1])
-            _follow_head(qkv, gates, rates, memory, span, slots[seq], head, out)
+            tokens = (query_starts[seq], query_starts[seq + 1])
+            _follow_head(qkv, gates, rates, memory, tokens, slots[seq], head, out)

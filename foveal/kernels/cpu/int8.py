@@ -7,7 +7,6 @@ for their outliers, which 8 bits would have to be rotated to survive.
 from typing import Any
 
 import numpy as np
-from numba import prange
 
 from foveal.kernels.cpu.matmul import count_tasks, run_task
 from foveal.kernels.cpu.simd import (
@@ -19,12 +18,12 @@ from foveal.kernels.cpu.simd import (
     lane_sum,
     larger,
     load,
+    span,
     splat,
     store,
 )
 
 _MAX_TOTAL = 16_000_000  # of a row's magnitudes, so that 127 times it cannot overflow a sum
-_FEW_ROWS = 16
 
 
 @helper
@@ -44,20 +43,28 @@ def _round_row(x: Any, out: Any) -> Any:
     return scale
 
 
-@kernel(parallel=True)
-def matmul(x: Any, weights: Any, scales: Any, bias: Any, zeros: Any, out: Any) -> None:
-    """`weights` is [panels, inputs / 2, 16], with two inputs' bytes in each element."""
-    pairs, row_scales = np.empty((len(x), weights.shape[1]), np.int32), np.empty(len(x), np.float32)
-    rounded = pairs.view(np.int16)  # a spare last column may hold anything: its weights are zero
-    if len(x) < _FEW_ROWS:
-        for row in range(len(x)):
-            row_scales[row] = _round_row(x[row], rounded[row])
-    else:
-        for row in prange(len(x)):
-            row_scales[row] = _round_row(x[row], rounded[row])
+@kernel()
+def round_rows(x: Any, rounded: Any, row_scales: Any, share: int, num_shares: int) -> None:
+    """A spare last column of `rounded` may hold anything: its weights are zero."""
+    for row in range(*span(len(x), share, num_shares)):
+        row_scales[row] = _round_row(x[row], rounded[row])
 
-    for task in prange(count_tasks(x, weights)):
-        start, stop, panels = run_task(pairs, weights, zeros, out, np.int64(task))
+
+@kernel()
+def matmul(
+    pairs: Any,
+    row_scales: Any,
+    weights: Any,
+    scales: Any,
+    bias: Any,
+    zeros: Any,
+    out: Any,
+    share: int,
+    num_shares: int,
+) -> None:
+    """Each element of `pairs`, and of `weights` [panels, inputs / 2, 16], holds two inputs'."""
+    for task in range(*span(count_tasks(pairs, weights), share, num_shares)):
+        start, stop, panels = run_task(pairs, weights, zeros, out, task)
         for panel in panels:
             column = panel * LANES
             for line in range(start, stop if column < out.shape[1] else start):

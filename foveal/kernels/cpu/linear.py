@@ -12,7 +12,7 @@ from foveal.kernels.cpu import int8
 from foveal.kernels.cpu.matmul import PANELS_PER_GROUP, matmul
 from foveal.kernels.cpu.simd import LANES
 
-Run = Callable[..., None]  # calls a kernel with these arguments
+Run = Callable[..., None]  # calls a kernel with these arguments, on this many rows
 
 _GROUP = LANES * PANELS_PER_GROUP
 _ROWS_AT_ONCE = 8 * _GROUP  # when quantising, so that no float32 copy of a whole matrix is made
@@ -47,7 +47,7 @@ class PackedLinear:
         self._run = run
         self._num_outputs, self._num_inputs = weight.shape
         self._bias = _in_whole_groups(torch.zeros(len(weight)) if bias is None else bias).numpy()
-        self._kernel, self._operands = self._prepare(weight)
+        self._operands = self._prepare(weight)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
@@ -56,17 +56,20 @@ class PackedLinear:
         if rows.shape[1] != self._num_inputs or rows.dtype != np.float32:
             raise ValueError(f"expected {self._num_inputs} float32 inputs, not {x.shape[1]}")
         out = x.new_empty(len(rows), self._num_outputs + -self._num_outputs % LANES)
-        self._run(self._kernel, rows, *self._operands, out.numpy())
+        self._multiply(rows, out.numpy())
         if self._num_outputs % LANES == 0:
             return out
         return out[:, : self._num_outputs].contiguous()
 
-    def _prepare(self, weight: Tensor) -> tuple[Any, tuple[Any, ...]]:
-        return matmul, (_pack(weight), self._bias)
+    def _prepare(self, weight: Tensor) -> tuple[Any, ...]:
+        return _pack(weight), self._bias
+
+    def _multiply(self, rows: Any, out: Any) -> None:
+        self._run(matmul, rows, *self._operands, out, num_rows=len(rows))
 
 
 class Int8Linear(PackedLinear):
-    def _prepare(self, weight: Tensor) -> tuple[Any, tuple[Any, ...]]:
+    def _prepare(self, weight: Tensor) -> tuple[Any, ...]:
         num_pairs = -(-self._num_inputs // 2)
         panels = np.empty((len(self._bias) // LANES, num_pairs, LANES), np.int16)
         scales = np.zeros_like(self._bias)
@@ -75,4 +78,10 @@ class Int8Linear(PackedLinear):
             steps = rows.abs().amax(1).clamp_min(1e-30) / 127
             packed = _pack((rows / steps[:, None]).round().to(torch.int8).view(torch.int16))
             panels[start // LANES :][: len(packed)], scales[start:][: len(rows)] = packed, steps
-        return int8.matmul, (panels, scales, self._bias, np.zeros_like(self._bias))
+        return panels, scales, self._bias, np.zeros_like(self._bias)
+
+    def _multiply(self, rows: Any, out: Any) -> None:
+        n, num_pairs = len(rows), self._operands[0].shape[1]
+        pairs, scales = np.empty((n, num_pairs), np.int32), np.empty(n, np.float32)
+        self._run(int8.round_rows, rows, pairs.view(np.int16), scales, num_rows=n)
+        self._run(int8.matmul, pairs, scales, *self._operands, out, num_rows=n)

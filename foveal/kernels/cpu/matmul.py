@@ -6,10 +6,7 @@ not depend on what it was batched with.
 
 from typing import Any
 
-import numpy as np
-from numba import prange
-
-from foveal.kernels.cpu.simd import LANES, add_outer, helper, kernel, load, prefetch, store
+from foveal.kernels.cpu.simd import LANES, add_outer, helper, kernel, load, prefetch, span, store
 
 PANELS_PER_GROUP = 4
 _ROWS_PER_TASK = 96
@@ -100,8 +97,8 @@ def run_task(x: Any, weights: Any, bias: Any, out: Any, task: int) -> tuple[int,
     return start, stop, panels
 
 
-@kernel(parallel=True)
-def matmul(x: Any, weights: Any, bias: Any, out: Any) -> None:
+@kernel()
+def matmul(x: Any, weights: Any, bias: Any, out: Any, share: int, num_shares: int) -> None:
     """out = x @ weights + bias. Those are padded to whole groups, and `out` to whole panels."""
-    for task in prange(count_tasks(x, weights)):
-        run_task(x, weights, bias, out, np.int64(task))
+    for task in range(*span(count_tasks(x, weights), share, num_shares)):
+        run_task(x, weights, bias, out, task)

@@ -3,9 +3,8 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
-from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, lane_sum, load, splat, store
+from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, lane_sum, load, span, splat, store
 
 
 @kernel()
@@ -38,10 +37,12 @@ def norm_heads(x: Any, weights: Any, eps: float) -> None:
                 store(x, start + i, load(x, start + i) * factor * load(weights, head * dim + i))
 
 
-@kernel(parallel=True)
-def layer_norm(x: Any, weight: Any, bias: Any, eps: float, out: Any) -> None:
+@kernel()
+def layer_norm(
+    x: Any, weight: Any, bias: Any, eps: float, out: Any, share: int, num_shares: int
+) -> None:
     width = x.shape[1]
-    for row in prange(x.shape[0]):
+    for row in range(*span(len(x), share, num_shares)):
         start, sums, squares = row * width, splat(0.0), splat(0.0)
         for i in range(0, width, LANES):
             sums = sums + load(x, start + i)
@@ -61,9 +62,9 @@ def _gelu(x: Any) -> Any:
     return x / (1.0 + exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
 
 
-@kernel(parallel=True)
-def gelu(x: Any) -> None:
-    for i in prange(x.size // LANES):
+@kernel()
+def gelu(x: Any, share: int, num_shares: int) -> None:
+    for i in range(*span(x.size // LANES, share, num_shares)):
         store(x, i * LANES, _gelu(load(x, i * LANES)))
 
 

@@ -40,6 +40,12 @@ def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
 helper: Any = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
 
 
+@helper
+def span(count: int, share: int, num_shares: int) -> tuple[int, int]:
+    """Where one share of `count` items starts and stops."""
+    return count * share // num_shares, count * (share + 1) // num_shares
+
+
 class _VectorType(types.Type):
     def __init__(self) -> None:
         super().__init__("Vector")
