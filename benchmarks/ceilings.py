@@ -87,10 +87,10 @@ def main() -> None:
 
     with cProfile.Profile() as profile:
         timeit(engine.step, number=100)
-    times = {"matmul": 0.0, "attend": 0.0, "the rest": 0.0}
-    for (_, _, name), (_, _, own_seconds, *_) in pstats.Stats(profile).stats.items():
-        times[name if name in times else "the rest"] += own_seconds
-    print("A profiled step:", ", ".join(f"{name} {10 * t:.1f} ms" for name, t in times.items()))
+    stats = pstats.Stats(profile)
+    native = sum(row[2] for (_, _, name), row in stats.stats.items() if name in ("play", "_play"))
+    rest = stats.total_tt - native
+    print(f"A profiled step: kernels {10 * native:.1f} ms, Python {10 * rest:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A conversation as plain types, and the one reader of OpenAI's message format."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +10,9 @@ from typing import Any, Literal, cast
 from PIL.Image import Image
 
 from foveal import fields
+from foveal.constraint import Constraint, read_constraint
 from foveal.errors import RequestError
+from foveal.tools import Calling, read_function, read_tools
 
 Detail = Literal["auto", "low", "high"]
 ImageSource = str | bytes | Path | Image
@@ -22,6 +24,8 @@ class ImagePart:
     detail: Detail = "auto"
     param: str = "image"  # what an error calls it
     trusted: bool = False  # the user's own link, to be opened without the network guards
+    is_document: bool = False  # it stands for each of its pages
+    page: int | None = None  # of a document, from 1
 
 
 @dataclass(frozen=True)
@@ -51,11 +55,12 @@ class Message:
 class Chat:
     messages: tuple[Message, ...]
     tools: tuple[Any, ...] = ()
-    may_call_tools: bool = False
-    parallel_tool_calls: bool = True
+    calling: Calling | None = None
+    constraint: Constraint | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_image_tokens: int | None = None
     cache_salt: str = ""
+    param: str = "messages"  # what an error calls them
 
     @property
     def images(self) -> list[ImagePart]:
@@ -64,18 +69,22 @@ class Chat:
     def count_characters(self) -> int:
         """Of everything that a template may write out: a schema's numbers and commas too."""
         texts = [part for m in self.messages for part in m.parts if isinstance(part, str)]
-        others = [self.tools, self.template_kwargs]
+        others = [self.tools, self.template_kwargs, self.constraint]
         others += [extra for m in self.messages for extra in (m.tool_calls, m.extras)]
         return sum(map(len, texts)) + sum(len(repr(other)) for other in others if other)
 
     def trusted(self) -> "Chat":
         """The chat as the user's own, whose links and files are opened without the guards."""
+        return self.map_images(lambda image: [replace(image, trusted=True)])
 
-        def trust(message: Message) -> Message:
-            parts = (p if isinstance(p, str) else replace(p, trusted=True) for p in message.parts)
-            return replace(message, parts=tuple(parts))
+    def map_images(self, change: Callable[[ImagePart], Sequence[ImagePart]]) -> "Chat":
+        """The chat with each image, in turn, replaced by those that `change` gives for it."""
 
-        return replace(self, messages=tuple(map(trust, self.messages)))
+        def changed(message: Message) -> Message:
+            parts = ([part] if isinstance(part, str) else change(part) for part in message.parts)
+            return replace(message, parts=tuple(part for some in parts for part in some))
+
+        return replace(self, messages=tuple(map(changed, self.messages)))
 
     def map_text(self, change: Callable[[str], str]) -> "Chat":
         """The chat with `change` applied to every string of the caller's that a template sees."""
@@ -101,31 +110,38 @@ class Chat:
 
 def read_chat(request: Mapping[str, Any]) -> Chat:
     """Read the fields of a chat request that shape its prompt. Null means absent."""
-    given = {name: value for name, value in request.items() if value is not None}
+    given = fields.present(request, "request")
     messages = [_read_message(*item) for item in fields.items(given.get("messages"), "messages")]
     if not messages:
         raise RequestError("is empty. Send at least one message.", param="messages")
-    tools = [_read_tool(*item) for item in fields.items(given.get("tools", ()), "tools")]
-    tool_choice = given.get("tool_choice", "auto")
-    if tool_choice not in ("auto", "none"):
-        raise RequestError(
-            'a tool call cannot be forced. Use "auto" or "none".',
-            param="tool_choice",
-            code="unsupported_parameter",
-        )
-    kwargs = fields.mapping(given.get("chat_template_kwargs", {}), "chat_template_kwargs")
-    cap = given.get("max_image_tokens")
-    return Chat(
-        tuple(messages),
-        tuple(tools),
-        may_call_tools=bool(tools) and tool_choice == "auto",
-        parallel_tool_calls=fields.boolean(
-            given.get("parallel_tool_calls", True), "parallel_tool_calls"
-        ),
-        template_kwargs=kwargs,
+    chat = Chat(tuple(messages), *read_tools(given, nested=True), read_constraint(given))
+    return with_options(chat, given)
+
+
+def with_options(chat: Chat, given: Mapping[str, Any]) -> Chat:
+    """The fields beyond OpenAI's, which a chat and the Responses API share."""
+    cap, kwargs = given.get("max_image_tokens"), given.get("chat_template_kwargs", {})
+    return replace(
+        chat,
+        template_kwargs=fields.mapping(kwargs, "chat_template_kwargs"),
         max_image_tokens=None if cap is None else fields.integer(cap, "max_image_tokens", 1),
         cache_salt=fields.string(given.get("cache_salt", ""), "cache_salt"),
     )
+
+
+def read_file(value: object, param: str) -> ImagePart:
+    file = fields.present(value, param)
+    source = file.get("file_data", file.get("file_url"))
+    if source is None and "file_id" in file:
+        raise RequestError(
+            "no files are stored here. Send the file itself, as file_data.",
+            param=f"{param}.file_id",
+            code="unsupported_parameter",
+        )
+    if not isinstance(source, ImageSource):
+        raise fields.wrong(source, "a data URL", f"{param}.file_data")
+    detail = read_detail(file.get("detail"), f"{param}.detail")
+    return ImagePart(source, detail, param, is_document=True)
 
 
 def read_detail(value: object, param: str) -> Detail:
@@ -134,9 +150,7 @@ def read_detail(value: object, param: str) -> Detail:
 
 
 def _read_message(value: object, param: str) -> Message:
-    message = {
-        name: item for name, item in fields.mapping(value, param).items() if item is not None
-    }
+    message = fields.present(value, param)
     roles = ("system", "developer", "user", "assistant", "tool")
     role = fields.choice(message.get("role"), roles, f"{param}.role")
     for name, cure in [("audio", "Send text"), ("function_call", "Use tool_calls")]:
@@ -174,11 +188,14 @@ def _read_part(value: object, param: str) -> Part:
     if isinstance(value, str):
         return value
     part = fields.mapping(value, param)
-    kind = fields.choice(part.get("type"), ("text", "image_url", "refusal"), f"{param}.type")
-    other = "text" if kind == "image_url" else "image_url"
-    if part.get(other):
-        raise RequestError(f"has {other} in a {kind} part. Send two parts.", param=param)
+    kinds = ("text", "image_url", "file", "refusal")
+    kind = fields.choice(part.get("type"), kinds, f"{param}.type")
+    for other in kinds[:3]:
+        if other != kind and part.get(other):
+            raise RequestError(f"has {other} in a {kind} part. Send two parts.", param=param)
     param = f"{param}.{kind}"
+    if kind == "file":
+        return read_file(part.get(kind), param)
     if kind != "image_url":
         return fields.string(part.get(kind), param)
     image = part.get("image_url")
@@ -191,32 +208,15 @@ def _read_part(value: object, param: str) -> Part:
     return ImagePart(source, read_detail(detail, f"{param}.detail"), param)
 
 
-def _read_function(value: object, param: str) -> Mapping[str, Any]:
-    holder = fields.mapping(value, param)
-    fields.choice(holder.get("type") or "function", ("function",), f"{param}.type")
-    function = fields.mapping(holder.get("function"), f"{param}.function")
-    fields.string(function.get("name"), f"{param}.function.name")
-    return function
-
-
-def _read_tool(value: object, param: str) -> dict[str, Any]:
-    function = _read_function(value, param)
-    if function.get("strict"):
-        raise RequestError(
-            "arguments cannot be held to the schema. Leave strict out.",
-            param=f"{param}.function.strict",
-            code="unsupported_parameter",
-        )
-    return {"type": "function", "function": dict(function)}
-
-
 def _read_tool_call(value: Any, param: str) -> ToolCall:
-    function = _read_function(value, param)
+    function, _ = read_function(value, param)
+    return past_call(fields.string(value.get("id") or "", f"{param}.id"), function)
+
+
+def past_call(call_id: str, function: Mapping[str, Any]) -> ToolCall:
     arguments = function.get("arguments") or {}
     # Templates want the arguments decoded. A model's broken JSON is history too, and stays text.
     if isinstance(arguments, str) and arguments.count("[") + arguments.count("{") < 200:
         with suppress(ValueError):
             arguments = json.loads(arguments)
-    return ToolCall(
-        fields.string(value.get("id") or "", f"{param}.id"), function["name"], arguments
-    )
+    return ToolCall(call_id, function["name"], arguments)

@@ -6,9 +6,14 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import IO, Any
+
+from foveal.errors import RequestError
 
 # Linux kills a child when the *thread* that started it ends, so one lasting thread starts them all.
 _starter = ThreadPoolExecutor(1, "foveal-starter")
@@ -68,6 +73,68 @@ class Child(Channel):
             with suppress(OSError):
                 pipe.close()
         return f"exit status {status}" if status >= 0 else f"signal {-status}"
+
+
+class Pool:
+    """Children that `serve`: as many as there are threads calling, which block."""
+
+    def __init__(self, module: str, timeout: float) -> None:
+        self._module, self._timeout = module, timeout
+        self._idle: SimpleQueue[Child] = SimpleQueue()
+        self._children: set[Child] = set()
+
+    def warm(self) -> None:
+        self._idle.put(self._start())
+
+    def call(self, *args: Any) -> Any:
+        """Raises EOFError if the child crashed or ran out of time."""
+        child = self._take()
+        deadline = threading.Timer(self._timeout, child.kill)
+        deadline.start()
+        try:
+            child.send(args)
+            result = child.receive()
+        except EOFError:
+            self._end(child)
+            raise
+        finally:
+            deadline.cancel()
+        self._idle.put(child)
+        if isinstance(result, RequestError):
+            raise result
+        return result
+
+    def close(self) -> None:
+        for child in list(self._children):
+            self._end(child)
+
+    def _take(self) -> Child:
+        try:
+            while not (child := self._idle.get_nowait()).alive:
+                self._end(child)
+        except Empty:
+            return self._start()
+        return child
+
+    def _start(self) -> Child:
+        child = Child(self._module)
+        self._children.add(child)
+        return child
+
+    def _end(self, child: Child) -> None:
+        self._children.discard(child)
+        child.close()
+
+
+def serve(function: Callable[..., Any]) -> None:
+    """The child's side of a Pool."""
+    parent = connect()
+    with suppress(EOFError):
+        while True:
+            try:
+                parent.send(function(*parent.receive()))
+            except RequestError as error:
+                parent.send(error)
 
 
 def connect() -> Channel:

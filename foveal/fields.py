@@ -1,12 +1,14 @@
 """Checks of single request values, with errors that name the field and never echo it."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from foveal.errors import RequestError, quoted
+from foveal.errors import RequestError, brief, quoted
 
 _MAX_ITEMS = 10_000
+_MAX_DEPTH = 100
 _KINDS = {
     type(None): "null",
     bool: "a boolean",
@@ -41,6 +43,41 @@ def mapping(value: object, param: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise wrong(value, "an object", param)
     return value
+
+
+def parse_json(text: str | bytes, param: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = f"is not valid JSON ({brief(error)})."
+        raise RequestError(cause, param=param, code="invalid_value") from None
+
+
+def json_object(value: object, param: str) -> dict[str, Any]:
+    """A copy that is plain JSON throughout, and shallow enough to walk by recursion."""
+    try:
+        text = json.dumps(dict(mapping(value, param)), allow_nan=False, ensure_ascii=False)
+        copy: dict[str, Any] = json.loads(text.encode())
+    except (TypeError, ValueError, RecursionError):
+        cause = "holds what JSON cannot, such as NaN or half a character."
+        raise RequestError(cause, param=param, code="invalid_value") from None
+    if is_deeper(copy, _MAX_DEPTH):
+        raise RequestError(f"is nested over {_MAX_DEPTH} deep. Flatten it.", param=param)
+    return copy
+
+
+def is_deeper(value: dict[str, Any], max_depth: int) -> bool:
+    level: list[Any] = [value]
+    for _ in range(max_depth):
+        inside = (v for item in level for v in (item.values() if isinstance(item, dict) else item))
+        if not (level := [item for item in inside if isinstance(item, dict | list)]):
+            return False
+    return True
+
+
+def present(value: object, param: str) -> dict[str, Any]:
+    """An object's fields, but for the nulls, which mean absent."""
+    return {name: item for name, item in mapping(value, param).items() if item is not None}
 
 
 def items(value: object, param: str) -> list[tuple[Any, str]]:

@@ -5,12 +5,14 @@ import os
 import re
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from PIL.Image import Image
 
 from foveal.chat import Chat, Detail, ImagePart, Message, read_chat, read_detail
+from foveal.constraint import read_schema
 from foveal.errors import UnavailableError
 from foveal.fields import string
 from foveal.replies import Piece, Reply
@@ -20,6 +22,7 @@ from foveal.settings import DEFAULT_MODEL, DEFAULT_PROMPT, Settings
 
 Messages = Sequence[Mapping[str, Any]]
 Picture = str | os.PathLike[str] | bytes | Image
+Schema = Mapping[str, Any]
 Result = TypeVar("Result")
 
 
@@ -30,6 +33,10 @@ def question_about(image: Picture, prompt: str, detail: Detail) -> Chat:
     name = str(source) if isinstance(source, Path) else "image"
     part = ImagePart(source, read_detail(detail, "detail"), name[:200], trusted=True)  # type: ignore[arg-type]
     return Chat((Message("user", (part, string(prompt, "prompt"))),))
+
+
+def _held_to(chat: Chat, schema: Schema | None) -> Chat:
+    return chat if schema is None else replace(chat, constraint=read_schema(schema, "schema"))
 
 
 class AsyncModel:
@@ -56,26 +63,31 @@ class AsyncModel:
         sampling: Sampling | None = None,
         *,
         detail: Detail = "auto",
+        schema: Schema | None = None,
     ) -> Reply:
         """Ask about one picture: a path, a link, a file's bytes or a Pillow image."""
-        return await self._reply(question_about(image, prompt, detail), sampling)
+        return await self._reply(question_about(image, prompt, detail), sampling, schema)
 
-    async def chat(self, messages: Messages, sampling: Sampling | None = None) -> Reply:
+    async def chat(
+        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
+    ) -> Reply:
         """Answer OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
-        return await self._reply(read_chat({"messages": messages}), sampling)
+        return await self._reply(read_chat({"messages": messages}), sampling, schema)
 
     async def stream(
-        self, messages: Messages, sampling: Sampling | None = None
+        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
     ) -> AsyncGenerator[Piece, None]:
         """As `chat`, in pieces. Closing the generator stops the work."""
         with self._open_service().admit() as job:
-            await job.start(read_chat({"messages": messages}), sampling or Sampling())
+            await job.start(
+                _held_to(read_chat({"messages": messages}), schema), sampling or Sampling()
+            )
             while piece := await job.next_piece():
                 yield piece
 
-    async def _reply(self, chat: Chat, sampling: Sampling | None) -> Reply:
+    async def _reply(self, chat: Chat, sampling: Sampling | None, schema: Schema | None) -> Reply:
         with self._open_service().admit() as job:
-            await job.start(chat, sampling or Sampling())
+            await job.start(_held_to(chat, schema), sampling or Sampling())
             return await job.reply()
 
     def _open_service(self) -> Service:
@@ -111,22 +123,27 @@ class Model:
         sampling: Sampling | None = None,
         *,
         detail: Detail = "auto",
+        schema: Schema | None = None,
     ) -> Reply:
         """Ask about one picture: a path, a link, a file's bytes or a Pillow image."""
         self._check_open()
-        return self._wait(self._model.describe(image, prompt, sampling, detail=detail))
+        return self._wait(
+            self._model.describe(image, prompt, sampling, detail=detail, schema=schema)
+        )
 
-    def chat(self, messages: Messages, sampling: Sampling | None = None) -> Reply:
+    def chat(
+        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
+    ) -> Reply:
         """Answer OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
         self._check_open()
-        return self._wait(self._model.chat(messages, sampling))
+        return self._wait(self._model.chat(messages, sampling, schema=schema))
 
     def stream(
-        self, messages: Messages, sampling: Sampling | None = None
+        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
     ) -> Generator[Piece, None, None]:
         """As `chat`, in pieces. Closing the generator stops the work."""
         self._check_open()
-        pieces = self._model.stream(messages, sampling)
+        pieces = self._model.stream(messages, sampling, schema=schema)
         while piece := self._wait(anext(pieces, None)):
             try:
                 yield piece

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +40,10 @@ class Tile:
         for name, array in arrays.items():
             digest.update(f"{name}{array.dtype}{array.shape}".encode())
             digest.update(array.data)
-        return cls(arrays, num_embeddings, digest.digest(), tuple(parts))
+        return _shared(arrays, num_embeddings, digest.digest(), tuple(parts))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared, (self.inputs, self.num_embeddings, self.key, self.parts)
 
     @property
     def num_pixels(self) -> int:
@@ -48,6 +52,16 @@ class Tile:
     @property
     def nbytes(self) -> int:
         return sum(a.nbytes for a in self.inputs.values()) + sum(part.nbytes for part in self.parts)
+
+
+_tiles: WeakValueDictionary[tuple[bytes, int], Tile] = WeakValueDictionary()
+
+
+def _shared(
+    inputs: Mapping[str, NDArray[Any]], num_embeddings: int, key: bytes, parts: tuple[Tile, ...]
+) -> Tile:
+    """One copy of a tile in each process, however many requests and pictures have it."""
+    return _tiles.setdefault((key, num_embeddings), Tile(inputs, num_embeddings, key, parts))
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from foveal import fields
+from foveal.constraint import Constraint, read_constraint
 from foveal.errors import RequestError
 
 
@@ -15,6 +16,7 @@ class RawPrompts:
     prompts: tuple[str | tuple[int, ...], ...]  # text, or token ids
     add_special_tokens: bool = True
     cache_salt: str = ""
+    constraint: Constraint | None = None
 
 
 def read_raw(request: Mapping[str, Any]) -> RawPrompts:
@@ -30,6 +32,7 @@ def read_raw(request: Mapping[str, Any]) -> RawPrompts:
         tuple(_read_one(*item) for item in listed),
         fields.boolean(request.get("add_special_tokens", True), "add_special_tokens"),
         fields.string(request.get("cache_salt", ""), "cache_salt"),
+        read_constraint(request),
     )
 
 

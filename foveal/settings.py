@@ -164,8 +164,8 @@ class Settings:
     kv_cache_tokens: int | None = _setting(
         COUNT,
         None,
-        "Size of the KV cache. Default: 1 GiB or one full context on a CPU, the rest of "
-        "--gpu-memory-utilization on a GPU.",
+        "Size of the KV cache. Default: the rest of --gpu-memory-utilization on a GPU; on a CPU "
+        "1 GiB, of which past prompts keep 256 MiB, and each at least one full context.",
     )
     gpu_memory_utilization: float | None = _setting(
         _FRACTION, None, "The share of the GPU's memory to use. Default: 0.9."
@@ -236,7 +236,9 @@ class ServerSettings:
         _text("NAME"), None, "The model's name in requests. Default: MODEL as given."
     )
     api_key: str | None = _setting(
-        _text("KEY"), None, "Require this bearer token everywhere but /health and /health/live."
+        _text("KEY"),
+        None,
+        "Require this bearer token everywhere but the health checks and the page.",
     )
     allowed_origins: tuple[str, ...] = _setting(
         _ORIGINS, (), "Let web pages from these origins call the server (CORS); * for any."

@@ -49,7 +49,7 @@ class Run:
         requests = [Request(next(_ids), prompt, sampling, seed="7") for prompt in prompts]
         deltas, self.counts, self.num_steps = [], Counts(), 0
         for request in requests:
-            engine.scheduler.add(request)
+            engine.add(request)
         while engine.has_work:
             report = engine.step()
             deltas += report.deltas

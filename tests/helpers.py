@@ -36,6 +36,23 @@ def image(source, detail="auto"):
     return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
 
 
+def document(pictures, kind="PDF"):
+    """A page for each picture."""
+    first, *rest = (picture.copy() for picture in pictures)  # Pillow leaves its options on them
+    return encoded(first, kind, save_all=True, append_images=rest)
+
+
+def locked(pdf):
+    """The PDF, asking for a password."""
+    hashes = b"/O <%s> /U <%s>" % (b"ab" * 32, b"cd" * 32)
+    lock = b"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 %s >> /ID [<00><00>] /Root" % hashes
+    return pdf.replace(b"/Root", lock)
+
+
+def file(data):
+    return {"type": "file", "file": {"filename": "a.pdf", "file_data": data_url(data)}}
+
+
 def say(role, *parts):
     content = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
     return {"role": role, "content": content}

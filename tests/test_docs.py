@@ -5,6 +5,7 @@ from dataclasses import fields
 
 import pytest
 
+from foveal.api.requests import UNSUPPORTED
 from foveal.cli.flags import describe_setting
 from foveal.settings import ServerSettings, Settings, flag
 from tests.helpers import ROOT
@@ -46,6 +47,17 @@ def test_every_error_code_is_explained():
     codes, page = set(re.findall(r'code="(\w+)"', source)), (ROOT / "docs/errors.md").read_text()
     assert len(codes) > 10
     assert {code for code in codes if f"`{code}`" not in page} == set()
+
+
+def test_what_is_said_of_vllms_flags_and_fields_is_so():
+    page = (ROOT / "docs/from-vllm.md").read_text()
+    ours = {flag(setting.name) for kind in (Settings, ServerSettings) for setting in fields(kind)}
+    carried = re.findall(r"`(--[\w-]+)`", page.split("## Flags")[1].split("|")[0])
+    firsts = " ".join(re.findall(r"(?m)^\| (`.*?) \|", page))
+    assert len(carried) > 10
+    assert set(carried) <= ours
+    assert not ours & set(re.findall(r"`(--[\w-]+)`", firsts))
+    assert set(re.findall(r"`(\w+)`", firsts)) <= UNSUPPORTED.keys()
 
 
 def test_every_metric_is_explained(server):

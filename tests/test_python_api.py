@@ -31,6 +31,9 @@ def test_the_sync_api_answers_as_the_server_does(tiny_model, server, tmp_path):
             (expected, "length", 28)
         }
         assert "".join(piece.text for piece in model.stream(CHAT, SHORT)) == expected
+        schema = {"enum": [{"a": 1}]}
+        assert model.describe(png, schema=schema).text == '{"a": 1}'
+        assert "".join(piece.text for piece in model.stream(CHAT, schema=schema)) == '{"a": 1}'
         with pytest.raises(foveal.RequestError, match="--allow-private-media"):
             model.chat(ask(image(url)))  # a message may be a stranger's
 

@@ -64,8 +64,10 @@ def test_smolvlm2_equals_transformers():
         ([sys.executable, SAMPLES / "client.py"], "cat"),
         ([sys.executable, SAMPLES / "in_process.py"], "cat"),
         (["sh", SAMPLES / "curl.sh"], "cat"),
+        ([sys.executable, SAMPLES / "typed.py"], "bakery"),
+        ([sys.executable, SAMPLES / "agent.py"], "presses Start"),
     ],
-    ids=["client", "in_process", "curl"],
+    ids=["client", "in_process", "curl", "typed", "agent"],
 )
 def test_a_sample_runs_as_it_is(smolvlm, command, word):
     env = os.environ | {"FOVEAL_URL": smolvlm.url, "no_proxy": "127.0.0.1"}

@@ -11,12 +11,13 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from foveal.api import chat_reply, text_reply
+from foveal.api import chat_reply, page, responses_reply, text_reply
 from foveal.api.errors import error_body, error_response, json_response
 from foveal.api.exchange import Events, Exchange
 from foveal.api.metrics import Metrics
 from foveal.api.middleware import Observe, RequireKey
 from foveal.api.requests import CompletionRequest, check_model, read_chat_request, read_text_request
+from foveal.api.responses_request import read_responses_request
 from foveal.chat import Chat
 from foveal.errors import FovealError, RequestError
 from foveal.service.core import Service
@@ -41,6 +42,14 @@ def create_app(service: Service, settings: ServerSettings) -> FastAPI:
             return events(job, request, model, settings.keep_alive_interval)
         return (chat_reply.whole if is_chat else text_reply.whole)(await job.reply(), model)
 
+    async def respond(job: Job, body: dict[str, Any]) -> dict[str, Any] | Events:
+        request = await asyncio.to_thread(read_responses_request, body, model)
+        await job.start(request.source, request.sampling)
+        response = responses_reply.Response(job, body, model)
+        if request.stream:
+            return response.events(settings.keep_alive_interval)
+        return await response.whole()
+
     async def count_tokens(job: Job, body: dict[str, Any]) -> dict[str, Any]:
         read = read_text_request if body.get("prompt") is not None else read_chat_request
         request = await asyncio.to_thread(read, body, model)
@@ -60,6 +69,10 @@ def create_app(service: Service, settings: ServerSettings) -> FastAPI:
     @app.post("/v1/completions")
     async def completions() -> Response:
         return Exchange(service, settings, partial(complete, read_text_request))
+
+    @app.post("/v1/responses")
+    async def responses() -> Response:
+        return Exchange(service, settings, respond)
 
     @app.post("/tokenize")
     async def tokenize() -> Response:
@@ -86,6 +99,9 @@ def create_app(service: Service, settings: ServerSettings) -> FastAPI:
     @app.get("/metrics")
     async def scrape() -> Response:
         return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    for path in page.PATHS:
+        app.api_route(path, methods=["GET", "HEAD"])(page.serve)
 
     app.exception_handler(FovealError)(_refuse)
     app.exception_handler(HTTPException)(_refuse_route)

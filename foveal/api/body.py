@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import Request
 
 from foveal.errors import RequestError
+from foveal.fields import is_deeper
 from foveal.mm.fetch import Charge
 from foveal.settings import ServerSettings
 
@@ -64,11 +65,6 @@ def parse_object(body: bytearray, max_depth: int, max_text_chars: int) -> dict[s
         ) from None
     if not isinstance(parsed, dict):
         raise RequestError("The request's body must be a JSON object.", code="invalid_json")
-
-    level: list[Any] = [parsed]
-    for _ in range(max_depth):
-        inside = (v for item in level for v in (item.values() if isinstance(item, dict) else item))
-        level = [value for value in inside if isinstance(value, dict | list)]
-        if not level:
-            return parsed
-    raise too_deep
+    if is_deeper(parsed, max_depth):
+        raise too_deep
+    return parsed

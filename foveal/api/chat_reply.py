@@ -6,12 +6,8 @@ from collections.abc import AsyncGenerator
 from foveal.api import replies
 from foveal.api.replies import Json
 from foveal.api.requests import CompletionRequest
-from foveal.replies import FunctionCall, Logprob, Piece, Reply
+from foveal.replies import FunctionCall, Piece, Reply
 from foveal.service.job import Job
-
-
-def _logprob(entry: Logprob) -> Json:
-    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.token_bytes)}
 
 
 def _call(call: FunctionCall) -> Json:
@@ -20,7 +16,7 @@ def _call(call: FunctionCall) -> Json:
 
 
 def _choice(piece: Piece, **content: Json) -> Json:
-    entries = [_logprob(e) | {"top_logprobs": list(map(_logprob, e.top))} for e in piece.logprobs]
+    entries = list(map(replies.logprob_json, piece.logprobs))
     logprobs = {"content": entries, "refusal": None} if entries else None
     return {
         "index": piece.index,
@@ -34,6 +30,7 @@ def whole(reply: Reply, model: str) -> Json:
     choices = []
     for choice in reply.choices:
         message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
+        message["annotations"] = []
         if choice.reasoning:
             message["reasoning_content"] = choice.reasoning
         if choice.tool_calls:

@@ -11,6 +11,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from foveal.api import page
 from foveal.api.errors import error_response
 from foveal.errors import EngineError, RequestError
 from foveal.service.trace import Trace
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 HEALTH_PATHS = ("/health", "/health/live")
 _POLLED_PATHS = (*HEALTH_PATHS, "/metrics")
+_OPEN_PATHS = (*HEALTH_PATHS, *page.PATHS)  # the page asks for the key itself
 _CLIENT_LEFT = 499  # nginx's status for it
 
 
@@ -79,7 +81,7 @@ class RequireKey:
         self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in HEALTH_PATHS or self._is_allowed(scope):
+        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._is_allowed(scope):
             return await self._app(scope, receive, send)
         error = RequestError(
             "The API key is missing or wrong. Send the header Authorization: Bearer KEY.",

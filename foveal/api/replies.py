@@ -1,4 +1,4 @@
-"""What chat and text completions share: the envelope, the usage and the course of a stream."""
+"""What the kinds of reply share: the envelope, the usage and the course of a stream."""
 
 import asyncio
 import time
@@ -7,10 +7,12 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any
 
 from foveal.api.errors import to_json
-from foveal.replies import Piece, Usage
+from foveal.replies import Logprob, Piece, Usage
 from foveal.service.job import Job
 
 Json = dict[str, Any]
+
+KEEP_ALIVE = ": keep-alive\n\n"
 
 
 def envelope(id_prefix: str, kind: str, model: str) -> Json:
@@ -28,6 +30,27 @@ def usage_json(usage: Usage) -> Json:
             "image_tokens": usage.image_tokens,
         },
     }
+
+
+def logprob_json(entry: Logprob) -> Json:
+    def own(one: Logprob) -> Json:
+        return {"token": one.token, "logprob": one.logprob, "bytes": list(one.token_bytes)}
+
+    return own(entry) | {"top_logprobs": list(map(own, entry.top))}
+
+
+async def pieces_or_pauses(job: Job, seconds: float) -> AsyncGenerator[Piece | None, None]:
+    """The job's pieces, and None whenever there has been none for that long."""
+    while True:
+        try:
+            async with asyncio.timeout(seconds):
+                piece = await job.next_piece()
+        except TimeoutError:
+            yield None
+            continue
+        if piece is None:
+            return
+        yield piece
 
 
 async def events(
@@ -48,16 +71,8 @@ async def events(
 
     for choice in openings:
         yield event(choice)
-    while True:
-        try:
-            async with asyncio.timeout(keep_alive):
-                piece = await job.next_piece()
-        except TimeoutError:
-            yield ": keep-alive\n\n"
-            continue
-        if piece is None:
-            break
-        yield event(to_choice(piece))
+    async for piece in pieces_or_pauses(job, keep_alive):
+        yield event(to_choice(piece)) if piece else KEEP_ALIVE
     if include_usage:
         yield event(usage=usage_json(job.trace.usage))
     yield "data: [DONE]\n\n"

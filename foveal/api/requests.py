@@ -41,11 +41,9 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "prompt_logprobs": (),
     "reasoning_effort": ("none",),
     "repeat_penalty": (1,),
-    "response_format": ({"type": "text"},),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "store": (False,),
-    "structured_outputs": ({},),
     "system": ("",),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
@@ -82,16 +80,16 @@ def check_model(name: object, served: str) -> None:
 
 
 def read_chat_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
-    given = _accepted(body, served_model, _NOT_IN_CHAT)
-    return _request(read_chat(given), given)
+    given = accepted(body, served_model, _NOT_IN_CHAT)
+    return with_sampling(read_chat(given), given)
 
 
 def read_text_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
-    given = {"max_tokens": 16} | _accepted(body, served_model, _NOT_IN_TEXT)  # OpenAI's default
+    given = {"max_tokens": 16} | accepted(body, served_model, _NOT_IN_TEXT)  # OpenAI's default
     if "logprobs" in given and not isinstance(given["logprobs"], bool):  # here it is a count
         count = fields.integer(given["logprobs"], "logprobs", 0, 20)
         given |= {"logprobs": True, "top_logprobs": count}
-    request = _request(raw := read_raw(given), given)
+    request = with_sampling(raw := read_raw(given), given)
     if len(raw.prompts) * request.sampling.n > _MAX_TEXT_CHOICES:
         raise RequestError(
             f"with n, these make over {_MAX_TEXT_CHOICES:,} answers. Send fewer.", param="prompt"
@@ -99,7 +97,7 @@ def read_text_request(body: Mapping[str, Any], served_model: str) -> CompletionR
     return request
 
 
-def _accepted(
+def accepted(
     body: Mapping[str, Any], served_model: str, also_refused: Mapping[str, tuple[Any, ...]]
 ) -> dict[str, Any]:
     given = {name: value for name, value in body.items() if value is not None}
@@ -112,7 +110,7 @@ def _accepted(
     return given
 
 
-def _request(source: Chat | RawPrompts, given: Mapping[str, Any]) -> CompletionRequest:
+def with_sampling(source: Chat | RawPrompts, given: Mapping[str, Any]) -> CompletionRequest:
     sampling = {name: given[name] for name in FIELD_NAMES if name in given}
     if (name := "max_completion_tokens") in given:
         sampling["max_tokens"] = fields.integer(given[name], name, 1)

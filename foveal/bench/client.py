@@ -10,7 +10,8 @@ from typing import Any
 import httpx
 
 from foveal.bench.workloads import Body, count_images
-from foveal.errors import ConfigError, brief
+from foveal.errors import brief
+from foveal.remote import Target, connect, error_message, first_model, refusal
 
 _OUTPUTS = ("content", "reasoning_content", "reasoning", "tool_calls")
 
@@ -23,21 +24,13 @@ class Outcome:
     failure: str | None = "the stream ended with no finish reason"
 
 
-@dataclass(frozen=True)
-class Target:
-    url: str
-    model: str | None = None
-    api_key: str | None = None
-    timeout: float = 600  # for one request
-
-
 async def load(
     target: Target, bodies: list[Body], concurrency: int, on_done: Callable[[], object]
 ) -> tuple[list[Outcome], float]:
     """Each request's outcome, and the seconds that they took in all."""
     outcomes, pending = [], iter(bodies)
-    async with _connect(target) as client:
-        model = target.model or await _first_model(client)
+    async with connect(target) as client:
+        model = target.model or await first_model(client)
 
         async def work() -> None:
             for body in pending:
@@ -47,37 +40,6 @@ async def load(
         started = time.perf_counter()
         await asyncio.gather(*(work() for _ in range(min(concurrency, len(bodies)))))
         return outcomes, time.perf_counter() - started
-
-
-def _connect(target: Target) -> httpx.AsyncClient:
-    try:
-        url = httpx.URL(target.url if "://" in target.url else f"http://{target.url}")
-    except httpx.InvalidURL:
-        raise ConfigError(
-            f"{target.url} is not a URL; give one such as http://127.0.0.1:8000."
-        ) from None
-    path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-    return httpx.AsyncClient(
-        base_url=url.copy_with(path=path),
-        headers={"Authorization": f"Bearer {target.api_key}"} if target.api_key else {},
-        timeout=None,
-        limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-        trust_env=url.host not in ("localhost", "127.0.0.1", "::1"),  # no proxy reaches those
-    )
-
-
-async def _first_model(client: httpx.AsyncClient) -> str:
-    try:
-        response = await client.get("models", timeout=30)
-        if response.is_success:
-            return str(response.json()["data"][0]["id"])
-        cause = _refusal(response)
-    except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
-        cause = brief(error)
-    raise ConfigError(
-        f"{client.base_url}models named no model ({cause}); check the URL and --api-key, or give "
-        "--model."
-    )
 
 
 async def _send(client: httpx.AsyncClient, body: Body, timeout: float) -> Outcome:
@@ -91,7 +53,7 @@ async def _send(client: httpx.AsyncClient, body: Body, timeout: float) -> Outcom
         ):
             if not response.is_success:
                 await response.aread()
-                outcome.failure = _refusal(response)
+                outcome.failure = refusal(response)
                 return outcome
             async for line in response.aiter_lines():
                 data = line.removeprefix("data:").strip()
@@ -106,7 +68,7 @@ async def _send(client: httpx.AsyncClient, body: Body, timeout: float) -> Outcom
 
 def _note(outcome: Outcome, event: dict[str, Any], seconds: float) -> None:
     if event.get("error"):
-        outcome.failure = f"an error event: {_message(event)}"
+        outcome.failure = f"an error event: {error_message(event)}"
     outcome.num_tokens = (event.get("usage") or {}).get("completion_tokens", outcome.num_tokens)
     for choice in event.get("choices") or ():
         has_output = any(map((choice.get("delta") or {}).get, _OUTPUTS))
@@ -115,15 +77,3 @@ def _note(outcome: Outcome, event: dict[str, Any], seconds: float) -> None:
             outcome.times.append(seconds)
         if choice.get("finish_reason"):
             outcome.failure = None
-
-
-def _refusal(response: httpx.Response) -> str:
-    try:
-        return f"{response.status_code}: {_message(response.json())}"
-    except (ValueError, AttributeError):
-        return f"{response.status_code} {response.reason_phrase}"
-
-
-def _message(body: dict[str, Any]) -> str:
-    error = body.get("error", body)
-    return str(error.get("message", error) if isinstance(error, dict) else error)[:200]

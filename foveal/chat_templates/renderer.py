@@ -30,9 +30,12 @@ def _json(value: object) -> str:
 
 
 class Renderer:
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, has_call_parser: bool = False) -> None:
+        """Tools are left to the template only if calls in its format can be read."""
         self._template = template
-        self._can = probe(template)
+        self._can = can = probe(template)
+        self.shows_own_tools = can.shows_tools and (can.calls_in_json_tags or has_call_parser)
+        self._shows_own_calls = can.shows_calls and (can.calls_in_json_tags or self.shows_own_tools)
 
     def render(self, chat: Chat) -> str:
         """The prompt, with one placeholder for each of `chat.images`, in their order."""
@@ -45,7 +48,7 @@ class Renderer:
             raise RequestError(
                 f"The chat template wrote {found} image placeholder(s) for {wanted} image(s). "
                 "Send fewer images, or start the server with another --chat-template.",
-                param="messages",
+                param=chat.param,
                 code="image_placeholder_mismatch",
             )
         return text
@@ -60,16 +63,10 @@ class Renderer:
             )
         for name in chat.template_kwargs.keys() & (_RESERVED | self._template.variables.keys()):
             raise RequestError(f"may not set {quoted(name)}.", param="chat_template_kwargs")
-        if chat.may_call_tools and self._can.shows_tools and not self._can.calls_in_json_tags:
-            raise RequestError(
-                'this model\'s tool calls cannot be read. Set tool_choice to "none".',
-                param="tools",
-                code="unsupported_parameter",
-            )
 
     def _arrange(self, chat: Chat) -> list[tuple[Message, Form]]:
         messages = [self._spell_out_calls(message) for message in chat.messages]
-        if chat.tools and not self._can.shows_tools:
+        if chat.tools and not self.shows_own_tools:
             note = _TOOLS_NOTE.format(tools="\n".join(_json(t["function"]) for t in chat.tools))
             messages.insert(0, Message("system", (note,), "tools"))
 
@@ -93,20 +90,22 @@ class Renderer:
         return self._can.forms.get((role, bool(message.images)))
 
     def _spell_out_calls(self, message: Message) -> Message:
-        if self._can.shows_calls or not message.tool_calls:
+        if message.role == "tool" and not self._shows_own_calls and self._can.shows_calls:
+            return replace(message, role="user")  # its own form answers a call of its own form
+        if self._shows_own_calls or not message.tool_calls:
             return message
         calls = (_json({"name": c.name, "arguments": c.arguments}) for c in message.tool_calls)
         text = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
         return replace(message, parts=(*message.parts, text), tool_calls=())
 
     def _run(self, turns: list[tuple[Message, Form]], chat: Chat) -> str:
-        tools = chat.tools if self._can.shows_tools else ()
+        tools = chat.tools if self.shows_own_tools else ()
         try:
             return self._template.run(turns, tools, **chat.template_kwargs)
         except Exception as error:  # it worked in the probe, so this chat is the cause
             raise RequestError(
                 f"the model's chat template refused them ({brief(error)}).",
-                param="messages",
+                param=chat.param,
                 code="chat_template_error",
             ) from error
 

@@ -3,12 +3,14 @@
 import argparse
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from foveal import footprint
 from foveal.cli import bench, describe, doctor, models, render, serve
 from foveal.errors import FovealError
 
@@ -38,8 +40,9 @@ def describe_image() -> NoReturn:
 
 
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> NoReturn:
-    args = parser.parse_args(argv)
+    args = _parse(parser, sys.argv[1:] if argv is None else argv)
     _quieten()
+    footprint.return_freed_memory()
     try:
         status = args.run(args)
         sys.stdout.flush()
@@ -54,6 +57,18 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> NoRetur
     # The children are gone by now. A normal exit would wait for a download that Ctrl-C
     # interrupted, and spend a second unloading torch.
     os._exit(status)
+
+
+def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """A flag may be spelled with underscores, as vLLM allows, and files may follow any flag."""
+    end = words.index("--") if "--" in words else len(words)
+    flags = (re.sub(r"^--[\w-]+(?==|$)", lambda m: m[0].replace("_", "-"), w) for w in words[:end])
+    args, rest = parser.parse_known_args([*flags, *words[end:]])
+    if hasattr(args, "images") and not any(word.startswith("-") for word in rest):
+        args.images += rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return args
 
 
 def _quieten() -> None:

@@ -46,8 +46,9 @@ def run(args: argparse.Namespace) -> int:
 
     from foveal.bench import client, report
     from foveal.cli.loop import run_to_end
+    from foveal.remote import Target
 
-    target = client.Target(
+    target = Target(
         option(args, "url", "http://127.0.0.1:8000"),
         args.model,  # FOVEAL_MODEL is a checkpoint to load, which need not be its served name
         option(args, "api_key", ""),

@@ -1,18 +1,20 @@
-"""Describe a picture, or answer a question about it. Needs no server."""
+"""Describe pictures and the pages of documents, or answer a question about each."""
 
 import argparse
+import os
 import sys
-from contextlib import aclosing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from foveal import fields
 from foveal.cli.flags import add_flags, option, read_settings
-from foveal.errors import RequestError
-from foveal.sampling import Sampling
-from foveal.settings import COUNT, DEFAULT_PROMPT, Settings, one_of
+from foveal.errors import ConfigError, RequestError
+from foveal.settings import COUNT, DEFAULT_PROMPT, Settings, flag, one_of
 
 if TYPE_CHECKING:
-    from foveal.chat import Chat
+    from foveal.batch.sidecars import Sidecars
+    from foveal.chat import Detail
+    from foveal.remote import Target
 
 PROMPT_SETTINGS = (
     *("model", "chat_template", "max_image_tokens", "max_image_bytes", "max_image_pixels"),
@@ -23,6 +25,7 @@ _ENGINE_SETTINGS = (
     *("kv_cache_tokens", "gpu_memory_utilization", "engine_timeout", "load_format", "quantization"),
 )
 _DEFAULT_MAX_TOKENS = 512  # a small model can repeat itself until the context is full
+_DEFAULT_CONCURRENCY = 16
 
 
 def add_question(parser: argparse.ArgumentParser) -> None:
@@ -34,72 +37,94 @@ def add_question(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def read_question(args: argparse.Namespace, image: str) -> "Chat":
-    from foveal.model import question_about
+def read_detail(args: argparse.Namespace) -> "Detail":
+    detail: Detail = one_of("low", "high", "auto").read(option(args, "detail", "auto"), "--detail")
+    return detail
 
-    detail = one_of("low", "high", "auto").read(option(args, "detail", "auto"), "--detail")
-    if image == "-" and sys.stdin.isatty():
+
+def check_input(source: str) -> None:
+    """Before the model loads."""
+    from foveal.batch.inputs import STDIN, is_link
+
+    if source == STDIN and sys.stdin.isatty():
         raise RequestError("- reads an image from standard input, but nothing is piped in.")
-    source = sys.stdin.buffer.read() if image == "-" else image
-    chat = question_about(source, option(args, "prompt", DEFAULT_PROMPT), detail)
-    path = chat.images[0].source
-    if isinstance(path, Path) and (not path.exists() or path.is_dir()):  # before the model loads
-        what = "is a folder" if path.exists() else "no such file"
-        raise RequestError(f"{what}. Give an image's path or link, or -.", param=str(path))
-    return chat
+    if source != STDIN and not is_link(source) and not os.path.exists(os.path.expanduser(source)):
+        raise RequestError("no such file. Give an image's path or link, or -.", param=source[:200])
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s IMAGE [-p PROMPT] [options]"
-    parser.add_argument("image", metavar="IMAGE", help="A path, a link, or - for standard input.")
+    parser.usage = "%(prog)s IMAGE... [-p PROMPT] [options]"
+    add = parser.add_argument
+    add("images", nargs="+", metavar="IMAGE", help="A picture, a PDF, a folder, a link, or -.")
     add_question(parser)
-    parser.add_argument(
-        "--max-tokens", metavar="N", help=f"Longest answer. Default: {_DEFAULT_MAX_TOKENS}."
-    )
+    add("--max-tokens", metavar="N", help=f"Longest answer. Default: {_DEFAULT_MAX_TOKENS}.")
+    add("--schema", metavar="FILE", help="A JSON schema that every answer is held to.")
+    add("--pages", metavar="1-3,7", help="The pages of each PDF or TIFF. Default: all.")
+    add("-o", "--output", metavar="FILE", help="Add a JSON line for each item; skip those it has.")
+    add("--sidecar", action="store_true", help="Write NAME.txt beside each picture that has none.")
+    add("--overwrite", action="store_true", help="With --sidecar, replace the existing ones too.")
+    add("--concurrency", metavar="N", help=f"Items at once. Default: {_DEFAULT_CONCURRENCY}.")
+    add("--server", metavar="URL", help="Ask a running server, and load no model.")
+    add("--api-key", metavar="KEY", help="That server's key.")
     add_flags(parser, Settings, PROMPT_SETTINGS + _ENGINE_SETTINGS)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    from foveal.batch.command import Command
+    from foveal.batch.inputs import STDIN, Pages, find_sources
+    from foveal.batch.question import Question
     from foveal.cli.loop import run_to_end
 
-    max_tokens = COUNT.read(option(args, "max_tokens", _DEFAULT_MAX_TOKENS), "--max-tokens")
-    settings, chat = read_settings(args, Settings), read_question(args, args.image)
+    settings, first = read_settings(args, Settings), args.images[0]
+    question = Question(
+        option(args, "prompt", DEFAULT_PROMPT),
+        read_detail(args),
+        COUNT.read(option(args, "max_tokens", _DEFAULT_MAX_TOKENS), "--max-tokens"),
+        settings.max_image_tokens,
+        None if args.schema is None else _read_schema(args.schema),
+    )
+    is_one = len(args.images) == 1 and not os.path.isdir(os.path.expanduser(first))
+    is_lone = is_one and args.output is None and not args.sidecar
+    if is_lone or STDIN in args.images:
+        check_input(first if is_lone else STDIN)
+    if not (sources := find_sources(args.images)):
+        raise ConfigError(f"There are no pictures or PDFs in {', '.join(args.images)}.")
+    pages = Pages() if args.pages is None else Pages.read(args.pages)
+    concurrency = COUNT.read(option(args, "concurrency", _DEFAULT_CONCURRENCY), "--concurrency")
+    outputs = args.output, _read_sidecars(args, sources)
+    server = _read_server(args)
+    command = Command(sources, is_lone, question, settings, server, pages, *outputs, concurrency)
+    return run_to_end(command.run())
+
+
+def _read_schema(path: str) -> dict[str, Any]:
     try:
-        run_to_end(_answer(settings, chat, Sampling(max_tokens=max_tokens)))
-    finally:
-        _show_status("")
-    return 0
+        data = Path(path).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"--schema {path} cannot be read ({error.strerror}).") from None
+    return fields.json_object(fields.parse_json(data, "--schema"), "--schema")
 
 
-def _show_status(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+def _read_sidecars(args: argparse.Namespace, sources: list[str]) -> "Sidecars | None":
+    from foveal.batch.inputs import STDIN, is_link
+    from foveal.batch.sidecars import Sidecars
+
+    if args.overwrite and not args.sidecar:
+        raise ConfigError("--overwrite goes with --sidecar; to start --output anew, delete it.")
+    if args.sidecar and any(source == STDIN or is_link(source) for source in sources):
+        raise ConfigError("--sidecar has no place to write for a link or -; use --output.")
+    return Sidecars(sources, args.overwrite) if args.sidecar else None
 
 
-async def _answer(settings: Settings, chat: "Chat", sampling: Sampling) -> None:
-    from foveal.service.core import Service
+def _read_server(args: argparse.Namespace) -> "Target | None":
+    from foveal.remote import Target
 
-    _show_status(f"Loading {settings.model}")
-    async with aclosing(Service(settings)) as service:
-        await service.start()
-        with service.admit() as job:
-            job.on_progress = lambda done, total: _show_status(
-                f"Looking at tile {done + 1} of {total}" if done < total else ""
-            )
-            await job.start(chat, sampling)
-            has_begun = False
-            try:
-                while piece := await job.next_piece():
-                    if not has_begun:
-                        _show_status("Thinking" if piece.reasoning and not piece.text else "")
-                    text = piece.text if has_begun else piece.text.lstrip()
-                    has_begun = has_begun or bool(text)
-                    print(text, end="", flush=True)
-            finally:
-                if has_begun:
-                    print(flush=True)
-    if job.trace.finish_reasons == ["length"]:
-        count = job.trace.completion_tokens
-        limit = "--max-tokens" if count == sampling.max_tokens else "--max-model-len"
-        print(f"[cut off after {count} tokens by {limit}]", file=sys.stderr)
+    if not (url := option(args, "server", "")):
+        if args.api_key or args.server is not None:
+            raise ConfigError("--api-key goes with --server, which takes a URL.")
+        return None
+    for name in ("chat_template", *_ENGINE_SETTINGS):
+        if getattr(args, name) is not None:
+            raise ConfigError(f"{flag(name)} is the server's to set; leave it or --server out.")
+    return Target(url, args.model, option(args, "api_key", ""))

@@ -3,14 +3,15 @@
 import argparse
 import json
 import re
+import sys
 from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foveal.cli.describe import PROMPT_SETTINGS, add_question, read_question
-from foveal.cli.flags import add_flags, read_settings
+from foveal.cli.describe import PROMPT_SETTINGS, add_question, check_input, read_detail
+from foveal.cli.flags import add_flags, option, read_settings
 from foveal.errors import ConfigError, RequestError, brief
-from foveal.settings import Settings
+from foveal.settings import DEFAULT_PROMPT, Settings
 
 if TYPE_CHECKING:
     from foveal.chat import Chat
@@ -49,12 +50,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _read_chat(args: argparse.Namespace) -> "Chat":
     from foveal.chat import Chat, Message, read_chat
+    from foveal.model import question_about
 
     if args.input is None:
         if args.prompt is None or args.detail:
             raise ConfigError("There is nothing to render; give an image, a request or -p alone.")
         return Chat((Message("user", (args.prompt,)),))
-    chat = read_question(args, args.input)
+    check_input(args.input)
+    image = sys.stdin.buffer.read() if args.input == "-" else args.input
+    chat = question_about(image, option(args, "prompt", DEFAULT_PROMPT), read_detail(args))
     source = chat.images[0].source
     try:
         data = source.read_bytes() if isinstance(source, Path) and source.is_file() else source

@@ -5,6 +5,7 @@ import gc
 import logging
 from pathlib import Path
 
+from foveal import footprint
 from foveal.cli.flags import add_flags, read_settings
 from foveal.errors import ConfigError
 from foveal.settings import ServerSettings, Settings
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> int:
     )
     logging.getLogger("foveal").setLevel(logging.INFO)
 
+    footprint.leave_out_triton()
     gc.disable()  # until it is ready: what the imports make is there to stay
     from foveal.api.server import serve
     from foveal.cli.loop import run_to_end

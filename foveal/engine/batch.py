@@ -16,6 +16,7 @@ class Batch:
     token_ids: Tensor  # [tokens]
     indices: Tensor  # [tokens] each one's place in its sequence
     positions: Tensor  # [axes, tokens] for RoPE, which need not follow those places
+    last_position: int  # on the first axis
     paging: Paging
     last_rows: Tensor  # the tokens whose logits are wanted
 
@@ -35,8 +36,11 @@ def pack(chunks: list[Chunk], device: torch.device) -> Batch:
         query_starts.append(len(indices))
         last_rows += [len(indices) - 1] * chunk.samples
 
+    is_local = device.type == "cpu"
+
     def tensor(values: object) -> Tensor:
-        return torch.from_numpy(np.asarray(values, np.int64)).to(device)
+        made = torch.from_numpy(np.asarray(values, np.int64))
+        return made if is_local else made.to(device)
 
     paging = Paging(
         slots=tensor(slots),
@@ -47,8 +51,9 @@ def pack(chunks: list[Chunk], device: torch.device) -> Batch:
         max_query_len=max(chunk.stop - chunk.start for chunk in chunks),
         states=tensor([chunk.states for chunk in chunks]) if chunks[0].states else None,
     )
-    positions = tensor(_positions(chunks))
-    return Batch(tensor(token_ids), tensor(indices), positions, paging, tensor(last_rows))
+    positions = _positions(chunks)
+    ids = tensor(token_ids), tensor(indices), tensor(positions)
+    return Batch(*ids, max(positions[0]), paging, tensor(last_rows))
 
 
 def _key_ends(chunk: Chunk) -> list[int]:

@@ -5,17 +5,20 @@ from collections.abc import Iterable
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
+    """Past `num_usual` blocks, an old prefix gives way before another block is first touched."""
+
+    def __init__(self, num_blocks: int, num_usual: int | None = None) -> None:
+        self.num_blocks, self._num_usual = num_blocks, min(num_usual or num_blocks, num_blocks)
         self._users = [0] * num_blocks
-        # Taken from the front: first blocks with nothing worth keeping, then the least recent.
-        self._free = OrderedDict.fromkeys(range(num_blocks))
+        self._num_touched = 0
+        self._empty: list[int] = []
+        self._kept: OrderedDict[int, None] = OrderedDict()  # free, the least recent first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return len(self._free)
+        return self.num_blocks - self._num_touched + len(self._empty) + len(self._kept)
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks that hold the longest known prefix."""
@@ -29,14 +32,12 @@ class BlockPool:
     def take(self, num_new: int, shared: Iterable[int] = ()) -> list[int] | None:
         """The `shared` blocks and then `num_new` others, or None if there are too few."""
         blocks = list(shared)
-        if num_new + sum(block in self._free for block in blocks) > len(self._free):
+        if num_new + sum(block in self._kept for block in blocks) > self.num_free:
             return None
         for block in blocks:
-            self._free.pop(block, None)
-        for _ in range(num_new):
-            block, _ = self._free.popitem(last=False)
-            self.forget(block)
-            blocks.append(block)
+            self._kept.pop(block, None)
+        # In order, so that neighbouring blocks are read as one stream.
+        blocks += sorted(self._take_one() for _ in range(num_new))
         for block in blocks:
             self._users[block] += 1
         return blocks
@@ -45,9 +46,10 @@ class BlockPool:
         # A sequence's tail goes first, as its head is of use to more prompts.
         for block in reversed(blocks):
             self._users[block] -= 1
-            if self._users[block] == 0:
-                self._free[block] = None
-                self._free.move_to_end(block, last=block in self._hash_of)
+            if self._users[block] == 0 and block in self._hash_of:
+                self._kept[block] = None
+            elif self._users[block] == 0:
+                self._empty.append(block)
 
     def remember(self, block: int, block_hash: bytes) -> None:
         if block_hash not in self._by_hash:
@@ -56,5 +58,14 @@ class BlockPool:
     def forget(self, block: int) -> None:
         if block in self._hash_of:
             del self._by_hash[self._hash_of.pop(block)]
-            if block in self._free:
-                self._free.move_to_end(block, last=False)
+            if block in self._kept:
+                del self._kept[block]
+                self._empty.append(block)
+
+    def _take_one(self) -> int:
+        if not self._empty and self._kept and self._num_touched >= self._num_usual:
+            self.forget(next(iter(self._kept)))
+        if self._empty:
+            return self._empty.pop()
+        self._num_touched += 1
+        return self._num_touched - 1

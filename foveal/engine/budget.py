@@ -13,6 +13,7 @@ from foveal.prompt import BLOCK_SIZE
 from foveal.settings import Settings
 
 _CPU_CACHE_BYTES = 2**30
+_CPU_PREFIX_BYTES = 2**28
 _GPU_STEP_PIXELS = 32 * 512 * 512
 _SPARE_STATES = 16  # snapshots that outlast a full batch
 _BYTES_PER_GRAPH_LAYER = 2**18  # a rough allowance for the driver's record of one layer's launches
@@ -106,7 +107,10 @@ def plan_budget(
     context = min(context, cache_tokens)
     num_blocks = -(-cache_tokens // BLOCK_SIZE)
     parts["KV cache"] = num_blocks * block_bytes
-    capacity = Capacity(context, max_seqs, max_tokens, max_pixels, num_blocks, num_states)
+    usual = None
+    if not (on_gpu or settings.kv_cache_tokens):  # a block takes no memory until it is written
+        usual = max(-(-context // BLOCK_SIZE), _CPU_PREFIX_BYTES // block_bytes)
+    capacity = Capacity(context, max_seqs, max_tokens, max_pixels, num_blocks, num_states, usual)
     return Budget(capacity, parts, available)
 
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from foveal.engine.batch import pack
 from foveal.engine.decoder import Decoder, DeepFeatures
 from foveal.engine.graphs import DecodeGraphs
-from foveal.engine.messages import Capacity, Delta, Report, Token
+from foveal.engine.guides import Guides
+from foveal.engine.messages import Capacity, Delta, Report, Request, Token
 from foveal.engine.sampler import sample
 from foveal.engine.scheduler import Chunk, Plan, Scheduler
 from foveal.engine.tower import Tower
@@ -34,9 +35,10 @@ class Engine:
         tower: Tower | None,
         capacity: Capacity,
         encoder_cache_bytes: int,
-        graphs: DecodeGraphs | None = None,
+        graphs: DecodeGraphs | None,
+        guides: Guides,
     ) -> None:
-        self.decoder, self.tower, self.graphs = decoder, tower, graphs
+        self.decoder, self.tower, self.graphs, self.guides = decoder, tower, graphs, guides
         self.embeddings: LruCache[Tensor] = LruCache(encoder_cache_bytes)
         self.scheduler = Scheduler(capacity, self.embeddings)
         self._owed_seconds = 0.0  # to the other sequences, for the tower's last slice
@@ -45,9 +47,15 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
+    def add(self, request: Request) -> None:
+        guide = self.guides.begin(request.grammar) if request.grammar else None
+        self.scheduler.add(request, guide)
+
     @torch.inference_mode()
     def step(self) -> Report:
         plan = self.scheduler.schedule()
+        if self.scheduler.waiting and not self.scheduler.running:
+            time.sleep(0.002)  # for a grammar to compile
         started = time.perf_counter()
         faults = self._encode(plan)
         encoded = time.perf_counter()
@@ -112,14 +120,14 @@ class Engine:
         batch = pack(chunks, self.decoder.kernels.device)
         stream = self.decoder.embed(batch.token_ids)
         deep, views = self._merge_images(stream, chunks), self.decoder.views(stream, batch)
-        if self.graphs and self.graphs.covers(batch.paging) and not deep:
-            hidden = self.graphs(stream, views)
-        else:
-            hidden = self.decoder(stream, views, deep)
         sampling = [chunk.sequence for chunk in chunks if chunk.samples]
-        if len(sampling) < len(hidden):
-            hidden = hidden[batch.last_rows]
-        tokens = sample(self.decoder.head(hidden), sampling) if sampling else []
+        if self.graphs and self.graphs.covers(batch.paging) and not deep:
+            logits = self.graphs(stream, views)
+            logits = logits if len(sampling) == len(logits) else logits[batch.last_rows]
+        else:
+            hidden = self.decoder(stream, views, deep)[batch.last_rows]
+            logits = self.decoder.head(hidden) if sampling else hidden
+        tokens = sample(logits, sampling) if sampling else []
         return [tokens.pop(0) if chunk.samples else None for chunk in chunks]
 
     def _merge_images(self, stream: Tensor, chunks: list[Chunk]) -> DeepFeatures | None:

@@ -80,6 +80,7 @@ class Decoder:
         model.set_output_embeddings(None)
         del source.embed_tokens, table, head
         self.rotary = source.rotary_emb.to(kernels.device)
+        self._tables: dict[tuple[LayerKind, ...], Tensor] = {}  # [2, positions, pairs]
         self.norm = norm_weight(source.norm, shape, kernels)
         self.layers = []
         for kind in shape.layers:
@@ -94,9 +95,9 @@ class Decoder:
         views: dict[LayerKind, View] = {}
         for kind in dict.fromkeys(self.shape.layers):
             if self.shape.style.rotary_per_kind:
-                cos, sin = self._angles(stream, batch.positions, kind)
+                cos, sin = self._angles(stream, batch, kind)
             elif not views:
-                cos, sin = self._angles(stream, batch.positions)
+                cos, sin = self._angles(stream, batch)
             paging = batch.paging
             if kind == "sliding_attention" and (window := self.shape.window):
                 paging = replace(paging, key_starts=(batch.indices + 1 - window).clamp_min(0))
@@ -112,9 +113,19 @@ class Decoder:
                 stream[deep.rows] += deep.levels[:, i]
         return self.kernels.add_norm(stream, update, self.norm, self.shape.eps)
 
-    def _angles(self, stream: Tensor, positions: Tensor, *kind: LayerKind) -> list[Tensor]:
-        """RoPE's cosines and sines, [tokens, pairs]. transformers repeats them for each half."""
-        tables = self.rotary(
-            stream, positions if len(positions) == 1 else positions[:, None], *kind
-        )
-        return [table[0].chunk(2, -1)[0].contiguous() for table in tables]
+    def _angles(self, stream: Tensor, batch: Batch, *kind: LayerKind) -> Tensor:
+        """RoPE's cosines and sines, [2, tokens, pairs]. Those of text are looked up."""
+        if len(batch.positions) > 1:
+            return self._compute_angles(stream, batch.positions[:, None], kind)
+        if kind not in self._tables or self._tables[kind].shape[1] <= batch.last_position:
+            # Never past the model's own length, where dynamic RoPE would change its rates.
+            length = min(2 * batch.last_position + 1, self.shape.max_positions)
+            positions = torch.arange(length, device=stream.device)
+            self._tables[kind] = self._compute_angles(stream, positions[None], kind)
+        return self._tables[kind].index_select(1, batch.positions[0])
+
+    def _compute_angles(
+        self, stream: Tensor, positions: Tensor, kind: tuple[LayerKind, ...]
+    ) -> Tensor:
+        # transformers repeats them for each half of a head.
+        return torch.cat(self.rotary(stream, positions, *kind)).chunk(2, -1)[0].contiguous()

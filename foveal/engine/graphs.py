@@ -35,7 +35,11 @@ class DecodeGraphs:
         )
         ids = zeros(most)
         self._stream = decoder.embed(ids)
-        self._views = decoder.views(self._stream, Batch(ids, ids, ids[None], self._paging, ids))
+        self._views = decoder.views(self._stream, Batch(ids, ids, ids[None], 0, self._paging, ids))
+        self._shape: tuple[int, ...] = ()
+        self._targets: list[Tensor] = []
+        # A GPU would hold each graph's logits, and a ragged vocabulary needs a copy by torch.
+        self._has_head = device.type == "cpu" and decoder.shape.vocab_size % 16 == 0
         # Largest first, so that the others fit in its memory.
         self._replays = {n: decoder.kernels.record(partial(self._step, n)) for n in sizes[::-1]}
 
@@ -43,25 +47,25 @@ class DecodeGraphs:
         return paging.max_query_len == 1 and len(paging.slots) <= self._sizes[-1]
 
     def __call__(self, stream: Tensor, views: Views) -> Tensor:
+        """Each row's logits."""
         n, fixed = len(stream), self._paging
         size = self._sizes[bisect_left(self._sizes, n)]
-        for kind, view in views.items():
-            own, paging = self._views[kind], view.paging
-            own.cos[:n], own.sin[:n] = view.cos, view.sin
-            own.paging.key_starts[:n] = paging.key_starts
-            if n < size:
-                own.paging.key_starts[n:] = 0
-        self._stream[:n], fixed.slots[:n], fixed.key_ends[:n] = (
-            stream,
-            paging.slots,
-            paging.key_ends,
-        )
-        fixed.block_tables[:n, : paging.block_tables.shape[1]] = paging.block_tables
-        if paging.states is not None:
-            self._states[:n] = paging.states
+        paging = next(iter(views.values())).paging
+        sources = _inputs(stream, views, paging.states)
+        shape = (len(sources), *paging.block_tables.shape)
+        if shape != self._shape:  # slicing takes longer than copying, and a shape lasts a while
+            buffers = _inputs(self._stream, self._views, self._states)
+            pairs = zip(buffers, sources, strict=False)
+            self._targets = [own[tuple(map(slice, source.shape))] for own, source in pairs]
+            self._shape = shape
+        for target, source in zip(self._targets, sources, strict=True):
+            target.copy_(source)
         if n < size:  # padding rows write no slot and see no key
             self._stream[n:], fixed.slots[n:], fixed.key_ends[n:], self._states[n:] = 0, -1, 0, -1
-        return self._replays[size]()[:n]
+            for view in self._views.values():
+                view.paging.key_starts[n:] = 0
+        result = self._replays[size]() if n == size else self._replays[size]()[:n]
+        return result if self._has_head else self._decoder.head(result)
 
     def _step(self, n: int) -> Tensor:
         def first_rows(view: View) -> View:
@@ -73,7 +77,15 @@ class DecodeGraphs:
             return View(view.cos[:n], view.sin[:n], paging)
 
         views = {kind: first_rows(view) for kind, view in self._views.items()}
-        return self._decoder(self._stream[:n], views)
+        hidden = self._decoder(self._stream[:n], views)
+        return self._decoder.head(hidden) if self._has_head else hidden
+
+
+def _inputs(stream: Tensor, views: Views, states: Tensor | None) -> list[Tensor]:
+    own = [part for v in views.values() for part in (v.cos, v.sin, v.paging.key_starts)]
+    paging = next(iter(views.values())).paging
+    shared = [stream, paging.slots, paging.key_ends, paging.block_tables]
+    return own + shared + ([] if states is None else [states])
 
 
 def record_graphs(decoder: Decoder, capacity: Capacity) -> DecodeGraphs | None:
@@ -97,8 +109,8 @@ def _replays_truly(graphs: DecodeGraphs, decoder: Decoder, size: int) -> bool:
     paging = make_paging([(i, 1) for i in range(size)], [[0]] * size, indices.device)
     paging = replace(paging, states=torch.stack([indices * 0 - 1, indices], 1))
     batch = Batch(
-        indices + decoder.shape.vocab_size // 3, indices, indices[None] + 1, paging, indices
+        indices + decoder.shape.vocab_size // 3, indices, indices[None] + 1, size, paging, indices
     )
     stream = decoder.embed(batch.token_ids)
     views = decoder.views(stream, batch)
-    return torch.equal(graphs(stream.clone(), views), decoder(stream, views))
+    return torch.equal(graphs(stream.clone(), views), decoder.head(decoder(stream, views)))

@@ -8,6 +8,7 @@ from foveal.engine.budget import plan_budget
 from foveal.engine.core import Engine
 from foveal.engine.decoder import Decoder
 from foveal.engine.graphs import record_graphs
+from foveal.engine.guides import Guides
 from foveal.engine.messages import Ready
 from foveal.engine.tower import Tower
 from foveal.engine.weights import RandomWeights, StoredWeights
@@ -15,6 +16,8 @@ from foveal.errors import ConfigError
 from foveal.kernels.selection import select
 from foveal.processors import open_family
 from foveal.processors.family import VisionFamily
+from foveal.processors.processor import Processor
+from foveal.processors.vocabulary import guidance_vocabulary
 from foveal.settings import Settings
 
 
@@ -46,7 +49,8 @@ def load_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[Engine, Rea
     )
     weights.tidy()
     graphs = None if settings.enforce_eager else record_graphs(decoder, budget.capacity)
-    engine = Engine(decoder, tower, budget.capacity, settings.encoder_cache_bytes, graphs)
+    guides = Guides(lambda: guidance_vocabulary(Processor(family, settings.chat_template)))
+    engine = Engine(decoder, tower, budget.capacity, settings.encoder_cache_bytes, graphs, guides)
     where = f"{device} ({torch.get_num_threads()} threads)" if device.type == "cpu" else device
     summary = f"Running on {where} in {str(dtype).removeprefix('torch.')}, {kernels.name} kernels"
     summary += ", decode graphs" if graphs else ", eager decode"

@@ -1,13 +1,12 @@
 """What this process may really use: in a container, less than the machine has."""
 
-import ctypes
 import math
 import os
-import platform
 from pathlib import Path
 
 import torch
 
+from foveal import footprint
 from foveal.errors import ConfigError
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -83,9 +82,4 @@ def tune_process() -> None:
     # More threads than the quota would spend it spinning at each other's barriers.
     if "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()):
         torch.set_num_threads(min(quota, torch.get_num_threads()))
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed activations for the next layer, which would otherwise fault every page in.
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 128 << 20)
+    footprint.keep_freed_memory()

@@ -16,6 +16,7 @@ class Request:
     sampling: Sampling  # with the checkpoint's defaults filled in
     stop_token_ids: frozenset[int] = frozenset()
     seed: str = ""
+    grammar: str | None = None  # in llguidance's Lark, and known to compile
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Capacity:
     max_num_pixels: int  # encoded in one step, unless that leaves no room for a single tile
     num_blocks: int
     num_states: int = 0  # for a decoder with recurrent layers
+    num_usual_blocks: int | None = None  # the rest serve running answers, and keep no old prefix
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,19 +19,27 @@ _NUM_CANDIDATES = 256  # nearly always enough to hold a nucleus, and far quicker
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
     """None for a row that is not finite. Log-probabilities are the model's, before any setting."""
     logits = logits.float()
-    is_sound = [math.isfinite(total) for total in logits.sum(-1).tolist()]
+    # On a CPU NumPy reduces a row many times sooner than torch, which wakes its threads for it.
+    rows = logits.numpy() if logits.is_cpu else logits
+    with np.errstate(all="ignore"):
+        is_sound = [math.isfinite(total) for total in rows.sum(-1).tolist()]
     settings = [sequence.request.sampling for sequence in sequences]
     logprobs = {i: logits[i].log_softmax(-1) for i, s in enumerate(settings) if s.logprobs}
     for i, sequence in enumerate(sequences):
         _penalise(logits[i], sequence)
+        if sequence.guide:
+            forbidden = torch.from_numpy(sequence.guide.forbidden(sequence.output_ids))
+            logits[i].masked_fill_(forbidden.to(logits.device), -math.inf)
 
-    chosen = logits.argmax(-1)
+    chosen = rows.argmax(-1).tolist()
     drawn = [i for i, s in enumerate(settings) if is_sound[i] and _temperature(s) >= _GREEDY_BELOW]
     if drawn:
-        chosen[drawn] = _draw(logits[drawn], [sequences[i] for i in drawn])
+        picks = _draw(logits[drawn], [sequences[i] for i in drawn]).tolist()
+        for i, token_id in zip(drawn, picks, strict=True):
+            chosen[i] = token_id
 
     tokens: list[Token | None] = []
-    for i, token_id in enumerate(chosen.tolist()):
+    for i, token_id in enumerate(chosen):
         if not is_sound[i]:
             tokens.append(None)
         elif i in logprobs:

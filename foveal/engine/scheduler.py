@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from foveal.engine.block_pool import BlockPool
+from foveal.engine.guides import Guide
 from foveal.engine.messages import Capacity, Counts, Request
 from foveal.engine.sequence import Sequence
 from foveal.engine.states import States
@@ -45,21 +46,23 @@ class Plan:
 class Scheduler:
     def __init__(self, capacity: Capacity, encoded: Container[bytes]) -> None:
         self.capacity = capacity
-        self.pool = BlockPool(capacity.num_blocks)
+        self.pool = BlockPool(capacity.num_blocks, capacity.num_usual_blocks)
         self.states = States(capacity.num_states) if capacity.num_states else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._encoded = encoded
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, guide: Guide | None = None) -> None:
         if not 0 < len(request.prompt.token_ids) < self.capacity.max_model_len:
             raise ValueError("the prompt is empty or leaves no room for an answer")
-        self.waiting.append(Sequence(request))
+        self.waiting.append(Sequence(request, guide))
 
     def abort(self, request_id: int) -> None:
         for sequence in [*self.running, *self.waiting]:
             if sequence.request.id == request_id:
                 self._remove(sequence)
+                if sequence.guide:
+                    sequence.guide.cancel()
 
     def schedule(self) -> Plan:
         plan = Plan()
@@ -124,6 +127,8 @@ class Scheduler:
         for sequence in list(self.waiting):
             if len(self.running) == self.capacity.max_num_seqs or not self._tokens_left(plan):
                 return
+            if sequence.guide and not sequence.guide.is_ready:
+                continue
             # The last token is always recomputed: its logits are not cached.
             hashes = sequence.hashes[: (len(sequence) - 1) // BLOCK_SIZE]
             shared = self.pool.find(hashes)

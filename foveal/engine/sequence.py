@@ -3,13 +3,14 @@
 import hashlib
 from array import array
 
+from foveal.engine.guides import Guide
 from foveal.engine.messages import Request
 from foveal.prompt import BLOCK_SIZE, PlacedTile
 
 
 class Sequence:
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, guide: Guide | None = None) -> None:
+        self.request, self.guide = request, guide
         self.prompt = request.prompt
         self.token_ids = list(request.prompt.token_ids)
         self.num_computed = 0  # tokens whose keys and values are in `blocks`

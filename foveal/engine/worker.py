@@ -1,4 +1,4 @@
-"""The engine's process: reads requests from its parent, steps, and reports after every step."""
+"""The engine's process: reads requests from its parent, steps, and reports what each step made."""
 
 import gc
 import logging
@@ -8,8 +8,9 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from foveal import child
+from foveal import child, footprint
 from foveal.engine.messages import Abort, Request
+from foveal.engine.outbox import Outbox
 from foveal.errors import ConfigError, brief
 
 
@@ -32,6 +33,10 @@ def main() -> None:
     # Imported here, after `connect`, so that nothing they print can reach the pipe. Collecting
     # garbage among millions of objects that are there to stay would only slow the start.
     gc.disable()
+    import torch
+
+    if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
+        footprint.leave_out_triton()
     from foveal.engine import loader, machine
     from foveal.processors import silence_libraries
 
@@ -50,16 +55,18 @@ def main() -> None:
     gc.enable()
     parent.send(ready)
 
+    outbox = Outbox(parent.send)
     while True:
         messages: list[Request | Abort] = [] if engine.has_work else inbox.get()
         while not inbox.empty():
             messages += inbox.get()
         for message in messages:
+            outbox.flush()
             if isinstance(message, Abort):
                 engine.scheduler.abort(message.id)
             else:
-                engine.scheduler.add(message)
-        parent.send(engine.step())
+                engine.add(message)
+        outbox.put(engine.step())
 
 
 if __name__ == "__main__":

@@ -3,40 +3,48 @@
 import io
 import re
 import warnings
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from PIL import Image, TiffImagePlugin
+from PIL import Image, ImageSequence, TiffImagePlugin
 
 from foveal import child
 from foveal.errors import RequestError
-from foveal.mm import formats
+from foveal.mm import formats, pdf
 from foveal.mm.colour import as_seen
 
 # Resizing takes memory by the longest side, however few the pixels.
 _MAX_SIDE = 500_000
+_SUBFILE_TYPE = 254
 
 
-def decode(data: bytes, max_pixels: int) -> Image.Image:
-    """The first frame as a person sees it."""
-    kind = formats.identify(data)
+def decode(data: bytes, max_pixels: int, page: int | None = None) -> Image.Image:
+    """The first frame, or a document's `page`, as a person sees it."""
+    kind = formats.identify(data, is_document=page is not None)
+    if page and kind == "PDF":
+        return pdf.draw_page(data, page, max_pixels)
     if kind == "HEIF":
         import pi_heif
 
         pi_heif.register_heif_opener()
     # Pillow's own reader makes noise of 16-bit colour that is stored a channel at a time.
     TiffImagePlugin.READ_LIBTIFF = True
-    picture = _try_to_decode(data, kind, max_pixels)
+    picture = _try_to_decode(data, kind, max_pixels, page or 1)
     if picture is None and (plainer := formats.without_metadata(data, kind)) != data:
-        picture = _try_to_decode(plainer, kind, max_pixels)
+        picture = _try_to_decode(plainer, kind, max_pixels, 1)
     if picture is None:
-        raise RequestError(
-            f"the {kind} file is truncated or damaged, or of a kind that cannot be read. "
-            "Send the whole file, or save it again.",
-            code="invalid_image",
-        )
+        raise _damaged(kind)
     return picture
+
+
+def count_pages(data: bytes, kind: str) -> int:
+    if kind == "PDF":
+        return pdf.count_pages(data)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return len(_page_frames(Image.open(io.BytesIO(data), formats=[kind])))
+    except Exception:
+        raise _damaged(kind) from None
 
 
 def check_size(picture: Image.Image, max_pixels: int) -> None:
@@ -55,10 +63,26 @@ def check_size(picture: Image.Image, max_pixels: int) -> None:
     )
 
 
-def _try_to_decode(data: bytes, kind: str, max_pixels: int) -> Image.Image | None:
+def _damaged(kind: str) -> RequestError:
+    return RequestError(
+        f"the {kind} file is truncated or damaged, or of a kind that cannot be read. "
+        "Send the whole file, or save it again.",
+        code="invalid_image",
+    )
+
+
+def _page_frames(tiff: Any) -> list[int]:
+    """Without the thumbnails and masks that scanners keep among the pages."""
+    frames = enumerate(ImageSequence.Iterator(tiff))
+    return [i for i, _ in frames if i == 0 or not tiff.tag_v2.get(_SUBFILE_TYPE, 0) & 0b101]
+
+
+def _try_to_decode(data: bytes, kind: str, max_pixels: int, page: int) -> Image.Image | None:
     try:
         with warnings.catch_warnings(action="ignore"):  # of metadata that Pillow passes over
             picture = Image.open(io.BytesIO(data), formats=[kind])
+            if page > 1:
+                picture.seek(_page_frames(picture)[page - 1])
             check_size(picture, max_pixels)
             if kind == "TIFF":
                 picture.tile = [_in_native_order(tile) for tile in picture.tile]
@@ -75,16 +99,10 @@ def _in_native_order(tile: Any) -> Any:
     return tile._replace(args=(re.sub(r"(16|32)B([FS])$", r"\1N\2", layout), *rest))
 
 
-def main() -> None:
-    parent = child.connect()
-    Image.MAX_IMAGE_PIXELS = None  # check_size does this, by the user's limit
-    with suppress(EOFError):
-        while True:
-            try:
-                parent.send(np.array(decode(*parent.receive())))
-            except RequestError as error:
-                parent.send(error)
+def _answer(task: str, *args: Any) -> Any:
+    return count_pages(*args) if task == "count" else np.array(decode(*args))
 
 
 if __name__ == "__main__":
-    main()
+    Image.MAX_IMAGE_PIXELS = None  # check_size does this, by the user's limit
+    child.serve(_answer)

@@ -24,22 +24,24 @@ _OTHERS = {
     rb"\s*<(!doctype html|html|head|body)": _HTML,
     rb"\s*(<[?!].*)?<svg": "an SVG drawing, which has no pixels. Convert it to PNG",
     rb"\s*<.*<(html|head|body|title|meta|script|div|p)\b": _HTML,
-    rb"%PDF": "a PDF, not an image. Send its pages as PNG",
+    rb"%PDF": "a PDF, not an image. Send it as a file part",
     rb"....ftyp": "a video, not an image. Send its frames as JPEG",
     rb"data:|iVBORw0KGgo|/9j/": "base64 text: the image was encoded twice. Encode it once",
 }
 
 
-def identify(data: bytes) -> str:
+def identify(data: bytes, is_document: bool = False) -> str:
     """Pillow's name for the format, which comes from the bytes alone."""
     if not data:
         raise RequestError("the image is empty (0 bytes). Send its data.", code="invalid_image")
     for name, signature in _SIGNATURES.items():
         if re.match(signature, data[:64], re.DOTALL):
             return name
+    if is_document and b"%PDF-" in data[:1024]:  # readers allow that much before it
+        return "PDF"
     head = data[:2048].removeprefix(b"\xef\xbb\xbf")
     named = (what for mark, what in _OTHERS.items() if re.match(mark, head, re.DOTALL | re.I))
-    what = next(named, f"in an unknown format. Send {SUPPORTED}")
+    what = next(named, f"in an unknown format. Send {'PDF, ' * is_document}{SUPPORTED}")
     raise RequestError(f"the data is {what}.", code="invalid_image")
 
 

@@ -13,11 +13,20 @@ from foveal.chat_templates.template import Template, find_source
 from foveal.errors import RequestError
 from foveal.processors.family import Family, VisionFamily
 from foveal.processors.tokenizer import Tokenizer
-from foveal.prompt import PreparedImage, Prompt
+from foveal.prompt import Indices, PreparedImage, Prompt
+from foveal.tags import THINK_END
 
 
 def _ids(value: Any) -> set[int]:
     return {i for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)}
+
+
+def _response_template(family: Family) -> dict[str, Any] | None:
+    """How transformers reads this model's tool calls, if it knows."""
+    from transformers.cli.serving.utils import get_response_template
+
+    found = get_response_template(family.tokenizer, family.config)
+    return dict(found) if found and "tool_calls" in found.get("fields", ()) else None
 
 
 class Processor:
@@ -37,9 +46,13 @@ class Processor:
             tokenizer.backend_tokenizer, self._structural_ids(tokenizer, f"{source} {shipped}")
         )
         images = (vision.placeholder, vision.image_text) if vision else (None,)
-        self._renderer = Renderer(Template(source, tokenizer.special_tokens_map, *images))
+        # It describes the checkpoint's own template, and only one that names tools needs it.
+        parsing = _response_template(family) if "tools" in source and not chat_template else None
+        template = Template(source, tokenizer.special_tokens_map, *images)
+        self._renderer = Renderer(template, has_call_parser=parsing is not None)
+        self.response_template = parsing if self._renderer.shows_own_tools else None
         self._bos: str | None = tokenizer.bos_token
-        self.may_think = "</think>" in source or "</think>" in tokenizer.get_added_vocab()
+        self.may_think = THINK_END in source or THINK_END in tokenizer.get_added_vocab()
 
     def render(self, chat: Chat) -> str:
         """The prompt's text, escaped for `self.tokenizer`, with a placeholder for each image."""
@@ -66,15 +79,18 @@ class Processor:
                 code="invalid_value",
             )
 
+    def find_slots(self, token_ids: list[int]) -> Indices:
+        image_token = self.family.config.image_token_id if self.vision else -1
+        return np.flatnonzero(np.array(token_ids) == image_token)
+
     def place(
         self, token_ids: list[int], images: Sequence[PreparedImage], salt: str = ""
     ) -> Prompt:
         """Find each image's slots among the tokens of the expanded text."""
         if not token_ids:
             raise RequestError("the prompt has no tokens. Send some text.")
-        image_token = self.family.config.image_token_id if self.vision else -1
-        slots = np.flatnonzero(np.array(token_ids) == image_token)
-        counts = [self.tokenizer.encode(image.text).count(image_token) for image in images]
+        slots = self.find_slots(token_ids)
+        counts = [len(self.find_slots(self.tokenizer.encode(image.text))) for image in images]
         if len(slots) != sum(counts):
             raise RequestError(
                 f"the prompt has {len(slots):,} image slots, but its images expand to "

@@ -1,51 +1,30 @@
 """Turns one choice's tokens into text, holding back only what may yet turn out not to be text."""
 
 import codecs
-import json
-import uuid
+import math
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from foveal import tags
 from foveal.engine.messages import Token
 from foveal.replies import FinishReason, FunctionCall, Logprob, Piece
 from foveal.sampling import Sampling
 from foveal.service import thinking
+from foveal.service.calls import CallReader
 from foveal.service.holding import hold_back
 
 if TYPE_CHECKING:
     from foveal.processors.tokenizer import Tokenizer
 
-_CALL_START, _CALL_END = "<tool_call>", "</tool_call>"
 
+@dataclass(frozen=True)
+class Reading:
+    """What is looked for in one choice's text."""
 
-class _CallReader:
-    """Takes `<tool_call>{...}</tool_call>` out of the text. What does not parse stays text."""
-
-    def __init__(self) -> None:
-        self._held = ""
-
-    def feed(self, text: str, is_last: bool) -> tuple[str, list[FunctionCall]]:
-        shown, calls, rest = "", [], self._held + text
-        while _CALL_END in rest.partition(_CALL_START)[2]:
-            before, _, inside = rest.partition(_CALL_START)
-            body, _, rest = inside.partition(_CALL_END)
-            if call := _parse_call(body):
-                calls.append(call)
-            shown += before if call else before + _CALL_START + body + _CALL_END
-        before, start, inside = rest.partition(_CALL_START)
-        plain, self._held = (before, start + inside) if start else hold_back(rest, [_CALL_START])
-        return shown + (rest if is_last else plain), calls
-
-
-def _parse_call(body: str) -> FunctionCall | None:
-    try:
-        call = json.loads(body)
-    except (ValueError, RecursionError):
-        return None
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        return None
-    arguments = call.get("arguments", {})
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return FunctionCall(f"call_{uuid.uuid4().hex[:24]}", call["name"], text)
+    thoughts: thinking.ThoughtReader | None = None
+    calls: CallReader | None = None
+    max_calls: float = math.inf
+    lead: str = ""  # what a grammar makes the model write first, which is not the answer's
 
 
 class Answer:
@@ -54,25 +33,29 @@ class Answer:
         index: int,
         tokenizer: "Tokenizer",
         sampling: Sampling,
-        max_calls: float = 0,
-        thoughts: thinking.ThoughtReader | None = None,
+        reading: Reading,
     ) -> None:
         self._index, self._tokenizer, self._stops = index, tokenizer, sampling.stop
         hidden = {None: tokenizer.structural_ids, True: tokenizer.special_ids, False: frozenset()}
         self._hidden = hidden[sampling.skip_special_tokens]
-        self._thoughts = thoughts
+        self._thoughts, self._calls, self._lead = reading.thoughts, reading.calls, reading.lead
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
-        self._calls = _CallReader() if max_calls else None
-        self._max_calls, self._num_calls = max_calls, 0
+        self._max_calls, self._num_calls = reading.max_calls, 0
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._thoughts is not None and self._thoughts.stage == "thinking"
 
     def add(self, token: Token, reason: FinishReason | None) -> Piece:
         """The next piece. It has a finish reason if `reason` is given or the text calls for one."""
         data = self._tokenizer.token_bytes(token.id)
-        is_tag = self._thoughts and data in (thinking.START.encode(), thinking.END.encode())
+        is_tag = (self._thoughts or self._calls) and data in tags.SPELLINGS
         if reason == "stop" or (token.id in self._hidden and not is_tag):
             data = b""
         thought, text = "", self._characters.decode(data, final=reason is not None)
+        if text and self._lead:
+            text, self._lead = text.removeprefix(self._lead), ""
         if self._thoughts:  # stop strings and tool calls are looked for in the answer alone
             thought, text = self._thoughts.feed(text, is_last=reason is not None)
         text = self._held + text

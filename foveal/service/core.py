@@ -7,6 +7,7 @@ from foveal.engine.supervisor import Supervisor
 from foveal.errors import EngineError, FovealError, OverloadedError, RequestError, UnavailableError
 from foveal.service.job import Job
 from foveal.service.prompts import Prompts, load_processor
+from foveal.service.steering import Steerer
 from foveal.service.trace import Trace
 from foveal.settings import Settings
 
@@ -16,6 +17,7 @@ _SPARE_PLACES = 8  # requests that wait inside the engine, so that it never wait
 class Service:
     engine: Supervisor
     prompts: Prompts
+    steerer: Steerer
     places: asyncio.Semaphore  # in the engine; the other open requests queue for one
     supervision: asyncio.Task[None]  # fails when the engine is given up on
 
@@ -40,7 +42,7 @@ class Service:
         except BaseException:
             await self.engine.close()
             raise
-        self.prompts = Prompts(self.settings, processor)
+        self.prompts, self.steerer = Prompts(self.settings, processor), Steerer(processor)
         self.places = asyncio.Semaphore(self.engine.ready.capacity.max_num_seqs + _SPARE_PLACES)
         self.supervision = asyncio.create_task(self.engine.run(on_loss=self._fail_all))
         self.has_started = True
@@ -104,6 +106,7 @@ class Service:
             await self.supervision
         await self.engine.close()
         await self.prompts.aclose()
+        self.steerer.close()
 
     def _fail_all(self, error: FovealError) -> None:
         for job in self.jobs:

@@ -3,10 +3,8 @@
 import asyncio
 import itertools
 import logging
-import math
 import secrets
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from foveal.chat import Chat
@@ -16,9 +14,9 @@ from foveal.prompt import Prompt
 from foveal.raw import RawPrompts
 from foveal.replies import Piece, Reply, join
 from foveal.sampling import Sampling, with_defaults
-from foveal.service import thinking
 from foveal.service.answer import Answer
 from foveal.service.prompts import Draft, Tokenised
+from foveal.service.steering import Steering
 from foveal.service.trace import Trace
 
 if TYPE_CHECKING:
@@ -120,6 +118,8 @@ class Job:
             draft = await service.prompts.draft(source, self.charge, self.trace)
         else:
             draft = source
+        text = draft.text if isinstance(draft, Draft) else ""
+        steering = await service.steerer.steer(source, text, sampling)
         prompts = await self._build(draft, self.trace)
         self._checked.set()
         if service.places.locked():
@@ -129,7 +129,7 @@ class Job:
         try:
             prompts = prompts or await self._build(draft, Trace())
             num_tiles = prompts[0].num_tower_tiles
-            self._submit(prompts, sampling, partial(self._new_answer, source, draft, sampling))
+            self._submit(prompts, sampling, steering)
             del prompts, draft
             await self._follow(num_tiles, sampling.n)
         finally:
@@ -141,30 +141,25 @@ class Job:
             return await prompts.build_raw(draft, limit, trace)
         return [await prompts.build(draft, limit, trace)]
 
-    def _new_answer(
-        self, source: Chat | RawPrompts, draft: Draft | RawPrompts, sampling: Sampling, index: int
-    ) -> Answer:
+    def _submit(self, prompts: list[Prompt], sampling: Sampling, steering: Steering) -> None:
         processor = self._service.prompts.processor
-        max_calls, thoughts = 0.0, None
-        if isinstance(source, Chat) and source.may_call_tools:
-            max_calls = math.inf if source.parallel_tool_calls else 1
-        if isinstance(draft, Draft) and processor.may_think:
-            thoughts = thinking.ThoughtReader(draft.text.rstrip().endswith(thinking.START))
-        return Answer(index, processor.tokenizer, sampling, max_calls, thoughts)
-
-    def _submit(
-        self, prompts: list[Prompt], sampling: Sampling, new_answer: Callable[[int], Answer]
-    ) -> None:
-        eos = () if sampling.ignore_eos else self._service.prompts.processor.eos_token_ids
+        eos = () if sampling.ignore_eos else processor.eos_token_ids
         stop_ids = frozenset([*eos, *sampling.stop_token_ids])
         requests: list[Request] = []
         for prompt in prompts:
             seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
             for choice in range(sampling.n):
                 request = Request(
-                    next(_request_ids), prompt, sampling, stop_ids, f"{seed} {choice}"
+                    next(_request_ids),
+                    prompt,
+                    sampling,
+                    stop_ids,
+                    f"{seed} {choice}",
+                    steering.grammar,
                 )
-                self._answers[request.id] = new_answer(len(requests))
+                self._answers[request.id] = Answer(
+                    len(requests), processor.tokenizer, sampling, steering.new_reading()
+                )
                 requests.append(request)
         self._service.engine.submit(requests, self._deltas.put_nowait)
         self.is_submitted = True
@@ -188,6 +183,7 @@ class Job:
             if delta.token and (answer := self._answers.get(delta.request_id)):
                 trace.completion_tokens += 1
                 self._deliver(delta.request_id, answer.add(delta.token, delta.finish_reason))
+                trace.reasoning_tokens += answer.is_thinking
 
     def _report_progress(self, num_done: int, num_tiles: int) -> None:
         if self.on_progress and num_tiles:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import TYPE_CHECKING, TypeVar
 
 from foveal.chat import Chat, ImagePart
@@ -18,6 +19,7 @@ from foveal.mm.fetch import Charge
 from foveal.mm.sources import Sources
 from foveal.prompt import PreparedImage, Prompt
 from foveal.raw import RawPrompts
+from foveal.service.steering import with_schema_shown
 from foveal.service.trace import Trace
 from foveal.settings import Settings
 
@@ -62,6 +64,7 @@ class Draft:
     images: tuple[ImagePart, ...]  # with bytes as their sources
     max_image_tokens: int | None
     cache_salt: str
+    param: str
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,11 @@ class Tokenised:
     text: str  # with each image expanded
     token_ids: list[int]
     image_tokens: list[int]
+    image_starts: Sequence[int] = ()  # the place of each one's first token
 
     def as_json(self) -> dict[str, object]:
-        images = [{"tokens": count} for count in self.image_tokens]
+        pairs = zip(self.image_tokens, self.image_starts, strict=True)
+        images = [{"tokens": count, "start": start} for count, start in pairs]
         ids = self.token_ids
         return {"count": len(ids), "images": images, "prompt": self.text, "tokens": ids}
 
@@ -82,22 +87,20 @@ class Prompts:
         self._settings = settings
         self._sources = Sources(settings)
         self._decoders = DecoderPool(settings.max_image_pixels)
+        self._decoders.warm()
         self._workers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "foveal-images")
         self._cache: LruCache[PreparedImage] = LruCache(settings.image_cache_bytes)
         self._cache_lock = threading.Lock()
 
     async def draft(self, chat: Chat, charge: Charge, trace: Trace) -> Draft:
-        images, limit = chat.images, self._settings.limit_mm_per_prompt
-        if len(images) > limit:
-            raise RequestError(
-                f"they hold {len(images)} images; the limit is {limit} (--limit-mm-per-prompt). "
-                "Send fewer.",
-                param="messages",
-                code="too_many_images",
-            )
-        text = await asyncio.to_thread(self._render, chat)
+        self._check_image_count(len(chat.images), chat.param)
+        if self.processor.vision:
+            chat = await self._with_pages(chat, charge, trace)
+        text, images = await asyncio.to_thread(self._render, chat), chat.images
 
         async def fetch(image: ImagePart) -> ImagePart:
+            if image.page:
+                return image
             return replace(image, source=await self._sources.load(image, charge))
 
         trace.num_images = len(images)
@@ -105,11 +108,14 @@ class Prompts:
             with trace.timing("fetch"):
                 images = await _for_each(fetch, images)
         caps = [cap for cap in (chat.max_image_tokens, self._settings.max_image_tokens) if cap]
-        return Draft(text, tuple(images), min(caps, default=None), chat.cache_salt)
+        return Draft(text, tuple(images), min(caps, default=None), chat.cache_salt, chat.param)
 
     async def tokenise(self, draft: Draft, trace: Trace) -> Tokenised:
         tokenised, _ = await self._tokenise(draft, 0, trace)
-        return replace(tokenised, text=self.processor.tokenizer.unescape(tokenised.text))
+        text = self.processor.tokenizer.unescape(tokenised.text)
+        slots = self.processor.find_slots(tokenised.token_ids)
+        firsts = [0, *accumulate(tokenised.image_tokens)][:-1]
+        return replace(tokenised, text=text, image_starts=slots.take(firsts, mode="clip").tolist())
 
     async def tokenise_raw(self, raw: RawPrompts) -> Tokenised:
         text, *others = raw.prompts
@@ -123,8 +129,8 @@ class Prompts:
         trace.prompt_tokens = len(tokenised.token_ids)
         trace.image_tokens = sum(tokenised.image_tokens)
         if max(trace.prompt_tokens, trace.image_tokens) >= max_model_len:
-            raise _too_long(trace, max_model_len, "messages")
-        return self._place(tokenised.token_ids, images, draft.cache_salt, "messages")
+            raise _too_long(trace, max_model_len, draft.param)
+        return self._place(tokenised.token_ids, images, draft.cache_salt, draft.param)
 
     async def build_raw(self, raw: RawPrompts, max_model_len: int, trace: Trace) -> list[Prompt]:
         def build_all() -> list[Prompt]:
@@ -141,9 +147,42 @@ class Prompts:
         self._workers.shutdown(wait=False, cancel_futures=True)
         self._decoders.close()
 
+    async def _with_pages(self, chat: Chat, charge: Charge, trace: Trace) -> Chat:
+        """The chat with each document fetched, and replaced by an image for each page."""
+        if not (documents := [image for image in chat.images if image.is_document]):
+            return chat
+
+        async def open_one(document: ImagePart) -> tuple[bytes, int]:
+            data, loop = await self._sources.load(document, charge), asyncio.get_running_loop()
+            return data, await loop.run_in_executor(self._workers, self._decoders.count_pages, data)
+
+        with trace.timing("fetch"):
+            opened = await _for_each(open_one, documents)
+        num_pages = sum(count for _, count in opened)
+        count = len(chat.images) - len(documents) + num_pages
+        self._check_image_count(count, chat.param, num_pages)
+
+        def pages(image: ImagePart) -> list[ImagePart]:
+            if not image.is_document:
+                return [image]
+            data, count = opened.pop(0)
+            return [replace(image, source=data, page=page + 1) for page in range(count)]
+
+        return chat.map_images(pages)
+
+    def _check_image_count(self, count: int, param: str, num_pages: int = 0) -> None:
+        if count > (limit := self._settings.limit_mm_per_prompt):
+            pages = f", {num_pages} of them pages" if num_pages else ""
+            raise RequestError(
+                f"there are {count} images{pages}; the limit is {limit} (--limit-mm-per-prompt). "
+                "Send fewer.",
+                param=param,
+                code="too_many_images",
+            )
+
     def _render(self, chat: Chat) -> str:
-        self._check_text_length(chat.count_characters(), "messages")
-        return self.processor.render(chat)
+        self._check_text_length(chat.count_characters(), chat.param)
+        return self.processor.render(with_schema_shown(chat))
 
     def _check_text_length(self, length: int, param: str) -> None:
         if length > (limit := self._settings.max_text_chars):
@@ -202,13 +241,13 @@ class Prompts:
         assert family
         digest = hashlib.sha256(part.source).digest()
         detail = family.detail_among(part.detail, len(draft.images))
-        key = (digest, detail == "low", draft.max_image_tokens, hash(draft.cache_salt))
+        key = (digest, part.page, detail == "low", draft.max_image_tokens, hash(draft.cache_salt))
         with self._cache_lock:
             if key in self._cache:
                 trace.num_images_cached += 1
                 return self._cache[key]
         with trace.timing("decode"):
-            pixels = self._decoders.decode(part.source)
+            pixels = self._decoders.decode(part.source, part.page)
         with trace.timing("preprocess"):
             image = family.prepare(pixels, detail, draft.max_image_tokens)
         with self._cache_lock:

@@ -3,8 +3,7 @@
 from typing import Literal
 
 from foveal.service.holding import hold_back
-
-START, END = "<think>", "</think>"
+from foveal.tags import THINK_END, THINK_START
 
 
 class ThoughtReader:
@@ -12,33 +11,33 @@ class ThoughtReader:
 
     def __init__(self, has_begun: bool) -> None:
         """`has_begun` if the template has already written the opening tag."""
-        self._stage: Literal["undecided", "thinking", "answering"]
-        self._stage = "thinking" if has_begun else "undecided"
+        self.stage: Literal["undecided", "thinking", "answering"]
+        self.stage = "thinking" if has_begun else "undecided"
         self._held = ""
         self._is_after_tag = has_begun
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
         """What can now be sent of the thinking, and of the answer."""
         text, self._held = self._held + text, ""
-        if self._stage == "undecided":
-            if text.lstrip().startswith(START):
-                text = text.partition(START)[2]
-                self._stage, self._is_after_tag = "thinking", True
-            elif START.startswith(text.lstrip()) and not is_last:
+        if self.stage == "undecided":
+            if text.lstrip().startswith(THINK_START):
+                text = text.partition(THINK_START)[2]
+                self.stage, self._is_after_tag = "thinking", True
+            elif THINK_START.startswith(text.lstrip()) and not is_last:
                 self._held = text
                 return "", ""
             else:
-                self._stage = "answering"
+                self.stage = "answering"
         text = self._trim(text)
-        if self._stage == "answering":
+        if self.stage == "answering":
             return "", text
 
-        thought, end, answer = text.partition(END)
+        thought, end, answer = text.partition(THINK_END)
         if end:
-            self._stage, self._is_after_tag = "answering", True
+            self.stage, self._is_after_tag = "answering", True
             return thought.rstrip("\n"), self._trim(answer)
         if not is_last:
-            thought = hold_back(text, [END])[0].rstrip("\n")
+            thought = hold_back(text, [THINK_END])[0].rstrip("\n")
             self._held = text[len(thought) :]
         return thought, ""
 

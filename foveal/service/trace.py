@@ -17,6 +17,7 @@ class Trace:
     num_images_cached: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
     cached_tokens: int = 0
     image_tokens: int = 0
     finish_reasons: list[str] = field(default_factory=list)

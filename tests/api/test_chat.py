@@ -176,7 +176,7 @@ def test_any_shape_is_answered(server, size):
         ("top_logprobs", 3),
         ("stream", "yes"),
         ("max_image_tokens", 0),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", "json"),
         ("tool_choice", "required"),
         ("modalities", ["text", "audio"]),
     ],

@@ -95,8 +95,10 @@ def test_a_template_that_knows_tools_gets_them_as_they_are():
         "click;[user]A[assistant]"
         '<tool_call>{"name": "Eight", "arguments": {"x": "Nine"}}</tool_call>'
     )
-    with pytest.raises(RequestError, match="cannot be read"):
-        render(source.replace("<tool_call>", "CALL "), chat, tools=TOOLS)
+    unreadable = render(source.replace("<tool_call>", "CALL "), chat, tools=TOOLS)
+    assert unreadable.startswith("[system]You can call these functions:")
+    assert "CALL" not in unreadable
+    assert unreadable.count("<tool_call>") == 2
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_render_shows_what_the_server_would_without_weights(tiny_model, server, 
     )
     assert (shown.stderr, shown.returncode) == ("", 0)
     as_json = run_foveal("render", SAMPLES / "cat.png", "--model", folder, "--json")
-    assert json.loads(as_json.stdout)["images"] == [{"tokens": 28}]
+    assert json.loads(as_json.stdout)["images"] == [{"tokens": 28, "start": 6}]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@ import pytest
 from foveal import Sampling
 from foveal.engine.messages import Token
 from foveal.replies import join
-from foveal.service.answer import Answer
+from foveal.service.answer import Answer, Reading
+from foveal.service.calls import TaggedCalls
 from foveal.service.thinking import ThoughtReader
 
 
@@ -12,7 +13,8 @@ def answer(processor):
     def pieces(text, reason="length", max_calls=0, cut=None, thoughts=None, **sampling):
         """What becomes of a model that says `text`."""
         ids, made = processor.tokenizer.encode(text)[:cut], []
-        reader = Answer(0, processor.tokenizer, Sampling(**sampling), max_calls, thoughts)
+        reading = Reading(thoughts, TaggedCalls() if max_calls else None, max_calls)
+        reader = Answer(0, processor.tokenizer, Sampling(**sampling), reading)
         while not (made and made[-1].finish_reason):
             token = Token(ids.pop(0), -1.0)
             made.append(reader.add(token, None if ids else reason))

@@ -109,15 +109,16 @@ class CpuKernels(Kernels):
         return self._run(pointwise.apply_gates, x.numpy(), gates.numpy(), gating == "silu")
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        empty = partial(torch.empty, num_blocks, num_kv_heads, dtype=self._cache_dtype)
-        return KVCache(empty(head_dim, LANES), empty(-(-head_dim // LANES), LANES, LANES))
+        empty = partial(torch.empty, num_kv_heads, dtype=self._cache_dtype)
+        values = empty(-(-head_dim // LANES), num_blocks, LANES, LANES)
+        return KVCache(empty(num_blocks, head_dim, LANES), values)
 
     def rotate_and_cache(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slots: Tensor
     ) -> Tensor:
         keys, values = cache.keys.numpy(), cache.values.numpy()
         num_tokens, num_heads, head_dim = qkv.shape
-        queries = _empty(num_tokens, num_heads - 2 * keys.shape[1], head_dim)
+        queries = _empty(num_tokens, num_heads - 2 * len(keys), head_dim)
         self._run(
             attention.rotate_and_cache,
             qkv.numpy(),
@@ -133,7 +134,7 @@ class CpuKernels(Kernels):
     def attend(self, queries: Tensor, cache: KVCache, paging: Paging, scale: float) -> Tensor:
         out = torch.empty_like(queries)
         # A lone stream has too few heads to keep the threads level, so its keys are split too.
-        num_tasks, threads = len(queries) * cache.keys.shape[1], self._num_threads
+        num_tasks, threads = len(queries) * len(cache.keys), self._num_threads
         is_small = paging.max_query_len == 1 and num_tasks < 4 * threads
         num_parts = min(8, threads // gcd(threads, num_tasks)) if is_small else 1
         parts = out[None] if num_parts == 1 else _empty(num_parts, *out.shape)

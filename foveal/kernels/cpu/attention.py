@@ -2,9 +2,10 @@
 
 A block holds as many tokens as a vector has lanes, and is stored ready for `add_outer`:
 
-    keys    [blocks, kv_heads, head_dim, token]
-    values  [blocks, kv_heads, head_dim / 16, token, 16]
+    keys    [kv_heads, blocks, head_dim, token]
+    values  [kv_heads, head_dim / 16, blocks, token, 16]
 
+So a sequence's blocks, which tend to be neighbours, are read as one stream.
 The heads that share a KV head are rows of one product, so they read its blocks once.
 """
 
@@ -37,16 +38,16 @@ _ROWS_PER_TASK = 48
 def _write(keys: Any, values: Any, slot: int, head: int, key: Any, value: Any) -> None:
     block, offset = slot // LANES, slot % LANES
     for d in range(len(key)):
-        keys[block, head, d, offset] = as_element(keys, key[d])
+        keys[head, block, d, offset] = as_element(keys, key[d])
     for d in range(len(value)):
-        values[block, head, d >> 4, offset, d & 15] = as_element(values, value[d])
+        values[head, d >> 4, block, offset, d & 15] = as_element(values, value[d])
 
 
 @kernel()
 def rotate_and_cache(
     qkv: Any, cos: Any, sin: Any, keys: Any, values: Any, slots: Any, queries: Any
 ) -> None:
-    num_heads, num_kv_heads, n = queries.shape[1], keys.shape[1], cos.shape[1]
+    num_heads, num_kv_heads, n = queries.shape[1], len(keys), cos.shape[1]
     key = np.empty(qkv.shape[2], np.float32)
     for t in range(qkv.shape[0]):
         for h in range(num_heads + num_kv_heads):
@@ -65,23 +66,23 @@ def fill_blocks(
     new_keys: Any, new_values: Any, keys: Any, values: Any, slots: Any, share: int, num_shares: int
 ) -> None:
     for t in range(*span(len(slots), share, num_shares)):
-        for h in range(keys.shape[1]):
+        for h in range(len(keys)):
             _write(keys, values, slots[t], h, new_keys[t, h], new_values[t, h])
 
 
 @helper
-def _score(q: Any, num_rows: int, keys: Any, blocks: Any, head: int, scores: Any) -> None:
-    num_kv_heads, dim = keys.shape[1], keys.shape[2]
+def _score(q: Any, num_rows: int, keys: Any, blocks: Any, scores: Any, zeros: Any) -> None:
+    """As many rows at a time as there are `zeros`."""
+    dim = keys.shape[1]
     for i in range(len(blocks)):
-        here = (blocks[i] * num_kv_heads + head) * dim * LANES
-        ahead = (blocks[min(i + 2, len(blocks) - 1)] * num_kv_heads + head) * dim * LANES
-        for row in range(0, num_rows, 6):
-            rows, zero = six_offsets(row, num_rows - 1, dim), splat(0.0)
-            sums = (zero, zero, zero, zero, zero, zero)
+        here = blocks[i] * dim * LANES
+        ahead = blocks[min(i + 1, len(blocks) - 1)] * dim * LANES
+        for row in range(0, num_rows, len(zeros)):
+            rows, sums = six_offsets(row, num_rows - 1, dim), zeros
             for d in range(dim):
                 prefetch(keys, ahead + d * LANES)
                 sums = add_outer(sums, q, rows, d, keys, (here,), d * LANES)
-            for r in range(6):
+            for r in range(len(zeros)):
                 store(scores, (row + r) * scores.shape[1] + i * LANES, sums[r])
 
 
@@ -107,17 +108,17 @@ def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
 
 @helper
 def _mix(
-    weights: Any, num_rows: int, length: int, values: Any, blocks: Any, head: int, mixed: Any
+    weights: Any, num_rows: int, length: int, values: Any, blocks: Any, mixed: Any, zeros: Any
 ) -> None:
-    num_kv_heads, num_slices, size = values.shape[1], values.shape[2], LANES * LANES
+    num_slices, num_blocks, size = values.shape[0], values.shape[1], LANES * LANES
     for part in range(num_slices):
-        for row in range(0, num_rows, 6):
-            rows, zero = six_offsets(row, num_rows - 1, weights.shape[1]), splat(0.0)
-            sums = (zero, zero, zero, zero, zero, zero)
+        for row in range(0, num_rows, len(zeros)):
+            rows, sums = six_offsets(row, num_rows - 1, weights.shape[1]), zeros
             for i in range(len(blocks)):
-                here = ((blocks[i] * num_kv_heads + head) * num_slices + part) * size
-                later = blocks[min(i + 4, len(blocks) - 1)]
-                ahead = ((later * num_kv_heads + head) * num_slices + part) * size
+                here = (part * num_blocks + blocks[i]) * size
+                # Near a slice's end, what lies ahead is the start of the next.
+                later = i + 4 if i + 4 < len(blocks) else min(i + 4 - len(blocks), i)
+                ahead = ((part + (later <= i)) * num_blocks + blocks[later]) * size
                 at, count = i * LANES, length - i * LANES
                 if count >= LANES:  # a fixed count, which LLVM unrolls
                     for t in range(LANES):
@@ -126,7 +127,7 @@ def _mix(
                 else:
                     for t in range(count):
                         sums = add_outer(sums, weights, rows, at + t, values, (here,), t * LANES)
-            for r in range(6):
+            for r in range(len(zeros)):
                 store(mixed, (row + r) * mixed.shape[1] + part * LANES, sums[r])
 
 
@@ -137,7 +138,7 @@ def _attend_rows(
     """Some rows of one sequence and KV head, over one part of their keys."""
     (keys, values), (key_starts, key_ends, block_tables) = cache, paging
     (seq, head, first, num_rows, part, scale), (q, scores, mixed, totals) = task, scratch
-    dim, group = queries.shape[2], queries.shape[1] // keys.shape[1]
+    dim, group = queries.shape[2], queries.shape[1] // len(keys)
     low, high = 1 << 62, 0
     for r in range(num_rows):
         t, h = (first + r) // group, head * group + (first + r) % group
@@ -148,13 +149,20 @@ def _attend_rows(
     low, high = min(low + part * size, high), min(low + (part + 1) * size, high)
     blocks = block_tables[seq, low // LANES : low // LANES - (low - high) // LANES]
 
-    _score(q, num_rows, keys, blocks, head, scores)
+    three = (splat(0.0), splat(0.0), splat(0.0))
+    if num_rows <= 3:
+        _score(q, num_rows, keys[head], blocks, scores, three)
+    else:
+        _score(q, num_rows, keys[head], blocks, scores, three + three)
     for r in range(num_rows):
         t, h = (first + r) // group, head * group + (first + r) % group
         start, end = key_starts[t] - low, key_ends[t] - low
         peak, totals[r] = _exponentiate(scores[r], start, end, len(blocks) * LANES)
         log_totals[part, t, h] = peak + np.log(totals[r])
-    _mix(scores, num_rows, high - low, values, blocks, head, mixed)
+    if num_rows <= 3:
+        _mix(scores, num_rows, high - low, values[head], blocks, mixed, three)
+    else:
+        _mix(scores, num_rows, high - low, values[head], blocks, mixed, three + three)
     for r in range(num_rows):
         t, h = (first + r) // group, head * group + (first + r) % group
         for d in range(dim):
@@ -181,16 +189,16 @@ def attend(
     A share is every `num_shares`-th task, so that long and short rows are dealt out evenly.
     """
     cache, paging = (keys, values), (key_starts, key_ends, block_tables)
-    group, count = queries.shape[1] // keys.shape[1], 0
+    group, count = queries.shape[1] // len(keys), 0
     scratch = (
         np.empty((_ROWS_PER_TASK, queries.shape[2]), np.float32),
         np.empty((_ROWS_PER_TASK, (block_tables.shape[1] + 1) * LANES), np.float32),
-        np.empty((_ROWS_PER_TASK, values.shape[2] * LANES), np.float32),
+        np.empty((_ROWS_PER_TASK, values.shape[1] * LANES), np.float32),
         np.empty(_ROWS_PER_TASK, np.float32),
     )
     for seq in range(len(block_tables)):
         stop = query_starts[seq + 1] * group
-        for head in range(keys.shape[1]):
+        for head in range(len(keys)):
             for first in range(query_starts[seq] * group, stop, _ROWS_PER_TASK):
                 for part in range(len(parts)):
                     if count % num_shares == share:

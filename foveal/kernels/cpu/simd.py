@@ -269,7 +269,8 @@ def add_outer(_: Any, sums: Any, a: Any, rows: Any, i: Any, b: Any, columns: Any
     """Add `a[row + i] * load(b, column + j)` to `sums`, for each row and then each column.
 
     `rows` and `columns` are tuples of offsets, so their lengths fix the block's shape when it is
-    compiled, and the sums stay in registers. If `a` is int32, see `_add_pairs`.
+    compiled, and the sums stay in registers. Rows beyond those that have sums are left out.
+    If `a` is int32, see `_add_pairs`.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -284,7 +285,7 @@ def add_outer(_: Any, sums: Any, a: Any, rows: Any, i: Any, b: Any, columns: Any
         ]
         add = partial(_add_pairs, context, builder) if in_pairs else partial(_add_product, builder)
         before, after = iter(cgutils.unpack_tuple(builder, args[0])), []
-        for address in addresses(a, *args[1:4]):
+        for address in addresses(a, *args[1:4])[: len(sums) // len(columns)]:
             factor = builder.load(address)
             after += [add(factor, vector, next(before)) for vector in vectors]
         return context.make_tuple(builder, sums, after)

@@ -1,0 +1,22 @@
+"""The page at the server's root."""
+
+from importlib.resources import files
+
+from fastapi import Request, Response
+
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+PATHS = tuple(_FILES)
+_HEADERS = {
+    "Cache-Control": "no-cache",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+async def serve(request: Request) -> Response:
+    name, kind = _FILES[request.scope["route"].path]
+    return Response((files(__name__) / name).read_bytes(), headers=_HEADERS, media_type=kind)

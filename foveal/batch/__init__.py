@@ -1,0 +1,1 @@
+"""Asks one question about many pictures and pages, and keeps the answers."""

@@ -1,0 +1,56 @@
+"""What the user sees of a run: a bar on a terminal, or a line now and then in a log."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+_LOG_SECONDS = 30
+
+
+def show_status(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+
+def name_of(source: str, page: int | None = None) -> str:
+    name = source if len(source) <= 300 else source[:60] + "..."
+    return name.encode(errors="replace").decode() + (f", page {page}" if page else "")
+
+
+class Progress:
+    """The total grows as documents are opened, and shrinks by what turns out to be done."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._num_done = total, 0
+        self._started = self._logged = time.monotonic()
+        self._status = ""
+
+    def expect(self, num_more: int) -> None:
+        self._total += num_more
+
+    def advance(self) -> None:
+        self._num_done += 1
+        if not sys.stderr.isatty() and time.monotonic() - self._logged > _LOG_SECONDS:
+            self._logged = time.monotonic()
+            print(self._meter(), file=sys.stderr, flush=True)
+        self.draw()
+
+    def set_status(self, text: str) -> None:
+        """While there is one, the clock has not started."""
+        self._status, self._started = text, time.monotonic()
+        self.draw()
+
+    def draw(self) -> None:
+        show_status(self._status or self._meter())
+
+    def report(self, source: str, page: int | None, text: str, is_error: bool = False) -> None:
+        show_status("")
+        line = f"{'error: ' * is_error}{name_of(source, page)}: {text}"
+        print(line, file=sys.stderr if is_error else sys.stdout, flush=True)
+        self.draw()
+
+    def _meter(self) -> str:
+        layout = "{n}/{total} |{bar:20}| {elapsed} so far, {remaining} to go"
+        elapsed = time.monotonic() - self._started
+        return str(tqdm.format_meter(self._num_done, self._total or 1, elapsed, bar_format=layout))

@@ -1,0 +1,1 @@
+"""From what a request asks of its answer to a checked llguidance grammar. Knows no model."""

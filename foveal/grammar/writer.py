@@ -1,0 +1,88 @@
+"""Writes the grammar of a whole answer: its thinking, and then its text or its tool calls."""
+
+import json
+from dataclasses import dataclass
+from typing import Literal
+
+from foveal.constraint import Constraint
+from foveal.grammar.schema import prepare
+from foveal.tags import CALL_END, CALL_START, THINK_END, THINK_START
+from foveal.tools import Calling, Function
+
+Thinking = Literal["never", "maybe", "begun"]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    lark: str
+    # Each part of the request as a grammar of its own, by the name that an error gives it.
+    parts: dict[str, str]
+
+
+def write_grammar(
+    constraint: Constraint | None,
+    calling: Calling | None = None,
+    thinking: Thinking = "never",
+    lead: str = "",
+) -> Grammar | None:
+    """None if the model is free. `lead` is what the template puts before any answer."""
+    is_strict = calling and (calling.is_forced or any(f.is_strict for f in calling.functions))
+    if not (constraint or is_strict):
+        return None
+    rules, parts, answers = {}, {}, []
+    if constraint:
+        rules["text"] = parts[constraint.param] = _constrained(constraint)
+        answers = ["text"]
+    if calling:
+        for i, function in enumerate(calling.functions):
+            rules[f"arguments_{i}"] = parts[function.param] = _arguments(function, calling)
+        rules["function"] = " | ".join(
+            f"{_literal(_json(function.name) + ', ' + _json('arguments') + ': ')} arguments_{i}"
+            for i, function in enumerate(calling.functions)
+        )
+        opening, ending = _literal('\n{"name": '), _literal("}\n" + CALL_END)
+        rules["call"] = f"{opening} function {ending}"
+        start, again = _literal(CALL_START), _literal("\n" + CALL_START)
+        calls = f"{start} call" + f" ({again} call)*" * calling.is_parallel
+        if calling.is_forced or constraint:
+            answers = [calls] if calling.is_forced else ["text", calls]
+        else:
+            rules |= {"PROSE": "/(?s:.*)/", "before[lazy]": f"PROSE {start}"}
+            answers = ["(before call)* PROSE"]
+
+    rules["answer"] = " | ".join(answers)
+    plain = f"{_literal(lead)} answer" if lead else "answer"
+    if thinking == "never":
+        rules["start"] = plain
+    else:
+        rules["thought[lazy]"] = f"/(?s:.*)/ {_literal(THINK_END)}"
+        after = 'thought "\\n\\n" answer'
+        either = f"{_literal(THINK_START)} {after} | {plain}"
+        rules["start"] = after if thinking == "begun" else either
+    lark = "".join(f"{name}: {body}\n" for name, body in rules.items())
+    return Grammar(lark, {param: f"start: {body}\n" for param, body in parts.items()})
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def _constrained(constraint: Constraint) -> str:
+    from llguidance import regex_to_lark
+
+    if constraint.kind == "json":
+        return f"%json {_json(prepare(constraint.value))}"
+    if constraint.kind == "regex":
+        return f"/{regex_to_lark(constraint.value, 'd')}/"
+    # One lexeme, so that a choice may be the beginning of another.
+    spelled = ("".join(f"\\x{{{ord(c):x}}}" for c in choice) for choice in constraint.value)
+    return f"/({'|'.join(spelled)})/"
+
+
+def _arguments(function: Function, calling: Calling) -> str:
+    is_held = function.is_strict or calling.is_forced
+    return f"%json {_json(prepare(function.parameters if is_held else {'type': 'object'}))}"

@@ -1,0 +1,47 @@
+"""A model's vocabulary as llguidance takes it, with the very bytes that a reply is made of."""
+
+from typing import Any
+
+from foveal import tags
+from foveal.processors.processor import Processor
+
+
+def guidance_vocabulary(processor: Processor) -> Any:
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    ends = sorted(i for i in processor.eos_token_ids if i < processor.vocab_size)
+    return LLTokenizer(TokenizerWrapper(_Spellings(processor)), eos_token=ends)
+
+
+class _Spellings:
+    bos_token_id = None
+
+    def __init__(self, processor: Processor) -> None:
+        self._tokenizer = tokenizer = processor.tokenizer
+        self.tokens = [tokenizer.token_bytes(i) for i in range(processor.vocab_size)]
+        self.eos_token_id = min(processor.eos_token_ids)
+        hidden = tokenizer.special_ids | tokenizer.structural_ids | processor.eos_token_ids
+        self.special_token_ids = [
+            i for i in hidden if i < len(self.tokens) and self.tokens[i] not in tags.SPELLINGS
+        ]
+        hidden = frozenset(self.special_token_ids)
+        self._ids = {text: i for i, text in enumerate(self.tokens) if text and i not in hidden}
+
+    def __call__(self, data: bytes) -> list[int]:
+        """The tokens of text that the grammar forces: the usual ones, if they spell just that."""
+        try:
+            # After a line break, since some tokenizers put a space before a text's first word.
+            ids = self._tokenizer.encode("\n" + self._tokenizer.verbatim(data.decode()))
+        except UnicodeDecodeError:
+            ids = []
+        for start in range(min(3, len(ids))):
+            spelled = [self.tokens[i] if i < len(self.tokens) else b"" for i in ids[start:]]
+            if b"".join(spelled) == data and all(text in self._ids for text in spelled):
+                return ids[start:]
+        ids = []
+        while data:
+            size = next((n for n in range(min(len(data), 32), 0, -1) if data[:n] in self._ids), 0)
+            if size:
+                ids.append(self._ids[data[:size]])
+            data = data[size or 1 :]
+        return ids

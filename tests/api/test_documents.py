@@ -1,0 +1,77 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from foveal.mm.decode import count_pages, decode
+from tests.helpers import ask, document, encoded, file, image, locked, picture
+
+PAGES = [picture(seed) for seed in range(3)]
+PDF = document(PAGES)
+
+
+def test_a_pdfs_pages_are_drawn_in_order():
+    for number, page in enumerate(PAGES, 1):
+        drawn = decode(PDF, 10**8, number)
+        assert max(drawn.size) == 1024
+        assert np.abs(np.asarray(drawn.resize(page.size), int) - np.asarray(page)).mean() < 4
+
+
+@pytest.mark.parametrize(
+    ("points", "max_pixels", "size"),
+    [
+        ((595, 842), 10**8, (1240, 1755)),
+        ((4000, 1000), 10**8, (3508, 877)),
+        ((50, 50), 10**4, (100, 100)),
+    ],
+)
+def test_a_page_is_drawn_at_150_dpi_within_bounds(points, max_pixels, size):
+    assert decode(document([Image.new("RGB", points)]), max_pixels, 1).size == size
+
+
+def test_a_tiffs_thumbnail_is_no_page():
+    import tifffile
+
+    with tifffile.TiffWriter(buffer := io.BytesIO()) as tiff:
+        for page, kind in zip(PAGES, [0, 1, 0], strict=True):
+            tiff.write(np.asarray(page), subfiletype=kind)
+    assert count_pages(buffer.getvalue(), "TIFF") == 2
+    assert np.array_equal(decode(buffer.getvalue(), 10**8, 2), PAGES[2])
+
+
+@pytest.mark.parametrize(
+    ("data", "pages"),
+    [
+        (PDF, [decode(PDF, 10**8, number) for number in (1, 2, 3)]),
+        (b"\r\n" + PDF, [decode(PDF, 10**8, number) for number in (1, 2, 3)]),
+        (document(PAGES, "TIFF"), PAGES),
+        (encoded(PAGES[0]), PAGES[:1]),
+    ],
+    ids=["PDF", "padded PDF", "TIFF", "PNG"],
+)
+def test_a_file_part_is_an_image_for_each_page(server, data, pages):
+    other = image(picture(9))
+    expected = server.say(ask("A", *map(image, pages), "B", other))
+    assert server.say(ask("A", file(data), "B", other)) == expected
+
+
+@pytest.mark.parametrize(
+    ("part", "param", "cause"),
+    [
+        (file(locked(PDF)), "messages[0].content[0].file", "encrypted"),
+        (file(PDF[:300]), "messages[0].content[0].file", "damaged"),
+        (file(b"Dear all,"), "messages[0].content[0].file", "Send PDF, JPEG"),
+        (
+            {"type": "file", "file": {"file_id": "f"}},
+            "messages[0].content[0].file.file_id",
+            "file_data",
+        ),
+        (image(PDF), "messages[0].content[0].image_url", "file part"),
+        (file(document(PAGES[:1] * 129)), "messages", "129 of them pages"),
+    ],
+)
+def test_what_cannot_be_read_is_named(server, part, param, cause):
+    error = server.refusal(ask(part))
+    assert error["param"] == param
+    assert cause in error["message"]
