@@ -8,6 +8,13 @@ from foveal import fields
 from foveal.errors import RequestError, quoted
 
 _ANY_OBJECT = {"type": "object"}
+_REMARKS = {"$schema", "$id", "$comment", "title", "description", "default", "examples"}
+_KEYWORDS = {
+    *("type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if"),
+    *("properties", "patternProperties", "additionalProperties", "required"),
+    *("items", "prefixItems", "pattern", "format", "multipleOf"),
+    *(end + kind for end in ("min", "max") for kind in ("imum", "Length", "Items", "Properties")),
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,11 @@ def read_format(value: Any, param: str, nested: bool) -> Constraint | None:
 
 
 def read_schema(value: object, param: str, description: str = "") -> Constraint:
-    return Constraint("json", fields.json_object(value, param), param, description)
+    schema = fields.json_object(value, param)
+    if schema.keys() - _REMARKS and not schema.keys() & _KEYWORDS:  # it would allow anything
+        cure = 'Give what is under "schema".' if "schema" in schema else 'Begin with its "type".'
+        raise RequestError(f"is no JSON schema. {cure}", param=param, code="invalid_grammar")
+    return Constraint("json", schema, param, description)
 
 
 def _read_structured(value: object, param: str) -> Constraint | None:

@@ -39,11 +39,15 @@ async def first_model(client: httpx.AsyncClient) -> str:
         if response.is_success:
             return str(response.json()["data"][0]["id"])
         cause = refusal(response)
+    except httpx.TransportError as error:
+        raise ConfigError(
+            f"{client.base_url} cannot be reached ({brief(error)}); start the server, or check the "
+            "URL."
+        ) from None
     except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
         cause = brief(error)
     raise ConfigError(
-        f"{client.base_url}models named no model ({cause}); check the URL and --api-key, or give "
-        "--model."
+        f"{client.base_url}models named no model ({cause}); check the URL and --api-key."
     )
 
 

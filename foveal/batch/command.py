@@ -39,6 +39,8 @@ class Command:
             try:
                 first = await opener.open(self.sources[0]) if self.is_lone else None
                 is_streamed = first is not None and first.pages == [None]
+                if is_streamed and 1 not in self.pages:
+                    raise RequestError("it has 1 page, and none of --pages.")
                 on_status = show_status if is_streamed else progress.set_status
                 asker: Asker = (
                     ServedAsker(self.server, self.question, opener.decoders)

@@ -10,7 +10,7 @@ from pathlib import Path
 from foveal.errors import ConfigError
 
 STDIN = "-"
-_SUFFIXES = {
+SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp"),
     *(".tif", ".tiff", ".avif", ".heic", ".heif", ".pdf"),
 }
@@ -38,11 +38,14 @@ def find_sources(arguments: Iterable[str]) -> list[str]:
 
 def _walk(top: str) -> Iterator[str]:
     unreadable: list[OSError] = []
-    for folder, folders, names in os.walk(top, onerror=unreadable.append):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+    seen: set[str] = set()  # links may go in circles
+    for folder, folders, names in os.walk(top, onerror=unreadable.append, followlinks=True):
+        seen.add(identity(folder))
+        shown = (name for name in folders if not name.startswith("."))
+        folders[:] = sorted(n for n in shown if identity(os.path.join(folder, n)) not in seen)
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
             # A broken link is reported like any bad file. Reading a pipe would never end.
-            if path.suffix.lower() in _SUFFIXES and not (path.exists() and not path.is_file()):
+            if path.suffix.lower() in SUFFIXES and not (path.exists() and not path.is_file()):
                 yield str(path)
     yield from (error.filename for error in unreadable)  # to be reported too
 

@@ -33,11 +33,12 @@ class Opener:
             place = Path(source)
         data = await self._sources.load(ImagePart(place, trusted=True), lambda _: None)
         count = await asyncio.to_thread(self.decoders.count_pages, data)
+        if count == 1 and formats.identify(data, is_document=True) != "PDF":
+            return Opened(data, [None])
         wanted: list[int | None] = [page for page in range(1, count + 1) if page in self.pages]
         if not wanted:
             raise RequestError(f"it has {count} page{'s' * (count != 1)}, and none of --pages.")
-        is_document = count > 1 or formats.identify(data, is_document=True) == "PDF"
-        return Opened(data, wanted if is_document else [None])
+        return Opened(data, wanted)
 
     async def aclose(self) -> None:
         await self._sources.aclose()

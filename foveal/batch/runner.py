@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from foveal.batch.inputs import identity
+from foveal.batch.inputs import STDIN, identity
 from foveal.batch.opener import Opened, Opener
 from foveal.batch.progress import Progress
 from foveal.batch.question import Answer, Asker, Question, Watcher
@@ -56,7 +56,7 @@ class Runner:
             raise error from None
 
     async def _do_source(self, source: str, opened: Opened | None) -> None:
-        if 1 in self.opener.pages and self._skips(source, None):
+        if self._skips(source, None):
             return
         try:
             opened = opened or await self.opener.open(source)
@@ -73,7 +73,7 @@ class Runner:
 
     def _skips(self, source: str, page: int | None) -> bool:
         key, results, sidecars = (identity(source), page), self.results, self.sidecars
-        if results and key in results.done:
+        if results and key in results.done and source != STDIN:  # which differs each time
             try:
                 if sidecars and sidecars.is_wanted(source, page):
                     sidecars.write(source, page, results.text_of(key))

@@ -84,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
         settings.max_image_tokens,
         None if args.schema is None else _read_schema(args.schema),
     )
+    if args.output == "":
+        raise ConfigError("--output is empty; give a file, or -.")
     is_one = len(args.images) == 1 and not os.path.isdir(os.path.expanduser(first))
     is_lone = is_one and args.output is None and not args.sidecar
     if is_lone or STDIN in args.images:

@@ -6,6 +6,8 @@ from foveal import child
 from foveal.errors import RequestError
 from foveal.grammar.writer import Grammar
 
+_MAX_FORCED = 50_000  # bytes that leave the model no choice, about where llguidance gives up
+
 
 def check(grammar: Grammar) -> None:
     if not (fault := _fault(grammar.lark)):
@@ -13,7 +15,9 @@ def check(grammar: Grammar) -> None:
     faults = ((param, _fault(part)) for param, part in grammar.parts.items())
     param, fault = next((pair for pair in faults if pair[1]), (next(iter(grammar.parts)), fault))
     raise RequestError(
-        f"cannot be enforced ({fault}). Simplify it.", param=param, code="invalid_grammar"
+        f"cannot be enforced ({fault}). Correct or simplify it.",
+        param=param,
+        code="invalid_grammar",
     )
 
 
@@ -24,10 +28,21 @@ def _fault(lark: str) -> str:
         report: str = LLMatcher.validate_grammar(lark)
     except UnicodeError:
         return "it holds half a character"
+    if not report and not _can_begin(lark):
+        return "no text of a usable length fits it, as when a required property holds itself"
     # The cause alone: the rest quotes the grammar, and places that the caller never wrote.
     regex_error = re.search(r"(?m)^error: (.*)", report)
     cause = regex_error[1] if regex_error else report.partition("\n")[0]
     return re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )*", "", cause)[:200]
+
+
+def _can_begin(lark: str) -> bool:
+    from llguidance import LLMatcher, LLTokenizer
+
+    matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0)
+    forced = matcher.compute_ff_bytes()
+    matcher.compute_logit_bias()
+    return not matcher.is_error() and len(forced) < _MAX_FORCED
 
 
 if __name__ == "__main__":

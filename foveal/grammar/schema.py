@@ -13,40 +13,51 @@ _FORMATS = {
 _HOLD_NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_PLAIN = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _OPENINGS = {"additionalProperties", "patternProperties", "minProperties"}
+# These rule nothing out, but the compiler does not know them.
+_IDLE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 
 Schema = dict[str, Any]
 
 
 def prepare(schema: Mapping[str, Any]) -> Schema:
-    is_combined = False
+    tidied = _walk(dict(schema), _tidy)
+    # Where schemas combine, one may require a property that another does not list. A reference
+    # from there could lead anywhere.
+    combined = filter(_is_combined, _nodes(tidied))
+    if not any("$ref" in inner for node in combined for inner in _nodes(node)):
+        tidied = _walk(tidied, _closed, is_kept=_is_combined)
+    return dict(tidied) | {"x-guidance": _LAYOUT}
 
-    def tidy(node: Schema) -> Schema:
-        nonlocal is_combined
-        branches = node.keys() & {"anyOf", "oneOf", "allOf", "$ref"}
-        has_own = node.keys() & {"properties", "required", *_OPENINGS}
-        several = len(branches) + bool(has_own) > 1
-        is_combined |= several or (isinstance(parts := node.get("allOf"), list) and len(parts) > 1)
-        if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
-            del node["format"]
-        if node.pop("nullable", None) is True and isinstance(node.get("type"), str):  # OpenAPI's
-            node["type"] = [node["type"], "null"]
-        return node
 
-    tidied = _walk(dict(schema), tidy)
-    # Where schemas combine, one may require a property that another does not list.
-    return dict(tidied if is_combined else _walk(tidied, _closed)) | {"x-guidance": _LAYOUT}
+def _tidy(node: Schema) -> Schema:
+    if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
+        del node["format"]
+    if node.pop("nullable", None) is True and isinstance(node.get("type"), str):  # OpenAPI's
+        node["type"] = [node["type"], "null"]
+    return {key: value for key, value in node.items() if (key, value) not in _IDLE}
+
+
+def _is_combined(node: Schema) -> bool:
+    branches = node.keys() & {"anyOf", "oneOf", "allOf", "$ref"}
+    has_own = node.keys() & {"properties", "required", *_OPENINGS}
+    several = len(branches) + bool(has_own) > 1
+    return several or (isinstance(parts := node.get("allOf"), list) and len(parts) > 1)
 
 
 def property_names(schema: Mapping[str, Any]) -> set[str]:
-    names: set[str] = set()
+    listed = (node.get("properties") for node in _nodes(schema))
+    return {name for names in listed if isinstance(names, dict) for name in names}
+
+
+def _nodes(schema: Mapping[str, Any]) -> list[Schema]:
+    nodes: list[Schema] = []
 
     def note(node: Schema) -> Schema:
-        if isinstance(node.get("properties"), dict):
-            names.update(node["properties"])
+        nodes.append(node)
         return node
 
     _walk(dict(schema), note)
-    return names
+    return nodes
 
 
 def _closed(node: Schema) -> Schema:
@@ -58,16 +69,20 @@ def _closed(node: Schema) -> Schema:
     return {"type": "object"} | node | {"additionalProperties": False} if is_covered else node
 
 
-def _walk(node: Any, change: Callable[[Schema], Schema]) -> Any:
+def _walk(
+    node: Any,
+    change: Callable[[Schema], Schema],
+    is_kept: Callable[[Schema], bool] = lambda _: False,
+) -> Any:
     """A copy, with `change` applied to each schema in it. What is malformed is left to fail."""
     if isinstance(node, list):
-        return [_walk(item, change) for item in node]
-    if not isinstance(node, dict):
+        return [_walk(item, change, is_kept) for item in node]
+    if not isinstance(node, dict) or is_kept(node):
         return node
     node = dict(node)
     for key in node.keys() & _HOLD_PLAIN:
-        node[key] = _walk(node[key], change)
+        node[key] = _walk(node[key], change, is_kept)
     for key in node.keys() & _HOLD_NAMED:
         if isinstance(node[key], dict):
-            node[key] = {name: _walk(item, change) for name, item in node[key].items()}
+            node[key] = {name: _walk(item, change, is_kept) for name, item in node[key].items()}
     return change(node)

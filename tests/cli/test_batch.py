@@ -161,6 +161,29 @@ def test_sidecars_replace_nothing_unless_told(folder, server, describe):
     assert content(folder / "café au lait.txt").decode() == expected(server, picture(2)) + "\n"
 
 
+def test_a_sidecars_name_does_not_depend_on_the_run(folder, describe):
+    (folder / "a.png").write_bytes(encoded(picture(9)))
+    (folder / "café au lait.pdf").write_bytes(PDF)
+    for name in ("a.JPG", "a.png", "café au lait.png"):
+        assert describe(folder / name, "--sidecar")[0] == 0
+    made = {path.name for path in folder.glob("*.txt")}
+    assert made == {"a.JPG.txt", "a.png.txt", "café au lait.txt"}
+
+
+def test_links_to_folders_are_followed_and_pages_leave_pictures_alone(folder, describe):
+    os.mkdir("links")
+    os.symlink(folder, "links/photos")
+    os.symlink("..", "links/photos/inner/up")
+    assert describe("links", "--pages", 2, "-o", "out.jsonl")[0] == 0
+    assert {row["source"] for row in rows()} == {f"links/photos/{name}" for name in PICTURES}
+
+
+def test_standard_input_is_never_done_before(folder, describe):
+    for data in list(PICTURES.values())[:2]:
+        describe("-", "-o", "out.jsonl", input=data)
+    assert len(rows()) == 2
+
+
 def test_answers_are_held_to_a_schema(folder, describe):
     schema = {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "type": "object"}
     (folder / "schema.json").write_text(json.dumps(schema))
@@ -194,6 +217,7 @@ def test_asking_a_server_imports_no_model_library(folder, describe):
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
+        (["photos", "-o", ""], "--output is empty"),
         (["photos", "--pages", "3-1"], "--pages must be"),
         (["photos/a.JPG", "--pages", "2"], "it has 1 page, and none of --pages"),
         (["photos", "--overwrite"], "goes with --sidecar"),

@@ -15,6 +15,7 @@ from tests.families import zoo
 from tests.helpers import ask
 
 POINT = {"properties": {"x": {"type": "integer", "maximum": 9}}, "required": ["x"]}
+ENDLESS = {"properties": {"parent": {"$ref": "#"}}, "required": ["parent"]}
 
 
 def tool(name, **more):
@@ -128,6 +129,9 @@ def test_a_model_that_is_free_to_call_gets_no_grammar():
         (schema({"$ref": "#/$defs/Gone"}), "structured_outputs.json", "Gone"),
         (schema({"type": "array", "uniqueItems": True}), "structured_outputs.json", "uniqueItems"),
         (schema({"type": "integer", "minimum": 2, "maximum": 1}), "structured_outputs.json", "min"),
+        (schema({"$ref": "#"}), "structured_outputs.json", "no text"),
+        (schema(ENDLESS), "structured_outputs.json", "no text"),
+        ({"structured_outputs": {"regex": r"[^\s\S]"}}, "structured_outputs.regex", "no text"),
         ({"structured_outputs": {"regex": "(a"}}, "structured_outputs.regex", "unclosed"),
         ({"structured_outputs": {"regex": "(?=a)"}}, "structured_outputs.regex", "look-"),
         (
@@ -141,3 +145,22 @@ def test_a_fault_is_placed_and_named(fields, param, cause):
     with pytest.raises(RequestError, match=rf"cannot be enforced \(.*{cause}") as caught:
         check(grammar_of(**fields))
     assert caught.value.param == param
+
+
+@pytest.mark.parametrize("stated", [{"name": "a", "schema": POINT}, {"shop": "string"}])
+def test_what_only_looks_like_a_schema_is_refused(stated):
+    with pytest.raises(RequestError, match="is no JSON schema"):
+        grammar_of(**schema(stated))
+
+
+def test_a_combination_opens_no_other_object(allows):
+    both = {"allOf": [POINT, {"properties": {"y": {"const": 1}}, "required": ["y"]}]}
+    grammar = grammar_of(**schema({"properties": {"a": both, "b": POINT}, "required": ["a", "b"]}))
+    assert allows(grammar, '{"a": {"x": 1, "y": 1}, "b": {"x": 1}}')
+    assert not allows(grammar, '{"a": {"x": 1, "y": 1}, "b": {"x": 1, "y": 1}}')
+
+
+def test_keywords_that_rule_nothing_out_are_accepted(allows):
+    record = {"type": "object", "propertyNames": {"type": "string"}}
+    grammar = grammar_of(**schema({"type": "array", "items": record, "uniqueItems": False}))
+    assert allows(grammar, '[{"a": 1}]')
