@@ -135,6 +135,9 @@ class Settings:
     device: str = _setting(
         _DEVICE, "auto", "cpu, cuda or cuda:N. auto takes a GPU if it finds one."
     )
+    tensor_parallel_size: int = _setting(
+        COUNT, 1, "Divide the model among this many GPUs of one machine, from --device on."
+    )
     dtype: str = _setting(
         one_of("auto", "float32", "bfloat16", "float16"),
         "auto",

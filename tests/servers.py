@@ -115,6 +115,20 @@ class Server:
         return error_of(self.post(messages, **fields), status)
 
 
+def text_of(stream):
+    return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+
+def are_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return wait_until(lambda: all(map(is_gone, processes)), 20)
+
+
 def error_of(response, status):
     assert response.status_code == status, response.text[:500]
     assert len(response.content) < 1000

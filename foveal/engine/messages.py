@@ -79,6 +79,7 @@ class Capacity:
     num_blocks: int
     num_states: int = 0  # for a decoder with recurrent layers
     num_usual_blocks: int | None = None  # the rest serve running answers, and keep no old prefix
+    num_towers: int = 1  # each with its own `max_num_pixels`
 
 
 @dataclass(frozen=True)

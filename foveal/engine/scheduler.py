@@ -185,7 +185,8 @@ class Scheduler:
         for key, tile in placed.parts or [(placed.key, placed.tile)]:
             is_new = not (is_known or key in self._encoded or key in plan.tiles)
             if is_new:
-                if plan.tiles and plan.num_pixels + tile.num_pixels > self.capacity.max_num_pixels:
+                towers, room = self.capacity.num_towers, self.capacity.max_num_pixels
+                if len(plan.tiles) >= towers and plan.num_pixels + tile.num_pixels > towers * room:
                     return False
                 plan.tiles[key] = tile
                 plan.num_pixels += tile.num_pixels

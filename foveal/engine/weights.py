@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import transformers
@@ -17,6 +17,30 @@ from foveal.errors import ConfigError, brief
 from foveal.processors.family import Family
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+
+
+class Weights(Protocol):
+    count: int
+    dtype: torch.dtype
+
+    def load(self) -> Any: ...
+
+    def tidy(self) -> None: ...
+
+
+def open_weights(family: Family, load_format: str) -> Weights:
+    return RandomWeights(family) if load_format == "dummy" else StoredWeights(family)
+
+
+def outline(family: Family, dtype: torch.dtype) -> Any:
+    """The model with its shapes alone."""
+    with torch.device("meta"):
+        return _build(family, dtype)
+
+
+def _build(family: Family, dtype: torch.dtype) -> Any:
+    loader = getattr(transformers, family.auto_model)
+    return loader.from_config(family.config, dtype=dtype, trust_remote_code=False)
 
 
 class StoredWeights:
@@ -87,14 +111,13 @@ class RandomWeights:
     def __init__(self, family: Family) -> None:
         self._family = family
         self.dtype: torch.dtype = family.config.dtype or torch.bfloat16
-        with torch.device("meta"):
-            self.count: int = self._build().num_parameters()
+        self.count: int = outline(family, self.dtype).num_parameters()
 
     def load(self) -> Any:
         from transformers.initialization import no_init_weights
 
         with no_init_weights():
-            model = self._build().requires_grad_(False).eval()
+            model = _build(self._family, self.dtype).requires_grad_(False).eval()
         model.tie_weights()
         # Drawing billions of numbers would take minutes. A prime count keeps the rows unlike.
         noise = 0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
@@ -107,7 +130,3 @@ class RandomWeights:
 
     def tidy(self) -> None:
         """There are no files."""
-
-    def _build(self) -> Any:
-        loader = getattr(transformers, self._family.auto_model)
-        return loader.from_config(self._family.config, dtype=self.dtype, trust_remote_code=False)

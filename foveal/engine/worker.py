@@ -4,7 +4,8 @@ import gc
 import logging
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -21,38 +22,54 @@ def _listen(parent: child.Channel, inbox: SimpleQueue[Any]) -> None:
     os._exit(0)
 
 
-def main() -> None:
-    parent = child.connect()
-    inbox: SimpleQueue[Any] = SimpleQueue()
-    threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
-
+def prepare_process() -> None:
+    """Call it after `connect`, so that nothing the libraries print can reach the pipe."""
     # By default a thread spins for milliseconds on a partner that another program has displaced,
     # which makes decoding twenty times slower beside one busy process. Read when torch loads.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "500")
-    # Imported here, after `connect`, so that nothing they print can reach the pipe. Collecting
-    # garbage among millions of objects that are there to stay would only slow the start.
+    # Collecting garbage among millions of objects that are there to stay would slow the start.
     gc.disable()
     import torch
 
     if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
         footprint.leave_out_triton()
-    from foveal.engine import loader, machine
+    from foveal.engine import machine
     from foveal.processors import silence_libraries
 
     silence_libraries()
     machine.tune_process()
+
+
+@contextmanager
+def load_or_report(parent: child.Channel) -> Iterator[None]:
+    """A failure within is sent to the parent, and ends the process."""
     try:
-        engine, ready = loader.load_engine(*inbox.get())
+        yield
     except ConfigError as error:
         parent.send(error)
-        return
+        raise SystemExit from None
     except Exception as error:
         logging.exception("The engine could not start.")
         parent.send(ConfigError(f"The engine could not start ({brief(error)}); run foveal doctor."))
-        return
+        raise SystemExit from None
     gc.freeze()
     gc.enable()
+
+
+def main() -> None:
+    parent = child.connect()
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
+
+    prepare_process()
+    from foveal.engine.loader import load_engine
+
+    settings, checkpoint = inbox.get()
+    if settings.tensor_parallel_size > 1:
+        from foveal.engine.parallel.leader import load_engine
+    with load_or_report(parent):
+        engine, ready = load_engine(settings, checkpoint)
     parent.send(ready)
 
     outbox = Outbox(parent.send)
@@ -72,7 +89,7 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except EOFError:
+    except (EOFError, SystemExit):
         pass
     except BaseException:
         logging.exception("The engine failed.")

@@ -5,13 +5,12 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests.helpers import ask, image, picture, wait_until
-from tests.servers import Server, error_of, paused, run_foveal
+from tests.servers import Server, are_gone, error_of, paused, run_foveal, text_of
 
 HELLO = ask("Hello.")
 # Each of the tower's two layers takes two seconds, and the two together outlast the timeout.
@@ -25,20 +24,6 @@ if "foveal.engine.worker" in sys.orig_argv:
         return attend(self, queries, *rest)
     CpuKernels.attend_all = slowly
 """
-
-
-def text_of(stream):
-    return "".join(chunk.choices[0].delta.content or "" for chunk in stream)
-
-
-def are_gone(processes):
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return wait_until(lambda: all(map(is_gone, processes)), 20)
 
 
 @pytest.fixture(scope="module")

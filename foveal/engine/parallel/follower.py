@@ -1,0 +1,48 @@
+"""The process of a rank other than 0. It keeps no state but its share of the cache."""
+
+import logging
+import os
+
+from foveal import child
+from foveal.engine.worker import load_or_report, prepare_process
+
+
+def main() -> None:
+    leader = child.connect()
+    prepare_process()
+    import torch
+
+    from foveal.engine.parallel.rank import join, plan_rank, with_tensors
+
+    settings, checkpoint, rank, store = leader.receive()
+    size = settings.tensor_parallel_size
+    with load_or_report(leader):
+        loader = plan_rank(settings, checkpoint, rank)
+        leader.send(loader.budget.capacity)
+        decoder, tower = loader.load(leader.receive())
+    leader.send(None)
+    join(store, rank, size, decoder)
+
+    with torch.inference_mode():
+        while True:
+            order = leader.receive()
+            if isinstance(order, bytes):
+                decoder(*with_tensors(order, decoder.kernels.device))
+                continue
+            assert tower
+            try:
+                leader.send([embeddings.cpu() for embeddings in tower.encode(order)])
+            except Exception as error:  # one tile's fault, which leaves the ranks in step
+                if decoder.kernels.device.type == "cuda":
+                    torch.cuda.synchronize()  # raises if the context is lost
+                leader.send(RuntimeError(str(error)))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (EOFError, SystemExit):
+        pass
+    except BaseException:
+        logging.exception("A rank failed.")
+    os._exit(1)  # a normal exit would wait for the other ranks
