@@ -256,5 +256,15 @@ class ServerSettings:
     )
     shutdown_grace: float = _setting(_GRACE, 25, "Time that open requests get after SIGTERM.")
 
+    data_parallel_size: int = _setting(
+        COUNT, 1, "Run this many replicas on Ray Serve, which foveal[ray] installs."
+    )
+    ray_address: str | None = _setting(
+        _text("ADDRESS"), None, "Run the replicas on this Ray cluster: auto, or HOST:PORT."
+    )
+    cpus_per_replica: int | None = _setting(
+        COUNT, None, "Cores that Ray reserves for a replica. Default: an even share of them all."
+    )
+
     def __post_init__(self) -> None:
         _read_fields(self)

@@ -1,7 +1,6 @@
 """Runs one POST from admission to its last byte, and stops its work if the client leaves."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -9,15 +8,11 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
+from foveal.api.backend import Backend, Events, Visit
 from foveal.api.body import parse_object, read_body
 from foveal.api.errors import error_body, json_response, to_json
 from foveal.errors import FovealError
-from foveal.service.core import Service
-from foveal.service.job import Job
 from foveal.settings import ServerSettings
-
-Events = AsyncGenerator[str, None]
-Handler = Callable[[Job, dict[str, Any]], Awaitable[dict[str, Any] | Events]]
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -29,41 +24,45 @@ _STREAM_HEADERS = [
 class Exchange(Response):
     """A response that does the work itself, so that one `with` block covers the request's life."""
 
-    def __init__(self, service: Service, settings: ServerSettings, handler: Handler) -> None:
+    def __init__(self, backend: Backend, settings: ServerSettings, path: str) -> None:
         super().__init__()
-        self._service, self._settings, self._handler = service, settings, handler
+        self._backend, self._settings, self._path = backend, settings, path
+        self._has_said_all = False  # clients hang up at [DONE], which is no leaving early
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        with self._service.admit(request.state.trace) as job:
+        with self._backend.admit(request.state.trace) as visit:
             try:
-                body = await self._read(request, job)
+                body = await self._read(request, visit)
             except ClientDisconnect:
                 request.state.outcome = "client_left"
                 return
-            work = asyncio.create_task(self._respond(request, job, body, send))
+            work = asyncio.create_task(self._respond(request, visit, body, send))
             leaving = asyncio.ensure_future(receive())  # all that can follow the body
             try:
                 await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
                 if work.done():
                     work.result()
-                else:
+                elif not self._has_said_all:
                     request.state.outcome = "client_left"
             finally:
                 work.cancel()
                 leaving.cancel()
 
-    async def _read(self, request: Request, job: Job) -> dict[str, Any]:
-        body = await read_body(request, self._settings, job.charge)
-        limits = self._settings.max_json_depth, self._service.settings.max_text_chars
+    async def _read(self, request: Request, visit: Visit) -> dict[str, Any]:
+        body = await read_body(request, self._settings, visit.charge)
+        limits = self._settings.max_json_depth, self._backend.settings.max_text_chars
         return await asyncio.to_thread(parse_object, body, *limits)
 
-    async def _respond(self, request: Request, job: Job, body: dict[str, Any], send: Send) -> None:
+    async def _respond(
+        self, request: Request, visit: Visit, body: dict[str, Any], send: Send
+    ) -> None:
         async def send_in_time(message: Message) -> None:
             async with asyncio.timeout(self._settings.client_timeout):
                 await send(message)
+            self._has_said_all |= message.get("body", b"").endswith(b"data: [DONE]\n\n")
 
-        result = await self._handler(job, body)
+        result = await visit.answer(self._path, body)
         try:
             if isinstance(result, dict):
                 await json_response(result)(request.scope, request.receive, send_in_time)

@@ -12,7 +12,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from foveal.service.core import Service
+from foveal.api.backend import Status
 from foveal.service.trace import Trace
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -31,12 +31,14 @@ _ENGINE_COUNTS = {
     "prefix_hits": ("prefix_cache_hits", "Prompt tokens found in the KV cache."),
     "encoder_queries": ("encoder_cache_queries", "Tiles looked up in the encoder cache."),
     "encoder_hits": ("encoder_cache_hits", "Tiles found in the encoder cache."),
+    "restarts": ("engine_restarts", "Times the engine was restarted."),
 }
 
 
 class Metrics(Collector):
-    def __init__(self, service: Service, model: str) -> None:
-        self._service, self._model = service, model
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._status: Status | None = None
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -86,25 +88,22 @@ class Metrics(Collector):
             self._per_token.observe(decoding / (trace.completion_tokens - 1))
 
     def collect(self) -> Iterator[Metric]:
-        if not self._service.has_started:
+        if not (status := self._status):
             return
-        engine = self._service.engine
-        report = engine.last_report
-        waiting = report.num_waiting + sum(not job.is_submitted for job in self._service.jobs)
         gauges: list[tuple[str, str, float]] = [
-            ("num_requests_running", "Answers in the engine's batch.", report.num_running),
-            ("num_requests_waiting", "Requests that have yet to join it.", waiting),
-            ("kv_cache_usage_perc", "Share of KV blocks in use, 0 to 1.", report.kv_cache_usage),
-            ("engine_up", "1 while the engine runs.", engine.is_up),
+            ("num_requests_running", "Answers in the engine's batch.", status.num_running),
+            ("num_requests_waiting", "Requests that have yet to join it.", status.num_waiting),
+            ("kv_cache_usage_perc", "Share of KV blocks in use, 0 to 1.", status.kv_cache_usage),
+            ("engine_up", "Engines that are running.", status.num_engines_up),
         ]
         counters: list[tuple[str, str, float]]
-        counters = [(*about, engine.counts[field]) for field, about in _ENGINE_COUNTS.items()]
-        counters.append(("engine_restarts", "Times the engine was restarted.", engine.num_restarts))
+        counters = [(*about, status.counts[field]) for field, about in _ENGINE_COUNTS.items()]
         for kind, rows in [(GaugeMetricFamily, gauges), (CounterMetricFamily, counters)]:
             for name, text, value in rows:
                 family = kind(f"foveal:{name}", text, labels=["model_name"])
                 family.add_metric([self._model], value)
                 yield family
 
-    def render(self) -> bytes:
+    def render(self, status: Status | None) -> bytes:
+        self._status = status
         return generate_latest(self._registry)

@@ -9,13 +9,14 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import uvicorn
 
 from foveal.api.app import create_app
+from foveal.api.backend import Backend
 from foveal.errors import ConfigError
-from foveal.service.core import Service
-from foveal.settings import ServerSettings, Settings
+from foveal.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +30,12 @@ class _Uvicorn(uvicorn.Server):
         yield
 
 
-async def serve(settings: Settings, options: ServerSettings) -> None:
+async def serve(backend: Backend, options: ServerSettings) -> None:
     """Returns after a signal. Raises if the service cannot start, or the engine keeps failing."""
     _raise_open_file_limit()
     listener = _listen(options.host, options.port)
-    service = Service(settings)
     config = uvicorn.Config(
-        create_app(service, options),
+        create_app(backend, options),
         lifespan="off",
         log_config=None,
         access_log=False,
@@ -51,7 +51,7 @@ async def serve(settings: Settings, options: ServerSettings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda n, _: loop.call_soon_threadsafe(signals.put_nowait, n))
 
-    async def finishes(task: asyncio.Task[None]) -> bool:
+    async def finishes(task: asyncio.Task[Any]) -> bool:
         """Whether the task ended before a signal came."""
         signalled = asyncio.create_task(signals.get())
         await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -61,18 +61,18 @@ async def serve(settings: Settings, options: ServerSettings) -> None:
         return task.done()
 
     try:
-        logger.info("Loading %s", settings.model)
-        if not await finishes(asyncio.create_task(service.start())):
+        logger.info("Loading %s", backend.settings.model)
+        if not await finishes(starting := asyncio.create_task(backend.start())):
             return
-        _settle_process()
-        for line in service.engine.ready.summary.splitlines():
+        gc.enable()
+        for line in starting.result().splitlines():
             logger.info(line)
         logger.info("foveal is ready at %s", _url(options.host, listener))
-        await finishes(service.supervision)
-        logger.info("Shutting down; requests still open: %d", len(service.jobs))
-        await finishes(asyncio.create_task(service.drain(options.shutdown_grace)))
+        await finishes(asyncio.create_task(backend.watch()))
+        logger.info("Shutting down; requests still open: %d", len(backend.queue))
+        await finishes(asyncio.create_task(backend.queue.drain(options.shutdown_grace)))
     finally:
-        await service.aclose()
+        await backend.aclose()
         server.should_exit = True
         await http
 
@@ -112,11 +112,3 @@ def _raise_open_file_limit() -> None:
         wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def _settle_process() -> None:
-    import torch
-
-    torch.set_num_threads(1)  # images are resized side by side, and the engine needs the cores
-    gc.freeze()  # or each full collection would stall every stream to walk the libraries
-    gc.enable()

@@ -34,8 +34,15 @@ def run(args: argparse.Namespace) -> int:
 
     footprint.leave_out_triton()
     gc.disable()  # until it is ready: what the imports make is there to stay
+    from foveal.api.local import Local
     from foveal.api.server import serve
     from foveal.cli.loop import run_to_end
+    from foveal.cluster import open_cluster
 
-    run_to_end(serve(settings, options))
+    has_replicas = options.data_parallel_size > 1 or options.ray_address
+    if options.cpus_per_replica and not has_replicas:
+        raise ConfigError(
+            "--cpus-per-replica needs --data-parallel-size or --ray-address; add one."
+        )
+    run_to_end(serve((open_cluster if has_replicas else Local)(settings, options), options))
     return 0

@@ -33,7 +33,6 @@ class Job:
 
     def __init__(self, service: "Service", trace: Trace) -> None:
         self.trace = trace
-        self.num_bytes = 0
         self.is_submitted = False
         self.on_progress: Callable[[int, int], None] | None = None  # tiles done, and in all
         self._service = service
@@ -49,11 +48,11 @@ class Job:
 
     def __exit__(self, *_: object) -> None:
         self.fail(EngineError("The request was closed."))
-        self._service.release(self)
+        self._service.queue.release(self)
 
     def charge(self, num_bytes: int) -> None:
         """Count bytes that this request holds. Raises OverloadedError if there is no room."""
-        self._service.reserve(self, num_bytes)
+        self._service.queue.reserve(self, num_bytes)
 
     async def tokenise(self, source: Chat | RawPrompts) -> Tokenised:
         prompts = self._service.prompts

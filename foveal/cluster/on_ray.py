@@ -1,0 +1,228 @@
+"""All that imports Ray: the deployments, their router, and the cluster that `foveal serve` uses."""
+
+import asyncio
+import logging
+import os
+import re
+import socket
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import fields, replace
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.request_router import RequestRouter
+
+from foveal.api.app import create_app
+from foveal.cluster.affinity import Homes
+from foveal.cluster.fleet import Fleet
+from foveal.cluster.replica import Replica
+from foveal.errors import ConfigError, brief
+from foveal.settings import ServerSettings, Settings, variable
+
+logger = logging.getLogger(__name__)
+
+_QUIET = {"log_level": "ERROR", "enable_access_log": False}  # the front logs each request
+_SERVES_OWN = {"host", "port", "ray_address"}
+_SPARE_REQUESTS = 16  # so that a full replica refuses for itself, in foveal's words
+
+
+class PictureRouter(RequestRouter):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._homes = Homes()
+        self._open: dict[str, str] = {}  # each request's replica
+
+    async def choose_replicas(
+        self, candidate_replicas: list[Any], pending_request: Any = None
+    ) -> list[list[Any]]:
+        """In ranks. Within one, Ray takes the replica with the shortest queue."""
+        routing = {}
+        if pending_request:
+            routing, pending_request.routing_context.should_backoff = pending_request.kwargs, True
+        named = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        names = [name for name in named if name not in routing.get("avoided", ())] or list(named)
+        ranks = [names]
+        if picture := routing.get("picture"):
+            loads = Counter(self._open.values())
+            ranks.insert(0, [self._homes.choose(picture, {name: loads[name] for name in names})])
+        return [[named[name] for name in rank] for rank in ranks]
+
+    def on_request_routed(self, pending_request: Any, replica_id: Any, result: Any) -> None:
+        self._open[pending_request.metadata.internal_request_id] = replica_id.unique_id
+
+    def on_request_completed(self, replica_id: Any, internal_request_id: str) -> None:
+        self._open.pop(internal_request_id, None)
+
+
+class ServedReplica(Replica):
+    async def __init__(self, settings: Settings, options: ServerSettings) -> None:  # type: ignore[misc]
+        _keep_replica_on_loopback()
+        super().__init__(serve.get_replica_context().replica_id.unique_id, settings, options)
+        await self.start()
+
+
+class Front:
+    """The routes, behind Ray Serve's own HTTP proxy."""
+
+    def __init__(self, replicas: Any, settings: Settings, options: ServerSettings) -> None:
+        _keep_replica_on_loopback()
+        self._fleet, self._options = Fleet(settings, options), options
+        self._fleet.handle = replicas
+        logging.getLogger("foveal").addHandler(logging.StreamHandler())
+        logging.getLogger("foveal").setLevel(logging.INFO)
+
+    async def __serve_build_asgi_app__(self) -> Any:
+        await self._fleet.start()
+        self._watching = asyncio.create_task(self._fleet.watch())
+        return create_app(self._fleet, self._options)
+
+
+def build_app(args: Mapping[str, Any]) -> Any:
+    given = {name.replace("-", "_"): value for name, value in args.items()}
+
+    def take(kind: Any) -> Any:
+        names = {setting.name for setting in fields(kind)} - _SERVES_OWN
+        values = {name: text for name in names if (text := os.environ.get(variable(name)))}
+        return kind(**values | {name: given.pop(name) for name in names & given.keys()})
+
+    settings, options = take(Settings), take(ServerSettings)
+    for name in given:
+        place = "Ray Serve's own config" if name in _SERVES_OWN else "no setting of foveal's"
+        raise ConfigError(f"The application's args have {name}, which is {place}; leave it out.")
+    front = serve.deployment(
+        serve.ingress()(Front),
+        name="front",
+        ray_actor_options={"num_cpus": 0},
+        **_shared_options(settings, options),
+    )
+    return front.bind(_replicas(settings, options), settings, options)
+
+
+def _shared_options(settings: Settings, options: ServerSettings) -> dict[str, Any]:
+    return {
+        "max_ongoing_requests": settings.max_queued_requests + _SPARE_REQUESTS,
+        "graceful_shutdown_timeout_s": options.shutdown_grace,
+        "graceful_shutdown_wait_loop_s": 0.2,
+        "logging_config": _QUIET,
+    }
+
+
+def _replicas(settings: Settings, options: ServerSettings) -> Any:
+    deployment = serve.deployment(
+        ServedReplica,
+        name="replica",
+        num_replicas=options.data_parallel_size,
+        ray_actor_options=_reservation(settings, options),
+        request_router_config=RequestRouterConfig(request_router_class=f"{__name__}.PictureRouter"),
+        max_constructor_retry_count=1,  # a model that cannot load will not the next time either
+        health_check_period_s=2,
+        **_shared_options(settings, options),
+    )
+    return deployment.bind(settings, replace(options, api_key=None))
+
+
+def _reservation(settings: Settings, options: ServerSettings) -> dict[str, int]:
+    """What each replica takes: its GPUs, and an even share of the cores that one node can give."""
+    if ":" in settings.device:
+        raise ConfigError(
+            f"--device {settings.device} cannot be used with replicas, whose GPUs Ray picks; use "
+            "--device cuda, and CUDA_VISIBLE_DEVICES."
+        )
+    nodes = [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
+    has_gpus = any(node.get("GPU") for node in nodes)
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and has_gpus)
+    on_gpu &= not settings.quantization
+    cores = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU") or not on_gpu]
+    shares = range(max(cores, default=1), 1, -1)
+    fitting = (n for n in shares if sum(c // n for c in cores) >= options.data_parallel_size)
+    num_cpus = options.cpus_per_replica or next(fitting, 1)
+    return {"num_cpus": num_cpus, "num_gpus": settings.tensor_parallel_size * on_gpu}
+
+
+def leave_out_dashboard() -> None:
+    """Even when it is turned off, its process starts and asks the clouds' metadata addresses."""
+    from ray._private.node import Node
+
+    Node.start_api_server = lambda *_, **__: None
+
+
+def _keep_replica_on_loopback() -> None:
+    """Serve has each replica listen on every interface, even on a Ray that is for one machine."""
+    from ray.serve._private import replica
+
+    if (host := ray.util.get_node_ip_address()).startswith("127."):
+        listen = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, _: listen(server, f"{host}:0")
+
+
+class Cluster(Fleet):
+    """A fleet that deploys its own replicas, and takes them down again."""
+
+    def __init__(self, settings: Settings, options: ServerSettings) -> None:
+        super().__init__(settings, options)
+        self._options = options
+        # The same after a kill, so that the next start takes the orphans' place.
+        self._name = f"foveal-{socket.gethostname()}-{options.port or os.getpid()}"
+        # Ray's processes end with the thread that started them, so it has to last.
+        self._thread = ThreadPoolExecutor(1, "foveal-ray")
+
+    async def start(self) -> str:
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._deploy)
+        while (status := await asyncio.to_thread(self._progress)).status != "RUNNING":
+            if status.status == "DEPLOY_FAILED":
+                causes = "\n".join(part.message for part in status.deployments.values())
+                cause = re.findall(r"(?m)^\S*Error: (.*)", causes) or [status.message]
+                raise ConfigError(cause[-1])
+            await asyncio.sleep(0.2)
+        return await super().start()
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        await asyncio.get_running_loop().run_in_executor(self._thread, self._take_down)
+
+    def _progress(self) -> Any:
+        return serve.status().applications[self._name]
+
+    def _deploy(self) -> None:
+        for name in ("ray.serve", "ray._private.worker"):  # Ray resets their levels, but not this
+            logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+        self._connect()
+        options, each = self._options, _reservation(self.settings, self._options)
+        for name, kind in [("num_cpus", "CPU"), ("num_gpus", "GPU")]:
+            wanted = each[name] * options.data_parallel_size
+            if wanted > (there := ray.cluster_resources().get(kind, 0)):
+                lack = f"The replicas need {wanted} {kind}s, and Ray has {there:g}"
+                if not options.ray_address:
+                    raise ConfigError(f"{lack}; lower --data-parallel-size, or what each takes.")
+                logger.warning("%s. Waiting for more nodes.", lack)
+        serve.start(proxy_location="Disabled", logging_config=_QUIET)
+        target = serve.RunTarget(_replicas(self.settings, options), self._name, route_prefix=None)
+        (self.handle,) = serve.run_many([target], wait_for_applications_running=False)
+
+    def _connect(self) -> None:
+        address, local = self._options.ray_address, {}
+        if not address:
+            leave_out_dashboard()
+            local = {
+                "include_dashboard": False,
+                "resources": {"TPU": 0},  # it would ask Google's metadata server about any
+                "num_cpus": max(
+                    ray._private.utils.get_num_cpus(), self._options.data_parallel_size
+                ),
+            }
+        try:
+            ray.init(address or "local", logging_level=logging.ERROR, **local)
+        except (ConnectionError, OSError, ValueError, RuntimeError) as error:
+            cure = "check --ray-address, such as auto or HOST:6379" if address else "see /tmp/ray"
+            raise ConfigError(f"Ray could not be reached ({brief(error)}); {cure}.") from error
+
+    def _take_down(self) -> None:
+        if self.handle and self._options.ray_address:
+            with suppress(ray.exceptions.RayError):  # the cluster went first
+                serve.delete(self._name)
+        ray.shutdown()

@@ -1,0 +1,201 @@
+"""Two replicas on a real Ray: first one of two nodes, and then one that foveal starts."""
+
+import json
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from ipaddress import ip_address
+
+import httpx
+import openai
+import psutil
+import pytest
+import yaml
+
+from foveal import ConfigError
+from foveal.cluster import PRIVATE_RAY, build_app
+from tests.helpers import ROOT, ask, image, picture, say, wait_until
+from tests.servers import Server, are_gone, error_of, paused, run_foveal, text_of
+
+HELLO, KEY = ask("Hello."), "sesame"
+
+
+def descendants(process, word=""):
+    found = []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] * (word in " ".join(child.cmdline()))
+    return found
+
+
+def engines(process):
+    return descendants(process, "foveal.engine.worker")
+
+
+def assert_on_loopback(process):
+    sockets = []
+    for child in descendants(process):
+        with suppress(psutil.Error):
+            sockets += child.net_connections("tcp")
+    hosts = {(s.raddr or s.laddr).ip.removeprefix("::ffff:") for s in sockets}
+    assert hosts
+    assert all(ip_address(host).is_loopback for host in hosts), hosts
+    assert not descendants(process, "dashboard.py")
+
+
+@pytest.fixture(scope="class")
+def nodes():
+    command, pipe = [sys.executable, "-m", "tests.cluster.nodes"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, cwd=ROOT) as process:
+        process.address = process.stdout.readline().strip()
+        yield process
+
+
+@pytest.fixture(scope="class")
+def fleet(nodes, tiny_model):
+    flags = ["--data-parallel-size", 2, "--ray-address", nodes.address, "--api-key", KEY]
+    flags += ["--served-model-name", "tiny"]
+    with Server(tiny_model, *flags, env=PRIVATE_RAY, api_key=KEY) as server:
+        yield server
+
+
+def is_whole(fleet):
+    return fleet.metric("engine_up") == 2
+
+
+class TestTwoNodes:
+    def test_each_node_has_a_replica_and_all_stays_on_loopback(self, nodes, fleet):
+        raylets = [{p.pid for p in e.parents() if p.name() == "raylet"} for e in engines(nodes)]
+        assert len(set.union(*raylets)) == 2
+        assert is_whole(fleet)
+        assert_on_loopback(nodes)
+
+    def test_answers_equal_one_process(self, fleet, server):
+        for seed in range(6):
+            chat = ask(image(picture(seed)), "What?")
+            assert text_of(fleet.chat(chat, stream=True)) == fleet.say(chat) == server.say(chat)
+        asked = {"model": "tiny", "input": "Hi.", "max_output_tokens": 8}
+        ours, theirs = (one.client.responses.create(**asked) for one in (fleet, server))
+        assert ours.output_text == theirs.output_text
+
+    def test_errors_and_the_key_are_as_on_one_process(self, fleet, server):
+        for chat, fields in [(ask(image("data:image/png;base64,AAAA")), {}), (HELLO, {"n": 0})]:
+            assert fleet.refusal(chat, stream=True, **fields) == server.refusal(chat, **fields)
+        assert error_of(fleet.http.post("/tokenize", content="{"), 400)["code"] == "invalid_json"
+        assert error_of(fleet.http.get("/metrics", headers={"Authorization": ""}), 401)
+
+    def test_follow_ups_find_their_picture(self, fleet):
+        chats = [ask(image(picture(seed)), "Describe this image.") for seed in range(100, 120)]
+        firsts = [fleet.chat(chat, stream=True) for chat in chats]
+        before = fleet.metric("prefix_cache_hits_total")
+        turns = [
+            [*c, say("assistant", text_of(f)), *ask("Why?")]
+            for c, f in zip(chats, firsts, strict=True)
+        ]
+        details = [fleet.chat(turn).usage.prompt_tokens_details for turn in turns]
+        assert all(detail.cached_tokens >= detail.image_tokens for detail in details)
+        hits = fleet.metric("prefix_cache_hits_total") - before
+        assert hits >= sum(detail.cached_tokens for detail in details)
+
+    def test_replicas_batch_and_a_client_that_leaves_frees_its_place(self, nodes, fleet):
+        one, other = engines(nodes)
+        with paused(one), paused(other):
+            streams = [fleet.chat(HELLO, stream=True) for _ in range(100)]
+            wait_until(lambda: fleet.metric("num_requests_waiting"))  # for a place in an engine
+            for stream in streams:
+                stream.close()
+            wait_until(lambda: not fleet.metric("num_requests_waiting"))
+        wait_until(lambda: fleet.log.count("outcome=client_left") == 100)
+        wait_until(fleet.is_idle)
+
+    def test_a_lost_engine_is_restarted_by_its_replica_while_the_other_serves(self, nodes, fleet):
+        chats = [ask(image(picture(seed)), "What?") for seed in range(8)]
+        expected, replicas = list(map(fleet.say, chats)), {e.ppid() for e in engines(nodes)}
+        (lost := engines(nodes)[0]).kill()
+        assert are_gone([lost])
+        assert list(map(fleet.say, chats)) == expected
+        wait_until(lambda: is_whole(fleet))
+        assert {engine.ppid() for engine in engines(nodes)} == replicas
+        assert fleet.metric("engine_restarts_total") == 1
+
+    def test_a_killed_replica_fails_its_streams_alone_and_is_replaced(self, nodes, fleet):
+        expected, (lost, other), outcomes = fleet.say(HELLO), engines(nodes), []
+        queries = fleet.metric("prefix_cache_queries_total")
+        with paused(lost), paused(other):
+            streams = [fleet.chat(HELLO, stream=True) for _ in range(20)]
+            lost.parent().kill()
+        for stream in streams:
+            try:
+                outcomes.append(text_of(stream))
+            except openai.APIError as error:
+                outcomes.append(error.code)
+        assert set(outcomes) == {expected, "engine_lost"}
+        assert are_gone([lost])
+        assert fleet.is_healthy()
+        assert fleet.say(HELLO) == expected
+        wait_until(lambda: is_whole(fleet))
+        assert fleet.metric("prefix_cache_queries_total") > queries
+
+    def test_stopping_lets_streams_finish_and_takes_the_replicas_down(self, nodes, fleet):
+        expected, (one, other) = fleet.say(HELLO), engines(nodes)
+        with paused(one), paused(other):
+            stream = fleet.chat(HELLO, stream=True)
+            fleet.process.terminate()
+            wait_until(lambda: not fleet.is_healthy())
+        assert text_of(stream) == expected
+        assert fleet.process.wait(60) == 0
+        assert are_gone([one, other])
+
+    def test_the_sample_config_serves_behind_rays_proxy(self, nodes, server, tiny_model):
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            host, port = spare.getsockname()
+        config = yaml.safe_load((ROOT / "samples/serve.yaml").read_text())
+        config["http_options"] = {"host": host, "port": port}
+        (app,) = config["applications"]
+        app["args"] |= {"model": str(tiny_model), "device": "cpu", "api_key": KEY}
+        app["deployments"][0]["ray_actor_options"] = {"num_cpus": 1}
+        print(json.dumps(config), file=nodes.stdin, flush=True)
+
+        def is_ready():
+            with suppress(httpx.TransportError):
+                return httpx.get(f"http://{host}:{port}/health", trust_env=False).is_success
+
+        wait_until(is_ready, 300)
+        chat = ask(image(picture(1)), "What?")
+        with Server.client_for(f"http://{host}:{port}", KEY) as client:
+            stream = server.chat(chat, stream=True, client=client, model=str(tiny_model))
+            assert text_of(stream) == server.say(chat)
+            with pytest.raises(openai.AuthenticationError):
+                client.with_options(api_key="wrong").models.list()
+
+
+def test_a_local_ray_stays_on_loopback_and_ends_with_the_server(tiny_model, server):
+    with Server(tiny_model, "--data-parallel-size", 2) as fleet:
+        assert fleet.say(HELLO) == server.say(HELLO)
+        assert len(engines(fleet.process)) == 2
+        assert_on_loopback(fleet.process)
+        started = descendants(fleet.process)
+        fleet.process.terminate()
+        assert fleet.process.wait(60) == 0
+        assert are_gone(started)
+
+
+def test_a_model_that_cannot_load_stops_the_start_with_its_reason(tmp_path):
+    done = run_foveal("serve", tmp_path, "--port", 0, "--data-parallel-size", 2, text=True)
+    alone = run_foveal("serve", tmp_path, "--port", 0, text=True)
+    assert done.returncode == alone.returncode != 0
+    assert done.stderr.splitlines()[-1] == alone.stderr.splitlines()[-1]
+
+
+def test_without_ray_the_install_command_is_given(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ConfigError, match=r"pip install 'foveal\[ray\]'"):
+        build_app({})
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # from importing Ray
+@pytest.mark.parametrize("args", [{"port": 1}, {"max_modle_len": 1}, {"device": "cuda:1"}])
+def test_the_builder_refuses_what_it_would_not_honour(args):
+    with pytest.raises(ConfigError, match=next(iter(args))):
+        build_app(args)
