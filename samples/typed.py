@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 
 class Receipt(BaseModel):
-    shop: str = Field(max_length=40)
+    shop_name: str = Field(max_length=40)
     date: datetime.date
     total: float = Field(ge=0)
 

@@ -89,7 +89,7 @@ class Job:
         self._error = error
         if self._task:
             self._task.cancel()
-        for request_id in self._answers:
+        for request_id in reversed(self._answers):  # or waiting ones would take the freed seats
             self._service.engine.abort(request_id)
         self._checked.set()
         self._unread.put_nowait(None)
