@@ -1,6 +1,7 @@
 """A reply of the Responses API. The whole one is what its stream's last event holds."""
 
 import itertools
+import json
 import time
 import uuid
 from collections.abc import AsyncGenerator, Iterator, Mapping
@@ -30,6 +31,30 @@ _ECHOED: Json = {
 
 def _new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
+
+
+def _written(name: str, number: int, fields: Json) -> str:
+    event = {"type": f"response.{name}", "sequence_number": number} | fields
+    return f"event: response.{name}\ndata: {to_json(event)}\n\n"
+
+
+def _failure(response: Json, error: FovealError) -> Json:
+    cause = {"code": "server_error", "message": str(error)}
+    return {"response": response | {"status": "failed", "error": cause}}
+
+
+async def ending_in_failure(events: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
+    """Relays a stream, and adds its `response.failed` if the writer was lost before it could."""
+    first, last, count = "", "", 0
+    try:
+        async for last in events:
+            first, count = first or last, count + f"\n{last}".count("\nevent: ")
+            yield last
+    except FovealError as error:
+        if first and not last.startswith("event: response.failed"):
+            created = json.loads(first.partition("data: ")[2])["response"]
+            yield _written("failed", count, _failure(created, error))
+        raise
 
 
 class Response:
@@ -66,8 +91,7 @@ class Response:
         numbers = itertools.count()
 
         def written(name: str, fields: Json) -> str:
-            event = {"type": f"response.{name}", "sequence_number": next(numbers)} | fields
-            return f"event: response.{name}\ndata: {to_json(event)}\n\n"
+            return _written(name, next(numbers), fields)
 
         for name in ("created", "in_progress"):
             yield written(name, {"response": self._json})
@@ -75,8 +99,7 @@ class Response:
             async for piece in pieces_or_pauses(self._job, keep_alive):
                 yield "".join(written(*e) for e in self._add(piece)) if piece else KEEP_ALIVE
         except FovealError as error:
-            failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-            yield written("failed", {"response": self._json | failure})
+            yield written("failed", _failure(self._json, error))
             raise
 
     def _add(self, piece: Piece) -> Iterator[Event]:

@@ -60,9 +60,10 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
             task.result()
         return task.done()
 
+    logger.info("Loading %s", backend.settings.model)
+    starting = asyncio.create_task(backend.start())
     try:
-        logger.info("Loading %s", backend.settings.model)
-        if not await finishes(starting := asyncio.create_task(backend.start())):
+        if not await finishes(starting):
             return
         gc.enable()
         for line in starting.result().splitlines():
@@ -72,6 +73,7 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
         logger.info("Shutting down; requests still open: %d", len(backend.queue))
         await finishes(asyncio.create_task(backend.queue.drain(options.shutdown_grace)))
     finally:
+        starting.cancel()
         await backend.aclose()
         server.should_exit = True
         await http

@@ -33,7 +33,7 @@ def open_cluster(settings: Settings, options: ServerSettings) -> Backend:
     _require_ray("--ray-address" if options.ray_address else "--data-parallel-size")
     for name, value in _QUIET_RAY.items():
         os.environ.setdefault(name, value)
-    if not options.ray_address:
+    if not options.ray_address or options.ray_address.startswith(("127.", "localhost:")):
         os.environ.update(PRIVATE_RAY)
     from foveal.cluster import on_ray
 

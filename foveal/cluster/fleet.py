@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from foveal.api.backend import Events, Result, Status
+from foveal.api.responses_reply import ending_in_failure
 from foveal.cluster.affinity import first_picture
-from foveal.cluster.replica import Call, News, Refused, Report
+from foveal.cluster.replica import Accepted, Call, News, Refused, Report
 from foveal.errors import EngineError, FovealError, brief
 from foveal.service.queue import Queue, cut_short, loading, restarting
 from foveal.service.trace import Trace
@@ -18,7 +19,7 @@ from foveal.settings import ServerSettings, Settings
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1
-_REPORT_SECONDS = 5
+_REPORT_SECONDS = 3
 
 
 class Fleet:
@@ -27,6 +28,7 @@ class Fleet:
         self.settings = settings
         self.queue: Queue[_Visit] = Queue(settings)
         self.handle: Any = None
+        self.unfit: set[str] = set()  # replicas that are gone, silent or restarting
         self._reports: list[Report] = []  # of the replicas that answered the last poll
         self._counts: dict[str, Counter[str]] = {}  # of all that ever did, so that no total falls
         self._max_model_len = 0
@@ -59,7 +61,7 @@ class Fleet:
             self._max_model_len,
             sum(status.num_engines_up for status in each),
             sum(status.num_running for status in each),
-            sum(status.num_waiting for status in each) + sum(not v.is_sent for v in self.queue),
+            sum(status.num_waiting for status in each) + sum(not v.is_accepted for v in self.queue),
             sum(status.kv_cache_usage / len(each) for status in each),
             sum(self._counts.values(), Counter()),
         )
@@ -83,19 +85,26 @@ class Fleet:
     async def _poll(self) -> None:
         replies = []
         with suppress(Exception):  # there is no replica, or no Ray
-            async with asyncio.timeout(2 * _REPORT_SECONDS):
-                replies = await self.handle.broadcast("report").results_async(
-                    timeout_s=_REPORT_SECONDS, return_exceptions=True
-                )
+            # Its async twin would lose every report for one replica that is frozen.
+            wait = self.handle.broadcast("report").results
+            replies = await asyncio.to_thread(
+                wait, timeout_s=_REPORT_SECONDS, return_exceptions=True
+            )
         self._reports = [reply for reply in replies if isinstance(reply, Report)]
         self._counts |= {report.replica: report.status.counts for report in self._reports}
         lengths = (report.status.max_model_len for report in self._reports)
         self._max_model_len = min(lengths, default=self._max_model_len)
+        up = {report.replica for report in self._reports if report.status.num_engines_up}
+        self.unfit = self._counts.keys() - up
+        if not self._reports:  # Ray would hold these for as long as it has no replica
+            for visit in self.queue:
+                if not visit.is_accepted:
+                    visit.fail(restarting())
 
 
 class _Visit:
     def __init__(self, fleet: Fleet, trace: Trace) -> None:
-        self.is_sent = False
+        self.is_accepted = False
         self._fleet, self._trace, self._num_bytes = fleet, trace, 0
         self._news: asyncio.Queue[News] = asyncio.Queue()
         self._task: asyncio.Task[None] | None = None
@@ -107,8 +116,9 @@ class _Visit:
     async def answer(self, path: str, body: dict[str, Any]) -> Result:
         if self._news.empty():  # or it has failed already
             self._task = asyncio.create_task(self._relay(path, body))
-        first = await self._next()
-        return first if isinstance(first, dict) else self._events()
+        if isinstance(first := await self._next(), dict):
+            return first
+        return ending_in_failure(self._events()) if path == "/v1/responses" else self._events()
 
     def fail(self, error: FovealError) -> None:
         self._news.put_nowait(error)
@@ -142,12 +152,14 @@ class _Visit:
     async def _ask(self, call: Call, picture: bytes | None, avoided: set[str]) -> News:
         """Passes on a stream as it comes, and returns how the call ended."""
         method = self._fleet.handle.options(method_name="answer", stream=True)
-        notes = method.remote(call, picture=picture, avoided=tuple(avoided))
-        self.is_sent, last = True, None
+        notes = method.remote(call, picture=picture, avoided=avoided | self._fleet.unfit)
+        last = None
         try:
             async for news, trace in notes:
                 vars(self._trace).update(vars(trace), started=self._trace.started)
-                if isinstance(news, str | None):
+                if isinstance(news, Accepted):
+                    self.is_accepted = True
+                elif isinstance(news, str | None):
                     self._news.put_nowait(news)
                 else:
                     last = news

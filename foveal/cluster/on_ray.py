@@ -121,6 +121,7 @@ def _replicas(settings: Settings, options: ServerSettings) -> Any:
         request_router_config=RequestRouterConfig(request_router_class=f"{__name__}.PictureRouter"),
         max_constructor_retry_count=1,  # a model that cannot load will not the next time either
         health_check_period_s=2,
+        health_check_timeout_s=10,
         **_shared_options(settings, options),
     )
     return deployment.bind(settings, replace(options, api_key=None))
@@ -133,7 +134,7 @@ def _reservation(settings: Settings, options: ServerSettings) -> dict[str, int]:
             f"--device {settings.device} cannot be used with replicas, whose GPUs Ray picks; use "
             "--device cuda, and CUDA_VISIBLE_DEVICES."
         )
-    nodes = [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
+    nodes = _nodes()
     has_gpus = any(node.get("GPU") for node in nodes)
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and has_gpus)
     on_gpu &= not settings.quantization
@@ -142,6 +143,15 @@ def _reservation(settings: Settings, options: ServerSettings) -> dict[str, int]:
     fitting = (n for n in shares if sum(c // n for c in cores) >= options.data_parallel_size)
     num_cpus = options.cpus_per_replica or next(fitting, 1)
     return {"num_cpus": num_cpus, "num_gpus": settings.tensor_parallel_size * on_gpu}
+
+
+def _nodes() -> list[dict[str, float]]:
+    return [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
+
+
+def _count_places(each: Mapping[str, int]) -> int:
+    needs = [("CPU", each["num_cpus"]), ("GPU", each["num_gpus"])]
+    return sum(min(int(node.get(kind, 0)) // n for kind, n in needs if n) for node in _nodes())
 
 
 def leave_out_dashboard() -> None:
@@ -183,6 +193,8 @@ class Cluster(Fleet):
 
     async def aclose(self) -> None:
         await super().aclose()
+        if self._options.ray_address and not ray.is_initialized():
+            return  # nothing is deployed, and the thread may be connecting for minutes yet
         await asyncio.get_running_loop().run_in_executor(self._thread, self._take_down)
 
     def _progress(self) -> Any:
@@ -193,13 +205,14 @@ class Cluster(Fleet):
             logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
         self._connect()
         options, each = self._options, _reservation(self.settings, self._options)
-        for name, kind in [("num_cpus", "CPU"), ("num_gpus", "GPU")]:
-            wanted = each[name] * options.data_parallel_size
-            if wanted > (there := ray.cluster_resources().get(kind, 0)):
-                lack = f"The replicas need {wanted} {kind}s, and Ray has {there:g}"
-                if not options.ray_address:
-                    raise ConfigError(f"{lack}; lower --data-parallel-size, or what each takes.")
-                logger.warning("%s. Waiting for more nodes.", lack)
+        if (room := _count_places(each)) < options.data_parallel_size:
+            lack = (
+                f"Ray has room for {room} of {options.data_parallel_size} replicas, at "
+                f"{each['num_cpus']} CPUs and {each['num_gpus']} GPUs of one node each"
+            )
+            if not options.ray_address:
+                raise ConfigError(f"{lack}; lower --data-parallel-size, or what each takes.")
+            logger.warning("%s. Waiting for more nodes.", lack)
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
         target = serve.RunTarget(_replicas(self.settings, options), self._name, route_prefix=None)
         (self.handle,) = serve.run_many([target], wait_for_applications_running=False)
@@ -216,8 +229,11 @@ class Cluster(Fleet):
                 ),
             }
         try:
+            # Ray itself would try for a quarter of an hour.
+            if found := re.fullmatch(r"(?:ray://)?\[?(.+?)]?:(\d+)", address or ""):
+                socket.create_connection((found[1], int(found[2])), timeout=10).close()
             ray.init(address or "local", logging_level=logging.ERROR, **local)
-        except (ConnectionError, OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, OverflowError, RuntimeError) as error:
             cure = "check --ray-address, such as auto or HOST:6379" if address else "see /tmp/ray"
             raise ConfigError(f"Ray could not be reached ({brief(error)}); {cure}.") from error
 
@@ -225,4 +241,7 @@ class Cluster(Fleet):
         if self.handle and self._options.ray_address:
             with suppress(ray.exceptions.RayError):  # the cluster went first
                 serve.delete(self._name)
+                # A Serve that was started here has no HTTP proxy, and the next user will want one.
+                if not ((left := serve.status()).applications or left.proxies):
+                    serve.shutdown()
         ray.shutdown()

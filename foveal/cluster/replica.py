@@ -31,8 +31,12 @@ class Refused:
     error: FovealError
 
 
-# A whole reply, or None and then a stream's events. An error ends either.
-News = dict[str, Any] | str | None | FovealError | Refused
+class Accepted:
+    """From here on, the request ends with its replica at the latest."""
+
+
+# After Accepted: a whole reply, or None and then a stream's events. An error ends either.
+News = Refused | Accepted | dict[str, Any] | str | None | FovealError
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,7 @@ class Replica:
             return
         try:
             with self._local.admit(trace) as visit:
+                yield Accepted(), trace
                 visit.charge(call.num_bytes)
                 if isinstance(result := await visit.answer(call.path, call.body), dict):
                     yield result, trace

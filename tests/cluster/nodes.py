@@ -29,7 +29,6 @@ def main():
         for line in sys.stdin:
             config = ServeDeploySchema.model_validate(json.loads(line))
             ray.init(cluster.address, ignore_reinit_error=True)
-            serve.shutdown()
             serve.start("HeadOnly", config.http_options.model_dump(exclude_unset=True))
             _get_global_client().deploy_apps(config)
     finally:

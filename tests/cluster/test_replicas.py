@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from foveal import ConfigError
-from foveal.cluster import PRIVATE_RAY, build_app
+from foveal.cluster import build_app
 from tests.helpers import ROOT, ask, image, picture, say, wait_until
 from tests.servers import Server, are_gone, error_of, paused, run_foveal, text_of
 
@@ -56,7 +56,7 @@ def nodes():
 def fleet(nodes, tiny_model):
     flags = ["--data-parallel-size", 2, "--ray-address", nodes.address, "--api-key", KEY]
     flags += ["--served-model-name", "tiny"]
-    with Server(tiny_model, *flags, env=PRIVATE_RAY, api_key=KEY) as server:
+    with Server(tiny_model, *flags, api_key=KEY) as server:
         yield server
 
 
@@ -119,6 +119,15 @@ class TestTwoNodes:
         assert {engine.ppid() for engine in engines(nodes)} == replicas
         assert fleet.metric("engine_restarts_total") == 1
 
+    def test_a_frozen_replica_is_routed_around(self, nodes, fleet):
+        chats = [ask(image(picture(seed)), "What?") for seed in range(8)]
+        expected = list(map(fleet.say, chats))
+        with paused(engines(nodes)[0].parent()):
+            wait_until(lambda: fleet.metric("engine_up") == 1)
+            assert fleet.is_healthy()
+            assert list(map(fleet.say, chats)) == expected
+        wait_until(lambda: is_whole(fleet))
+
     def test_a_killed_replica_fails_its_streams_alone_and_is_replaced(self, nodes, fleet):
         expected, (lost, other), outcomes = fleet.say(HELLO), engines(nodes), []
         queries = fleet.metric("prefix_cache_queries_total")
@@ -137,6 +146,21 @@ class TestTwoNodes:
         wait_until(lambda: is_whole(fleet))
         assert fleet.metric("prefix_cache_queries_total") > queries
 
+    def test_with_all_lost_a_response_fails_and_no_request_waits(self, nodes, fleet):
+        one, other = engines(nodes)
+        with paused(one), paused(other):
+            stream = fleet.client.responses.create(model="tiny", input="Hi.", stream=True)
+            events = [next(stream), next(stream)]
+            for replica in [one.parent(), other.parent()]:
+                replica.kill()
+        assert fleet.post(HELLO).status_code in (500, 503)
+        events.append(next(stream))
+        assert (events[2].type, events[2].sequence_number) == ("response.failed", 2)
+        assert events[2].response.id == events[0].response.id
+        with pytest.raises(openai.APIError, match="replica was lost"):
+            next(stream)
+        wait_until(lambda: is_whole(fleet))
+
     def test_stopping_lets_streams_finish_and_takes_the_replicas_down(self, nodes, fleet):
         expected, (one, other) = fleet.say(HELLO), engines(nodes)
         with paused(one), paused(other):
@@ -145,7 +169,7 @@ class TestTwoNodes:
             wait_until(lambda: not fleet.is_healthy())
         assert text_of(stream) == expected
         assert fleet.process.wait(60) == 0
-        assert are_gone([one, other])
+        assert are_gone([one, other, *descendants(nodes, "ServeController")])
 
     def test_the_sample_config_serves_behind_rays_proxy(self, nodes, server, tiny_model):
         with socket.create_server(("127.0.0.1", 0)) as spare:
@@ -186,6 +210,15 @@ def test_a_model_that_cannot_load_stops_the_start_with_its_reason(tmp_path):
     alone = run_foveal("serve", tmp_path, "--port", 0, text=True)
     assert done.returncode == alone.returncode != 0
     assert done.stderr.splitlines()[-1] == alone.stderr.splitlines()[-1]
+
+
+def test_a_cluster_that_is_not_there_stops_the_start(tiny_model):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        done = run_foveal("serve", tiny_model, "--port", 0, "--ray-address", address, text=True)
+    assert done.returncode == 1
+    assert "check --ray-address" in done.stderr.splitlines()[-1]
 
 
 def test_without_ray_the_install_command_is_given(monkeypatch):
