@@ -1,6 +1,7 @@
 """A conversation as plain types, and the one reader of OpenAI's message format."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -106,6 +107,11 @@ class Chat:
 
         messages, tools, kwargs = walk((self.messages, self.tools, self.template_kwargs))
         return replace(self, messages=messages, tools=tools, template_kwargs=kwargs)
+
+
+def is_link(source: str) -> bool:
+    """As against a path."""
+    return bool(re.match(r"(https?|file|data):", source, re.IGNORECASE))
 
 
 def read_chat(request: Mapping[str, Any]) -> Chat:

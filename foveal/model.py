@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from PIL.Image import Image
 
-from foveal.chat import Chat, Detail, ImagePart, Message, read_chat, read_detail
+from foveal.chat import Chat, Detail, ImagePart, Message, is_link, read_chat, read_detail
 from foveal.constraint import read_schema
 from foveal.errors import UnavailableError
 from foveal.fields import string
@@ -28,8 +27,8 @@ Result = TypeVar("Result")
 
 def question_about(image: Picture, prompt: str, detail: Detail) -> Chat:
     """A chat about the user's own path or link, which no guard stands in the way of."""
-    is_link = isinstance(image, str) and re.match(r"(https?|file|data):", image, re.IGNORECASE)
-    source = image if is_link or isinstance(image, bytes | Image) else Path(image).expanduser()
+    is_linked = isinstance(image, str) and is_link(image)
+    source = image if is_linked or isinstance(image, bytes | Image) else Path(image).expanduser()
     name = str(source) if isinstance(source, Path) else "image"
     part = ImagePart(source, read_detail(detail, "detail"), name[:200], trusted=True)  # type: ignore[arg-type]
     return Chat((Message("user", (part, string(prompt, "prompt"))),))

@@ -11,6 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from foveal.api.backend import Backend, Events, Visit
 from foveal.api.body import parse_object, read_body
 from foveal.api.errors import error_body, json_response, to_json
+from foveal.api.replies import DONE
 from foveal.errors import FovealError
 from foveal.settings import ServerSettings
 
@@ -60,7 +61,7 @@ class Exchange(Response):
         async def send_in_time(message: Message) -> None:
             async with asyncio.timeout(self._settings.client_timeout):
                 await send(message)
-            self._has_said_all |= message.get("body", b"").endswith(b"data: [DONE]\n\n")
+            self._has_said_all |= message.get("body", b"").endswith(DONE.encode())
 
         result = await visit.answer(self._path, body)
         try:

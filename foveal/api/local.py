@@ -2,16 +2,17 @@
 
 import asyncio
 import gc
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from foveal.api import chat_reply, responses_reply, text_reply
 from foveal.api.backend import Result, Status
-from foveal.api.requests import read_chat_request, read_text_request
+from foveal.api.requests import CompletionRequest, read_chat_request, read_text_request
 from foveal.api.responses_request import read_responses_request
+from foveal.chat import Chat
 from foveal.errors import FovealError
 from foveal.service.core import Service
 from foveal.service.job import Job
@@ -19,6 +20,7 @@ from foveal.service.trace import Trace
 from foveal.settings import ServerSettings, Settings
 
 Body = dict[str, Any]
+Reader = Callable[[Body, str], CompletionRequest]
 
 
 class Local:
@@ -48,7 +50,7 @@ class Local:
             report.num_running,
             report.num_waiting + sum(not job.is_submitted for job in self.queue),
             report.kv_cache_usage,
-            engine.counts + Counter(restarts=engine.num_restarts),
+            engine.counts.copy(),
         )
 
     @contextmanager
@@ -72,20 +74,14 @@ class _Visit:
         return await HANDLERS[path](self.local, self.job, body)
 
 
-async def _chat(local: Local, job: Job, body: Body) -> Result:
-    request = await asyncio.to_thread(read_chat_request, body, local.model)
+async def _complete(read: Reader, local: Local, job: Job, body: Body) -> Result:
+    request = await asyncio.to_thread(read, body, local.model)
     await job.start(request.source, request.sampling)
+    is_chat = isinstance(request.source, Chat)
     if request.stream:
-        return chat_reply.events(job, request, local.model, local.keep_alive)
-    return chat_reply.whole(await job.reply(), local.model)
-
-
-async def _complete(local: Local, job: Job, body: Body) -> Result:
-    request = await asyncio.to_thread(read_text_request, body, local.model)
-    await job.start(request.source, request.sampling)
-    if request.stream:
-        return text_reply.events(job, request, local.model, local.keep_alive)
-    return text_reply.whole(await job.reply(), local.model)
+        events = chat_reply.events if is_chat else text_reply.events
+        return events(job, request, local.model, local.keep_alive)
+    return (chat_reply.whole if is_chat else text_reply.whole)(await job.reply(), local.model)
 
 
 async def _respond(local: Local, job: Job, body: Body) -> Result:
@@ -103,8 +99,8 @@ async def _count_tokens(local: Local, job: Job, body: Body) -> Result:
 
 
 HANDLERS: dict[str, Callable[[Local, Job, Body], Awaitable[Result]]] = {
-    "/v1/chat/completions": _chat,
-    "/v1/completions": _complete,
+    "/v1/chat/completions": partial(_complete, read_chat_request),
+    "/v1/completions": partial(_complete, read_text_request),
     "/v1/responses": _respond,
     "/tokenize": _count_tokens,
 }

@@ -13,6 +13,7 @@ from foveal.service.job import Job
 Json = dict[str, Any]
 
 KEEP_ALIVE = ": keep-alive\n\n"
+DONE = "data: [DONE]\n\n"
 
 
 def envelope(id_prefix: str, kind: str, model: str) -> Json:
@@ -75,4 +76,4 @@ async def events(
         yield event(to_choice(piece)) if piece else KEEP_ALIVE
     if include_usage:
         yield event(usage=usage_json(job.trace.usage))
-    yield "data: [DONE]\n\n"
+    yield DONE

@@ -100,7 +100,7 @@ def read_text_request(body: Mapping[str, Any], served_model: str) -> CompletionR
 def accepted(
     body: Mapping[str, Any], served_model: str, also_refused: Mapping[str, tuple[Any, ...]]
 ) -> dict[str, Any]:
-    given = {name: value for name, value in body.items() if value is not None}
+    given = fields.present(body, "request")
     check_model(given.get("model"), served_model)
     for name, idle_values in {**UNSUPPORTED, **also_refused}.items():
         if name in given and given[name] not in idle_values:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from foveal.chat import is_link
 from foveal.errors import ConfigError
 
 STDIN = "-"
@@ -14,10 +15,6 @@ SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp"),
     *(".tif", ".tiff", ".avif", ".heic", ".heif", ".pdf"),
 }
-
-
-def is_link(source: str) -> bool:
-    return bool(re.match(r"(https?|file|data):", source, re.IGNORECASE))
 
 
 def identity(source: str) -> str:

@@ -5,8 +5,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from foveal.batch.inputs import STDIN, Pages, is_link
-from foveal.chat import ImagePart
+from foveal.batch.inputs import STDIN, Pages
+from foveal.chat import ImagePart, is_link
 from foveal.errors import RequestError
 from foveal.mm import formats
 from foveal.mm.decoder_pool import DecoderPool

@@ -8,6 +8,7 @@ from foveal.chat import Chat, Message
 from foveal.chat_templates.probe import FIRST_SYSTEM, find_markers, marker, probe
 from foveal.chat_templates.template import Form, Template, join_texts
 from foveal.errors import RequestError, brief, quoted
+from foveal.tags import CALL_END, CALL_START
 
 _TOOLS_NOTE = """You can call these functions:
 {tools}
@@ -95,7 +96,7 @@ class Renderer:
         if self._shows_own_calls or not message.tool_calls:
             return message
         calls = (_json({"name": c.name, "arguments": c.arguments}) for c in message.tool_calls)
-        text = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+        text = "\n".join(f"{CALL_START}\n{call}\n{CALL_END}" for call in calls)
         return replace(message, parts=(*message.parts, text), tool_calls=())
 
     def _run(self, turns: list[tuple[Message, Form]], chat: Chat) -> str:

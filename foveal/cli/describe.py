@@ -44,7 +44,8 @@ def read_detail(args: argparse.Namespace) -> "Detail":
 
 def check_input(source: str) -> None:
     """Before the model loads."""
-    from foveal.batch.inputs import STDIN, is_link
+    from foveal.batch.inputs import STDIN
+    from foveal.chat import is_link
 
     if source == STDIN and sys.stdin.isatty():
         raise RequestError("- reads an image from standard input, but nothing is piped in.")
@@ -109,8 +110,9 @@ def _read_schema(path: str) -> dict[str, Any]:
 
 
 def _read_sidecars(args: argparse.Namespace, sources: list[str]) -> "Sidecars | None":
-    from foveal.batch.inputs import STDIN, is_link
+    from foveal.batch.inputs import STDIN
     from foveal.batch.sidecars import Sidecars
+    from foveal.chat import is_link
 
     if args.overwrite and not args.sidecar:
         raise ConfigError("--overwrite goes with --sidecar; to start --output anew, delete it.")

@@ -28,15 +28,20 @@ class Fleet:
         self.settings = settings
         self.queue: Queue[_Visit] = Queue(settings)
         self.handle: Any = None
-        self.unfit: set[str] = set()  # replicas that are gone, silent or restarting
         self._reports: list[Report] = []  # of the replicas that answered the last poll
         self._counts: dict[str, Counter[str]] = {}  # of all that ever did, so that no total falls
         self._max_model_len = 0
 
+    @property
+    def unfit(self) -> set[str]:
+        """The replicas that are gone, silent or restarting."""
+        return self._counts.keys() - {r.replica for r in self._reports if r.status.num_engines_up}
+
     async def start(self) -> str:
+        await self._poll()
         while not self._reports:
+            await asyncio.sleep(_POLL_SECONDS)
             await self._poll()
-            await asyncio.sleep(0 if self._reports else _POLL_SECONDS)
         return f"Replicas: {len(self._reports)}, of which one says:\n{self._reports[0].summary}"
 
     async def watch(self) -> None:
@@ -94,8 +99,6 @@ class Fleet:
         self._counts |= {report.replica: report.status.counts for report in self._reports}
         lengths = (report.status.max_model_len for report in self._reports)
         self._max_model_len = min(lengths, default=self._max_model_len)
-        up = {report.replica for report in self._reports if report.status.num_engines_up}
-        self.unfit = self._counts.keys() - up
         if not self._reports:  # Ray would hold these for as long as it has no replica
             for visit in self.queue:
                 if not visit.is_accepted:

@@ -62,7 +62,6 @@ class Supervisor:
 
     def __init__(self, settings: Settings) -> None:
         self.is_up = False
-        self.num_restarts = 0
         self.counts: Counter[str] = Counter()
         self.last_report = Report()
         self._settings = settings
@@ -153,7 +152,7 @@ class Supervisor:
             back_off = _FIRST_BACK_OFF * 2 ** (self._num_failures - 1)
             logger.error("%s Restarting it in %g s.", failure, back_off)
             await asyncio.sleep(back_off)
-            self.num_restarts += 1
+            self.counts["restarts"] += 1
             self._process = _Process()
             try:
                 await self.load(

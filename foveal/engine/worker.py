@@ -4,10 +4,10 @@ import gc
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 from foveal import child, footprint
 from foveal.engine.messages import Abort, Request
@@ -57,6 +57,17 @@ def load_or_report(parent: child.Channel) -> Iterator[None]:
     gc.enable()
 
 
+def run_and_exit(work: Callable[[], None], name: str) -> NoReturn:
+    try:
+        work()
+    except (EOFError, SystemExit):
+        pass
+    except BaseException:
+        logging.exception("%s failed.", name)
+    # Not a normal exit, which would wait for the listener's lock on the pipe, or for other ranks.
+    os._exit(1)
+
+
 def main() -> None:
     parent = child.connect()
     inbox: SimpleQueue[Any] = SimpleQueue()
@@ -87,11 +98,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (EOFError, SystemExit):
-        pass
-    except BaseException:
-        logging.exception("The engine failed.")
-    # Not a normal exit, which would wait for the listener's lock on the pipe.
-    os._exit(1)
+    run_and_exit(main, "The engine")

@@ -1,10 +1,7 @@
 """The process of a rank other than 0. It keeps no state but its share of the cache."""
 
-import logging
-import os
-
 from foveal import child
-from foveal.engine.worker import load_or_report, prepare_process
+from foveal.engine.worker import load_or_report, prepare_process, run_and_exit
 
 
 def main() -> None:
@@ -39,10 +36,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (EOFError, SystemExit):
-        pass
-    except BaseException:
-        logging.exception("A rank failed.")
-    os._exit(1)  # a normal exit would wait for the other ranks
+    run_and_exit(main, "A rank")
