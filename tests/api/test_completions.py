@@ -90,6 +90,7 @@ def test_thinking_comes_apart_from_the_answer(tmp_path):
         deltas = [chunk.choices[0].delta for chunk in server.chat(ask("Why?"), True, **fields)]
         assert [getattr(delta, "reasoning_content", None) for delta in deltas] == [None, *"aaa"]
         direct = server.chat(ask("Why?"), chat_template_kwargs={"enable_thinking": False}, **fields)
-        assert "reasoning_content" not in direct.choices[0].message.to_dict()
+        keys = direct.choices[0].message.to_dict().keys()
+        assert keys == {"role", "content", "refusal", "annotations"}
         assert direct.choices[0].message.content == "aaa"
         assert server.refusal(ask(image(picture())))["code"] == "images_not_supported"

@@ -114,6 +114,8 @@ class TestTwoNodes:
         expected, replicas = list(map(fleet.say, chats)), {e.ppid() for e in engines(nodes)}
         (lost := engines(nodes)[0]).kill()
         assert are_gone([lost])
+        # Until its replica has noticed, a request can still be given to it, and fails with it.
+        wait_until(lambda: fleet.metric("engine_restarts_total"))
         assert list(map(fleet.say, chats)) == expected
         wait_until(lambda: is_whole(fleet))
         assert {engine.ppid() for engine in engines(nodes)} == replicas
