@@ -1,0 +1,61 @@
+"""What the last release offered still works. The data files here were written by that release."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import SAMPLES
+from tests.release.surface import surface
+from tests.servers import run_foveal
+
+HERE = Path(__file__).parent
+# Each results file, and the arguments of the command that wrote it.
+COMMANDS = {
+    "captions.jsonl": "cat.png receipt.pdf empty.png rocket.jpg --detail low --max-tokens 16",
+    "receipt.jsonl": "receipt.pdf --schema receipt.schema.json --max-image-tokens 64 -p Read.",
+}
+
+
+def test_nothing_of_the_released_surface_is_gone_or_changed(server):
+    released = (HERE / "surface.txt").read_text().splitlines()
+    assert len({line.partition(":")[0] for line in released}) == 6
+    assert set(released) - set(surface(server)) == set()
+
+
+@pytest.fixture
+def resume(tmp_path):
+    """Runs the command again on a results file with this content, and returns the new content."""
+    shutil.copytree(SAMPLES, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "empty.png").touch()
+
+    def run(name, content):
+        (tmp_path / name).write_bytes(content)
+        done = run_foveal("describe-image", *COMMANDS[name].split(), "-o", name, cwd=tmp_path)
+        return (tmp_path / name).read_bytes(), done.stderr.decode().splitlines()[-1]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "summary"),
+    [
+        ("captions.jsonl", "0 answered, 3 done before, 1 failed."),
+        ("receipt.jsonl", "0 answered, 1 done before."),
+    ],
+)
+def test_a_finished_results_file_is_kept_whole(resume, name, summary):
+    stored = (HERE / name).read_bytes()
+    content, said = resume(name, stored)
+    assert sorted(content.splitlines()) == sorted(stored.splitlines())
+    assert said == summary
+
+
+def test_an_interrupted_results_file_gets_only_its_missing_answer(resume):
+    *finished, last = (HERE / "captions.jsonl").read_bytes().splitlines(keepends=True)
+    content, said = resume("captions.jsonl", b"".join(finished) + last[:40])
+    *kept, added = content.splitlines(keepends=True)
+    assert sorted(kept) == sorted(finished)
+    assert json.loads(added) == json.loads(last)
+    assert said.startswith("1 answered")
