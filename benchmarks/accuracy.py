@@ -19,12 +19,13 @@ import transformers
 from PIL import Image, ImageDraw, ImageFont
 
 from foveal import Sampling, Settings
-from foveal.engine import core, machine
-from foveal.engine.loader import load_engine
+from foveal.engine import core
 from foveal.engine.messages import Request, Token
-from foveal.engine.sequence import Sequence
-from foveal.prompt import Prompt
-from foveal.service.prompts import load_processor
+from foveal.engine.runner import platform
+from foveal.engine.scheduling.sequence import Sequence
+from foveal.engine.startup import load_engine
+from foveal.protocol.prompt import Prompt
+from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
 from tests.helpers import SAMPLES, ask, image
 
@@ -98,7 +99,7 @@ def main() -> int:
     parser.add_argument("--model", default=Settings().model)
     model = parser.parse_args().model
     transformers.logging.disable_progress_bar()
-    machine.tune_process()
+    platform.tune_process()
     processor = load_processor(Settings(model=model))
     checkpoint, stops = processor.family.checkpoint, processor.eos_token_ids
     checkpoint.fetch_weights()

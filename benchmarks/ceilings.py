@@ -19,10 +19,10 @@ import transformers
 
 from benchmarks.gpu import count_step_weights
 from foveal import Sampling, Settings
-from foveal.engine import machine
-from foveal.engine.loader import load_engine
 from foveal.engine.messages import Request
-from foveal.service.prompts import load_processor
+from foveal.engine.runner import platform
+from foveal.engine.startup import load_engine
+from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
 from tests.helpers import ask, image, picture
 
@@ -48,7 +48,7 @@ def main() -> None:
     parser.add_argument("--quantization")
     settings = Settings(device="cpu", quantization=parser.parse_args().quantization)
     transformers.logging.disable_progress_bar()
-    machine.tune_process()
+    platform.tune_process()
     processor = load_processor(settings)
     processor.family.checkpoint.fetch_weights()
     engine, _ = load_engine(settings, processor.family.checkpoint)

@@ -22,14 +22,14 @@ import torch
 import transformers
 
 from foveal import Sampling, Settings
-from foveal.checkpoint import Checkpoint
+from foveal.config.checkpoint import Checkpoint
+from foveal.config.model import DECODERS, DeltaShape, Shape
 from foveal.engine.core import Engine
-from foveal.engine.loader import load_engine
 from foveal.engine.messages import Request, Token
+from foveal.engine.startup import load_engine
 from foveal.kernels import selection
 from foveal.kernels.reference import Kernels
-from foveal.prompt import BLOCK_SIZE, PreparedImage, Prompt, Tile
-from foveal.shape import DECODERS, DeltaShape, Shape
+from foveal.protocol.prompt import BLOCK_SIZE, PreparedImage, Prompt, Tile
 
 IMAGE_TOKEN = 1
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from foveal.config.settings import Settings
 from foveal.errors import (
     ConfigError,
     EngineError,
@@ -10,12 +11,11 @@ from foveal.errors import (
     RequestError,
     UnavailableError,
 )
-from foveal.replies import Logprob, Piece, Reply, Usage
-from foveal.sampling import Sampling
-from foveal.settings import Settings
+from foveal.protocol.outputs import Logprob, Piece, Reply, Usage
+from foveal.protocol.sampling import Sampling
 
 if TYPE_CHECKING:
-    from foveal.model import AsyncModel, Model
+    from foveal.llm import AsyncModel, Model
 
 __all__ = [
     "AsyncModel",
@@ -38,7 +38,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Late, so that the engine can be imported where no HTTP library is installed.
     if name in ("AsyncModel", "Model"):
-        from foveal import model
+        from foveal import llm
 
-        return getattr(model, name)
+        return getattr(llm, name)
     raise AttributeError(f"module 'foveal' has no attribute {name!r}")

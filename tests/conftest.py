@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 os.environ.setdefault("GOMP_SPINCOUNT", "500")  # as in the engine's own process
 
@@ -13,8 +14,9 @@ for name in [name for name in os.environ if name.startswith("FOVEAL_")]:
 from transformers import logging
 
 from foveal import Settings
-from foveal.service.prompts import load_processor
-from tests import tiny
+from foveal.service.input_processor import load_processor
+from tests import tiny, zoo
+from tests.cases import Case
 from tests.servers import Server
 
 logging.disable_progress_bar()
@@ -37,3 +39,18 @@ def server(tiny_model):
     flags += ["--keep-alive-interval", "0.2"]
     with Server(tiny_model, *flags) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory):
+    return cache(lambda name: Case(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(params=zoo.BUILDERS)
+def case(request, cases):
+    return cases(request.param)
+
+
+@pytest.fixture(params=zoo.VISION)
+def seeing(request, cases):
+    return cases(request.param)

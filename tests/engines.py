@@ -13,11 +13,11 @@ import transformers
 from PIL import Image
 
 from foveal import Sampling, Settings
-from foveal.chat import read_chat
-from foveal.checkpoint import Checkpoint
-from foveal.engine.loader import load_engine
+from foveal.config.checkpoint import Checkpoint
 from foveal.engine.messages import Counts, Request
-from foveal.service.prompts import Prompts
+from foveal.engine.startup import load_engine
+from foveal.protocol.chat import read_chat
+from foveal.service.input_processor import Prompts
 from foveal.service.trace import Trace
 
 _ids = itertools.count()

@@ -5,9 +5,9 @@ from dataclasses import fields
 
 import pytest
 
-from foveal.api.requests import UNSUPPORTED
+from foveal.api.openai.requests import UNSUPPORTED
 from foveal.cli.flags import describe_setting
-from foveal.settings import ServerSettings, Settings, flag
+from foveal.config.settings import ServerSettings, Settings, flag
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *sorted(ROOT.glob("docs/*.md"))]

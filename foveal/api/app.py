@@ -9,16 +9,16 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from foveal.api import page
-from foveal.api.backend import Backend
-from foveal.api.errors import error_body, error_response, json_response
 from foveal.api.exchange import Exchange
 from foveal.api.local import HANDLERS
 from foveal.api.metrics import Metrics
 from foveal.api.middleware import Observe, RequireKey
-from foveal.api.requests import check_model
+from foveal.api.openai.errors import error_body, error_response, json_response
+from foveal.api.openai.requests import check_model
+from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError, RequestError
-from foveal.service.queue import loading
-from foveal.settings import ServerSettings
+from foveal.service.admission import loading
+from foveal.service.backend import Backend
 
 
 def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:

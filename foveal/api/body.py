@@ -6,10 +6,10 @@ from typing import Any
 
 from fastapi import Request
 
+from foveal.config.settings import ServerSettings
 from foveal.errors import RequestError
-from foveal.fields import is_deeper
 from foveal.mm.fetch import Charge
-from foveal.settings import ServerSettings
+from foveal.utils.validation import is_deeper
 
 _MAX_VALUES = 1_000_000
 

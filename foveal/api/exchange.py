@@ -8,12 +8,12 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from foveal.api.backend import Backend, Events, Visit
 from foveal.api.body import parse_object, read_body
-from foveal.api.errors import error_body, json_response, to_json
-from foveal.api.replies import DONE
+from foveal.api.openai.errors import error_body, json_response, to_json
+from foveal.api.openai.replies import DONE
+from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError
-from foveal.settings import ServerSettings
+from foveal.service.backend import Backend, Events, Visit
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from foveal.api import chat_reply, responses_reply, text_reply
-from foveal.api.backend import Result, Status
-from foveal.api.requests import CompletionRequest, read_chat_request, read_text_request
-from foveal.api.responses_request import read_responses_request
-from foveal.chat import Chat
+from foveal.api.openai import chat, completions, responses
+from foveal.api.openai.requests import CompletionRequest, read_chat_request, read_text_request
+from foveal.api.openai.responses_request import read_responses_request
+from foveal.config.settings import ServerSettings, Settings
 from foveal.errors import FovealError
+from foveal.protocol.chat import Chat
+from foveal.service.backend import Result, Status
 from foveal.service.core import Service
 from foveal.service.job import Job
 from foveal.service.trace import Trace
-from foveal.settings import ServerSettings, Settings
 
 Body = dict[str, Any]
 Reader = Callable[[Body, str], CompletionRequest]
@@ -79,15 +79,15 @@ async def _complete(read: Reader, local: Local, job: Job, body: Body) -> Result:
     await job.start(request.source, request.sampling)
     is_chat = isinstance(request.source, Chat)
     if request.stream:
-        events = chat_reply.events if is_chat else text_reply.events
+        events = chat.events if is_chat else completions.events
         return events(job, request, local.model, local.keep_alive)
-    return (chat_reply.whole if is_chat else text_reply.whole)(await job.reply(), local.model)
+    return (chat.whole if is_chat else completions.whole)(await job.reply(), local.model)
 
 
 async def _respond(local: Local, job: Job, body: Body) -> Result:
     request = await asyncio.to_thread(read_responses_request, body, local.model)
     await job.start(request.source, request.sampling)
-    response = responses_reply.Response(job, body, local.model)
+    response = responses.Response(job, body, local.model)
     return response.events(local.keep_alive) if request.stream else await response.whole()
 
 

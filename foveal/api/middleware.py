@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foveal.api import page
-from foveal.api.errors import error_response
+from foveal.api.openai.errors import error_response
 from foveal.errors import EngineError, RequestError
 from foveal.service.trace import Trace
 

@@ -14,9 +14,9 @@ from typing import Any
 import uvicorn
 
 from foveal.api.app import create_app
-from foveal.api.backend import Backend
+from foveal.config.settings import ServerSettings
 from foveal.errors import ConfigError
-from foveal.settings import ServerSettings
+from foveal.service.backend import Backend
 
 logger = logging.getLogger(__name__)
 

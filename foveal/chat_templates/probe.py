@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from foveal.chat import ImagePart, Message, ToolCall
 from foveal.chat_templates.template import Form, Template
 from foveal.errors import ConfigError, brief
+from foveal.protocol.chat import ImagePart, Message, ToolCall
 
 FIRST_SYSTEM = "first system"  # often handled apart from later system messages
 

@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 from itertools import count
 
-from foveal.chat import Chat, Message
 from foveal.chat_templates.probe import FIRST_SYSTEM, find_markers, marker, probe
 from foveal.chat_templates.template import Form, Template, join_texts
 from foveal.errors import RequestError, brief, quoted
-from foveal.tags import CALL_END, CALL_START
+from foveal.protocol.chat import Chat, Message
+from foveal.protocol.markers import CALL_END, CALL_START
 
 _TOOLS_NOTE = """You can call these functions:
 {tools}

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from foveal.chat import Message, Part
 from foveal.errors import ConfigError
+from foveal.protocol.chat import Message, Part
 
 # Of a message's content. In "joined parts", texts that follow each other are one part.
 Form = Literal["parts", "string", "joined parts"]

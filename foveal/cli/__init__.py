@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from foveal import footprint
-from foveal.cli import bench, describe, doctor, models, render, serve
+from foveal.cli import describe, doctor, models, render, serve
+from foveal.cli.bench import command as bench
 from foveal.errors import FovealError
+from foveal.utils import memory
 
 _COMMANDS = {
     "describe-image": describe,
@@ -42,7 +43,7 @@ def describe_image() -> NoReturn:
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> NoReturn:
     args = _parse(parser, sys.argv[1:] if argv is None else argv)
     _quieten()
-    footprint.return_freed_memory()
+    memory.return_freed_memory()
     try:
         status = args.run(args)
         sys.stdout.flush()

@@ -6,15 +6,15 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from foveal import fields
 from foveal.cli.flags import add_flags, option, read_settings
+from foveal.config.settings import COUNT, DEFAULT_PROMPT, Settings, flag, one_of
 from foveal.errors import ConfigError, RequestError
-from foveal.settings import COUNT, DEFAULT_PROMPT, Settings, flag, one_of
+from foveal.utils import validation
 
 if TYPE_CHECKING:
-    from foveal.batch.sidecars import Sidecars
-    from foveal.chat import Detail
-    from foveal.remote import Target
+    from foveal.cli.batch.sidecars import Sidecars
+    from foveal.cli.client import Target
+    from foveal.protocol.chat import Detail
 
 PROMPT_SETTINGS = (
     *("model", "chat_template", "max_image_tokens", "max_image_bytes", "max_image_pixels"),
@@ -44,8 +44,8 @@ def read_detail(args: argparse.Namespace) -> "Detail":
 
 def check_input(source: str) -> None:
     """Before the model loads."""
-    from foveal.batch.inputs import STDIN
-    from foveal.chat import is_link
+    from foveal.cli.batch.inputs import STDIN
+    from foveal.protocol.chat import is_link
 
     if source == STDIN and sys.stdin.isatty():
         raise RequestError("- reads an image from standard input, but nothing is piped in.")
@@ -72,9 +72,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from foveal.batch.command import Command
-    from foveal.batch.inputs import STDIN, Pages, find_sources
-    from foveal.batch.question import Question
+    from foveal.cli.batch.command import Command
+    from foveal.cli.batch.inputs import STDIN, Pages, find_sources
+    from foveal.cli.batch.question import Question
     from foveal.cli.loop import run_to_end
 
     settings, first = read_settings(args, Settings), args.images[0]
@@ -106,13 +106,13 @@ def _read_schema(path: str) -> dict[str, Any]:
         data = Path(path).read_bytes()
     except OSError as error:
         raise ConfigError(f"--schema {path} cannot be read ({error.strerror}).") from None
-    return fields.json_object(fields.parse_json(data, "--schema"), "--schema")
+    return validation.json_object(validation.parse_json(data, "--schema"), "--schema")
 
 
 def _read_sidecars(args: argparse.Namespace, sources: list[str]) -> "Sidecars | None":
-    from foveal.batch.inputs import STDIN
-    from foveal.batch.sidecars import Sidecars
-    from foveal.chat import is_link
+    from foveal.cli.batch.inputs import STDIN
+    from foveal.cli.batch.sidecars import Sidecars
+    from foveal.protocol.chat import is_link
 
     if args.overwrite and not args.sidecar:
         raise ConfigError("--overwrite goes with --sidecar; to start --output anew, delete it.")
@@ -122,7 +122,7 @@ def _read_sidecars(args: argparse.Namespace, sources: list[str]) -> "Sidecars | 
 
 
 def _read_server(args: argparse.Namespace) -> "Target | None":
-    from foveal.remote import Target
+    from foveal.cli.client import Target
 
     if not (url := option(args, "server", "")):
         if args.api_key or args.server is not None:

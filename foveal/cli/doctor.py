@@ -3,17 +3,19 @@
 import argparse
 import io
 import os
-import platform
 import shutil
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from platform import platform as describe_system
+from platform import python_version
 
 from foveal.cli.flags import add_flags, read_settings
+from foveal.config.model import Shape
+from foveal.config.settings import Settings
 from foveal.errors import ConfigError, brief
-from foveal.settings import Settings
-from foveal.shape import Shape
 
 _DEFAULT_SHAPE = Shape(
     hidden_size=576,
@@ -40,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         ("device", _device, _REINSTALL),
         ("kernels", _kernels, "Triton needs gcc and Python's headers; the cpu kernels need numba."),
     ]
-    print(f"foveal {version('foveal')}, Python {platform.python_version()}, {platform.platform()}")
+    print(f"foveal {version('foveal')}, Python {python_version()}, {describe_system()}")
     num_faults = 0
     for name, check, cure in checks:
         try:
@@ -87,9 +89,9 @@ def _model_cache(_: Settings) -> str:
 def _device(settings: Settings) -> str:
     import torch
 
-    from foveal.engine import machine
+    from foveal.engine.runner import platform
 
-    device = machine.choose_device(settings.device)
+    device = platform.choose_device(settings.device)
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         return f"{torch.cuda.get_device_name(device)}, {free / 2**30:.1f} GiB free"
@@ -98,24 +100,24 @@ def _device(settings: Settings) -> str:
             f"there is an NVIDIA GPU that torch (CUDA {torch.version.cuda}) cannot use. Install "
             "the torch build for your driver, or pass --device cpu."
         )
-    machine.tune_process()
+    platform.tune_process()
     return (
         f"cpu, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, "
-        f"{machine.free_memory() / 2**30:.1f} GiB free"
+        f"{platform.free_memory() / 2**30:.1f} GiB free"
     )
 
 
 def _kernels(settings: Settings) -> str:
     import torch
 
-    from foveal.engine import machine
+    from foveal.engine.runner import platform
     from foveal.kernels import selection
 
-    device = machine.choose_device(settings.device)
-    dtype = machine.choose_dtype(settings.dtype, device, torch.bfloat16)
+    device = platform.choose_device(settings.device)
+    dtype = platform.choose_dtype(settings.dtype, device, torch.bfloat16)
     name = selection.choose_name(settings.kernels, device)
     selection.check(selection.build(name, device, dtype), _DEFAULT_SHAPE)
-    if name == "cpu" and platform.system() == "Linux":
+    if name == "cpu" and sys.platform == "linux":
         import numba
 
         if numba.threading_layer() == "workqueue":

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
-from foveal.settings import SWITCH, flag, variable
+from foveal.config.settings import SWITCH, flag, variable
 
 
 def describe_setting(setting: Any) -> str:

@@ -8,8 +8,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from foveal.processors import FAMILIES
-    from foveal.processors.family import VisionFamily
+    from foveal.processors.base import VisionFamily
+    from foveal.processors.registry import FAMILIES
 
     rows = [("Family", "Takes", "model_type in config.json")]
     for family in FAMILIES:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from foveal.cli.describe import PROMPT_SETTINGS, add_question, check_input, read_detail
 from foveal.cli.flags import add_flags, option, read_settings
+from foveal.config.settings import DEFAULT_PROMPT, Settings
 from foveal.errors import ConfigError, RequestError, brief
-from foveal.settings import DEFAULT_PROMPT, Settings
 
 if TYPE_CHECKING:
-    from foveal.chat import Chat
-    from foveal.service.prompts import Tokenised
+    from foveal.protocol.chat import Chat
+    from foveal.service.input_processor import Tokenised
 
 _JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[]")  # in UTF-8 or UTF-16
 
@@ -49,8 +49,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read_chat(args: argparse.Namespace) -> "Chat":
-    from foveal.chat import Chat, Message, read_chat
-    from foveal.model import question_about
+    from foveal.llm import question_about
+    from foveal.protocol.chat import Chat, Message, read_chat
 
     if args.input is None:
         if args.prompt is None or args.detail:
@@ -73,7 +73,7 @@ def _read_chat(args: argparse.Namespace) -> "Chat":
 
 
 async def _tokenise(settings: Settings, chat: "Chat") -> "Tokenised":
-    from foveal.service.prompts import Prompts, load_processor
+    from foveal.service.input_processor import Prompts, load_processor
     from foveal.service.trace import Trace
 
     async with aclosing(Prompts(settings, load_processor(settings))) as prompts:

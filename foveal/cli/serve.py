@@ -5,10 +5,10 @@ import gc
 import logging
 from pathlib import Path
 
-from foveal import footprint
 from foveal.cli.flags import add_flags, read_settings
+from foveal.config.settings import ServerSettings, Settings
 from foveal.errors import ConfigError
-from foveal.settings import ServerSettings, Settings
+from foveal.utils import memory
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     )
     logging.getLogger("foveal").setLevel(logging.INFO)
 
-    footprint.leave_out_triton()
+    memory.leave_out_triton()
     gc.disable()  # until it is ready: what the imports make is there to stay
     from foveal.api.local import Local
     from foveal.api.server import serve

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from foveal.api.backend import Backend
+from foveal.config.settings import ServerSettings, Settings
 from foveal.errors import ConfigError
-from foveal.settings import ServerSettings, Settings
+from foveal.service.backend import Backend
 
 __all__ = ["build_app"]
 

@@ -19,10 +19,10 @@ from ray.serve.request_router import RequestRouter
 
 from foveal.api.app import create_app
 from foveal.cluster.affinity import Homes
-from foveal.cluster.fleet import Fleet
+from foveal.cluster.backend import Fleet
 from foveal.cluster.replica import Replica
+from foveal.config.settings import ServerSettings, Settings, variable
 from foveal.errors import ConfigError, brief
-from foveal.settings import ServerSettings, Settings, variable
 
 logger = logging.getLogger(__name__)
 

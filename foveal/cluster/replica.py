@@ -7,12 +7,12 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from foveal import footprint
-from foveal.api.backend import Status
 from foveal.api.local import Local
+from foveal.config.settings import ServerSettings, Settings
 from foveal.errors import FovealError
+from foveal.service.backend import Status
 from foveal.service.trace import Trace
-from foveal.settings import ServerSettings, Settings
+from foveal.utils import memory
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Replica:
         self._name, self._local = name, Local(settings, options)
 
     async def start(self) -> None:
-        footprint.leave_out_triton()
+        memory.leave_out_triton()
         logging.getLogger("foveal").addHandler(logging.StreamHandler())
         self._summary = await self._local.start()
 

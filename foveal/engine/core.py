@@ -10,17 +10,17 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from foveal.engine.batch import pack
-from foveal.engine.decoder import Decoder, DeepFeatures
-from foveal.engine.graphs import DecodeGraphs
-from foveal.engine.guides import Guides
 from foveal.engine.messages import Capacity, Delta, Report, Request, Token
-from foveal.engine.sampler import sample
-from foveal.engine.scheduler import Chunk, Plan, Scheduler
-from foveal.engine.tower import Tower
+from foveal.engine.runner.graphs import DecodeGraphs
+from foveal.engine.runner.input_batch import pack
+from foveal.engine.runner.sampler import sample
+from foveal.engine.scheduling.scheduler import Chunk, Plan, Scheduler
+from foveal.engine.structured_output import Guides
 from foveal.errors import brief
-from foveal.lru import LruCache
-from foveal.prompt import PlacedTile
+from foveal.models.decoder import Decoder, DeepFeatures
+from foveal.models.vision.encoder import Tower
+from foveal.protocol.prompt import PlacedTile
+from foveal.utils.lru import LruCache
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from foveal.prompt import Prompt
-from foveal.sampling import Sampling
+from foveal.protocol.prompt import Prompt
+from foveal.protocol.sampling import Sampling
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from foveal import child, footprint
 from foveal.engine.messages import Abort, Request
-from foveal.engine.outbox import Outbox
+from foveal.engine.output_buffer import Outbox
 from foveal.errors import ConfigError, brief
+from foveal.utils import memory, process
 
 
-def _listen(parent: child.Channel, inbox: SimpleQueue[Any]) -> None:
+def _listen(parent: process.Channel, inbox: SimpleQueue[Any]) -> None:
     with suppress(EOFError):
         while True:
             inbox.put(parent.receive())
@@ -33,16 +33,16 @@ def prepare_process() -> None:
     import torch
 
     if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
-        footprint.leave_out_triton()
-    from foveal.engine import machine
-    from foveal.processors import silence_libraries
+        memory.leave_out_triton()
+    from foveal.engine.runner import platform
+    from foveal.processors.registry import silence_libraries
 
     silence_libraries()
-    machine.tune_process()
+    platform.tune_process()
 
 
 @contextmanager
-def load_or_report(parent: child.Channel) -> Iterator[None]:
+def load_or_report(parent: process.Channel) -> Iterator[None]:
     """A failure within is sent to the parent, and ends the process."""
     try:
         yield
@@ -69,16 +69,16 @@ def run_and_exit(work: Callable[[], None], name: str) -> NoReturn:
 
 
 def main() -> None:
-    parent = child.connect()
+    parent = process.connect()
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
 
     prepare_process()
-    from foveal.engine.loader import load_engine
+    from foveal.engine.startup import load_engine
 
     settings, checkpoint = inbox.get()
     if settings.tensor_parallel_size > 1:
-        from foveal.engine.parallel.leader import load_engine
+        from foveal.engine.parallel.runner import load_engine
     with load_or_report(parent):
         engine, ready = load_engine(settings, checkpoint)
     parent.send(ready)

@@ -2,9 +2,9 @@
 
 import re
 
-from foveal import child
 from foveal.errors import RequestError
 from foveal.grammar.writer import Grammar
+from foveal.utils import process
 
 _MAX_FORCED = 50_000  # bytes that leave the model no choice, about where llguidance gives up
 
@@ -46,4 +46,4 @@ def _can_begin(lark: str) -> bool:
 
 
 if __name__ == "__main__":
-    child.serve(check)
+    process.serve(check)

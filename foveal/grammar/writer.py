@@ -4,10 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Literal
 
-from foveal.constraint import Constraint
 from foveal.grammar.schema import prepare
-from foveal.tags import CALL_END, CALL_START, THINK_END, THINK_START
-from foveal.tools import Calling, Function
+from foveal.protocol.constraint import Constraint
+from foveal.protocol.markers import CALL_END, CALL_START, THINK_END, THINK_START
+from foveal.protocol.tools import Calling, Function
 
 Thinking = Literal["never", "maybe", "begun"]
 

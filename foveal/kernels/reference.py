@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.prompt import BLOCK_SIZE
-from foveal.shape import Activation, DeltaShape
+from foveal.config.model import Activation, DeltaShape
+from foveal.protocol.prompt import BLOCK_SIZE
 
 Linear = Callable[[Tensor], Tensor]
 Step = Callable[[], Tensor]

@@ -8,10 +8,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from foveal.config.model import DeltaShape, Shape
 from foveal.errors import ConfigError, brief
 from foveal.kernels.reference import Kernels, Paging
-from foveal.prompt import BLOCK_SIZE
-from foveal.shape import DeltaShape, Shape
+from foveal.protocol.prompt import BLOCK_SIZE
 
 Results = Iterator[tuple[str, Tensor]]
 

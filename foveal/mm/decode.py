@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageSequence, TiffImagePlugin
 
-from foveal import child
 from foveal.errors import RequestError
 from foveal.mm import formats, pdf
 from foveal.mm.colour import as_seen
+from foveal.utils import process
 
 # Resizing takes memory by the longest side, however few the pixels.
 _MAX_SIDE = 500_000
@@ -105,4 +105,4 @@ def _answer(task: str, *args: Any) -> Any:
 
 if __name__ == "__main__":
     Image.MAX_IMAGE_PIXELS = None  # check_size does this, by the user's limit
-    child.serve(_answer)
+    process.serve(_answer)

@@ -5,9 +5,9 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from foveal.child import Pool
 from foveal.errors import RequestError
 from foveal.mm import formats
+from foveal.utils.process import Pool
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 

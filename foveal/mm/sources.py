@@ -10,14 +10,14 @@ from urllib.request import url2pathname
 
 from PIL.Image import Image
 
-from foveal.chat import ImagePart
+from foveal.config.settings import Settings
 from foveal.errors import RequestError, quoted
 from foveal.mm import formats
 from foveal.mm.colour import as_seen
 from foveal.mm.decode import check_size
 from foveal.mm.fetch import Charge, Fetcher, too_many_bytes
 from foveal.mm.network import Guard, Resolver, resolve
-from foveal.settings import Settings
+from foveal.protocol.chat import ImagePart
 
 _BREAKS = b" \t\r\n"
 _MAX_HEADER = 200

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from foveal.processors.family import Inputs, VisionFamily, stacked
-from foveal.prompt import PreparedImage
+from foveal.processors.base import Inputs, VisionFamily, stacked
+from foveal.protocol.prompt import PreparedImage
 
 
 class Gemma3(VisionFamily):

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from foveal.processors.family import Inputs, VisionFamily, not_too_long, stacked
-from foveal.prompt import PreparedImage
+from foveal.processors.base import Inputs, VisionFamily, not_too_long, stacked
+from foveal.protocol.prompt import PreparedImage
 
 
 class Llava(VisionFamily):

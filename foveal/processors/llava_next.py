@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from foveal.chat import Detail
-from foveal.processors.family import Inputs, resized
+from foveal.processors.base import Inputs, resized
 from foveal.processors.llava import Llava
-from foveal.prompt import PreparedImage, Tile
+from foveal.protocol.chat import Detail
+from foveal.protocol.prompt import PreparedImage, Tile
 
 _SHRINK_STEP = 0.95
 _MAX_PADDED_SIDE = 4096

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from foveal.chat import Chat
 from foveal.chat_templates.renderer import Renderer
 from foveal.chat_templates.template import Template, find_source
 from foveal.errors import RequestError
-from foveal.processors.family import Family, VisionFamily
+from foveal.processors.base import Family, VisionFamily
 from foveal.processors.tokenizer import Tokenizer
-from foveal.prompt import Indices, PreparedImage, Prompt
-from foveal.tags import THINK_END
+from foveal.protocol.chat import Chat
+from foveal.protocol.markers import THINK_END
+from foveal.protocol.prompt import Indices, PreparedImage, Prompt
 
 
 def _ids(value: Any) -> set[int]:

@@ -11,8 +11,8 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import (
     smart_resize,
 )
 
-from foveal.processors.family import Inputs, VisionFamily, not_too_long, resized
-from foveal.prompt import PreparedImage
+from foveal.processors.base import Inputs, VisionFamily, not_too_long, resized
+from foveal.protocol.prompt import PreparedImage
 
 _LOW_DETAIL_TOKENS = 256
 

@@ -1,6 +1,6 @@
-"""Models with no tower. How their decoders differ is in `foveal.shape`."""
+"""Models with no tower. How their decoders differ is in `foveal.config.model`."""
 
-from foveal.processors.family import Family
+from foveal.processors.base import Family
 
 
 class Llama(Family):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from foveal import tags
 from foveal.processors.processor import Processor
+from foveal.protocol import markers
 
 
 def guidance_vocabulary(processor: Processor) -> Any:
@@ -22,7 +22,7 @@ class _Spellings:
         self.eos_token_id = min(processor.eos_token_ids)
         hidden = tokenizer.special_ids | tokenizer.structural_ids | processor.eos_token_ids
         self.special_token_ids = [
-            i for i in hidden if i < len(self.tokens) and self.tokens[i] not in tags.SPELLINGS
+            i for i in hidden if i < len(self.tokens) and self.tokens[i] not in markers.SPELLINGS
         ]
         hidden = frozenset(self.special_token_ids)
         self._ids = {text: i for i, text in enumerate(self.tokens) if text and i not in hidden}

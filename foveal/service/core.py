@@ -3,14 +3,14 @@
 import asyncio
 from contextlib import suppress
 
-from foveal.engine.supervisor import Supervisor
+from foveal.config.settings import Settings
+from foveal.engine.client import Supervisor
 from foveal.errors import EngineError, FovealError, UnavailableError
+from foveal.service.admission import Queue, cut_short, loading, restarting
+from foveal.service.input_processor import Prompts, load_processor
 from foveal.service.job import Job
-from foveal.service.prompts import Prompts, load_processor
-from foveal.service.queue import Queue, cut_short, loading, restarting
-from foveal.service.steering import Steerer
+from foveal.service.structured_output import Steerer
 from foveal.service.trace import Trace
-from foveal.settings import Settings
 
 _SPARE_PLACES = 8  # requests that wait inside the engine, so that it never waits for one
 

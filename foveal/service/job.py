@@ -7,16 +7,16 @@ import secrets
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
-from foveal.chat import Chat
 from foveal.engine.messages import Delta, Request
 from foveal.errors import EngineError, FovealError, brief
-from foveal.prompt import Prompt
-from foveal.raw import RawPrompts
-from foveal.replies import Piece, Reply, join
-from foveal.sampling import Sampling, with_defaults
-from foveal.service.answer import Answer
-from foveal.service.prompts import Draft, Tokenised
-from foveal.service.steering import Steering
+from foveal.protocol.chat import Chat
+from foveal.protocol.completion import RawPrompts
+from foveal.protocol.outputs import Piece, Reply, join
+from foveal.protocol.prompt import Prompt
+from foveal.protocol.sampling import Sampling, with_defaults
+from foveal.service.input_processor import Draft, Tokenised
+from foveal.service.output.detokenizer import Answer
+from foveal.service.structured_output import Steering
 from foveal.service.trace import Trace
 
 if TYPE_CHECKING:

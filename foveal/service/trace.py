@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from foveal.replies import Usage
+from foveal.protocol.outputs import Usage
 
 
 @dataclass

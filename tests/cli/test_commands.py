@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.families import zoo
+from tests import zoo
 from tests.helpers import SAMPLES, ask, copy_with, encoded, image, picture
 from tests.servers import FOVEAL, run_foveal, site
 
@@ -33,7 +33,7 @@ def test_help_imports_no_model_library(command):
     done = run_foveal(*command, "--help", env={"PYTHONPROFILEIMPORTTIME": "1"}, text=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.stdout.startswith("usage: foveal")
-    assert "foveal.settings" in imported
+    assert "foveal.config.settings" in imported
     assert not imported & {"torch", "transformers", "numba", "numpy", "fastapi", "PIL"}
 
 

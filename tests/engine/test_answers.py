@@ -7,7 +7,7 @@ import torch
 
 from foveal import Settings
 from foveal.kernels.reference import Kernels
-from foveal.service.prompts import load_processor
+from foveal.service.input_processor import load_processor
 from tests import tiny
 from tests.engines import Reference, Run, assert_all_same, assert_same, make_engine, make_prompts
 from tests.helpers import ask, image, picture, say

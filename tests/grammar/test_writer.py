@@ -6,12 +6,12 @@ import pytest
 from llguidance import LLMatcher
 
 from foveal import RequestError, Settings
-from foveal.chat import read_chat
 from foveal.grammar.check import check
 from foveal.grammar.writer import write_grammar
 from foveal.processors.vocabulary import guidance_vocabulary
-from foveal.service.prompts import load_processor
-from tests.families import zoo
+from foveal.protocol.chat import read_chat
+from foveal.service.input_processor import load_processor
+from tests import zoo
 from tests.helpers import ask
 
 POINT = {"properties": {"x": {"type": "integer", "maximum": 9}}, "required": ["x"]}

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from foveal import ConfigError
+from foveal.config.model import DeltaShape, Shape
 from foveal.kernels import selection
 from foveal.kernels.cpu import CpuKernels
 from foveal.kernels.reference import Kernels
 from foveal.kernels.selection import make_paging
-from foveal.shape import DeltaShape, Shape
 
 CPU = torch.device("cpu")
 TRITON_DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU

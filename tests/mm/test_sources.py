@@ -17,9 +17,9 @@ import pytest
 import trustme
 
 from foveal import RequestError, Settings
-from foveal.chat import ImagePart
 from foveal.mm import network
 from foveal.mm.sources import Sources
+from foveal.protocol.chat import ImagePart
 from tests.helpers import data_url, encoded, picture
 from tests.servers import site
 

@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import foveal
 from foveal.api.app import create_app
 from foveal.cluster import build_app
-from foveal.settings import ServerSettings
+from foveal.config.settings import ServerSettings
 from tests import tiny
 from tests.helpers import ROOT, SAMPLES, ask
 from tests.servers import Server, run_foveal

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.config.model import Activation
 from foveal.kernels.cpu import attention, delta, pointwise
+from foveal.kernels.cpu.graph import Tape
 from foveal.kernels.cpu.linear import Int8Linear, PackedLinear, narrowest
 from foveal.kernels.cpu.simd import LANES
-from foveal.kernels.cpu.tape import Tape
 from foveal.kernels.reference import Gating, Kernels, KVCache, Linear, Paging, Step
-from foveal.shape import Activation
 
 _NO_UPDATE = np.empty((0, 0), np.float32)
 _FEW_ROWS = 8

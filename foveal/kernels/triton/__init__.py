@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from foveal.config.model import Activation
 from foveal.kernels.reference import Gating, Kernels, KVCache, Paging, Step
 from foveal.kernels.triton import attention, delta, pointwise
-from foveal.prompt import BLOCK_SIZE
-from foveal.shape import Activation
+from foveal.protocol.prompt import BLOCK_SIZE
 
 _MAX_SPLITS = 32
 _GATE_COLUMNS = 1024

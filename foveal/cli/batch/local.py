@@ -1,0 +1,44 @@
+"""Asks a model of the command's own, which is loaded only once there is something to ask."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from foveal.cli.batch.question import Answer, Question, Watcher
+from foveal.config.settings import Settings
+from foveal.protocol.chat import read_chat
+from foveal.protocol.sampling import Sampling
+from foveal.service.core import Service
+
+
+class LocalAsker:
+    def __init__(
+        self, settings: Settings, question: Question, on_status: Callable[[str], None]
+    ) -> None:
+        self._service, self._question, self._on_status = Service(settings), question, on_status
+        self._starting: asyncio.Task[None] | None = None
+
+    async def name_model(self) -> str:
+        return self._service.settings.model
+
+    async def ask(self, data: bytes, page: int | None, watcher: Watcher) -> Answer:
+        self._starting = self._starting or asyncio.create_task(self._start())
+        await self._starting
+        chat = read_chat(self._question.as_request(data))
+        chat = chat.map_images(lambda image: [replace(image, page=page)])
+        with self._service.admit() as job:
+            job.on_progress, text = watcher.on_tiles, ""
+            await job.start(chat, Sampling(max_tokens=self._question.max_tokens))
+            while piece := await job.next_piece():
+                text += piece.text
+                watcher.on_piece(piece)
+        trace = job.trace
+        return Answer(text, trace.finish_reasons[0], trace.prompt_tokens, trace.completion_tokens)
+
+    async def aclose(self) -> None:
+        await self._service.aclose()
+
+    async def _start(self) -> None:
+        self._on_status(f"Loading {self._service.settings.model}")
+        await self._service.start()
+        self._on_status("")

@@ -1,0 +1,45 @@
+"""Reads the user's own files and links, and finds their pages."""
+
+import asyncio
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from foveal.cli.batch.inputs import STDIN, Pages
+from foveal.config.settings import Settings
+from foveal.errors import RequestError
+from foveal.mm import formats
+from foveal.mm.decoder_pool import DecoderPool
+from foveal.mm.sources import Sources
+from foveal.protocol.chat import ImagePart, is_link
+
+
+@dataclass(frozen=True)
+class Opened:
+    data: bytes
+    pages: list[int | None]  # None for a plain picture
+
+
+class Opener:
+    def __init__(self, settings: Settings, pages: Pages) -> None:
+        self.pages, self.decoders = pages, DecoderPool(settings.max_image_pixels)
+        self._sources = Sources(settings)
+
+    async def open(self, source: str) -> Opened:
+        place: str | bytes | Path = source
+        if source == STDIN:
+            place = await asyncio.to_thread(sys.stdin.buffer.read)
+        elif not is_link(source):
+            place = Path(source)
+        data = await self._sources.load(ImagePart(place, trusted=True), lambda _: None)
+        count = await asyncio.to_thread(self.decoders.count_pages, data)
+        if count == 1 and formats.identify(data, is_document=True) != "PDF":
+            return Opened(data, [None])
+        wanted: list[int | None] = [page for page in range(1, count + 1) if page in self.pages]
+        if not wanted:
+            raise RequestError(f"it has {count} page{'s' * (count != 1)}, and none of --pages.")
+        return Opened(data, wanted)
+
+    async def aclose(self) -> None:
+        await self._sources.aclose()
+        self.decoders.close()

@@ -1,0 +1,1 @@
+"""`foveal bench`: loads any OpenAI-compatible server and reports its latencies and failures."""

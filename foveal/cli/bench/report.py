@@ -1,0 +1,50 @@
+"""Sums up a run. Failed requests count as failures and in nothing else."""
+
+from collections import Counter
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from foveal.cli.bench.load import Outcome
+
+_PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def summarise(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:
+    whole = [outcome for outcome in outcomes if not outcome.failure]
+
+    def spread(values: list[float]) -> dict[str, float] | None:
+        ranks = _PERCENTILES.items()
+        return {name: float(np.percentile(values, p)) for name, p in ranks} if values else None
+
+    # A server that reports no usage is taken to send a token at a time.
+    num_tokens = sum(len(o.times) if o.num_tokens is None else o.num_tokens for o in whole)
+    return {
+        "requests": len(outcomes),
+        "failures": dict(Counter(o.failure for o in outcomes if o.failure).most_common()),
+        "seconds": seconds,
+        "first_token_seconds": spread([time for o in whole for time in o.times[:1]]),
+        "inter_token_seconds": spread([b - a for o in whole for a, b in pairwise(o.times)]),
+        "requests_per_second": len(whole) / seconds,
+        "images_per_second": sum(outcome.num_images for outcome in whole) / seconds,
+        "tokens_per_second": num_tokens / seconds,
+    }
+
+
+def as_text(summary: dict[str, Any]) -> str:
+    failures = summary["failures"]
+    lines = [
+        f"{summary['requests']} requests in {summary['seconds']:.1f} s, "
+        f"{sum(failures.values())} failed",
+        f"{'':20}" + "".join(f"{name:>10}" for name in _PERCENTILES),
+    ]
+    for title, key in [("first token", "first_token"), ("between tokens", "inter_token")]:
+        if spread := summary[f"{key}_seconds"]:
+            lines.append(
+                f"{title + ', ms':20}" + "".join(f"{1e3 * s:10.1f}" for s in spread.values())
+            )
+    rates = (f"{summary[f'{n}_per_second']:.2f} {n}" for n in ("requests", "images", "tokens"))
+    lines.append("Per second: " + ", ".join(rates))
+    lines += [f"{count} failed with {cause}" for cause, count in failures.items()]
+    return "\n".join(lines)

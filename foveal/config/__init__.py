@@ -1,0 +1,1 @@
+"""Settings, and what a checkpoint's config files say."""

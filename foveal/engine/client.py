@@ -1,0 +1,166 @@
+"""Keeps an engine process running, and sees that every request given to it ends exactly once."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import Any
+
+from foveal.config.checkpoint import Checkpoint
+from foveal.config.settings import Settings
+from foveal.engine.messages import Abort, Delta, Ready, Report, Request
+from foveal.errors import ConfigError, EngineError, UnavailableError
+from foveal.utils.process import Child
+
+logger = logging.getLogger(__name__)
+
+_MAX_FAILURES = 5  # in a row, with no request finished and no spell of good health in between
+_HEALTHY_SECONDS = 60
+_FIRST_BACK_OFF = 0.25
+_MIN_LOAD_SECONDS = 600
+
+
+class _Process:
+    """The child, with a thread for each pipe so that the event loop never waits on one."""
+
+    def __init__(self) -> None:
+        self._child = Child("foveal.engine.worker")
+        self._loop = asyncio.get_running_loop()
+        self.inbox: asyncio.Queue[Ready | Report | ConfigError | None] = asyncio.Queue()
+        self.outbox: SimpleQueue[Any] = SimpleQueue()
+        for pump in (self._read, self._write):
+            threading.Thread(target=pump, name="foveal-engine-pipe", daemon=True).start()
+
+    async def close(self) -> str:
+        self.outbox.put(None)
+        self._child.kill()
+        return await asyncio.to_thread(self._child.close)
+
+    def _read(self) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            with suppress(EOFError):
+                while True:
+                    self._loop.call_soon_threadsafe(self.inbox.put_nowait, self._child.receive())
+            self._loop.call_soon_threadsafe(self.inbox.put_nowait, None)
+
+    def _write(self) -> None:
+        with suppress(EOFError):
+            for message in iter(self.outbox.get, None):
+                self._child.send(message)
+                del message  # its pixels would stay until the next one came
+
+
+class Supervisor:
+    """Making one starts the child, so that its imports overlap the parent's."""
+
+    ready: Ready
+
+    def __init__(self, settings: Settings) -> None:
+        self.is_up = False
+        self.counts: Counter[str] = Counter()
+        self.last_report = Report()
+        self._settings = settings
+        self._process = _Process()
+        self._listeners: dict[int, Callable[[Delta], None]] = {}
+        self._last_progress = 0.0
+        self._num_failures = 0
+
+    async def load(self, checkpoint: Checkpoint, timeout: float | None = None) -> None:
+        self._checkpoint = checkpoint
+        self._process.outbox.put((self._settings, checkpoint))
+        try:
+            answer = await asyncio.wait_for(self._process.inbox.get(), timeout)
+        except TimeoutError:
+            raise ConfigError(f"The engine did not load within {timeout:g} s.") from None
+        if isinstance(answer, ConfigError):
+            raise answer
+        if not isinstance(answer, Ready):
+            raise ConfigError(
+                f"The engine died while loading ({await self._process.close()}); check that there "
+                "is memory for the model, and run foveal doctor."
+            )
+        if answer.warning:
+            logger.warning(answer.warning)
+        self.ready, self.is_up = answer, True
+        # Requests are checked against this length, so a later engine has to offer the same.
+        self._settings = replace(self._settings, max_model_len=answer.capacity.max_model_len)
+
+    async def run(self, on_loss: Callable[[EngineError], None]) -> None:
+        """Deliver deltas and restart the engine as needed. Raises once restarting is hopeless."""
+        while True:
+            started = time.monotonic()
+            cause = await self._deliver()
+            self.is_up, self.last_report = False, Report()
+            self._listeners.clear()
+            on_loss(EngineError(f"The engine {cause}. Send the request again.", code="engine_lost"))
+            cause += f" ({await self._process.close()})"
+            if time.monotonic() - started > _HEALTHY_SECONDS:
+                self._num_failures = 0
+            await self._restart(f"The engine {cause}.")
+
+    def submit(self, requests: list[Request], listener: Callable[[Delta], None]) -> None:
+        if not self.is_up:
+            raise UnavailableError("The engine is restarting. Try again shortly.", code="not_ready")
+        if not self._listeners:
+            self._last_progress = time.monotonic()
+        self._listeners |= {request.id: listener for request in requests}
+        self._process.outbox.put(requests)
+
+    def abort(self, request_id: int) -> None:
+        if self._listeners.pop(request_id, None):
+            self._process.outbox.put([Abort(request_id)])
+
+    async def close(self) -> None:
+        self.is_up = False
+        await self._process.close()
+
+    async def _deliver(self) -> str:
+        """Pass reports on until the engine is lost, and say how it was."""
+        timeout = self._settings.engine_timeout
+        while True:
+            try:
+                async with asyncio.timeout(min(timeout / 4, 1)):
+                    report = await self._process.inbox.get()
+            except TimeoutError:
+                is_late = time.monotonic() - self._last_progress > timeout
+                if self._listeners and is_late and self._process.inbox.empty():
+                    return f"made no progress for {timeout:g} s (--engine-timeout) and was stopped"
+                continue
+            if not isinstance(report, Report):
+                return "stopped unexpectedly"
+            self._last_progress, self.last_report = time.monotonic(), report
+            self.counts.update(vars(report.counts))
+            for delta in report.deltas:
+                if delta.finish_reason:
+                    self._num_failures = 0
+                take = self._listeners.pop if delta.is_last else self._listeners.get
+                if listener := take(delta.request_id, None):
+                    listener(delta)
+
+    async def _restart(self, failure: str) -> None:
+        while True:
+            self._num_failures += 1
+            if self._num_failures == _MAX_FAILURES:
+                raise EngineError(
+                    f"{failure} That is {_MAX_FAILURES} failures in a row; giving up."
+                )
+            back_off = _FIRST_BACK_OFF * 2 ** (self._num_failures - 1)
+            logger.error("%s Restarting it in %g s.", failure, back_off)
+            await asyncio.sleep(back_off)
+            self.counts["restarts"] += 1
+            self._process = _Process()
+            try:
+                await self.load(
+                    self._checkpoint, max(_MIN_LOAD_SECONDS, self._settings.engine_timeout)
+                )
+            except ConfigError as error:
+                failure = str(error)
+                await self._process.close()
+            else:
+                logger.info("The engine is back.")
+                return

@@ -1,0 +1,1 @@
+"""Chooses each step's work and assigns the caches' blocks. It imports no torch."""

@@ -1,0 +1,182 @@
+"""The Python API: the server's own service, without the HTTP."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from PIL.Image import Image
+
+from foveal.config.settings import DEFAULT_MODEL, DEFAULT_PROMPT, Settings
+from foveal.errors import UnavailableError
+from foveal.protocol.chat import Chat, Detail, ImagePart, Message, is_link, read_chat, read_detail
+from foveal.protocol.constraint import read_schema
+from foveal.protocol.outputs import Piece, Reply
+from foveal.protocol.sampling import Sampling
+from foveal.service.core import Service
+from foveal.utils.validation import string
+
+Messages = Sequence[Mapping[str, Any]]
+Picture = str | os.PathLike[str] | bytes | Image
+Schema = Mapping[str, Any]
+Result = TypeVar("Result")
+
+
+def question_about(image: Picture, prompt: str, detail: Detail) -> Chat:
+    """A chat about the user's own path or link, which no guard stands in the way of."""
+    is_linked = isinstance(image, str) and is_link(image)
+    source = image if is_linked or isinstance(image, bytes | Image) else Path(image).expanduser()
+    name = str(source) if isinstance(source, Path) else "image"
+    part = ImagePart(source, read_detail(detail, "detail"), name[:200], trusted=True)  # type: ignore[arg-type]
+    return Chat((Message("user", (part, string(prompt, "prompt"))),))
+
+
+def _held_to(chat: Chat, schema: Schema | None) -> Chat:
+    return chat if schema is None else replace(chat, constraint=read_schema(schema, "schema"))
+
+
+class AsyncModel:
+    """A loaded model. Use it in an `async with` block; concurrent calls are batched."""
+
+    def __init__(self, model: str | os.PathLike[str] | Settings = DEFAULT_MODEL) -> None:
+        settings = model if isinstance(model, Settings) else Settings(model=os.fspath(model))
+        self._service = Service(settings)
+        self._is_open = False
+
+    async def __aenter__(self) -> Self:
+        await self._service.start()
+        self._is_open = True
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._is_open = False
+        await self._service.aclose()
+
+    async def describe(
+        self,
+        image: Picture,
+        prompt: str = DEFAULT_PROMPT,
+        sampling: Sampling | None = None,
+        *,
+        detail: Detail = "auto",
+        schema: Schema | None = None,
+    ) -> Reply:
+        """Ask about one picture: a path, a link, a file's bytes or a Pillow image."""
+        return await self._reply(question_about(image, prompt, detail), sampling, schema)
+
+    async def chat(
+        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
+    ) -> Reply:
+        """Answer OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
+        return await self._reply(read_chat({"messages": messages}), sampling, schema)
+
+    async def stream(
+        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
+    ) -> AsyncGenerator[Piece, None]:
+        """As `chat`, in pieces. Closing the generator stops the work."""
+        with self._open_service().admit() as job:
+            await job.start(
+                _held_to(read_chat({"messages": messages}), schema), sampling or Sampling()
+            )
+            while piece := await job.next_piece():
+                yield piece
+
+    async def _reply(self, chat: Chat, sampling: Sampling | None, schema: Schema | None) -> Reply:
+        with self._open_service().admit() as job:
+            await job.start(_held_to(chat, schema), sampling or Sampling())
+            return await job.reply()
+
+    def _open_service(self) -> Service:
+        if not self._is_open:
+            raise UnavailableError("The model is not open. Use it inside `async with`.")
+        return self._service
+
+
+class Model:
+    """AsyncModel for ordinary code. It loads at once, and any number of threads may call it."""
+
+    def __init__(self, model: str | os.PathLike[str] | Settings = DEFAULT_MODEL) -> None:
+        self._model = AsyncModel(model)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="foveal", daemon=True)
+        self._thread.start()
+        try:
+            self._wait(self._model.__aenter__())
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def describe(
+        self,
+        image: Picture,
+        prompt: str = DEFAULT_PROMPT,
+        sampling: Sampling | None = None,
+        *,
+        detail: Detail = "auto",
+        schema: Schema | None = None,
+    ) -> Reply:
+        """Ask about one picture: a path, a link, a file's bytes or a Pillow image."""
+        self._check_open()
+        return self._wait(
+            self._model.describe(image, prompt, sampling, detail=detail, schema=schema)
+        )
+
+    def chat(
+        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
+    ) -> Reply:
+        """Answer OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
+        self._check_open()
+        return self._wait(self._model.chat(messages, sampling, schema=schema))
+
+    def stream(
+        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
+    ) -> Generator[Piece, None, None]:
+        """As `chat`, in pieces. Closing the generator stops the work."""
+        self._check_open()
+        pieces = self._model.stream(messages, sampling, schema=schema)
+        while piece := self._wait(anext(pieces, None)):
+            try:
+                yield piece
+            except GeneratorExit:
+                if not self._loop.is_closed():
+                    self._wait(pieces.aclose())
+                raise
+            self._check_open()
+
+    def close(self) -> None:
+        """Stop the engine. Calls that are still running raise UnavailableError."""
+        if not self._loop.is_closed():
+            self._wait(self._shut_down())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _shut_down(self) -> None:
+        await self._model.__aexit__()
+        await asyncio.gather(
+            *asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True
+        )
+        await self._loop.shutdown_asyncgens()
+
+    def _check_open(self) -> None:
+        if self._loop.is_closed():
+            raise UnavailableError("The model has been closed.")
+
+    def _wait(self, work: Awaitable[Result]) -> Result:
+        async def run() -> Result:
+            return await work
+
+        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C

@@ -1,0 +1,1 @@
+"""Everything that holds weights. The engine uses it through `interfaces` and `registry`."""

@@ -1,0 +1,163 @@
+"""Which heads and MLP columns a rank has, and how they are cut out of transformers' modules."""
+
+from dataclasses import dataclass, replace
+from math import gcd
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foveal.config.model import Shape
+from foveal.errors import ConfigError
+from foveal.models.weights import Weights
+
+_COLUMNS_AT_ONCE = 16  # so that a share of the MLP still fills the kernels' vectors
+
+
+def _part(count: int, index: int, num_parts: int) -> range:
+    """Later parts are the larger, as rank 0 has the embeddings and the head besides."""
+    return range(count * index // num_parts, count * (index + 1) // num_parts)
+
+
+def _heads(num_keys: int, num_heads: int, rank: int, size: int) -> tuple[range, range]:
+    """A rank's key heads, and the heads that read them."""
+    group = num_heads // num_keys
+    if size <= num_keys:
+        keys = _part(num_keys, rank, size)
+        return keys, _widened(keys, group)
+    # Several ranks keep the same key head, and divide its readers.
+    key = next(key for key in range(num_keys) if rank in _part(size, key, num_keys))
+    peers = _part(size, key, num_keys)
+    return range(key, key + 1), _widened(
+        _part(group, peers.index(rank), len(peers)), 1, key * group
+    )
+
+
+def _widened(items: range, width: int, offset: int = 0) -> range:
+    return range(offset + items.start * width, offset + items.stop * width)
+
+
+@dataclass(frozen=True)
+class Share:
+    whole: Shape
+    rank: int
+    size: int
+
+    def __post_init__(self) -> None:
+        whole = self.whole
+        counts = {"attention heads": whole.num_heads, "runs of MLP columns": self._num_runs}
+        counts |= {"recurrent heads": whole.delta.num_heads} if whole.delta else {}
+        fewest = min(counts, key=counts.__getitem__)
+        if self.size > (most := counts[fewest]):
+            raise ConfigError(
+                f"--tensor-parallel-size {self.size} is more than the model's {most} {fewest}; use "
+                f"a size from 1 to {most}."
+            )
+
+    @property
+    def shape(self) -> Shape:
+        """Of this rank's decoder, which is an ordinary one with fewer heads and columns."""
+        whole, (keys, heads) = self.whole, self._attention_heads
+        sizes = replace(whole, num_heads=len(heads), num_kv_heads=len(keys))
+        if whole.delta:
+            keys, heads = self._delta_heads
+            delta = replace(whole.delta, num_key_heads=len(keys), num_heads=len(heads))
+            sizes = replace(sizes, delta=delta)
+        return replace(sizes, intermediate_size=len(self._columns))
+
+    def cut(self, model: Any) -> Any:
+        """In place, and mostly as views, so that the rest of a stored weight is never read."""
+        decoder = model.get_decoder()
+        for layer, kind in zip(decoder.layers, self.whole.layers, strict=False):
+            if kind == "linear_attention":
+                self._cut_delta(layer.linear_attn)
+            else:
+                self._cut_attention(layer.self_attn)
+            self._cut_mlp(layer.mlp)
+        if self.rank:  # only rank 0 sees tokens
+            for table in (decoder.embed_tokens, model.get_output_embeddings()):
+                _keep_outputs(table, range(1))
+        return model
+
+    @property
+    def _num_runs(self) -> int:
+        return self.whole.intermediate_size // gcd(self.whole.intermediate_size, _COLUMNS_AT_ONCE)
+
+    @property
+    def _columns(self) -> range:
+        runs = _part(self._num_runs, self.rank, self.size)
+        return _widened(runs, self.whole.intermediate_size // self._num_runs)
+
+    @property
+    def _attention_heads(self) -> tuple[range, range]:
+        return _heads(self.whole.num_kv_heads, self.whole.num_heads, self.rank, self.size)
+
+    @property
+    def _delta_heads(self) -> tuple[range, range]:
+        delta = self.whole.delta
+        assert delta
+        return _heads(delta.num_key_heads, delta.num_heads, self.rank, self.size)
+
+    def _cut_attention(self, module: Any) -> None:
+        (keys, heads), dim = self._attention_heads, self.whole.head_dim
+        _keep_outputs(module.q_proj, _widened(heads, dim * (1 + self.whole.style.gates_attention)))
+        for projection in (module.k_proj, module.v_proj):
+            _keep_outputs(projection, _widened(keys, dim))
+        self._keep_inputs(module.o_proj, _widened(heads, dim))
+
+    def _cut_delta(self, module: Any) -> None:
+        delta, (keys, heads) = self.whole.delta, self._delta_heads
+        assert delta
+        key_dim, value_dim, width = (
+            delta.key_dim,
+            delta.value_dim,
+            delta.num_key_heads * delta.key_dim,
+        )
+        q, k = _widened(keys, key_dim), _widened(keys, key_dim, width)
+        for projection in (module.in_proj_qkv, module.conv1d):
+            _keep_outputs(projection, q, k, _widened(heads, value_dim, 2 * width))
+        for projection in (module.in_proj_a, module.in_proj_b):
+            _keep_outputs(projection, heads)
+        _keep_outputs(module.in_proj_z, _widened(heads, value_dim))
+        module.A_log, module.dt_bias = (_rows(v, heads) for v in (module.A_log, module.dt_bias))
+        self._keep_inputs(module.out_proj, _widened(heads, value_dim))
+
+    def _cut_mlp(self, module: Any) -> None:
+        columns = self._columns
+        if hasattr(module, "gate_up_proj"):
+            ups = _widened(columns, 1, self.whole.intermediate_size)
+            _keep_outputs(module.gate_up_proj, columns, ups)
+        else:
+            _keep_outputs(module.gate_proj, columns)
+            _keep_outputs(module.up_proj, columns)
+        self._keep_inputs(module.down_proj, columns)
+
+    def _keep_inputs(self, module: Any, columns: range) -> None:
+        """The ranks' results are then summed, so only one of them may add the bias."""
+        module.weight = nn.Parameter(module.weight[:, columns.start : columns.stop], False)
+        module.bias = None if self.rank else module.bias
+
+
+def _rows(values: Tensor, *spans: range) -> nn.Parameter:
+    parts = [values[span.start : span.stop] for span in spans]
+    return nn.Parameter(torch.cat(parts) if parts[1:] else parts[0], False)
+
+
+def _keep_outputs(module: Any, *spans: range) -> None:
+    module.weight = _rows(module.weight, *spans)
+    if getattr(module, "bias", None) is not None:
+        module.bias = _rows(module.bias, *spans)
+
+
+class SharedWeights:
+    """One rank's. `outline` is the model on the meta device, where they are counted."""
+
+    def __init__(self, whole: Weights, share: Share, outline: Any) -> None:
+        self._whole, self._share = whole, share
+        self.dtype, self.count = whole.dtype, int(share.cut(outline).num_parameters())
+
+    def load(self) -> Any:
+        return self._share.cut(self._whole.load())
+
+    def tidy(self) -> None:
+        self._whole.tidy()

@@ -1,0 +1,1 @@
+"""The vision encoder: transformers' own towers, run on foveal's kernels."""

@@ -1,0 +1,132 @@
+"""Gets transformers' model with its weights as they are stored, or with random ones."""
+
+import ctypes
+import mmap
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import transformers
+
+from foveal.errors import ConfigError, brief
+from foveal.processors.base import Family
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+
+
+class Weights(Protocol):
+    count: int
+    dtype: torch.dtype
+
+    def load(self) -> Any: ...
+
+    def tidy(self) -> None: ...
+
+
+def open_weights(family: Family, load_format: str) -> Weights:
+    return RandomWeights(family) if load_format == "dummy" else StoredWeights(family)
+
+
+def outline(family: Family, dtype: torch.dtype) -> Any:
+    """The model with its shapes alone."""
+    with torch.device("meta"):
+        return _build(family, dtype)
+
+
+def _build(family: Family, dtype: torch.dtype) -> Any:
+    loader = getattr(transformers, family.auto_model)
+    return loader.from_config(family.config, dtype=dtype, trust_remote_code=False)
+
+
+class StoredWeights:
+    """transformers maps the files into memory, so a weight takes none until it is read."""
+
+    def __init__(self, family: Family) -> None:
+        self._family, self._checkpoint = family, family.checkpoint
+        stored = self._checkpoint.list_weights()
+        counts: Counter[str] = Counter()
+        for kind, shape in stored.values():
+            counts[kind] += prod(shape)
+        # Configs often state another type. Qwen3.5 has a few float32 tensors among bfloat16 ones.
+        usual = max(counts, key=counts.__getitem__, default="F32")
+        self._unusual = {name for name, (kind, _) in stored.items() if kind != usual}
+        self.count, self.dtype = counts.total(), _DTYPES.get(usual, torch.float32)
+
+    def load(self) -> Any:
+        name, loader = self._checkpoint.name, getattr(transformers, self._family.auto_model)
+        try:
+            with _kept_in_float32(self._unusual):
+                model, report = loader.from_pretrained(
+                    self._checkpoint.folder,
+                    dtype=self.dtype,
+                    trust_remote_code=False,
+                    output_loading_info=True,
+                )
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ConfigError(
+                f"The weights of {name} do not fit its config ({brief(error)})."
+            ) from error
+        if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
+            raise ConfigError(
+                f"{name} lacks {len(missing)} of its weights, such as {missing[0]}; download the "
+                "checkpoint again."
+            )
+        return model.requires_grad_(False).eval()
+
+    def tidy(self) -> None:
+        """Give back the files' pages that have been read, or each weight would be held twice.
+
+        Nothing writes to them, so a page that is needed again is simply read again.
+        """
+        if sys.platform != "linux":
+            return
+        files = tuple(f" {path.resolve()}" for path in self._checkpoint.weight_files())
+        for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
+            if line.endswith(files):
+                start, end = (int(address, 16) for address in line.split()[0].split("-"))
+                span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+                ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
+
+
+@contextmanager
+def _kept_in_float32(names: set[str]) -> Iterator[None]:
+    """By their endings, since transformers renames the beginnings."""
+    base = transformers.PreTrainedModel
+    before = base._keep_in_fp32_modules_strict
+    base._keep_in_fp32_modules_strict = {".".join(name.split(".")[-2:]) for name in names}
+    try:
+        yield
+    finally:
+        base._keep_in_fp32_modules_strict = before
+
+
+class RandomWeights:
+    """Of the size and type that the config states. The same ones every time."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self.dtype: torch.dtype = family.config.dtype or torch.bfloat16
+        self.count: int = outline(family, self.dtype).num_parameters()
+
+    def load(self) -> Any:
+        from transformers.initialization import no_init_weights
+
+        with no_init_weights():
+            model = _build(self._family, self.dtype).requires_grad_(False).eval()
+        model.tie_weights()
+        # Drawing billions of numbers would take minutes. A prime count keeps the rows unlike.
+        noise = 0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
+        noise = noise.to(self.dtype)
+        for name, weight in model.named_parameters():
+            is_scale = weight.ndim == 1 and name.endswith("weight")
+            for part in weight.view(-1).split(len(noise)):
+                part.copy_(noise[: len(part)] + 1 if is_scale else noise[: len(part)])
+        return model
+
+    def tidy(self) -> None:
+        """There are no files."""

@@ -1,0 +1,164 @@
+"""What the rest of foveal needs to know about a family of models."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torchvision.transforms.v2.functional import InterpolationMode, resize
+
+from foveal.config.checkpoint import Checkpoint
+from foveal.config.model import Shape, UnsupportedError
+from foveal.errors import ConfigError, RequestError, brief
+from foveal.mm.decoder_pool import Pixels
+from foveal.protocol.chat import Detail
+from foveal.protocol.prompt import PreparedImage, Tile
+
+Inputs = dict[str, Tensor]  # a tile's, on the model's device
+
+_MAX_ASPECT_RATIO = 200
+
+
+class Family:
+    """A model that reads text. Making one raises UnsupportedError if it cannot be served."""
+
+    title: ClassVar[str]
+    model_types: ClassVar[tuple[str, ...]]
+    template: ClassVar[str]  # the bundled chat template, for a checkpoint without one
+    auto_model: ClassVar[str] = "AutoModelForCausalLM"
+
+    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
+        self.checkpoint = checkpoint
+        self.config = config
+        self.shape = Shape.of(config)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._load(transformers.AutoTokenizer, "tokenizer")
+
+    @property
+    def chat_template(self) -> Any:
+        return self.tokenizer.chat_template
+
+    def _load(self, loader: Any, what: str) -> Any:
+        try:
+            return loader.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+        except Exception as error:
+            raise ConfigError(
+                f"The {what} of {self.checkpoint.name} cannot be loaded ({brief(error)}); check "
+                "that the checkpoint is complete."
+            ) from error
+
+
+class VisionFamily(Family, ABC):
+    """`cut` runs beside the API and `encode` in the engine; a Tile is all that they share."""
+
+    auto_model = "AutoModelForImageTextToText"
+    towers: ClassVar[tuple[str, ...]] = ()  # where a config may name any, those that work
+    placeholder: ClassVar[str]  # the token that `cut` expands
+    image_text: ClassVar[str] = "{}"  # what a chat template writes around it
+    image_markers: ClassVar[str]  # a regex for every token that an image expands to
+
+    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
+        super().__init__(checkpoint, config)
+        if self.towers and config.vision_config.model_type not in self.towers:
+            raise UnsupportedError(f"its vision tower is of type {config.vision_config.model_type}")
+
+    @cached_property
+    def processor(self) -> Any:
+        return self._load(transformers.AutoProcessor, "tokenizer or image processor")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.processor.tokenizer
+
+    @property
+    def chat_template(self) -> Any:
+        return self.processor.chat_template or self.tokenizer.chat_template
+
+    def max_tile_pixels(self, max_tokens: int) -> int:
+        """The most that the tower sees at once of an image of that cost, for the memory budget."""
+        return int(np.prod(np.broadcast_to(self.config.vision_config.image_size, 2)))
+
+    @property
+    def max_span(self) -> int:
+        """The most tokens that see both ways, and so have to be computed in one step."""
+        return 1
+
+    @property
+    @abstractmethod
+    def min_tokens(self) -> int:
+        """What the cheapest image costs."""
+
+    def detail_among(self, detail: Detail, num_images: int) -> Detail:
+        """The detail that an image gets in a prompt with this many."""
+        return detail
+
+    def prepare(self, pixels: Pixels, detail: Detail, max_tokens: int | None) -> PreparedImage:
+        if max_tokens and max_tokens < self.min_tokens:
+            raise RequestError(
+                f"an image costs this model at least {self.min_tokens} tokens. Raise "
+                "max_image_tokens to that.",
+                code="invalid_value",
+            )
+        image = torch.from_numpy(pixels).permute(2, 0, 1)
+        return self.cut(image, detail == "low", max_tokens or 2**31)
+
+    @abstractmethod
+    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+        """Make [3, height, width] bytes into tiles with at most `max_tokens` embeddings in all."""
+
+    @abstractmethod
+    def encode(self, model: Any, tiles: list[Inputs]) -> Iterable[Tensor]:
+        """Each tile's [tokens, hidden], or [tokens, levels, hidden].
+
+        The first level fills the slots, and level n is added to them after the nth layer.
+        """
+
+    def merge(self, model: Any, inputs: Inputs, parts: list[Tensor]) -> Tensor:
+        """The embeddings of a tile that has parts, from theirs."""
+        raise NotImplementedError
+
+    def process(self, image: Tensor, **options: Any) -> Any:
+        """The checkpoint's image processor, stopped while the pixels are still bytes.
+
+        Those are a quarter of the size to hash and send. The tower's side normalises them.
+        """
+        return self.processor.image_processor(
+            [[image]],
+            input_data_format="channels_first",
+            do_rescale=False,
+            do_normalize=False,
+            **options,
+        )
+
+    def tile(self, pixels: Tensor, num_embeddings: int, **inputs: Any) -> Tile:
+        """`pixels` is [..., 3, height, width]. `encode` gets them normalised."""
+        stated = self.processor.image_processor
+        factor = np.float32(1 / stated.rescale_factor if stated.do_rescale else 1)
+        mean, std = (stated.image_mean, stated.image_std) if stated.do_normalize else (0, 1)
+        scaling = {
+            "mean": np.array(mean, np.float32).reshape(-1, 1, 1) * factor,
+            "std": np.array(std, np.float32).reshape(-1, 1, 1) * factor,
+        }
+        return Tile.of({"pixels": pixels.to(torch.uint8), **scaling, **inputs}, num_embeddings)
+
+
+def stacked(tiles: list[Inputs]) -> Tensor:
+    return torch.stack([tile["pixels"] for tile in tiles])
+
+
+def resized(image: Tensor, height: float, width: float) -> Tensor:
+    size = [max(1, int(height)), max(1, int(width))]
+    return resize(image, size, InterpolationMode.BICUBIC)  # type: ignore[no-any-return]
+
+
+def not_too_long(image: Tensor) -> Tensor:
+    """For processors that refuse a sliver, or would blow it up to gigabytes."""
+    height, width = image.shape[1:]
+    longest = _MAX_ASPECT_RATIO * min(height, width)
+    return resized(image, min(height, longest), min(width, longest))

@@ -1,0 +1,68 @@
+"""From prompt text and pictures to a checked Prompt. One file for each model family."""
+
+import warnings
+from typing import Any
+
+import transformers
+from transformers import AutoConfig
+
+from foveal.config.checkpoint import Checkpoint
+from foveal.config.model import UnsupportedError
+from foveal.errors import ConfigError, brief
+from foveal.processors.base import Family, VisionFamily
+from foveal.processors.gemma3 import Gemma3
+from foveal.processors.idefics3 import Idefics3
+from foveal.processors.internvl import InternVL
+from foveal.processors.llava import Llava
+from foveal.processors.llava_next import LlavaNext, LlavaOnevision
+from foveal.processors.qwen_vl import QwenVL
+from foveal.processors.text_only import Gemma3Text, Glm, Llama, Qwen
+
+FAMILIES: tuple[type[Family], ...] = (
+    *(Idefics3, QwenVL, Gemma3, Llava, LlavaNext, LlavaOnevision, InternVL),
+    *(Llama, Qwen, Glm, Gemma3Text),
+)
+_BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def silence_libraries() -> None:
+    """For foveal's own processes. What matters in their warnings is checked, and raised."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+
+
+def open_family(checkpoint: Checkpoint) -> Family:
+    """The checkpoint's family, from its config alone, so a refusal comes before the weights."""
+    try:
+        return _find_family(checkpoint.read_json("config.json"))(checkpoint, _config(checkpoint))
+    except UnsupportedError as reason:
+        raise ConfigError(
+            f"The model {checkpoint.name} is not supported, as {reason}; use a dense checkpoint "
+            f"with plain weights and one of these types: {', '.join(_BY_MODEL_TYPE)}."
+        ) from None
+
+
+def _find_family(stated: dict[str, Any]) -> type[Family]:
+    levels = [stated, *(value for value in stated.values() if isinstance(value, dict))]
+    if any(level.get(name) for level in levels for name in _EXPERT_COUNTS):
+        raise UnsupportedError("it is a mixture of experts")
+    if any(level.get(name) for level in levels for name in ("quantization_config", "quantization")):
+        raise UnsupportedError("its weights are already quantised")
+    model_type = str(stated.get("model_type"))
+    family = _BY_MODEL_TYPE.get(model_type)
+    if family is None and stated.get("auto_map"):
+        raise UnsupportedError(f"its type {model_type} needs remote code, which is never run")
+    if family is None:
+        raise UnsupportedError(f"its model_type is {model_type}")
+    if issubclass(family, VisionFamily) and "vision_config" not in stated:
+        raise UnsupportedError("it is not in transformers' format (look for a copy named -hf)")
+    return family
+
+
+def _config(checkpoint: Checkpoint) -> Any:
+    try:
+        return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(f"config.json of {checkpoint.name} is wrong ({brief(error)}).") from error

@@ -1,0 +1,291 @@
+"""From a chat to a checked Prompt: everything that a caller can get wrong fails in here."""
+
+import asyncio
+import hashlib
+import os
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import TYPE_CHECKING, TypeVar
+
+from foveal.config.checkpoint import Checkpoint
+from foveal.config.settings import Settings
+from foveal.errors import ConfigError, RequestError
+from foveal.mm.decoder_pool import DecoderPool
+from foveal.mm.fetch import Charge
+from foveal.mm.sources import Sources
+from foveal.protocol.chat import Chat, ImagePart
+from foveal.protocol.completion import RawPrompts
+from foveal.protocol.prompt import PreparedImage, Prompt
+from foveal.service.structured_output import with_schema_shown
+from foveal.service.trace import Trace
+from foveal.utils.lru import LruCache
+
+if TYPE_CHECKING:
+    from foveal.processors.processor import Processor
+
+Result = TypeVar("Result")
+
+_IMAGES_AT_ONCE = 16  # of one request, so that it cannot take every download or decoder
+_HOPELESS = 4  # contexts of image tokens, past which an exact count is not worth the wait
+
+
+def load_processor(settings: Settings) -> "Processor":
+    """Imports the model libraries, and downloads everything but the weights."""
+    checkpoint = Checkpoint.find(settings.model)
+
+    from foveal.processors.processor import Processor
+    from foveal.processors.registry import open_family
+
+    family = open_family(checkpoint)
+    longest = family.shape.max_positions
+    if (settings.max_model_len or 0) > longest:
+        raise ConfigError(
+            f"--max-model-len {settings.max_model_len} is more than the model was made for; "
+            f"use --max-model-len {longest} or less."
+        )
+    processor = Processor(family, settings.chat_template)
+    cap, least = settings.max_image_tokens, processor.vision.min_tokens if processor.vision else 0
+    if cap and cap < least:
+        raise ConfigError(
+            f"--max-image-tokens {cap} is less than this model's smallest image; "
+            f"use --max-image-tokens {least} or more."
+        )
+    return processor
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A rendered chat and its image files: all that a queued request needs to keep."""
+
+    text: str
+    images: tuple[ImagePart, ...]  # with bytes as their sources
+    max_image_tokens: int | None
+    cache_salt: str
+    param: str
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    text: str  # with each image expanded
+    token_ids: list[int]
+    image_tokens: list[int]
+    image_starts: Sequence[int] = ()  # the place of each one's first token
+
+    def as_json(self) -> dict[str, object]:
+        pairs = zip(self.image_tokens, self.image_starts, strict=True)
+        images = [{"tokens": count, "start": start} for count, start in pairs]
+        ids = self.token_ids
+        return {"count": len(ids), "images": images, "prompt": self.text, "tokens": ids}
+
+
+class Prompts:
+    def __init__(self, settings: Settings, processor: "Processor") -> None:
+        self.processor = processor
+        self._settings = settings
+        self._sources = Sources(settings)
+        self._decoders = DecoderPool(settings.max_image_pixels)
+        self._decoders.warm()
+        self._workers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "foveal-images")
+        self._cache: LruCache[PreparedImage] = LruCache(settings.image_cache_bytes)
+        self._cache_lock = threading.Lock()
+
+    async def draft(self, chat: Chat, charge: Charge, trace: Trace) -> Draft:
+        self._check_image_count(len(chat.images), chat.param)
+        if self.processor.vision:
+            chat = await self._with_pages(chat, charge, trace)
+        text, images = await asyncio.to_thread(self._render, chat), chat.images
+
+        async def fetch(image: ImagePart) -> ImagePart:
+            if image.page:
+                return image
+            return replace(image, source=await self._sources.load(image, charge))
+
+        trace.num_images = len(images)
+        if images:
+            with trace.timing("fetch"):
+                images = await _for_each(fetch, images)
+        caps = [cap for cap in (chat.max_image_tokens, self._settings.max_image_tokens) if cap]
+        return Draft(text, tuple(images), min(caps, default=None), chat.cache_salt, chat.param)
+
+    async def tokenise(self, draft: Draft, trace: Trace) -> Tokenised:
+        tokenised, _ = await self._tokenise(draft, 0, trace)
+        text = self.processor.tokenizer.unescape(tokenised.text)
+        slots = self.processor.find_slots(tokenised.token_ids)
+        firsts = [0, *accumulate(tokenised.image_tokens)][:-1]
+        return replace(tokenised, text=text, image_starts=slots.take(firsts, mode="clip").tolist())
+
+    async def tokenise_raw(self, raw: RawPrompts) -> Tokenised:
+        text, *others = raw.prompts
+        if others or not isinstance(text, str):
+            raise RequestError("must be one string.", param="prompt", code="invalid_value")
+        self._check_text_length(len(text), "prompt")
+        return Tokenised(text, await asyncio.to_thread(self._encode_raw, text, raw), [])
+
+    async def build(self, draft: Draft, max_model_len: int, trace: Trace) -> Prompt:
+        tokenised, images = await self._tokenise(draft, max_model_len, trace)
+        trace.prompt_tokens = len(tokenised.token_ids)
+        trace.image_tokens = sum(tokenised.image_tokens)
+        if max(trace.prompt_tokens, trace.image_tokens) >= max_model_len:
+            raise _too_long(trace, max_model_len, draft.param)
+        return self._place(tokenised.token_ids, images, draft.cache_salt, draft.param)
+
+    async def build_raw(self, raw: RawPrompts, max_model_len: int, trace: Trace) -> list[Prompt]:
+        def build_all() -> list[Prompt]:
+            self._check_text_length(sum(map(len, raw.prompts)), "prompt")
+            return [self._build_one(prompt, raw, max_model_len) for prompt in raw.prompts]
+
+        with trace.timing("preprocess"):
+            prompts = await asyncio.to_thread(build_all)
+        trace.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        return prompts
+
+    async def aclose(self) -> None:
+        await self._sources.aclose()
+        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._decoders.close()
+
+    async def _with_pages(self, chat: Chat, charge: Charge, trace: Trace) -> Chat:
+        """The chat with each document fetched, and replaced by an image for each page."""
+        if not (documents := [image for image in chat.images if image.is_document]):
+            return chat
+
+        async def open_one(document: ImagePart) -> tuple[bytes, int]:
+            data, loop = await self._sources.load(document, charge), asyncio.get_running_loop()
+            return data, await loop.run_in_executor(self._workers, self._decoders.count_pages, data)
+
+        with trace.timing("fetch"):
+            opened = await _for_each(open_one, documents)
+        num_pages = sum(count for _, count in opened)
+        count = len(chat.images) - len(documents) + num_pages
+        self._check_image_count(count, chat.param, num_pages)
+
+        def pages(image: ImagePart) -> list[ImagePart]:
+            if not image.is_document:
+                return [image]
+            data, count = opened.pop(0)
+            return [replace(image, source=data, page=page + 1) for page in range(count)]
+
+        return chat.map_images(pages)
+
+    def _check_image_count(self, count: int, param: str, num_pages: int = 0) -> None:
+        if count > (limit := self._settings.limit_mm_per_prompt):
+            pages = f", {num_pages} of them pages" if num_pages else ""
+            raise RequestError(
+                f"there are {count} images{pages}; the limit is {limit} (--limit-mm-per-prompt). "
+                "Send fewer.",
+                param=param,
+                code="too_many_images",
+            )
+
+    def _render(self, chat: Chat) -> str:
+        self._check_text_length(chat.count_characters(), chat.param)
+        return self.processor.render(with_schema_shown(chat))
+
+    def _check_text_length(self, length: int, param: str) -> None:
+        if length > (limit := self._settings.max_text_chars):
+            raise RequestError(
+                f"there are {length:,} characters of text; the limit is {limit:,} "
+                "(--max-text-chars). Send less, and send images as image_url parts.",
+                param=param,
+                code="context_length_exceeded",
+            )
+
+    def _encode_raw(self, text: str, raw: RawPrompts) -> list[int]:
+        processor = self.processor
+        return processor.encode(processor.tokenizer.verbatim(text), raw.add_special_tokens)
+
+    def _build_one(self, prompt: str | tuple[int, ...], raw: RawPrompts, limit: int) -> Prompt:
+        ids = self._encode_raw(prompt, raw) if isinstance(prompt, str) else list(prompt)
+        if len(ids) >= limit:
+            raise _too_long(Trace(prompt_tokens=len(ids)), limit, "prompt")
+        return self._place(ids, [], raw.cache_salt, "prompt")
+
+    def _place(self, ids: list[int], images: list[PreparedImage], salt: str, param: str) -> Prompt:
+        self.processor.check_token_ids(ids, param)  # a tokenizer may know more than its model
+        try:
+            return self.processor.place(ids, images, salt)
+        except RequestError as error:
+            raise error.at(param) from None
+
+    async def _tokenise(
+        self, draft: Draft, keep_tokens: int, trace: Trace
+    ) -> tuple[Tokenised, list[PreparedImage]]:
+        """Past `keep_tokens` the prompt is of no use, so images are counted and not kept."""
+        total = 0
+
+        async def prepare(part: ImagePart) -> tuple[PreparedImage, int]:
+            nonlocal total
+            loop = asyncio.get_running_loop()
+            image = await loop.run_in_executor(self._workers, self._prepare, part, draft, trace)
+            total += image.num_embeddings
+            if 0 < _HOPELESS * keep_tokens < total:
+                raise RequestError(
+                    f"with this one, the images make {total:,} tokens already; the limit is "
+                    f'{keep_tokens:,}. Send fewer images, or set detail to "low".',
+                    code="context_length_exceeded",
+                )
+            return image if total < keep_tokens else replace(image, tiles=()), image.num_embeddings
+
+        prepared = await _for_each(prepare, draft.images)
+        text = self.processor.expand(draft.text, [image.text for image, _ in prepared])
+        with trace.timing("preprocess"):
+            token_ids = await asyncio.to_thread(self.processor.encode_chat, text)
+        return Tokenised(text, token_ids, [n for _, n in prepared]), [i for i, _ in prepared]
+
+    def _prepare(self, part: ImagePart, draft: Draft, trace: Trace) -> PreparedImage:
+        assert isinstance(part.source, bytes)
+        family = self.processor.vision
+        assert family
+        digest = hashlib.sha256(part.source).digest()
+        detail = family.detail_among(part.detail, len(draft.images))
+        key = (digest, part.page, detail == "low", draft.max_image_tokens, hash(draft.cache_salt))
+        with self._cache_lock:
+            if key in self._cache:
+                trace.num_images_cached += 1
+                return self._cache[key]
+        with trace.timing("decode"):
+            pixels = self._decoders.decode(part.source, part.page)
+        with trace.timing("preprocess"):
+            image = family.prepare(pixels, detail, draft.max_image_tokens)
+        with self._cache_lock:
+            self._cache.put(key, image)
+            self._cache.trim()
+        return image
+
+
+async def _for_each(
+    work: Callable[[ImagePart], Awaitable[Result]], images: Sequence[ImagePart]
+) -> list[Result]:
+    """Concurrently. The first failure stops the rest, and is raised under its image's name."""
+    turns = asyncio.Semaphore(_IMAGES_AT_ONCE)
+
+    async def one(image: ImagePart) -> Result:
+        try:
+            async with turns:
+                return await work(image)
+        except RequestError as error:
+            raise error.at(image.param) from None
+
+    tasks = [asyncio.ensure_future(one(image)) for image in images]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _too_long(trace: Trace, limit: int, param: str) -> RequestError:
+    share, cure = "", "Send less text"
+    if count := trace.num_images:
+        share = f" ({trace.image_tokens:,} from {count} image{'s' * (count > 1)})"
+    if 2 * trace.image_tokens > trace.prompt_tokens:
+        cure = 'Send fewer images, or set detail to "low"'
+    return RequestError(
+        f"the prompt has {trace.prompt_tokens:,} tokens{share}; the limit is {limit:,}, "
+        f"with the answer. {cure}.",
+        param=param,
+        code="context_length_exceeded",
+    )

@@ -1,0 +1,86 @@
+"""Turns one choice's tokens into text, holding back only what may yet turn out not to be text."""
+
+import codecs
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from foveal.engine.messages import Token
+from foveal.protocol import markers
+from foveal.protocol.outputs import FinishReason, FunctionCall, Logprob, Piece
+from foveal.protocol.sampling import Sampling
+from foveal.service.output import reasoning_parser
+from foveal.service.output.partial_match import hold_back
+from foveal.service.output.tool_parser import CallReader
+
+if TYPE_CHECKING:
+    from foveal.processors.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What is looked for in one choice's text."""
+
+    thoughts: reasoning_parser.ThoughtReader | None = None
+    calls: CallReader | None = None
+    max_calls: float = math.inf
+    lead: str = ""  # what a grammar makes the model write first, which is not the answer's
+
+
+class Answer:
+    def __init__(
+        self,
+        index: int,
+        tokenizer: "Tokenizer",
+        sampling: Sampling,
+        reading: Reading,
+    ) -> None:
+        self._index, self._tokenizer, self._stops = index, tokenizer, sampling.stop
+        hidden = {None: tokenizer.structural_ids, True: tokenizer.special_ids, False: frozenset()}
+        self._hidden = hidden[sampling.skip_special_tokens]
+        self._thoughts, self._calls, self._lead = reading.thoughts, reading.calls, reading.lead
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self._max_calls, self._num_calls = reading.max_calls, 0
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._thoughts is not None and self._thoughts.stage == "thinking"
+
+    def add(self, token: Token, reason: FinishReason | None) -> Piece:
+        """The next piece. It has a finish reason if `reason` is given or the text calls for one."""
+        data = self._tokenizer.token_bytes(token.id)
+        is_tag = (self._thoughts or self._calls) and data in markers.SPELLINGS
+        if reason == "stop" or (token.id in self._hidden and not is_tag):
+            data = b""
+        thought, text = "", self._characters.decode(data, final=reason is not None)
+        if text and self._lead:
+            text, self._lead = text.removeprefix(self._lead), ""
+        if self._thoughts:  # stop strings and tool calls are looked for in the answer alone
+            thought, text = self._thoughts.feed(text, is_last=reason is not None)
+        text = self._held + text
+        if found := [text.index(stop) for stop in self._stops if stop in text]:
+            text, reason = text[: min(found)], "stop"
+        elif reason is None:
+            text, self._held = hold_back(text, self._stops)
+
+        calls: list[FunctionCall] = []
+        if self._calls:
+            text, calls = self._calls.feed(text, is_last=reason is not None)
+            self._num_calls += len(calls)
+            if self._num_calls >= self._max_calls or (self._num_calls and reason == "stop"):
+                reason = "tool_calls"
+
+        logprobs: tuple[Logprob, ...] = ()
+        if token.logprob is not None:
+            top = tuple(self._logprob(*pair) for pair in token.top_logprobs)
+            logprobs = (self._logprob(token.id, token.logprob, top),)
+        return Piece(self._index, text, reason, logprobs, tuple(calls), thought)
+
+    def _logprob(self, token_id: int, value: float, top: tuple[Logprob, ...] = ()) -> Logprob:
+        data = self._tokenizer.token_bytes(token_id)
+        try:
+            spelling = data.decode()
+        except UnicodeDecodeError:  # part of a character, spelled as OpenAI does
+            spelling = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return Logprob(spelling, data, value, top)

@@ -1,0 +1,48 @@
+"""Tells a model's thinking from its answer, as the text arrives."""
+
+from typing import Literal
+
+from foveal.protocol.markers import THINK_END, THINK_START
+from foveal.service.output.partial_match import hold_back
+
+
+class ThoughtReader:
+    """Thinking comes first or not at all. The line breaks around its tags are dropped."""
+
+    def __init__(self, has_begun: bool) -> None:
+        """`has_begun` if the template has already written the opening tag."""
+        self.stage: Literal["undecided", "thinking", "answering"]
+        self.stage = "thinking" if has_begun else "undecided"
+        self._held = ""
+        self._is_after_tag = has_begun
+
+    def feed(self, text: str, is_last: bool) -> tuple[str, str]:
+        """What can now be sent of the thinking, and of the answer."""
+        text, self._held = self._held + text, ""
+        if self.stage == "undecided":
+            if text.lstrip().startswith(THINK_START):
+                text = text.partition(THINK_START)[2]
+                self.stage, self._is_after_tag = "thinking", True
+            elif THINK_START.startswith(text.lstrip()) and not is_last:
+                self._held = text
+                return "", ""
+            else:
+                self.stage = "answering"
+        text = self._trim(text)
+        if self.stage == "answering":
+            return "", text
+
+        thought, end, answer = text.partition(THINK_END)
+        if end:
+            self.stage, self._is_after_tag = "answering", True
+            return thought.rstrip("\n"), self._trim(answer)
+        if not is_last:
+            thought = hold_back(text, [THINK_END])[0].rstrip("\n")
+            self._held = text[len(thought) :]
+        return thought, ""
+
+    def _trim(self, text: str) -> str:
+        if self._is_after_tag:
+            text = text.lstrip("\n")
+            self._is_after_tag = not text
+        return text

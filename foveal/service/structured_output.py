@@ -1,0 +1,128 @@
+"""Holds an answer to what its request asks for, and tells the model what that is."""
+
+import asyncio
+import json
+import math
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from foveal.errors import RequestError
+from foveal.grammar.schema import property_names
+from foveal.grammar.writer import Grammar, Thinking, write_grammar
+from foveal.protocol.chat import Chat, Message
+from foveal.protocol.completion import RawPrompts
+from foveal.protocol.markers import THINK_END, THINK_START
+from foveal.protocol.sampling import Sampling
+from foveal.service.output import reasoning_parser
+from foveal.service.output.detokenizer import Reading
+from foveal.service.output.tool_parser import CallReader, ParsedCalls, TaggedCalls
+from foveal.utils.process import Pool
+
+if TYPE_CHECKING:
+    from foveal.processors.processor import Processor
+
+_COMPILE_SECONDS = 10
+
+
+def with_schema_shown(chat: Chat) -> Chat:
+    """A model that is held to a schema it has not seen fills the fields blindly.
+
+    It goes last, so that the images before it are found in the cache whatever the schema.
+    """
+    wanted = chat.constraint
+    if not wanted or wanted.kind != "json" or (chat.calling and chat.calling.is_forced):
+        return chat
+    own = (message for message in chat.messages if message.role != "assistant")
+    said = "\n".join(part for message in own for part in message.parts if isinstance(part, str))
+    schema, names = json.dumps(wanted.value, ensure_ascii=False), property_names(wanted.value)
+    if wanted.value == {"type": "object"}:
+        note = "" if "json" in said.lower() else "Answer with a JSON object."
+    else:
+        quoted = set(re.findall(r"""(?=["']([^"'\n]+)["'])""", said))
+        is_shown = (names and names <= quoted) or "".join(schema.split()) in "".join(said.split())
+        note = "" if is_shown else f"Answer with JSON that follows this schema:\n{schema}"
+    if not (note := f"{wanted.description}\n{note}".strip()):
+        return chat
+    *before, last = chat.messages
+    if last.role != "user":
+        return replace(chat, messages=(*chat.messages, Message("user", (note,), wanted.param)))
+    parts = last.parts
+    if parts and isinstance(parts[-1], str):
+        parts, note = parts[:-1], f"{parts[-1]}\n\n{note}"
+    return replace(chat, messages=(*before, replace(last, parts=(*parts, note))))
+
+
+@dataclass(frozen=True)
+class Steering:
+    """One request's grammar, and how its text is then read."""
+
+    grammar: str | None
+    source: Chat | RawPrompts
+    processor: "Processor"
+    thinking: Thinking
+    lead: str
+
+    def new_reading(self) -> Reading:
+        chat, template = self.source, self.processor.response_template
+        if not isinstance(chat, Chat):
+            return Reading()
+        may_think, has_begun = self.processor.may_think, self.thinking == "begun"
+        reading = Reading(
+            reasoning_parser.ThoughtReader(has_begun) if may_think else None, lead=self.lead
+        )
+        if not chat.calling:
+            return reading
+        calls: CallReader = TaggedCalls(is_all_or_nothing=chat.constraint is not None)
+        if template and not self.grammar:
+            calls = ParsedCalls(template, chat.tools)
+        return replace(reading, calls=calls, max_calls=math.inf if chat.calling.is_parallel else 1)
+
+
+class Steerer:
+    """Grammars are first compiled in a child, so that none can crash or stall the engine."""
+
+    def __init__(self, processor: "Processor") -> None:
+        self._processor = processor
+        self._pool = Pool("foveal.grammar.check", _COMPILE_SECONDS)
+        self._workers = ThreadPoolExecutor(2, "foveal-grammars")
+
+    async def steer(self, source: Chat | RawPrompts, prompt: str, sampling: Sampling) -> Steering:
+        """`prompt` is a chat's rendered text."""
+        mode: Thinking = "never"
+        if prompt and self._processor.may_think and not prompt.rstrip().endswith(THINK_END):
+            mode = "begun" if prompt.rstrip().endswith(THINK_START) else "maybe"
+        # After "Assistant:" every answer that the model has learnt begins with a space.
+        lead = " " if prompt.endswith(":") else ""
+        calling = source.calling if isinstance(source, Chat) else None
+
+        def write() -> str | None:
+            grammar = write_grammar(source.constraint, calling, mode, lead)
+            return self._checked(grammar, sampling) if grammar else None
+
+        grammar = None
+        if source.constraint or calling:
+            grammar = await asyncio.get_running_loop().run_in_executor(self._workers, write)
+        return Steering(grammar, source, self._processor, mode, lead if grammar else "")
+
+    def close(self) -> None:
+        self._workers.shutdown(wait=False, cancel_futures=True)
+        self._pool.close()
+
+    def _checked(self, grammar: Grammar, sampling: Sampling) -> str:
+        param = next(iter(grammar.parts))
+        if sampling.ignore_eos:
+            raise RequestError(
+                f"cannot be used with {param}, which decides where the answer ends.",
+                param="ignore_eos",
+            )
+        try:
+            self._pool.call(grammar)
+        except EOFError:
+            raise RequestError(
+                "is too large or too deeply nested to compile. Simplify it.",
+                param=param,
+                code="invalid_grammar",
+            ) from None
+        return grammar.lark

@@ -1,0 +1,42 @@
+import pytest
+
+from foveal.engine.messages import Counts, Delta, Report, Token
+from foveal.engine.output_buffer import Outbox
+
+
+def sent_after(reports, step_seconds):
+    """The token ids of each report that went out."""
+    sent, now = [], 0
+    outbox = Outbox(sent.append, lambda: now)
+    for report in reports:
+        now += step_seconds
+        outbox.put(report)
+    return [[delta.token and delta.token.id for delta in report.deltas] for report in sent]
+
+
+def step(token_id, finish_reason=None, **fields):
+    return Report([Delta(1, Token(token_id), finish_reason)], **fields)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "expected"),
+    [(0.01, [[0], [1, 2, 3, 4], [5, 6]]), (0.05, [[i] for i in range(7)])],
+)
+def test_only_quick_steps_are_gathered_and_never_an_answers_ends(seconds, expected):
+    assert sent_after([*map(step, range(6)), step(6, "stop")], seconds) == expected
+
+
+@pytest.mark.parametrize(
+    "news",
+    [
+        step(2, num_waiting=1),
+        step(2, counts=Counts(preemptions=1)),
+        Report([Delta(1, Token(2)), Delta(2, Token(9))]),
+        Report([Delta(1, Token(2)), Delta(2, num_tiles_done=1)]),
+        Report([Delta(1, error="It failed.")]),
+        Report(),
+    ],
+)
+def test_any_other_news_goes_at_once(news):
+    expected = [1, *(delta.token and delta.token.id for delta in news.deltas)]
+    assert sent_after([step(0), step(1), news], 0.001) == [[0], expected]

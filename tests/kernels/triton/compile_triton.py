@@ -1,0 +1,79 @@
+"""Compiles what the Triton backend launches, for a GPU that need not be here. Prints JSON.
+
+A process of its own, because the interpreter replaces the kernels when they are defined.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from foveal.config.model import DECODERS, DeltaShape, Shape
+from foveal.kernels import selection
+from foveal.kernels.triton import TritonKernels, attention, delta, pointwise
+
+TYPES = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int64: "*i64",
+    int: "i32",
+    float: "fp32",
+}
+SIZES = (
+    *("hidden_size", "intermediate_size", "num_heads", "num_kv_heads"),
+    *("head_dim", "num_rotary_pairs"),
+)
+HYBRID = {"style": DECODERS["qwen3_5_text"], "delta": DeltaShape(16, 32, 128, 128, 4)}
+MODELS = [  # SmolVLM, Qwen2.5-VL, Gemma 3, SmolVLM2 and Qwen3.5
+    (torch.bfloat16, (576, 1536, 9, 3, 64, 32), {}),
+    (torch.bfloat16, (3584, 18944, 28, 4, 128, 64), {}),
+    (torch.float16, (2560, 10240, 8, 4, 256, 128), {"activation": "gelu_tanh"}),
+    (torch.float32, (960, 2560, 15, 5, 64, 32), {}),
+    (torch.bfloat16, (4096, 12288, 16, 4, 256, 32), HYBRID),
+]
+built = {}
+
+
+def compile_instead(kernel, *args, grid, warmup, **named):
+    options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
+    values = dict(zip(kernel.arg_names, args, strict=False)) | named
+    signature, constants, aligned = {}, {}, {}
+    for i, parameter in enumerate(kernel.params):
+        value = values[parameter.name]
+        if parameter.is_constexpr or value is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        elif isinstance(value, torch.Tensor):
+            signature[parameter.name] = TYPES[value.dtype]
+            aligned[i,] = [["tt.divisibility", 16]]
+        else:
+            signature[parameter.name] = TYPES[type(value)]
+    key = f"{kernel.__name__} {next(iter(signature.values()))} {constants}"
+    if key in built:
+        return
+    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    compiled = triton.compile(ASTSource(kernel, signature, constants, aligned), target, options)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        dump = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        stack = int(re.search(r"STACK:(\d+)", subprocess.check_output(dump, text=True))[1])
+    built[key] = {"shared": compiled.metadata.shared, "spilled": stack}
+
+
+triton.JITFunction.run = compile_instead
+for dtype, sizes, more in MODELS:
+    shape = Shape(**dict(zip(SIZES, sizes, strict=True)), **more)
+    list(selection._exercise(TritonKernels(torch.device("cpu"), dtype), shape))
+defined = [
+    name
+    for name, value in (vars(attention) | vars(delta) | vars(pointwise)).items()
+    if isinstance(value, triton.JITFunction) and not name.startswith("_")
+]
+print(json.dumps({"built": built, "defined": defined}))

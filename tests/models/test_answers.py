@@ -1,0 +1,158 @@
+"""Every family gives transformers' answers, however the work is cut up, shared or interrupted."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+
+from foveal.processors.registry import FAMILIES
+from tests import zoo
+from tests.engines import Run, assert_all_same, make_prompts
+from tests.helpers import ask, image, picture, say
+
+
+def test_the_zoo_has_every_model_type():
+    assert set(zoo.BUILDERS) == {name for family in FAMILIES for name in family.model_types}
+
+
+def test_tokens_and_logits_equal_transformers(case):
+    for chat, prompt, tokens in zip(case.chats, case.prompts, case.plain, strict=True):
+        inputs = case.reference.inputs(chat)
+        assert list(prompt.token_ids) == inputs["input_ids"][0].tolist()
+        case.reference.check(tokens, inputs)
+    assert len(case.prompts[0].token_ids) > 2 * (case.processor.family.shape.window or 0)
+
+
+@pytest.mark.parametrize("budget", [1, 37])
+def test_chunked_equals_whole(case, budget):
+    span = case.processor.vision.max_span if case.processor.vision else 1
+    # With no room for embeddings, only the tiles that a sequence has reached may stay.
+    engine = case.engine(max_num_batched_tokens=max(budget, span), encoder_cache_bytes=1)
+    assert_all_same(Run(engine, case.prompts[1:3], max_tokens=4), case.plain[1:3])
+    assert engine.embeddings.nbytes == 0
+
+
+def test_batched_and_cached_equal_alone_and_cold(case):
+    engine = case.engine()
+    assert engine.graphs
+    assert_all_same(Run(engine, case.prompts, max_tokens=24), case.plain)
+    again = Run(engine, case.prompts)
+    assert_all_same(again, case.plain)
+    for prompt, deltas in zip(case.prompts, again.deltas, strict=True):
+        assert deltas[-1].num_cached_tokens == (len(prompt.token_ids) - 1) // 16 * 16
+
+
+def test_preempted_equals_uninterrupted(case):
+    # Room for the first three prompts, but not for their answers.
+    room = sum(len(prompt.token_ids) + 16 for prompt in case.prompts[:3])
+    run = Run(case.engine(kv_cache_tokens=room), case.prompts[:4], max_tokens=24)
+    assert run.counts.preemptions
+    assert {len(tokens) for tokens in run.tokens} == {24}
+    assert_all_same(run, case.plain[:4])
+
+
+def test_a_follow_up_or_another_question_does_not_redo_the_image(seeing):
+    photo, preamble = image(picture(1)), say("system", "The picture shows a cat on the table.")
+    first = [preamble, *ask(photo, "Describe this image, and then tell me about the sea.")]
+    later = [[*first, say("assistant", "A cat."), *ask("Why?")], [preamble, *ask(photo, "What?")]]
+    opening, *prompts = make_prompts(seeing.processor, first, *later)
+    engine = seeing.engine()
+    Run(engine, [opening])
+    run, image_end = Run(engine, prompts), opening.slots[0][-1] + 1
+    assert run.counts.encoder_hits == run.counts.encoder_queries
+    assert run.deltas[0][-1].num_cached_tokens > image_end
+    assert run.deltas[1][-1].num_cached_tokens >= image_end // 16 * 16
+    for chat, tokens in zip(later, run.tokens, strict=True):
+        seeing.reference.check(tokens, seeing.reference.inputs(chat))
+
+
+def test_a_tower_in_slices_equals_one_in_a_piece(seeing):
+    engine = seeing.engine()
+    engine.tower.slices.seconds = 0
+    assert_all_same(Run(engine, seeing.prompts[:3]), seeing.plain[:3])
+
+
+def test_int8_stays_near(case):
+    run = Run(case.engine(quantization="int8"), case.prompts[1:2], max_tokens=1)
+    ours, exact = (dict(tokens[0].top_logprobs) for tokens in (run.tokens[0], case.plain[1]))
+    best = case.plain[1][0].id
+    assert 0 < abs(ours[best] - exact[best]) < 0.3
+
+
+def test_another_image_under_the_same_text_is_seen(seeing):
+    chats = [ask(image(picture(seed)), "Describe this image.") for seed in (1, 2)]
+    engine = seeing.engine()
+    for chat, prompt in zip(chats, make_prompts(seeing.processor, *chats), strict=True):
+        seeing.reference.check(Run(engine, [prompt]).tokens[0], seeing.reference.inputs(chat))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "glm4"])
+def test_each_kind_of_attention_on_triton(cases, name):
+    """Chunked, batched and cached."""
+    case, options = cases(name), {"kernels": "triton", "device": "auto", "dtype": "float32"}
+    engine = case.engine(max_num_batched_tokens=40, max_num_seqs=2, **options)
+    assert (engine.decoder.kernels.name, bool(engine.graphs)) == ("triton", True)
+    which = 1 if case.processor.vision else 0
+    run = Run(engine, [case.prompts[which]] * 2, max_tokens=3)
+    assert run.counts.prefix_hits
+    assert_all_same(run, [case.plain[which]] * 2)
+
+
+def break_images(**changes):
+    return lambda engine, prompt: replace(
+        prompt, images=tuple(replace(image, **changes) for image in prompt.images)
+    )
+
+
+def break_decoder(change):
+    def spoil(engine, prompt):
+        change(engine.decoder)
+        return prompt
+
+    return spoil
+
+
+def swap_rows_and_columns(engine, prompt):
+    return break_images(positions=prompt.images[0].positions[[0, 2, 1]])(engine, prompt)
+
+
+def drop_deep_features(engine, prompt):
+    encode = engine.tower.encode
+    engine.tower.encode = lambda tiles: [levels[:, :-1] for levels in encode(tiles)]
+    return prompt
+
+
+def widen_the_window(decoder):
+    decoder.shape = replace(decoder.shape, window=decoder.shape.window + 1)
+
+
+def forget_between_chunks(decoder):
+    remember = decoder.kernels.delta_rule
+
+    def forget(qkv, gates, rates, memory, paging):
+        return remember(qkv, gates, rates, memory.zero_(), paging)
+
+    decoder.kernels.delta_rule = forget
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("qwen2_vl", break_images(positions=None)),
+        ("qwen2_5_vl", swap_rows_and_columns),
+        ("qwen3_vl", swap_rows_and_columns),
+        ("qwen3_vl", drop_deep_features),
+        ("qwen3_5", swap_rows_and_columns),
+        ("qwen3_5", break_decoder(forget_between_chunks)),
+        ("gemma3", break_images(sees_both_ways=False)),
+        ("gemma3", break_decoder(widen_the_window)),
+    ],
+)
+def test_a_wrong_position_mask_or_state_would_fail_these_tests(cases, name, spoil):
+    case = cases(name)
+    engine = case.engine(enforce_eager=True)
+    run = Run(engine, [spoil(engine, case.prompts[1])])
+    assert len(run.tokens[0]) == 10
+    with pytest.raises(AssertionError):
+        assert_all_same(run, [case.plain[1]], tolerance=1e-2)
