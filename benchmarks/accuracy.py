@@ -20,7 +20,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from foveal import Sampling, Settings
 from foveal.engine import core
-from foveal.engine.messages import Request, Token
+from foveal.engine.messages import EngineCoreRequest, Token
 from foveal.engine.runner import platform
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.engine.startup import load_engine
@@ -77,7 +77,10 @@ def questions() -> list[tuple[Image.Image, str, list[str]]]:
 
 
 def answer(
-    engine: core.Engine, prompt: Prompt, stop_ids: frozenset[int], forced: list[int] | None = None
+    engine: core.EngineCore,
+    prompt: Prompt,
+    stop_ids: frozenset[int],
+    forced: list[int] | None = None,
 ) -> tuple[list[int], torch.Tensor]:
     """The tokens, and each one's log-probabilities over the vocabulary."""
     ids, rows = [], []
@@ -87,7 +90,7 @@ def answer(
         ids.append(forced[len(ids)] if forced else int(logits.argmax()))
         return [Token(ids[-1])]
 
-    engine.scheduler.add(Request(0, prompt, Sampling(max_tokens=NUM_TOKENS), stop_ids))
+    engine.scheduler.add(EngineCoreRequest(0, prompt, Sampling(max_tokens=NUM_TOKENS), stop_ids))
     with patch.object(core, "sample", choose):
         while engine.has_work:
             engine.step()

@@ -19,7 +19,7 @@ import transformers
 
 from benchmarks.gpu import count_step_weights
 from foveal import Sampling, Settings
-from foveal.engine.messages import Request
+from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.runner import platform
 from foveal.engine.startup import load_engine
 from foveal.service.input_processor import load_processor
@@ -57,7 +57,7 @@ def main() -> None:
 
     square, operations = (
         torch.randn(SIDE, SIDE),
-        tile_operations(processor.family.config.vision_config),
+        tile_operations(processor.family.hf_config.vision_config),
     )
     encode, multiply = (
         partial(engine.tower.encode, [photo.tiles[0].tile]),
@@ -72,9 +72,9 @@ def main() -> None:
     shape, kernels = engine.decoder.shape, engine.decoder.kernels
     cache = kernels.allocate_cache(CONTEXT // 16, shape.num_kv_heads, shape.head_dim)
     num_bytes = count_step_weights(shape) * kernels.weight_size(torch.bfloat16)
-    num_bytes += len(shape.layers) * sum(half.nbytes for half in cache)
+    num_bytes += len(shape.layer_types) * sum(half.nbytes for half in cache)
     block = torch.ones(2**27)
-    engine.scheduler.add(Request(0, text, Sampling()))
+    engine.scheduler.add(EngineCoreRequest(0, text, Sampling()))
     timeit(engine.step, number=5)
     rates = [
         (

@@ -23,9 +23,9 @@ import transformers
 
 from foveal import Sampling, Settings
 from foveal.config.checkpoint import Checkpoint
-from foveal.config.model import DECODERS, DeltaShape, Shape
-from foveal.engine.core import Engine
-from foveal.engine.messages import Request, Token
+from foveal.config.model import ARCHITECTURES, GatedDeltaNetConfig, ModelConfig
+from foveal.engine.core import EngineCore
+from foveal.engine.messages import EngineCoreRequest, Token
 from foveal.engine.startup import load_engine
 from foveal.kernels import selection
 from foveal.kernels.reference import Kernels
@@ -82,9 +82,11 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return (time.perf_counter() - started) / repeats
 
 
-def generate(engine: Engine, prompts: list[Prompt], length: int) -> list[Token]:
+def generate(engine: EngineCore, prompts: list[Prompt], length: int) -> list[Token]:
     for number, prompt in enumerate(prompts):
-        engine.scheduler.add(Request(number, prompt, Sampling(max_tokens=length, logprobs=True)))
+        engine.scheduler.add(
+            EngineCoreRequest(number, prompt, Sampling(max_tokens=length, logprobs=True))
+        )
     deltas = []
     while engine.has_work:
         deltas += engine.step().deltas
@@ -93,12 +95,19 @@ def generate(engine: Engine, prompts: list[Prompt], length: int) -> list[Token]:
     return [delta.token for delta in deltas if delta.token]
 
 
-def check_kernels(kernels: Kernels, shape: Shape) -> None:
+def check_kernels(kernels: Kernels, shape: ModelConfig) -> None:
     """At this shape, and with what Gemma 3 and Qwen3.5 add. Raises if one is wrong."""
     heads = (shape.num_kv_heads, shape.num_heads, shape.head_dim, shape.head_dim)
     for changes in [
-        {"window": 18, "activation": "gelu_tanh", "style": DECODERS["gemma3_text"]},
-        {"delta": DeltaShape(*heads, 4), "style": DECODERS["qwen3_5_text"]},
+        {
+            "sliding_window": 18,
+            "activation": "gelu_tanh",
+            "architecture": ARCHITECTURES["gemma3_text"],
+        },
+        {
+            "linear_attention": GatedDeltaNetConfig(*heads, 4),
+            "architecture": ARCHITECTURES["qwen3_5_text"],
+        },
     ]:
         selection.check(kernels, replace(shape, **changes))
 
@@ -111,27 +120,31 @@ def copy_bandwidth(device: torch.device, sizes: Sizes) -> float:
     return 2 * source.nbytes / seconds(copy, sizes.repeats)
 
 
-def attention_bandwidth(kernels: Kernels, shape: Shape, sizes: Sizes) -> float:
+def attention_bandwidth(kernels: Kernels, shape: ModelConfig, sizes: Sizes) -> float:
     count, per_table = sizes.num_requests, sizes.context // BLOCK_SIZE
     cache = kernels.allocate_cache(count * per_table, shape.num_kv_heads, shape.head_dim)
     tables = torch.randperm(count * per_table).view(count, -1).tolist()
-    paging = selection.make_paging([(sizes.context - 1, 1)] * count, tables, kernels.device)
+    metadata = selection.make_metadata([(sizes.context - 1, 1)] * count, tables, kernels.device)
     queries = cache.keys.new_empty(count, shape.num_heads, shape.head_dim).normal_()
     num_bytes = sum(half.normal_().nbytes for half in cache)
-    attend = kernels.record(partial(kernels.attend, queries, cache, paging, shape.head_dim**-0.5))
+    attend = kernels.capture(
+        partial(kernels.paged_attention, queries, cache, metadata, shape.head_dim**-0.5)
+    )
     attend()
     return num_bytes / seconds(attend, sizes.repeats)
 
 
-def count_step_weights(shape: Shape) -> int:
+def count_step_weights(shape: ModelConfig) -> int:
     """A step reads every matrix but the embeddings."""
     attention = 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
     per_layer = attention + 3 * shape.intermediate_size
-    return shape.hidden_size * (len(shape.layers) * per_layer + shape.vocab_size)
+    return shape.hidden_size * (len(shape.layer_types) * per_layer + shape.vocab_size)
 
 
-def step_seconds(engine: Engine, sizes: Sizes) -> float:
-    engine.scheduler.add(Request(0, Prompt((2, 3, 4)), Sampling(max_tokens=sizes.repeats + 1)))
+def step_seconds(engine: EngineCore, sizes: Sizes) -> float:
+    engine.scheduler.add(
+        EngineCoreRequest(0, Prompt((2, 3, 4)), Sampling(max_tokens=sizes.repeats + 1))
+    )
     engine.step()
     return statistics.median(seconds(engine.step) for _ in range(sizes.repeats))
 

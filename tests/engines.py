@@ -14,10 +14,10 @@ from PIL import Image
 
 from foveal import Sampling, Settings
 from foveal.config.checkpoint import Checkpoint
-from foveal.engine.messages import Counts, Request
+from foveal.engine.messages import EngineCoreRequest, SchedulerStats
 from foveal.engine.startup import load_engine
 from foveal.protocol.chat import read_chat
-from foveal.service.input_processor import Prompts
+from foveal.service.input_processor import InputProcessor
 from foveal.service.trace import Trace
 
 _ids = itertools.count()
@@ -33,9 +33,9 @@ def make_engine(folder, **settings):
 
 def make_prompts(processor, *chats, **fields):
     async def build():
-        async with aclosing(Prompts(Settings(), processor)) as prompts:
+        async with aclosing(InputProcessor(Settings(), processor)) as prompts:
             parsed = [read_chat({"messages": chat} | fields) for chat in chats]
-            drafts = [await prompts.draft(chat, lambda _: None, Trace()) for chat in parsed]
+            drafts = [await prompts.render(chat, lambda _: None, Trace()) for chat in parsed]
             return [await prompts.build(draft, 100_000, Trace()) for draft in drafts]
 
     return asyncio.run(build())
@@ -46,8 +46,8 @@ class Run:
 
     def __init__(self, engine, prompts, **sampling):
         sampling = Sampling(**{"max_tokens": 10, "logprobs": True, "top_logprobs": 5} | sampling)
-        requests = [Request(next(_ids), prompt, sampling, seed="7") for prompt in prompts]
-        deltas, self.counts, self.num_steps = [], Counts(), 0
+        requests = [EngineCoreRequest(next(_ids), prompt, sampling, seed="7") for prompt in prompts]
+        deltas, self.counts, self.num_steps = [], SchedulerStats(), 0
         for request in requests:
             engine.add(request)
         while engine.has_work:

@@ -13,11 +13,11 @@ from platform import platform as describe_system
 from platform import python_version
 
 from foveal.cli.flags import add_flags, read_settings
-from foveal.config.model import Shape
+from foveal.config.model import ModelConfig
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError, brief
 
-_DEFAULT_SHAPE = Shape(
+_DEFAULT_SHAPE = ModelConfig(
     hidden_size=576,
     intermediate_size=1536,
     num_heads=9,
@@ -44,12 +44,12 @@ def run(args: argparse.Namespace) -> int:
     ]
     print(f"foveal {version('foveal')}, Python {python_version()}, {describe_system()}")
     num_faults = 0
-    for name, check, cure in checks:
+    for name, check, remedy in checks:
         try:
             print(f"ok    {name}: {check(settings)}", flush=True)
         except Exception as error:
             num_faults += 1
-            found = error if isinstance(error, ConfigError) else f"{brief(error)}\n      {cure}"
+            found = error if isinstance(error, ConfigError) else f"{brief(error)}\n      {remedy}"
             print(f"FAIL  {name}: {found}", flush=True)
     print(f"{num_faults} to fix." if num_faults else "Nothing to fix.")
     return min(num_faults, 1)

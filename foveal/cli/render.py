@@ -73,8 +73,8 @@ def _read_chat(args: argparse.Namespace) -> "Chat":
 
 
 async def _tokenise(settings: Settings, chat: "Chat") -> "Tokenised":
-    from foveal.service.input_processor import Prompts, load_processor
+    from foveal.service.input_processor import InputProcessor, load_processor
     from foveal.service.trace import Trace
 
-    async with aclosing(Prompts(settings, load_processor(settings))) as prompts:
-        return await prompts.tokenise(await prompts.draft(chat, lambda _: None, Trace()), Trace())
+    async with aclosing(InputProcessor(settings, load_processor(settings))) as prompts:
+        return await prompts.tokenise(await prompts.render(chat, lambda _: None, Trace()), Trace())

@@ -25,7 +25,7 @@ def _objects(items: object) -> Iterator[dict[str, Any]]:
     return (item for item in (items if isinstance(items, list) else ()) if isinstance(item, dict))
 
 
-class Homes:
+class AffinityTable:
     """Where recent pictures went."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from foveal.cluster.affinity import first_picture
 from foveal.cluster.replica import Accepted, Call, News, Refused, Report
 from foveal.config.settings import ServerSettings, Settings
 from foveal.errors import EngineError, FovealError, brief
-from foveal.service.admission import Queue, cut_short, loading, restarting
+from foveal.service.admission import AdmissionQueue, cut_short, loading, restarting
 from foveal.service.backend import Events, Result, Status
 from foveal.service.trace import Trace
 
@@ -22,11 +22,11 @@ _POLL_SECONDS = 1
 _REPORT_SECONDS = 3
 
 
-class Fleet:
+class RayBackend:
     def __init__(self, settings: Settings, options: ServerSettings) -> None:
         self.model = options.served_model_name or settings.model
         self.settings = settings
-        self.queue: Queue[_Visit] = Queue(settings)
+        self.queue: AdmissionQueue[_Visit] = AdmissionQueue(settings)
         self.handle: Any = None
         self._reports: list[Report] = []  # of the replicas that answered the last poll
         self._counts: dict[str, Counter[str]] = {}  # of all that ever did, so that no total falls
@@ -106,7 +106,7 @@ class Fleet:
 
 
 class _Visit:
-    def __init__(self, fleet: Fleet, trace: Trace) -> None:
+    def __init__(self, fleet: RayBackend, trace: Trace) -> None:
         self.is_accepted = False
         self._fleet, self._trace, self._num_bytes = fleet, trace, 0
         self._news: asyncio.Queue[News] = asyncio.Queue()

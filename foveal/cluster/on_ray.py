@@ -18,8 +18,8 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import RequestRouter
 
 from foveal.api.app import create_app
-from foveal.cluster.affinity import Homes
-from foveal.cluster.backend import Fleet
+from foveal.cluster.affinity import AffinityTable
+from foveal.cluster.backend import RayBackend
 from foveal.cluster.replica import Replica
 from foveal.config.settings import ServerSettings, Settings, variable
 from foveal.errors import ConfigError, brief
@@ -31,10 +31,10 @@ _SERVES_OWN = {"host", "port", "ray_address"}
 _SPARE_REQUESTS = 16  # so that a full replica refuses for itself, in foveal's words
 
 
-class PictureRouter(RequestRouter):
+class AffinityRouter(RequestRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._homes = Homes()
+        self._homes = AffinityTable()
         self._open: dict[str, str] = {}  # each request's replica
 
     async def choose_replicas(
@@ -71,7 +71,7 @@ class Front:
 
     def __init__(self, replicas: Any, settings: Settings, options: ServerSettings) -> None:
         _keep_replica_on_loopback()
-        self._fleet, self._options = Fleet(settings, options), options
+        self._fleet, self._options = RayBackend(settings, options), options
         self._fleet.handle = replicas
         logging.getLogger("foveal").addHandler(logging.StreamHandler())
         logging.getLogger("foveal").setLevel(logging.INFO)
@@ -118,7 +118,9 @@ def _replicas(settings: Settings, options: ServerSettings) -> Any:
         name="replica",
         num_replicas=options.data_parallel_size,
         ray_actor_options=_reservation(settings, options),
-        request_router_config=RequestRouterConfig(request_router_class=f"{__name__}.PictureRouter"),
+        request_router_config=RequestRouterConfig(
+            request_router_class=f"{__name__}.AffinityRouter"
+        ),
         max_constructor_retry_count=1,  # a model that cannot load will not the next time either
         health_check_period_s=2,
         health_check_timeout_s=10,
@@ -170,7 +172,7 @@ def _keep_replica_on_loopback() -> None:
         replica.add_port_to_grpc_server = lambda server, _: listen(server, f"{host}:0")
 
 
-class Cluster(Fleet):
+class Cluster(RayBackend):
     """A fleet that deploys its own replicas, and takes them down again."""
 
     def __init__(self, settings: Settings, options: ServerSettings) -> None:
@@ -234,8 +236,8 @@ class Cluster(Fleet):
                 socket.create_connection((found[1], int(found[2])), timeout=10).close()
             ray.init(address or "local", logging_level=logging.ERROR, **local)
         except (OSError, ValueError, OverflowError, RuntimeError) as error:
-            cure = "check --ray-address, such as auto or HOST:6379" if address else "see /tmp/ray"
-            raise ConfigError(f"Ray could not be reached ({brief(error)}); {cure}.") from error
+            remedy = "check --ray-address, such as auto or HOST:6379" if address else "see /tmp/ray"
+            raise ConfigError(f"Ray could not be reached ({brief(error)}); {remedy}.") from error
 
     def _take_down(self) -> None:
         if self.handle and self._options.ray_address:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Activation = Literal["silu", "gelu_tanh"]
-LayerKind = Literal["full_attention", "sliding_attention", "linear_attention"]
+LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _UNSUPPORTED_OPTIONS = (
@@ -13,7 +13,7 @@ _UNSUPPORTED_OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Style:
+class Architecture:
     """How a decoder departs from Llama's."""
 
     # transformers' names for the norms before and after the mixer, then before and after the MLP.
@@ -21,38 +21,40 @@ class Style:
         *("input_layernorm", None, "post_attention_layernorm", None),
     )
     norm_offset: float = 0  # added to each stored norm weight
-    norms_heads: bool = False  # queries and keys, before RoPE
-    gates_attention: bool = False  # by a second half of each head of q_proj
-    rotates_neighbours: bool = False  # RoPE pairs dimensions 2i and 2i + 1
-    rotary_per_kind: bool = False  # of layer
-    scales_embeddings: bool = False  # by the root of their width
+    use_qk_norm: bool = False  # queries and keys, before RoPE
+    attn_output_gate: bool = False  # by a second half of each head of q_proj
+    is_neox_style: bool = True  # RoPE pairs dimensions 2i and 2i + 1
+    rope_per_layer_type: bool = False  # of layer
+    scale_embeddings: bool = False  # by the root of their width
     overflows_float16: bool = False
 
 
-_QWEN3 = Style(norms_heads=True)
-DECODERS = {
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text"], Style()),
+_QWEN3 = Architecture(use_qk_norm=True)
+ARCHITECTURES = {
+    **dict.fromkeys(
+        ["llama", "mistral", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text"], Architecture()
+    ),
     "qwen3": _QWEN3,
     "qwen3_vl_text": _QWEN3,
-    "qwen3_5_text": Style(norm_offset=1, norms_heads=True, gates_attention=True),
-    "glm": Style(rotates_neighbours=True),
-    "glm4": Style(
+    "qwen3_5_text": Architecture(norm_offset=1, use_qk_norm=True, attn_output_gate=True),
+    "glm": Architecture(is_neox_style=False),
+    "glm4": Architecture(
         (
             *("input_layernorm", "post_self_attn_layernorm"),
             *("post_attention_layernorm", "post_mlp_layernorm"),
         ),
-        rotates_neighbours=True,
+        is_neox_style=False,
         overflows_float16=True,
     ),
-    "gemma3_text": Style(
+    "gemma3_text": Architecture(
         (
             *("input_layernorm", "post_attention_layernorm"),
             *("pre_feedforward_layernorm", "post_feedforward_layernorm"),
         ),
         norm_offset=1,
-        norms_heads=True,
-        rotary_per_kind=True,
-        scales_embeddings=True,
+        use_qk_norm=True,
+        rope_per_layer_type=True,
+        scale_embeddings=True,
         overflows_float16=True,
     ),
 }
@@ -63,41 +65,41 @@ class UnsupportedError(Exception):
 
 
 @dataclass(frozen=True)
-class DeltaShape:
+class GatedDeltaNetConfig:
     """A Gated DeltaNet layer, whose memory is a matrix for each head in place of a KV cache."""
 
     num_key_heads: int
     num_heads: int
     key_dim: int
     value_dim: int
-    num_taps: int  # of the convolution over recent tokens
+    conv_kernel_size: int  # of the convolution over recent tokens
 
     @property
-    def num_channels(self) -> int:
+    def conv_dim(self) -> int:
         return 2 * self.num_key_heads * self.key_dim + self.num_heads * self.value_dim
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class ModelConfig:
     hidden_size: int
     intermediate_size: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
     num_rotary_pairs: int
-    layers: tuple[LayerKind, ...] = ("full_attention",)
-    window: int | None = None  # of the sliding layers
-    delta: DeltaShape | None = None
+    layer_types: tuple[LayerType, ...] = ("full_attention",)
+    sliding_window: int | None = None  # of the sliding layers
+    linear_attention: GatedDeltaNetConfig | None = None
     vocab_size: int = 0
     max_positions: int = 0
-    eps: float = 1e-6
+    rms_norm_eps: float = 1e-6
     activation: Activation = "silu"
-    style: Style = Style()
+    architecture: Architecture = Architecture()
 
     @classmethod
-    def of(cls, model_config: Any) -> "Shape":
-        config = model_config.get_text_config()
-        if config.model_type not in DECODERS:
+    def from_hf_config(cls, hf_config: Any) -> "ModelConfig":
+        config = hf_config.get_text_config()
+        if config.model_type not in ARCHITECTURES:
             raise UnsupportedError(f"its decoder is of type {config.model_type}")
         activation = getattr(config, "hidden_activation", None) or config.hidden_act
         if activation not in _ACTIVATIONS:
@@ -109,34 +111,36 @@ class Shape:
         if config.rope_parameters.get("rope_type") == "longrope":
             raise UnsupportedError("its RoPE is of type longrope")
 
-        window = getattr(config, "sliding_window", None)
+        sliding_window = getattr(config, "sliding_window", None)
         # Mistral names no kinds, and slides in every layer if it has a window.
-        slides = window and hasattr(type(config), "sliding_window")
+        slides = sliding_window and hasattr(type(config), "sliding_window")
         usual = ["sliding_attention" if slides else "full_attention"] * config.num_hidden_layers
-        layers: Any = tuple(getattr(config, "layer_types", None) or usual)
+        layer_types: Any = tuple(getattr(config, "layer_types", None) or usual)
         heads = config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        share = config.rope_parameters.get("partial_rotary_factor", 1)
+        rotary_fraction = config.rope_parameters.get("partial_rotary_factor", 1)
         return cls(
             hidden_size=config.hidden_size,
             intermediate_size=config.intermediate_size,
             num_heads=heads,
             num_kv_heads=config.num_key_value_heads,
             head_dim=head_dim,
-            num_rotary_pairs=int(head_dim * share) // 2,
-            layers=layers,
-            window=window if "sliding_attention" in layers else None,
-            delta=_delta_shape(config) if "linear_attention" in layers else None,
+            num_rotary_pairs=int(head_dim * rotary_fraction) // 2,
+            layer_types=layer_types,
+            sliding_window=sliding_window if "sliding_attention" in layer_types else None,
+            linear_attention=_gated_delta_net_config(config)
+            if "linear_attention" in layer_types
+            else None,
             vocab_size=config.vocab_size,
             max_positions=config.max_position_embeddings,
-            eps=config.rms_norm_eps,
+            rms_norm_eps=config.rms_norm_eps,
             activation=_ACTIVATIONS[activation],
-            style=DECODERS[config.model_type],
+            architecture=ARCHITECTURES[config.model_type],
         )
 
 
-def _delta_shape(config: Any) -> DeltaShape:
-    return DeltaShape(
+def _gated_delta_net_config(config: Any) -> GatedDeltaNetConfig:
+    return GatedDeltaNetConfig(
         config.linear_num_key_heads,
         config.linear_num_value_heads,
         config.linear_key_head_dim,

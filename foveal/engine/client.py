@@ -13,9 +13,15 @@ from typing import Any
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.settings import Settings
-from foveal.engine.messages import Abort, Delta, Ready, Report, Request
+from foveal.engine.messages import (
+    Abort,
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    Ready,
+)
 from foveal.errors import ConfigError, EngineError, UnavailableError
-from foveal.utils.process import Child
+from foveal.utils.process import ChildProcess
 
 logger = logging.getLogger(__name__)
 
@@ -29,9 +35,9 @@ class _Process:
     """The child, with a thread for each pipe so that the event loop never waits on one."""
 
     def __init__(self) -> None:
-        self._child = Child("foveal.engine.worker")
+        self._child = ChildProcess("foveal.engine.worker")
         self._loop = asyncio.get_running_loop()
-        self.inbox: asyncio.Queue[Ready | Report | ConfigError | None] = asyncio.Queue()
+        self.inbox: asyncio.Queue[Ready | EngineCoreOutputs | ConfigError | None] = asyncio.Queue()
         self.outbox: SimpleQueue[Any] = SimpleQueue()
         for pump in (self._read, self._write):
             threading.Thread(target=pump, name="foveal-engine-pipe", daemon=True).start()
@@ -55,7 +61,7 @@ class _Process:
                 del message  # its pixels would stay until the next one came
 
 
-class Supervisor:
+class EngineCoreClient:
     """Making one starts the child, so that its imports overlap the parent's."""
 
     ready: Ready
@@ -63,10 +69,10 @@ class Supervisor:
     def __init__(self, settings: Settings) -> None:
         self.is_up = False
         self.counts: Counter[str] = Counter()
-        self.last_report = Report()
+        self.last_report = EngineCoreOutputs()
         self._settings = settings
         self._process = _Process()
-        self._listeners: dict[int, Callable[[Delta], None]] = {}
+        self._listeners: dict[int, Callable[[EngineCoreOutput], None]] = {}
         self._last_progress = 0.0
         self._num_failures = 0
 
@@ -95,7 +101,7 @@ class Supervisor:
         while True:
             started = time.monotonic()
             cause = await self._deliver()
-            self.is_up, self.last_report = False, Report()
+            self.is_up, self.last_report = False, EngineCoreOutputs()
             self._listeners.clear()
             on_loss(EngineError(f"The engine {cause}. Send the request again.", code="engine_lost"))
             cause += f" ({await self._process.close()})"
@@ -103,7 +109,9 @@ class Supervisor:
                 self._num_failures = 0
             await self._restart(f"The engine {cause}.")
 
-    def submit(self, requests: list[Request], listener: Callable[[Delta], None]) -> None:
+    def submit(
+        self, requests: list[EngineCoreRequest], listener: Callable[[EngineCoreOutput], None]
+    ) -> None:
         if not self.is_up:
             raise UnavailableError("The engine is restarting. Try again shortly.", code="not_ready")
         if not self._listeners:
@@ -131,7 +139,7 @@ class Supervisor:
                 if self._listeners and is_late and self._process.inbox.empty():
                     return f"made no progress for {timeout:g} s (--engine-timeout) and was stopped"
                 continue
-            if not isinstance(report, Report):
+            if not isinstance(report, EngineCoreOutputs):
                 return "stopped unexpectedly"
             self._last_progress, self.last_report = time.monotonic(), report
             self.counts.update(vars(report.counts))

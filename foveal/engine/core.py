@@ -10,12 +10,18 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from foveal.engine.messages import Capacity, Delta, Report, Request, Token
+from foveal.engine.messages import (
+    Capacity,
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    Token,
+)
 from foveal.engine.runner.graphs import DecodeGraphs
 from foveal.engine.runner.input_batch import pack
 from foveal.engine.runner.sampler import sample
-from foveal.engine.scheduling.scheduler import Chunk, Plan, Scheduler
-from foveal.engine.structured_output import Guides
+from foveal.engine.scheduling.scheduler import ScheduledRequest, Scheduler, SchedulerOutput
+from foveal.engine.structured_output import StructuredOutputManager
 from foveal.errors import brief
 from foveal.models.decoder import Decoder, DeepFeatures
 from foveal.models.vision.encoder import Tower
@@ -28,7 +34,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Engine:
+class EngineCore:
     def __init__(
         self,
         decoder: Decoder,
@@ -36,9 +42,14 @@ class Engine:
         capacity: Capacity,
         encoder_cache_bytes: int,
         graphs: DecodeGraphs | None,
-        guides: Guides,
+        structured_outputs: StructuredOutputManager,
     ) -> None:
-        self.decoder, self.tower, self.graphs, self.guides = decoder, tower, graphs, guides
+        self.decoder, self.tower, self.graphs, self.structured_outputs = (
+            decoder,
+            tower,
+            graphs,
+            structured_outputs,
+        )
         self.embeddings: LruCache[Tensor] = LruCache(encoder_cache_bytes)
         self.scheduler = Scheduler(capacity, self.embeddings)
         self._owed_seconds = 0.0  # to the other sequences, for the tower's last slice
@@ -47,12 +58,12 @@ class Engine:
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, request: Request) -> None:
-        guide = self.guides.begin(request.grammar) if request.grammar else None
-        self.scheduler.add(request, guide)
+    def add(self, request: EngineCoreRequest) -> None:
+        grammar = self.structured_outputs.begin(request.grammar) if request.grammar else None
+        self.scheduler.add(request, grammar)
 
     @torch.inference_mode()
-    def step(self) -> Report:
+    def step(self) -> EngineCoreOutputs:
         plan = self.scheduler.schedule()
         if self.scheduler.waiting and not self.scheduler.running:
             time.sleep(0.002)  # for a grammar to compile
@@ -60,7 +71,7 @@ class Engine:
         faults = self._encode(plan)
         encoded = time.perf_counter()
 
-        def advance(chunk: Chunk, token: Token | None) -> Delta:
+        def advance(chunk: ScheduledRequest, token: Token | None) -> EngineCoreOutput:
             share = len(plan.tiles.keys() & chunk.awaited) / max(1, len(plan.tiles))
             return self._advance(chunk, token, share * (encoded - started))
 
@@ -85,9 +96,9 @@ class Engine:
             self.embeddings.trim(keep=self.scheduler.tiles_in_use())
         pool, running, waiting = self.scheduler.pool, self.scheduler.running, self.scheduler.waiting
         usage = 1 - pool.num_free / pool.num_blocks
-        return Report(deltas, plan.counts, len(running), len(waiting), usage)
+        return EngineCoreOutputs(deltas, plan.counts, len(running), len(waiting), usage)
 
-    def _encode(self, plan: Plan) -> dict[bytes, Exception]:
+    def _encode(self, plan: SchedulerOutput) -> dict[bytes, Exception]:
         """Get on with the plan's tiles, and return the faults of any that cannot be made."""
         faults: dict[bytes, Exception] = {}
         if not (tower := self.tower):
@@ -116,12 +127,12 @@ class Engine:
         keep([placed.key for placed in whole], self._isolating(merge, whole))
         return faults
 
-    def _decode(self, chunks: list[Chunk]) -> list[Token | None]:
+    def _decode(self, chunks: list[ScheduledRequest]) -> list[Token | None]:
         batch = pack(chunks, self.decoder.kernels.device)
         stream = self.decoder.embed(batch.token_ids)
         deep, views = self._merge_images(stream, chunks), self.decoder.views(stream, batch)
         sampling = [chunk.sequence for chunk in chunks if chunk.samples]
-        if self.graphs and self.graphs.covers(batch.paging) and not deep:
+        if self.graphs and self.graphs.covers(batch.metadata) and not deep:
             logits = self.graphs(stream, views)
             logits = logits if len(sampling) == len(logits) else logits[batch.last_rows]
         else:
@@ -130,13 +141,13 @@ class Engine:
         tokens = sample(logits, sampling) if sampling else []
         return [tokens.pop(0) if chunk.samples else None for chunk in chunks]
 
-    def _merge_images(self, stream: Tensor, chunks: list[Chunk]) -> DeepFeatures | None:
+    def _merge_images(self, stream: Tensor, chunks: list[ScheduledRequest]) -> DeepFeatures | None:
         """Fill the slots, and return whatever the images have for the layers beyond."""
         first_row, targets, embeddings = 0, [], []
         for chunk in chunks:
             for tile in chunk.tiles:
                 share = tile.rows(chunk.start, chunk.stop)
-                targets.append(torch.from_numpy(tile.slots[share] - chunk.start + first_row))
+                targets.append(torch.from_numpy(tile.mm_positions[share] - chunk.start + first_row))
                 embeddings.append(self.embeddings[tile.key][share])
             first_row += chunk.stop - chunk.start
         if not targets:
@@ -159,11 +170,13 @@ class Engine:
                 return [error]
         return [self._isolating(work, [item])[0] for item in items]
 
-    def _advance(self, chunk: Chunk, token: Token | None, encoder_seconds: float) -> Delta:
+    def _advance(
+        self, chunk: ScheduledRequest, token: Token | None, encoder_seconds: float
+    ) -> EngineCoreOutput:
         sequence = chunk.sequence
         reason = self.scheduler.advance(chunk, token.id if token else None)
-        num_tiles = sequence.prompt.num_tower_tiles
-        return Delta(
+        num_tiles = sequence.prompt.num_encoder_tiles
+        return EngineCoreOutput(
             sequence.request.id,
             token,
             finish_reason=reason,
@@ -172,6 +185,6 @@ class Engine:
             encoder_seconds=encoder_seconds,
         )
 
-    def _fail(self, chunk: Chunk, error: str) -> Delta:
+    def _fail(self, chunk: ScheduledRequest, error: str) -> EngineCoreOutput:
         self.scheduler.fail(chunk.sequence)
-        return Delta(chunk.sequence.request.id, error=error)
+        return EngineCoreOutput(chunk.sequence.request.id, error=error)

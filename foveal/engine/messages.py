@@ -8,7 +8,7 @@ from foveal.protocol.sampling import Sampling
 
 
 @dataclass(frozen=True)
-class Request:
+class EngineCoreRequest:
     """One answer to make. Each of a chat's `n` choices is a request of its own."""
 
     id: int
@@ -32,7 +32,7 @@ class Token:
 
 
 @dataclass(frozen=True)
-class Delta:
+class EngineCoreOutput:
     """A request's news from one step. Its last has a `finish_reason` or an `error`."""
 
     request_id: int
@@ -49,7 +49,7 @@ class Delta:
 
 
 @dataclass
-class Counts:
+class SchedulerStats:
     """Events in one step, or a sum of them."""
 
     preemptions: int = 0
@@ -60,11 +60,11 @@ class Counts:
 
 
 @dataclass(frozen=True)
-class Report:
+class EngineCoreOutputs:
     """One step's outcome, and the state that it left."""
 
-    deltas: list[Delta] = field(default_factory=list)
-    counts: Counts = field(default_factory=Counts)
+    deltas: list[EngineCoreOutput] = field(default_factory=list)
+    counts: SchedulerStats = field(default_factory=SchedulerStats)
     num_running: int = 0
     num_waiting: int = 0
     kv_cache_usage: float = 0
@@ -79,7 +79,7 @@ class Capacity:
     num_blocks: int
     num_states: int = 0  # for a decoder with recurrent layers
     num_usual_blocks: int | None = None  # the rest serve running answers, and keep no old prefix
-    num_towers: int = 1  # each with its own `max_num_pixels`
+    num_encoders: int = 1  # each with its own `max_num_pixels`
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ import torch
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.settings import Settings
-from foveal.engine.core import Engine
+from foveal.engine.core import EngineCore
 from foveal.engine.messages import Capacity, Ready
 from foveal.engine.runner import platform
 from foveal.engine.runner.graphs import record_graphs
 from foveal.engine.runner.memory import plan_budget
-from foveal.engine.structured_output import Guides
+from foveal.engine.structured_output import StructuredOutputManager
 from foveal.errors import ConfigError
 from foveal.kernels.selection import select
 from foveal.models.decoder import Decoder
@@ -23,7 +23,7 @@ from foveal.processors.registry import open_family
 from foveal.processors.vocabulary import guidance_vocabulary
 
 
-def load_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[Engine, Ready]:
+def load_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[EngineCore, Ready]:
     family = open_family(checkpoint)
     loader = Loader(settings, family, open_weights(family, settings.load_format))
     capacity = loader.budget.capacity
@@ -41,12 +41,12 @@ class Loader:
                 "--quantization int8 runs on a CPU only; leave it out, or use --device cpu."
             )
         dtype = platform.choose_dtype(
-            settings.dtype, device, weights.dtype, family.shape.style.overflows_float16
+            settings.dtype, device, weights.dtype, family.model_config.architecture.overflows_float16
         )
         if device.type == "cuda":
             torch.cuda.set_device(device)
         self._kernels, self._warning = select(
-            settings.kernels, device, dtype, family.shape, bool(settings.quantization)
+            settings.kernels, device, dtype, family.model_config, bool(settings.quantization)
         )
         weight_bytes = weights.count * self._kernels.weight_size(weights.dtype)
         available = _available_memory(settings, device)
@@ -55,18 +55,22 @@ class Loader:
     def load(self, capacity: Capacity) -> tuple[Decoder, Tower | None]:
         family, kernels, tidy = self._family, self._kernels, self._weights.tidy
         model = self._weights.load()
-        decoder = Decoder(model, family.shape, kernels, capacity, tidy)
+        decoder = Decoder(model, family.model_config, kernels, capacity, tidy)
         tower = Tower(model, family, kernels, tidy) if isinstance(family, VisionFamily) else None
         tidy()
         return decoder, tower
 
     def assemble(
         self, decoder: Decoder, tower: Tower | None, capacity: Capacity
-    ) -> tuple[Engine, Ready]:
+    ) -> tuple[EngineCore, Ready]:
         settings, family, kernels = self._settings, self._family, self._kernels
         graphs = None if settings.enforce_eager else record_graphs(decoder, capacity)
-        guides = Guides(lambda: guidance_vocabulary(Processor(family, settings.chat_template)))
-        engine = Engine(decoder, tower, capacity, settings.encoder_cache_bytes, graphs, guides)
+        structured_outputs = StructuredOutputManager(
+            lambda: guidance_vocabulary(Processor(family, settings.chat_template))
+        )
+        engine = EngineCore(
+            decoder, tower, capacity, settings.encoder_cache_bytes, graphs, structured_outputs
+        )
         device, dtype = kernels.device, str(kernels.dtype).removeprefix("torch.")
         where = f"{device} ({torch.get_num_threads()} threads)" if device.type == "cpu" else device
         summary = f"Running on {where} in {dtype}, {kernels.name} kernels"

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Guide:
+class StructuredOutputGrammar:
     def __init__(self, matcher: Future[Any]) -> None:
         self._matcher, self._num_read = matcher, 0
 
@@ -31,13 +31,13 @@ class Guide:
         return np.equal(allowed, 0)
 
 
-class Guides:
+class StructuredOutputManager:
     def __init__(self, load_vocabulary: Callable[[], Any]) -> None:
         self._load_vocabulary = load_vocabulary
         self._compiler = ThreadPoolExecutor(1, "foveal-grammars")
 
-    def begin(self, grammar: str) -> Guide:
-        return Guide(self._compiler.submit(self._compile, grammar))
+    def begin(self, grammar: str) -> StructuredOutputGrammar:
+        return StructuredOutputGrammar(self._compiler.submit(self._compile, grammar))
 
     def _compile(self, grammar: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits

@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from foveal.engine.messages import Abort, Request
-from foveal.engine.output_buffer import Outbox
+from foveal.engine.messages import Abort, EngineCoreRequest
+from foveal.engine.output_buffer import OutputBuffer
 from foveal.errors import ConfigError, brief
 from foveal.utils import memory, process
 
@@ -83,9 +83,9 @@ def main() -> None:
         engine, ready = load_engine(settings, checkpoint)
     parent.send(ready)
 
-    outbox = Outbox(parent.send)
+    outbox = OutputBuffer(parent.send)
     while True:
-        messages: list[Request | Abort] = [] if engine.has_work else inbox.get()
+        messages: list[EngineCoreRequest | Abort] = [] if engine.has_work else inbox.get()
         while not inbox.empty():
             messages += inbox.get()
         for message in messages:

@@ -7,9 +7,9 @@ from typing import Literal
 from foveal.grammar.schema import prepare
 from foveal.protocol.constraint import Constraint
 from foveal.protocol.markers import CALL_END, CALL_START, THINK_END, THINK_START
-from foveal.protocol.tools import Calling, Function
+from foveal.protocol.tools import Function, ToolChoice
 
-Thinking = Literal["never", "maybe", "begun"]
+ReasoningState = Literal["never", "maybe", "begun"]
 
 
 @dataclass(frozen=True)
@@ -21,44 +21,46 @@ class Grammar:
 
 def write_grammar(
     constraint: Constraint | None,
-    calling: Calling | None = None,
-    thinking: Thinking = "never",
-    lead: str = "",
+    tool_choice: ToolChoice | None = None,
+    reasoning: ReasoningState = "never",
+    answer_prefix: str = "",
 ) -> Grammar | None:
-    """None if the model is free. `lead` is what the template puts before any answer."""
-    is_strict = calling and (calling.is_forced or any(f.is_strict for f in calling.functions))
+    """None if the model is free. `answer_prefix` is what the template puts before any answer."""
+    is_strict = tool_choice and (
+        tool_choice.is_required or any(f.is_strict for f in tool_choice.functions)
+    )
     if not (constraint or is_strict):
         return None
     rules, parts, answers = {}, {}, []
     if constraint:
         rules["text"] = parts[constraint.param] = _constrained(constraint)
         answers = ["text"]
-    if calling:
-        for i, function in enumerate(calling.functions):
-            rules[f"arguments_{i}"] = parts[function.param] = _arguments(function, calling)
+    if tool_choice:
+        for i, function in enumerate(tool_choice.functions):
+            rules[f"arguments_{i}"] = parts[function.param] = _arguments(function, tool_choice)
         rules["function"] = " | ".join(
             f"{_literal(_json(function.name) + ', ' + _json('arguments') + ': ')} arguments_{i}"
-            for i, function in enumerate(calling.functions)
+            for i, function in enumerate(tool_choice.functions)
         )
         opening, ending = _literal('\n{"name": '), _literal("}\n" + CALL_END)
         rules["call"] = f"{opening} function {ending}"
         start, again = _literal(CALL_START), _literal("\n" + CALL_START)
-        calls = f"{start} call" + f" ({again} call)*" * calling.is_parallel
-        if calling.is_forced or constraint:
-            answers = [calls] if calling.is_forced else ["text", calls]
+        calls = f"{start} call" + f" ({again} call)*" * tool_choice.is_parallel
+        if tool_choice.is_required or constraint:
+            answers = [calls] if tool_choice.is_required else ["text", calls]
         else:
             rules |= {"PROSE": "/(?s:.*)/", "before[lazy]": f"PROSE {start}"}
             answers = ["(before call)* PROSE"]
 
     rules["answer"] = " | ".join(answers)
-    plain = f"{_literal(lead)} answer" if lead else "answer"
-    if thinking == "never":
+    plain = f"{_literal(answer_prefix)} answer" if answer_prefix else "answer"
+    if reasoning == "never":
         rules["start"] = plain
     else:
         rules["thought[lazy]"] = f"/(?s:.*)/ {_literal(THINK_END)}"
         after = 'thought "\\n\\n" answer'
         either = f"{_literal(THINK_START)} {after} | {plain}"
-        rules["start"] = after if thinking == "begun" else either
+        rules["start"] = after if reasoning == "begun" else either
     lark = "".join(f"{name}: {body}\n" for name, body in rules.items())
     return Grammar(lark, {param: f"start: {body}\n" for param, body in parts.items()})
 
@@ -83,6 +85,6 @@ def _constrained(constraint: Constraint) -> str:
     return f"/({'|'.join(spelled)})/"
 
 
-def _arguments(function: Function, calling: Calling) -> str:
-    is_held = function.is_strict or calling.is_forced
+def _arguments(function: Function, tool_choice: ToolChoice) -> str:
+    is_held = function.is_strict or tool_choice.is_required
     return f"%json {_json(prepare(function.parameters if is_held else {'type': 'object'}))}"

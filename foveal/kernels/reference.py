@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.config.model import Activation, DeltaShape
+from foveal.config.model import Activation, GatedDeltaNetConfig
 from foveal.protocol.prompt import BLOCK_SIZE
 
 Linear = Callable[[Tensor], Tensor]
@@ -28,32 +28,36 @@ class KVCache(NamedTuple):
 class DeltaStates(NamedTuple):
     """One recurrent layer's slots."""
 
-    recent: Tensor  # [slots, taps - 1, channels] the convolution's last inputs
-    memory: Tensor  # [slots, heads, key_dim, value_dim] in float32
+    conv_state: Tensor  # [slots, taps - 1, channels] the convolution's last inputs
+    recurrent_state: Tensor  # [slots, heads, key_dim, value_dim] in float32
 
 
 @dataclass(frozen=True)
-class Paging:
+class AttentionMetadata:
     """Where a batch's packed tokens live in the cache, and which keys each may see.
 
     Token t attends to its own sequence's keys `key_starts[t]` to `key_ends[t] - 1`. That one rule
     covers causal attention, sliding windows and spans that attend both ways.
     """
 
-    slots: Tensor  # [tokens] block * BLOCK_SIZE + offset; -1 for padding, which is not written
+    slot_mapping: (
+        Tensor  # [tokens] block * BLOCK_SIZE + offset; -1 for padding, which is not written
+    )
     key_starts: Tensor  # [tokens]
     key_ends: Tensor  # [tokens]
-    query_starts: Tensor  # [sequences + 1] where each sequence's tokens begin
+    query_start_loc: Tensor  # [sequences + 1] where each sequence's tokens begin
     block_tables: Tensor  # [sequences, blocks]
     max_query_len: int
     # [sequences, 2] for recurrent layers: the slot to read, or -1 to start from nothing, and
     # another to write, or -1 for padding.
-    states: Tensor | None = None
+    state_indices: Tensor | None = None
 
     def recurrences(self) -> Iterator[tuple[int, int, int, int]]:
         """Each sequence's first token, the one past its last, and its two slots."""
-        assert self.states is not None
-        spans = zip(pairwise(self.query_starts.tolist()), self.states.tolist(), strict=True)
+        assert self.state_indices is not None
+        spans = zip(
+            pairwise(self.query_start_loc.tolist()), self.state_indices.tolist(), strict=True
+        )
         return ((*span, *slots) for span, slots in spans)
 
 
@@ -85,7 +89,7 @@ class Kernels:
         placed = None if bias is None else self.place(bias)
         return partial(F.linear, weight=self.place(weight), bias=placed)
 
-    def tower_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def encoder_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """As `linear`, for a layer that always meets many rows."""
         return self.linear(weight, bias)
 
@@ -93,13 +97,15 @@ class Kernels:
         """What the user should know of how `dtype` is honoured."""
         return None
 
-    def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        """Add `update` to `stream` [tokens, width] in place, and return its RMS norm."""
-        if update is not None:
-            stream += update
-        return _rms_norm(stream, weight, eps)
+    def fused_add_rms_norm(
+        self, residual: Tensor, hidden_states: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        """Add `hidden_states` to `residual` [tokens, width] in place, and return its RMS norm."""
+        if hidden_states is not None:
+            residual += hidden_states
+        return _rms_norm(residual, weight, eps)
 
-    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+    def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
         """RMS norm in place, of as many heads of [tokens, heads, dim] as `weights` has rows."""
         x[:, : len(weights)] = _rms_norm(x[:, : len(weights)], weights, eps)
 
@@ -110,7 +116,7 @@ class Kernels:
         """GELU in its tanh form. May overwrite `x`."""
         return F.gelu(x, approximate="tanh")
 
-    def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
         """[tokens, 2 * width] to activation(left half) * right half."""
         gate, up = gate_and_up.chunk(2, dim=-1)
         return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
@@ -123,7 +129,7 @@ class Kernels:
         return KVCache(*torch.empty(shape, dtype=self.activation_dtype, device=self.device))
 
     def rotate_and_cache(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slots: Tensor
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slot_mapping: Tensor
     ) -> Tensor:
         """Apply RoPE, write keys and values to their slots, and return the queries.
 
@@ -134,51 +140,67 @@ class Kernels:
         first, second, rest = qkv[:, :-num_kv_heads].tensor_split([n, 2 * n], dim=-1)
         cos, sin = cos[:, None], sin[:, None]
         turned = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
-        real = slots >= 0
-        cache.keys[slots[real]] = turned[real, -num_kv_heads:]
-        cache.values[slots[real]] = qkv[real, -num_kv_heads:]
+        real = slot_mapping >= 0
+        cache.keys[slot_mapping[real]] = turned[real, -num_kv_heads:]
+        cache.values[slot_mapping[real]] = qkv[real, -num_kv_heads:]
         return turned[:, :-num_kv_heads].contiguous()
 
-    def attend(self, queries: Tensor, cache: KVCache, paging: Paging, scale: float) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float
+    ) -> Tensor:
         """Attention of [tokens, heads, head_dim] over the cache, as [tokens, heads * head_dim]."""
         out = torch.empty_like(queries)
-        spans = pairwise(paging.query_starts.tolist())
-        for table, (start, stop) in zip(paging.block_tables, spans, strict=True):
-            starts, ends = paging.key_starts[start:stop, None], paging.key_ends[start:stop, None]
+        spans = pairwise(metadata.query_start_loc.tolist())
+        for table, (start, stop) in zip(metadata.block_tables, spans, strict=True):
+            starts, ends = (
+                metadata.key_starts[start:stop, None],
+                metadata.key_ends[start:stop, None],
+            )
             index = torch.arange(int(starts.min()), int(ends.max()), device=self.device)
             slots = table[index // BLOCK_SIZE] * BLOCK_SIZE + index % BLOCK_SIZE
             heads = (queries[start:stop], cache.keys[slots], cache.values[slots])
             q, k, v = (part.transpose(0, 1)[None] for part in heads)
             seen = (index >= starts) & (index < ends)
-            mixed = F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
-            out[start:stop] = mixed[0].transpose(0, 1)
+            weighted = F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+            out[start:stop] = weighted[0].transpose(0, 1)
         return out.flatten(1)
 
-    def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def encoder_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+    ) -> Tensor:
         """Unmasked attention for vision towers, on [batch, tokens, heads, head_dim] throughout."""
         q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
         return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)
 
-    def allocate_states(self, num_slots: int, shape: DeltaShape) -> DeltaStates:
+    def allocate_states(self, num_slots: int, shape: GatedDeltaNetConfig) -> DeltaStates:
         empty = partial(torch.empty, num_slots, device=self.device)
         return DeltaStates(
-            empty(shape.num_taps - 1, shape.num_channels, dtype=self.activation_dtype),
+            empty(shape.conv_kernel_size - 1, shape.conv_dim, dtype=self.activation_dtype),
             empty(shape.num_heads, shape.key_dim, shape.value_dim, dtype=torch.float32),
         )
 
-    def convolve(self, x: Tensor, taps: Tensor, recent: Tensor, paging: Paging) -> Tensor:
-        """SiLU of each channel's last few values, weighted by `taps` [taps, channels]."""
+    def causal_conv1d(
+        self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: AttentionMetadata
+    ) -> Tensor:
+        """SiLU of each channel's last few values, weighted by `conv_weight` [taps, channels]."""
         out = torch.empty_like(x)
-        for start, stop, source, target in paging.recurrences():
-            before = recent[source] if source >= 0 else torch.zeros_like(recent[0])
+        for start, stop, source, target in metadata.recurrences():
+            before = conv_state[source] if source >= 0 else torch.zeros_like(conv_state[0])
             values = torch.cat([before, x[start:stop]])
-            out[start:stop] = F.silu((values.unfold(0, len(taps), 1) * taps.T).sum(-1))
+            out[start:stop] = F.silu(
+                (values.unfold(0, len(conv_weight), 1) * conv_weight.T).sum(-1)
+            )
             if target >= 0:
-                recent[target] = values[stop - start :]
+                conv_state[target] = values[stop - start :]
         return out
 
-    def delta_rule(
-        self, qkv: Tensor, gates: Tensor, rates: Tensor, memory: Tensor, paging: Paging
+    def gated_delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        rates: Tensor,
+        recurrent_state: Tensor,
+        metadata: AttentionMetadata,
     ) -> Tensor:
         """Each token fades a head's memory, corrects what it holds for the key, and then asks it.
 
@@ -186,7 +208,7 @@ class Kernels:
         `rates` is [2, heads]: the rate of fading, and a bias of the step. Returns what the queries
         find, [tokens, heads, value_dim].
         """
-        num_heads, key_dim, value_dim = memory.shape[1:]
+        num_heads, key_dim, value_dim = recurrent_state.shape[1:]
         qk, v = qkv.float().tensor_split([-num_heads * value_dim], 1)
         qk, v = qk.unflatten(1, (2, -1, key_dim)), v.unflatten(1, (num_heads, value_dim))
         qk = qk * torch.rsqrt(qk.pow(2).sum(-1, True) + 1e-6)
@@ -194,21 +216,21 @@ class Kernels:
         corrections, steps = gates.float().chunk(2, 1)
         beta, decay = corrections.sigmoid(), (-rates[0] * F.softplus(steps + rates[1])).exp()
         out = torch.empty_like(v)
-        for start, stop, source, target in paging.recurrences():
-            held = memory[source] if source >= 0 else torch.zeros_like(memory[0])
+        for start, stop, source, target in metadata.recurrences():
+            held = recurrent_state[source] if source >= 0 else torch.zeros_like(recurrent_state[0])
             for t in range(start, stop):
                 held = held * decay[t, :, None, None]
                 held += k[t] * ((v[t] - (held * k[t]).sum(1)) * beta[t, :, None])[:, None]
                 out[t] = (held * q[t]).sum(1) * key_dim**-0.5
             if target >= 0:
-                memory[target] = held
+                recurrent_state[target] = held
         return out.to(qkv.dtype).contiguous()
 
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
         """The sizes of decode batch that are worth recording, in order."""
         return []
 
-    def record(self, step: Step) -> Step:
+    def capture(self, step: Step) -> Step:
         """A quicker way to run `step` again on the same buffers, with whatever they hold then."""
         return step
 

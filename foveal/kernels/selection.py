@@ -8,9 +8,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from foveal.config.model import DeltaShape, Shape
+from foveal.config.model import GatedDeltaNetConfig, ModelConfig
 from foveal.errors import ConfigError, brief
-from foveal.kernels.reference import Kernels, Paging
+from foveal.kernels.reference import AttentionMetadata, Kernels
 from foveal.protocol.prompt import BLOCK_SIZE
 
 Results = Iterator[tuple[str, Tensor]]
@@ -52,7 +52,7 @@ def build(name: str, device: torch.device, dtype: torch.dtype) -> Kernels:
 
 
 def select(
-    asked: str, device: torch.device, dtype: torch.dtype, shape: Shape, is_int8: bool = False
+    asked: str, device: torch.device, dtype: torch.dtype, shape: ModelConfig, is_int8: bool = False
 ) -> tuple[Kernels, str | None]:
     """The kernels to serve on, and a warning if they are not quite what was meant."""
     name = "int8" if is_int8 else choose_name(asked, device)
@@ -62,13 +62,13 @@ def select(
     except Exception as error:
         failure = f"The {name} kernels failed their start-up check ({brief(error)})"
         if asked != "auto" or is_int8:
-            cure = "leave --quantization out" if is_int8 else "use --kernels auto"
-            raise ConfigError(f"{failure}; {cure}, or run foveal doctor.") from error
+            remedy = "leave --quantization out" if is_int8 else "use --kernels auto"
+            raise ConfigError(f"{failure}; {remedy}, or run foveal doctor.") from error
         return Kernels(device, dtype), f"{failure}; serving on the slower reference kernels."
     return kernels, kernels.remark()
 
 
-def check(kernels: Kernels, shape: Shape) -> None:
+def check(kernels: Kernels, shape: ModelConfig) -> None:
     """Run at the model's own sizes, as kernels are compiled for them."""
     reference = Kernels(kernels.device, kernels.activation_dtype)
     # A backend that computes in float32 may still have rounded its weights.
@@ -79,7 +79,7 @@ def check(kernels: Kernels, shape: Shape) -> None:
             raise ArithmeticError(f"{path} differs from the reference")
 
 
-def _exercise(kernels: Kernels, shape: Shape) -> Results:
+def _exercise(kernels: Kernels, shape: ModelConfig) -> Results:
     hidden, inner = shape.hidden_size, shape.intermediate_size
     generator = torch.Generator().manual_seed(0)
 
@@ -90,64 +90,72 @@ def _exercise(kernels: Kernels, shape: Shape) -> Results:
     linear = kernels.linear((noise(80, hidden) / hidden**0.5).bfloat16(), noise(80))
     for num_rows in (1, 2, 9):
         yield f"the matrix product of {num_rows} rows", linear(noise(num_rows, hidden))
-    linear = kernels.tower_linear((noise(16, 32) / 32**0.5).bfloat16(), noise(16))
+    linear = kernels.encoder_linear((noise(16, 32) / 32**0.5).bfloat16(), noise(16))
     yield "the tower's matrix product", linear(noise(20, 32))
     weight = noise(hidden).float()
-    yield "the first norm", kernels.add_norm(noise(3, hidden), None, weight, 1e-5)
-    yield "the norm", kernels.add_norm(noise(3, hidden), noise(3, hidden), weight, 1e-5)
+    yield "the first norm", kernels.fused_add_rms_norm(noise(3, hidden), None, weight, 1e-5)
+    yield "the norm", kernels.fused_add_rms_norm(noise(3, hidden), noise(3, hidden), weight, 1e-5)
     yield "layer norm", kernels.layer_norm(noise(3, hidden), noise(hidden), noise(hidden), 1e-5)
     yield "GELU", kernels.gelu(noise(3, inner))
-    yield "the MLP's gate", kernels.gate(noise(3, 2 * inner), shape.activation)
+    yield "the MLP's gate", kernels.act_and_mul(noise(3, 2 * inner), shape.activation)
     q, k, v = noise(3, 2, 19, 2, 16)
-    yield "tower attention", kernels.attend_all(q, k, v, 0.25)
+    yield "tower attention", kernels.encoder_attention(q, k, v, 0.25)
     yield from _exercise_attention(kernels, shape, noise)
-    if shape.delta:
-        yield from _exercise_recurrence(kernels, shape.delta, noise)
+    if shape.linear_attention:
+        yield from _exercise_recurrence(kernels, shape.linear_attention, noise)
 
 
-def _steps(device: torch.device) -> Iterator[tuple[str, Paging]]:
+def _steps(device: torch.device) -> Iterator[tuple[str, AttentionMetadata]]:
     for i, (path, chunks) in enumerate(_STEPS.items()):
-        paging = make_paging(chunks, [[3, 0, 2], [1, 0, 0]][: len(chunks)], device)
+        metadata = make_metadata(chunks, [[3, 0, 2], [1, 0, 0]][: len(chunks)], device)
         states = [[2 * s + (i + 1) % 2 if i else -1, 2 * s + i % 2] for s in range(len(chunks))]
-        yield path, replace(paging, states=torch.tensor(states, device=device))
+        yield path, replace(metadata, state_indices=torch.tensor(states, device=device))
 
 
-def _exercise_attention(kernels: Kernels, shape: Shape, noise: Callable[..., Tensor]) -> Results:
+def _exercise_attention(
+    kernels: Kernels, shape: ModelConfig, noise: Callable[..., Tensor]
+) -> Results:
     num_turned, dim = shape.num_heads + shape.num_kv_heads, shape.head_dim
     cache = kernels.allocate_cache(4, shape.num_kv_heads, dim)
-    for path, paging in _steps(kernels.device):
-        qkv = noise(len(paging.slots), num_turned + shape.num_kv_heads, dim)
-        if shape.style.norms_heads:
-            kernels.norm_heads(qkv, noise(num_turned, dim).float() / 2, 1e-5)
-        if shape.window:
-            paging = replace(paging, key_starts=(paging.key_ends - 18).clamp_min(0))
+    for path, metadata in _steps(kernels.device):
+        qkv = noise(len(metadata.slot_mapping), num_turned + shape.num_kv_heads, dim)
+        if shape.architecture.use_qk_norm:
+            kernels.rms_norm_heads(qkv, noise(num_turned, dim).float() / 2, 1e-5)
+        if shape.sliding_window:
+            metadata = replace(metadata, key_starts=(metadata.key_ends - 18).clamp_min(0))
         angles = noise(len(qkv), shape.num_rotary_pairs)
-        queries = kernels.rotate_and_cache(qkv, angles.cos(), angles.sin(), cache, paging.slots)
+        queries = kernels.rotate_and_cache(
+            qkv, angles.cos(), angles.sin(), cache, metadata.slot_mapping
+        )
         yield f"RoPE in {path}", queries
-        mixed = kernels.attend(queries, cache, paging, dim**-0.5)
-        if shape.style.gates_attention:
-            kernels.apply_gates(mixed, noise(*mixed.shape), "sigmoid")
-        yield f"attention in {path}", mixed
+        weighted = kernels.paged_attention(queries, cache, metadata, dim**-0.5)
+        if shape.architecture.attn_output_gate:
+            kernels.apply_gates(weighted, noise(*weighted.shape), "sigmoid")
+        yield f"attention in {path}", weighted
 
 
 def _exercise_recurrence(
-    kernels: Kernels, shape: DeltaShape, noise: Callable[..., Tensor]
+    kernels: Kernels, shape: GatedDeltaNetConfig, noise: Callable[..., Tensor]
 ) -> Results:
-    recent, memory = kernels.allocate_states(4, shape)
-    taps = noise(shape.num_taps, shape.num_channels).float() / 2
+    conv_state, recurrent_state = kernels.allocate_states(4, shape)
+    conv_weight = noise(shape.conv_kernel_size, shape.conv_dim).float() / 2
     rates = noise(2, shape.num_heads).float().abs() / 8
-    for path, paging in _steps(kernels.device):
-        qkv = kernels.convolve(noise(len(paging.slots), shape.num_channels), taps, recent, paging)
+    for path, metadata in _steps(kernels.device):
+        qkv = kernels.causal_conv1d(
+            noise(len(metadata.slot_mapping), shape.conv_dim), conv_weight, conv_state, metadata
+        )
         yield f"the convolution in {path}", qkv
-        found = kernels.delta_rule(qkv, noise(len(qkv), 2 * shape.num_heads), rates, memory, paging)
-        kernels.norm_heads(found, noise(*found.shape[1:]).float() / 2, 1e-5)
+        found = kernels.gated_delta_rule(
+            qkv, noise(len(qkv), 2 * shape.num_heads), rates, recurrent_state, metadata
+        )
+        kernels.rms_norm_heads(found, noise(*found.shape[1:]).float() / 2, 1e-5)
         kernels.apply_gates(found.flatten(1), noise(*found.flatten(1).shape), "silu")
         yield f"the delta rule in {path}", found
 
 
-def make_paging(
+def make_metadata(
     chunks: list[tuple[int, int]], tables: list[list[int]], device: torch.device
-) -> Paging:
+) -> AttentionMetadata:
     """Causal paging for chunks of (tokens already cached, new tokens)."""
     places = [(s, old + i) for s, (old, new) in enumerate(chunks) for i in range(new)]
     columns: list[list[int] | list[list[int]]] = [
@@ -157,5 +165,7 @@ def make_paging(
         [0, *accumulate(new for _, new in chunks)],
         tables,
     ]
-    slots, starts, ends, query_starts, table = (torch.tensor(c, device=device) for c in columns)
-    return Paging(slots, starts, ends, query_starts, table, max(new for _, new in chunks))
+    slots, starts, ends, query_start_loc, table = (torch.tensor(c, device=device) for c in columns)
+    return AttentionMetadata(
+        slots, starts, ends, query_start_loc, table, max(new for _, new in chunks)
+    )

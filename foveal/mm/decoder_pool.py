@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from foveal.errors import RequestError
 from foveal.mm import formats
-from foveal.utils.process import Pool
+from foveal.utils.process import ProcessPool
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
@@ -17,7 +17,7 @@ class DecoderPool:
 
     def __init__(self, max_pixels: int, timeout: float = 60) -> None:
         self._max_pixels = max_pixels
-        self._pool = Pool("foveal.mm.decode", timeout)
+        self._pool = ProcessPool("foveal.mm.decode", timeout)
 
     def warm(self) -> None:
         self._pool.warm()
@@ -38,8 +38,8 @@ class DecoderPool:
         try:
             return self._pool.call(*args)
         except EOFError:
-            cure = "Save it again" + " as PNG or JPEG" * (kind != "PDF")
+            remedy = "Save it again" + " as PNG or JPEG" * (kind != "PDF")
             raise RequestError(
-                f"the {kind} decoder crashed or ran out of time on this file. {cure}.",
+                f"the {kind} decoder crashed or ran out of time on this file. {remedy}.",
                 code="invalid_image",
             ) from None

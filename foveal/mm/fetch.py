@@ -35,8 +35,8 @@ def too_many_bytes(limit: int) -> RequestError:
     )
 
 
-def _failed(cause: str, cure: str = "Check the link, or send a data URL") -> RequestError:
-    return RequestError(f"{cause}. {cure}.", code="image_fetch_failed")
+def _failed(cause: str, remedy: str = "Check the link, or send a data URL") -> RequestError:
+    return RequestError(f"{cause}. {remedy}.", code="image_fetch_failed")
 
 
 class Fetcher:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal.config.model import LayerKind, Shape
+from foveal.config.model import LayerType, ModelConfig
 from foveal.engine.messages import Capacity
 from foveal.engine.runner.input_batch import Batch
 from foveal.kernels.reference import Kernels
-from foveal.models.layers.attention import Attention, DeltaNet, View, fuse, norm_weight
+from foveal.models.layers.attention import Attention, GatedDeltaNet, View, fuse, norm_weight
 
-Views = Mapping[LayerKind, View]
+Views = Mapping[LayerType, View]
 
 
 class DeepFeatures(NamedTuple):
@@ -25,12 +25,12 @@ class DeepFeatures(NamedTuple):
 
 class Layer:
     def __init__(
-        self, module: Any, kind: LayerKind, shape: Shape, kernels: Kernels, capacity: Capacity
+        self, module: Any, kind: LayerType, shape: ModelConfig, kernels: Kernels, capacity: Capacity
     ) -> None:
         self.kind, self.shape, self.kernels = kind, shape, kernels
         self.mix: Callable[[Tensor, View], Tensor]
         if kind == "linear_attention":
-            self.mix = DeltaNet(module.linear_attn, shape, kernels, capacity.num_states)
+            self.mix = GatedDeltaNet(module.linear_attn, shape, kernels, capacity.num_states)
         else:
             self.mix = Attention(module.self_attn, shape, kernels, capacity.num_blocks)
         mlp = module.mlp
@@ -40,19 +40,23 @@ class Layer:
         self.gate_and_up, self.down = fuse(kernels, *halves), fuse(kernels, mlp.down_proj)
         self.norms: list[Any] = [
             name and norm_weight(getattr(module, name), shape, kernels)
-            for name in shape.style.norms
+            for name in shape.architecture.norms
         ]
 
     def __call__(self, stream: Tensor, update: Tensor | None, view: View) -> Tensor:
         """Returns this layer's last update, which the next norm adds to `stream`."""
-        kernels, eps = self.kernels, self.shape.eps
+        kernels, eps = self.kernels, self.shape.rms_norm_eps
         before_mixer, after_mixer, before_mlp, after_mlp = self.norms
-        update = self.mix(kernels.add_norm(stream, update, before_mixer, eps), view)
+        update = self.mix(kernels.fused_add_rms_norm(stream, update, before_mixer, eps), view)
         if after_mixer is not None:
-            update = kernels.add_norm(update, None, after_mixer, eps)
-        x = kernels.add_norm(stream, update, before_mlp, eps)
-        update = self.down(kernels.gate(self.gate_and_up(x), self.shape.activation))
-        return update if after_mlp is None else kernels.add_norm(update, None, after_mlp, eps)
+            update = kernels.fused_add_rms_norm(update, None, after_mixer, eps)
+        x = kernels.fused_add_rms_norm(stream, update, before_mlp, eps)
+        update = self.down(kernels.act_and_mul(self.gate_and_up(x), self.shape.activation))
+        return (
+            update
+            if after_mlp is None
+            else kernels.fused_add_rms_norm(update, None, after_mlp, eps)
+        )
 
 
 class Decoder:
@@ -64,7 +68,7 @@ class Decoder:
     def __init__(
         self,
         model: Any,
-        shape: Shape,
+        shape: ModelConfig,
         kernels: Kernels,
         capacity: Capacity,
         tidy: Callable[[], None],
@@ -75,15 +79,15 @@ class Decoder:
         is_widened = kernels.dtype == torch.float32  # which can wait until a row is looked up
         self.embeddings: Tensor = table.to(kernels.device, None if is_widened else kernels.dtype)
         self.head = kernels.linear(self.embeddings if head is table else head)
-        scale = shape.hidden_size**0.5 if shape.style.scales_embeddings else 1
+        scale = shape.hidden_size**0.5 if shape.architecture.scale_embeddings else 1
         self.embedding_scale = torch.tensor(scale, dtype=kernels.activation_dtype).item()
         model.set_output_embeddings(None)
         del source.embed_tokens, table, head
         self.rotary = source.rotary_emb.to(kernels.device)
-        self._tables: dict[tuple[LayerKind, ...], Tensor] = {}  # [2, positions, pairs]
+        self._tables: dict[tuple[LayerType, ...], Tensor] = {}  # [2, positions, pairs]
         self.norm = norm_weight(source.norm, shape, kernels)
         self.layers = []
-        for kind in shape.layers:
+        for kind in shape.layer_types:
             tidy()
             self.layers.append(Layer(source.layers.pop(0), kind, shape, kernels, capacity))
 
@@ -92,16 +96,16 @@ class Decoder:
         return rows if self.embedding_scale == 1 else rows * self.embedding_scale
 
     def views(self, stream: Tensor, batch: Batch) -> Views:
-        views: dict[LayerKind, View] = {}
-        for kind in dict.fromkeys(self.shape.layers):
-            if self.shape.style.rotary_per_kind:
+        views: dict[LayerType, View] = {}
+        for kind in dict.fromkeys(self.shape.layer_types):
+            if self.shape.architecture.rope_per_layer_type:
                 cos, sin = self._angles(stream, batch, kind)
             elif not views:
                 cos, sin = self._angles(stream, batch)
-            paging = batch.paging
-            if kind == "sliding_attention" and (window := self.shape.window):
-                paging = replace(paging, key_starts=(batch.indices + 1 - window).clamp_min(0))
-            views[kind] = View(cos, sin, paging)
+            metadata = batch.metadata
+            if kind == "sliding_attention" and (window := self.shape.sliding_window):
+                metadata = replace(metadata, key_starts=(batch.indices + 1 - window).clamp_min(0))
+            views[kind] = View(cos, sin, metadata)
         return views
 
     def __call__(self, stream: Tensor, views: Views, deep: DeepFeatures | None = None) -> Tensor:
@@ -111,9 +115,9 @@ class Decoder:
             update = layer(stream, update, views[layer.kind])
             if deep and i < deep.levels.shape[1]:
                 stream[deep.rows] += deep.levels[:, i]
-        return self.kernels.add_norm(stream, update, self.norm, self.shape.eps)
+        return self.kernels.fused_add_rms_norm(stream, update, self.norm, self.shape.rms_norm_eps)
 
-    def _angles(self, stream: Tensor, batch: Batch, *kind: LayerKind) -> Tensor:
+    def _angles(self, stream: Tensor, batch: Batch, *kind: LayerType) -> Tensor:
         """RoPE's cosines and sines, [2, tokens, pairs]. Those of text are looked up."""
         if len(batch.positions) > 1:
             return self._compute_angles(stream, batch.positions[:, None], kind)
@@ -125,7 +129,7 @@ class Decoder:
         return self._tables[kind].index_select(1, batch.positions[0])
 
     def _compute_angles(
-        self, stream: Tensor, positions: Tensor, kind: tuple[LayerKind, ...]
+        self, stream: Tensor, positions: Tensor, kind: tuple[LayerType, ...]
     ) -> Tensor:
         # transformers repeats them for each half of a head.
         return torch.cat(self.rotary(stream, positions, *kind)).chunk(2, -1)[0].contiguous()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from foveal.config.model import Shape
+from foveal.config.model import ModelConfig
 from foveal.errors import ConfigError
 from foveal.models.weights import Weights
 
@@ -38,15 +38,17 @@ def _widened(items: range, width: int, offset: int = 0) -> range:
 
 
 @dataclass(frozen=True)
-class Share:
-    whole: Shape
+class Shard:
+    whole: ModelConfig
     rank: int
     size: int
 
     def __post_init__(self) -> None:
         whole = self.whole
         counts = {"attention heads": whole.num_heads, "runs of MLP columns": self._num_runs}
-        counts |= {"recurrent heads": whole.delta.num_heads} if whole.delta else {}
+        counts |= (
+            {"recurrent heads": whole.linear_attention.num_heads} if whole.linear_attention else {}
+        )
         fewest = min(counts, key=counts.__getitem__)
         if self.size > (most := counts[fewest]):
             raise ConfigError(
@@ -55,20 +57,20 @@ class Share:
             )
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> ModelConfig:
         """Of this rank's decoder, which is an ordinary one with fewer heads and columns."""
         whole, (keys, heads) = self.whole, self._attention_heads
         sizes = replace(whole, num_heads=len(heads), num_kv_heads=len(keys))
-        if whole.delta:
+        if whole.linear_attention:
             keys, heads = self._delta_heads
-            delta = replace(whole.delta, num_key_heads=len(keys), num_heads=len(heads))
-            sizes = replace(sizes, delta=delta)
+            delta = replace(whole.linear_attention, num_key_heads=len(keys), num_heads=len(heads))
+            sizes = replace(sizes, linear_attention=delta)
         return replace(sizes, intermediate_size=len(self._columns))
 
     def cut(self, model: Any) -> Any:
         """In place, and mostly as views, so that the rest of a stored weight is never read."""
         decoder = model.get_decoder()
-        for layer, kind in zip(decoder.layers, self.whole.layers, strict=False):
+        for layer, kind in zip(decoder.layers, self.whole.layer_types, strict=False):
             if kind == "linear_attention":
                 self._cut_delta(layer.linear_attn)
             else:
@@ -94,19 +96,21 @@ class Share:
 
     @property
     def _delta_heads(self) -> tuple[range, range]:
-        delta = self.whole.delta
+        delta = self.whole.linear_attention
         assert delta
         return _heads(delta.num_key_heads, delta.num_heads, self.rank, self.size)
 
     def _cut_attention(self, module: Any) -> None:
         (keys, heads), dim = self._attention_heads, self.whole.head_dim
-        _keep_outputs(module.q_proj, _widened(heads, dim * (1 + self.whole.style.gates_attention)))
+        _keep_outputs(
+            module.q_proj, _widened(heads, dim * (1 + self.whole.architecture.attn_output_gate))
+        )
         for projection in (module.k_proj, module.v_proj):
             _keep_outputs(projection, _widened(keys, dim))
         self._keep_inputs(module.o_proj, _widened(heads, dim))
 
     def _cut_delta(self, module: Any) -> None:
-        delta, (keys, heads) = self.whole.delta, self._delta_heads
+        delta, (keys, heads) = self.whole.linear_attention, self._delta_heads
         assert delta
         key_dim, value_dim, width = (
             delta.key_dim,
@@ -149,15 +153,15 @@ def _keep_outputs(module: Any, *spans: range) -> None:
         module.bias = _rows(module.bias, *spans)
 
 
-class SharedWeights:
+class ShardedWeights:
     """One rank's. `outline` is the model on the meta device, where they are counted."""
 
-    def __init__(self, whole: Weights, share: Share, outline: Any) -> None:
-        self._whole, self._share = whole, share
-        self.dtype, self.count = whole.dtype, int(share.cut(outline).num_parameters())
+    def __init__(self, whole: Weights, shard: Shard, outline: Any) -> None:
+        self._whole, self._shard = whole, shard
+        self.dtype, self.count = whole.dtype, int(shard.cut(outline).num_parameters())
 
     def load(self) -> Any:
-        return self._share.cut(self._whole.load())
+        return self._shard.cut(self._whole.load())
 
     def tidy(self) -> None:
         self._whole.tidy()

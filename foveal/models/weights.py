@@ -40,7 +40,7 @@ def outline(family: Family, dtype: torch.dtype) -> Any:
 
 def _build(family: Family, dtype: torch.dtype) -> Any:
     loader = getattr(transformers, family.auto_model)
-    return loader.from_config(family.config, dtype=dtype, trust_remote_code=False)
+    return loader.from_config(family.hf_config, dtype=dtype, trust_remote_code=False)
 
 
 class StoredWeights:
@@ -110,7 +110,7 @@ class RandomWeights:
 
     def __init__(self, family: Family) -> None:
         self._family = family
-        self.dtype: torch.dtype = family.config.dtype or torch.bfloat16
+        self.dtype: torch.dtype = family.hf_config.dtype or torch.bfloat16
         self.count: int = outline(family, self.dtype).num_parameters()
 
     def load(self) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from foveal.config.checkpoint import Checkpoint
-from foveal.config.model import Shape, UnsupportedError
+from foveal.config.model import ModelConfig, UnsupportedError
 from foveal.errors import ConfigError, RequestError, brief
 from foveal.mm.decoder_pool import Pixels
 from foveal.protocol.chat import Detail
@@ -31,10 +31,10 @@ class Family:
     template: ClassVar[str]  # the bundled chat template, for a checkpoint without one
     auto_model: ClassVar[str] = "AutoModelForCausalLM"
 
-    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
+    def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
         self.checkpoint = checkpoint
-        self.config = config
-        self.shape = Shape.of(config)
+        self.hf_config = hf_config
+        self.model_config = ModelConfig.from_hf_config(hf_config)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -55,18 +55,20 @@ class Family:
 
 
 class VisionFamily(Family, ABC):
-    """`cut` runs beside the API and `encode` in the engine; a Tile is all that they share."""
+    """`preprocess` runs in the server and `encode` in the engine. They share only the Tile."""
 
     auto_model = "AutoModelForImageTextToText"
     towers: ClassVar[tuple[str, ...]] = ()  # where a config may name any, those that work
-    placeholder: ClassVar[str]  # the token that `cut` expands
+    placeholder: ClassVar[str]  # the token that `preprocess` expands
     image_text: ClassVar[str] = "{}"  # what a chat template writes around it
     image_markers: ClassVar[str]  # a regex for every token that an image expands to
 
-    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
-        super().__init__(checkpoint, config)
-        if self.towers and config.vision_config.model_type not in self.towers:
-            raise UnsupportedError(f"its vision tower is of type {config.vision_config.model_type}")
+    def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
+        super().__init__(checkpoint, hf_config)
+        if self.towers and hf_config.vision_config.model_type not in self.towers:
+            raise UnsupportedError(
+                f"its vision tower is of type {hf_config.vision_config.model_type}"
+            )
 
     @cached_property
     def processor(self) -> Any:
@@ -82,10 +84,10 @@ class VisionFamily(Family, ABC):
 
     def max_tile_pixels(self, max_tokens: int) -> int:
         """The most that the tower sees at once of an image of that cost, for the memory budget."""
-        return int(np.prod(np.broadcast_to(self.config.vision_config.image_size, 2)))
+        return int(np.prod(np.broadcast_to(self.hf_config.vision_config.image_size, 2)))
 
     @property
-    def max_span(self) -> int:
+    def max_bidirectional_tokens(self) -> int:
         """The most tokens that see both ways, and so have to be computed in one step."""
         return 1
 
@@ -106,10 +108,10 @@ class VisionFamily(Family, ABC):
                 code="invalid_value",
             )
         image = torch.from_numpy(pixels).permute(2, 0, 1)
-        return self.cut(image, detail == "low", max_tokens or 2**31)
+        return self.preprocess(image, detail == "low", max_tokens or 2**31)
 
     @abstractmethod
-    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+    def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         """Make [3, height, width] bytes into tiles with at most `max_tokens` embeddings in all."""
 
     @abstractmethod

@@ -17,17 +17,17 @@ class Gemma3(VisionFamily):
 
     @property
     def min_tokens(self) -> int:
-        return int(self.config.mm_tokens_per_image)
+        return int(self.hf_config.mm_tokens_per_image)
 
     @property
-    def max_span(self) -> int:
+    def max_bidirectional_tokens(self) -> int:
         return self.min_tokens
 
-    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+    def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         made = self.process(image, do_pan_and_scan=False)
         tile = self.tile(made["pixel_values"][0], self.min_tokens)
         text = self.processor.replace_image_token(made, 0)
-        return PreparedImage(text, (tile,), sees_both_ways=True)
+        return PreparedImage(text, (tile,), is_bidirectional=True)
 
     def encode(self, model: Any, tiles: list[Inputs]) -> Any:
         return model.model.get_image_features(stacked(tiles), return_dict=True).pooler_output

@@ -17,10 +17,10 @@ class Idefics3(VisionFamily):
 
     @property
     def min_tokens(self) -> int:
-        vision = self.config.vision_config
-        return int(vision.image_size // vision.patch_size // self.config.scale_factor) ** 2
+        vision = self.hf_config.vision_config
+        return int(vision.image_size // vision.patch_size // self.hf_config.scale_factor) ** 2
 
-    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+    def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         def split(**options: Any) -> Any:
             return self.process(image, return_row_col_info=True, do_pad=False, **options)
 

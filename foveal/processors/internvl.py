@@ -18,9 +18,9 @@ class InternVL(VisionFamily):
 
     @property
     def min_tokens(self) -> int:
-        return int(self.config.image_seq_length)
+        return int(self.hf_config.image_seq_length)
 
-    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+    def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         stated = self.processor.image_processor
         most = min(stated.max_patches, max_tokens // self.min_tokens - 1)  # beside the overview
         made = self.process(

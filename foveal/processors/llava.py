@@ -20,23 +20,23 @@ class Llava(VisionFamily):
 
     @property
     def tokens_per_tile(self) -> int:
-        vision = self.config.vision_config
+        vision = self.hf_config.vision_config
         has_class_token = vision.model_type == "clip_vision_model"
-        drops_first = self.config.vision_feature_select_strategy == "default"
+        drops_first = self.hf_config.vision_feature_select_strategy == "default"
         return int((vision.image_size // vision.patch_size) ** 2 + has_class_token - drops_first)
 
     @property
     def min_tokens(self) -> int:
         return self.tokens_per_tile
 
-    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+    def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         made = self.process(not_too_long(image))
         tile = self.tile(made["pixel_values"][0], self.tokens_per_tile)
         return PreparedImage(self.processor.replace_image_token(made, 0), (tile,))
 
     def encode(self, model: Any, tiles: list[Inputs]) -> Any:
         states = model.model.vision_tower(stacked(tiles), output_hidden_states=True).hidden_states
-        layers = self.config.vision_feature_layer
+        layers = self.hf_config.vision_feature_layer
         chosen = [states[i] for i in ([layers] if isinstance(layers, int) else layers)]
-        first = int(self.config.vision_feature_select_strategy == "default")
+        first = int(self.hf_config.vision_feature_select_strategy == "default")
         return model.model.multi_modal_projector(torch.cat(chosen, -1)[:, first:])

@@ -27,7 +27,7 @@ class LlavaNext(Llava):
     def min_tokens(self) -> int:
         return self.tokens_per_tile + 1  # and a newline
 
-    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+    def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         _, height, width = image.shape
         size = None if is_low else self._largest_size(height, width, max_tokens)
         if size is None:
@@ -36,7 +36,7 @@ class LlavaNext(Llava):
         return self._join(made["pixel_values"][0], self._count(size), size)
 
     def merge(self, model: Any, inputs: Inputs, parts: list[Tensor]) -> Any:
-        option = {self.packing_option: getattr(self.config, self.packing_option)}
+        option = {self.packing_option: getattr(self.hf_config, self.packing_option)}
         packed, _ = model.model.pack_image_features(
             [torch.stack(parts)],
             [inputs["size"]],
@@ -46,7 +46,7 @@ class LlavaNext(Llava):
         return packed[0]
 
     def overview(self, image: Tensor) -> Tensor:
-        side = self.config.vision_config.image_size
+        side = self.hf_config.vision_config.image_size
         return resized(image, side, side)
 
     def _join(self, pixels: Any, num_tokens: int, size: tuple[int, int]) -> PreparedImage:
@@ -58,14 +58,14 @@ class LlavaNext(Llava):
         """A smaller picture is given a smaller grid. None if even a grid of one costs too much."""
         size, scale = (height, width), 1.0
         while self._count(size) > max_tokens:
-            if max(size) <= self.config.vision_config.image_size:
+            if max(size) <= self.hf_config.vision_config.image_size:
                 return None
             scale *= _SHRINK_STEP
             size = max(1, int(height * scale)), max(1, int(width * scale))
         return size
 
     def _count(self, size: tuple[int, int]) -> int:
-        side = self.config.vision_config.image_size
+        side = self.hf_config.vision_config.image_size
         made = {
             "image_sizes": [size],
             "pixel_values": torch.empty(1, 1, 3, side, side, device="meta"),

@@ -25,7 +25,7 @@ def _response_template(family: Family) -> dict[str, Any] | None:
     """How transformers reads this model's tool calls, if it knows."""
     from transformers.cli.serving.utils import get_response_template
 
-    found = get_response_template(family.tokenizer, family.config)
+    found = get_response_template(family.tokenizer, family.hf_config)
     return dict(found) if found and "tool_calls" in found.get("fields", ()) else None
 
 
@@ -33,8 +33,8 @@ class Processor:
     def __init__(self, family: Family, chat_template: str | None = None) -> None:
         self.family = family
         self.vision = vision = family if isinstance(family, VisionFamily) else None
-        text_config, tokenizer = family.config.get_text_config(), family.tokenizer
-        self.vocab_size = family.shape.vocab_size
+        text_config, tokenizer = family.hf_config.get_text_config(), family.tokenizer
+        self.vocab_size = family.model_config.vocab_size
         self.generation_config = family.checkpoint.read_json("generation_config.json")
         # The tokenizer's ends a turn, and fine-tunes often leave it out of the generation config.
         stated = _ids(self.generation_config.get("eos_token_id")) or _ids(text_config.eos_token_id)
@@ -52,7 +52,7 @@ class Processor:
         self._renderer = Renderer(template, has_call_parser=parsing is not None)
         self.response_template = parsing if self._renderer.shows_own_tools else None
         self._bos: str | None = tokenizer.bos_token
-        self.may_think = THINK_END in source or THINK_END in tokenizer.get_added_vocab()
+        self.supports_reasoning = THINK_END in source or THINK_END in tokenizer.get_added_vocab()
 
     def render(self, chat: Chat) -> str:
         """The prompt's text, escaped for `self.tokenizer`, with a placeholder for each image."""
@@ -79,8 +79,8 @@ class Processor:
                 code="invalid_value",
             )
 
-    def find_slots(self, token_ids: list[int]) -> Indices:
-        image_token = self.family.config.image_token_id if self.vision else -1
+    def find_mm_positions(self, token_ids: list[int]) -> Indices:
+        image_token = self.family.hf_config.image_token_id if self.vision else -1
         return np.flatnonzero(np.array(token_ids) == image_token)
 
     def place(
@@ -89,8 +89,10 @@ class Processor:
         """Find each image's slots among the tokens of the expanded text."""
         if not token_ids:
             raise RequestError("the prompt has no tokens. Send some text.")
-        slots = self.find_slots(token_ids)
-        counts = [len(self.find_slots(self.tokenizer.encode(image.text))) for image in images]
+        slots = self.find_mm_positions(token_ids)
+        counts = [
+            len(self.find_mm_positions(self.tokenizer.encode(image.text))) for image in images
+        ]
         if len(slots) != sum(counts):
             raise RequestError(
                 f"the prompt has {len(slots):,} image slots, but its images expand to "

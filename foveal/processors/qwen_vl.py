@@ -34,7 +34,7 @@ class QwenVL(VisionFamily):
         cell = stated.patch_size * stated.merge_size
         return int(min(stated.size.longest_edge, max_tokens * cell**2))
 
-    def cut(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
+    def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         stated, image = self.processor.image_processor, not_too_long(image)
         cell = stated.patch_size * stated.merge_size  # the side of one token, in pixels
         limits = stated.size.shortest_edge, stated.size.longest_edge
@@ -53,7 +53,7 @@ class QwenVL(VisionFamily):
 
     def encode(self, model: Any, tiles: list[Inputs]) -> Any:
         # The tower reads video, so a picture is the same frame over again.
-        num_frames = self.config.vision_config.temporal_patch_size
+        num_frames = self.hf_config.vision_config.temporal_patch_size
         patches = torch.cat([tile["pixels"] for tile in tiles])
         frames = torch.stack([patches] * num_frames, 2).flatten(1)
         grids = torch.stack([tile["grid"] for tile in tiles])

@@ -12,7 +12,7 @@ from PIL.Image import Image
 
 from foveal.errors import RequestError
 from foveal.protocol.constraint import Constraint, read_constraint
-from foveal.protocol.tools import Calling, read_function, read_tools
+from foveal.protocol.tools import ToolChoice, read_function, read_tools
 from foveal.utils import validation
 
 Detail = Literal["auto", "low", "high"]
@@ -56,7 +56,7 @@ class Message:
 class Chat:
     messages: tuple[Message, ...]
     tools: tuple[Any, ...] = ()
-    calling: Calling | None = None
+    tool_choice: ToolChoice | None = None
     constraint: Constraint | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_image_tokens: int | None = None
@@ -161,9 +161,9 @@ def _read_message(value: object, param: str) -> Message:
     message = validation.present(value, param)
     roles = ("system", "developer", "user", "assistant", "tool")
     role = validation.choice(message.get("role"), roles, f"{param}.role")
-    for name, cure in [("audio", "Send text"), ("function_call", "Use tool_calls")]:
+    for name, remedy in [("audio", "Send text"), ("function_call", "Use tool_calls")]:
         if name in message:
-            raise RequestError(f"is not supported. {cure}.", param=f"{param}.{name}")
+            raise RequestError(f"is not supported. {remedy}.", param=f"{param}.{name}")
     if "images" in message:  # Ollama's way; passing over it would answer blind
         raise RequestError("send images as image_url parts of content.", param=f"{param}.images")
 

@@ -53,8 +53,8 @@ def read_format(value: Any, param: str, nested: bool) -> Constraint | None:
 def read_schema(value: object, param: str, description: str = "") -> Constraint:
     schema = validation.json_object(value, param)
     if schema.keys() - _REMARKS and not schema.keys() & _KEYWORDS:  # it would allow anything
-        cure = 'Give what is under "schema".' if "schema" in schema else 'Begin with its "type".'
-        raise RequestError(f"is no JSON schema. {cure}", param=param, code="invalid_grammar")
+        remedy = 'Give what is under "schema".' if "schema" in schema else 'Begin with its "type".'
+        raise RequestError(f"is no JSON schema. {remedy}", param=param, code="invalid_grammar")
     return Constraint("json", schema, param, description)
 
 

@@ -70,7 +70,7 @@ class PreparedImage:
     tiles: tuple[Tile, ...]
     # [axes, embeddings], counted from the image's first slot. None: they count on as text does.
     positions: Indices | None = None
-    sees_both_ways: bool = False  # each slot attends to its whole tile, later slots too
+    is_bidirectional: bool = False  # each slot attends to its whole tile, later slots too
 
     @property
     def num_embeddings(self) -> int:
@@ -84,9 +84,9 @@ class PreparedImage:
 @dataclass(frozen=True, eq=False)
 class PlacedTile:
     tile: Tile
-    slots: Indices  # sorted token indices, one for each embedding
+    mm_positions: Indices  # sorted token indices, one for each embedding
     salt: bytes
-    sees_both_ways: bool
+    is_bidirectional: bool
 
     @property
     def key(self) -> bytes:
@@ -98,7 +98,7 @@ class PlacedTile:
 
     def rows(self, start: int, stop: int) -> slice:
         """Which of the tile's embeddings belong to tokens `start` to `stop - 1`."""
-        return slice(*np.searchsorted(self.slots, (start, stop)).tolist())
+        return slice(*np.searchsorted(self.mm_positions, (start, stop)).tolist())
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,14 +107,16 @@ class Prompt:
 
     token_ids: tuple[int, ...]
     images: tuple[PreparedImage, ...] = ()
-    slots: tuple[Indices, ...] = ()  # for each image
+    mm_positions: tuple[Indices, ...] = ()  # for each image
     salt: bytes = b""  # prompts share cached work only under the same salt
 
     def __post_init__(self) -> None:
-        for number, (image, slots) in enumerate(zip(self.images, self.slots, strict=True), 1):
-            if len(slots) != image.num_embeddings:
+        for number, (image, mm_positions) in enumerate(
+            zip(self.images, self.mm_positions, strict=True), 1
+        ):
+            if len(mm_positions) != image.num_embeddings:
                 raise RequestError(
-                    f"image {number} has {len(slots):,} slots in the prompt but yields "
+                    f"image {number} has {len(mm_positions):,} slots in the prompt but yields "
                     f"{image.num_embeddings:,} embeddings. Check that the checkpoint's processor "
                     "and model configs belong together.",
                     code="image_placeholder_mismatch",
@@ -123,20 +125,22 @@ class Prompt:
     @cached_property
     def tiles(self) -> tuple[PlacedTile, ...]:
         placed = []
-        for image, slots in zip(self.images, self.slots, strict=True):
+        for image, mm_positions in zip(self.images, self.mm_positions, strict=True):
             ends = np.cumsum([tile.num_embeddings for tile in image.tiles])
-            for tile, share in zip(image.tiles, np.split(slots, ends[:-1]), strict=True):
-                placed.append(PlacedTile(tile, share, self.salt, image.sees_both_ways))
+            for tile, part in zip(image.tiles, np.split(mm_positions, ends[:-1]), strict=True):
+                placed.append(PlacedTile(tile, part, self.salt, image.is_bidirectional))
         return tuple(placed)
 
     @cached_property
-    def num_tower_tiles(self) -> int:
+    def num_encoder_tiles(self) -> int:
         return sum(len(placed.tile.parts) or 1 for placed in self.tiles)
 
     def tiles_between(self, start: int, stop: int) -> Iterator[PlacedTile]:
         """The tiles that reach into tokens `start` to `stop - 1`."""
         if start < min(stop, len(self.token_ids)):
-            yield from (t for t in self.tiles if t.slots[0] < stop and t.slots[-1] >= start)
+            yield from (
+                t for t in self.tiles if t.mm_positions[0] < stop and t.mm_positions[-1] >= start
+            )
 
     def positions_between(self, start: int, stop: int) -> list[list[int]]:
         """RoPE positions, [axes][tokens], of the prompt and of the answer beyond it."""
@@ -146,14 +150,14 @@ class Prompt:
 
     @cached_property
     def _positions(self) -> Indices:
-        grids = zip((image.positions for image in self.images), self.slots, strict=True)
+        grids = zip((image.positions for image in self.images), self.mm_positions, strict=True)
         positions = np.arange(len(self.token_ids))[None]
-        for grid, slots in grids:
+        for grid, mm_positions in grids:
             if grid is not None:
                 positions = np.broadcast_to(positions, (len(grid), positions.shape[1])).copy()
-                positions[:, slots] = positions[0, slots[0]] + grid
+                positions[:, mm_positions] = positions[0, mm_positions[0]] + grid
                 # The text goes on from the image's furthest position.
-                positions[:, slots[-1] + 1 :] += grid.max() + 1 - len(slots)
+                positions[:, mm_positions[-1] + 1 :] += grid.max() + 1 - len(mm_positions)
         return positions
 
     @cached_property

@@ -17,13 +17,15 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Calling:
+class ToolChoice:
     functions: tuple[Function, ...]
-    is_forced: bool = False
+    is_required: bool = False
     is_parallel: bool = True
 
 
-def read_tools(request: Mapping[str, Any], nested: bool) -> tuple[tuple[Any, ...], Calling | None]:
+def read_tools(
+    request: Mapping[str, Any], nested: bool
+) -> tuple[tuple[Any, ...], ToolChoice | None]:
     """The tools as templates take them, and the rules for calling. `request` has no nulls.
 
     A chat holds each function one level deeper than the Responses API.
@@ -48,7 +50,9 @@ def read_tools(request: Mapping[str, Any], nested: bool) -> tuple[tuple[Any, ...
         raise RequestError("requires a call, but there are no tools.", param="tool_choice")
     if choice == "none" or not functions:
         return (), None
-    return tuple(shown), Calling(tuple(functions[n] for n in names), choice == "required", parallel)
+    return tuple(shown), ToolChoice(
+        tuple(functions[n] for n in names), choice == "required", parallel
+    )
 
 
 def read_function(value: object, param: str, nested: bool = True) -> tuple[dict[str, Any], str]:

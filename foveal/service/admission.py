@@ -23,7 +23,7 @@ def cut_short() -> UnavailableError:
     return UnavailableError("The server shut down mid-request.", code="shutting_down")
 
 
-class Queue(Generic[Holder]):
+class AdmissionQueue(Generic[Holder]):
     def __init__(self, settings: Settings) -> None:
         self.is_closed = False
         self._settings = settings

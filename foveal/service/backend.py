@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from foveal.config.settings import Settings
 from foveal.errors import FovealError
-from foveal.service.admission import Queue
+from foveal.service.admission import AdmissionQueue
 from foveal.service.trace import Trace
 
 Events = AsyncGenerator[str, None]
@@ -36,7 +36,7 @@ class Visit(Protocol):
 class Backend(Protocol):
     model: str  # its name in requests
     settings: Settings
-    queue: Queue[Any]
+    queue: AdmissionQueue[Any]
 
     async def start(self) -> str:
         """Returns a summary for people."""

@@ -4,27 +4,27 @@ import asyncio
 from contextlib import suppress
 
 from foveal.config.settings import Settings
-from foveal.engine.client import Supervisor
+from foveal.engine.client import EngineCoreClient
 from foveal.errors import EngineError, FovealError, UnavailableError
-from foveal.service.admission import Queue, cut_short, loading, restarting
-from foveal.service.input_processor import Prompts, load_processor
+from foveal.service.admission import AdmissionQueue, cut_short, loading, restarting
+from foveal.service.input_processor import InputProcessor, load_processor
 from foveal.service.job import Job
-from foveal.service.structured_output import Steerer
+from foveal.service.structured_output import StructuredOutputBuilder
 from foveal.service.trace import Trace
 
 _SPARE_PLACES = 8  # requests that wait inside the engine, so that it never waits for one
 
 
 class Service:
-    engine: Supervisor
-    prompts: Prompts
-    steerer: Steerer
+    engine: EngineCoreClient
+    prompts: InputProcessor
+    structured_outputs: StructuredOutputBuilder
     places: asyncio.Semaphore  # in the engine; the other open requests queue for one
     supervision: asyncio.Task[None]  # fails when the engine is given up on
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.queue: Queue[Job] = Queue(settings)
+        self.queue: AdmissionQueue[Job] = AdmissionQueue(settings)
         self.has_started = False
 
     @property
@@ -32,7 +32,7 @@ class Service:
         return self.engine.ready.capacity.max_model_len
 
     async def start(self) -> None:
-        self.engine = Supervisor(self.settings)
+        self.engine = EngineCoreClient(self.settings)
         try:
             processor = await asyncio.to_thread(load_processor, self.settings)
             if self.settings.load_format != "dummy":
@@ -41,7 +41,10 @@ class Service:
         except BaseException:
             await self.engine.close()
             raise
-        self.prompts, self.steerer = Prompts(self.settings, processor), Steerer(processor)
+        self.prompts, self.structured_outputs = (
+            InputProcessor(self.settings, processor),
+            StructuredOutputBuilder(processor),
+        )
         self.places = asyncio.Semaphore(self.engine.ready.capacity.max_num_seqs + _SPARE_PLACES)
         self.supervision = asyncio.create_task(self.engine.run(on_loss=self._fail_all))
         self.has_started = True
@@ -72,7 +75,7 @@ class Service:
             await self.supervision
         await self.engine.close()
         await self.prompts.aclose()
-        self.steerer.close()
+        self.structured_outputs.close()
 
     def _fail_all(self, error: FovealError) -> None:
         for job in self.queue:

@@ -40,7 +40,7 @@ def load_processor(settings: Settings) -> "Processor":
     from foveal.processors.registry import open_family
 
     family = open_family(checkpoint)
-    longest = family.shape.max_positions
+    longest = family.model_config.max_positions
     if (settings.max_model_len or 0) > longest:
         raise ConfigError(
             f"--max-model-len {settings.max_model_len} is more than the model was made for; "
@@ -57,7 +57,7 @@ def load_processor(settings: Settings) -> "Processor":
 
 
 @dataclass(frozen=True)
-class Draft:
+class RenderedPrompt:
     """A rendered chat and its image files: all that a queued request needs to keep."""
 
     text: str
@@ -81,7 +81,7 @@ class Tokenised:
         return {"count": len(ids), "images": images, "prompt": self.text, "tokens": ids}
 
 
-class Prompts:
+class InputProcessor:
     def __init__(self, settings: Settings, processor: "Processor") -> None:
         self.processor = processor
         self._settings = settings
@@ -92,11 +92,11 @@ class Prompts:
         self._cache: LruCache[PreparedImage] = LruCache(settings.image_cache_bytes)
         self._cache_lock = threading.Lock()
 
-    async def draft(self, chat: Chat, charge: Charge, trace: Trace) -> Draft:
+    async def render(self, chat: Chat, charge: Charge, trace: Trace) -> RenderedPrompt:
         self._check_image_count(len(chat.images), chat.param)
         if self.processor.vision:
             chat = await self._with_pages(chat, charge, trace)
-        text, images = await asyncio.to_thread(self._render, chat), chat.images
+        text, images = await asyncio.to_thread(self._apply_template, chat), chat.images
 
         async def fetch(image: ImagePart) -> ImagePart:
             if image.page:
@@ -108,12 +108,14 @@ class Prompts:
             with trace.timing("fetch"):
                 images = await _for_each(fetch, images)
         caps = [cap for cap in (chat.max_image_tokens, self._settings.max_image_tokens) if cap]
-        return Draft(text, tuple(images), min(caps, default=None), chat.cache_salt, chat.param)
+        return RenderedPrompt(
+            text, tuple(images), min(caps, default=None), chat.cache_salt, chat.param
+        )
 
-    async def tokenise(self, draft: Draft, trace: Trace) -> Tokenised:
-        tokenised, _ = await self._tokenise(draft, 0, trace)
+    async def tokenise(self, rendered: RenderedPrompt, trace: Trace) -> Tokenised:
+        tokenised, _ = await self._tokenise(rendered, 0, trace)
         text = self.processor.tokenizer.unescape(tokenised.text)
-        slots = self.processor.find_slots(tokenised.token_ids)
+        slots = self.processor.find_mm_positions(tokenised.token_ids)
         firsts = [0, *accumulate(tokenised.image_tokens)][:-1]
         return replace(tokenised, text=text, image_starts=slots.take(firsts, mode="clip").tolist())
 
@@ -124,13 +126,13 @@ class Prompts:
         self._check_text_length(len(text), "prompt")
         return Tokenised(text, await asyncio.to_thread(self._encode_raw, text, raw), [])
 
-    async def build(self, draft: Draft, max_model_len: int, trace: Trace) -> Prompt:
-        tokenised, images = await self._tokenise(draft, max_model_len, trace)
+    async def build(self, rendered: RenderedPrompt, max_model_len: int, trace: Trace) -> Prompt:
+        tokenised, images = await self._tokenise(rendered, max_model_len, trace)
         trace.prompt_tokens = len(tokenised.token_ids)
         trace.image_tokens = sum(tokenised.image_tokens)
         if max(trace.prompt_tokens, trace.image_tokens) >= max_model_len:
-            raise _too_long(trace, max_model_len, draft.param)
-        return self._place(tokenised.token_ids, images, draft.cache_salt, draft.param)
+            raise _too_long(trace, max_model_len, rendered.param)
+        return self._place(tokenised.token_ids, images, rendered.cache_salt, rendered.param)
 
     async def build_raw(self, raw: RawPrompts, max_model_len: int, trace: Trace) -> list[Prompt]:
         def build_all() -> list[Prompt]:
@@ -180,7 +182,7 @@ class Prompts:
                 code="too_many_images",
             )
 
-    def _render(self, chat: Chat) -> str:
+    def _apply_template(self, chat: Chat) -> str:
         self._check_text_length(chat.count_characters(), chat.param)
         return self.processor.render(with_schema_shown(chat))
 
@@ -211,7 +213,7 @@ class Prompts:
             raise error.at(param) from None
 
     async def _tokenise(
-        self, draft: Draft, keep_tokens: int, trace: Trace
+        self, rendered: RenderedPrompt, keep_tokens: int, trace: Trace
     ) -> tuple[Tokenised, list[PreparedImage]]:
         """Past `keep_tokens` the prompt is of no use, so images are counted and not kept."""
         total = 0
@@ -219,7 +221,7 @@ class Prompts:
         async def prepare(part: ImagePart) -> tuple[PreparedImage, int]:
             nonlocal total
             loop = asyncio.get_running_loop()
-            image = await loop.run_in_executor(self._workers, self._prepare, part, draft, trace)
+            image = await loop.run_in_executor(self._workers, self._prepare, part, rendered, trace)
             total += image.num_embeddings
             if 0 < _HOPELESS * keep_tokens < total:
                 raise RequestError(
@@ -229,19 +231,25 @@ class Prompts:
                 )
             return image if total < keep_tokens else replace(image, tiles=()), image.num_embeddings
 
-        prepared = await _for_each(prepare, draft.images)
-        text = self.processor.expand(draft.text, [image.text for image, _ in prepared])
+        prepared = await _for_each(prepare, rendered.images)
+        text = self.processor.expand(rendered.text, [image.text for image, _ in prepared])
         with trace.timing("preprocess"):
             token_ids = await asyncio.to_thread(self.processor.encode_chat, text)
         return Tokenised(text, token_ids, [n for _, n in prepared]), [i for i, _ in prepared]
 
-    def _prepare(self, part: ImagePart, draft: Draft, trace: Trace) -> PreparedImage:
+    def _prepare(self, part: ImagePart, rendered: RenderedPrompt, trace: Trace) -> PreparedImage:
         assert isinstance(part.source, bytes)
         family = self.processor.vision
         assert family
         digest = hashlib.sha256(part.source).digest()
-        detail = family.detail_among(part.detail, len(draft.images))
-        key = (digest, part.page, detail == "low", draft.max_image_tokens, hash(draft.cache_salt))
+        detail = family.detail_among(part.detail, len(rendered.images))
+        key = (
+            digest,
+            part.page,
+            detail == "low",
+            rendered.max_image_tokens,
+            hash(rendered.cache_salt),
+        )
         with self._cache_lock:
             if key in self._cache:
                 trace.num_images_cached += 1
@@ -249,7 +257,7 @@ class Prompts:
         with trace.timing("decode"):
             pixels = self._decoders.decode(part.source, part.page)
         with trace.timing("preprocess"):
-            image = family.prepare(pixels, detail, draft.max_image_tokens)
+            image = family.prepare(pixels, detail, rendered.max_image_tokens)
         with self._cache_lock:
             self._cache.put(key, image)
             self._cache.trim()
@@ -278,14 +286,14 @@ async def _for_each(
 
 
 def _too_long(trace: Trace, limit: int, param: str) -> RequestError:
-    share, cure = "", "Send less text"
+    share, remedy = "", "Send less text"
     if count := trace.num_images:
         share = f" ({trace.image_tokens:,} from {count} image{'s' * (count > 1)})"
     if 2 * trace.image_tokens > trace.prompt_tokens:
-        cure = 'Send fewer images, or set detail to "low"'
+        remedy = 'Send fewer images, or set detail to "low"'
     return RequestError(
         f"the prompt has {trace.prompt_tokens:,} tokens{share}; the limit is {limit:,}, "
-        f"with the answer. {cure}.",
+        f"with the answer. {remedy}.",
         param=param,
         code="context_length_exceeded",
     )

@@ -7,16 +7,16 @@ import secrets
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
-from foveal.engine.messages import Delta, Request
+from foveal.engine.messages import EngineCoreOutput, EngineCoreRequest
 from foveal.errors import EngineError, FovealError, brief
 from foveal.protocol.chat import Chat
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.outputs import Piece, Reply, join
 from foveal.protocol.prompt import Prompt
 from foveal.protocol.sampling import Sampling, with_defaults
-from foveal.service.input_processor import Draft, Tokenised
-from foveal.service.output.detokenizer import Answer
-from foveal.service.structured_output import Steering
+from foveal.service.input_processor import RenderedPrompt, Tokenised
+from foveal.service.output.detokenizer import IncrementalDetokenizer
+from foveal.service.structured_output import StructuredOutput
 from foveal.service.trace import Trace
 
 if TYPE_CHECKING:
@@ -40,8 +40,10 @@ class Job:
         self._error: FovealError | None = None
         self._checked = asyncio.Event()
         self._unread: asyncio.Queue[Piece | None] = asyncio.Queue()
-        self._answers: dict[int, Answer] = {}  # unfinished, by the engine's request id
-        self._deltas: asyncio.Queue[Delta] = asyncio.Queue()
+        self._answers: dict[
+            int, IncrementalDetokenizer
+        ] = {}  # unfinished, by the engine's request id
+        self._deltas: asyncio.Queue[EngineCoreOutput] = asyncio.Queue()
 
     def __enter__(self) -> Self:
         return self
@@ -58,8 +60,8 @@ class Job:
         prompts = self._service.prompts
         if isinstance(source, RawPrompts):
             return await prompts.tokenise_raw(source)
-        draft = await prompts.draft(source, self.charge, self.trace)
-        return await prompts.tokenise(draft, self.trace)
+        rendered = await prompts.render(source, self.charge, self.trace)
+        return await prompts.tokenise(rendered, self.trace)
 
     async def start(self, source: Chat | RawPrompts, sampling: Sampling) -> None:
         """Returns once the request has passed every check, so that a response may begin."""
@@ -112,52 +114,54 @@ class Job:
 
     async def _generate(self, source: Chat | RawPrompts, sampling: Sampling) -> None:
         service = self._service
-        draft: Draft | RawPrompts
+        rendered: RenderedPrompt | RawPrompts
         if isinstance(source, Chat):
-            draft = await service.prompts.draft(source, self.charge, self.trace)
+            rendered = await service.prompts.render(source, self.charge, self.trace)
         else:
-            draft = source
-        text = draft.text if isinstance(draft, Draft) else ""
-        steering = await service.steerer.steer(source, text, sampling)
-        prompts = await self._build(draft, self.trace)
+            rendered = source
+        text = rendered.text if isinstance(rendered, RenderedPrompt) else ""
+        structured_output = await service.structured_outputs.build(source, text, sampling)
+        prompts = await self._build(rendered, self.trace)
         self._checked.set()
         if service.places.locked():
             prompts = []  # tiles are many times their file's size; they are cut again in turn
         with self.trace.timing("queue"):
             await service.places.acquire()
         try:
-            prompts = prompts or await self._build(draft, Trace())
-            num_tiles = prompts[0].num_tower_tiles
-            self._submit(prompts, sampling, steering)
-            del prompts, draft
+            prompts = prompts or await self._build(rendered, Trace())
+            num_tiles = prompts[0].num_encoder_tiles
+            self._submit(prompts, sampling, structured_output)
+            del prompts, rendered
             await self._follow(num_tiles, sampling.n)
         finally:
             service.places.release()
 
-    async def _build(self, draft: Draft | RawPrompts, trace: Trace) -> list[Prompt]:
+    async def _build(self, rendered: RenderedPrompt | RawPrompts, trace: Trace) -> list[Prompt]:
         prompts, limit = self._service.prompts, self._service.max_model_len
-        if isinstance(draft, RawPrompts):
-            return await prompts.build_raw(draft, limit, trace)
-        return [await prompts.build(draft, limit, trace)]
+        if isinstance(rendered, RawPrompts):
+            return await prompts.build_raw(rendered, limit, trace)
+        return [await prompts.build(rendered, limit, trace)]
 
-    def _submit(self, prompts: list[Prompt], sampling: Sampling, steering: Steering) -> None:
+    def _submit(
+        self, prompts: list[Prompt], sampling: Sampling, structured_output: StructuredOutput
+    ) -> None:
         processor = self._service.prompts.processor
         eos = () if sampling.ignore_eos else processor.eos_token_ids
         stop_ids = frozenset([*eos, *sampling.stop_token_ids])
-        requests: list[Request] = []
+        requests: list[EngineCoreRequest] = []
         for prompt in prompts:
             seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
             for choice in range(sampling.n):
-                request = Request(
+                request = EngineCoreRequest(
                     next(_request_ids),
                     prompt,
                     sampling,
                     stop_ids,
                     f"{seed} {choice}",
-                    steering.grammar,
+                    structured_output.grammar,
                 )
-                self._answers[request.id] = Answer(
-                    len(requests), processor.tokenizer, sampling, steering.new_reading()
+                self._answers[request.id] = IncrementalDetokenizer(
+                    len(requests), processor.tokenizer, sampling, structured_output.new_parsers()
                 )
                 requests.append(request)
         self._service.engine.submit(requests, self._deltas.put_nowait)
@@ -182,7 +186,7 @@ class Job:
             if delta.token and (answer := self._answers.get(delta.request_id)):
                 trace.completion_tokens += 1
                 self._deliver(delta.request_id, answer.add(delta.token, delta.finish_reason))
-                trace.reasoning_tokens += answer.is_thinking
+                trace.reasoning_tokens += answer.is_reasoning
 
     def _report_progress(self, num_done: int, num_tiles: int) -> None:
         if self.on_progress and num_tiles:

@@ -10,15 +10,19 @@ from typing import TYPE_CHECKING
 
 from foveal.errors import RequestError
 from foveal.grammar.schema import property_names
-from foveal.grammar.writer import Grammar, Thinking, write_grammar
+from foveal.grammar.writer import Grammar, ReasoningState, write_grammar
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.markers import THINK_END, THINK_START
 from foveal.protocol.sampling import Sampling
 from foveal.service.output import reasoning_parser
-from foveal.service.output.detokenizer import Reading
-from foveal.service.output.tool_parser import CallReader, ParsedCalls, TaggedCalls
-from foveal.utils.process import Pool
+from foveal.service.output.detokenizer import OutputParsers
+from foveal.service.output.tool_parser import (
+    HermesToolParser,
+    ResponseTemplateToolParser,
+    ToolParser,
+)
+from foveal.utils.process import ProcessPool
 
 if TYPE_CHECKING:
     from foveal.processors.processor import Processor
@@ -32,7 +36,7 @@ def with_schema_shown(chat: Chat) -> Chat:
     It goes last, so that the images before it are found in the cache whatever the schema.
     """
     wanted = chat.constraint
-    if not wanted or wanted.kind != "json" or (chat.calling and chat.calling.is_forced):
+    if not wanted or wanted.kind != "json" or (chat.tool_choice and chat.tool_choice.is_required):
         return chat
     own = (message for message in chat.messages if message.role != "assistant")
     said = "\n".join(part for message in own for part in message.parts if isinstance(part, str))
@@ -55,56 +59,67 @@ def with_schema_shown(chat: Chat) -> Chat:
 
 
 @dataclass(frozen=True)
-class Steering:
+class StructuredOutput:
     """One request's grammar, and how its text is then read."""
 
     grammar: str | None
     source: Chat | RawPrompts
     processor: "Processor"
-    thinking: Thinking
-    lead: str
+    reasoning: ReasoningState
+    answer_prefix: str
 
-    def new_reading(self) -> Reading:
+    def new_parsers(self) -> OutputParsers:
         chat, template = self.source, self.processor.response_template
         if not isinstance(chat, Chat):
-            return Reading()
-        may_think, has_begun = self.processor.may_think, self.thinking == "begun"
-        reading = Reading(
-            reasoning_parser.ThoughtReader(has_begun) if may_think else None, lead=self.lead
+            return OutputParsers()
+        supports_reasoning, has_begun = self.processor.supports_reasoning, self.reasoning == "begun"
+        reading = OutputParsers(
+            reasoning_parser.ReasoningParser(has_begun) if supports_reasoning else None,
+            answer_prefix=self.answer_prefix,
         )
-        if not chat.calling:
+        if not chat.tool_choice:
             return reading
-        calls: CallReader = TaggedCalls(is_all_or_nothing=chat.constraint is not None)
+        calls: ToolParser = HermesToolParser(is_all_or_nothing=chat.constraint is not None)
         if template and not self.grammar:
-            calls = ParsedCalls(template, chat.tools)
-        return replace(reading, calls=calls, max_calls=math.inf if chat.calling.is_parallel else 1)
+            calls = ResponseTemplateToolParser(template, chat.tools)
+        return replace(
+            reading, tool_parser=calls, max_calls=math.inf if chat.tool_choice.is_parallel else 1
+        )
 
 
-class Steerer:
+class StructuredOutputBuilder:
     """Grammars are first compiled in a child, so that none can crash or stall the engine."""
 
     def __init__(self, processor: "Processor") -> None:
         self._processor = processor
-        self._pool = Pool("foveal.grammar.check", _COMPILE_SECONDS)
+        self._pool = ProcessPool("foveal.grammar.check", _COMPILE_SECONDS)
         self._workers = ThreadPoolExecutor(2, "foveal-grammars")
 
-    async def steer(self, source: Chat | RawPrompts, prompt: str, sampling: Sampling) -> Steering:
+    async def build(
+        self, source: Chat | RawPrompts, prompt: str, sampling: Sampling
+    ) -> StructuredOutput:
         """`prompt` is a chat's rendered text."""
-        mode: Thinking = "never"
-        if prompt and self._processor.may_think and not prompt.rstrip().endswith(THINK_END):
+        mode: ReasoningState = "never"
+        if (
+            prompt
+            and self._processor.supports_reasoning
+            and not prompt.rstrip().endswith(THINK_END)
+        ):
             mode = "begun" if prompt.rstrip().endswith(THINK_START) else "maybe"
         # After "Assistant:" every answer that the model has learnt begins with a space.
-        lead = " " if prompt.endswith(":") else ""
-        calling = source.calling if isinstance(source, Chat) else None
+        answer_prefix = " " if prompt.endswith(":") else ""
+        tool_choice = source.tool_choice if isinstance(source, Chat) else None
 
         def write() -> str | None:
-            grammar = write_grammar(source.constraint, calling, mode, lead)
+            grammar = write_grammar(source.constraint, tool_choice, mode, answer_prefix)
             return self._checked(grammar, sampling) if grammar else None
 
         grammar = None
-        if source.constraint or calling:
+        if source.constraint or tool_choice:
             grammar = await asyncio.get_running_loop().run_in_executor(self._workers, write)
-        return Steering(grammar, source, self._processor, mode, lead if grammar else "")
+        return StructuredOutput(
+            grammar, source, self._processor, mode, answer_prefix if grammar else ""
+        )
 
     def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)

@@ -40,7 +40,7 @@ class Channel:
             raise EOFError from error
 
 
-class Child(Channel):
+class ChildProcess(Channel):
     """Runs a module, which calls `connect`. Unlike multiprocessing, it re-imports no script."""
 
     def __init__(self, module: str) -> None:
@@ -75,13 +75,13 @@ class Child(Channel):
         return f"exit status {status}" if status >= 0 else f"signal {-status}"
 
 
-class Pool:
+class ProcessPool:
     """Children that `serve`: as many as there are threads calling, which block."""
 
     def __init__(self, module: str, timeout: float) -> None:
         self._module, self._timeout = module, timeout
-        self._idle: SimpleQueue[Child] = SimpleQueue()
-        self._children: set[Child] = set()
+        self._idle: SimpleQueue[ChildProcess] = SimpleQueue()
+        self._children: set[ChildProcess] = set()
 
     def warm(self) -> None:
         self._idle.put(self._start())
@@ -108,7 +108,7 @@ class Pool:
         for child in list(self._children):
             self._end(child)
 
-    def _take(self) -> Child:
+    def _take(self) -> ChildProcess:
         try:
             while not (child := self._idle.get_nowait()).alive:
                 self._end(child)
@@ -116,12 +116,12 @@ class Pool:
             return self._start()
         return child
 
-    def _start(self) -> Child:
-        child = Child(self._module)
+    def _start(self) -> ChildProcess:
+        child = ChildProcess(self._module)
         self._children.add(child)
         return child
 
-    def _end(self, child: Child) -> None:
+    def _end(self, child: ChildProcess) -> None:
         self._children.discard(child)
         child.close()
 

@@ -18,11 +18,11 @@ SLOW_TOWER = """
 import sys, time
 if "foveal.engine.worker" in sys.orig_argv:
     from foveal.kernels.cpu import CpuKernels
-    attend = CpuKernels.attend_all
+    attend = CpuKernels.encoder_attention
     def slowly(self, queries, *rest):
         time.sleep(2 * (queries.shape[1] == 16))
         return attend(self, queries, *rest)
-    CpuKernels.attend_all = slowly
+    CpuKernels.encoder_attention = slowly
 """
 
 
@@ -121,12 +121,12 @@ import sys
 if "foveal.engine.worker" in sys.orig_argv:
     from foveal.kernels.cpu import CpuKernels
 
-    def attend(self, queries, cache, paging, scale, working=CpuKernels.attend):
+    def attend(self, queries, cache, paging, scale, working=CpuKernels.paged_attention):
         if 1 < paging.max_query_len < paging.key_ends.max():
             raise RuntimeError("gcc could not link the cached-prefix kernel")
         return working(self, queries, cache, paging, scale)
 
-    CpuKernels.attend = attend
+    CpuKernels.paged_attention = attend
 """
 
 

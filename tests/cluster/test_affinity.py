@@ -1,6 +1,6 @@
 import pytest
 
-from foveal.cluster.affinity import Homes, first_picture
+from foveal.cluster.affinity import AffinityTable, first_picture
 from tests.helpers import ask, say
 
 URL = "https://example.com/a.png"
@@ -28,7 +28,7 @@ def test_a_body_without_one_or_a_malformed_one_has_none(messages):
 
 
 def test_a_picture_goes_to_the_idlest_and_stays_until_that_is_swamped_or_gone():
-    homes = Homes()
+    homes = AffinityTable()
     assert homes.choose(b"cat", {"a": 1, "b": 0}) == "b"
     assert homes.choose(b"cat", {"a": 0, "b": 8}) == "b"
     assert homes.choose(b"cat", {"a": 0, "b": 9}) == "a"
@@ -38,7 +38,7 @@ def test_a_picture_goes_to_the_idlest_and_stays_until_that_is_swamped_or_gone():
 
 def test_idle_replicas_share_new_pictures_and_routers_agree():
     first, second = (
-        [Homes().choose(bytes([n]), dict.fromkeys(names, 0)) for n in range(100)]
+        [AffinityTable().choose(bytes([n]), dict.fromkeys(names, 0)) for n in range(100)]
         for names in ("ab", "ba")
     )
     assert first == second

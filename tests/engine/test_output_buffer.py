@@ -1,13 +1,13 @@
 import pytest
 
-from foveal.engine.messages import Counts, Delta, Report, Token
-from foveal.engine.output_buffer import Outbox
+from foveal.engine.messages import EngineCoreOutput, EngineCoreOutputs, SchedulerStats, Token
+from foveal.engine.output_buffer import OutputBuffer
 
 
 def sent_after(reports, step_seconds):
     """The token ids of each report that went out."""
     sent, now = [], 0
-    outbox = Outbox(sent.append, lambda: now)
+    outbox = OutputBuffer(sent.append, lambda: now)
     for report in reports:
         now += step_seconds
         outbox.put(report)
@@ -15,7 +15,7 @@ def sent_after(reports, step_seconds):
 
 
 def step(token_id, finish_reason=None, **fields):
-    return Report([Delta(1, Token(token_id), finish_reason)], **fields)
+    return EngineCoreOutputs([EngineCoreOutput(1, Token(token_id), finish_reason)], **fields)
 
 
 @pytest.mark.parametrize(
@@ -30,11 +30,11 @@ def test_only_quick_steps_are_gathered_and_never_an_answers_ends(seconds, expect
     "news",
     [
         step(2, num_waiting=1),
-        step(2, counts=Counts(preemptions=1)),
-        Report([Delta(1, Token(2)), Delta(2, Token(9))]),
-        Report([Delta(1, Token(2)), Delta(2, num_tiles_done=1)]),
-        Report([Delta(1, error="It failed.")]),
-        Report(),
+        step(2, counts=SchedulerStats(preemptions=1)),
+        EngineCoreOutputs([EngineCoreOutput(1, Token(2)), EngineCoreOutput(2, Token(9))]),
+        EngineCoreOutputs([EngineCoreOutput(1, Token(2)), EngineCoreOutput(2, num_tiles_done=1)]),
+        EngineCoreOutputs([EngineCoreOutput(1, error="It failed.")]),
+        EngineCoreOutputs(),
     ],
 )
 def test_any_other_news_goes_at_once(news):

@@ -28,7 +28,7 @@ def call(name, x=1):
 
 def grammar_of(*options, **fields):
     chat = read_chat({"messages": ask("Hi.")} | fields)
-    return write_grammar(chat.constraint, chat.calling, *options)
+    return write_grammar(chat.constraint, chat.tool_choice, *options)
 
 
 @pytest.fixture(scope="module", params=["qwen3", "llava"])

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from foveal import ConfigError
-from foveal.config.model import DeltaShape, Shape
+from foveal.config.model import GatedDeltaNetConfig, ModelConfig
 from foveal.kernels import selection
 from foveal.kernels.cpu import CpuKernels
 from foveal.kernels.reference import Kernels
-from foveal.kernels.selection import make_paging
+from foveal.kernels.selection import make_metadata
 
 CPU = torch.device("cpu")
 TRITON_DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
@@ -67,12 +67,12 @@ def test_weights_are_rounded_only_when_asked():
 @pytest.mark.parametrize("width", [96, 100])
 def test_norms(kernels, width):
     def compute(backend, noise):
-        stream, weight, heads = noise(5, width), noise(width), noise(5, 3, width)
-        backend.norm_heads(heads, noise(2, width).float(), 1e-5)
-        first = backend.add_norm(stream, None, weight, 1e-5)
-        second = backend.add_norm(stream, noise(5, width), weight, 1e-5)
-        layer_norm = backend.layer_norm(stream + 9, weight, noise(width), 1e-5)
-        return first, second, stream, heads, layer_norm
+        residual, weight, heads = noise(5, width), noise(width), noise(5, 3, width)
+        backend.rms_norm_heads(heads, noise(2, width).float(), 1e-5)
+        first = backend.fused_add_rms_norm(residual, None, weight, 1e-5)
+        second = backend.fused_add_rms_norm(residual, noise(5, width), weight, 1e-5)
+        layer_norm = backend.layer_norm(residual + 9, weight, noise(width), 1e-5)
+        return first, second, residual, heads, layer_norm
 
     agree(kernels, compute)
 
@@ -82,7 +82,9 @@ def test_norms(kernels, width):
 @pytest.mark.parametrize("scale", [1, 40])
 def test_activations(kernels, width, scale):
     def compute(backend, noise):
-        gates = [backend.gate(scale * noise(3, 2 * width), kind) for kind in ("silu", "gelu_tanh")]
+        gates = [
+            backend.act_and_mul(scale * noise(3, 2 * width), kind) for kind in ("silu", "gelu_tanh")
+        ]
         for gating in ("silu", "sigmoid"):
             gates.append(noise(3, width))
             backend.apply_gates(gates[-1], scale * noise(3, width), gating)
@@ -98,18 +100,21 @@ def test_a_nan_is_not_laundered_by_an_activation():
 
 @pytest.mark.parametrize("head_dim", [16, 72])
 def test_tower_attention(kernels, head_dim):
-    agree(kernels, lambda backend, noise: backend.attend_all(*noise(3, 2, 53, 3, head_dim), 0.2))
+    agree(
+        kernels,
+        lambda backend, noise: backend.encoder_attention(*noise(3, 2, 53, 3, head_dim), 0.2),
+    )
 
 
-def both_ways(paging):
+def both_ways(metadata):
     """The first chunk's tokens all see each other."""
-    ends, length = paging.key_ends.clone(), paging.query_starts[1]
+    ends, length = metadata.key_ends.clone(), metadata.query_start_loc[1]
     ends[:length] = ends[length - 1]
-    return replace(paging, key_ends=ends)
+    return replace(metadata, key_ends=ends)
 
 
-def windowed(paging):
-    return replace(paging, key_starts=(paging.key_ends - 23).clamp_min(0))
+def windowed(metadata):
+    return replace(metadata, key_starts=(metadata.key_ends - 23).clamp_min(0))
 
 
 @pytest.mark.parametrize(
@@ -133,17 +138,21 @@ def test_paged_attention(kernels, heads, kv_heads, head_dim, pairs, mask):
         for half in cache:
             half.fill_(torch.nan)  # as a failed request might leave it
         for chunks in [*steps, [(188, 1)]]:
-            paging = mask(make_paging(chunks, tables[: len(chunks)], backend.device))
-            qkv = noise(len(paging.slots), heads + 2 * kv_heads, head_dim)
+            metadata = mask(make_metadata(chunks, tables[: len(chunks)], backend.device))
+            qkv = noise(len(metadata.slot_mapping), heads + 2 * kv_heads, head_dim)
             angles = noise(len(qkv), pairs)
-            queries = backend.rotate_and_cache(qkv, angles.cos(), angles.sin(), cache, paging.slots)
-            results += [queries, backend.attend(queries, cache, paging, head_dim**-0.5)]
+            queries = backend.rotate_and_cache(
+                qkv, angles.cos(), angles.sin(), cache, metadata.slot_mapping
+            )
+            results += [queries, backend.paged_attention(queries, cache, metadata, head_dim**-0.5)]
         return results
 
     agree(kernels, compute)
 
 
-@pytest.mark.parametrize("shape", [DeltaShape(2, 4, 24, 32, 4), DeltaShape(1, 1, 9, 7, 2)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [GatedDeltaNetConfig(2, 4, 24, 32, 4), GatedDeltaNetConfig(1, 1, 9, 7, 2)], ids=str
+)
 def test_recurrence(kernels, shape):
     steps = [  # chunks, and their slots; the last has a row of padding
         ([(0, 19), (0, 1)], [[-1, 0], [-1, 1]]),
@@ -152,18 +161,27 @@ def test_recurrence(kernels, shape):
     ]
 
     def compute(backend, noise):
-        recent, memory = (half.fill_(torch.nan) for half in backend.allocate_states(5, shape))
-        taps, rates = noise(shape.num_taps, shape.num_channels), noise(2, shape.num_heads).abs()
+        conv_state, recurrent_state = (
+            half.fill_(torch.nan) for half in backend.allocate_states(5, shape)
+        )
+        conv_weight, rates = (
+            noise(shape.conv_kernel_size, shape.conv_dim),
+            noise(2, shape.num_heads).abs(),
+        )
         results = []
         for chunks, slots in steps:
-            paging = make_paging(chunks, [[0, 0]] * len(chunks), backend.device)
-            paging = replace(paging, states=torch.tensor(slots, device=backend.device))
-            x, gates = (noise(len(paging.slots), n) for n in (taps.shape[1], rates.numel()))
-            qkv = backend.convolve(x, taps.float(), recent, paging)
-            found = backend.delta_rule(qkv, gates, rates.float() / 9, memory, paging)
+            metadata = make_metadata(chunks, [[0, 0]] * len(chunks), backend.device)
+            metadata = replace(metadata, state_indices=torch.tensor(slots, device=backend.device))
+            x, gates = (
+                noise(len(metadata.slot_mapping), n) for n in (conv_weight.shape[1], rates.numel())
+            )
+            qkv = backend.causal_conv1d(x, conv_weight.float(), conv_state, metadata)
+            found = backend.gated_delta_rule(
+                qkv, gates, rates.float() / 9, recurrent_state, metadata
+            )
             results += [qkv[:20], found[: 2 if len(chunks) == 3 else None]]
-        assert recent[-1].isnan().all()
-        assert memory[-1].isnan().all()
+        assert conv_state[-1].isnan().all()
+        assert recurrent_state[-1].isnan().all()
         return results
 
     agree(kernels, compute)
@@ -180,17 +198,17 @@ def test_a_padding_row_writes_nothing(kernels):
 
 def test_reference_attention_is_the_formula():
     reference, qkv = Kernels(CPU, torch.float32), torch.randn(40, 8, 16)
-    cache, paging = reference.allocate_cache(3, 2, 16), make_paging([(0, 40)], [[2, 0, 1]], CPU)
+    cache, metadata = reference.allocate_cache(3, 2, 16), make_metadata([(0, 40)], [[2, 0, 1]], CPU)
     unturned = torch.ones(40, 8), torch.zeros(40, 8)
-    queries = reference.rotate_and_cache(qkv, *unturned, cache, paging.slots)
-    out = reference.attend(queries, cache, paging, 0.25).view(40, 4, 16)
+    queries = reference.rotate_and_cache(qkv, *unturned, cache, metadata.slot_mapping)
+    out = reference.paged_attention(queries, cache, metadata, 0.25).view(40, 4, 16)
     for token, head in [(0, 0), (17, 1), (39, 3)]:
         keys, values = qkv[: token + 1, 4 + head // 2], qkv[: token + 1, 6 + head // 2]
         expected = (keys @ qkv[token, head] * 0.25).softmax(0) @ values
         torch.testing.assert_close(out[token, head], expected)
 
 
-SHAPE = Shape(
+SHAPE = ModelConfig(
     hidden_size=96,
     intermediate_size=160,
     num_heads=6,
@@ -201,12 +219,12 @@ SHAPE = Shape(
 
 
 def test_wrong_numbers_over_a_cached_prefix_are_caught_at_start_up(monkeypatch):
-    def forgetful(self, queries, cache, paging, scale):
-        if paging.key_ends[0] > paging.max_query_len:  # there is a cached prefix
-            paging = replace(paging, key_starts=paging.key_ends - 1)
-        return attend(self, queries, cache, paging, scale)
+    def forgetful(self, queries, cache, metadata, scale):
+        if metadata.key_ends[0] > metadata.max_query_len:  # there is a cached prefix
+            metadata = replace(metadata, key_starts=metadata.key_ends - 1)
+        return attend(self, queries, cache, metadata, scale)
 
-    attend = CpuKernels.attend
+    attend = CpuKernels.paged_attention
     monkeypatch.setattr(CpuKernels, "attend", forgetful)
     kernels, warning = selection.select("auto", CPU, torch.float32, SHAPE)
     assert kernels.name == "reference"

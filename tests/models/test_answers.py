@@ -20,12 +20,14 @@ def test_tokens_and_logits_equal_transformers(case):
         inputs = case.reference.inputs(chat)
         assert list(prompt.token_ids) == inputs["input_ids"][0].tolist()
         case.reference.check(tokens, inputs)
-    assert len(case.prompts[0].token_ids) > 2 * (case.processor.family.shape.window or 0)
+    assert len(case.prompts[0].token_ids) > 2 * (
+        case.processor.family.model_config.sliding_window or 0
+    )
 
 
 @pytest.mark.parametrize("budget", [1, 37])
 def test_chunked_equals_whole(case, budget):
-    span = case.processor.vision.max_span if case.processor.vision else 1
+    span = case.processor.vision.max_bidirectional_tokens if case.processor.vision else 1
     # With no room for embeddings, only the tiles that a sequence has reached may stay.
     engine = case.engine(max_num_batched_tokens=max(budget, span), encoder_cache_bytes=1)
     assert_all_same(Run(engine, case.prompts[1:3], max_tokens=4), case.plain[1:3])
@@ -58,7 +60,7 @@ def test_a_follow_up_or_another_question_does_not_redo_the_image(seeing):
     opening, *prompts = make_prompts(seeing.processor, first, *later)
     engine = seeing.engine()
     Run(engine, [opening])
-    run, image_end = Run(engine, prompts), opening.slots[0][-1] + 1
+    run, image_end = Run(engine, prompts), opening.mm_positions[0][-1] + 1
     assert run.counts.encoder_hits == run.counts.encoder_queries
     assert run.deltas[0][-1].num_cached_tokens > image_end
     assert run.deltas[1][-1].num_cached_tokens >= image_end // 16 * 16
@@ -124,16 +126,16 @@ def drop_deep_features(engine, prompt):
 
 
 def widen_the_window(decoder):
-    decoder.shape = replace(decoder.shape, window=decoder.shape.window + 1)
+    decoder.shape = replace(decoder.shape, sliding_window=decoder.shape.sliding_window + 1)
 
 
 def forget_between_chunks(decoder):
-    remember = decoder.kernels.delta_rule
+    remember = decoder.kernels.gated_delta_rule
 
-    def forget(qkv, gates, rates, memory, paging):
-        return remember(qkv, gates, rates, memory.zero_(), paging)
+    def forget(qkv, gates, rates, memory, metadata):
+        return remember(qkv, gates, rates, memory.zero_(), metadata)
 
-    decoder.kernels.delta_rule = forget
+    decoder.kernels.gated_delta_rule = forget
 
 
 @pytest.mark.parametrize(
@@ -145,7 +147,7 @@ def forget_between_chunks(decoder):
         ("qwen3_vl", drop_deep_features),
         ("qwen3_5", swap_rows_and_columns),
         ("qwen3_5", break_decoder(forget_between_chunks)),
-        ("gemma3", break_images(sees_both_ways=False)),
+        ("gemma3", break_images(is_bidirectional=False)),
         ("gemma3", break_decoder(widen_the_window)),
     ],
 )

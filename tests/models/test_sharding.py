@@ -7,7 +7,7 @@ import pytest
 from foveal import ConfigError, Settings
 from foveal.config.checkpoint import Checkpoint
 from foveal.engine.startup import Loader
-from foveal.models.sharding import Share, SharedWeights
+from foveal.models.sharding import Shard, ShardedWeights
 from foveal.models.weights import StoredWeights, outline
 from foveal.processors.registry import open_family
 from tests.engines import Run, assert_all_same
@@ -15,9 +15,9 @@ from tests.engines import Run, assert_all_same
 
 def weights_of(case, rank, size):
     family = open_family(Checkpoint.find(str(case.folder)))
-    share, whole = Share(family.shape, rank, size), StoredWeights(family)
-    family.shape = share.shape
-    return family, SharedWeights(whole, share, outline(family, whole.dtype))
+    share, whole = Shard(family.model_config, rank, size), StoredWeights(family)
+    family.model_config = share.shape
+    return family, ShardedWeights(whole, share, outline(family, whole.dtype))
 
 
 def sum_into_first(first, *others):
@@ -25,7 +25,7 @@ def sum_into_first(first, *others):
     mixers, up, down, seen = [r.mix for r in (first, *others)], first.gate_and_up, first.down, []
 
     def mlp(layer, x):
-        return layer.down(layer.kernels.gate(layer.gate_and_up(x), layer.shape.activation))
+        return layer.down(layer.kernels.act_and_mul(layer.gate_and_up(x), layer.shape.activation))
 
     first.mix = lambda x, view: sum(mix(x, view) for mix in mixers)
     first.gate_and_up = lambda x: seen.append(x) or up(x)
@@ -60,8 +60,8 @@ def test_a_rank_loads_its_share_and_no_more(cases):
 
 
 def test_too_many_ranks_are_refused_with_the_sizes_that_work(cases):
-    shape = cases("idefics3").processor.family.shape
+    shape = cases("idefics3").processor.family.model_config
     with pytest.raises(ConfigError, match="6 attention heads; use a size from 1 to 6"):
-        Share(shape, 0, 7)
+        Shard(shape, 0, 7)
     with pytest.raises(ConfigError, match="from 1 to 2"):
-        Share(replace(shape, intermediate_size=32), 0, 3)
+        Shard(replace(shape, intermediate_size=32), 0, 3)

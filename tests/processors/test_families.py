@@ -17,7 +17,7 @@ DETAILS = ("low", "high")
 
 
 def cost(prompt):
-    return sum(len(slots) for slots in prompt.slots)
+    return sum(len(slots) for slots in prompt.mm_positions)
 
 
 def assert_answered(case, prompts):
@@ -30,8 +30,8 @@ def test_low_detail_is_one_tile(seeing):
     low, high = make_prompts(
         seeing.processor, *(ask(image(picture(1, (200, 150)), d)) for d in ("low", "high"))
     )
-    assert low.num_tower_tiles == 1
-    assert cost(low) < cost(high) or high.num_tower_tiles == 1
+    assert low.num_encoder_tiles == 1
+    assert cost(low) < cost(high) or high.num_encoder_tiles == 1
     assert_answered(seeing, [low])
 
 

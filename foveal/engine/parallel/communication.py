@@ -18,7 +18,7 @@ from foveal.engine.runner import platform
 from foveal.engine.startup import Loader
 from foveal.errors import ConfigError
 from foveal.models.decoder import Decoder
-from foveal.models.sharding import Share, SharedWeights
+from foveal.models.sharding import Shard, ShardedWeights
 from foveal.models.weights import open_weights, outline
 from foveal.processors.registry import open_family
 
@@ -27,9 +27,12 @@ def plan_rank(settings: Settings, checkpoint: Checkpoint, rank: int) -> Loader:
     if sys.platform != "linux":
         raise ConfigError("--tensor-parallel-size needs Linux; leave it out.")
     family, size = open_family(checkpoint), settings.tensor_parallel_size
-    share, whole = Share(family.shape, rank, size), open_weights(family, settings.load_format)
-    weights = SharedWeights(whole, share, outline(family, whole.dtype))
-    family.shape, device = share.shape, platform.choose_device(settings.device)
+    share, whole = (
+        Shard(family.model_config, rank, size),
+        open_weights(family, settings.load_format),
+    )
+    weights = ShardedWeights(whole, share, outline(family, whole.dtype))
+    family.model_config, device = share.shape, platform.choose_device(settings.device)
     if device.type == "cpu":
         torch.set_num_threads(max(1, torch.get_num_threads() // size))
     elif (most := torch.cuda.device_count() - device.index) < size:

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.settings import Settings
-from foveal.engine.core import Engine
+from foveal.engine.core import EngineCore
 from foveal.engine.messages import Capacity, Ready
 from foveal.engine.parallel.communication import join, plan_rank, split_off_tensors
 from foveal.errors import ConfigError, brief
 from foveal.models.decoder import Decoder
 from foveal.models.vision.encoder import Tower
 from foveal.protocol.prompt import Tile
-from foveal.utils.process import Child
+from foveal.utils.process import ChildProcess
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def _give_up(cause: str) -> NoReturn:
 
 class _Follower:
     def __init__(self, rank: int) -> None:
-        self.rank, self.child = rank, Child("foveal.engine.parallel.worker")
+        self.rank, self.child = rank, ChildProcess("foveal.engine.parallel.worker")
         self._replies: SimpleQueue[Any] = SimpleQueue()
         threading.Thread(target=self._listen, name="foveal-rank", daemon=True).start()
 
@@ -91,7 +91,7 @@ class _LeadingTower(_Leading):
         return [dealt[i % size][i // size] for i in range(len(tiles))]
 
 
-def load_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[Engine, Ready]:
+def load_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[EngineCore, Ready]:
     size, loader = settings.tensor_parallel_size, plan_rank(settings, checkpoint, 0)
     # A file with no name, which no kill can leave behind. torch's TCP store would ask the DNS.
     store = f"/proc/{os.getpid()}/fd/{os.memfd_create('foveal-ranks')}"
@@ -110,7 +110,7 @@ def load_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[Engine, Rea
     if tower:
         tower.slices.seconds = math.inf  # the other ranks could not pause with it
         leading[1] = _LeadingTower(tower, followers)
-        capacity = replace(capacity, num_towers=size)
+        capacity = replace(capacity, num_encoders=size)
     engine, ready = loader.assemble(leading[0], leading[1], capacity)
     return engine, replace(ready, summary=f"Rank 0 of {size}: {ready.summary}")
 

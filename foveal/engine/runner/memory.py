@@ -47,15 +47,15 @@ def plan_budget(
     available: int,
 ) -> Budget:
     """Peaks are estimated from the shapes, so a plan that cannot work fails before weights load."""
-    shape, on_gpu = family.shape, kernels.device.type == "cuda"
+    shape, on_gpu = family.model_config, kernels.device.type == "cuda"
     state_bytes = 0
-    if shape.delta:
-        one_state = sum(half.nbytes for half in kernels.allocate_states(1, shape.delta))
-        state_bytes = shape.layers.count("linear_attention") * one_state
+    if shape.linear_attention:
+        one_state = sum(half.nbytes for half in kernels.allocate_states(1, shape.linear_attention))
+        state_bytes = shape.layer_types.count("linear_attention") * one_state
     usual_seqs, usual_tokens, max_pixels = (128, 8192, _GPU_STEP_PIXELS) if on_gpu else (32, 512, 0)
     if state_bytes:  # two for each answer, in a quarter of what the weights leave
         usual_seqs = max(1, min(usual_seqs, (available - weight_bytes) // (8 * state_bytes)))
-    span = family.max_span if isinstance(family, VisionFamily) else 1
+    span = family.max_bidirectional_tokens if isinstance(family, VisionFamily) else 1
     max_seqs, max_tokens = _batch_limits(settings, usual_seqs, usual_tokens, span)
     num_states = 2 * max_seqs + _SPARE_STATES if state_bytes else 0
 
@@ -64,8 +64,8 @@ def plan_budget(
     per_answer = 8 * shape.vocab_size * torch.float32.itemsize  # the sampler's copies of the logits
     graph_sizes = [] if settings.enforce_eager else kernels.graph_sizes(max_seqs)
     # CUDA graphs share one step's buffers. A CPU's recordings keep every layer's.
-    num_rows = max(graph_sizes, default=0) if on_gpu else sum(graph_sizes) * len(shape.layers)
-    graph_bytes = len(graph_sizes) * len(shape.layers) * _BYTES_PER_GRAPH_LAYER * on_gpu
+    num_rows = max(graph_sizes, default=0) if on_gpu else sum(graph_sizes) * len(shape.layer_types)
+    graph_bytes = len(graph_sizes) * len(shape.layer_types) * _BYTES_PER_GRAPH_LAYER * on_gpu
     parts = {"weights": weight_bytes}
     if isinstance(family, VisionFamily):
         parts["encoder peak"] = _tower_activations(settings, family, max_pixels) * itemsize
@@ -76,14 +76,14 @@ def plan_budget(
         parts["recurrent states"] = num_states * state_bytes
 
     one_block = kernels.allocate_cache(1, shape.num_kv_heads, shape.head_dim)
-    num_cached_layers = len(shape.layers) - shape.layers.count("linear_attention")
+    num_cached_layers = len(shape.layer_types) - shape.layer_types.count("linear_attention")
     block_bytes = num_cached_layers * sum(half.nbytes for half in one_block)
     room = (available - sum(parts.values())) // block_bytes * BLOCK_SIZE
     if room < 2 * BLOCK_SIZE:
-        cure = "raise --gpu-memory-utilization" if on_gpu else "allow more memory"
+        remedy = "raise --gpu-memory-utilization" if on_gpu else "allow more memory"
         raise ConfigError(
             f"The model needs {_size(sum(parts.values()))} before any KV cache, and "
-            f"{_size(available)} is available; {cure}, lower --max-num-seqs or "
+            f"{_size(available)} is available; {remedy}, lower --max-num-seqs or "
             "--max-image-tokens, or use a smaller model."
         )
     for name, asked in [
@@ -130,9 +130,9 @@ def _batch_limits(
 
 
 def _tower_activations(settings: Settings, family: VisionFamily, max_pixels: int) -> int:
-    vision = family.config.vision_config
+    vision = family.hf_config.vision_config
     width = getattr(vision, "embed_dim", vision.hidden_size)
     per_patch = 2 * getattr(vision, "intermediate_size", 4 * width) + 8 * width
-    caps = (settings.max_image_tokens, settings.max_model_len, family.shape.max_positions)
+    caps = (settings.max_image_tokens, settings.max_model_len, family.model_config.max_positions)
     num_pixels = max(max_pixels, family.max_tile_pixels(min(filter(None, caps))))
     return int(num_pixels // np.broadcast_to(vision.patch_size, 2).prod() * per_patch)

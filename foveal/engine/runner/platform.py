@@ -18,9 +18,9 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
     if index >= num_gpus:
-        cure = "--device cuda:0" if num_gpus else "--device cpu, or run foveal doctor"
+        remedy = "--device cuda:0" if num_gpus else "--device cpu, or run foveal doctor"
         raise ConfigError(
-            f"--device {name} was asked for, but torch sees {num_gpus} GPUs; use {cure}."
+            f"--device {name} was asked for, but torch sees {num_gpus} GPUs; use {remedy}."
         )
     return torch.device("cuda", index)
 

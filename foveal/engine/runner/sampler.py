@@ -27,8 +27,8 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
     logprobs = {i: logits[i].log_softmax(-1) for i, s in enumerate(settings) if s.logprobs}
     for i, sequence in enumerate(sequences):
         _penalise(logits[i], sequence)
-        if sequence.guide:
-            forbidden = torch.from_numpy(sequence.guide.forbidden(sequence.output_ids))
+        if sequence.grammar:
+            forbidden = torch.from_numpy(sequence.grammar.forbidden(sequence.output_ids))
             logits[i].masked_fill_(forbidden.to(logits.device), -math.inf)
 
     chosen = rows.argmax(-1).tolist()

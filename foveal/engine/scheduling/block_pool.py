@@ -9,18 +9,18 @@ class BlockPool:
 
     def __init__(self, num_blocks: int, num_usual: int | None = None) -> None:
         self.num_blocks, self._num_usual = num_blocks, min(num_usual or num_blocks, num_blocks)
-        self._users = [0] * num_blocks
+        self._ref_counts = [0] * num_blocks
         self._num_touched = 0
         self._empty: list[int] = []
-        self._kept: OrderedDict[int, None] = OrderedDict()  # free, the least recent first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # free, the least recent first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     @property
     def num_free(self) -> int:
-        return self.num_blocks - self._num_touched + len(self._empty) + len(self._kept)
+        return self.num_blocks - self._num_touched + len(self._empty) + len(self._evictable)
 
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
+    def find_cached(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks that hold the longest known prefix."""
         blocks = []
         for block_hash in hashes:
@@ -29,42 +29,42 @@ class BlockPool:
             blocks.append(self._by_hash[block_hash])
         return blocks
 
-    def take(self, num_new: int, shared: Iterable[int] = ()) -> list[int] | None:
+    def allocate(self, num_new: int, shared: Iterable[int] = ()) -> list[int] | None:
         """The `shared` blocks and then `num_new` others, or None if there are too few."""
         blocks = list(shared)
-        if num_new + sum(block in self._kept for block in blocks) > self.num_free:
+        if num_new + sum(block in self._evictable for block in blocks) > self.num_free:
             return None
         for block in blocks:
-            self._kept.pop(block, None)
+            self._evictable.pop(block, None)
         # In order, so that neighbouring blocks are read as one stream.
-        blocks += sorted(self._take_one() for _ in range(num_new))
+        blocks += sorted(self._allocate_one() for _ in range(num_new))
         for block in blocks:
-            self._users[block] += 1
+            self._ref_counts[block] += 1
         return blocks
 
-    def release(self, blocks: list[int]) -> None:
+    def free(self, blocks: list[int]) -> None:
         # A sequence's tail goes first, as its head is of use to more prompts.
         for block in reversed(blocks):
-            self._users[block] -= 1
-            if self._users[block] == 0 and block in self._hash_of:
-                self._kept[block] = None
-            elif self._users[block] == 0:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] == 0 and block in self._hash_of:
+                self._evictable[block] = None
+            elif self._ref_counts[block] == 0:
                 self._empty.append(block)
 
-    def remember(self, block: int, block_hash: bytes) -> None:
+    def cache_block(self, block: int, block_hash: bytes) -> None:
         if block_hash not in self._by_hash:
             self._by_hash[block_hash], self._hash_of[block] = block, block_hash
 
-    def forget(self, block: int) -> None:
+    def evict(self, block: int) -> None:
         if block in self._hash_of:
             del self._by_hash[self._hash_of.pop(block)]
-            if block in self._kept:
-                del self._kept[block]
+            if block in self._evictable:
+                del self._evictable[block]
                 self._empty.append(block)
 
-    def _take_one(self) -> int:
-        if not self._empty and self._kept and self._num_touched >= self._num_usual:
-            self.forget(next(iter(self._kept)))
+    def _allocate_one(self) -> int:
+        if not self._empty and self._evictable and self._num_touched >= self._num_usual:
+            self.evict(next(iter(self._evictable)))
         if self._empty:
             return self._empty.pop()
         self._num_touched += 1

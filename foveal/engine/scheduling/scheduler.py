@@ -9,16 +9,16 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Literal
 
-from foveal.engine.messages import Capacity, Counts, Request
+from foveal.engine.messages import Capacity, EngineCoreRequest, SchedulerStats
 from foveal.engine.scheduling.block_pool import BlockPool
-from foveal.engine.scheduling.recurrent_cache import States
+from foveal.engine.scheduling.recurrent_cache import RecurrentCache
 from foveal.engine.scheduling.sequence import Sequence
-from foveal.engine.structured_output import Guide
+from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.protocol.prompt import BLOCK_SIZE, PlacedTile, Tile
 
 
 @dataclass(frozen=True)
-class Chunk:
+class ScheduledRequest:
     """It has no tokens if its sequence only gets some of an image's tiles encoded."""
 
     sequence: Sequence
@@ -34,38 +34,40 @@ class Chunk:
 
 
 @dataclass
-class Plan:
-    chunks: list[Chunk] = field(default_factory=list)
+class SchedulerOutput:
+    chunks: list[ScheduledRequest] = field(default_factory=list)
     tiles: dict[bytes, Tile] = field(default_factory=dict)  # to encode first
     merges: dict[bytes, PlacedTile] = field(default_factory=dict)  # to put together next
     num_tokens: int = 0
     num_pixels: int = 0
-    counts: Counts = field(default_factory=Counts)
+    counts: SchedulerStats = field(default_factory=SchedulerStats)
 
 
 class Scheduler:
     def __init__(self, capacity: Capacity, encoded: Container[bytes]) -> None:
         self.capacity = capacity
         self.pool = BlockPool(capacity.num_blocks, capacity.num_usual_blocks)
-        self.states = States(capacity.num_states) if capacity.num_states else None
+        self.states = RecurrentCache(capacity.num_states) if capacity.num_states else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._encoded = encoded
 
-    def add(self, request: Request, guide: Guide | None = None) -> None:
+    def add(
+        self, request: EngineCoreRequest, grammar: StructuredOutputGrammar | None = None
+    ) -> None:
         if not 0 < len(request.prompt.token_ids) < self.capacity.max_model_len:
             raise ValueError("the prompt is empty or leaves no room for an answer")
-        self.waiting.append(Sequence(request, guide))
+        self.waiting.append(Sequence(request, grammar))
 
     def abort(self, request_id: int) -> None:
         for sequence in [*self.running, *self.waiting]:
             if sequence.request.id == request_id:
                 self._remove(sequence)
-                if sequence.guide:
-                    sequence.guide.cancel()
+                if sequence.grammar:
+                    sequence.grammar.cancel()
 
-    def schedule(self) -> Plan:
-        plan = Plan()
+    def schedule(self) -> SchedulerOutput:
+        plan = SchedulerOutput()
         self._make_room(plan)
         # Streams before prompts, or one long prompt would take the whole budget from them.
         for sequence in sorted(self.running, key=lambda s: len(s) - s.num_computed > 1):
@@ -74,12 +76,14 @@ class Scheduler:
             self._admit(plan)
         return plan
 
-    def advance(self, chunk: Chunk, token_id: int | None) -> Literal["stop", "length"] | None:
+    def advance(
+        self, chunk: ScheduledRequest, token_id: int | None
+    ) -> Literal["stop", "length"] | None:
         """Record a computed chunk and the token it led to. Says why, if that ends the sequence."""
         sequence = chunk.sequence
         sequence.num_computed = chunk.stop
         for i in range(chunk.start // BLOCK_SIZE, chunk.stop // BLOCK_SIZE):
-            self.pool.remember(sequence.blocks[i], sequence.hashes[i])
+            self.pool.cache_block(sequence.blocks[i], sequence.hashes[i])
         if self.states and chunk.states:
             self.states.end_chunk(sequence)
         if token_id is None:
@@ -95,7 +99,7 @@ class Scheduler:
     def fail(self, sequence: Sequence) -> None:
         """End a sequence whose blocks may hold nonsense, so that nobody inherits them."""
         for block in sequence.blocks:
-            self.pool.forget(block)
+            self.pool.evict(block)
         if self.states:
             self.states.forget(sequence.hashes)
         self._remove(sequence)
@@ -107,15 +111,15 @@ class Scheduler:
 
     def count_tiles_done(self, sequence: Sequence) -> int:
         """Of those that the tower takes. For a progress bar."""
-        passed = (t for t in sequence.prompt.tiles if t.slots[-1] < sequence.num_computed)
+        passed = (t for t in sequence.prompt.tiles if t.mm_positions[-1] < sequence.num_computed)
         begun = (key in self._encoded for tile in sequence.next_tiles for key, _ in tile.parts)
         return sum(len(placed.tile.parts) or 1 for placed in passed) + sum(begun)
 
-    def _make_room(self, plan: Plan) -> None:
+    def _make_room(self, plan: SchedulerOutput) -> None:
         """Give each running sequence a slot for its new token, at the cost of the youngest."""
         for sequence in self.running:
             while sequence.blocks and len(sequence.blocks) < sequence.num_blocks_needed:
-                if block := self.pool.take(1):
+                if block := self.pool.allocate(1):
                     sequence.blocks += block
                 else:
                     youngest = self.running[-1]
@@ -123,22 +127,22 @@ class Scheduler:
                     self.waiting.appendleft(youngest)
                     plan.counts.preemptions += 1
 
-    def _admit(self, plan: Plan) -> None:
+    def _admit(self, plan: SchedulerOutput) -> None:
         for sequence in list(self.waiting):
             if len(self.running) == self.capacity.max_num_seqs or not self._tokens_left(plan):
                 return
-            if sequence.guide and not sequence.guide.is_ready:
+            if sequence.grammar and not sequence.grammar.is_ready:
                 continue
             # The last token is always recomputed: its logits are not cached.
             hashes = sequence.hashes[: (len(sequence) - 1) // BLOCK_SIZE]
-            shared = self.pool.find(hashes)
+            shared = self.pool.find_cached(hashes)
             if len(shared) < len(hashes) and self._is_on_its_way(len(shared), hashes[len(shared)]):
                 continue
             num_matched = len(shared) * BLOCK_SIZE
             if self.states:
                 del shared[self.states.count_resumable(sequence, len(shared)) :]
             # Blocks for the whole prompt, so that it is never preempted half read for a newer one.
-            blocks = self.pool.take(sequence.num_blocks_needed - len(shared), shared)
+            blocks = self.pool.allocate(sequence.num_blocks_needed - len(shared), shared)
             if blocks is None:
                 return
             sequence.blocks, sequence.num_computed = blocks, len(shared) * BLOCK_SIZE
@@ -159,7 +163,7 @@ class Scheduler:
             for s in self.running
         )
 
-    def _add_chunk(self, plan: Plan, sequence: Sequence) -> None:
+    def _add_chunk(self, plan: SchedulerOutput, sequence: Sequence) -> None:
         start = sequence.num_computed
         end = self.states.next_mark(sequence) if self.states else len(sequence)
         stop = min(end, start + self._tokens_left(plan))
@@ -167,25 +171,27 @@ class Scheduler:
             return
         awaited: list[bytes] = []
         for placed in sequence.prompt.tiles_between(start, stop):
-            is_cut = placed.sees_both_ways and placed.slots[-1] >= stop
+            is_cut = placed.is_bidirectional and placed.mm_positions[-1] >= stop
             if is_cut or not self._provide(plan, sequence, placed, awaited):
-                stop = max(start, int(placed.slots[0]))
+                stop = max(start, int(placed.mm_positions[0]))
                 break
         if stop > start or awaited:
             states = self.states.begin_chunk(sequence) if self.states and stop > start else None
             samples = stop == len(sequence)
-            plan.chunks.append(Chunk(sequence, start, stop, samples, tuple(awaited), states))
+            plan.chunks.append(
+                ScheduledRequest(sequence, start, stop, samples, tuple(awaited), states)
+            )
             plan.num_tokens += stop - start
 
     def _provide(
-        self, plan: Plan, sequence: Sequence, placed: PlacedTile, awaited: list[bytes]
+        self, plan: SchedulerOutput, sequence: Sequence, placed: PlacedTile, awaited: list[bytes]
     ) -> bool:
         """Plan as much of a tile as the budget allows, and say whether it will be ready."""
         is_known = placed.key in self._encoded
         for key, tile in placed.parts or [(placed.key, placed.tile)]:
             is_new = not (is_known or key in self._encoded or key in plan.tiles)
             if is_new:
-                towers, room = self.capacity.num_towers, self.capacity.max_num_pixels
+                towers, room = self.capacity.num_encoders, self.capacity.max_num_pixels
                 if len(plan.tiles) >= towers and plan.num_pixels + tile.num_pixels > towers * room:
                     return False
                 plan.tiles[key] = tile
@@ -201,12 +207,12 @@ class Scheduler:
             awaited.append(placed.key)
         return True
 
-    def _tokens_left(self, plan: Plan) -> int:
+    def _tokens_left(self, plan: SchedulerOutput) -> int:
         return self.capacity.max_num_batched_tokens - plan.num_tokens
 
     def _remove(self, sequence: Sequence) -> None:
         (self.running if sequence.blocks else self.waiting).remove(sequence)
-        self.pool.release(sequence.blocks)
+        self.pool.free(sequence.blocks)
         if self.states:
             self.states.release(sequence)
         sequence.blocks, sequence.num_computed = [], 0

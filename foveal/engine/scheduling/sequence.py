@@ -3,14 +3,16 @@
 import hashlib
 from array import array
 
-from foveal.engine.messages import Request
-from foveal.engine.structured_output import Guide
+from foveal.engine.messages import EngineCoreRequest
+from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.protocol.prompt import BLOCK_SIZE, PlacedTile
 
 
 class Sequence:
-    def __init__(self, request: Request, guide: Guide | None = None) -> None:
-        self.request, self.guide = request, guide
+    def __init__(
+        self, request: EngineCoreRequest, grammar: StructuredOutputGrammar | None = None
+    ) -> None:
+        self.request, self.grammar = request, grammar
         self.prompt = request.prompt
         self.token_ids = list(request.prompt.token_ids)
         self.num_computed = 0  # tokens whose keys and values are in `blocks`

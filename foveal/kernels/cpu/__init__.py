@@ -11,14 +11,14 @@ from torch import Tensor
 
 from foveal.config.model import Activation
 from foveal.kernels.cpu import attention, delta, pointwise
-from foveal.kernels.cpu.graph import Tape
+from foveal.kernels.cpu.graph import Graph
 from foveal.kernels.cpu.linear import Int8Linear, PackedLinear, narrowest
 from foveal.kernels.cpu.simd import LANES
-from foveal.kernels.reference import Gating, Kernels, KVCache, Linear, Paging, Step
+from foveal.kernels.reference import AttentionMetadata, Gating, Kernels, KVCache, Linear, Step
 
-_NO_UPDATE = np.empty((0, 0), np.float32)
+_NOTHING_TO_ADD = np.empty((0, 0), np.float32)
 _FEW_ROWS = 8
-_SHARES_PER_THREAD = 16
+_TASKS_PER_THREAD = 16
 
 
 def _empty(*shape: int) -> Tensor:
@@ -43,7 +43,7 @@ class CpuKernels(Kernels):
         self._num_threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._num_threads)
         torch.set_num_threads(threads)
-        self._tape: Tape | None = None
+        self._graph: Graph | None = None
 
     def weight_size(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, self.dtype.itemsize)
@@ -53,7 +53,7 @@ class CpuKernels(Kernels):
         weight = narrowest(weight) if self.dtype == torch.float32 else weight.to(self.dtype)
         return PackedLinear(weight, None if bias is None else self.place(bias), self._run)
 
-    def tower_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def encoder_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         if self.dtype != torch.bfloat16 or not has_bfloat16():
             return self.linear(weight, bias)
         native = Kernels(self.device, self.dtype).linear(weight, bias)  # oneDNN's AMX or AVX-512
@@ -68,18 +68,22 @@ class CpuKernels(Kernels):
             "float32 on this CPU; for speed use --quantization int8."
         )
 
-    def add_norm(self, stream: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        if stream.shape[1] % LANES:
-            return super().add_norm(stream, update, weight, eps)
-        out = torch.empty_like(stream)
-        added = _NO_UPDATE if update is None else update.numpy()
-        self._run(pointwise.add_norm, stream.numpy(), added, weight.numpy(), eps, out.numpy())
+    def fused_add_rms_norm(
+        self, residual: Tensor, hidden_states: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        if residual.shape[1] % LANES:
+            return super().fused_add_rms_norm(residual, hidden_states, weight, eps)
+        out = torch.empty_like(residual)
+        added = _NOTHING_TO_ADD if hidden_states is None else hidden_states.numpy()
+        self._run(
+            pointwise.fused_add_rms_norm, residual.numpy(), added, weight.numpy(), eps, out.numpy()
+        )
         return out
 
-    def norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
+    def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
         if x.shape[2] % LANES:
-            return super().norm_heads(x, weights, eps)
-        return self._run(pointwise.norm_heads, x.numpy(), weights.numpy(), eps)
+            return super().rms_norm_heads(x, weights, eps)
+        return self._run(pointwise.rms_norm_heads, x.numpy(), weights.numpy(), eps)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         if len(weight) % LANES:
@@ -95,12 +99,12 @@ class CpuKernels(Kernels):
         self._run(pointwise.gelu, x.view(-1).numpy(), num_rows=x.numel() // x.shape[-1])
         return x
 
-    def gate(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
+    def act_and_mul(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
         num_tokens, width = gate_and_up.shape
         if width % (2 * LANES):
-            return super().gate(gate_and_up, activation)
+            return super().act_and_mul(gate_and_up, activation)
         out = _empty(num_tokens, width // 2)
-        self._run(pointwise.gate, gate_and_up.numpy(), activation == "silu", out.numpy())
+        self._run(pointwise.act_and_mul, gate_and_up.numpy(), activation == "silu", out.numpy())
         return out
 
     def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
@@ -114,7 +118,7 @@ class CpuKernels(Kernels):
         return KVCache(empty(num_blocks, head_dim, LANES), values)
 
     def rotate_and_cache(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slots: Tensor
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slot_mapping: Tensor
     ) -> Tensor:
         keys, values = cache.keys.numpy(), cache.values.numpy()
         num_tokens, num_heads, head_dim = qkv.shape
@@ -126,28 +130,30 @@ class CpuKernels(Kernels):
             sin.numpy(),
             keys,
             values,
-            slots.numpy(),
+            slot_mapping.numpy(),
             queries.numpy(),
         )
         return queries
 
-    def attend(self, queries: Tensor, cache: KVCache, paging: Paging, scale: float) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float
+    ) -> Tensor:
         out = torch.empty_like(queries)
         # A lone stream has too few heads to keep the threads level, so its keys are split too.
-        num_tasks, threads = len(queries) * len(cache.keys), self._num_threads
-        is_small = paging.max_query_len == 1 and num_tasks < 4 * threads
-        num_parts = min(8, threads // gcd(threads, num_tasks)) if is_small else 1
+        num_items, threads = len(queries) * len(cache.keys), self._num_threads
+        is_small = metadata.max_query_len == 1 and num_items < 4 * threads
+        num_parts = min(8, threads // gcd(threads, num_items)) if is_small else 1
         parts = out[None] if num_parts == 1 else _empty(num_parts, *out.shape)
         log_totals = np.empty(parts.shape[:3], np.float32)
         self._run(
-            attention.attend,
+            attention.paged_attention,
             queries.numpy(),
             cache.keys.numpy(),
             cache.values.numpy(),
-            paging.key_starts.numpy(),
-            paging.key_ends.numpy(),
-            paging.query_starts.numpy(),
-            paging.block_tables.numpy(),
+            metadata.key_starts.numpy(),
+            metadata.key_ends.numpy(),
+            metadata.query_start_loc.numpy(),
+            metadata.block_tables.numpy(),
             scale,
             parts.numpy(),
             log_totals,
@@ -157,67 +163,91 @@ class CpuKernels(Kernels):
             self._run(attention.join_parts, parts.numpy(), log_totals, out.numpy())
         return out.flatten(1)
 
-    def attend_all(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    def encoder_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+    ) -> Tensor:
         batch, length, num_heads, head_dim = queries.shape
         tables = torch.arange(batch * -(-length // LANES)).view(batch, -1)
-        slots = (tables[:, :1] * LANES + torch.arange(length)).flatten()
+        slot_mapping = (tables[:, :1] * LANES + torch.arange(length)).flatten()
         cache = self.allocate_cache(tables.numel(), num_heads, head_dim)
         q, k, v = (part.flatten(0, 1).contiguous() for part in (queries, keys, values))
-        arrays = (t.numpy() for t in (k, v, *cache, slots))
-        self._run(attention.fill_blocks, *arrays, num_rows=len(slots))
-        starts, ends = torch.zeros_like(slots), torch.full_like(slots, length)
-        paging = Paging(slots, starts, ends, torch.arange(batch + 1) * length, tables, length)
-        return self.attend(q, cache, paging, scale).view(queries.shape)
+        arrays = (t.numpy() for t in (k, v, *cache, slot_mapping))
+        self._run(attention.fill_blocks, *arrays, num_rows=len(slot_mapping))
+        starts, ends = torch.zeros_like(slot_mapping), torch.full_like(slot_mapping, length)
+        metadata = AttentionMetadata(
+            slot_mapping, starts, ends, torch.arange(batch + 1) * length, tables, length
+        )
+        return self.paged_attention(q, cache, metadata, scale).view(queries.shape)
 
-    def convolve(self, x: Tensor, taps: Tensor, recent: Tensor, paging: Paging) -> Tensor:
-        if x.shape[1] % LANES:
-            return super().convolve(x, taps, recent, paging)
-        return self._recur(delta.convolve, [x, taps, recent], paging, torch.empty_like(x))
-
-    def delta_rule(
-        self, qkv: Tensor, gates: Tensor, rates: Tensor, memory: Tensor, paging: Paging
+    def causal_conv1d(
+        self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
-        if memory.shape[3] % LANES:
-            return super().delta_rule(qkv, gates, rates, memory, paging)
-        out = torch.zeros(len(qkv), memory.shape[1], memory.shape[3], dtype=torch.float32)
-        return self._recur(delta.delta_rule, [qkv, gates, rates, memory], paging, out, len(qkv))
+        if x.shape[1] % LANES:
+            return super().causal_conv1d(x, conv_weight, conv_state, metadata)
+        return self._recur(
+            delta.causal_conv1d, [x, conv_weight, conv_state], metadata, torch.empty_like(x)
+        )
+
+    def gated_delta_rule(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        rates: Tensor,
+        recurrent_state: Tensor,
+        metadata: AttentionMetadata,
+    ) -> Tensor:
+        if recurrent_state.shape[3] % LANES:
+            return super().gated_delta_rule(qkv, gates, rates, recurrent_state, metadata)
+        out = torch.zeros(
+            len(qkv), recurrent_state.shape[1], recurrent_state.shape[3], dtype=torch.float32
+        )
+        return self._recur(
+            delta.gated_delta_rule, [qkv, gates, rates, recurrent_state], metadata, out, len(qkv)
+        )
 
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
         # Beyond these, arithmetic outweighs the Python between kernels, and padding is not free.
         return [size for size in (1, 2, 3, 4, 6, 8) if size <= max_num_seqs]
 
-    def record(self, step: Step) -> Step:
+    def capture(self, step: Step) -> Step:
         """Keeps the compiled kernels' calls. Work done by torch in between is not replayed."""
-        tape = self._tape = Tape(self._num_threads)
+        graph = self._graph = Graph(self._num_threads)
         try:
             output = step()
         finally:
-            self._tape = None
+            self._graph = None
 
         def replay() -> Tensor:
-            tape.play()
+            graph.replay()
             return output
 
         return replay
 
     def _recur(
-        self, function: Any, inputs: list[Tensor], paging: Paging, out: Tensor, num_rows: int = 0
+        self,
+        function: Any,
+        inputs: list[Tensor],
+        metadata: AttentionMetadata,
+        out: Tensor,
+        num_rows: int = 0,
     ) -> Tensor:
-        assert paging.states is not None
-        arrays = (t.numpy() for t in (*inputs, paging.query_starts, paging.states, out))
+        assert metadata.state_indices is not None
+        arrays = (
+            t.numpy() for t in (*inputs, metadata.query_start_loc, metadata.state_indices, out)
+        )
         self._run(function, *arrays, num_rows=num_rows)
         return out
 
     def _run(self, function: Any, *args: Any, num_rows: int = 0) -> None:
         """`num_rows` is given for a kernel that the threads share."""
         # With few rows memory sets the pace, and a thread should read one long stretch of it.
-        num_shares = self._num_threads * (1 if num_rows <= _FEW_ROWS else _SHARES_PER_THREAD)
-        if self._tape:
-            self._tape.add(function, *args, num_shares=num_shares if num_rows else 1)
+        num_tasks = self._num_threads * (1 if num_rows <= _FEW_ROWS else _TASKS_PER_THREAD)
+        if self._graph:
+            self._graph.add(function, *args, num_tasks=num_tasks if num_rows else 1)
         if num_rows:
-            alone = Tape(self._num_threads)
-            alone.add(function, *args, num_shares=num_shares)
-            alone.play()
+            alone = Graph(self._num_threads)
+            alone.add(function, *args, num_tasks=num_tasks)
+            alone.replay()
         else:
             function(*args)
 

@@ -31,7 +31,7 @@ from foveal.kernels.cpu.simd import (
     store,
 )
 
-_ROWS_PER_TASK = 48
+_ROWS_PER_ITEM = 48
 
 
 @helper
@@ -45,7 +45,7 @@ def _write(keys: Any, values: Any, slot: int, head: int, key: Any, value: Any) -
 
 @kernel()
 def rotate_and_cache(
-    qkv: Any, cos: Any, sin: Any, keys: Any, values: Any, slots: Any, queries: Any
+    qkv: Any, cos: Any, sin: Any, keys: Any, values: Any, slot_mapping: Any, queries: Any
 ) -> None:
     num_heads, num_kv_heads, n = queries.shape[1], len(keys), cos.shape[1]
     key = np.empty(qkv.shape[2], np.float32)
@@ -57,17 +57,23 @@ def rotate_and_cache(
                 turned[n + d] = source[n + d] * cos[t, d] + source[d] * sin[t, d]
             for d in range(2 * n, len(source)):
                 turned[d] = source[d]
-            if h >= num_heads and slots[t] >= 0:
-                _write(keys, values, slots[t], h - num_heads, key, qkv[t, h + num_kv_heads])
+            if h >= num_heads and slot_mapping[t] >= 0:
+                _write(keys, values, slot_mapping[t], h - num_heads, key, qkv[t, h + num_kv_heads])
 
 
 @kernel()
 def fill_blocks(
-    new_keys: Any, new_values: Any, keys: Any, values: Any, slots: Any, share: int, num_shares: int
+    new_keys: Any,
+    new_values: Any,
+    keys: Any,
+    values: Any,
+    slot_mapping: Any,
+    task_id: int,
+    num_tasks: int,
 ) -> None:
-    for t in range(*span(len(slots), share, num_shares)):
+    for t in range(*span(len(slot_mapping), task_id, num_tasks)):
         for h in range(len(keys)):
-            _write(keys, values, slots[t], h, new_keys[t, h], new_values[t, h])
+            _write(keys, values, slot_mapping[t], h, new_keys[t, h], new_values[t, h])
 
 
 @helper
@@ -107,8 +113,8 @@ def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
 
 
 @helper
-def _mix(
-    weights: Any, num_rows: int, length: int, values: Any, blocks: Any, mixed: Any, zeros: Any
+def _sum_values(
+    weights: Any, num_rows: int, length: int, values: Any, blocks: Any, weighted: Any, zeros: Any
 ) -> None:
     num_slices, num_blocks, size = values.shape[0], values.shape[1], LANES * LANES
     for part in range(num_slices):
@@ -128,16 +134,16 @@ def _mix(
                     for t in range(count):
                         sums = add_outer(sums, weights, rows, at + t, values, (here,), t * LANES)
             for r in range(len(zeros)):
-                store(mixed, (row + r) * mixed.shape[1] + part * LANES, sums[r])
+                store(weighted, (row + r) * weighted.shape[1] + part * LANES, sums[r])
 
 
 @helper
 def _attend_rows(
-    queries: Any, cache: Any, paging: Any, task: Any, scratch: Any, parts: Any, log_totals: Any
+    queries: Any, cache: Any, metadata: Any, item: Any, scratch: Any, parts: Any, log_totals: Any
 ) -> None:
     """Some rows of one sequence and KV head, over one part of their keys."""
-    (keys, values), (key_starts, key_ends, block_tables) = cache, paging
-    (seq, head, first, num_rows, part, scale), (q, scores, mixed, totals) = task, scratch
+    (keys, values), (key_starts, key_ends, block_tables) = cache, metadata
+    (seq, head, first, num_rows, part, scale), (q, scores, weighted, totals) = item, scratch
     dim, group = queries.shape[2], queries.shape[1] // len(keys)
     low, high = 1 << 62, 0
     for r in range(num_rows):
@@ -160,50 +166,50 @@ def _attend_rows(
         peak, totals[r] = _exponentiate(scores[r], start, end, len(blocks) * LANES)
         log_totals[part, t, h] = peak + np.log(totals[r])
     if num_rows <= 3:
-        _mix(scores, num_rows, high - low, values[head], blocks, mixed, three)
+        _sum_values(scores, num_rows, high - low, values[head], blocks, weighted, three)
     else:
-        _mix(scores, num_rows, high - low, values[head], blocks, mixed, three + three)
+        _sum_values(scores, num_rows, high - low, values[head], blocks, weighted, three + three)
     for r in range(num_rows):
         t, h = (first + r) // group, head * group + (first + r) % group
         for d in range(dim):
-            parts[part, t, h, d] = mixed[r, d] / totals[r]
+            parts[part, t, h, d] = weighted[r, d] / totals[r]
 
 
 @kernel()
-def attend(
+def paged_attention(
     queries: Any,
     keys: Any,
     values: Any,
     key_starts: Any,
     key_ends: Any,
-    query_starts: Any,
+    query_start_loc: Any,
     block_tables: Any,
     scale: float,
     parts: Any,
     log_totals: Any,
-    share: int,
-    num_shares: int,
+    task_id: int,
+    num_tasks: int,
 ) -> None:
     """Over `len(parts)` ranges of the keys, for `join_parts`. A single range is the result.
 
-    A share is every `num_shares`-th task, so that long and short rows are dealt out evenly.
+    A share is every `num_tasks`-th task, so that long and short rows are dealt out evenly.
     """
-    cache, paging = (keys, values), (key_starts, key_ends, block_tables)
+    cache, metadata = (keys, values), (key_starts, key_ends, block_tables)
     group, count = queries.shape[1] // len(keys), 0
     scratch = (
-        np.empty((_ROWS_PER_TASK, queries.shape[2]), np.float32),
-        np.empty((_ROWS_PER_TASK, (block_tables.shape[1] + 1) * LANES), np.float32),
-        np.empty((_ROWS_PER_TASK, values.shape[1] * LANES), np.float32),
-        np.empty(_ROWS_PER_TASK, np.float32),
+        np.empty((_ROWS_PER_ITEM, queries.shape[2]), np.float32),
+        np.empty((_ROWS_PER_ITEM, (block_tables.shape[1] + 1) * LANES), np.float32),
+        np.empty((_ROWS_PER_ITEM, values.shape[1] * LANES), np.float32),
+        np.empty(_ROWS_PER_ITEM, np.float32),
     )
     for seq in range(len(block_tables)):
-        stop = query_starts[seq + 1] * group
+        stop = query_start_loc[seq + 1] * group
         for head in range(len(keys)):
-            for first in range(query_starts[seq] * group, stop, _ROWS_PER_TASK):
+            for first in range(query_start_loc[seq] * group, stop, _ROWS_PER_ITEM):
                 for part in range(len(parts)):
-                    if count % num_shares == share:
-                        task = (seq, head, first, min(_ROWS_PER_TASK, stop - first), part, scale)
-                        _attend_rows(queries, cache, paging, task, scratch, parts, log_totals)
+                    if count % num_tasks == task_id:
+                        item = (seq, head, first, min(_ROWS_PER_ITEM, stop - first), part, scale)
+                        _attend_rows(queries, cache, metadata, item, scratch, parts, log_totals)
                     count += 1
 
 

@@ -12,32 +12,36 @@ from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, load, span, spla
 
 
 @helper
-def _earlier(x: Any, recent: Any, first: int, source: int, token: int, column: int) -> Any:
+def _earlier(x: Any, conv_state: Any, first: int, source: int, token: int, column: int) -> Any:
     """Some channels of a token, which may be one from before its chunk."""
     if token >= first:
         return load(x, token * x.shape[1] + column)
     if source < 0:
         return splat(0.0)
-    return load(recent, ((source + 1) * recent.shape[1] + token - first) * x.shape[1] + column)
+    return load(
+        conv_state, ((source + 1) * conv_state.shape[1] + token - first) * x.shape[1] + column
+    )
 
 
 @kernel()
-def convolve(x: Any, taps: Any, recent: Any, query_starts: Any, slots: Any, out: Any) -> None:
-    num_kept, width = recent.shape[1], x.shape[1]
-    for seq in range(len(slots)):
-        first, stop = query_starts[seq], query_starts[seq + 1]
-        source, target = slots[seq, 0], slots[seq, 1]
+def causal_conv1d(
+    x: Any, conv_weight: Any, conv_state: Any, query_start_loc: Any, state_indices: Any, out: Any
+) -> None:
+    num_kept, width = conv_state.shape[1], x.shape[1]
+    for seq in range(len(state_indices)):
+        first, stop = query_start_loc[seq], query_start_loc[seq + 1]
+        source, target = state_indices[seq, 0], state_indices[seq, 1]
         for t in range(first, stop):
             for c in range(0, width, LANES):
                 total = splat(0.0)
                 for tap in range(num_kept + 1):
-                    value = _earlier(x, recent, first, source, t - num_kept + tap, c)
-                    total = total + value * load(taps, tap * width + c)
+                    value = _earlier(x, conv_state, first, source, t - num_kept + tap, c)
+                    total = total + value * load(conv_weight, tap * width + c)
                 store(out, t * width + c, total / (1.0 + exp(0.0 - total)))
         for row in range(num_kept if target >= 0 else 0):
             for c in range(0, width, LANES):
-                value = _earlier(x, recent, first, source, stop - num_kept + row, c)
-                store(recent, (target * num_kept + row) * width + c, value)
+                value = _earlier(x, conv_state, first, source, stop - num_kept + row, c)
+                store(conv_state, (target * num_kept + row) * width + c, value)
 
 
 @helper
@@ -50,10 +54,10 @@ def _dot(row: Any, first: int, second: int, length: int) -> Any:
 
 @helper
 def _update(
-    row: Any, head: int, decay: Any, beta: Any, memory: Any, old: int, new: int, out: Any
+    row: Any, head: int, decay: Any, beta: Any, recurrent_state: Any, old: int, new: int, out: Any
 ) -> None:
     """One token and one head, whose memory moves from offset `old` to offset `new`."""
-    num_heads, key_dim, value_dim = memory.shape[1:]
+    num_heads, key_dim, value_dim = recurrent_state.shape[1:]
     keys_width = (len(row) - num_heads * value_dim) // 2
     q = head * keys_width // (num_heads * key_dim) * key_dim
     k, v = keys_width + q, 2 * keys_width + head * value_dim
@@ -63,49 +67,59 @@ def _update(
     for column in range(0, value_dim, LANES):
         strip, recalled, found = column * key_dim, splat(0.0), splat(0.0)
         for i in range(key_dim):
-            held = load(memory, old + strip + i * LANES)
-            recalled, found = recalled + held * row[k + i], found + held * row[q + i]
+            state = load(recurrent_state, old + strip + i * LANES)
+            recalled, found = recalled + state * row[k + i], found + state * row[q + i]
         change = (load(row, v + column) - recalled * (decay * k_scale)) * (beta * k_scale)
         for i in range(key_dim):
-            held = load(memory, old + strip + i * LANES)
-            store(memory, new + strip + i * LANES, held * decay + change * row[k + i])
+            state = load(recurrent_state, old + strip + i * LANES)
+            store(recurrent_state, new + strip + i * LANES, state * decay + change * row[k + i])
         store(out, head * value_dim + column, (found * decay + change * overlap) * q_scale)
 
 
 @helper
 def _follow_head(
-    qkv: Any, gates: Any, rates: Any, memory: Any, tokens: Any, slots: Any, head: int, out: Any
+    qkv: Any,
+    gates: Any,
+    rates: Any,
+    recurrent_state: Any,
+    tokens: Any,
+    state_indices: Any,
+    head: int,
+    out: Any,
 ) -> None:
-    num_heads, size = memory.shape[1], memory.shape[2] * memory.shape[3]
-    old, new = (slots[0] * num_heads + head) * size, (slots[1] * num_heads + head) * size
-    if slots[0] < 0:
+    num_heads, size = recurrent_state.shape[1], recurrent_state.shape[2] * recurrent_state.shape[3]
+    old, new = (
+        (state_indices[0] * num_heads + head) * size,
+        (state_indices[1] * num_heads + head) * size,
+    )
+    if state_indices[0] < 0:
         old = new
         for i in range(0, size, LANES):
-            store(memory, new + i, splat(0.0))
+            store(recurrent_state, new + i, splat(0.0))
     for t in range(tokens[0], tokens[1]):
         beta = np.float32(1 / (1 + np.exp(-gates[t, head])))
         step = np.float64(gates[t, num_heads + head] + rates[1, head])
         softplus = max(step, 0.0) + np.log1p(np.exp(-abs(step)))
         decay = np.float32(np.exp(-rates[0, head] * softplus))
-        _update(qkv[t], head, decay, beta, memory, old, new, out[t])
+        _update(qkv[t], head, decay, beta, recurrent_state, old, new, out[t])
         old = new
 
 
 @kernel()
-def delta_rule(
+def gated_delta_rule(
     qkv: Any,
     gates: Any,
     rates: Any,
-    memory: Any,
-    query_starts: Any,
-    slots: Any,
+    recurrent_state: Any,
+    query_start_loc: Any,
+    state_indices: Any,
     out: Any,
-    share: int,
-    num_shares: int,
+    task_id: int,
+    num_tasks: int,
 ) -> None:
-    for task in range(*span(len(slots) * memory.shape[1], share, num_shares)):
+    for item in range(*span(len(state_indices) * recurrent_state.shape[1], task_id, num_tasks)):
         # Heads outermost, so that the threads share a long chunk evenly.
-        head, seq = divmod(task, len(slots))
-        if slots[seq, 1] >= 0:
-            tokens = (query_starts[seq], query_starts[seq + 1])
-            _follow_head(qkv, gates, rates, memory, tokens, slots[seq], head, out)
+        head, seq = divmod(item, len(state_indices))
+        if state_indices[seq, 1] >= 0:
+            tokens = (query_start_loc[seq], query_start_loc[seq + 1])
+            _follow_head(qkv, gates, rates, recurrent_state, tokens, state_indices[seq], head, out)

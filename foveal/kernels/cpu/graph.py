@@ -1,6 +1,6 @@
 """A list of kernel calls that the threads work through natively, with no Python in between.
 
-A kernel whose last parameters are `share, num_shares` is split among the threads. A thread takes
+A kernel whose last parameters are `task_id, num_tasks` is split among the threads. A thread takes
 the next share once every earlier call is finished, so none waits for a partner that holds no work,
 and a slow core simply takes fewer.
 """
@@ -29,7 +29,7 @@ _sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 Kind = tuple[Any, int] | type  # an array's dtype and dimensions, or int, float or bool
 
 
-class Tape:
+class Graph:
     """Arrays are contiguous, and are used where they lie each time that the tape is played."""
 
     def __init__(self, num_threads: int) -> None:
@@ -37,7 +37,7 @@ class Tape:
         self._words = bytearray()
         self._kept: list[Any] = []
 
-    def add(self, function: Any, *args: Any, num_shares: int = 1) -> None:
+    def add(self, function: Any, *args: Any, num_tasks: int = 1) -> None:
         kinds: list[Kind] = []
         words: list[int] = []
         for arg in args:
@@ -52,11 +52,11 @@ class Tape:
                 raise ValueError(f"{function.__name__} was given an array that is not contiguous")
         length = _HEADER + len(words)
         entry, _ = _entry(function, tuple(kinds))
-        self._words += struct.pack(f"{length}q", entry, num_shares, length, *words)
+        self._words += struct.pack(f"{length}q", entry, num_tasks, length, *words)
         self._kept.append(args)
 
-    def play(self) -> None:
-        if _play(np.frombuffer(self._words, np.int64), self._num_threads):
+    def replay(self) -> None:
+        if _replay(np.frombuffer(self._words, np.int64), self._num_threads):
             raise MemoryError("a kernel could not allocate its working space")
 
 
@@ -70,8 +70,8 @@ def _entry(function: Any, kinds: tuple[Kind, ...]) -> tuple[int, Any]:
         else numba.typeof(kind())
         for kind in kinds
     ]
-    num_shared = function.py_func.__code__.co_argcount - len(packed)
-    signature = (*packed, *[types.int64] * num_shared)
+    num_task_args = function.py_func.__code__.co_argcount - len(packed)
+    signature = (*packed, *[types.int64] * num_task_args)
     function.compile(signature)
     compiled = function.overloads[signature]
     context, convention = compiled.target_context, compiled.target_context.call_conv
@@ -143,12 +143,12 @@ def _claim(_: Any, counters: Any, which: Any, seen: Any) -> Any:
 
 
 @intrinsic
-def _call(_: Any, words: Any, at: Any, share: Any) -> Any:
+def _call(_: Any, words: Any, at: Any, task_id: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         call = _word(context, builder, signature, args)
         entry = builder.inttoptr(builder.load(call), _ENTRY.as_pointer())
-        num_shares = builder.load(builder.gep(call, [_WORD(1)]))
-        return builder.call(entry, [builder.gep(call, [_WORD(_HEADER)]), args[2], num_shares])
+        num_tasks = builder.load(builder.gep(call, [_WORD(1)]))
+        return builder.call(entry, [builder.gep(call, [_WORD(_HEADER)]), args[2], num_tasks])
 
     return types.int32(words, types.intp, types.int64), emit
 
@@ -157,22 +157,22 @@ def _call(_: Any, words: Any, at: Any, share: Any) -> Any:
 def _work(words: Any, counters: Any) -> None:
     at, first, spins = 0, 0, 0  # `first` counts the shares of all the calls before `at`
     while at < len(words):
-        share = _read(counters, _TAKEN) - first
-        if share >= words[at + 1]:
+        task_id = _read(counters, _TAKEN) - first
+        if task_id >= words[at + 1]:
             at, first = at + words[at + 2], first + words[at + 1]
         elif _read(counters, _DONE) < first:
             spins += 1
             if spins > _SPINS:
                 _sleep(np.uint32(20))
-        elif _claim(counters, _TAKEN, first + share):
-            if _call(words, at, share):
+        elif _claim(counters, _TAKEN, first + task_id):
+            if _call(words, at, task_id):
                 _add(counters, _FAULTS, 1)
             _add(counters, _DONE, 1)
             spins = 0
 
 
 @kernel(parallel=True)
-def _play(words: Any, num_threads: int) -> int:
+def _replay(words: Any, num_threads: int) -> int:
     counters = np.empty(_FAULTS + 1, np.int64)
     counters[_TAKEN] = counters[_DONE] = counters[_FAULTS] = 0
     for _ in prange(num_threads):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from foveal.kernels.cpu.matmul import count_tasks, run_task
+from foveal.kernels.cpu.matmul import count_items, run_item
 from foveal.kernels.cpu.simd import (
     LANES,
     from_integers,
@@ -44,9 +44,9 @@ def _round_row(x: Any, out: Any) -> Any:
 
 
 @kernel()
-def round_rows(x: Any, rounded: Any, row_scales: Any, share: int, num_shares: int) -> None:
+def round_rows(x: Any, rounded: Any, row_scales: Any, task_id: int, num_tasks: int) -> None:
     """A spare last column of `rounded` may hold anything: its weights are zero."""
-    for row in range(*span(len(x), share, num_shares)):
+    for row in range(*span(len(x), task_id, num_tasks)):
         row_scales[row] = _round_row(x[row], rounded[row])
 
 
@@ -59,12 +59,12 @@ def matmul(
     bias: Any,
     zeros: Any,
     out: Any,
-    share: int,
-    num_shares: int,
+    task_id: int,
+    num_tasks: int,
 ) -> None:
     """Each element of `pairs`, and of `weights` [panels, inputs / 2, 16], holds two inputs'."""
-    for task in range(*span(count_tasks(pairs, weights), share, num_shares)):
-        start, stop, panels = run_task(pairs, weights, zeros, out, task)
+    for item in range(*span(count_items(pairs, weights), task_id, num_tasks)):
+        start, stop, panels = run_item(pairs, weights, zeros, out, item)
         for panel in panels:
             column = panel * LANES
             for line in range(start, stop if column < out.shape[1] else start):

@@ -9,7 +9,7 @@ from typing import Any
 from foveal.kernels.cpu.simd import LANES, add_outer, helper, kernel, load, prefetch, span, store
 
 PANELS_PER_GROUP = 4
-_ROWS_PER_TASK = 96
+_ROWS_PER_ITEM = 96
 
 
 @helper
@@ -66,19 +66,19 @@ def _six_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -
 
 
 @helper
-def count_tasks(x: Any, weights: Any) -> int:
-    return -(-len(x) // _ROWS_PER_TASK) * (len(weights) // PANELS_PER_GROUP)
+def count_items(x: Any, weights: Any) -> int:
+    return -(-len(x) // _ROWS_PER_ITEM) * (len(weights) // PANELS_PER_GROUP)
 
 
 @helper
-def run_task(x: Any, weights: Any, bias: Any, out: Any, task: int) -> tuple[int, int, Any]:
+def run_item(x: Any, weights: Any, bias: Any, out: Any, item: int) -> tuple[int, int, Any]:
     """A band of rows, which stays in L2, against a group of panels, each of which stays in L1.
 
     Returns where the band starts and stops, and the panels.
     """
     num_rows, num_groups = x.shape[0], weights.shape[0] // PANELS_PER_GROUP
-    num_bands = (num_rows + _ROWS_PER_TASK - 1) // _ROWS_PER_TASK
-    band, group = task // num_groups, task % num_groups
+    num_bands = (num_rows + _ROWS_PER_ITEM - 1) // _ROWS_PER_ITEM
+    band, group = item // num_groups, item % num_groups
     # Where memory sets the pace, each of the four streams runs on from one task into the next.
     first, gap = (group, num_groups) if num_rows <= 2 else (group * PANELS_PER_GROUP, 1)
     panels = (first, first + gap, first + 2 * gap, first + 3 * gap)
@@ -98,7 +98,7 @@ def run_task(x: Any, weights: Any, bias: Any, out: Any, task: int) -> tuple[int,
 
 
 @kernel()
-def matmul(x: Any, weights: Any, bias: Any, out: Any, share: int, num_shares: int) -> None:
+def matmul(x: Any, weights: Any, bias: Any, out: Any, task_id: int, num_tasks: int) -> None:
     """out = x @ weights + bias. Those are padded to whole groups, and `out` to whole panels."""
-    for task in range(*span(count_tasks(x, weights), share, num_shares)):
-        run_task(x, weights, bias, out, task)
+    for item in range(*span(count_items(x, weights), task_id, num_tasks)):
+        run_item(x, weights, bias, out, item)

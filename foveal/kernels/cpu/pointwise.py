@@ -8,24 +8,26 @@ from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, lane_sum, load, 
 
 
 @kernel()
-def add_norm(stream: Any, update: Any, weight: Any, eps: float, out: Any) -> None:
-    """An `update` with no rows adds nothing. The width must be a multiple of LANES."""
-    width = stream.shape[1]
-    for row in range(0, stream.size, width):
+def fused_add_rms_norm(
+    residual: Any, hidden_states: Any, weight: Any, eps: float, out: Any
+) -> None:
+    """An `hidden_states` with no rows adds nothing. The width must be a multiple of LANES."""
+    width = residual.shape[1]
+    for row in range(0, residual.size, width):
         squares = splat(0.0)
         for i in range(row, row + width, LANES):
-            x = load(stream, i)
-            if len(update):
-                x = x + load(update, i)
-                store(stream, i, x)
+            x = load(residual, i)
+            if len(hidden_states):
+                x = x + load(hidden_states, i)
+                store(residual, i, x)
             squares = squares + x * x
         factor = 1 / np.sqrt(lane_sum(squares) / width + eps)
         for i in range(0, width, LANES):
-            store(out, row + i, load(stream, row + i) * factor * load(weight, i))
+            store(out, row + i, load(residual, row + i) * factor * load(weight, i))
 
 
 @kernel()
-def norm_heads(x: Any, weights: Any, eps: float) -> None:
+def rms_norm_heads(x: Any, weights: Any, eps: float) -> None:
     num_heads, dim = x.shape[1:]
     for token in range(len(x)):
         for head in range(len(weights)):
@@ -39,10 +41,10 @@ def norm_heads(x: Any, weights: Any, eps: float) -> None:
 
 @kernel()
 def layer_norm(
-    x: Any, weight: Any, bias: Any, eps: float, out: Any, share: int, num_shares: int
+    x: Any, weight: Any, bias: Any, eps: float, out: Any, task_id: int, num_tasks: int
 ) -> None:
     width = x.shape[1]
-    for row in range(*span(len(x), share, num_shares)):
+    for row in range(*span(len(x), task_id, num_tasks)):
         start, sums, squares = row * width, splat(0.0), splat(0.0)
         for i in range(0, width, LANES):
             sums = sums + load(x, start + i)
@@ -63,13 +65,13 @@ def _gelu(x: Any) -> Any:
 
 
 @kernel()
-def gelu(x: Any, share: int, num_shares: int) -> None:
-    for i in range(*span(x.size // LANES, share, num_shares)):
+def gelu(x: Any, task_id: int, num_tasks: int) -> None:
+    for i in range(*span(x.size // LANES, task_id, num_tasks)):
         store(x, i * LANES, _gelu(load(x, i * LANES)))
 
 
 @kernel()
-def gate(gate_and_up: Any, is_silu: bool, out: Any) -> None:
+def act_and_mul(gate_and_up: Any, is_silu: bool, out: Any) -> None:
     width = out.shape[1]
     for row in range(0, out.size, width):
         for i in range(0, width, LANES):

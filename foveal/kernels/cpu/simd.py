@@ -41,9 +41,9 @@ helper: Any = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
 
 
 @helper
-def span(count: int, share: int, num_shares: int) -> tuple[int, int]:
+def span(count: int, task_id: int, num_tasks: int) -> tuple[int, int]:
     """Where one share of `count` items starts and stops."""
-    return count * share // num_shares, count * (share + 1) // num_shares
+    return count * task_id // num_tasks, count * (task_id + 1) // num_tasks
 
 
 class _VectorType(types.Type):

@@ -32,7 +32,7 @@ def _scan(
     # Finite, so that a row that has seen no key yet gives zeros and not NaN.
     peak = tl.full([q.shape[0]], -1e30, tl.float32)
     total = tl.zeros([q.shape[0]], tl.float32)
-    mixed = tl.zeros(q.shape, tl.float32)
+    weighted = tl.zeros(q.shape, tl.float32)
     for first in range(low, high, KEYS):
         index = first + tl.arange(0, KEYS)
         real = index < high  # the slots beyond may hold anything
@@ -45,10 +45,10 @@ def _scan(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         v = tl.load(values + at, inside, 0.0)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        weighted = tl.dot(weights.to(v.dtype), v, weighted * fade[:, None], input_precision="ieee")
         total, peak = total * fade + tl.sum(weights, 1), new_peak
     total = tl.maximum(total, 1e-30)
-    return mixed / total[:, None], peak + tl.log2(total)
+    return weighted / total[:, None], peak + tl.log2(total)
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -58,7 +58,7 @@ def prefill(
     values: tl.tensor,
     key_starts: tl.tensor,
     key_ends: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     block_tables: tl.tensor,
     table_width: int,
     scale: float,
@@ -72,8 +72,8 @@ def prefill(
     ROWS: tl.constexpr,
 ) -> None:
     first_row, kv_head, seq = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
-    first_token = tl.load(query_starts + seq)
-    num_rows = (tl.load(query_starts + seq + 1) - first_token).to(tl.int32) * GROUP
+    first_token = tl.load(query_start_loc + seq)
+    num_rows = (tl.load(query_start_loc + seq + 1) - first_token).to(tl.int32) * GROUP
     if num_rows == GROUP or first_row >= num_rows:
         return
     # Rows past the end repeat the last one, and are not stored.
@@ -87,10 +87,10 @@ def prefill(
     )
     q, table = tl.load(queries + at, dims < DIM, 0.0), block_tables + seq * table_width
     k, v, low, high = keys + kv_head * DIM, values + kv_head * DIM, tl.min(starts), tl.max(ends)
-    mixed, _ = _scan(
+    weighted, _ = _scan(
         q, k, v, table, starts, ends, low, high, scale, KV_HEADS * DIM, DIM, PAGE, KEYS
     )
-    tl.store(out + at, mixed, (wanted < num_rows) & (dims < DIM))
+    tl.store(out + at, weighted, (wanted < num_rows) & (dims < DIM))
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -100,7 +100,7 @@ def decode(
     values: tl.tensor,
     key_starts: tl.tensor,
     key_ends: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     block_tables: tl.tensor,
     table_width: int,
     scale: float,
@@ -115,23 +115,23 @@ def decode(
     ROWS: tl.constexpr,
 ) -> None:
     seq, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    token, num_splits = tl.load(query_starts + seq), tl.num_programs(2)
-    if tl.load(query_starts + seq + 1) - token != 1:
+    token, num_splits = tl.load(query_start_loc + seq), tl.num_programs(2)
+    if tl.load(query_start_loc + seq + 1) - token != 1:
         return
     start, end = tl.load(key_starts + token).to(tl.int32), tl.load(key_ends + token).to(tl.int32)
-    share = tl.cdiv(end - start, num_splits * KEYS) * KEYS
-    low = start + split * share
-    high = tl.minimum(low + share, end)
+    split_size = tl.cdiv(end - start, num_splits * KEYS) * KEYS
+    low = start + split * split_size
+    high = tl.minimum(low + split_size, end)
 
     rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
     heads, inside = kv_head * GROUP + rows, (rows[:, None] < GROUP) & (dims < DIM)
     q = tl.load(queries + (token * KV_HEADS * GROUP + heads[:, None]) * DIM + dims, inside, 0.0)
     k, v, table = keys + kv_head * DIM, values + kv_head * DIM, block_tables + seq * table_width
-    mixed, logs = _scan(
+    weighted, logs = _scan(
         q, k, v, table, start, end, low, high, scale, KV_HEADS * DIM, DIM, PAGE, KEYS
     )
     places = (seq * KV_HEADS * GROUP + heads) * num_splits + split
-    tl.store(partial + places[:, None] * DIM + dims, mixed, inside)
+    tl.store(partial + places[:, None] * DIM + dims, weighted, inside)
     tl.store(log_totals + places, logs, rows < GROUP)
 
 
@@ -139,7 +139,7 @@ def decode(
 def join_splits(
     partial: tl.tensor,
     log_totals: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     out: tl.tensor,
     num_splits: int,
     DIM: tl.constexpr,
@@ -147,8 +147,8 @@ def join_splits(
     MAX_SPLITS: tl.constexpr,
 ) -> None:
     seq, head, num_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    token = tl.load(query_starts + seq)
-    if tl.load(query_starts + seq + 1) - token != 1:
+    token = tl.load(query_start_loc + seq)
+    if tl.load(query_start_loc + seq + 1) - token != 1:
         return
     splits, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
     places, real = (seq * num_heads + head) * num_splits + splits, splits < num_splits
@@ -156,5 +156,5 @@ def join_splits(
     weights = tl.exp2(logs - tl.max(logs))
     inside = real[:, None] & (dims[None, :] < DIM)
     parts = tl.load(partial + places[:, None] * DIM + dims[None, :], inside, 0.0)
-    mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + (token * num_heads + head) * DIM + dims, mixed, dims < DIM)
+    weighted = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + (token * num_heads + head) * DIM + dims, weighted, dims < DIM)

@@ -7,9 +7,9 @@ import triton.language as tl
 
 
 @triton.jit
-def add_norm(
-    stream: tl.tensor,
-    update: tl.tensor,
+def fused_add_rms_norm(
+    residual: tl.tensor,
+    hidden_states: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
@@ -19,10 +19,10 @@ def add_norm(
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    x = tl.load(stream + at, inside, 0.0)
-    if update is not None:
-        x = (x.to(tl.float32) + tl.load(update + at, inside, 0.0).to(tl.float32)).to(x.dtype)
-        tl.store(stream + at, x, inside)
+    x = tl.load(residual + at, inside, 0.0)
+    if hidden_states is not None:
+        x = (x.to(tl.float32) + tl.load(hidden_states + at, inside, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + at, x, inside)
     wide = x.to(tl.float32)
     # Rounded before the weight is applied, as transformers does.
     normed = (wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)).to(x.dtype).to(tl.float32)
@@ -30,7 +30,7 @@ def add_norm(
 
 
 @triton.jit
-def norm_heads(
+def rms_norm_heads(
     x: tl.tensor,
     weights: tl.tensor,
     eps: float,
@@ -62,7 +62,7 @@ def apply_gates(
 
 
 @triton.jit
-def gate(
+def act_and_mul(
     gate_and_up: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
@@ -84,7 +84,7 @@ def rotate_and_cache(
     qkv: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    slots: tl.tensor,
+    slot_mapping: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -112,7 +112,7 @@ def rotate_and_cache(
         queries + (token * KV_HEADS * GROUP + heads) * DIM + dims, turned, inside & (rows < GROUP)
     )
 
-    slot = tl.load(slots + token)
+    slot = tl.load(slot_mapping + token)
     target, written = (slot * KV_HEADS + kv_head) * DIM + dims, inside & (slot >= 0)
     tl.store(keys + target + 0 * rows, turned, written & (rows == GROUP))
     value = tl.load(source + ((GROUP + 1) * KV_HEADS + kv_head) * DIM + dims, inside, 0.0)

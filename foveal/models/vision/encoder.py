@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from foveal.kernels.reference import Kernels
-from foveal.models.vision.time_slicing import Slices
+from foveal.models.vision.time_slicing import TimeSlicer
 from foveal.processors.base import Inputs, VisionFamily
 from foveal.protocol.prompt import Tile
 
@@ -32,7 +32,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """transformers makes no mask for an attention it does not know. Tiles have no padding."""
     module.tower.slices.pause()
-    return module.tower.kernels.attend_all(*(x.transpose(1, 2) for x in (q, k, v)), scaling), None
+    return module.tower.kernels.encoder_attention(
+        *(x.transpose(1, 2) for x in (q, k, v)), scaling
+    ), None
 
 
 AttentionInterface.register("foveal", _attend)
@@ -44,7 +46,7 @@ def _patch_product(convolution: Any, kernels: Kernels) -> Callable[[Tensor], Ten
     Its result has the channels last in memory. Otherwise the tower's residual stream would stay
     transposed, and be copied before every norm.
     """
-    linear = kernels.tower_linear(convolution.weight.flatten(1), convolution.bias)
+    linear = kernels.encoder_linear(convolution.weight.flatten(1), convolution.bias)
     sides = convolution.kernel_size
 
     def apply(images: Tensor) -> Tensor:
@@ -57,7 +59,7 @@ def _patch_product(convolution: Any, kernels: Kernels) -> Callable[[Tensor], Ten
 
 def _replacement(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
     if type(module) is nn.Linear:
-        return kernels.tower_linear(module.weight, module.bias)
+        return kernels.encoder_linear(module.weight, module.bias)
     if type(module) in (nn.Conv2d, nn.Conv3d):
         is_padded = module.padding != "valid" and any(module.padding)
         if module.kernel_size == module.stride and not is_padded:
@@ -81,7 +83,7 @@ class Tower:
     ) -> None:
         self.kernels = kernels
         on_cpu = kernels.device.type == "cpu"
-        self.slices: Slices[Any] = Slices(_CPU_SLICE_SECONDS) if on_cpu else Slices()
+        self.slices: TimeSlicer[Any] = TimeSlicer(_CPU_SLICE_SECONDS) if on_cpu else TimeSlicer()
         model.config.vision_config._attn_implementation = "foveal"
         self._model, self._family = self._adapt(model, tidy), family
 

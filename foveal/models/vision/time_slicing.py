@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 Result = TypeVar("Result")
 
 
-class Slices(Generic[Result]):
+class TimeSlicer(Generic[Result]):
     """The work is transformers' code, so it is suspended where it stands, in a greenlet.
 
     That stays on the one thread, whose pool of workers is already warm.

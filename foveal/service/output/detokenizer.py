@@ -9,64 +9,68 @@ from foveal.engine.messages import Token
 from foveal.protocol import markers
 from foveal.protocol.outputs import FinishReason, FunctionCall, Logprob, Piece
 from foveal.protocol.sampling import Sampling
-from foveal.service.output import reasoning_parser
-from foveal.service.output.partial_match import hold_back
-from foveal.service.output.tool_parser import CallReader
+from foveal.service.output.partial_match import split_partial_match
+from foveal.service.output.reasoning_parser import ReasoningParser
+from foveal.service.output.tool_parser import ToolParser
 
 if TYPE_CHECKING:
     from foveal.processors.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Reading:
+class OutputParsers:
     """What is looked for in one choice's text."""
 
-    thoughts: reasoning_parser.ThoughtReader | None = None
-    calls: CallReader | None = None
+    reasoning_parser: ReasoningParser | None = None
+    tool_parser: ToolParser | None = None
     max_calls: float = math.inf
-    lead: str = ""  # what a grammar makes the model write first, which is not the answer's
+    answer_prefix: str = ""  # what a grammar makes the model write first, which is not the answer's
 
 
-class Answer:
+class IncrementalDetokenizer:
     def __init__(
         self,
         index: int,
         tokenizer: "Tokenizer",
         sampling: Sampling,
-        reading: Reading,
+        reading: OutputParsers,
     ) -> None:
         self._index, self._tokenizer, self._stops = index, tokenizer, sampling.stop
         hidden = {None: tokenizer.structural_ids, True: tokenizer.special_ids, False: frozenset()}
         self._hidden = hidden[sampling.skip_special_tokens]
-        self._thoughts, self._calls, self._lead = reading.thoughts, reading.calls, reading.lead
+        self._reasoning_parser, self._tool_parser, self._answer_prefix = (
+            reading.reasoning_parser,
+            reading.tool_parser,
+            reading.answer_prefix,
+        )
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self._max_calls, self._num_calls = reading.max_calls, 0
 
     @property
-    def is_thinking(self) -> bool:
-        return self._thoughts is not None and self._thoughts.stage == "thinking"
+    def is_reasoning(self) -> bool:
+        return self._reasoning_parser is not None and self._reasoning_parser.stage == "thinking"
 
     def add(self, token: Token, reason: FinishReason | None) -> Piece:
         """The next piece. It has a finish reason if `reason` is given or the text calls for one."""
         data = self._tokenizer.token_bytes(token.id)
-        is_tag = (self._thoughts or self._calls) and data in markers.SPELLINGS
+        is_tag = (self._reasoning_parser or self._tool_parser) and data in markers.SPELLINGS
         if reason == "stop" or (token.id in self._hidden and not is_tag):
             data = b""
-        thought, text = "", self._characters.decode(data, final=reason is not None)
-        if text and self._lead:
-            text, self._lead = text.removeprefix(self._lead), ""
-        if self._thoughts:  # stop strings and tool calls are looked for in the answer alone
-            thought, text = self._thoughts.feed(text, is_last=reason is not None)
+        reasoning, text = "", self._characters.decode(data, final=reason is not None)
+        if text and self._answer_prefix:
+            text, self._answer_prefix = text.removeprefix(self._answer_prefix), ""
+        if self._reasoning_parser:  # stop strings and tool calls are looked for in the answer alone
+            reasoning, text = self._reasoning_parser.feed(text, is_last=reason is not None)
         text = self._held + text
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             text, reason = text[: min(found)], "stop"
         elif reason is None:
-            text, self._held = hold_back(text, self._stops)
+            text, self._held = split_partial_match(text, self._stops)
 
         calls: list[FunctionCall] = []
-        if self._calls:
-            text, calls = self._calls.feed(text, is_last=reason is not None)
+        if self._tool_parser:
+            text, calls = self._tool_parser.feed(text, is_last=reason is not None)
             self._num_calls += len(calls)
             if self._num_calls >= self._max_calls or (self._num_calls and reason == "stop"):
                 reason = "tool_calls"
@@ -75,7 +79,7 @@ class Answer:
         if token.logprob is not None:
             top = tuple(self._logprob(*pair) for pair in token.top_logprobs)
             logprobs = (self._logprob(token.id, token.logprob, top),)
-        return Piece(self._index, text, reason, logprobs, tuple(calls), thought)
+        return Piece(self._index, text, reason, logprobs, tuple(calls), reasoning)
 
     def _logprob(self, token_id: int, value: float, top: tuple[Logprob, ...] = ()) -> Logprob:
         data = self._tokenizer.token_bytes(token_id)

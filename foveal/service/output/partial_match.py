@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 
-def hold_back(text: str, words: Iterable[str]) -> tuple[str, str]:
+def split_partial_match(text: str, words: Iterable[str]) -> tuple[str, str]:
     """Split `text` before the longest ending that begins one of `words`."""
     for i in range(len(text)):
         if any(word.startswith(text[i:]) for word in words):

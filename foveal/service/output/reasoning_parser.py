@@ -3,10 +3,10 @@
 from typing import Literal
 
 from foveal.protocol.markers import THINK_END, THINK_START
-from foveal.service.output.partial_match import hold_back
+from foveal.service.output.partial_match import split_partial_match
 
 
-class ThoughtReader:
+class ReasoningParser:
     """Thinking comes first or not at all. The line breaks around its tags are dropped."""
 
     def __init__(self, has_begun: bool) -> None:
@@ -32,14 +32,14 @@ class ThoughtReader:
         if self.stage == "answering":
             return "", text
 
-        thought, end, answer = text.partition(THINK_END)
+        reasoning, end, answer = text.partition(THINK_END)
         if end:
             self.stage, self._is_after_tag = "answering", True
-            return thought.rstrip("\n"), self._trim(answer)
+            return reasoning.rstrip("\n"), self._trim(answer)
         if not is_last:
-            thought = hold_back(text, [THINK_END])[0].rstrip("\n")
-            self._held = text[len(thought) :]
-        return thought, ""
+            reasoning = split_partial_match(text, [THINK_END])[0].rstrip("\n")
+            self._held = text[len(reasoning) :]
+        return reasoning, ""
 
     def _trim(self, text: str) -> str:
         if self._is_after_tag:

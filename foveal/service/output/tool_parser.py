@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from foveal.protocol.markers import CALL_END, CALL_START
 from foveal.protocol.outputs import FunctionCall
-from foveal.service.output.partial_match import hold_back
+from foveal.service.output.partial_match import split_partial_match
 
 Found = tuple[str, list[FunctionCall]]
 
@@ -16,11 +16,11 @@ _PLAIN_CALL = re.compile(r'\s*{"name": "(?:[^"\\]|\\.)*", "arguments": ({.*})}\s
 _FLUSH = "\0"  # continues no delimiter, so a parser that is fed it holds nothing back
 
 
-class CallReader(Protocol):
+class ToolParser(Protocol):
     def feed(self, text: str, is_last: bool) -> Found: ...
 
 
-class TaggedCalls:
+class HermesToolParser:
     """Reads `<tool_call>{...}</tool_call>`: what the renderer asks for, and a grammar forces."""
 
     def __init__(self, is_all_or_nothing: bool = False) -> None:
@@ -47,7 +47,9 @@ class TaggedCalls:
         if is_last:
             return shown + (rest.rstrip() if self._has_called else rest), calls
         # The blanks before a call belong to it.
-        plain = (plain if CALL_START in rest else hold_back(plain, [CALL_START])[0]).rstrip()
+        plain = (
+            plain if CALL_START in rest else split_partial_match(plain, [CALL_START])[0]
+        ).rstrip()
         self._held = rest[len(plain) :]
         return shown + plain, calls
 
@@ -78,7 +80,7 @@ def _call(function: Any) -> FunctionCall | None:
     return FunctionCall(f"call_{uuid.uuid4().hex[:24]}", function["name"], text)
 
 
-class ParsedCalls:
+class ResponseTemplateToolParser:
     """Reads a model's own format, with the response template that transformers has for it."""
 
     def __init__(self, template: Mapping[str, Any], tools: Sequence[Any]) -> None:

@@ -3,7 +3,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from foveal import Sampling
-from foveal.engine.messages import Request
+from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.runner.sampler import sample
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.protocol.prompt import Prompt
@@ -11,7 +11,7 @@ from foveal.protocol.sampling import with_defaults
 
 
 def sequence(seed=0, outputs=(), **sampling):
-    made = Sequence(Request(0, Prompt((0,)), Sampling(**sampling), seed=str(seed)))
+    made = Sequence(EngineCoreRequest(0, Prompt((0,)), Sampling(**sampling), seed=str(seed)))
     for token in outputs:
         made.append(token)
     return made

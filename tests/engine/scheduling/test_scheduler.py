@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from foveal import Sampling
-from foveal.engine.messages import Capacity, Request
+from foveal.engine.messages import Capacity, EngineCoreRequest
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.protocol.prompt import BLOCK_SIZE, PreparedImage, Prompt, Tile
 
@@ -21,7 +21,7 @@ def random_tile(rng):
     return Tile.of({}, 7, [leaf() for _ in range(3)]) if rng.random() < 0.3 else leaf()
 
 
-def random_prompt(rng, sees_both_ways):
+def random_prompt(rng, is_bidirectional):
     """From few enough pieces that prefixes and tiles recur."""
     ids, images, slots = [], [], []
     for _ in range(rng.randint(1, 3)):
@@ -32,7 +32,7 @@ def random_prompt(rng, sees_both_ways):
             for _ in tiles:
                 own += range(len(ids), len(ids) + 7)
                 ids += [IMAGE_TOKEN] * 7 + [3]
-            images.append(PreparedImage("", tuple(tiles), sees_both_ways=sees_both_ways))
+            images.append(PreparedImage("", tuple(tiles), is_bidirectional=is_bidirectional))
             slots.append(np.array(own))
     return Prompt(tuple(ids), tuple(images), tuple(slots))
 
@@ -40,7 +40,7 @@ def random_prompt(rng, sees_both_ways):
 def inputs_of(prompt, token_ids):
     inputs = list(token_ids)
     for tile in prompt.tiles:
-        for row, slot in enumerate(tile.slots):
+        for row, slot in enumerate(tile.mm_positions):
             inputs[slot] = (tile.key, row)
     return inputs
 
@@ -69,7 +69,7 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
     scheduler = Scheduler(capacity, encoded)
     prompts = [random_prompt(rng, kind == "both ways") for _ in range(40)]
     requests = [
-        Request(i, prompt, Sampling(max_tokens=rng.randint(1, 40)))
+        EngineCoreRequest(i, prompt, Sampling(max_tokens=rng.randint(1, 40)))
         for i, prompt in enumerate(prompts)
     ]
     arriving, answers, dropped = requests[::-1], {}, set()
@@ -90,7 +90,7 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
         encoded.update(plan.merges)
         for chunk in plan.chunks:
             sequence = chunk.sequence
-            assert all(t.slots[-1] < chunk.stop for t in chunk.tiles if t.sees_both_ways)
+            assert all(t.mm_positions[-1] < chunk.stop for t in chunk.tiles if t.is_bidirectional)
             assert all(tile.key in encoded for tile in chunk.tiles)
             slots = [b * BLOCK_SIZE + i for b in sequence.blocks for i in range(BLOCK_SIZE)]
             inputs = inputs_of(sequence.prompt, sequence.token_ids)
@@ -122,8 +122,8 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
 
 def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt():
     scheduler = Scheduler(Capacity(512, 4, 16, 1, 64), set())
-    scheduler.add(Request(0, Prompt((1,)), Sampling()))
-    scheduler.add(Request(1, Prompt((2,) * 300), Sampling()))
+    scheduler.add(EngineCoreRequest(0, Prompt((1,)), Sampling()))
+    scheduler.add(EngineCoreRequest(1, Prompt((2,) * 300), Sampling()))
     for _ in range(10):
         chunks = scheduler.schedule().chunks
         assert [(c.sequence.request.id, c.stop - c.start) for c in chunks] == [(0, 1), (1, 15)]

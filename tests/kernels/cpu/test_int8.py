@@ -58,6 +58,6 @@ def test_it_is_right_on_a_cpu_without_avx2(tmp_path):
 def test_bfloat16_arithmetic_is_used_only_where_it_is_quick(monkeypatch, is_native):
     monkeypatch.setattr(cpu, "has_bfloat16", lambda: is_native)
     kernels, warning = selection.select("cpu", CPU, torch.bfloat16, SHAPE)
-    out = kernels.tower_linear(torch.randn(32, 32))(torch.randn(40, 32))
+    out = kernels.encoder_linear(torch.randn(32, 32))(torch.randn(40, 32))
     assert torch.equal(out, out.bfloat16().float()) == is_native
     assert warning is None if is_native else "only rounds the weights" in warning

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from foveal.config.model import DECODERS, DeltaShape, Shape
+from foveal.config.model import ARCHITECTURES, GatedDeltaNetConfig, ModelConfig
 from foveal.kernels import selection
 from foveal.kernels.triton import TritonKernels, attention, delta, pointwise
 
@@ -30,7 +30,10 @@ SIZES = (
     *("hidden_size", "intermediate_size", "num_heads", "num_kv_heads"),
     *("head_dim", "num_rotary_pairs"),
 )
-HYBRID = {"style": DECODERS["qwen3_5_text"], "delta": DeltaShape(16, 32, 128, 128, 4)}
+HYBRID = {
+    "architecture": ARCHITECTURES["qwen3_5_text"],
+    "linear_attention": GatedDeltaNetConfig(16, 32, 128, 128, 4),
+}
 MODELS = [  # SmolVLM, Qwen2.5-VL, Gemma 3, SmolVLM2 and Qwen3.5
     (torch.bfloat16, (576, 1536, 9, 3, 64, 32), {}),
     (torch.bfloat16, (3584, 18944, 28, 4, 128, 64), {}),
@@ -69,7 +72,7 @@ def compile_instead(kernel, *args, grid, warmup, **named):
 
 triton.JITFunction.run = compile_instead
 for dtype, sizes, more in MODELS:
-    shape = Shape(**dict(zip(SIZES, sizes, strict=True)), **more)
+    shape = ModelConfig(**dict(zip(SIZES, sizes, strict=True)), **more)
     list(selection._exercise(TritonKernels(torch.device("cpu"), dtype), shape))
 defined = [
     name

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from foveal import Sampling
-from foveal.engine.messages import Request
+from foveal.engine.messages import EngineCoreRequest
 from tests.engines import Run, assert_all_same, make_engine, make_prompts
 from tests.helpers import ask, image, picture
 
@@ -38,14 +38,14 @@ def test_streams_get_as_much_time_as_the_tower(engine, prompts, monkeypatch):
     monkeypatch.setattr(engine.tower.slices, "run", timed("T", 3, engine.tower.slices.run))
     monkeypatch.setattr(engine, "_decode", timed("d", 1, engine._decode))
     for number, prompt in enumerate(prompts[:2]):
-        engine.scheduler.add(Request(number, prompt, Sampling()))
+        engine.scheduler.add(EngineCoreRequest(number, prompt, Sampling()))
     for _ in range(15):
         engine.step()
     assert "".join(turns) == "Tddd" * 5
 
 
 def test_a_tile_is_given_up_when_its_request_is(engine, tiny_model, prompts):
-    engine.scheduler.add(Request(-1, prompts[1], Sampling()))
+    engine.scheduler.add(EngineCoreRequest(-1, prompts[1], Sampling()))
     for _ in range(3):
         engine.step()
     engine.scheduler.abort(-1)

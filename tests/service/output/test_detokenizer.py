@@ -3,18 +3,20 @@ import pytest
 from foveal import Sampling
 from foveal.engine.messages import Token
 from foveal.protocol.outputs import join
-from foveal.service.output.detokenizer import Answer, Reading
-from foveal.service.output.reasoning_parser import ThoughtReader
-from foveal.service.output.tool_parser import TaggedCalls
+from foveal.service.output.detokenizer import IncrementalDetokenizer, OutputParsers
+from foveal.service.output.reasoning_parser import ReasoningParser
+from foveal.service.output.tool_parser import HermesToolParser
 
 
 @pytest.fixture
 def answer(processor):
-    def pieces(text, reason="length", max_calls=0, cut=None, thoughts=None, **sampling):
+    def pieces(text, reason="length", max_calls=0, cut=None, reasoning_parser=None, **sampling):
         """What becomes of a model that says `text`."""
         ids, made = processor.tokenizer.encode(text)[:cut], []
-        reading = Reading(thoughts, TaggedCalls() if max_calls else None, max_calls)
-        reader = Answer(0, processor.tokenizer, Sampling(**sampling), reading)
+        reading = OutputParsers(
+            reasoning_parser, HermesToolParser() if max_calls else None, max_calls
+        )
+        reader = IncrementalDetokenizer(0, processor.tokenizer, Sampling(**sampling), reading)
         while not (made and made[-1].finish_reason):
             token = Token(ids.pop(0), -1.0)
             made.append(reader.add(token, None if ids else reason))
@@ -88,5 +90,5 @@ def test_what_is_no_call_stays_text(answer, text):
     ],
 )
 def test_thinking_is_kept_apart(answer, has_begun, said, thought, text):
-    (whole,) = join(answer(said, thoughts=ThoughtReader(has_begun), stop="STOP"))
+    (whole,) = join(answer(said, reasoning_parser=ReasoningParser(has_begun), stop="STOP"))
     assert (whole.reasoning, whole.text) == (thought, text)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from transformers.cli.serving.utils import get_response_template
 
-from foveal.service.output.tool_parser import ParsedCalls, TaggedCalls
+from foveal.service.output.tool_parser import HermesToolParser, ResponseTemplateToolParser
 
 PROPERTIES = {"x": {"type": "integer"}, "note": {"type": "string"}}
 TOOLS = [{"type": "function", "function": {"name": "go", "parameters": {"properties": PROPERTIES}}}]
@@ -17,12 +17,12 @@ XML = (
 
 def parsed(model_type):
     template = get_response_template(None, SimpleNamespace(model_type=model_type))
-    return lambda: ParsedCalls(template, TOOLS)
+    return lambda: ResponseTemplateToolParser(template, TOOLS)
 
 
 FORMATS = pytest.mark.parametrize(
     ("make", "call"),
-    [(TaggedCalls, JSON), (parsed("qwen3"), JSON), (parsed("qwen3_5"), XML)],
+    [(HermesToolParser, JSON), (parsed("qwen3"), JSON), (parsed("qwen3_5"), XML)],
     ids=["tagged", "qwen3", "qwen3_5"],
 )
 
@@ -63,10 +63,10 @@ def test_what_is_no_call_is_not_lost(make, call, text):
 def test_arguments_come_as_they_were_written():
     arguments = '{"x": 1.10000000000000000001e999, "note": "\\" </tool_call> é"}'
     text = f'<tool_call>\n{{"name": "go", "arguments": {arguments}}}\n</tool_call>'
-    assert read(TaggedCalls, text) == ("", [("go", arguments)])
+    assert read(HermesToolParser, text) == ("", [("go", arguments)])
 
 
 def test_a_call_quoted_in_a_typed_answer_stays_there():
     text = f'"{JSON}"'
-    assert read(lambda: TaggedCalls(is_all_or_nothing=True), text) == (text, [])
-    assert len(read(lambda: TaggedCalls(is_all_or_nothing=True), JSON)[1]) == 1
+    assert read(lambda: HermesToolParser(is_all_or_nothing=True), text) == (text, [])
+    assert len(read(lambda: HermesToolParser(is_all_or_nothing=True), JSON)[1]) == 1
