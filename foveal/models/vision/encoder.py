@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from foveal.engine.runner.time_slicing import TimeSlicer
 from foveal.kernels.reference import Kernels
-from foveal.models.vision.time_slicing import TimeSlicer
 from foveal.processors.base import Inputs, VisionFamily
 from foveal.protocol.prompt import Tile
 
