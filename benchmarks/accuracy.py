@@ -19,11 +19,11 @@ import transformers
 from PIL import Image, ImageDraw, ImageFont
 
 from foveal import Sampling, Settings
-from foveal.engine import core
+from foveal.engine.core import EngineCore
 from foveal.engine.messages import EngineCoreRequest, Token
-from foveal.engine.runner import platform
+from foveal.engine.runner import model_runner, platform
 from foveal.engine.scheduling.sequence import Sequence
-from foveal.engine.startup import load_engine
+from foveal.engine.startup import start_engine
 from foveal.protocol.prompt import Prompt
 from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
@@ -77,7 +77,7 @@ def questions() -> list[tuple[Image.Image, str, list[str]]]:
 
 
 def answer(
-    engine: core.EngineCore,
+    engine: EngineCore,
     prompt: Prompt,
     stop_ids: frozenset[int],
     forced: list[int] | None = None,
@@ -90,8 +90,8 @@ def answer(
         ids.append(forced[len(ids)] if forced else int(logits.argmax()))
         return [Token(ids[-1])]
 
-    engine.scheduler.add(EngineCoreRequest(0, prompt, Sampling(max_tokens=NUM_TOKENS), stop_ids))
-    with patch.object(core, "sample", choose):
+    engine.add_request(EngineCoreRequest(0, prompt, Sampling(max_tokens=NUM_TOKENS), stop_ids))
+    with patch.object(model_runner, "sample", choose):
         while engine.has_work:
             engine.step()
     return ids, torch.stack(rows)
@@ -107,7 +107,7 @@ def main() -> int:
     checkpoint, stops = processor.family.checkpoint, processor.eos_token_ids
     checkpoint.fetch_weights()
     engines = {
-        kind: load_engine(Settings(model=model, device="cpu", quantization=kind), checkpoint)[0]
+        kind: start_engine(Settings(model=model, device="cpu", quantization=kind), checkpoint)[0]
         for kind in (None, "int8")
     }
 

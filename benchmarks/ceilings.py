@@ -21,7 +21,7 @@ from benchmarks.gpu import count_step_weights
 from foveal import Sampling, Settings
 from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.runner import platform
-from foveal.engine.startup import load_engine
+from foveal.engine.startup import start_engine
 from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
 from tests.helpers import ask, image, picture
@@ -38,8 +38,8 @@ def tile_operations(vision: Any) -> int:
 
 def report(name: str, unit: str, rates: list[tuple[float, float]]) -> None:
     ours, limit = (statistics.median(column) / 1e9 for column in zip(*rates, strict=True))
-    share = statistics.median(ours / limit for ours, limit in rates)
-    print(f"{name}: {ours:.1f} {unit} against {limit:.1f}, {share:.0%}")
+    fraction = statistics.median(ours / limit for ours, limit in rates)
+    print(f"{name}: {ours:.1f} {unit} against {limit:.1f}, {fraction:.0%}")
 
 
 @torch.inference_mode()
@@ -51,8 +51,8 @@ def main() -> None:
     platform.tune_process()
     processor = load_processor(settings)
     processor.family.checkpoint.fetch_weights()
-    engine, _ = load_engine(settings, processor.family.checkpoint)
-    engine.tower.slices.seconds = math.inf
+    engine, _ = start_engine(settings, processor.family.checkpoint)
+    engine.runner.encoder_runner.slicer.seconds = math.inf
     photo, text = make_prompts(processor, ask(image(picture(), "low")), ask("a " * CONTEXT))
 
     square, operations = (
@@ -60,7 +60,7 @@ def main() -> None:
         tile_operations(processor.family.hf_config.vision_config),
     )
     encode, multiply = (
-        partial(engine.tower.encode, [photo.tiles[0].tile]),
+        partial(engine.runner.encoder_runner.encoder.encode, [photo.tiles[0].tile]),
         partial(square.mm, square),
     )
     rates = [
@@ -69,12 +69,12 @@ def main() -> None:
     ]
     report("The tower, against torch's large product", "GFLOP/s", rates)
 
-    shape, kernels = engine.decoder.shape, engine.decoder.kernels
-    cache = kernels.allocate_cache(CONTEXT // 16, shape.num_kv_heads, shape.head_dim)
-    num_bytes = count_step_weights(shape) * kernels.weight_size(torch.bfloat16)
-    num_bytes += len(shape.layer_types) * sum(half.nbytes for half in cache)
+    model_config, kernels = engine.runner.config, engine.runner.kernels
+    cache = kernels.allocate_kv_cache(model_config.attention_spec, CONTEXT // 16)
+    num_bytes = count_step_weights(model_config) * kernels.weight_size(torch.bfloat16)
+    num_bytes += len(model_config.layer_types) * sum(half.nbytes for half in cache)
     block = torch.ones(2**27)
-    engine.scheduler.add(EngineCoreRequest(0, text, Sampling()))
+    engine.add_request(EngineCoreRequest(0, text, Sampling()))
     timeit(engine.step, number=5)
     rates = [
         (

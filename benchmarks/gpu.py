@@ -22,14 +22,15 @@ import torch
 import transformers
 
 from foveal import Sampling, Settings
+from foveal.config.cache import BLOCK_SIZE
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.model import ARCHITECTURES, GatedDeltaNetConfig, ModelConfig
 from foveal.engine.core import EngineCore
 from foveal.engine.messages import EngineCoreRequest, Token
-from foveal.engine.startup import load_engine
+from foveal.engine.startup import start_engine
 from foveal.kernels import selection
 from foveal.kernels.reference import Kernels
-from foveal.protocol.prompt import BLOCK_SIZE, PreparedImage, Prompt, Tile
+from foveal.protocol.prompt import PreparedImage, Prompt, Tile
 
 IMAGE_TOKEN = 1
 
@@ -84,20 +85,20 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
 
 def generate(engine: EngineCore, prompts: list[Prompt], length: int) -> list[Token]:
     for number, prompt in enumerate(prompts):
-        engine.scheduler.add(
+        engine.add_request(
             EngineCoreRequest(number, prompt, Sampling(max_tokens=length, logprobs=True))
         )
-    deltas = []
+    outputs = []
     while engine.has_work:
-        deltas += engine.step().deltas
-    if errors := [delta.error for delta in deltas if delta.error]:
+        outputs += engine.step().outputs
+    if errors := [output.error for output in outputs if output.error]:
         raise RuntimeError(errors[0])
-    return [delta.token for delta in deltas if delta.token]
+    return [output.token for output in outputs if output.token]
 
 
-def check_kernels(kernels: Kernels, shape: ModelConfig) -> None:
+def check_kernels(kernels: Kernels, model_config: ModelConfig) -> None:
     """At this shape, and with what Gemma 3 and Qwen3.5 add. Raises if one is wrong."""
-    heads = (shape.num_kv_heads, shape.num_heads, shape.head_dim, shape.head_dim)
+    heads = (model_config.num_kv_heads, model_config.num_heads, *[model_config.head_dim] * 2)
     for changes in [
         {
             "sliding_window": 18,
@@ -109,7 +110,7 @@ def check_kernels(kernels: Kernels, shape: ModelConfig) -> None:
             "architecture": ARCHITECTURES["qwen3_5_text"],
         },
     ]:
-        selection.check(kernels, replace(shape, **changes))
+        selection.check(kernels, replace(model_config, **changes))
 
 
 def copy_bandwidth(device: torch.device, sizes: Sizes) -> float:
@@ -120,29 +121,31 @@ def copy_bandwidth(device: torch.device, sizes: Sizes) -> float:
     return 2 * source.nbytes / seconds(copy, sizes.repeats)
 
 
-def attention_bandwidth(kernels: Kernels, shape: ModelConfig, sizes: Sizes) -> float:
+def attention_bandwidth(kernels: Kernels, model_config: ModelConfig, sizes: Sizes) -> float:
     count, per_table = sizes.num_requests, sizes.context // BLOCK_SIZE
-    cache = kernels.allocate_cache(count * per_table, shape.num_kv_heads, shape.head_dim)
+    cache = kernels.allocate_kv_cache(model_config.attention_spec, count * per_table)
     tables = torch.randperm(count * per_table).view(count, -1).tolist()
     metadata = selection.make_metadata([(sizes.context - 1, 1)] * count, tables, kernels.device)
-    queries = cache.keys.new_empty(count, shape.num_heads, shape.head_dim).normal_()
+    queries = cache.keys.new_empty(count, model_config.num_heads, model_config.head_dim).normal_()
     num_bytes = sum(half.normal_().nbytes for half in cache)
     attend = kernels.capture(
-        partial(kernels.paged_attention, queries, cache, metadata, shape.head_dim**-0.5)
+        partial(kernels.paged_attention, queries, cache, metadata, model_config.head_dim**-0.5)
     )
     attend()
     return num_bytes / seconds(attend, sizes.repeats)
 
 
-def count_step_weights(shape: ModelConfig) -> int:
+def count_step_weights(model_config: ModelConfig) -> int:
     """A step reads every matrix but the embeddings."""
-    attention = 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
-    per_layer = attention + 3 * shape.intermediate_size
-    return shape.hidden_size * (len(shape.layer_types) * per_layer + shape.vocab_size)
+    attention = 2 * (model_config.num_heads + model_config.num_kv_heads) * model_config.head_dim
+    per_layer = attention + 3 * model_config.intermediate_size
+    return model_config.hidden_size * (
+        len(model_config.layer_types) * per_layer + model_config.vocab_size
+    )
 
 
 def step_seconds(engine: EngineCore, sizes: Sizes) -> float:
-    engine.scheduler.add(
+    engine.add_request(
         EngineCoreRequest(0, Prompt((2, 3, 4)), Sampling(max_tokens=sizes.repeats + 1))
     )
     engine.step()
@@ -189,26 +192,26 @@ def main() -> int:
             max_num_seqs=sizes.num_requests,
             kv_cache_tokens=sizes.num_requests * sizes.context // 2 + 256,
         )
-        engine, ready = load_engine(settings, Checkpoint.find(folder))
-    kernels, shape = engine.decoder.kernels, engine.decoder.shape
+        engine, ready = start_engine(settings, Checkpoint.find(folder))
+    kernels, model_config = engine.runner.kernels, engine.runner.config
     print(f"torch {torch.__version__}, transformers {transformers.__version__}\n{ready.summary}")
-    check_kernels(kernels, shape)
+    check_kernels(kernels, model_config)
     print("Every kernel equals the reference.")
 
     with torch.inference_mode():
-        graphs, answers, steps = engine.graphs, [], []
-        for engine.graphs in (None, graphs):
+        graphs, answers, steps = engine.runner.graphs, [], []
+        for engine.runner.graphs in (None, graphs):
             answers.append(generate(engine, [Prompt((5, 6, 7))], sizes.num_answer_tokens))
             steps.append(step_seconds(engine, sizes))
         is_same = graphs is not None and answers[0] == answers[1]
         print(f"Graphs equal eager: {is_same}, and are {steps[0] / steps[1]:.2f}x as fast.")
 
         limit = copy_bandwidth(kernels.device, sizes)
-        share = attention_bandwidth(kernels, shape, sizes) / limit
-        print(f"Decode attention: {share:.0%} of a copy's {limit / 1e9:.0f} GB/s (target 70%).")
-        share = 2 * count_step_weights(shape) / limit / steps[1]
+        ratio = attention_bandwidth(kernels, model_config, sizes) / limit
+        print(f"Decode attention: {ratio:.0%} of a copy's {limit / 1e9:.0f} GB/s (target 70%).")
+        ratio = 2 * count_step_weights(model_config) / limit / steps[1]
         print(
-            f"A lone step: {1e3 * steps[1]:.1f} ms, {share:.0%} of the weight limit (target 70%)."
+            f"A lone step: {1e3 * steps[1]:.1f} ms, {ratio:.0%} of the weight limit (target 70%)."
         )
 
         generate(engine, [new_prompt(sizes, rng) for _ in range(2)], 2)

@@ -3,6 +3,8 @@
 from functools import cached_property
 
 from foveal import Settings
+from foveal.config.checkpoint import Checkpoint
+from foveal.models.registry import open_model
 from foveal.service.input_processor import load_processor
 from tests import zoo
 from tests.engines import Reference, Run, make_engine, make_prompts
@@ -35,6 +37,9 @@ class Case:
         self.processor = load_processor(Settings(model=folder))
         self.prompts = make_prompts(self.processor, *self.chats)
 
+    def loader(self, rank=0, **settings):
+        return open_model(Settings(**settings), Checkpoint.find(str(self.folder)), rank)
+
     def engine(self, **settings):
         return make_engine(self.folder, **settings)
 
@@ -48,6 +53,6 @@ class Case:
         answers = []
         for prompt in self.prompts:
             engine = self.engine(kernels="reference")
-            vars(engine.scheduler.capacity)["max_num_pixels"] = 10**9
+            vars(engine.scheduler.config)["max_num_pixels"] = 10**9
             answers += Run(engine, [prompt], max_tokens=24).tokens
         return answers

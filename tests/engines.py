@@ -15,7 +15,7 @@ from PIL import Image
 from foveal import Sampling, Settings
 from foveal.config.checkpoint import Checkpoint
 from foveal.engine.messages import EngineCoreRequest, SchedulerStats
-from foveal.engine.startup import load_engine
+from foveal.engine.startup import start_engine
 from foveal.protocol.chat import read_chat
 from foveal.service.input_processor import InputProcessor
 from foveal.service.trace import Trace
@@ -25,9 +25,11 @@ _ids = itertools.count()
 
 def make_engine(folder, **settings):
     usual = {"model": folder, "device": "cpu", "kv_cache_tokens": 2048}
-    engine, _ = load_engine(Settings(**usual | settings), Checkpoint.find(str(folder)))
-    if engine.tower:
-        engine.tower.slices.seconds = math.inf  # so that the steps do not depend on the clock
+    engine, _ = start_engine(Settings(**usual | settings), Checkpoint.find(str(folder)))
+    if engine.runner.encoder_runner:
+        engine.runner.encoder_runner.slicer.seconds = (
+            math.inf
+        )  # so that the steps do not depend on the clock
     return engine
 
 
@@ -42,23 +44,23 @@ def make_prompts(processor, *chats, **fields):
 
 
 class Run:
-    """Prompts given to an engine together, and each one's deltas."""
+    """Prompts given to an engine together, and each one's outputs."""
 
     def __init__(self, engine, prompts, **sampling):
         sampling = Sampling(**{"max_tokens": 10, "logprobs": True, "top_logprobs": 5} | sampling)
         requests = [EngineCoreRequest(next(_ids), prompt, sampling, seed="7") for prompt in prompts]
-        deltas, self.counts, self.num_steps = [], SchedulerStats(), 0
+        outputs, self.stats, self.num_steps = [], SchedulerStats(), 0
         for request in requests:
-            engine.add(request)
+            engine.add_request(request)
         while engine.has_work:
             report = engine.step()
-            deltas += report.deltas
+            outputs += report.outputs
             self.num_steps += 1
-            for name, count in vars(report.counts).items():
-                vars(self.counts)[name] += count
+            for name, count in vars(report.stats).items():
+                vars(self.stats)[name] += count
         assert report.kv_cache_usage == 0
-        self.deltas = [[d for d in deltas if d.request_id == r.id] for r in requests]
-        self.tokens = [[d.token for d in own if d.token] for own in self.deltas]
+        self.outputs = [[d for d in outputs if d.request_id == r.id] for r in requests]
+        self.tokens = [[d.token for d in own if d.token] for own in self.outputs]
 
 
 def assert_same(tokens, expected, tolerance=2e-4):

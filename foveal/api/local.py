@@ -43,7 +43,7 @@ class Local:
     async def status(self) -> Status | None:
         if not self.service.has_started:
             return None
-        engine, report = self.service.engine, self.service.engine.last_report
+        engine, report = self.service.engine, self.service.engine.last_step
         return Status(
             self.service.max_model_len,
             int(engine.is_up),

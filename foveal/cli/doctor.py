@@ -16,8 +16,9 @@ from foveal.cli.flags import add_flags, read_settings
 from foveal.config.model import ModelConfig
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError, brief
+from foveal.utils import cgroups
 
-_DEFAULT_SHAPE = ModelConfig(
+_DEFAULT_CONFIG = ModelConfig(
     hidden_size=576,
     intermediate_size=1536,
     num_heads=9,
@@ -103,7 +104,7 @@ def _device(settings: Settings) -> str:
     platform.tune_process()
     return (
         f"cpu, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, "
-        f"{platform.free_memory() / 2**30:.1f} GiB free"
+        f"{cgroups.free_memory() / 2**30:.1f} GiB free"
     )
 
 
@@ -114,9 +115,9 @@ def _kernels(settings: Settings) -> str:
     from foveal.kernels import selection
 
     device = platform.choose_device(settings.device)
-    dtype = platform.choose_dtype(settings.dtype, device, torch.bfloat16)
+    precision = platform.choose_precision(settings, device, torch.bfloat16)
     name = selection.choose_name(settings.kernels, device)
-    selection.check(selection.build(name, device, dtype), _DEFAULT_SHAPE)
+    selection.check(selection.build(name, device, precision), _DEFAULT_CONFIG)
     if name == "cpu" and sys.platform == "linux":
         import numba
 

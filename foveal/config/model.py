@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from foveal.config.cache import AttentionSpec, CacheSpec, RecurrentSpec, StateSpec
+
 Activation = Literal["silu", "gelu_tanh"]
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 
@@ -78,6 +80,12 @@ class GatedDeltaNetConfig:
     def conv_dim(self) -> int:
         return 2 * self.num_key_heads * self.key_dim + self.num_heads * self.value_dim
 
+    @property
+    def cache_spec(self) -> RecurrentSpec:
+        conv_state = StateSpec((self.conv_kernel_size - 1, self.conv_dim))
+        recurrent_state = StateSpec((self.num_heads, self.key_dim, self.value_dim), is_float32=True)
+        return RecurrentSpec((conv_state, recurrent_state))
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -95,6 +103,18 @@ class ModelConfig:
     rms_norm_eps: float = 1e-6
     activation: Activation = "silu"
     architecture: Architecture = Architecture()
+
+    @property
+    def attention_spec(self) -> AttentionSpec:
+        return AttentionSpec(self.num_kv_heads, self.head_dim)
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        """One for each layer."""
+        specs: dict[LayerType, CacheSpec] = {}
+        if self.linear_attention:
+            specs["linear_attention"] = self.linear_attention.cache_spec
+        return [specs.get(layer_type, self.attention_spec) for layer_type in self.layer_types]
 
     @classmethod
     def from_hf_config(cls, hf_config: Any) -> "ModelConfig":

@@ -69,7 +69,7 @@ class EngineCoreClient:
     def __init__(self, settings: Settings) -> None:
         self.is_up = False
         self.counts: Counter[str] = Counter()
-        self.last_report = EngineCoreOutputs()
+        self.last_step = EngineCoreOutputs()
         self._settings = settings
         self._process = _Process()
         self._listeners: dict[int, Callable[[EngineCoreOutput], None]] = {}
@@ -80,28 +80,28 @@ class EngineCoreClient:
         self._checkpoint = checkpoint
         self._process.outbox.put((self._settings, checkpoint))
         try:
-            answer = await asyncio.wait_for(self._process.inbox.get(), timeout)
+            reply = await asyncio.wait_for(self._process.inbox.get(), timeout)
         except TimeoutError:
             raise ConfigError(f"The engine did not load within {timeout:g} s.") from None
-        if isinstance(answer, ConfigError):
-            raise answer
-        if not isinstance(answer, Ready):
+        if isinstance(reply, ConfigError):
+            raise reply
+        if not isinstance(reply, Ready):
             raise ConfigError(
                 f"The engine died while loading ({await self._process.close()}); check that there "
                 "is memory for the model, and run foveal doctor."
             )
-        if answer.warning:
-            logger.warning(answer.warning)
-        self.ready, self.is_up = answer, True
+        if reply.warning:
+            logger.warning(reply.warning)
+        self.ready, self.is_up = reply, True
         # Requests are checked against this length, so a later engine has to offer the same.
-        self._settings = replace(self._settings, max_model_len=answer.capacity.max_model_len)
+        self._settings = replace(self._settings, max_model_len=reply.cache_config.max_model_len)
 
     async def run(self, on_loss: Callable[[EngineError], None]) -> None:
         """Deliver deltas and restart the engine as needed. Raises once restarting is hopeless."""
         while True:
             started = time.monotonic()
             cause = await self._deliver()
-            self.is_up, self.last_report = False, EngineCoreOutputs()
+            self.is_up, self.last_step = False, EngineCoreOutputs()
             self._listeners.clear()
             on_loss(EngineError(f"The engine {cause}. Send the request again.", code="engine_lost"))
             cause += f" ({await self._process.close()})"
@@ -133,22 +133,22 @@ class EngineCoreClient:
         while True:
             try:
                 async with asyncio.timeout(min(timeout / 4, 1)):
-                    report = await self._process.inbox.get()
+                    step = await self._process.inbox.get()
             except TimeoutError:
                 is_late = time.monotonic() - self._last_progress > timeout
                 if self._listeners and is_late and self._process.inbox.empty():
                     return f"made no progress for {timeout:g} s (--engine-timeout) and was stopped"
                 continue
-            if not isinstance(report, EngineCoreOutputs):
+            if not isinstance(step, EngineCoreOutputs):
                 return "stopped unexpectedly"
-            self._last_progress, self.last_report = time.monotonic(), report
-            self.counts.update(vars(report.counts))
-            for delta in report.deltas:
-                if delta.finish_reason:
+            self._last_progress, self.last_step = time.monotonic(), step
+            self.counts.update(vars(step.stats))
+            for output in step.outputs:
+                if output.finish_reason:
                     self._num_failures = 0
-                take = self._listeners.pop if delta.is_last else self._listeners.get
-                if listener := take(delta.request_id, None):
-                    listener(delta)
+                take = self._listeners.pop if output.is_last else self._listeners.get
+                if listener := take(output.request_id, None):
+                    listener(output)
 
     async def _restart(self, failure: str) -> None:
         while True:

@@ -1,15 +1,17 @@
-"""What goes into the engine and what comes out. These cross between processes."""
+"""The messages between the server's process and the engine's."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
+from foveal.config.cache import CacheConfig
+from foveal.config.scheduler import SchedulerConfig
 from foveal.protocol.prompt import Prompt
 from foveal.protocol.sampling import Sampling
 
 
 @dataclass(frozen=True)
 class EngineCoreRequest:
-    """One answer to make. Each of a chat's `n` choices is a request of its own."""
+    """Asks for one sequence. Each of a chat's `n` choices is a request of its own here."""
 
     id: int
     prompt: Prompt
@@ -33,7 +35,7 @@ class Token:
 
 @dataclass(frozen=True)
 class EngineCoreOutput:
-    """A request's news from one step. Its last has a `finish_reason` or an `error`."""
+    """One request's result from one step. Its last has a `finish_reason` or an `error`."""
 
     request_id: int
     token: Token | None = None
@@ -50,7 +52,7 @@ class EngineCoreOutput:
 
 @dataclass
 class SchedulerStats:
-    """Events in one step, or a sum of them."""
+    """Counts the events of one step, for the metrics."""
 
     preemptions: int = 0
     prefix_queries: int = 0  # tokens
@@ -61,29 +63,20 @@ class SchedulerStats:
 
 @dataclass(frozen=True)
 class EngineCoreOutputs:
-    """One step's outcome, and the state that it left."""
+    """One step's results, and the engine's load after it."""
 
-    deltas: list[EngineCoreOutput] = field(default_factory=list)
-    counts: SchedulerStats = field(default_factory=SchedulerStats)
+    outputs: list[EngineCoreOutput] = field(default_factory=list)
+    stats: SchedulerStats = field(default_factory=SchedulerStats)
     num_running: int = 0
     num_waiting: int = 0
     kv_cache_usage: float = 0
 
 
 @dataclass(frozen=True)
-class Capacity:
-    max_model_len: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    max_num_pixels: int  # encoded in one step, unless that leaves no room for a single tile
-    num_blocks: int
-    num_states: int = 0  # for a decoder with recurrent layers
-    num_usual_blocks: int | None = None  # the rest serve running answers, and keep no old prefix
-    num_encoders: int = 1  # each with its own `max_num_pixels`
-
-
-@dataclass(frozen=True)
 class Ready:
-    capacity: Capacity
-    summary: str  # the device, the kernels and the memory budget, for people
+    """The engine's first message, once it has started."""
+
+    scheduler_config: SchedulerConfig
+    cache_config: CacheConfig
+    summary: str  # the device, the kernels and the memory budget, for the log
     warning: str | None = None

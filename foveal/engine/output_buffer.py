@@ -16,20 +16,20 @@ class OutputBuffer:
         self, send: Callable[[EngineCoreOutputs], None], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._send, self._clock = send, clock
-        self._held: EngineCoreOutputs | None = None
-        self._writing: set[int] = set()  # the requests that got a token in the last step
+        self._buffered: EngineCoreOutputs | None = None
+        self._decoding: set[int] = set()  # the requests that got a token in the last step
         self._due = 0.0
 
-    def put(self, report: EngineCoreOutputs) -> None:
-        writing = {d.request_id for d in report.deltas if d.token and not d.is_last}
-        is_steady = writing == self._writing and 0 < len(writing) == len(report.deltas)
-        is_quiet = report.counts == SchedulerStats() and not report.num_waiting
-        earlier = self._held.deltas if self._held else []
-        self._held, self._writing = replace(report, deltas=earlier + report.deltas), writing
+    def put(self, step: EngineCoreOutputs) -> None:
+        decoding = {o.request_id for o in step.outputs if o.token and not o.is_last}
+        is_steady = decoding == self._decoding and 0 < len(decoding) == len(step.outputs)
+        is_quiet = step.stats == SchedulerStats() and not step.num_waiting
+        earlier = self._buffered.outputs if self._buffered else []
+        self._buffered, self._decoding = replace(step, outputs=earlier + step.outputs), decoding
         if not (is_steady and is_quiet) or self._clock() >= self._due:
             self.flush()
 
     def flush(self) -> None:
-        if self._held:
-            self._send(self._held)
-            self._held, self._due = None, self._clock() + _INTERVAL
+        if self._buffered:
+            self._send(self._buffered)
+            self._buffered, self._due = None, self._clock() + _INTERVAL

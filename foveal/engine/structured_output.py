@@ -36,7 +36,7 @@ class StructuredOutputManager:
         self._load_vocabulary = load_vocabulary
         self._compiler = ThreadPoolExecutor(1, "foveal-grammars")
 
-    def begin(self, grammar: str) -> StructuredOutputGrammar:
+    def start_compiling(self, grammar: str) -> StructuredOutputGrammar:
         return StructuredOutputGrammar(self._compiler.submit(self._compile, grammar))
 
     def _compile(self, grammar: str) -> Any:

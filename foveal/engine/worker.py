@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
@@ -13,6 +14,8 @@ from foveal.engine.messages import Abort, EngineCoreRequest
 from foveal.engine.output_buffer import OutputBuffer
 from foveal.errors import ConfigError, brief
 from foveal.utils import memory, process
+
+_GRAMMAR_POLL_SECONDS = 0.002  # while every request waits for its grammar to compile
 
 
 def _listen(parent: process.Channel, inbox: SimpleQueue[Any]) -> None:
@@ -34,15 +37,15 @@ def prepare_process() -> None:
 
     if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
         memory.leave_out_triton()
+    from foveal.config.pretrained import silence_libraries
     from foveal.engine.runner import platform
-    from foveal.processors.registry import silence_libraries
 
     silence_libraries()
     platform.tune_process()
 
 
 @contextmanager
-def load_or_report(parent: process.Channel) -> Iterator[None]:
+def report_startup_failure(parent: process.Channel) -> Iterator[None]:
     """A failure within is sent to the parent, and ends the process."""
     try:
         yield
@@ -74,27 +77,27 @@ def main() -> None:
     threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
 
     prepare_process()
-    from foveal.engine.startup import load_engine
+    from foveal.engine.startup import start_engine
 
     settings, checkpoint = inbox.get()
-    if settings.tensor_parallel_size > 1:
-        from foveal.engine.parallel.runner import load_engine
-    with load_or_report(parent):
-        engine, ready = load_engine(settings, checkpoint)
+    with report_startup_failure(parent):
+        engine, ready = start_engine(settings, checkpoint)
     parent.send(ready)
 
-    outbox = OutputBuffer(parent.send)
+    buffer = OutputBuffer(parent.send)
     while True:
         messages: list[EngineCoreRequest | Abort] = [] if engine.has_work else inbox.get()
         while not inbox.empty():
             messages += inbox.get()
         for message in messages:
-            outbox.flush()
+            buffer.flush()
             if isinstance(message, Abort):
-                engine.scheduler.abort(message.id)
+                engine.abort_request(message.id)
             else:
-                engine.add(message)
-        outbox.put(engine.step())
+                engine.add_request(message)
+        buffer.put(result := engine.step())
+        if result.num_waiting and not result.outputs:
+            time.sleep(_GRAMMAR_POLL_SECONDS)
 
 
 if __name__ == "__main__":

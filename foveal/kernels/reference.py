@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.config.model import Activation, GatedDeltaNetConfig
-from foveal.protocol.prompt import BLOCK_SIZE
+from foveal.config.cache import BLOCK_SIZE, AttentionSpec, RecurrentSpec
+from foveal.config.model import Activation
+from foveal.kernels.weights import Weight, dequantize
 
 Linear = Callable[[Tensor], Tensor]
 Step = Callable[[], Tensor]
@@ -19,82 +20,73 @@ Gating = Literal["silu", "sigmoid"]
 
 
 class KVCache(NamedTuple):
-    """One layer's blocks, laid out as the backend that allocated them likes."""
+    """One layer's blocks. Their layout is private to the backend that allocated them."""
 
     keys: Tensor
     values: Tensor
 
 
-class DeltaStates(NamedTuple):
-    """One recurrent layer's slots."""
-
-    conv_state: Tensor  # [slots, taps - 1, channels] the convolution's last inputs
-    recurrent_state: Tensor  # [slots, heads, key_dim, value_dim] in float32
-
-
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Where a batch's packed tokens live in the cache, and which keys each may see.
+    """Says where a batch's tokens are in the cache, and which keys each of them attends to.
 
     Token t attends to its own sequence's keys `key_starts[t]` to `key_ends[t] - 1`. That one rule
-    covers causal attention, sliding windows and spans that attend both ways.
+    covers causal attention, sliding windows and bidirectional spans.
     """
 
-    slot_mapping: (
-        Tensor  # [tokens] block * BLOCK_SIZE + offset; -1 for padding, which is not written
-    )
+    slot_mapping: Tensor  # [tokens] block * BLOCK_SIZE + offset, or -1 to write nothing
     key_starts: Tensor  # [tokens]
     key_ends: Tensor  # [tokens]
     query_start_loc: Tensor  # [sequences + 1] where each sequence's tokens begin
     block_tables: Tensor  # [sequences, blocks]
     max_query_len: int
-    # [sequences, 2] for recurrent layers: the slot to read, or -1 to start from nothing, and
-    # another to write, or -1 for padding.
+    # [sequences, 2] for recurrent layers: the state to read, or -1 to start from zeros, and the
+    # state to write, or -1 to write nothing.
     state_indices: Tensor | None = None
 
     def recurrences(self) -> Iterator[tuple[int, int, int, int]]:
-        """Each sequence's first token, the one past its last, and its two slots."""
+        """Yields each sequence's first row, the row after its last, and its two state indices."""
         assert self.state_indices is not None
-        spans = zip(
-            pairwise(self.query_start_loc.tolist()), self.state_indices.tolist(), strict=True
-        )
-        return ((*span, *slots) for span, slots in spans)
+        spans, states = pairwise(self.query_start_loc.tolist()), self.state_indices.tolist()
+        return ((*span, *indices) for span, indices in zip(spans, states, strict=True))
 
 
 class Kernels:
-    """Activations are contiguous, on `device`, and of type `activation_dtype`."""
+    """One backend. Activations are contiguous, on `device`, and of type `activation_dtype`."""
 
     name = "reference"
-    allowed_error = 0.0  # beyond its type's, in the start-up check
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, kv_cache_dtype: torch.dtype | None = None
+    ) -> None:
         self.device = device
         self.dtype = dtype
         self.activation_dtype = dtype
+        self.kv_cache_dtype = kv_cache_dtype or dtype
 
     def place(self, weight: Tensor) -> Tensor:
-        """A weight, rounded to `dtype`, ready to meet activations."""
+        """Rounds a weight to `dtype`, and returns it on the device in the activations' type."""
         return weight.detach().to(self.dtype).to(self.device, self.activation_dtype)
 
-    def exact(self, weight: Tensor) -> Tensor:
-        """A small weight in float32, as the norms and the recurrence take theirs."""
+    def place_float32(self, weight: Tensor) -> Tensor:
+        """Returns a small weight on the device in float32, as norms and recurrences need it."""
         return weight.detach().to(self.device, torch.float32)
 
-    def weight_size(self, stored: torch.dtype) -> int:
-        """Bytes that a matrix element stored as `stored` takes once it is loaded."""
+    def dense_itemsize(self, stored: torch.dtype) -> int:
+        """Returns the bytes that one element of a dense weight takes once it is loaded."""
         return self.dtype.itemsize
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Take over an [outputs, inputs] matrix, and return the function that applies it."""
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        """Prepares a weight for this backend, and returns the function that applies it."""
         placed = None if bias is None else self.place(bias)
-        return partial(F.linear, weight=self.place(weight), bias=placed)
+        return partial(F.linear, weight=self.place(dequantize(weight)), bias=placed)
 
-    def encoder_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """As `linear`, for a layer that always meets many rows."""
+    def encoder_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        """Like `linear`, for the vision encoder, whose inputs always have many rows."""
         return self.linear(weight, bias)
 
-    def remark(self) -> str | None:
-        """What the user should know of how `dtype` is honoured."""
+    def dtype_warning(self) -> str | None:
+        """Returns a warning for the user if `dtype` brings less than it promises."""
         return None
 
     def fused_add_rms_norm(
@@ -124,9 +116,9 @@ class Kernels:
     def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
         x *= F.silu(gates) if gating == "silu" else gates.sigmoid()
 
-    def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        shape = (2, num_blocks * BLOCK_SIZE, num_kv_heads, head_dim)
-        return KVCache(*torch.empty(shape, dtype=self.activation_dtype, device=self.device))
+    def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> KVCache:
+        shape = (2, num_blocks * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim)
+        return KVCache(*torch.empty(shape, dtype=self.kv_cache_dtype, device=self.device))
 
     def rotate_and_cache(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slot_mapping: Tensor
@@ -139,11 +131,11 @@ class Kernels:
         num_kv_heads, n = cache.keys.shape[1], cos.shape[1]
         first, second, rest = qkv[:, :-num_kv_heads].tensor_split([n, 2 * n], dim=-1)
         cos, sin = cos[:, None], sin[:, None]
-        turned = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
         real = slot_mapping >= 0
-        cache.keys[slot_mapping[real]] = turned[real, -num_kv_heads:]
-        cache.values[slot_mapping[real]] = qkv[real, -num_kv_heads:]
-        return turned[:, :-num_kv_heads].contiguous()
+        cache.keys[slot_mapping[real]] = rotated[real, -num_kv_heads:].to(self.kv_cache_dtype)
+        cache.values[slot_mapping[real]] = qkv[real, -num_kv_heads:].to(self.kv_cache_dtype)
+        return rotated[:, :-num_kv_heads].contiguous()
 
     def paged_attention(
         self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float
@@ -152,16 +144,14 @@ class Kernels:
         out = torch.empty_like(queries)
         spans = pairwise(metadata.query_start_loc.tolist())
         for table, (start, stop) in zip(metadata.block_tables, spans, strict=True):
-            starts, ends = (
-                metadata.key_starts[start:stop, None],
-                metadata.key_ends[start:stop, None],
-            )
+            starts = metadata.key_starts[start:stop, None]
+            ends = metadata.key_ends[start:stop, None]
             index = torch.arange(int(starts.min()), int(ends.max()), device=self.device)
             slots = table[index // BLOCK_SIZE] * BLOCK_SIZE + index % BLOCK_SIZE
             heads = (queries[start:stop], cache.keys[slots], cache.values[slots])
-            q, k, v = (part.transpose(0, 1)[None] for part in heads)
-            seen = (index >= starts) & (index < ends)
-            weighted = F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+            q, k, v = (part.to(queries.dtype).transpose(0, 1)[None] for part in heads)
+            mask = (index >= starts) & (index < ends)
+            weighted = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
             out[start:stop] = weighted[0].transpose(0, 1)
         return out.flatten(1)
 
@@ -172,11 +162,12 @@ class Kernels:
         q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
         return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)
 
-    def allocate_states(self, num_slots: int, shape: GatedDeltaNetConfig) -> DeltaStates:
-        empty = partial(torch.empty, num_slots, device=self.device)
-        return DeltaStates(
-            empty(shape.conv_kernel_size - 1, shape.conv_dim, dtype=self.activation_dtype),
-            empty(shape.num_heads, shape.key_dim, shape.value_dim, dtype=torch.float32),
+    def allocate_states(self, spec: RecurrentSpec, num_states: int) -> tuple[Tensor, ...]:
+        """Returns one tensor of [num_states, *shape] for each that the spec lists."""
+        empty, dtype = partial(torch.empty, num_states, device=self.device), self.activation_dtype
+        return tuple(
+            empty(*state.shape, dtype=torch.float32 if state.is_float32 else dtype)
+            for state in spec.tensors
         )
 
     def causal_conv1d(
@@ -187,9 +178,8 @@ class Kernels:
         for start, stop, source, target in metadata.recurrences():
             before = conv_state[source] if source >= 0 else torch.zeros_like(conv_state[0])
             values = torch.cat([before, x[start:stop]])
-            out[start:stop] = F.silu(
-                (values.unfold(0, len(conv_weight), 1) * conv_weight.T).sum(-1)
-            )
+            windows = values.unfold(0, len(conv_weight), 1)
+            out[start:stop] = F.silu((windows * conv_weight.T).sum(-1))
             if target >= 0:
                 conv_state[target] = values[stop - start :]
         return out
@@ -213,17 +203,17 @@ class Kernels:
         qk, v = qk.unflatten(1, (2, -1, key_dim)), v.unflatten(1, (num_heads, value_dim))
         qk = qk * torch.rsqrt(qk.pow(2).sum(-1, True) + 1e-6)
         q, k = qk.repeat_interleave(num_heads // qk.shape[2], 2)[..., None].unbind(1)
-        corrections, steps = gates.float().chunk(2, 1)
-        beta, decay = corrections.sigmoid(), (-rates[0] * F.softplus(steps + rates[1])).exp()
+        b, a = gates.float().chunk(2, 1)
+        beta, decay = b.sigmoid(), (-rates[0] * F.softplus(a + rates[1])).exp()
         out = torch.empty_like(v)
         for start, stop, source, target in metadata.recurrences():
-            held = recurrent_state[source] if source >= 0 else torch.zeros_like(recurrent_state[0])
+            state = recurrent_state[source] if source >= 0 else torch.zeros_like(recurrent_state[0])
             for t in range(start, stop):
-                held = held * decay[t, :, None, None]
-                held += k[t] * ((v[t] - (held * k[t]).sum(1)) * beta[t, :, None])[:, None]
-                out[t] = (held * q[t]).sum(1) * key_dim**-0.5
+                state = state * decay[t, :, None, None]
+                state += k[t] * ((v[t] - (state * k[t]).sum(1)) * beta[t, :, None])[:, None]
+                out[t] = (state * q[t]).sum(1) * key_dim**-0.5
             if target >= 0:
-                recurrent_state[target] = held
+                recurrent_state[target] = state
         return out.to(qkv.dtype).contiguous()
 
     def graph_sizes(self, max_num_seqs: int) -> list[int]:

@@ -1,135 +1,141 @@
-"""One decoder for every checkpoint, on our kernels, built from transformers' loaded modules."""
+"""The native LanguageModel: one decoder for every family, built from transformers' modules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from foveal.config.cache import CacheSpec
 from foveal.config.model import LayerType, ModelConfig
-from foveal.engine.messages import Capacity
-from foveal.engine.runner.input_batch import Batch
-from foveal.kernels.reference import Kernels
-from foveal.models.layers.attention import Attention, GatedDeltaNet, View, fuse, norm_weight
-
-Views = Mapping[LayerType, View]
-
-
-class DeepFeatures(NamedTuple):
-    """What an image adds to its tokens after each of the first layers."""
-
-    rows: Tensor
-    levels: Tensor  # [rows, layers, hidden]
+from foveal.kernels.reference import AttentionMetadata
+from foveal.models.interfaces import AllReduce, InputBatch, LayerCache, ModelInputs
+from foveal.models.layers.attention import Attention, LayerInputs
+from foveal.models.layers.gated_delta_net import GatedDeltaNet
+from foveal.models.layers.linear import LinearFactory
+from foveal.models.layers.mlp import MLP
+from foveal.models.layers.norm import RMSNorm
+from foveal.models.layers.rotary import RotaryEmbedding
 
 
-class Layer:
+class DecoderLayer:
     def __init__(
-        self, module: Any, kind: LayerType, shape: ModelConfig, kernels: Kernels, capacity: Capacity
+        self,
+        module: Any,
+        layer_type: LayerType,
+        config: ModelConfig,
+        linears: LinearFactory,
+        all_reduce: AllReduce,
     ) -> None:
-        self.kind, self.shape, self.kernels = kind, shape, kernels
-        self.mix: Callable[[Tensor, View], Tensor]
-        if kind == "linear_attention":
-            self.mix = GatedDeltaNet(module.linear_attn, shape, kernels, capacity.num_states)
+        self.layer_type, self._all_reduce = layer_type, all_reduce
+        self._self_attn: Attention | GatedDeltaNet
+        if layer_type == "linear_attention":
+            self._self_attn = GatedDeltaNet(module.linear_attn, config, linears)
         else:
-            self.mix = Attention(module.self_attn, shape, kernels, capacity.num_blocks)
-        mlp = module.mlp
-        halves = (
-            [mlp.gate_up_proj] if hasattr(mlp, "gate_up_proj") else [mlp.gate_proj, mlp.up_proj]
-        )
-        self.gate_and_up, self.down = fuse(kernels, *halves), fuse(kernels, mlp.down_proj)
-        self.norms: list[Any] = [
-            name and norm_weight(getattr(module, name), shape, kernels)
-            for name in shape.architecture.norms
-        ]
+            self._self_attn = Attention(module.self_attn, config, linears)
+        self._mlp = MLP(module.mlp, config, linears)
 
-    def __call__(self, stream: Tensor, update: Tensor | None, view: View) -> Tensor:
-        """Returns this layer's last update, which the next norm adds to `stream`."""
-        kernels, eps = self.kernels, self.shape.rms_norm_eps
-        before_mixer, after_mixer, before_mlp, after_mlp = self.norms
-        update = self.mix(kernels.fused_add_rms_norm(stream, update, before_mixer, eps), view)
-        if after_mixer is not None:
-            update = kernels.fused_add_rms_norm(update, None, after_mixer, eps)
-        x = kernels.fused_add_rms_norm(stream, update, before_mlp, eps)
-        update = self.down(kernels.act_and_mul(self.gate_and_up(x), self.shape.activation))
-        return (
-            update
-            if after_mlp is None
-            else kernels.fused_add_rms_norm(update, None, after_mlp, eps)
-        )
+        def norm(name: str) -> RMSNorm:
+            return RMSNorm(getattr(module, name), config, linears.kernels)
+
+        pre_attn, post_attn, pre_mlp, post_mlp = config.architecture.norms
+        self._pre_attn_norm, self._pre_mlp_norm = norm(pre_attn), norm(pre_mlp)
+        self._post_attn_norm = norm(post_attn) if post_attn else None
+        self._post_mlp_norm = norm(post_mlp) if post_mlp else None
+
+    def __call__(
+        self, residual: Tensor, hidden_states: Tensor | None, inputs: LayerInputs, cache: LayerCache
+    ) -> Tensor:
+        """Updates `residual` in place. Returns the MLP's output, which the next norm adds to it."""
+        x = self._pre_attn_norm(residual, hidden_states)
+        hidden_states = self._all_reduce(self._self_attn(x, inputs, cache))
+        if self._post_attn_norm:
+            hidden_states = self._post_attn_norm(hidden_states)
+        x = self._pre_mlp_norm(residual, hidden_states)
+        hidden_states = self._all_reduce(self._mlp(x))
+        return self._post_mlp_norm(hidden_states) if self._post_mlp_norm else hidden_states
 
 
 class Decoder:
-    """Takes the language model out of `model`, a layer at a time, so both never exist whole.
+    """Removes the language model from `hf_model` one layer at a time, as it builds its own.
 
-    `tidy` is called each time that some of the model's weights have been let go.
+    So two whole copies never exist. It calls `release_pages` whenever it has let some weights go.
     """
 
     def __init__(
         self,
-        model: Any,
-        shape: ModelConfig,
-        kernels: Kernels,
-        capacity: Capacity,
-        tidy: Callable[[], None],
+        hf_model: Any,
+        config: ModelConfig,
+        linears: LinearFactory,
+        all_reduce: AllReduce,
+        release_pages: Callable[[], None],
     ) -> None:
-        source = model.get_decoder()
-        self.shape, self.kernels = shape, kernels
-        table, head = source.embed_tokens.weight, model.get_output_embeddings().weight
-        is_widened = kernels.dtype == torch.float32  # which can wait until a row is looked up
-        self.embeddings: Tensor = table.to(kernels.device, None if is_widened else kernels.dtype)
-        self.head = kernels.linear(self.embeddings if head is table else head)
-        scale = shape.hidden_size**0.5 if shape.architecture.scale_embeddings else 1
-        self.embedding_scale = torch.tensor(scale, dtype=kernels.activation_dtype).item()
-        model.set_output_embeddings(None)
-        del source.embed_tokens, table, head
-        self.rotary = source.rotary_emb.to(kernels.device)
-        self._tables: dict[tuple[LayerType, ...], Tensor] = {}  # [2, positions, pairs]
-        self.norm = norm_weight(source.norm, shape, kernels)
-        self.layers = []
-        for kind in shape.layer_types:
-            tidy()
-            self.layers.append(Layer(source.layers.pop(0), kind, shape, kernels, capacity))
+        source, kernels = hf_model.get_decoder(), linears.kernels
+        self.config, self._kernels = config, kernels
+        self.cache_specs: Sequence[CacheSpec] = config.cache_specs
 
-    def embed(self, token_ids: Tensor) -> Tensor:
-        rows = self.embeddings.index_select(0, token_ids).to(self.kernels.activation_dtype)
-        return rows if self.embedding_scale == 1 else rows * self.embedding_scale
+        table, head = source.embed_tokens.weight, hf_model.get_output_embeddings()
+        # In float32 the table keeps its stored type, and rows are widened as they are looked up.
+        table_dtype = None if kernels.dtype == torch.float32 else kernels.dtype
+        self.embed_tokens: Tensor = table.to(kernels.device, table_dtype)
+        head_weight = self.embed_tokens if head.weight is table else head.weight
+        self._lm_head = linears.build(linears.from_tensors(head_weight, head.bias))
+        hf_model.set_output_embeddings(None)
+        del source.embed_tokens, table, head, head_weight
+        scale = config.hidden_size**0.5 if config.architecture.scale_embeddings else 1
+        self._embed_scale = torch.tensor(scale, dtype=kernels.activation_dtype).item()
 
-    def views(self, stream: Tensor, batch: Batch) -> Views:
-        views: dict[LayerType, View] = {}
-        for kind in dict.fromkeys(self.shape.layer_types):
-            if self.shape.architecture.rope_per_layer_type:
-                cos, sin = self._angles(stream, batch, kind)
-            elif not views:
-                cos, sin = self._angles(stream, batch)
-            metadata = batch.metadata
-            if kind == "sliding_attention" and (window := self.shape.sliding_window):
-                metadata = replace(metadata, key_starts=(batch.indices + 1 - window).clamp_min(0))
-            views[kind] = View(cos, sin, metadata)
-        return views
+        rotary, per_type = (
+            source.rotary_emb.to(kernels.device),
+            config.architecture.rope_per_layer_type,
+        )
+        self._rope_keys = {kind: kind if per_type else None for kind in config.layer_types}
+        self._ropes = {
+            key: RotaryEmbedding(rotary, config.max_positions, key)
+            for key in self._rope_keys.values()
+        }
+        self._norm = RMSNorm(source.norm, config, kernels)
+        self._layers = []
+        for layer_type in config.layer_types:
+            release_pages()
+            self._layers.append(
+                DecoderLayer(source.layers.pop(0), layer_type, config, linears, all_reduce)
+            )
 
-    def __call__(self, stream: Tensor, views: Views, deep: DeepFeatures | None = None) -> Tensor:
-        """Embeddings [tokens, hidden], which are overwritten, to final hidden states."""
-        update = None
-        for i, layer in enumerate(self.layers):
-            update = layer(stream, update, views[layer.kind])
-            if deep and i < deep.levels.shape[1]:
-                stream[deep.rows] += deep.levels[:, i]
-        return self.kernels.fused_add_rms_norm(stream, update, self.norm, self.shape.rms_norm_eps)
+    def prepare_inputs(self, batch: InputBatch) -> ModelInputs:
+        embeds = self.embed_tokens.index_select(0, batch.token_ids)
+        embeds = embeds.to(self._kernels.activation_dtype)
+        inputs = {"embeds": embeds if self._embed_scale == 1 else embeds * self._embed_scale}
+        for key, rope in self._ropes.items():
+            inputs[f"cos {key}"], inputs[f"sin {key}"] = rope(embeds, batch)
+        if window := self.config.sliding_window:
+            inputs["window_starts"] = (batch.token_indices + 1 - window).clamp_min(0)
+        if batch.image_rows is not None and batch.image_embeds is not None:
+            inputs["embeds"][batch.image_rows] = batch.image_embeds[:, 0]
+            if batch.image_embeds.shape[1] > 1:
+                inputs["image_rows"] = batch.image_rows
+                inputs["deepstack_embeds"] = batch.image_embeds[:, 1:]
+        return inputs
 
-    def _angles(self, stream: Tensor, batch: Batch, *kind: LayerType) -> Tensor:
-        """RoPE's cosines and sines, [2, tokens, pairs]. Those of text are looked up."""
-        if len(batch.positions) > 1:
-            return self._compute_angles(stream, batch.positions[:, None], kind)
-        if kind not in self._tables or self._tables[kind].shape[1] <= batch.last_position:
-            # Never past the model's own length, where dynamic RoPE would change its rates.
-            length = min(2 * batch.last_position + 1, self.shape.max_positions)
-            positions = torch.arange(length, device=stream.device)
-            self._tables[kind] = self._compute_angles(stream, positions[None], kind)
-        return self._tables[kind].index_select(1, batch.positions[0])
-
-    def _compute_angles(
-        self, stream: Tensor, positions: Tensor, kind: tuple[LayerType, ...]
+    def forward(
+        self, inputs: ModelInputs, metadata: AttentionMetadata, caches: Sequence[LayerCache]
     ) -> Tensor:
-        # transformers repeats them for each half of a head.
-        return torch.cat(self.rotary(stream, positions, *kind)).chunk(2, -1)[0].contiguous()
+        by_type = {kind: self._layer_inputs(kind, inputs, metadata) for kind in self._rope_keys}
+        residual, hidden_states, deepstack = inputs["embeds"], None, inputs.get("deepstack_embeds")
+        for i, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
+            hidden_states = layer(residual, hidden_states, by_type[layer.layer_type], cache)
+            if deepstack is not None and i < deepstack.shape[1]:
+                residual[inputs["image_rows"]] += deepstack[:, i]
+        return self._norm(residual, hidden_states)
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        return self._lm_head(hidden_states)
+
+    def _layer_inputs(
+        self, layer_type: LayerType, inputs: ModelInputs, metadata: AttentionMetadata
+    ) -> LayerInputs:
+        if layer_type == "sliding_attention" and self.config.sliding_window:
+            metadata = replace(metadata, key_starts=inputs["window_starts"])
+        key = self._rope_keys[layer_type]
+        return LayerInputs(inputs[f"cos {key}"], inputs[f"sin {key}"], metadata)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from foveal.config.model import ModelConfig
 from foveal.errors import ConfigError
-from foveal.models.weights import Weights
+from foveal.models.weights import WeightSource
 
 _COLUMNS_AT_ONCE = 16  # so that a share of the MLP still fills the kernels' vectors
 
@@ -57,25 +57,25 @@ class Shard:
             )
 
     @property
-    def shape(self) -> ModelConfig:
+    def config(self) -> ModelConfig:
         """Of this rank's decoder, which is an ordinary one with fewer heads and columns."""
         whole, (keys, heads) = self.whole, self._attention_heads
         sizes = replace(whole, num_heads=len(heads), num_kv_heads=len(keys))
         if whole.linear_attention:
-            keys, heads = self._delta_heads
-            delta = replace(whole.linear_attention, num_key_heads=len(keys), num_heads=len(heads))
-            sizes = replace(sizes, linear_attention=delta)
+            keys, heads = self._linear_heads
+            linear = replace(whole.linear_attention, num_key_heads=len(keys), num_heads=len(heads))
+            sizes = replace(sizes, linear_attention=linear)
         return replace(sizes, intermediate_size=len(self._columns))
 
-    def cut(self, model: Any) -> Any:
+    def apply(self, model: Any) -> Any:
         """In place, and mostly as views, so that the rest of a stored weight is never read."""
         decoder = model.get_decoder()
         for layer, kind in zip(decoder.layers, self.whole.layer_types, strict=False):
             if kind == "linear_attention":
-                self._cut_delta(layer.linear_attn)
+                self._shard_gated_delta_net(layer.linear_attn)
             else:
-                self._cut_attention(layer.self_attn)
-            self._cut_mlp(layer.mlp)
+                self._shard_attention(layer.self_attn)
+            self._shard_mlp(layer.mlp)
         if self.rank:  # only rank 0 sees tokens
             for table in (decoder.embed_tokens, model.get_output_embeddings()):
                 _keep_outputs(table, range(1))
@@ -95,12 +95,12 @@ class Shard:
         return _heads(self.whole.num_kv_heads, self.whole.num_heads, self.rank, self.size)
 
     @property
-    def _delta_heads(self) -> tuple[range, range]:
-        delta = self.whole.linear_attention
-        assert delta
-        return _heads(delta.num_key_heads, delta.num_heads, self.rank, self.size)
+    def _linear_heads(self) -> tuple[range, range]:
+        linear = self.whole.linear_attention
+        assert linear
+        return _heads(linear.num_key_heads, linear.num_heads, self.rank, self.size)
 
-    def _cut_attention(self, module: Any) -> None:
+    def _shard_attention(self, module: Any) -> None:
         (keys, heads), dim = self._attention_heads, self.whole.head_dim
         _keep_outputs(
             module.q_proj, _widened(heads, dim * (1 + self.whole.architecture.attn_output_gate))
@@ -109,13 +109,13 @@ class Shard:
             _keep_outputs(projection, _widened(keys, dim))
         self._keep_inputs(module.o_proj, _widened(heads, dim))
 
-    def _cut_delta(self, module: Any) -> None:
-        delta, (keys, heads) = self.whole.linear_attention, self._delta_heads
-        assert delta
+    def _shard_gated_delta_net(self, module: Any) -> None:
+        linear, (keys, heads) = self.whole.linear_attention, self._linear_heads
+        assert linear
         key_dim, value_dim, width = (
-            delta.key_dim,
-            delta.value_dim,
-            delta.num_key_heads * delta.key_dim,
+            linear.key_dim,
+            linear.value_dim,
+            linear.num_key_heads * linear.key_dim,
         )
         q, k = _widened(keys, key_dim), _widened(keys, key_dim, width)
         for projection in (module.in_proj_qkv, module.conv1d):
@@ -126,7 +126,7 @@ class Shard:
         module.A_log, module.dt_bias = (_rows(v, heads) for v in (module.A_log, module.dt_bias))
         self._keep_inputs(module.out_proj, _widened(heads, value_dim))
 
-    def _cut_mlp(self, module: Any) -> None:
+    def _shard_mlp(self, module: Any) -> None:
         columns = self._columns
         if hasattr(module, "gate_up_proj"):
             ups = _widened(columns, 1, self.whole.intermediate_size)
@@ -154,14 +154,14 @@ def _keep_outputs(module: Any, *spans: range) -> None:
 
 
 class ShardedWeights:
-    """One rank's. `outline` is the model on the meta device, where they are counted."""
+    """One rank's. `meta_model` is the model on the meta device, where they are counted."""
 
-    def __init__(self, whole: Weights, shard: Shard, outline: Any) -> None:
+    def __init__(self, whole: WeightSource, shard: Shard, meta_model: Any) -> None:
         self._whole, self._shard = whole, shard
-        self.dtype, self.count = whole.dtype, int(shard.cut(outline).num_parameters())
+        self.dtype, self.num_parameters = whole.dtype, int(shard.apply(meta_model).num_parameters())
 
     def load(self) -> Any:
-        return self._shard.cut(self._whole.load())
+        return self._shard.apply(self._whole.load())
 
-    def tidy(self) -> None:
-        self._whole.tidy()
+    def release_pages(self) -> None:
+        self._whole.release_pages()

@@ -13,41 +13,51 @@ from typing import Any, Protocol
 import torch
 import transformers
 
+from foveal.config.checkpoint import Checkpoint
 from foveal.errors import ConfigError, brief
-from foveal.processors.base import Family
+from foveal.models.vision.families import VISION_ADAPTERS
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
-class Weights(Protocol):
-    count: int
-    dtype: torch.dtype
+class WeightSource(Protocol):
+    num_parameters: int
+    dtype: torch.dtype  # of most of them
 
-    def load(self) -> Any: ...
+    def load(self) -> Any:
+        """Returns transformers' model."""
 
-    def tidy(self) -> None: ...
-
-
-def open_weights(family: Family, load_format: str) -> Weights:
-    return RandomWeights(family) if load_format == "dummy" else StoredWeights(family)
+    def release_pages(self) -> None:
+        """Frees the memory that reading the weights has used so far."""
 
 
-def outline(family: Family, dtype: torch.dtype) -> Any:
-    """The model with its shapes alone."""
+def open_weights(checkpoint: Checkpoint, hf_config: Any, load_format: str) -> WeightSource:
+    if load_format == "dummy":
+        return RandomWeights(hf_config)
+    return StoredWeights(checkpoint, hf_config)
+
+
+def build_on_meta(hf_config: Any, dtype: torch.dtype) -> Any:
+    """Returns transformers' model on the meta device, where its weights have shapes but no data."""
     with torch.device("meta"):
-        return _build(family, dtype)
+        return _build(hf_config, dtype)
 
 
-def _build(family: Family, dtype: torch.dtype) -> Any:
-    loader = getattr(transformers, family.auto_model)
-    return loader.from_config(family.hf_config, dtype=dtype, trust_remote_code=False)
+def _auto_class(hf_config: Any) -> Any:
+    if hf_config.model_type in VISION_ADAPTERS:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _build(hf_config: Any, dtype: torch.dtype) -> Any:
+    return _auto_class(hf_config).from_config(hf_config, dtype=dtype, trust_remote_code=False)
 
 
 class StoredWeights:
-    """transformers maps the files into memory, so a weight takes none until it is read."""
+    """A checkpoint's files. They are mapped, so a weight takes no memory until it is read."""
 
-    def __init__(self, family: Family) -> None:
-        self._family, self._checkpoint = family, family.checkpoint
+    def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
+        self._checkpoint, self._auto_class = checkpoint, _auto_class(hf_config)
         stored = self._checkpoint.list_weights()
         counts: Counter[str] = Counter()
         for kind, shape in stored.values():
@@ -55,13 +65,13 @@ class StoredWeights:
         # Configs often state another type. Qwen3.5 has a few float32 tensors among bfloat16 ones.
         usual = max(counts, key=counts.__getitem__, default="F32")
         self._unusual = {name for name, (kind, _) in stored.items() if kind != usual}
-        self.count, self.dtype = counts.total(), _DTYPES.get(usual, torch.float32)
+        self.num_parameters, self.dtype = counts.total(), _DTYPES.get(usual, torch.float32)
 
     def load(self) -> Any:
-        name, loader = self._checkpoint.name, getattr(transformers, self._family.auto_model)
+        name = self._checkpoint.name
         try:
             with _kept_in_float32(self._unusual):
-                model, report = loader.from_pretrained(
+                model, report = self._auto_class.from_pretrained(
                     self._checkpoint.folder,
                     dtype=self.dtype,
                     trust_remote_code=False,
@@ -78,7 +88,7 @@ class StoredWeights:
             )
         return model.requires_grad_(False).eval()
 
-    def tidy(self) -> None:
+    def release_pages(self) -> None:
         """Give back the files' pages that have been read, or each weight would be held twice.
 
         Nothing writes to them, so a page that is needed again is simply read again.
@@ -108,16 +118,16 @@ def _kept_in_float32(names: set[str]) -> Iterator[None]:
 class RandomWeights:
     """Of the size and type that the config states. The same ones every time."""
 
-    def __init__(self, family: Family) -> None:
-        self._family = family
-        self.dtype: torch.dtype = family.hf_config.dtype or torch.bfloat16
-        self.count: int = outline(family, self.dtype).num_parameters()
+    def __init__(self, hf_config: Any) -> None:
+        self._hf_config = hf_config
+        self.dtype: torch.dtype = hf_config.dtype or torch.bfloat16
+        self.num_parameters: int = build_on_meta(hf_config, self.dtype).num_parameters()
 
     def load(self) -> Any:
         from transformers.initialization import no_init_weights
 
         with no_init_weights():
-            model = _build(self._family, self.dtype).requires_grad_(False).eval()
+            model = _build(self._hf_config, self.dtype).requires_grad_(False).eval()
         model.tie_weights()
         # Drawing billions of numbers would take minutes. A prime count keeps the rows unlike.
         noise = 0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
@@ -128,5 +138,5 @@ class RandomWeights:
                 part.copy_(noise[: len(part)] + 1 if is_scale else noise[: len(part)])
         return model
 
-    def tidy(self) -> None:
+    def release_pages(self) -> None:
         """There are no files."""

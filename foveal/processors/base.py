@@ -1,7 +1,6 @@
 """What the rest of foveal needs to know about a family of models."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -13,12 +12,11 @@ from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.model import ModelConfig, UnsupportedError
-from foveal.errors import ConfigError, RequestError, brief
+from foveal.config.pretrained import load_pretrained
+from foveal.errors import RequestError
 from foveal.mm.decoder_pool import Pixels
 from foveal.protocol.chat import Detail
 from foveal.protocol.prompt import PreparedImage, Tile
-
-Inputs = dict[str, Tensor]  # a tile's, on the model's device
 
 _MAX_ASPECT_RATIO = 200
 
@@ -29,7 +27,6 @@ class Family:
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
     template: ClassVar[str]  # the bundled chat template, for a checkpoint without one
-    auto_model: ClassVar[str] = "AutoModelForCausalLM"
 
     def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
         self.checkpoint = checkpoint
@@ -38,26 +35,16 @@ class Family:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self._load(transformers.AutoTokenizer, "tokenizer")
+        return load_pretrained(self.checkpoint, transformers.AutoTokenizer, "tokenizer")
 
     @property
     def chat_template(self) -> Any:
         return self.tokenizer.chat_template
 
-    def _load(self, loader: Any, what: str) -> Any:
-        try:
-            return loader.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
-        except Exception as error:
-            raise ConfigError(
-                f"The {what} of {self.checkpoint.name} cannot be loaded ({brief(error)}); check "
-                "that the checkpoint is complete."
-            ) from error
-
 
 class VisionFamily(Family, ABC):
     """`preprocess` runs in the server and `encode` in the engine. They share only the Tile."""
 
-    auto_model = "AutoModelForImageTextToText"
     towers: ClassVar[tuple[str, ...]] = ()  # where a config may name any, those that work
     placeholder: ClassVar[str]  # the token that `preprocess` expands
     image_text: ClassVar[str] = "{}"  # what a chat template writes around it
@@ -72,7 +59,9 @@ class VisionFamily(Family, ABC):
 
     @cached_property
     def processor(self) -> Any:
-        return self._load(transformers.AutoProcessor, "tokenizer or image processor")
+        return load_pretrained(
+            self.checkpoint, transformers.AutoProcessor, "tokenizer or image processor"
+        )
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -81,15 +70,6 @@ class VisionFamily(Family, ABC):
     @property
     def chat_template(self) -> Any:
         return self.processor.chat_template or self.tokenizer.chat_template
-
-    def max_tile_pixels(self, max_tokens: int) -> int:
-        """The most that the tower sees at once of an image of that cost, for the memory budget."""
-        return int(np.prod(np.broadcast_to(self.hf_config.vision_config.image_size, 2)))
-
-    @property
-    def max_bidirectional_tokens(self) -> int:
-        """The most tokens that see both ways, and so have to be computed in one step."""
-        return 1
 
     @property
     @abstractmethod
@@ -114,17 +94,6 @@ class VisionFamily(Family, ABC):
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         """Make [3, height, width] bytes into tiles with at most `max_tokens` embeddings in all."""
 
-    @abstractmethod
-    def encode(self, model: Any, tiles: list[Inputs]) -> Iterable[Tensor]:
-        """Each tile's [tokens, hidden], or [tokens, levels, hidden].
-
-        The first level fills the slots, and level n is added to them after the nth layer.
-        """
-
-    def merge(self, model: Any, inputs: Inputs, parts: list[Tensor]) -> Tensor:
-        """The embeddings of a tile that has parts, from theirs."""
-        raise NotImplementedError
-
     def process(self, image: Tensor, **options: Any) -> Any:
         """The checkpoint's image processor, stopped while the pixels are still bytes.
 
@@ -148,10 +117,6 @@ class VisionFamily(Family, ABC):
             "std": np.array(std, np.float32).reshape(-1, 1, 1) * factor,
         }
         return Tile.of({"pixels": pixels.to(torch.uint8), **scaling, **inputs}, num_embeddings)
-
-
-def stacked(tiles: list[Inputs]) -> Tensor:
-    return torch.stack([tile["pixels"] for tile in tiles])
 
 
 def resized(image: Tensor, height: float, width: float) -> Tensor:

@@ -1,10 +1,8 @@
 """Gemma 3: the picture stretched to one square tile, whose tokens all see each other."""
 
-from typing import Any
-
 from torch import Tensor
 
-from foveal.processors.base import Inputs, VisionFamily, stacked
+from foveal.processors.base import VisionFamily
 from foveal.protocol.prompt import PreparedImage
 
 
@@ -19,15 +17,8 @@ class Gemma3(VisionFamily):
     def min_tokens(self) -> int:
         return int(self.hf_config.mm_tokens_per_image)
 
-    @property
-    def max_bidirectional_tokens(self) -> int:
-        return self.min_tokens
-
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         made = self.process(image, do_pan_and_scan=False)
         tile = self.tile(made["pixel_values"][0], self.min_tokens)
         text = self.processor.replace_image_token(made, 0)
         return PreparedImage(text, (tile,), is_bidirectional=True)
-
-    def encode(self, model: Any, tiles: list[Inputs]) -> Any:
-        return model.model.get_image_features(stacked(tiles), return_dict=True).pooler_output

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from foveal.processors.base import Inputs, VisionFamily, stacked
+from foveal.processors.base import VisionFamily
 from foveal.protocol.prompt import PreparedImage
 
 
@@ -33,7 +33,3 @@ class Idefics3(VisionFamily):
             made = split(**smaller) if across > 1 else split(do_image_splitting=False)
         tiles = (self.tile(pixels, self.min_tokens) for pixels in made["pixel_values"][0])
         return PreparedImage(self.processor.replace_image_token(made, 0), tuple(tiles))
-
-    def encode(self, model: Any, tiles: list[Inputs]) -> Any:
-        # Not get_image_features, which takes a tile of zeros for padding and drops it.
-        return model.model.connector(model.model.vision_model(stacked(tiles)).last_hidden_state)

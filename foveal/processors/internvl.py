@@ -1,10 +1,8 @@
 """InternVL: the grid of square tiles nearest the picture's shape, then the whole as one more."""
 
-from typing import Any
-
 from torch import Tensor
 
-from foveal.processors.base import Inputs, VisionFamily, stacked
+from foveal.processors.base import VisionFamily
 from foveal.protocol.prompt import PreparedImage
 
 
@@ -31,6 +29,3 @@ class InternVL(VisionFamily):
         )
         tiles = (self.tile(pixels, self.min_tokens) for pixels in made["pixel_values"])
         return PreparedImage(self.processor.replace_image_token(made, 0), tuple(tiles))
-
-    def encode(self, model: Any, tiles: list[Inputs]) -> Any:
-        return model.model.get_image_features(stacked(tiles), return_dict=True).pooler_output

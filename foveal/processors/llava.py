@@ -1,11 +1,10 @@
 """LLaVA-1.5: the picture's middle square, as one tile."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import torch
 from torch import Tensor
 
-from foveal.processors.base import Inputs, VisionFamily, not_too_long, stacked
+from foveal.processors.base import VisionFamily, not_too_long
 from foveal.protocol.prompt import PreparedImage
 
 
@@ -33,10 +32,3 @@ class Llava(VisionFamily):
         made = self.process(not_too_long(image))
         tile = self.tile(made["pixel_values"][0], self.tokens_per_tile)
         return PreparedImage(self.processor.replace_image_token(made, 0), (tile,))
-
-    def encode(self, model: Any, tiles: list[Inputs]) -> Any:
-        states = model.model.vision_tower(stacked(tiles), output_hidden_states=True).hidden_states
-        layers = self.hf_config.vision_feature_layer
-        chosen = [states[i] for i in ([layers] if isinstance(layers, int) else layers)]
-        first = int(self.hf_config.vision_feature_select_strategy == "default")
-        return model.model.multi_modal_projector(torch.cat(chosen, -1)[:, first:])

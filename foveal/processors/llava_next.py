@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from foveal.processors.base import Inputs, resized
+from foveal.processors.base import resized
 from foveal.processors.llava import Llava
 from foveal.protocol.chat import Detail
 from foveal.protocol.prompt import PreparedImage, Tile
@@ -21,7 +21,6 @@ _MAX_PADDED_SIDE = 4096
 class LlavaNext(Llava):
     title = "LLaVA-NeXT"
     model_types: ClassVar[tuple[str, ...]] = ("llava_next",)
-    packing_option = "vision_feature_select_strategy"  # what pack_image_features is told
 
     @property
     def min_tokens(self) -> int:
@@ -34,16 +33,6 @@ class LlavaNext(Llava):
             return self._join([self.overview(image)], self.min_tokens, (0, 0))
         made = self.process(resized(image, *size), do_pad=False)
         return self._join(made["pixel_values"][0], self._count(size), size)
-
-    def merge(self, model: Any, inputs: Inputs, parts: list[Tensor]) -> Any:
-        option = {self.packing_option: getattr(self.hf_config, self.packing_option)}
-        packed, _ = model.model.pack_image_features(
-            [torch.stack(parts)],
-            [inputs["size"]],
-            image_newline=model.model.image_newline,
-            **option,
-        )
-        return packed[0]
 
     def overview(self, image: Tensor) -> Tensor:
         side = self.hf_config.vision_config.image_size
@@ -78,7 +67,6 @@ class LlavaOnevision(LlavaNext):
     title = "LLaVA-OneVision"
     model_types = ("llava_onevision",)
     template = "chatml"
-    packing_option = "vision_aspect_ratio"
 
     def detail_among(self, detail: Detail, num_images: int) -> Detail:
         return detail if num_images == 1 else "low"  # as it was trained

@@ -1,17 +1,14 @@
 """Qwen2-VL to Qwen3.5: the picture near its own size as one tile, with positions in a grid."""
 
 import math
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import (
-    Qwen2VLImageProcessor,
     smart_resize,
 )
 
-from foveal.processors.base import Inputs, VisionFamily, not_too_long, resized
+from foveal.processors.base import VisionFamily, not_too_long, resized
 from foveal.protocol.prompt import PreparedImage
 
 _LOW_DETAIL_TOKENS = 256
@@ -29,11 +26,6 @@ class QwenVL(VisionFamily):
     def min_tokens(self) -> int:
         return 1
 
-    def max_tile_pixels(self, max_tokens: int) -> int:
-        stated = self._load(Qwen2VLImageProcessor, "image processor")  # without the tokenizer
-        cell = stated.patch_size * stated.merge_size
-        return int(min(stated.size.longest_edge, max_tokens * cell**2))
-
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         stated, image = self.processor.image_processor, not_too_long(image)
         cell = stated.patch_size * stated.merge_size  # the side of one token, in pixels
@@ -50,16 +42,6 @@ class QwenVL(VisionFamily):
         tile = self.tile(patches, rows * columns, grid=made["image_grid_thw"][0])
         positions = np.indices((1, rows, columns)).reshape(3, -1)  # time, row and column
         return PreparedImage(self.processor.replace_image_token(made, 0), (tile,), positions)
-
-    def encode(self, model: Any, tiles: list[Inputs]) -> Any:
-        # The tower reads video, so a picture is the same frame over again.
-        num_frames = self.hf_config.vision_config.temporal_patch_size
-        patches = torch.cat([tile["pixels"] for tile in tiles])
-        frames = torch.stack([patches] * num_frames, 2).flatten(1)
-        grids = torch.stack([tile["grid"] for tile in tiles])
-        made = model.model.get_image_features(frames, grids, return_dict=True)
-        levels = [made.pooler_output, *made.get("deepstack_features", ())]
-        return [torch.stack(tile, 1) for tile in zip(*levels, strict=True)]
 
 
 def _largest_grid(height_by_width: float, max_cells: int) -> tuple[int, int]:

@@ -1,14 +1,11 @@
 """From prompt text and pictures to a checked Prompt. One file for each model family."""
 
-import warnings
 from typing import Any
-
-import transformers
-from transformers import AutoConfig
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.model import UnsupportedError
-from foveal.errors import ConfigError, brief
+from foveal.config.pretrained import load_hf_config
+from foveal.errors import ConfigError
 from foveal.processors.base import Family, VisionFamily
 from foveal.processors.gemma3 import Gemma3
 from foveal.processors.idefics3 import Idefics3
@@ -26,17 +23,11 @@ _BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_t
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def silence_libraries() -> None:
-    """For foveal's own processes. What matters in their warnings is checked, and raised."""
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    transformers.logging.disable_progress_bar()
-
-
 def open_family(checkpoint: Checkpoint) -> Family:
     """The checkpoint's family, from its config alone, so a refusal comes before the weights."""
     try:
-        return _find_family(checkpoint.read_json("config.json"))(checkpoint, _config(checkpoint))
+        family = _find_family(checkpoint.read_json("config.json"))
+        return family(checkpoint, load_hf_config(checkpoint))
     except UnsupportedError as reason:
         raise ConfigError(
             f"The model {checkpoint.name} is not supported, as {reason}; use a dense checkpoint "
@@ -59,10 +50,3 @@ def _find_family(stated: dict[str, Any]) -> type[Family]:
     if issubclass(family, VisionFamily) and "vision_config" not in stated:
         raise UnsupportedError("it is not in transformers' format (look for a copy named -hf)")
     return family
-
-
-def _config(checkpoint: Checkpoint) -> Any:
-    try:
-        return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    except Exception as error:
-        raise ConfigError(f"config.json of {checkpoint.name} is wrong ({brief(error)}).") from error

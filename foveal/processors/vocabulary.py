@@ -2,8 +2,14 @@
 
 from typing import Any
 
+from foveal.config.checkpoint import Checkpoint
 from foveal.processors.processor import Processor
+from foveal.processors.registry import open_family
 from foveal.protocol import markers
+
+
+def load_vocabulary(checkpoint: Checkpoint, chat_template: str | None) -> Any:
+    return guidance_vocabulary(Processor(open_family(checkpoint), chat_template))
 
 
 def guidance_vocabulary(processor: Processor) -> Any:

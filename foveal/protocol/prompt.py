@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 
 from foveal.errors import RequestError
 
-BLOCK_SIZE = 16  # tokens in a KV block, and lanes in the CPU kernels' vector
-
 Indices = NDArray[np.int64]
 
 

@@ -29,7 +29,7 @@ class Service:
 
     @property
     def max_model_len(self) -> int:
-        return self.engine.ready.capacity.max_model_len
+        return self.engine.ready.cache_config.max_model_len
 
     async def start(self) -> None:
         self.engine = EngineCoreClient(self.settings)
@@ -45,7 +45,9 @@ class Service:
             InputProcessor(self.settings, processor),
             StructuredOutputBuilder(processor),
         )
-        self.places = asyncio.Semaphore(self.engine.ready.capacity.max_num_seqs + _SPARE_PLACES)
+        self.places = asyncio.Semaphore(
+            self.engine.ready.scheduler_config.max_num_seqs + _SPARE_PLACES
+        )
         self.supervision = asyncio.create_task(self.engine.run(on_loss=self._fail_all))
         self.has_started = True
 

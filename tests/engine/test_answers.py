@@ -31,7 +31,7 @@ def plain(tiny_model, prompts):
     answers = []
     for prompt in prompts:
         engine = make_engine(tiny_model, kernels="reference")
-        vars(engine.scheduler.capacity)["max_num_pixels"] = 10**9
+        vars(engine.scheduler.config)["max_num_pixels"] = 10**9
         run = Run(engine, [prompt], max_tokens=30)
         assert run.num_steps == 30
         answers += run.tokens
@@ -48,7 +48,7 @@ def test_smolvlm2_equals_transformers_whatever_it_is_stored_in(tmp_path, stored)
 
 def test_eager_decoding_gives_the_same(tiny_model, prompts, plain):
     engine = make_engine(tiny_model, enforce_eager=True)
-    assert engine.graphs is None
+    assert engine.runner.graphs is None
     assert_all_same(Run(engine, prompts, max_tokens=30), plain)
 
 
@@ -56,7 +56,7 @@ def test_a_seeded_answer_survives_batching_and_preemption(tiny_model, prompts):
     options = {"max_tokens": 40, "temperature": 1}
     alone = Run(make_engine(tiny_model), prompts[:1], **options).tokens[0]
     crowd = Run(make_engine(tiny_model, kv_cache_tokens=96), prompts[:1] * 3, **options)
-    assert crowd.counts.preemptions
+    assert crowd.stats.preemptions
     assert_all_same(crowd, [alone] * 3)
 
 
@@ -65,7 +65,7 @@ def test_another_image_under_the_same_text_is_not_taken_from_the_cache(tiny_mode
     assert one.token_ids == other.token_ids
     engine = make_engine(tiny_model)
     first, second = Run(engine, [one]), Run(engine, [other])
-    assert second.counts.prefix_hits == 0
+    assert second.stats.prefix_hits == 0
     assert first.tokens[0][0].top_logprobs != second.tokens[0][0].top_logprobs
     assert_same(second.tokens[0], Run(make_engine(tiny_model), [other]).tokens[0])
 
@@ -77,24 +77,24 @@ def test_a_changed_corner_costs_its_tile_and_the_overview(tiny_model, processor)
     prompts = make_prompts(processor, ask(image(before), "What?"), ask(image(after), "What?"))
     engine = make_engine(tiny_model)
     Run(engine, prompts[:1])
-    counts = Run(engine, prompts[1:]).counts
-    assert counts.encoder_queries - counts.encoder_hits == 2
-    assert counts.prefix_hits >= 48
+    stats = Run(engine, prompts[1:]).stats
+    assert stats.encoder_queries - stats.encoder_hits == 2
+    assert stats.prefix_hits >= 48
 
 
 def test_requests_that_arrive_together_share_one_encode_and_one_prefill(tiny_model, prompts):
     prompt = prompts[1]
-    counts = Run(make_engine(tiny_model), [prompt] * 4).counts
-    assert counts.encoder_queries - counts.encoder_hits == len(prompt.tiles)
-    assert counts.prefix_hits == 3 * ((len(prompt.token_ids) - 1) // 16 * 16)
+    stats = Run(make_engine(tiny_model), [prompt] * 4).stats
+    assert stats.encoder_queries - stats.encoder_hits == len(prompt.tiles)
+    assert stats.prefix_hits == 3 * ((len(prompt.token_ids) - 1) // 16 * 16)
 
 
 def test_a_salt_keeps_caches_apart(tiny_model, processor):
     engine = make_engine(tiny_model)
     hits = []
     for salt in ("ann", "bob", "ann"):
-        counts = Run(engine, make_prompts(processor, CHATS[1], cache_salt=salt)).counts
-        hits.append(counts.prefix_hits + counts.encoder_hits)
+        stats = Run(engine, make_prompts(processor, CHATS[1], cache_salt=salt)).stats
+        hits.append(stats.prefix_hits + stats.encoder_hits)
     assert hits[:2] == [0, 0]
     assert hits[2] > 0
 
@@ -104,19 +104,19 @@ def test_the_whole_engine_on_triton(tiny_model, prompts, plain):
     """Chunked, batched, cached, and padded into the graphs' fixed buffers."""
     options = {"kernels": "triton", "device": "auto", "dtype": "float32", "max_num_seqs": 4}
     engine = make_engine(tiny_model, max_num_batched_tokens=40, **options)
-    assert engine.decoder.kernels.name == "triton"
-    assert engine.graphs
+    assert engine.runner.kernels.name == "triton"
+    assert engine.runner.graphs
     run = Run(engine, [prompts[0], prompts[1], prompts[1]], max_tokens=12)
-    assert run.counts.prefix_hits
+    assert run.stats.prefix_hits
     assert_all_same(run, [plain[0], plain[1], plain[1]])
 
 
 def test_a_recording_that_misses_a_step_is_not_used(tiny_model, prompts, plain, monkeypatch):
     monkeypatch.setattr(
         "foveal.kernels.cpu.CpuKernels.act_and_mul", Kernels.act_and_mul
-    )  # torch is not taped
+    )  # torch is not captured
     engine = make_engine(tiny_model)
-    assert engine.graphs is None
+    assert engine.runner.graphs is None
     assert_all_same(Run(engine, prompts[:1]), plain[:1])
 
 

@@ -1,5 +1,7 @@
 """A fault that belongs to one request fails it, and its neighbours' answers do not move."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -20,11 +22,11 @@ def prompts(processor):
 
 def check_isolation(tiny_model, engine, prompts, cause):
     expected = Run(make_engine(tiny_model), prompts).tokens
-    vars(engine.scheduler.capacity)["max_num_pixels"] = 10**9  # so the tiles fail in one batch
+    vars(engine.scheduler.config)["max_num_pixels"] = 10**9  # so the tiles fail in one batch
     for _ in range(2):  # the second time, from whatever the first left in the caches
         run = Run(engine, prompts)
-        assert cause in run.deltas[1][-1].error
-        assert sum(delta.is_last for delta in run.deltas[1]) == 1
+        assert cause in run.outputs[1][-1].error
+        assert sum(output.is_last for output in run.outputs[1]) == 1
         assert_same(run.tokens[0], expected[0])
         assert_same(run.tokens[2], expected[2])
 
@@ -33,32 +35,39 @@ def check_isolation(tiny_model, engine, prompts, cause):
     ("spoil", "cause"),
     [
         (raises, "the tower fell"),
-        (lambda embeddings: embeddings[1:], "3 embeddings for 4 slots"),
+        (lambda embeddings: embeddings[1:], "3 embeddings for 4 placeholders"),
         (lambda embeddings: embeddings * torch.nan, "not finite"),
     ],
 )
 def test_a_bad_image(tiny_model, prompts, monkeypatch, spoil, cause):
     engine = make_engine(tiny_model)
-    doomed = engine.tower._inputs(prompts[1].tiles[0].tile)["pixels"]
-    encode = engine.tower._family.encode
+    doomed = engine.runner.encoder_runner.encoder._inputs(prompts[1].tiles[0].tile)["pixels"]
+    encode = engine.runner.encoder_runner.encoder._adapter.get_image_features
 
     def faulty(model, inputs):
         pairs = zip(encode(model, inputs), inputs, strict=True)
         return [spoil(out) if torch.equal(tile["pixels"], doomed) else out for out, tile in pairs]
 
-    monkeypatch.setattr(engine.tower._family, "encode", faulty)
+    monkeypatch.setattr(engine.runner.encoder_runner.encoder._adapter, "get_image_features", faulty)
     check_isolation(tiny_model, engine, prompts, cause)
 
 
 def test_logits_that_are_not_numbers(tiny_model, processor, prompts):
     engine = make_engine(tiny_model)
-    engine.decoder.embeddings = engine.decoder.embeddings.clone()  # not the mapped file
-    engine.decoder.embeddings[processor.tokenizer.encode("1")] = torch.nan
+    engine.runner.model.embed_tokens = (
+        engine.runner.model.embed_tokens.clone()
+    )  # not the mapped file
+    engine.runner.model.embed_tokens[processor.tokenizer.encode("1")] = torch.nan
     check_isolation(tiny_model, engine, prompts, "logits were not finite")
 
 
 def test_a_token_that_crashes_the_batch(tiny_model, processor, prompts, monkeypatch):
     engine, doomed = make_engine(tiny_model), processor.tokenizer.encode("1")[0]
-    embed = engine.decoder.embed
-    monkeypatch.setattr(engine.decoder, "embed", lambda ids: embed(ids + 9999 * (ids == doomed)))
+    prepare = engine.runner.model.prepare_inputs
+
+    def out_of_range(batch):
+        ids = batch.token_ids
+        return prepare(replace(batch, token_ids=ids + 9999 * (ids == doomed)))
+
+    monkeypatch.setattr(engine.runner.model, "prepare_inputs", out_of_range)
     check_isolation(tiny_model, engine, prompts, "IndexError")

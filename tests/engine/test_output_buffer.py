@@ -11,7 +11,7 @@ def sent_after(reports, step_seconds):
     for report in reports:
         now += step_seconds
         outbox.put(report)
-    return [[delta.token and delta.token.id for delta in report.deltas] for report in sent]
+    return [[output.token and output.token.id for output in report.outputs] for report in sent]
 
 
 def step(token_id, finish_reason=None, **fields):
@@ -30,7 +30,7 @@ def test_only_quick_steps_are_gathered_and_never_an_answers_ends(seconds, expect
     "news",
     [
         step(2, num_waiting=1),
-        step(2, counts=SchedulerStats(preemptions=1)),
+        step(2, stats=SchedulerStats(preemptions=1)),
         EngineCoreOutputs([EngineCoreOutput(1, Token(2)), EngineCoreOutput(2, Token(9))]),
         EngineCoreOutputs([EngineCoreOutput(1, Token(2)), EngineCoreOutput(2, num_tiles_done=1)]),
         EngineCoreOutputs([EngineCoreOutput(1, error="It failed.")]),
@@ -38,5 +38,5 @@ def test_only_quick_steps_are_gathered_and_never_an_answers_ends(seconds, expect
     ],
 )
 def test_any_other_news_goes_at_once(news):
-    expected = [1, *(delta.token and delta.token.id for delta in news.deltas)]
+    expected = [1, *(output.token and output.token.id for output in news.outputs)]
     assert sent_after([step(0), step(1), news], 0.001) == [[0], expected]

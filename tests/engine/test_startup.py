@@ -5,66 +5,91 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from foveal import ConfigError, Settings
-from foveal.engine.runner import platform
-from foveal.engine.runner.memory import plan_budget
+from foveal.config.checkpoint import Checkpoint
+from foveal.engine.runner import memory, platform
 from foveal.kernels.reference import Kernels
-from tests.engines import make_engine
+from foveal.models.decoder import Decoder
+from foveal.models.registry import open_model
+from foveal.models.weights import StoredWeights
+from tests.engines import Run, assert_all_same, make_engine
 
 MIB = 2**20
 BYTES_PER_TOKEN = 2 * 2 * 3 * 16 * 4  # layers, keys and values, heads, width, float32
 
 
-def plan(processor, available, **settings):
-    kernels = Kernels(torch.device("cpu"), torch.float32)
+def plan(folder, available, **settings):
+    """The caches that fit beside 10 MiB of weights, and the budget that they came from."""
     chosen = Settings(encoder_cache_bytes=MIB, **settings)
-    return plan_budget(chosen, processor.family, kernels, 10 * MIB, available)
+    model = open_model(chosen, Checkpoint.find(str(folder)))
+    model.estimate_weight_bytes = lambda _: 10 * MIB
+    kernels = Kernels(torch.device("cpu"), torch.float32)
+    _, budget = memory.estimate(chosen, model, kernels, available)
+    return memory.size_caches(chosen, budget), budget
 
 
-def test_the_cache_and_the_context_shrink_to_fit_the_memory(processor):
-    roomy, tight = plan(processor, 8192 * MIB), plan(processor, 16 * MIB)
-    assert roomy.capacity.max_model_len == 4096
-    assert tight.capacity.max_model_len <= tight.capacity.num_blocks * 16 < 4096
-    assert tight.parts["KV cache"] == tight.capacity.num_blocks * 16 * BYTES_PER_TOKEN
-    assert sum(tight.parts.values()) <= 16 * MIB
+def test_the_cache_and_the_context_shrink_to_fit_the_memory(tiny_model):
+    (roomy, _), (tight, budget) = plan(tiny_model, 8192 * MIB), plan(tiny_model, 16 * MIB)
+    assert roomy.max_model_len == 4096
+    assert tight.max_model_len <= tight.num_blocks * 16 < 4096
+    assert budget.block_bytes == 16 * BYTES_PER_TOKEN
+    assert sum(budget.parts.values()) + tight.num_blocks * budget.block_bytes <= 16 * MIB
 
 
 @pytest.mark.parametrize("name", ["kv_cache_tokens", "max_model_len"])
-def test_a_refusal_names_a_value_that_works(processor, name):
+def test_a_refusal_names_a_value_that_works(tiny_model, name):
     with pytest.raises(ConfigError, match=name.replace("_", "-")) as refusal:
-        plan(processor, 16 * MIB, **{name: 4096})
+        plan(tiny_model, 16 * MIB, **{name: 4096})
     suggested = int(str(refusal.value).split()[-3])
-    assert plan(processor, 16 * MIB, **{name: suggested}).capacity.max_model_len == suggested
+    assert plan(tiny_model, 16 * MIB, **{name: suggested})[0].max_model_len == suggested
 
 
-def test_a_model_that_does_not_fit_is_refused(processor):
+def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(tiny_model, monkeypatch):
+    monkeypatch.setattr(platform, "available_memory", lambda *_: 8 * MIB)
+    monkeypatch.setattr(StoredWeights, "load", lambda _: pytest.fail("the weights were read"))
     with pytest.raises(ConfigError, match="8 MiB is available"):
-        plan(processor, 8 * MIB)
+        make_engine(tiny_model)
+
+
+@pytest.mark.parametrize("measured", ["weights", "peak"])
+def test_what_is_measured_beyond_the_estimate_comes_out_of_the_cache(
+    tiny_model, monkeypatch, measured
+):
+    def count_blocks(num_bytes):
+        readings = iter([0, num_bytes * (measured == "weights")])
+        monkeypatch.setattr(platform, "used_memory", lambda _: next(readings))
+        monkeypatch.setattr(platform, "measure_peak", lambda *_: num_bytes * (measured == "peak"))
+        engine = make_engine(tiny_model, kv_cache_tokens=None, encoder_cache_bytes=MIB)
+        return engine.scheduler.pool.num_blocks
+
+    monkeypatch.setattr(platform, "available_memory", lambda *_: 100 * MIB)
+    lost_blocks = count_blocks(20 * MIB) - count_blocks(80 * MIB)
+    # On a CPU the cache takes half of what is left.
+    assert lost_blocks == pytest.approx(30 * MIB / (16 * BYTES_PER_TOKEN), abs=1)
+    with pytest.raises(ConfigError, match="before any KV cache"):
+        count_blocks(100 * MIB)
 
 
 @pytest.mark.parametrize(
-    "files",
-    [
-        {
-            "memory.max": 500 * MIB,
-            "memory.stat": f"anon {100 * MIB}\nfile {300 * MIB}",
-            "cpu.max": "150000 100000",
-        },
-        {
-            "memory/memory.limit_in_bytes": 500 * MIB,
-            "memory/memory.stat": f"cache {300 * MIB}\nrss {100 * MIB}",
-            "cpu/cpu.cfs_quota_us": 150000,
-            "cpu/cpu.cfs_period_us": 100000,
-        },
-    ],
-    ids=["cgroup v2", "cgroup v1"],
+    ("name", "kernels"), [("gemma3", "cpu"), ("qwen3_5", "reference"), ("qwen3_5", "triton")]
 )
-def test_a_containers_limits_are_read(tmp_path, files):
-    assert platform.cpu_quota(tmp_path) is None
-    for name, content in files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(f"{content}\n")
-    assert platform.free_memory(tmp_path) == 400 * MIB
-    assert platform.cpu_quota(tmp_path) == 2
+def test_the_step_that_a_gpu_profiles_is_the_largest_and_changes_no_answer(
+    cases, monkeypatch, name, kernels
+):
+    sizes, forward = [], Decoder.forward
+
+    def noting(model, inputs, metadata, caches):
+        sizes.append((len(metadata.block_tables), len(metadata.slot_mapping)))
+        return forward(model, inputs, metadata, caches)
+
+    case, expected = cases(name), cases(name).plain[:1]
+    monkeypatch.setattr(Decoder, "forward", noting)
+    monkeypatch.setattr(platform, "measure_peak", lambda _, work: work() or 0)
+    limits = {"max_num_seqs": 3, "max_num_batched_tokens": 40, "enforce_eager": True}
+    engine = case.engine(
+        kernels=kernels, device="auto" if kernels == "triton" else "cpu", dtype="float32", **limits
+    )
+    assert sizes == [(3, 40)]
+    assert_all_same(Run(engine, case.prompts[:1], max_tokens=2), expected)
 
 
 def test_missing_weights_are_not_made_up(tiny_model, tmp_path):

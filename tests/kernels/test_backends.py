@@ -8,11 +8,14 @@ import pytest
 import torch
 
 from foveal import ConfigError
+from foveal.config.cache import AttentionSpec
 from foveal.config.model import GatedDeltaNetConfig, ModelConfig
 from foveal.kernels import selection
 from foveal.kernels.cpu import CpuKernels
+from foveal.kernels.precision import Precision
 from foveal.kernels.reference import Kernels
 from foveal.kernels.selection import make_metadata
+from foveal.kernels.weights import Dense
 
 CPU = torch.device("cpu")
 TRITON_DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
@@ -27,7 +30,8 @@ LINUX = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux"
     ]
 )
 def kernels(request):
-    return selection.build(*request.param)
+    name, device, dtype = request.param
+    return selection.build(name, device, Precision(dtype))
 
 
 def agree(kernels, compute):
@@ -49,7 +53,7 @@ def noise_for(kernels, *shape):
 def test_matrix_product_loses_nothing(stored, rows):
     weight, bias, x = torch.randn(150, 70).to(stored), torch.randn(150), torch.randn(rows, 70)
     expected = (x.double() @ weight.double().T + bias).float()
-    linear = CpuKernels(CPU, torch.float32).linear(weight, bias)
+    linear = CpuKernels(CPU, torch.float32).linear(Dense(weight), bias)
     torch.testing.assert_close(linear(x), expected, atol=3e-5, rtol=1e-5)
     assert torch.equal(linear(x)[-1:], linear(x[-1:])), "a row must not depend on its batch"
 
@@ -57,7 +61,7 @@ def test_matrix_product_loses_nothing(stored, rows):
 def test_weights_are_rounded_only_when_asked():
     weight = torch.randn(64, 16)
     exact, rounded = (
-        CpuKernels(CPU, dtype).linear(weight)(torch.eye(16))
+        CpuKernels(CPU, dtype).linear(Dense(weight))(torch.eye(16))
         for dtype in (torch.float32, torch.bfloat16)
     )
     assert torch.equal(exact, weight.T)
@@ -106,7 +110,7 @@ def test_tower_attention(kernels, head_dim):
     )
 
 
-def both_ways(metadata):
+def bidirectional(metadata):
     """The first chunk's tokens all see each other."""
     ends, length = metadata.key_ends.clone(), metadata.query_start_loc[1]
     ends[:length] = ends[length - 1]
@@ -122,7 +126,7 @@ def windowed(metadata):
     [
         (9, 3, 64, 32, replace),
         (5, 5, 24, 12, windowed),
-        (7, 1, 32, 8, both_ways),
+        (7, 1, 32, 8, bidirectional),
     ],
 )
 def test_paged_attention(kernels, heads, kv_heads, head_dim, pairs, mask):
@@ -134,7 +138,7 @@ def test_paged_attention(kernels, heads, kv_heads, head_dim, pairs, mask):
 
     def compute(backend, noise):
         tables = torch.randperm(36).view(3, 12).tolist()
-        cache, results = backend.allocate_cache(36, kv_heads, head_dim), []
+        cache, results = backend.allocate_kv_cache(AttentionSpec(kv_heads, head_dim), 36), []
         for half in cache:
             half.fill_(torch.nan)  # as a failed request might leave it
         for chunks in [*steps, [(188, 1)]]:
@@ -162,7 +166,7 @@ def test_recurrence(kernels, shape):
 
     def compute(backend, noise):
         conv_state, recurrent_state = (
-            half.fill_(torch.nan) for half in backend.allocate_states(5, shape)
+            half.fill_(torch.nan) for half in backend.allocate_states(shape.cache_spec, 5)
         )
         conv_weight, rates = (
             noise(shape.conv_kernel_size, shape.conv_dim),
@@ -188,7 +192,7 @@ def test_recurrence(kernels, shape):
 
 
 def test_a_padding_row_writes_nothing(kernels):
-    cache, noise = kernels.allocate_cache(2, 2, 16), partial(noise_for, kernels)
+    cache, noise = kernels.allocate_kv_cache(AttentionSpec(2, 16), 2), partial(noise_for, kernels)
     for half in cache:
         half.zero_()
     slots = torch.tensor([-1], device=kernels.device)
@@ -198,7 +202,10 @@ def test_a_padding_row_writes_nothing(kernels):
 
 def test_reference_attention_is_the_formula():
     reference, qkv = Kernels(CPU, torch.float32), torch.randn(40, 8, 16)
-    cache, metadata = reference.allocate_cache(3, 2, 16), make_metadata([(0, 40)], [[2, 0, 1]], CPU)
+    cache, metadata = (
+        reference.allocate_kv_cache(AttentionSpec(2, 16), 3),
+        make_metadata([(0, 40)], [[2, 0, 1]], CPU),
+    )
     unturned = torch.ones(40, 8), torch.zeros(40, 8)
     queries = reference.rotate_and_cache(qkv, *unturned, cache, metadata.slot_mapping)
     out = reference.paged_attention(queries, cache, metadata, 0.25).view(40, 4, 16)
@@ -208,7 +215,7 @@ def test_reference_attention_is_the_formula():
         torch.testing.assert_close(out[token, head], expected)
 
 
-SHAPE = ModelConfig(
+CONFIG = ModelConfig(
     hidden_size=96,
     intermediate_size=160,
     num_heads=6,
@@ -225,15 +232,15 @@ def test_wrong_numbers_over_a_cached_prefix_are_caught_at_start_up(monkeypatch):
         return attend(self, queries, cache, metadata, scale)
 
     attend = CpuKernels.paged_attention
-    monkeypatch.setattr(CpuKernels, "attend", forgetful)
-    kernels, warning = selection.select("auto", CPU, torch.float32, SHAPE)
+    monkeypatch.setattr(CpuKernels, "paged_attention", forgetful)
+    kernels, warning = selection.select("auto", CPU, Precision(torch.float32), CONFIG)
     assert kernels.name == "reference"
     assert "cached prefix" in warning
     with pytest.raises(ConfigError, match="cached prefix"):
-        selection.select("cpu", CPU, torch.float32, SHAPE)
+        selection.select("cpu", CPU, Precision(torch.float32), CONFIG)
 
 
 def test_triton_needs_a_gpu(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ConfigError, match="use --kernels cpu"):
-        selection.select("triton", CPU, torch.float32, SHAPE)
+        selection.select("triton", CPU, Precision(torch.float32), CONFIG)

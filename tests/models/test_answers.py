@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from foveal.models.vision.families import VISION_ADAPTERS
 from foveal.processors.registry import FAMILIES
 from tests import zoo
 from tests.engines import Run, assert_all_same, make_prompts
@@ -13,6 +14,7 @@ from tests.helpers import ask, image, picture, say
 
 def test_the_zoo_has_every_model_type():
     assert set(zoo.BUILDERS) == {name for family in FAMILIES for name in family.model_types}
+    assert set(zoo.VISION) == set(VISION_ADAPTERS)
 
 
 def test_tokens_and_logits_equal_transformers(case):
@@ -27,28 +29,28 @@ def test_tokens_and_logits_equal_transformers(case):
 
 @pytest.mark.parametrize("budget", [1, 37])
 def test_chunked_equals_whole(case, budget):
-    span = case.processor.vision.max_bidirectional_tokens if case.processor.vision else 1
+    span = case.loader().max_bidirectional_tokens
     # With no room for embeddings, only the tiles that a sequence has reached may stay.
     engine = case.engine(max_num_batched_tokens=max(budget, span), encoder_cache_bytes=1)
     assert_all_same(Run(engine, case.prompts[1:3], max_tokens=4), case.plain[1:3])
-    assert engine.embeddings.nbytes == 0
+    assert engine.runner.encoder_cache.nbytes == 0
 
 
 def test_batched_and_cached_equal_alone_and_cold(case):
     engine = case.engine()
-    assert engine.graphs
+    assert engine.runner.graphs
     assert_all_same(Run(engine, case.prompts, max_tokens=24), case.plain)
     again = Run(engine, case.prompts)
     assert_all_same(again, case.plain)
-    for prompt, deltas in zip(case.prompts, again.deltas, strict=True):
-        assert deltas[-1].num_cached_tokens == (len(prompt.token_ids) - 1) // 16 * 16
+    for prompt, outputs in zip(case.prompts, again.outputs, strict=True):
+        assert outputs[-1].num_cached_tokens == (len(prompt.token_ids) - 1) // 16 * 16
 
 
 def test_preempted_equals_uninterrupted(case):
     # Room for the first three prompts, but not for their answers.
     room = sum(len(prompt.token_ids) + 16 for prompt in case.prompts[:3])
     run = Run(case.engine(kv_cache_tokens=room), case.prompts[:4], max_tokens=24)
-    assert run.counts.preemptions
+    assert run.stats.preemptions
     assert {len(tokens) for tokens in run.tokens} == {24}
     assert_all_same(run, case.plain[:4])
 
@@ -61,16 +63,16 @@ def test_a_follow_up_or_another_question_does_not_redo_the_image(seeing):
     engine = seeing.engine()
     Run(engine, [opening])
     run, image_end = Run(engine, prompts), opening.mm_positions[0][-1] + 1
-    assert run.counts.encoder_hits == run.counts.encoder_queries
-    assert run.deltas[0][-1].num_cached_tokens > image_end
-    assert run.deltas[1][-1].num_cached_tokens >= image_end // 16 * 16
+    assert run.stats.encoder_hits == run.stats.encoder_queries
+    assert run.outputs[0][-1].num_cached_tokens > image_end
+    assert run.outputs[1][-1].num_cached_tokens >= image_end // 16 * 16
     for chat, tokens in zip(later, run.tokens, strict=True):
         seeing.reference.check(tokens, seeing.reference.inputs(chat))
 
 
 def test_a_tower_in_slices_equals_one_in_a_piece(seeing):
     engine = seeing.engine()
-    engine.tower.slices.seconds = 0
+    engine.runner.encoder_runner.slicer.seconds = 0
     assert_all_same(Run(engine, seeing.prompts[:3]), seeing.plain[:3])
 
 
@@ -94,10 +96,10 @@ def test_each_kind_of_attention_on_triton(cases, name):
     """Chunked, batched and cached."""
     case, options = cases(name), {"kernels": "triton", "device": "auto", "dtype": "float32"}
     engine = case.engine(max_num_batched_tokens=40, max_num_seqs=2, **options)
-    assert (engine.decoder.kernels.name, bool(engine.graphs)) == ("triton", True)
+    assert (engine.runner.kernels.name, bool(engine.runner.graphs)) == ("triton", True)
     which = 1 if case.processor.vision else 0
     run = Run(engine, [case.prompts[which]] * 2, max_tokens=3)
-    assert run.counts.prefix_hits
+    assert run.stats.prefix_hits
     assert_all_same(run, [case.plain[which]] * 2)
 
 
@@ -109,7 +111,7 @@ def break_images(**changes):
 
 def break_decoder(change):
     def spoil(engine, prompt):
-        change(engine.decoder)
+        change(engine.runner)
         return prompt
 
     return spoil
@@ -120,22 +122,24 @@ def swap_rows_and_columns(engine, prompt):
 
 
 def drop_deep_features(engine, prompt):
-    encode = engine.tower.encode
-    engine.tower.encode = lambda tiles: [levels[:, :-1] for levels in encode(tiles)]
+    encode = engine.runner.encoder_runner.encoder.encode
+    engine.runner.encoder_runner.encoder.encode = lambda tiles: [
+        levels[:, :-1] for levels in encode(tiles)
+    ]
     return prompt
 
 
-def widen_the_window(decoder):
-    decoder.shape = replace(decoder.shape, sliding_window=decoder.shape.sliding_window + 1)
+def widen_the_window(runner):
+    runner.model.config = replace(runner.config, sliding_window=runner.config.sliding_window + 1)
 
 
-def forget_between_chunks(decoder):
-    remember = decoder.kernels.gated_delta_rule
+def forget_between_chunks(runner):
+    remember = runner.kernels.gated_delta_rule
 
     def forget(qkv, gates, rates, memory, metadata):
         return remember(qkv, gates, rates, memory.zero_(), metadata)
 
-    decoder.kernels.gated_delta_rule = forget
+    runner.kernels.gated_delta_rule = forget
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ def test_random_weights_need_no_weight_file(case, tmp_path):
     folder = tmp_path / "model"
     shutil.copytree(case.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     run = Run(make_engine(folder, load_format="dummy"), case.prompts[:2], max_tokens=3)
-    assert [deltas[-1].finish_reason for deltas in run.deltas] == ["length"] * 2
+    assert [outputs[-1].finish_reason for outputs in run.outputs] == ["length"] * 2
     assert run.tokens[0][0].top_logprobs != run.tokens[1][0].top_logprobs
 
 

@@ -23,7 +23,7 @@ def cost(prompt):
 def assert_answered(case, prompts):
     """The engine checks the tower's count of embeddings against the slots."""
     run = Run(case.engine(), prompts, max_tokens=1)
-    assert [deltas[-1].error for deltas in run.deltas] == [None] * len(prompts)
+    assert [outputs[-1].error for outputs in run.outputs] == [None] * len(prompts)
 
 
 def test_low_detail_is_one_tile(seeing):
@@ -105,10 +105,10 @@ def test_a_changed_corner_of_a_stitched_image_costs_two_tiles(cases):
     chats = [ask(image(photo), "What?") for photo in (before, after)]
     first, second = make_prompts(case.processor, *chats)
     engine = case.engine()
-    progress = [delta.num_tiles_done for delta in Run(engine, [first], max_tokens=1).deltas[0]]
+    progress = [output.num_tiles_done for output in Run(engine, [first], max_tokens=1).outputs[0]]
     assert progress == list(range(1, 11))
     run = Run(engine, [second])
-    assert (run.counts.encoder_queries, run.counts.encoder_hits) == (10, 8)
+    assert (run.stats.encoder_queries, run.stats.encoder_hits) == (10, 8)
     case.reference.check(run.tokens[0], case.reference.inputs(chats[1]))
 
 

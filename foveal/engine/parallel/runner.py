@@ -1,40 +1,111 @@
-"""Rank 0: an ordinary engine, whose decoder and tower call on the other ranks."""
+"""The runners of tensor parallelism. Rank 0's repeats each call on the other ranks."""
 
 import logging
 import math
 import os
+import sys
 import threading
 from contextlib import suppress
 from dataclasses import astuple, replace
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from foveal.config.cache import CacheConfig
 from foveal.config.checkpoint import Checkpoint
+from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
-from foveal.engine.core import EngineCore
-from foveal.engine.messages import Capacity, Ready
-from foveal.engine.parallel.communication import join, plan_rank, split_off_tensors
+from foveal.engine.parallel.communication import join_group, split_off_tensors
+from foveal.engine.runner.model_runner import ModelRunner
 from foveal.errors import ConfigError, brief
-from foveal.models.decoder import Decoder
-from foveal.models.vision.encoder import Tower
+from foveal.kernels.reference import AttentionMetadata
+from foveal.models.interfaces import ModelInputs, VisionEncoder
 from foveal.protocol.prompt import Tile
 from foveal.utils.process import ChildProcess
 
 logger = logging.getLogger(__name__)
 
-
-def _give_up(cause: str) -> NoReturn:
-    """Ranks out of step would wait for ever. They end with this one, which is restarted."""
-    logger.error("%s, so the engine stops.", cause)
-    os._exit(1)
+Config = TypeVar("Config", SchedulerConfig, CacheConfig)
 
 
-class _Follower:
+class RankRunner(ModelRunner):
+    """Runs one shard of the model, and sums its layers' results with the other ranks'."""
+
+    cpu_slice_seconds = math.inf  # the other ranks' encoders could not pause with this one
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int) -> None:
+        if sys.platform != "linux":
+            raise ConfigError("--tensor-parallel-size needs Linux; leave it out.")
+        # A CPU graph would leave the all-reduce out, and capture has not been tried with NCCL.
+        super().__init__(replace(settings, enforce_eager=True), checkpoint, rank)
+        self.rank, self.size = rank, settings.tensor_parallel_size
+
+    def all_reduce(self, partial_sum: Tensor) -> Tensor:
+        # Each rank profiles alone, before it joins, so one that fails leaves no other waiting.
+        if dist.is_initialized():
+            dist.all_reduce(partial_sum)
+        return partial_sum
+
+
+class TensorParallelRunner(RankRunner):
+    """Rank 0. `foveal.engine.parallel.worker` is the other side of each exchange."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint, rank=0)
+        # No kill can leave a nameless file behind, and torch's TCP store would query the DNS.
+        self._store = f"/proc/{os.getpid()}/fd/{os.memfd_create('foveal-ranks')}"
+        self._workers = [_WorkerProcess(rank) for rank in range(1, self.size)]
+        for worker in self._workers:
+            worker.send((settings, checkpoint, worker.rank, self._store))
+
+    def estimate(self) -> SchedulerConfig:
+        return _smallest(super().estimate(), *self._gather())
+
+    def load(self) -> None:
+        super().load()
+        if runner := self.encoder_runner:
+            runner.encoder = _DataParallelEncoder(runner.encoder, self._workers, self.device)
+
+    def profile(self, limits: SchedulerConfig) -> CacheConfig:
+        self._send_to_all(limits)
+        return _smallest(super().profile(limits), *self._gather())
+
+    def allocate(self, config: CacheConfig) -> None:
+        self._send_to_all(config)
+        super().allocate(config)
+        self._gather()
+        join_group(self._store, self.rank, self.size, self.device)
+
+    def describe(self, limits: SchedulerConfig, config: CacheConfig) -> str:
+        return f"Rank 0 of {self.size}: {super().describe(limits, config)}"
+
+    def forward(self, inputs: ModelInputs, metadata: AttentionMetadata) -> Tensor:
+        pickled, tensors = split_off_tensors((inputs, metadata))
+        try:
+            self._send_to_all(pickled)
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
+            return super().forward(inputs, metadata)
+        except Exception as error:
+            _stop_engine(f"A step failed on rank 0 ({brief(error)})")
+
+    def _send_to_all(self, message: object) -> None:
+        for worker in self._workers:
+            worker.send(message)
+
+    def _gather(self) -> list[Any]:
+        return [worker.receive() for worker in self._workers]
+
+
+class _WorkerProcess:
+    """Another rank's process. A thread reads its replies, so its loss is noticed at any time."""
+
     def __init__(self, rank: int) -> None:
-        self.rank, self.child = rank, ChildProcess("foveal.engine.parallel.worker")
+        self.rank, self._child = rank, ChildProcess("foveal.engine.parallel.worker")
+        self.send = self._child.send
         self._replies: SimpleQueue[Any] = SimpleQueue()
         threading.Thread(target=self._listen, name="foveal-rank", daemon=True).start()
 
@@ -45,80 +116,47 @@ class _Follower:
 
     def _listen(self) -> None:
         with suppress(EOFError):
-            while not isinstance(reply := self.child.receive(), ConfigError):
+            while not isinstance(reply := self._child.receive(), ConfigError):
                 self._replies.put(reply)
-            return self._replies.put(reply)
-        _give_up(f"Rank {self.rank} was lost ({self.child.close()})")
+            self._replies.put(reply)
+            return
+        _stop_engine(f"Rank {self.rank} was lost ({self._child.close()})")
 
 
-class _Leading:
-    """Stands in for one rank's decoder or tower."""
+class _DataParallelEncoder:
+    """Divides a step's tiles among the ranks, each of which has a whole vision encoder."""
 
-    def __init__(self, own: Decoder | Tower, followers: list[_Follower]) -> None:
-        self._own: Any = own
-        self._followers = followers
+    def __init__(
+        self, local: VisionEncoder, workers: list[_WorkerProcess], device: torch.device
+    ) -> None:
+        self._local, self._workers, self._device = local, workers, device
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._own, name)
-
-
-class _LeadingDecoder(_Leading):
-    def __call__(self, *args: Any) -> Any:
-        pickled, tensors = split_off_tensors(args)
-        try:
-            for follower in self._followers:
-                follower.child.send(pickled)
-            for tensor in tensors:
-                dist.broadcast(tensor, 0)
-            return self._own(*args)
-        except Exception as error:
-            _give_up(f"A step failed on rank 0 ({brief(error)})")
-
-
-class _LeadingTower(_Leading):
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
-        size, helpers = len(self._followers) + 1, self._followers[: len(tiles) - 1]
-        for follower in helpers:
-            follower.child.send(tiles[follower.rank :: size])
+        size, busy = len(self._workers) + 1, self._workers[: len(tiles) - 1]
+        for worker in busy:
+            worker.send(tiles[worker.rank :: size])
         try:
-            dealt = [self._own.encode(tiles[::size])]
-        finally:  # or the next call would get these
-            replies = [follower.receive() for follower in helpers]
+            by_rank = [self._local.encode(tiles[::size])]
+        finally:  # unread replies would be taken for those of the next call
+            replies = [worker.receive() for worker in busy]
         for reply in replies:
             if isinstance(reply, Exception):
                 raise reply
-            dealt.append([embeddings.to(self.kernels.device) for embeddings in reply])
-        return [dealt[i % size][i // size] for i in range(len(tiles))]
+            by_rank.append([embeddings.to(self._device) for embeddings in reply])
+        return [by_rank[i % size][i // size] for i in range(len(tiles))]
+
+    def merge(self, tile: Tile, parts: list[Tensor]) -> Tensor:
+        return self._local.merge(tile, parts)
 
 
-def load_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[EngineCore, Ready]:
-    size, loader = settings.tensor_parallel_size, plan_rank(settings, checkpoint, 0)
-    # A file with no name, which no kill can leave behind. torch's TCP store would ask the DNS.
-    store = f"/proc/{os.getpid()}/fd/{os.memfd_create('foveal-ranks')}"
-    followers = [_Follower(rank) for rank in range(1, size)]
-    for follower in followers:
-        follower.child.send((settings, checkpoint, follower.rank, store))
-    capacity = _least(loader.budget.capacity, *(follower.receive() for follower in followers))
-    for follower in followers:
-        follower.child.send(capacity)
-    decoder, tower = loader.load(capacity)
-    for follower in followers:
-        follower.receive()
-    join(store, 0, size, decoder)
-
-    leading: list[Any] = [_LeadingDecoder(decoder, followers), None]
-    if tower:
-        tower.slices.seconds = math.inf  # the other ranks could not pause with it
-        leading[1] = _LeadingTower(tower, followers)
-        capacity = replace(capacity, num_encoders=size)
-    engine, ready = loader.assemble(leading[0], leading[1], capacity)
-    return engine, replace(ready, summary=f"Rank 0 of {size}: {ready.summary}")
+def _smallest(first: Config, *others: Config) -> Config:
+    """Takes each field's minimum, because a block or a state has the same index on every rank."""
+    columns = zip(astuple(first), *(astuple(other) for other in others), strict=True)
+    values: list[Any] = [None if None in column else min(column) for column in columns]
+    return type(first)(*values)
 
 
-def _least(*capacities: Capacity) -> Capacity:
-    """A block or a state has the same number on every rank, so all need as many."""
-    least: list[Any] = [
-        None if None in values else min(values)
-        for values in zip(*map(astuple, capacities), strict=True)
-    ]
-    return Capacity(*least)
+def _stop_engine(cause: str) -> NoReturn:
+    """Ends all the ranks, to be restarted. Once out of step, they would wait for ever."""
+    logger.error("%s, so the engine stops.", cause)
+    os._exit(1)

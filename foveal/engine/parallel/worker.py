@@ -1,38 +1,41 @@
-"""The process of a rank other than 0. It keeps no state but its share of the cache."""
+"""The process of a rank other than 0. It has no scheduler, and runs what rank 0 sends it."""
 
-from foveal.engine.worker import load_or_report, prepare_process, run_and_exit
+from foveal.engine.worker import prepare_process, report_startup_failure, run_and_exit
 from foveal.utils import process
 
 
 def main() -> None:
-    leader = process.connect()
+    rank_zero = process.connect()
     prepare_process()
     import torch
 
-    from foveal.engine.parallel.communication import join, plan_rank, with_tensors
+    from foveal.engine.parallel.communication import join_group, receive_tensors
+    from foveal.engine.parallel.runner import RankRunner
 
-    settings, checkpoint, rank, store = leader.receive()
-    size = settings.tensor_parallel_size
-    with load_or_report(leader):
-        loader = plan_rank(settings, checkpoint, rank)
-        leader.send(loader.budget.capacity)
-        decoder, tower = loader.load(leader.receive())
-    leader.send(None)
-    join(store, rank, size, decoder)
+    settings, checkpoint, rank, store = rank_zero.receive()
+    with report_startup_failure(rank_zero):
+        runner = RankRunner(settings, checkpoint, rank)
+        rank_zero.send(runner.estimate())
+        runner.load()
+        rank_zero.send(runner.profile(rank_zero.receive()))
+        runner.allocate(rank_zero.receive())
+    rank_zero.send(None)
+    join_group(store, rank, runner.size, runner.device)
 
     with torch.inference_mode():
         while True:
-            order = leader.receive()
-            if isinstance(order, bytes):
-                decoder(*with_tensors(order, decoder.kernels.device))
+            message = rank_zero.receive()  # a pickled step, or a list of tiles
+            if isinstance(message, bytes):
+                runner.forward(*receive_tensors(message, runner.device))
                 continue
-            assert tower
+            assert runner.encoder_runner
             try:
-                leader.send([embeddings.cpu() for embeddings in tower.encode(order)])
-            except Exception as error:  # one tile's fault, which leaves the ranks in step
-                if decoder.kernels.device.type == "cuda":
+                embeddings = runner.encoder_runner.encoder.encode(message)
+                rank_zero.send([tensor.cpu() for tensor in embeddings])
+            except Exception as error:  # a bad tile leaves the ranks in step, so they carry on
+                if runner.device.type == "cuda":
                     torch.cuda.synchronize()  # raises if the context is lost
-                leader.send(RuntimeError(str(error)))
+                rank_zero.send(RuntimeError(str(error)))
 
 
 if __name__ == "__main__":

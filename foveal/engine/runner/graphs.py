@@ -1,121 +1,109 @@
-"""Replays recorded decode steps, which saves the Python between one kernel and the next."""
+"""Captures decode steps as graphs and replays them, which skips the Python between kernels."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from foveal.engine.messages import Capacity
-from foveal.engine.runner.input_batch import Batch
-from foveal.errors import ConfigError, brief
-from foveal.kernels.reference import AttentionMetadata
+from foveal.config.cache import BLOCK_SIZE
+from foveal.engine.runner.input_batch import dummy_batch
+from foveal.kernels.reference import AttentionMetadata, Kernels
 from foveal.kernels.selection import make_metadata
-from foveal.models.decoder import Decoder, Views
-from foveal.models.layers.attention import View
-from foveal.protocol.prompt import BLOCK_SIZE
+from foveal.models.interfaces import InputBatch, LanguageModel, LayerCache, ModelInputs
 
 
 class DecodeGraphs:
-    """A graph reads fixed buffers, so a batch is copied in and padded up to a recorded size."""
+    """A graph reads fixed buffers, so each batch is copied in and padded to a captured size."""
 
-    def __init__(self, decoder: Decoder, sizes: list[int], max_model_len: int) -> None:
-        self._decoder, self._sizes, most = decoder, sizes, sizes[-1]
-        device = decoder.kernels.device
-        zeros = partial(torch.zeros, dtype=torch.int64, device=device)
-        self._states = zeros(most, 2) - 1
-        self._paging = AttentionMetadata(
-            slot_mapping=zeros(most) - 1,
-            key_starts=zeros(most),
-            key_ends=zeros(most),
-            query_start_loc=torch.arange(most + 1, device=device),
-            block_tables=zeros(most, -(-max_model_len // BLOCK_SIZE)),
-            max_query_len=1,
-        )
-        ids = zeros(most)
-        self._stream = decoder.embed(ids)
-        self._views = decoder.views(self._stream, Batch(ids, ids, ids[None], 0, self._paging, ids))
-        self._shape: tuple[int, ...] = ()
+    def __init__(
+        self,
+        model: LanguageModel,
+        caches: Sequence[LayerCache],
+        kernels: Kernels,
+        sizes: list[int],
+        max_model_len: int,
+        vocab_size: int,
+    ) -> None:
+        self._model, self._caches, self._sizes = model, caches, sizes
+        self._device, self._vocab_size = kernels.device, vocab_size
+        batch = dummy_batch([1] * sizes[-1], -(-max_model_len // BLOCK_SIZE), kernels.device)
+        self._inputs, self._metadata = model.prepare_inputs(batch), batch.metadata
+        self._pad_from(0)
+        self._targets_shape: tuple[int, ...] = ()
         self._targets: list[Tensor] = []
-        # A GPU would hold each graph's logits, and a ragged vocabulary needs a copy by torch.
-        self._has_head = device.type == "cpu" and decoder.shape.vocab_size % 16 == 0
-        # Largest first, so that the others fit in its memory.
-        self._replays = {n: decoder.kernels.capture(partial(self._step, n)) for n in sizes[::-1]}
+        # On a GPU each graph would hold its own logits. On a CPU, trimming a vocabulary that is
+        # no multiple of 16 takes a torch operation, which a graph cannot capture.
+        self._includes_logits = kernels.device.type == "cpu" and vocab_size % 16 == 0
+        # The largest is captured first, so that the others fit in its memory.
+        self._replays = {n: kernels.capture(partial(self._run, n)) for n in sizes[::-1]}
 
-    def covers(self, metadata: AttentionMetadata) -> bool:
-        return metadata.max_query_len == 1 and len(metadata.slot_mapping) <= self._sizes[-1]
+    def covers(self, batch: InputBatch) -> bool:
+        is_decode = batch.metadata.max_query_len == 1 and batch.image_rows is None
+        return is_decode and len(batch.token_ids) <= self._sizes[-1]
 
-    def __call__(self, stream: Tensor, views: Views) -> Tensor:
-        """Each row's logits."""
-        n, fixed = len(stream), self._paging
-        size = self._sizes[bisect_left(self._sizes, n)]
-        metadata = next(iter(views.values())).metadata
-        sources = _inputs(stream, views, metadata.state_indices)
+    def replay(self, inputs: ModelInputs, metadata: AttentionMetadata) -> Tensor:
+        """Returns the logits of every row."""
+        sources, n = _tensors(inputs, metadata), len(metadata.slot_mapping)
         shape = (len(sources), *metadata.block_tables.shape)
-        if shape != self._shape:  # slicing takes longer than copying, and a shape lasts a while
-            buffers = _inputs(self._stream, self._views, self._states)
-            pairs = zip(buffers, sources, strict=False)
-            self._targets = [own[tuple(map(slice, source.shape))] for own, source in pairs]
-            self._shape = shape
+        if shape != self._targets_shape:  # slicing takes longer than copying, so slices are kept
+            pairs = zip(_tensors(self._inputs, self._metadata), sources, strict=False)
+            self._targets = [buffer[tuple(map(slice, source.shape))] for buffer, source in pairs]
+            self._targets_shape = shape
         for target, source in zip(self._targets, sources, strict=True):
             target.copy_(source)
-        if n < size:  # padding rows write no slot and see no key
-            self._stream[n:], fixed.slot_mapping[n:], fixed.key_ends[n:], self._states[n:] = (
-                0,
-                -1,
-                0,
-                -1,
-            )
-            for view in self._views.values():
-                view.metadata.key_starts[n:] = 0
+        size = self._sizes[bisect_left(self._sizes, n)]
+        if n < size:
+            self._pad_from(n)
         result = self._replays[size]() if n == size else self._replays[size]()[:n]
-        return result if self._has_head else self._decoder.head(result)
+        return result if self._includes_logits else self._model.compute_logits(result)
 
-    def _step(self, n: int) -> Tensor:
-        def first_rows(view: View) -> View:
-            p = view.metadata
-            keys, tables = (p.key_starts[:n], p.key_ends[:n]), p.block_tables[:n]
-            metadata = AttentionMetadata(
-                p.slot_mapping[:n], *keys, p.query_start_loc[: n + 1], tables, 1, self._states[:n]
-            )
-            return View(view.cos[:n], view.sin[:n], metadata)
+    def equal_eager(self) -> bool:
+        """Compares replays with eager steps on new tokens, which shows anything left uncaptured.
 
-        views = {kind: first_rows(view) for kind, view in self._views.items()}
-        hidden = self._decoder(self._stream[:n], views)
-        return self._decoder.head(hidden) if self._has_head else hidden
+        It tries one row and two, since torch skips some copies for a single row.
+        """
+        for size in self._sizes[:2]:
+            indices = torch.arange(size, device=self._device)
+            metadata = make_metadata([(i, 1) for i in range(size)], [[0]] * size, self._device)
+            metadata = replace(metadata, state_indices=torch.stack([indices * 0 - 1, indices], 1))
+            token_ids = indices + self._vocab_size // 3
+            batch = InputBatch(token_ids, indices, indices[None] + 1, size, metadata, indices)
+            replayed = self.replay(inputs := self._model.prepare_inputs(batch), metadata)
+            eager = self._model.compute_logits(self._model.forward(inputs, metadata, self._caches))
+            if not torch.equal(replayed, eager):
+                return False
+        return True
+
+    def _pad_from(self, row: int) -> None:
+        """Turns the buffers' later rows into padding, which writes no cache and reads no key."""
+        metadata = self._metadata
+        assert metadata.state_indices is not None
+        metadata.slot_mapping[row:] = metadata.state_indices[row:] = -1
+        for buffer in (metadata.key_ends, *self._inputs.values()):
+            buffer[row:] = 0
+
+    def _run(self, n: int) -> Tensor:
+        whole = self._metadata
+        assert whole.state_indices is not None
+        metadata = AttentionMetadata(
+            slot_mapping=whole.slot_mapping[:n],
+            key_starts=whole.key_starts[:n],
+            key_ends=whole.key_ends[:n],
+            query_start_loc=whole.query_start_loc[: n + 1],
+            block_tables=whole.block_tables[:n],
+            max_query_len=1,
+            state_indices=whole.state_indices[:n],
+        )
+        inputs = {name: buffer[:n] for name, buffer in self._inputs.items()}
+        hidden_states = self._model.forward(inputs, metadata, self._caches)
+        return self._model.compute_logits(hidden_states) if self._includes_logits else hidden_states
 
 
-def _inputs(stream: Tensor, views: Views, states: Tensor | None) -> list[Tensor]:
-    own = [part for v in views.values() for part in (v.cos, v.sin, v.metadata.key_starts)]
-    metadata = next(iter(views.values())).metadata
-    shared = [stream, metadata.slot_mapping, metadata.key_ends, metadata.block_tables]
-    return own + shared + ([] if states is None else [states])
-
-
-def record_graphs(decoder: Decoder, capacity: Capacity) -> DecodeGraphs | None:
-    """None if the backend records nothing, or a replay is not the step: then decoding is eager."""
-    sizes = decoder.kernels.graph_sizes(capacity.max_num_seqs)
-    if not sizes:
-        return None
-    try:
-        graphs = DecodeGraphs(decoder, sizes, capacity.max_model_len)
-    except RuntimeError as error:
-        raise ConfigError(
-            f"Decode graphs could not be recorded ({brief(error)}); use --enforce-eager."
-        ) from error
-    # One row and two, since torch skips a copy of one row that it makes of more.
-    return graphs if all(_replays_truly(graphs, decoder, n) for n in sizes[:2]) else None
-
-
-def _replays_truly(graphs: DecodeGraphs, decoder: Decoder, size: int) -> bool:
-    """On other tokens than were recorded, so that whatever a replay leaves out shows."""
-    indices = torch.arange(size, device=decoder.kernels.device)
-    metadata = make_metadata([(i, 1) for i in range(size)], [[0]] * size, indices.device)
-    metadata = replace(metadata, state_indices=torch.stack([indices * 0 - 1, indices], 1))
-    batch = Batch(
-        indices + decoder.shape.vocab_size // 3, indices, indices[None] + 1, size, metadata, indices
-    )
-    stream = decoder.embed(batch.token_ids)
-    views = decoder.views(stream, batch)
-    return torch.equal(graphs(stream.clone(), views), decoder.head(decoder(stream, views)))
+def _tensors(inputs: ModelInputs, metadata: AttentionMetadata) -> list[Tensor]:
+    """Lists the tensors that change from one decode step to the next."""
+    states = [] if metadata.state_indices is None else [metadata.state_indices]
+    paging = [metadata.slot_mapping, metadata.key_ends, metadata.block_tables]
+    return [*inputs.values(), *paging, *states]

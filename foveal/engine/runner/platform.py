@@ -1,15 +1,14 @@
-"""What this process may really use: in a container, less than the machine has."""
+"""Chooses the device and the number formats, and measures the device's memory."""
 
-import math
 import os
-from pathlib import Path
+from collections.abc import Callable
 
 import torch
 
+from foveal.config.settings import Settings
 from foveal.errors import ConfigError
-from foveal.utils import memory
-
-_CGROUP = Path("/sys/fs/cgroup")
+from foveal.kernels.precision import Precision
+from foveal.utils import cgroups, memory
 
 
 def choose_device(name: str) -> torch.device:
@@ -23,6 +22,35 @@ def choose_device(name: str) -> torch.device:
             f"--device {name} was asked for, but torch sees {num_gpus} GPUs; use {remedy}."
         )
     return torch.device("cuda", index)
+
+
+def claim_device(settings: Settings, rank: int) -> torch.device:
+    """Returns a rank's device, having made it the current GPU or taken its part of the cores."""
+    first, size = choose_device(settings.device), settings.tensor_parallel_size
+    if first.type == "cpu":
+        if size > 1:
+            torch.set_num_threads(max(1, torch.get_num_threads() // size))
+        return first
+    if settings.quantization:
+        raise ConfigError(
+            "--quantization int8 runs on a CPU only; leave it out, or use --device cpu."
+        )
+    if (most := torch.cuda.device_count() - first.index) < size:
+        raise ConfigError(
+            f"--tensor-parallel-size {size} needs as many GPUs, and torch sees {most} from "
+            f"{first} on; use a size from 1 to {most}."
+        )
+    torch.cuda.set_device(device := torch.device("cuda", first.index + rank))
+    return device
+
+
+def choose_precision(
+    settings: Settings, device: torch.device, stored: torch.dtype, overflows_float16: bool = False
+) -> Precision:
+    dtype = choose_dtype(settings.dtype, device, stored, overflows_float16)
+    # --quantization int8 asks for speed, and a float16 cache halves what a long context costs.
+    kv_cache_dtype = torch.float16 if settings.quantization == "int8" else None
+    return Precision(dtype, settings.quantization, kv_cache_dtype)
 
 
 def choose_dtype(
@@ -43,43 +71,62 @@ def choose_dtype(
     return getattr(torch, name)  # type: ignore[no-any-return]
 
 
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
+def describe(device: torch.device, precision: Precision) -> str:
+    def name(dtype: torch.dtype) -> str:
+        return str(dtype).removeprefix("torch.")
+
+    threads = f" ({torch.get_num_threads()} threads)" if device.type == "cpu" else ""
+    words = [f"{device}{threads} in {name(precision.dtype)}"]
+    if precision.quantization:
+        words.append(f"{precision.quantization} weights")
+    if precision.kv_cache_dtype:
+        words.append(f"{name(precision.kv_cache_dtype)} KV cache")
+    return ", ".join(words)
 
 
-def _groups(root: Path) -> list[Path]:
-    """This process's control group and those above it, any of which may hold the limit."""
-    own = [line[4:] for line in _words(Path("/proc/self/cgroup")) if line.startswith("0::/")]
-    return [root / part for name in own for part in (Path(name), *Path(name).parents)] or [root]
+def available_memory(settings: Settings, device: torch.device) -> int:
+    """Returns the bytes that one rank may use."""
+    fraction = settings.gpu_memory_utilization
+    if device.type == "cpu":
+        if fraction is not None:
+            raise ConfigError(
+                "--gpu-memory-utilization does nothing on --device cpu; leave it out, and size "
+                "the cache with --kv-cache-tokens, such as 16384."
+            )
+        return cgroups.free_memory() // settings.tensor_parallel_size
+    free, total = torch.cuda.mem_get_info(device)
+    return int(min((fraction or 0.9) * total, 0.95 * free))
 
 
-def free_memory(root: Path = _CGROUP) -> int:
-    import psutil
+def used_memory(device: torch.device) -> int:
+    """Returns the bytes that this process holds on the device."""
+    if device.type == "cpu":
+        import psutil
 
-    free = psutil.virtual_memory().available
-    places = [(group, "memory.max", "anon") for group in _groups(root)]
-    for group, limit_file, used_key in [*places, (root / "memory", "memory.limit_in_bytes", "rss")]:
-        limit, stat = _words(group / limit_file), _words(group / "memory.stat")
-        if limit and limit[0].isdigit():
-            # Not the group's whole usage, which counts cached files that give way when asked.
-            used = dict(zip(stat[::2], stat[1::2], strict=False)).get(used_key, 0)
-            free = min(free, int(limit[0]) - int(used))
-    return int(free)
+        return int(psutil.Process().memory_info().rss)
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
 
 
-def cpu_quota(root: Path = _CGROUP) -> int | None:
-    old = _words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us")
-    pairs = [*(_words(group / "cpu.max") for group in _groups(root)), old]
-    quotas = [int(p[0]) / int(p[1]) for p in pairs if len(p) == 2 and p[0].isdigit()]
-    return math.ceil(min(quotas)) if quotas else None
+def measure_peak(device: torch.device, work: Callable[[], None]) -> int:
+    """Runs `work` on a GPU, and returns the most bytes that it held.
+
+    On a CPU it returns 0 without running it. A full step would add seconds to the start there,
+    and the KV cache already leaves half of the free memory spare.
+    """
+    if device.type == "cpu":
+        return 0
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    work()
+    peak = torch.cuda.max_memory_allocated(device) - before
+    torch.cuda.empty_cache()
+    return peak
 
 
 def tune_process() -> None:
-    """For a process that does nothing but run the engine."""
-    # More threads than the quota would spend it spinning at each other's barriers.
-    if "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()):
+    """Sets the threads and the allocator of a process that only runs the engine."""
+    # Threads beyond the quota would spend it spinning at each other's barriers.
+    if "OMP_NUM_THREADS" not in os.environ and (quota := cgroups.cpu_quota()):
         torch.set_num_threads(min(quota, torch.get_num_threads()))
     memory.keep_freed_memory()

@@ -34,7 +34,7 @@ class TimeSlicer(Generic[Result]):
         finally:
             self._deadline = math.inf
             if self._task.dead:
-                self.drop()
+                self.abandon()
         return result
 
     def pause(self) -> None:
@@ -42,5 +42,5 @@ class TimeSlicer(Generic[Result]):
         if time.perf_counter() >= self._deadline:
             self._task.parent.switch(None)
 
-    def drop(self) -> None:
+    def abandon(self) -> None:
         self._key = self._task = None

@@ -6,25 +6,25 @@ slot and writes another, so keeping one costs no copy, and a failed step can be 
 
 from dataclasses import dataclass
 
+from foveal.config.cache import BLOCK_SIZE
 from foveal.engine.scheduling.block_pool import BlockPool
 from foveal.engine.scheduling.sequence import Sequence
-from foveal.protocol.prompt import BLOCK_SIZE
 
 # A template writes a turn's last few tokens differently once that turn is history.
 _UNSETTLED_TOKENS = 8
 
 
 @dataclass
-class _Holding:
-    slots: list[int]  # the state so far, if any; during a step, the next one too
-    marks: set[int]  # lengths at which another prompt may well branch off
-    passing: bytes | None = None  # the latest snapshot that is not at a mark
+class _SequenceStates:
+    indices: list[int]  # the state so far, if any; during a step, the next one too
+    boundaries: set[int]  # lengths at which another prompt may well branch off
+    latest_snapshot: bytes | None = None  # the latest snapshot that is not at a mark
 
 
 class RecurrentCache:
-    def __init__(self, num_slots: int) -> None:
-        self.pool = BlockPool(num_slots)
-        self._holdings: dict[Sequence, _Holding] = {}
+    def __init__(self, num_states: int) -> None:
+        self.pool = BlockPool(num_states)
+        self._by_sequence: dict[Sequence, _SequenceStates] = {}
 
     def count_resumable(self, sequence: Sequence, num_blocks: int) -> int:
         """How many of its first `num_blocks` blocks lead up to a snapshot."""
@@ -37,41 +37,46 @@ class RecurrentCache:
         """Resume at `num_computed`. Another prompt has been seen to share `num_matched` tokens."""
         prompt, num_blocks = sequence.prompt, sequence.num_computed // BLOCK_SIZE
         last = len(prompt.token_ids) - 1
-        image_ends = [int(slots[-1]) + 1 for slots in prompt.mm_positions[-1:]]
-        marks = [num_matched, *image_ends, last - _UNSETTLED_TOKENS, last]
-        slots = self.pool.allocate(0, self.pool.find_cached(sequence.hashes[:num_blocks][-1:]))
-        assert slots is not None
-        self._holdings[sequence] = _Holding(slots, {mark - mark % BLOCK_SIZE for mark in marks})
+        image_ends = [int(indices[-1]) + 1 for indices in prompt.mm_positions[-1:]]
+        boundaries = [num_matched, *image_ends, last - _UNSETTLED_TOKENS, last]
+        indices = self.pool.allocate(0, self.pool.find_cached(sequence.hashes[:num_blocks][-1:]))
+        assert indices is not None
+        self._by_sequence[sequence] = _SequenceStates(
+            indices, {boundary - boundary % BLOCK_SIZE for boundary in boundaries}
+        )
 
-    def next_mark(self, sequence: Sequence) -> int:
-        marks = self._holdings[sequence].marks
-        return min((mark for mark in marks if mark > sequence.num_computed), default=len(sequence))
+    def next_boundary(self, sequence: Sequence) -> int:
+        boundaries = self._by_sequence[sequence].boundaries
+        return min(
+            (boundary for boundary in boundaries if boundary > sequence.num_computed),
+            default=len(sequence),
+        )
 
     def begin_chunk(self, sequence: Sequence) -> tuple[int, int]:
         """The slot to read, which is -1 at the start, and the slot to write."""
-        slots, has_source = self._holdings[sequence].slots, sequence.num_computed > 0
-        if len(slots) == has_source:  # or else this chunk was planned before, and put off
+        indices, has_source = self._by_sequence[sequence].indices, sequence.num_computed > 0
+        if len(indices) == has_source:  # or else this chunk was planned before, and put off
             taken = self.pool.allocate(1)
             assert taken, "there are two slots for every running sequence"
-            slots += taken
-        return slots[0] if has_source else -1, slots[-1]
+            indices += taken
+        return indices[0] if has_source else -1, indices[-1]
 
     def end_chunk(self, sequence: Sequence) -> None:
-        holding = self._holdings[sequence]
-        self.pool.free(holding.slots[:-1])
-        del holding.slots[:-1]
+        states = self._by_sequence[sequence]
+        self.pool.free(states.indices[:-1])
+        del states.indices[:-1]
         num_blocks, rest = divmod(sequence.num_computed, BLOCK_SIZE)
         if rest or self.pool.find_cached([block_hash := sequence.hashes[num_blocks - 1]]):
             return
-        self.pool.cache_block(holding.slots[0], block_hash)
-        self.forget([holding.passing] if holding.passing else [])
-        holding.passing = None if sequence.num_computed in holding.marks else block_hash
+        self.pool.cache_block(states.indices[0], block_hash)
+        self.evict([states.latest_snapshot] if states.latest_snapshot else [])
+        states.latest_snapshot = None if sequence.num_computed in states.boundaries else block_hash
 
-    def release(self, sequence: Sequence) -> None:
-        if holding := self._holdings.pop(sequence, None):
-            self.pool.free(holding.slots)
+    def free(self, sequence: Sequence) -> None:
+        if states := self._by_sequence.pop(sequence, None):
+            self.pool.free(states.indices)
 
-    def forget(self, hashes: list[bytes]) -> None:
+    def evict(self, hashes: list[bytes]) -> None:
         for block_hash in hashes:
-            for slot in self.pool.find_cached([block_hash]):
-                self.pool.evict(slot)
+            for index in self.pool.find_cached([block_hash]):
+                self.pool.evict(index)

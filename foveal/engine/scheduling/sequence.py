@@ -3,9 +3,10 @@
 import hashlib
 from array import array
 
+from foveal.config.cache import BLOCK_SIZE
 from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.structured_output import StructuredOutputGrammar
-from foveal.protocol.prompt import BLOCK_SIZE, PlacedTile
+from foveal.protocol.prompt import PlacedTile
 
 
 class Sequence:
@@ -19,7 +20,7 @@ class Sequence:
         self.num_cached: int | None = None  # how many of the prompt's were there at admission
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []  # one for each full block of `token_ids`
-        self.tiles_sought: set[bytes] = set()  # in the encoder cache, so that each counts once
+        self.tiles_queried: set[bytes] = set()  # in the encoder cache, so that each counts once
         self._hash_full_blocks()
 
     def __len__(self) -> int:

@@ -9,16 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.config.cache import AttentionSpec
 from foveal.config.model import Activation
 from foveal.kernels.cpu import attention, delta, pointwise
 from foveal.kernels.cpu.graph import Graph
-from foveal.kernels.cpu.linear import Int8Linear, PackedLinear, narrowest
+from foveal.kernels.cpu.linear import DenseLinear, Int8Linear, narrowest
 from foveal.kernels.cpu.simd import LANES
 from foveal.kernels.reference import AttentionMetadata, Gating, Kernels, KVCache, Linear, Step
+from foveal.kernels.weights import Dense, Int8, Weight
 
 _NOTHING_TO_ADD = np.empty((0, 0), np.float32)
 _FEW_ROWS = 8
 _TASKS_PER_THREAD = 16
+# How each type of KV cache is stored. Numba has no float16, so the kernels get its bits.
+_CACHE_STORAGE = {torch.float32: torch.float32, torch.float16: torch.uint16}
 
 
 def _empty(*shape: int) -> Tensor:
@@ -33,10 +37,11 @@ class CpuKernels(Kernels):
     """Activations are float32 whatever `dtype` is. Widths that fill no vector use the reference."""
 
     name = "cpu"
-    _cache_dtype = torch.float32
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, kv_cache_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, kv_cache_dtype or torch.float32)
         self.activation_dtype = torch.float32
         # Starting Numba's pool resets the OpenMP thread count that it shares with torch.
         threads = torch.get_num_threads()
@@ -45,21 +50,26 @@ class CpuKernels(Kernels):
         torch.set_num_threads(threads)
         self._graph: Graph | None = None
 
-    def weight_size(self, stored: torch.dtype) -> int:
+    def dense_itemsize(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, self.dtype.itemsize)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        weight = weight.detach()
-        weight = narrowest(weight) if self.dtype == torch.float32 else weight.to(self.dtype)
-        return PackedLinear(weight, None if bias is None else self.place(bias), self._run)
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        bias = None if bias is None else self.place(bias)
+        match weight:
+            case Dense(values):
+                is_exact = self.dtype == torch.float32
+                values = narrowest(values) if is_exact else values.to(self.dtype)
+                return DenseLinear(values, bias, self._run)
+            case Int8():
+                return Int8Linear(weight, bias, self._run)
 
-    def encoder_linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def encoder_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         if self.dtype != torch.bfloat16 or not has_bfloat16():
             return self.linear(weight, bias)
         native = Kernels(self.device, self.dtype).linear(weight, bias)  # oneDNN's AMX or AVX-512
         return lambda x: native(x.bfloat16()).float()
 
-    def remark(self) -> str | None:
+    def dtype_warning(self) -> str | None:
         if self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and has_bfloat16()):
             return None
         name = str(self.dtype).removeprefix("torch.")
@@ -112,10 +122,10 @@ class CpuKernels(Kernels):
             return super().apply_gates(x, gates, gating)
         return self._run(pointwise.apply_gates, x.numpy(), gates.numpy(), gating == "silu")
 
-    def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KVCache:
-        empty = partial(torch.empty, num_kv_heads, dtype=self._cache_dtype)
-        values = empty(-(-head_dim // LANES), num_blocks, LANES, LANES)
-        return KVCache(empty(num_blocks, head_dim, LANES), values)
+    def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> KVCache:
+        empty = partial(torch.empty, spec.num_kv_heads, dtype=_CACHE_STORAGE[self.kv_cache_dtype])
+        values = empty(-(-spec.head_dim // LANES), num_blocks, LANES, LANES)
+        return KVCache(empty(num_blocks, spec.head_dim, LANES), values)
 
     def rotate_and_cache(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slot_mapping: Tensor
@@ -169,7 +179,7 @@ class CpuKernels(Kernels):
         batch, length, num_heads, head_dim = queries.shape
         tables = torch.arange(batch * -(-length // LANES)).view(batch, -1)
         slot_mapping = (tables[:, :1] * LANES + torch.arange(length)).flatten()
-        cache = self.allocate_cache(tables.numel(), num_heads, head_dim)
+        cache = self.allocate_kv_cache(AttentionSpec(num_heads, head_dim), tables.numel())
         q, k, v = (part.flatten(0, 1).contiguous() for part in (queries, keys, values))
         arrays = (t.numpy() for t in (k, v, *cache, slot_mapping))
         self._run(attention.fill_blocks, *arrays, num_rows=len(slot_mapping))
@@ -250,15 +260,3 @@ class CpuKernels(Kernels):
             alone.replay()
         else:
             function(*args)
-
-
-class Int8Kernels(CpuKernels):
-    name = "cpu int8"
-    allowed_error = 5e-2
-    _cache_dtype = torch.uint16  # float16, which halves what a long context adds to each step
-
-    def weight_size(self, stored: torch.dtype) -> int:
-        return 1
-
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        return Int8Linear(weight.detach(), None if bias is None else self.place(bias), self._run)

@@ -1,5 +1,6 @@
 """Linear layers, with their weights packed for the matrix products."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,12 @@ from torch import Tensor
 from foveal.kernels.cpu import int8
 from foveal.kernels.cpu.matmul import PANELS_PER_GROUP, matmul
 from foveal.kernels.cpu.simd import LANES
+from foveal.kernels.weights import Int8
 
 Run = Callable[..., None]  # calls a kernel with these arguments, on this many rows
 
 _GROUP = LANES * PANELS_PER_GROUP
-_ROWS_AT_ONCE = 8 * _GROUP  # when quantising, so that no float32 copy of a whole matrix is made
+_ROWS_AT_ONCE = 8 * _GROUP  # when packing int8, so that no second copy of a whole matrix is made
 
 
 def narrowest(weight: Tensor) -> Tensor:
@@ -42,12 +44,13 @@ def _pack(weight: Tensor) -> Any:
     return panels.view(np.uint16) if weight.dtype == torch.float16 else panels
 
 
-class PackedLinear:
-    def __init__(self, weight: Tensor, bias: Tensor | None, run: Run) -> None:
+class PackedLinear(ABC):
+    """Checks the input and pads the output. Each weight format supplies its own product."""
+
+    def __init__(self, shape: torch.Size, bias: Tensor | None, run: Run) -> None:
         self._run = run
-        self._num_outputs, self._num_inputs = weight.shape
-        self._bias = _in_whole_groups(torch.zeros(len(weight)) if bias is None else bias).numpy()
-        self._operands = self._prepare(weight)
+        self._num_outputs, self._num_inputs = shape
+        self._bias = _in_whole_groups(torch.zeros(shape[0]) if bias is None else bias).numpy()
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
@@ -61,27 +64,33 @@ class PackedLinear:
             return out
         return out[:, : self._num_outputs].contiguous()
 
-    def _prepare(self, weight: Tensor) -> tuple[Any, ...]:
-        return _pack(weight), self._bias
+    @abstractmethod
+    def _multiply(self, rows: Any, out: Any) -> None: ...
+
+
+class DenseLinear(PackedLinear):
+    def __init__(self, values: Tensor, bias: Tensor | None, run: Run) -> None:
+        super().__init__(values.shape, bias, run)
+        self._panels = _pack(values)
 
     def _multiply(self, rows: Any, out: Any) -> None:
-        self._run(matmul, rows, *self._operands, out, num_rows=len(rows))
+        self._run(matmul, rows, self._panels, self._bias, out, num_rows=len(rows))
 
 
 class Int8Linear(PackedLinear):
-    def _prepare(self, weight: Tensor) -> tuple[Any, ...]:
-        num_pairs = -(-self._num_inputs // 2)
-        panels = np.empty((len(self._bias) // LANES, num_pairs, LANES), np.int16)
-        scales = np.zeros_like(self._bias)
-        for start in range(0, len(weight), _ROWS_AT_ONCE):
-            rows = F.pad(weight[start : start + _ROWS_AT_ONCE].float(), (0, self._num_inputs % 2))
-            steps = rows.abs().amax(1).clamp_min(1e-30) / 127
-            packed = _pack((rows / steps[:, None]).round().to(torch.int8).view(torch.int16))
-            panels[start // LANES :][: len(packed)], scales[start:][: len(rows)] = packed, steps
-        return panels, scales, self._bias, np.zeros_like(self._bias)
+    def __init__(self, weight: Int8, bias: Tensor | None, run: Run) -> None:
+        super().__init__(weight.values.shape, bias, run)
+        self._num_pairs = -(-self._num_inputs // 2)
+        panels = np.empty((len(self._bias) // LANES, self._num_pairs, LANES), np.int16)
+        for start in range(0, self._num_outputs, _ROWS_AT_ONCE):
+            rows = F.pad(weight.values[start : start + _ROWS_AT_ONCE], (0, self._num_inputs % 2))
+            packed = _pack(rows.contiguous().view(torch.int16))
+            panels[start // LANES :][: len(packed)] = packed
+        scales = _in_whole_groups(weight.scales).numpy()
+        self._operands = panels, scales, self._bias, np.zeros_like(self._bias)
 
     def _multiply(self, rows: Any, out: Any) -> None:
-        n, num_pairs = len(rows), self._operands[0].shape[1]
-        pairs, scales = np.empty((n, num_pairs), np.int32), np.empty(n, np.float32)
+        n = len(rows)
+        pairs, scales = np.empty((n, self._num_pairs), np.int32), np.empty(n, np.float32)
         self._run(int8.round_rows, rows, pairs.view(np.int16), scales, num_rows=n)
         self._run(int8.matmul, pairs, scales, *self._operands, out, num_rows=n)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from foveal.config.cache import BLOCK_SIZE
 from foveal.config.model import Activation
 from foveal.kernels.reference import AttentionMetadata, Gating, Kernels, KVCache, Step
 from foveal.kernels.triton import attention, delta, pointwise
-from foveal.protocol.prompt import BLOCK_SIZE
 
 _MAX_SPLITS = 32
 _GATE_COLUMNS = 1024
@@ -20,8 +20,10 @@ class TritonKernels(Kernels):
 
     name = "triton"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, kv_cache_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(device, dtype, kv_cache_dtype)
         on_gpu = device.type == "cuda"
         cores = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 4
         self._enough_programs = 4 * cores

@@ -1,4 +1,4 @@
-"""Runs transformers' own vision tower, with its heavy parts swapped for our kernels."""
+"""The VisionEncoder: transformers' own vision tower, with its heavy layers on foveal's kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,47 +7,47 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from foveal.engine.runner.time_slicing import TimeSlicer
-from foveal.kernels.reference import Kernels
-from foveal.processors.base import Inputs, VisionFamily
+from foveal.models.layers.linear import LinearFactory
+from foveal.models.vision.families import TileInputs, VisionAdapter
 from foveal.protocol.prompt import Tile
 
-_CPU_SLICE_SECONDS = 0.1
+Operation = Callable[[Tensor], Tensor]
 
 
-class _Call(nn.Module):
-    def __init__(self, function: Callable[[Tensor], Tensor], tower: "Tower") -> None:
+class _KernelModule(nn.Module):
+    """Stands in for one of transformers' modules, and offers a pause before each call."""
+
+    def __init__(self, operation: Operation, encoder: "TransformersEncoder") -> None:
         super().__init__()
-        self._function, self._slices = function, tower.slices
-        # Towers ask their weights which type to compute in.
-        self.weight = nn.Parameter(tower.kernels.place(torch.empty(0)), requires_grad=False)
+        self._operation, self._pause = operation, encoder.pause
+        # Towers read a module's weight to learn which type to compute in.
+        self.weight = nn.Parameter(encoder.kernels.place(torch.empty(0)), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        self._slices.pause()
-        return self._function(x)
+        self._pause()
+        return self._operation(x)
 
 
-def _attend(
+def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
-    """transformers makes no mask for an attention it does not know. Tiles have no padding."""
-    module.tower.slices.pause()
-    return module.tower.kernels.encoder_attention(
-        *(x.transpose(1, 2) for x in (q, k, v)), scaling
-    ), None
+    """Attends without a mask. transformers builds none for this name, and tiles have no padding."""
+    encoder = module.foveal_encoder
+    encoder.pause()
+    return encoder.kernels.encoder_attention(*(x.transpose(1, 2) for x in (q, k, v)), scaling), None
 
 
-AttentionInterface.register("foveal", _attend)
+AttentionInterface.register("foveal", _attention)
 
 
-def _patch_product(convolution: Any, kernels: Kernels) -> Callable[[Tensor], Tensor]:
-    """A convolution whose patches do not overlap, as a matrix product.
+def _patch_embedding(convolution: Any, linears: LinearFactory) -> Operation:
+    """Runs a convolution whose patches do not overlap as a matrix product.
 
-    Its result has the channels last in memory. Otherwise the tower's residual stream would stay
+    The result has its channels last in memory. Otherwise the tower's residual would stay
     transposed, and be copied before every norm.
     """
-    linear = kernels.encoder_linear(convolution.weight.flatten(1), convolution.bias)
-    sides = convolution.kernel_size
+    projection = linears.from_tensors(convolution.weight.flatten(1), convolution.bias)
+    linear, sides = linears.kernels.encoder_linear(*projection), convolution.kernel_size
 
     def apply(images: Tensor) -> Tensor:
         for axis, side in enumerate(sides, 2):
@@ -57,13 +57,15 @@ def _patch_product(convolution: Any, kernels: Kernels) -> Callable[[Tensor], Ten
     return apply
 
 
-def _replacement(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
+def _replacement(module: Any, linears: LinearFactory) -> Operation | None:
+    """Returns the kernel that does this module's work, if there is one."""
+    kernels = linears.kernels
     if type(module) is nn.Linear:
-        return kernels.encoder_linear(module.weight, module.bias)
+        return kernels.encoder_linear(*linears.read(module))
     if type(module) in (nn.Conv2d, nn.Conv3d):
         is_padded = module.padding != "valid" and any(module.padding)
         if module.kernel_size == module.stride and not is_padded:
-            return _patch_product(module, kernels)
+            return _patch_embedding(module, linears)
     if type(module).__name__ in ("GELUTanh", "PytorchGELUTanh"):
         return kernels.gelu
     if type(module) is nn.LayerNorm and module.bias is not None:
@@ -72,30 +74,33 @@ def _replacement(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | 
     return None
 
 
-class Tower:
-    """Takes what is left of `model` once the decoder has been built from it.
+class TransformersEncoder:
+    """Takes over what is left of `hf_model` once the decoder has been removed from it.
 
-    Embeddings are [tokens, levels, hidden].
+    Its embeddings are [tokens, levels, hidden], with one level unless the model uses DeepStack.
     """
 
     def __init__(
-        self, model: Any, family: VisionFamily, kernels: Kernels, tidy: Callable[[], None]
+        self,
+        hf_model: Any,
+        adapter: VisionAdapter,
+        linears: LinearFactory,
+        pause: Callable[[], None],
+        release_pages: Callable[[], None],
     ) -> None:
-        self.kernels = kernels
-        on_cpu = kernels.device.type == "cpu"
-        self.slices: TimeSlicer[Any] = TimeSlicer(_CPU_SLICE_SECONDS) if on_cpu else TimeSlicer()
-        model.config.vision_config._attn_implementation = "foveal"
-        self._model, self._family = self._adapt(model, tidy), family
+        self.kernels, self.pause, self._adapter = linears.kernels, pause, adapter
+        hf_model.config.vision_config._attn_implementation = "foveal"
+        self._model = self._convert(hf_model, linears, release_pages)
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
-        outputs = self._family.encode(self._model, [self._inputs(tile) for tile in tiles])
+        outputs = self._adapter.get_image_features(self._model, list(map(self._inputs, tiles)))
         return [_checked(*pair) for pair in zip(tiles, outputs, strict=True)]
 
     def merge(self, tile: Tile, parts: list[Tensor]) -> Tensor:
         parts = [part.squeeze(1) for part in parts]
-        return _checked(tile, self._family.merge(self._model, self._inputs(tile), parts))
+        return _checked(tile, self._adapter.merge(self._model, self._inputs(tile), parts))
 
-    def _inputs(self, tile: Tile) -> Inputs:
+    def _inputs(self, tile: Tile) -> TileInputs:
         device = self.kernels.device
         inputs = {name: torch.tensor(array, device=device) for name, array in tile.inputs.items()}
         if not tile.parts:
@@ -103,27 +108,31 @@ class Tower:
             inputs["pixels"] = pixels.to(self.kernels.activation_dtype)
         return inputs
 
-    def _adapt(self, module: Any, tidy: Callable[[], None]) -> Any:
-        if function := _replacement(module, self.kernels):
-            return _Call(function, self)
-        module.tower = self
+    def _convert(
+        self, module: Any, linears: LinearFactory, release_pages: Callable[[], None]
+    ) -> Any:
+        """Swaps in the kernels throughout `module`, and moves the rest to the device."""
+        if operation := _replacement(module, linears):
+            return _KernelModule(operation, self)
+        module.foveal_encoder = self
         for parameter in module.parameters(recurse=False):
             parameter.data = self.kernels.place(parameter)
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(self.kernels.device))
         for name in [name for name, _ in module.named_children()]:
-            setattr(module, name, self._adapt(getattr(module, name), tidy))
+            setattr(module, name, self._convert(getattr(module, name), linears, release_pages))
             if isinstance(module, nn.ModuleList):
-                tidy()
+                release_pages()
         return module
 
 
 def _checked(tile: Tile, embeddings: Tensor) -> Tensor:
     if len(embeddings) != tile.num_embeddings:
         raise ValueError(
-            f"the tower made {len(embeddings)} embeddings for {tile.num_embeddings} slots"
+            f"the vision encoder made {len(embeddings)} embeddings for {tile.num_embeddings} "
+            "placeholders"
         )
     if not embeddings.isfinite().all():
-        raise ValueError("the tower's output is not finite")
-    # A copy, or one cached tile would keep its whole batch alive.
+        raise ValueError("the vision encoder's output is not finite")
+    # A view would keep the whole batch alive for as long as this tile is cached.
     return embeddings.reshape(len(embeddings), -1, embeddings.shape[-1]).clone()

@@ -13,7 +13,7 @@ from tests.helpers import ask, image, picture
 @pytest.fixture
 def engine(tiny_model):
     engine = make_engine(tiny_model)
-    engine.tower.slices.seconds = 0  # every layer is a slice
+    engine.runner.encoder_runner.slicer.seconds = 0  # every layer is a slice
     return engine
 
 
@@ -34,29 +34,37 @@ def test_streams_get_as_much_time_as_the_tower(engine, prompts, monkeypatch):
 
         return run
 
-    monkeypatch.setattr("foveal.engine.core.time.perf_counter", lambda: now[0])
-    monkeypatch.setattr(engine.tower.slices, "run", timed("T", 3, engine.tower.slices.run))
-    monkeypatch.setattr(engine, "_decode", timed("d", 1, engine._decode))
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    monkeypatch.setattr(
+        engine.runner.encoder_runner.slicer,
+        "run",
+        timed("T", 3, engine.runner.encoder_runner.slicer.run),
+    )
+    monkeypatch.setattr(engine.runner, "_compute", timed("d", 1, engine.runner._compute))
     for number, prompt in enumerate(prompts[:2]):
-        engine.scheduler.add(EngineCoreRequest(number, prompt, Sampling()))
+        engine.add_request(EngineCoreRequest(number, prompt, Sampling()))
     for _ in range(15):
         engine.step()
     assert "".join(turns) == "Tddd" * 5
 
 
 def test_a_tile_is_given_up_when_its_request_is(engine, tiny_model, prompts):
-    engine.scheduler.add(EngineCoreRequest(-1, prompts[1], Sampling()))
+    engine.add_request(EngineCoreRequest(-1, prompts[1], Sampling()))
     for _ in range(3):
         engine.step()
-    engine.scheduler.abort(-1)
+    engine.abort_request(-1)
     assert_all_same(Run(engine, prompts[2:]), Run(make_engine(tiny_model), prompts[2:]).tokens)
-    assert prompts[1].tiles[0].key not in engine.embeddings
+    assert prompts[1].tiles[0].key not in engine.runner.encoder_cache
 
 
 def test_each_tile_is_encoded_once(engine, prompts, monkeypatch):
-    calls, encode = itertools.count(), engine.tower.encode
-    monkeypatch.setattr(engine.tower, "encode", lambda tiles: (next(calls), encode(tiles))[1])
-    engine.embeddings.max_bytes = 1
-    vars(engine.scheduler.capacity)["max_num_batched_tokens"] = 3  # so chunks end inside tiles
+    calls, encode = itertools.count(), engine.runner.encoder_runner.encoder.encode
+    monkeypatch.setattr(
+        engine.runner.encoder_runner.encoder,
+        "encode",
+        lambda tiles: (next(calls), encode(tiles))[1],
+    )
+    engine.runner.encoder_cache.max_bytes = 1
+    vars(engine.scheduler.config)["max_num_batched_tokens"] = 3  # so chunks end inside tiles
     Run(engine, prompts[1:])
     assert next(calls) == sum(len(prompt.tiles) for prompt in prompts)

@@ -7,9 +7,13 @@ import numpy as np
 import pytest
 
 from foveal import Sampling
-from foveal.engine.messages import Capacity, EngineCoreRequest
+from foveal.config.cache import BLOCK_SIZE, CacheConfig
+from foveal.config.scheduler import SchedulerConfig
+from foveal.engine.messages import EngineCoreRequest, Token
+from foveal.engine.scheduling.outputs import RunnerOutput
 from foveal.engine.scheduling.scheduler import Scheduler
-from foveal.protocol.prompt import BLOCK_SIZE, PreparedImage, Prompt, Tile
+from foveal.protocol.prompt import PreparedImage, Prompt, Tile
+from foveal.utils.lru import LruCache
 
 IMAGE_TOKEN = 0
 
@@ -56,18 +60,17 @@ def answer_alone(request):
     return inputs[len(request.prompt.token_ids) :]
 
 
-@pytest.mark.parametrize("kind", ["causal", "both ways", "recurrent"])
+@pytest.mark.parametrize("kind", ["causal", "bidirectional", "recurrent"])
 @pytest.mark.parametrize("seed", range(20))
 def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
     rng = random.Random(seed)
     num_seqs, num_pixels = rng.randint(1, 8), rng.randint(0, 3)
     num_states = 2 * num_seqs + rng.choice([0, 16]) if kind == "recurrent" else 0
-    capacity = Capacity(
-        176, num_seqs, num_seqs + rng.randint(6, 56), num_pixels, rng.randint(11, 30), num_states
-    )
-    encoded, cache, states = set(), [None] * capacity.num_blocks * BLOCK_SIZE, {-1: []}
-    scheduler = Scheduler(capacity, encoded)
-    prompts = [random_prompt(rng, kind == "both ways") for _ in range(40)]
+    limits = SchedulerConfig(num_seqs, num_seqs + rng.randint(6, 56), num_pixels)
+    sizes = CacheConfig(176, rng.randint(11, 30), num_states)
+    encoded, cache, states = LruCache(0), [None] * sizes.num_blocks * BLOCK_SIZE, {-1: []}
+    scheduler = Scheduler(limits, sizes, encoded)
+    prompts = [random_prompt(rng, kind == "bidirectional") for _ in range(40)]
     requests = [
         EngineCoreRequest(i, prompt, Sampling(max_tokens=rng.randint(1, 40)))
         for i, prompt in enumerate(prompts)
@@ -76,19 +79,21 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
 
     for _ in range(20_000):
         while arriving and rng.random() < 0.3:
-            scheduler.add(arriving.pop())
+            scheduler.add_request(arriving.pop())
         if (live := [*scheduler.running, *scheduler.waiting]) and rng.random() < 0.02:
             dropped.add(victim := rng.choice(live).request.id)
-            scheduler.abort(victim)
-        plan = scheduler.schedule()
-        assert sum(c.stop - c.start for c in plan.chunks) <= capacity.max_num_batched_tokens
-        assert len(plan.tiles) <= max(1, num_pixels)
-        assert len(scheduler.running) <= capacity.max_num_seqs
-        assert plan.chunks or not (scheduler.running or scheduler.waiting), "it stalled"
-        encoded.update(plan.tiles)
-        assert all(key in encoded for whole in plan.merges.values() for key, _ in whole.parts)
-        encoded.update(plan.merges)
-        for chunk in plan.chunks:
+            scheduler.abort_request(victim)
+        step, result = scheduler.schedule(), RunnerOutput()
+        assert sum(r.stop - r.start for r in step.requests) <= limits.max_num_batched_tokens
+        assert len(step.tiles) <= max(1, num_pixels)
+        assert len(scheduler.running) <= limits.max_num_seqs
+        assert step.requests or not (scheduler.running or scheduler.waiting), "it stalled"
+        for key in step.tiles:
+            encoded.put(key, np.zeros(1))
+        for whole in step.merges.values():
+            assert all(key in encoded for key, _ in whole.parts)
+            encoded.put(whole.key, np.zeros(1))
+        for chunk in step.requests:
             sequence = chunk.sequence
             assert all(t.mm_positions[-1] < chunk.stop for t in chunk.tiles if t.is_bidirectional)
             assert all(tile.key in encoded for tile in chunk.tiles)
@@ -96,36 +101,37 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
             inputs = inputs_of(sequence.prompt, sequence.token_ids)
             for i in range(chunk.start, chunk.stop):
                 cache[slots[i]] = inputs[i]
-            if chunk.states:  # a state stands for all the inputs that led to it
-                source, target = chunk.states
+            if chunk.state_indices:  # a state stands for all the inputs that led to it
+                source, target = chunk.state_indices
                 assert (states[source], source != target) == (inputs[: chunk.start], True)
                 states[target] = inputs[: chunk.stop]
             if rng.random() < 0.003:
-                dropped.add(sequence.request.id)
-                scheduler.fail(sequence)
-                continue
-            token = next_token([cache[s] for s in slots[: chunk.stop]]) if chunk.samples else None
-            if scheduler.advance(chunk, token):
-                assert sequence.request.id not in answers
-                answers[sequence.request.id] = sequence.output_ids
-        if rng.random() < 0.3:
-            encoded.intersection_update(scheduler.tiles_in_use())
+                dropped.add(chunk.request_id)
+                result.errors[chunk.request_id] = "It failed."
+            elif chunk.stop > chunk.start:
+                token = Token(next_token([cache[s] for s in slots[: chunk.stop]]))
+                result.computed[chunk.request_id] = token if chunk.samples else None
+        encoded.max_bytes = 0 if rng.random() < 0.3 else 10**6
+        outputs = scheduler.update_from_output(step, result).outputs
+        for chunk, output in zip(step.requests, outputs, strict=True):
+            if output.finish_reason:
+                assert output.request_id not in answers
+                answers[output.request_id] = chunk.sequence.output_ids
         held = {block for sequence in scheduler.running for block in sequence.blocks}
-        assert len(held) + scheduler.pool.num_free == capacity.num_blocks
+        assert len(held) + scheduler.pool.num_free == sizes.num_blocks
         if not (arriving or scheduler.running or scheduler.waiting):
             break
 
     assert answers == {r.id: answer_alone(r) for r in requests if r.id not in dropped}
-    assert scheduler.pool.num_free == capacity.num_blocks
+    assert scheduler.pool.num_free == sizes.num_blocks
     assert (scheduler.states.pool.num_free if scheduler.states else 0) == num_states
 
 
-def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt():
-    scheduler = Scheduler(Capacity(512, 4, 16, 1, 64), set())
-    scheduler.add(EngineCoreRequest(0, Prompt((1,)), Sampling()))
-    scheduler.add(EngineCoreRequest(1, Prompt((2,) * 300), Sampling()))
+def test_a_decode_request_gets_a_token_in_every_step_of_a_long_prompt():
+    scheduler = Scheduler(SchedulerConfig(4, 16, 1), CacheConfig(512, 64), LruCache(0))
+    scheduler.add_request(EngineCoreRequest(0, Prompt((1,)), Sampling()))
+    scheduler.add_request(EngineCoreRequest(1, Prompt((2,) * 300), Sampling()))
     for _ in range(10):
-        chunks = scheduler.schedule().chunks
-        assert [(c.sequence.request.id, c.stop - c.start) for c in chunks] == [(0, 1), (1, 15)]
-        for chunk in chunks:
-            scheduler.advance(chunk, 5 if chunk.samples else None)
+        step = scheduler.schedule()
+        assert [(r.request_id, r.stop - r.start) for r in step.requests] == [(0, 1), (1, 15)]
+        scheduler.update_from_output(step, RunnerOutput({0: Token(5), 1: None}))

@@ -6,13 +6,15 @@ import pytest
 import torch
 
 from foveal.kernels import cpu, selection
-from tests.kernels.test_backends import SHAPE
+from foveal.kernels.precision import Precision
+from foveal.kernels.weights import Dense, quantize
+from tests.kernels.test_backends import CONFIG
 
 CPU = torch.device("cpu")
 
 
 def int8_linear(weight, bias=None):
-    return cpu.Int8Kernels(CPU, torch.float32).linear(weight, bias)
+    return cpu.CpuKernels(CPU, torch.float32).linear(quantize(Dense(weight), "int8"), bias)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 8, 97])
@@ -57,7 +59,7 @@ def test_it_is_right_on_a_cpu_without_avx2(tmp_path):
 @pytest.mark.parametrize("is_native", [False, True])
 def test_bfloat16_arithmetic_is_used_only_where_it_is_quick(monkeypatch, is_native):
     monkeypatch.setattr(cpu, "has_bfloat16", lambda: is_native)
-    kernels, warning = selection.select("cpu", CPU, torch.bfloat16, SHAPE)
-    out = kernels.encoder_linear(torch.randn(32, 32))(torch.randn(40, 32))
+    kernels, warning = selection.select("cpu", CPU, Precision(torch.bfloat16), CONFIG)
+    out = kernels.encoder_linear(Dense(torch.randn(32, 32)))(torch.randn(40, 32))
     assert torch.equal(out, out.bfloat16().float()) == is_native
     assert warning is None if is_native else "only rounds the weights" in warning

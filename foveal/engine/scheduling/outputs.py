@@ -1,0 +1,52 @@
+"""What the scheduler asks of the runner in one step, and what it gets back."""
+
+from dataclasses import dataclass, field
+
+from foveal.engine.messages import SchedulerStats, Token
+from foveal.engine.scheduling.sequence import Sequence
+from foveal.protocol.prompt import PlacedTile, Tile
+
+
+@dataclass(frozen=True)
+class ScheduledRequest:
+    """One sequence's part of a step: its tokens from `start` to `stop - 1`.
+
+    It has no tokens if the step only encodes some of an image's tiles for it.
+    """
+
+    sequence: Sequence
+    start: int
+    stop: int
+    samples: bool  # these tokens reach the sequence's end, so a new one is sampled
+    awaited_tiles: tuple[bytes, ...] = ()  # the keys of the tiles that this step encodes for it
+    state_indices: tuple[int, int] | None = None  # the recurrent states to read and to write
+
+    @property
+    def request_id(self) -> int:
+        return self.sequence.request.id
+
+    @property
+    def tiles(self) -> list[PlacedTile]:
+        return list(self.sequence.prompt.tiles_between(self.start, self.stop))
+
+
+@dataclass
+class SchedulerOutput:
+    requests: list[ScheduledRequest] = field(default_factory=list)
+    tiles: dict[bytes, Tile] = field(default_factory=dict)  # to encode first
+    merges: dict[bytes, PlacedTile] = field(default_factory=dict)  # to assemble from parts next
+    num_tokens: int = 0
+    num_pixels: int = 0
+    stats: SchedulerStats = field(default_factory=SchedulerStats)
+
+
+@dataclass
+class RunnerOutput:
+    """Each scheduled request's result, by its id.
+
+    A request in neither mapping is still waiting for its tiles, and is scheduled again.
+    """
+
+    computed: dict[int, Token | None] = field(default_factory=dict)  # None: nothing was sampled
+    errors: dict[int, str] = field(default_factory=dict)
+    encoder_seconds: float = 0

@@ -1,0 +1,82 @@
+"""All that the engine knows of a model. Any model that implements these can be served."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from foveal.config.cache import CacheSpec
+from foveal.config.model import ModelConfig
+from foveal.kernels.reference import AttentionMetadata, Kernels
+from foveal.protocol.prompt import Tile
+
+LayerCache = tuple[Tensor, ...]  # a KVCache, or the tensors of a RecurrentSpec
+# The model chooses the names. In a batch without images, each tensor has one row for each token.
+ModelInputs = dict[str, Tensor]
+AllReduce = Callable[[Tensor], Tensor]  # sums a partial result over the tensor-parallel ranks
+
+
+@dataclass(frozen=True)
+class InputBatch:
+    """One step's tokens from all its sequences, end to end."""
+
+    token_ids: Tensor  # [tokens]
+    token_indices: Tensor  # [tokens] each token's index in its own sequence
+    positions: Tensor  # [axes, tokens] for RoPE. After an image they may differ from the indices.
+    max_position: int  # on the first axis. It is known here so that no tensor is read back.
+    metadata: AttentionMetadata
+    logits_indices: Tensor  # the rows that a token is sampled from
+    image_rows: Tensor | None = None  # the rows that hold image placeholders
+    image_embeds: Tensor | None = None  # for those rows, as the VisionEncoder made them
+
+
+class LanguageModel(Protocol):
+    """A model whose caches the engine allocates, one for each of `cache_specs`."""
+
+    cache_specs: Sequence[CacheSpec]
+
+    def prepare_inputs(self, batch: InputBatch) -> ModelInputs:
+        """Does the look-ups, such as embeddings and RoPE angles, that a graph cannot capture."""
+
+    def forward(
+        self, inputs: ModelInputs, metadata: AttentionMetadata, caches: Sequence[LayerCache]
+    ) -> Tensor:
+        """Returns the final hidden states, [tokens, hidden]. It may overwrite `inputs`.
+
+        The engine captures this call in graphs, and runs it on every tensor-parallel rank.
+        """
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor: ...
+
+
+class VisionEncoder(Protocol):
+    """Turns tiles into embeddings, with one row for each of a tile's placeholders."""
+
+    def encode(self, tiles: list[Tile]) -> list[Tensor]: ...
+
+    def merge(self, tile: Tile, parts: list[Tensor]) -> Tensor:
+        """Returns the embeddings of a tile that has parts, given those of its parts."""
+
+
+class ModelLoader(Protocol):
+    """One rank's model before its weights are read, so that one too large is refused early."""
+
+    config: ModelConfig
+    stored_dtype: torch.dtype
+    has_encoder: bool
+    max_bidirectional_tokens: int  # the longest span that has to be computed in one step
+
+    def estimate_weight_bytes(self, kernels: Kernels) -> int: ...
+
+    def estimate_token_activations(self) -> int:
+        """Returns how many activations the decoder holds at its peak, for each token."""
+
+    def estimate_encoder_activations(self, step_pixels: int, max_image_tokens: int) -> int:
+        """Returns the encoder's peak, for a full step or for the largest tile if that is more."""
+
+    def load(
+        self, kernels: Kernels, all_reduce: AllReduce, pause: Callable[[], None]
+    ) -> tuple[LanguageModel, VisionEncoder | None]:
+        """Reads the weights. The encoder has to call `pause` often, so that decoding can go on."""

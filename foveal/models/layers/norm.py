@@ -1,0 +1,18 @@
+"""RMS norm, fused with the addition to the residual."""
+
+from typing import Any
+
+from torch import Tensor
+
+from foveal.config.model import ModelConfig
+from foveal.kernels.reference import Kernels
+
+
+class RMSNorm:
+    def __init__(self, module: Any, config: ModelConfig, kernels: Kernels) -> None:
+        self.weight = kernels.place_float32(module.weight) + config.architecture.norm_offset
+        self._kernels, self._eps = kernels, config.rms_norm_eps
+
+    def __call__(self, residual: Tensor, hidden_states: Tensor | None = None) -> Tensor:
+        """Adds `hidden_states` to `residual` in place, and returns the norm of the sum."""
+        return self._kernels.fused_add_rms_norm(residual, hidden_states, self.weight, self._eps)

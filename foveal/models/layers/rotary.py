@@ -1,0 +1,32 @@
+"""RoPE's cosines and sines, computed by transformers' own module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.config.model import LayerType
+from foveal.models.interfaces import InputBatch
+
+
+class RotaryEmbedding:
+    """`layer_type` is given for a model whose kinds of layer have different frequencies."""
+
+    def __init__(self, module: Any, max_positions: int, layer_type: LayerType | None) -> None:
+        self._module, self._max_positions = module, max_positions
+        self._module_args = (layer_type,) if layer_type else ()
+        self._table: Tensor | None = None  # [2, positions, pairs]
+
+    def __call__(self, embeds: Tensor, batch: InputBatch) -> Tensor:
+        """Returns [2, tokens, pairs] in the type of `embeds`. Positions on one axis are cached."""
+        if len(batch.positions) > 1:
+            return self._compute(embeds, batch.positions[:, None])
+        if self._table is None or self._table.shape[1] <= batch.max_position:
+            # The table stops at the model's own length, where dynamic RoPE changes its frequencies.
+            length = min(2 * batch.max_position + 1, self._max_positions)
+            self._table = self._compute(embeds, torch.arange(length, device=embeds.device)[None])
+        return self._table.index_select(1, batch.positions[0])
+
+    def _compute(self, embeds: Tensor, positions: Tensor) -> Tensor:
+        cos_and_sin = torch.cat(self._module(embeds, positions, *self._module_args))
+        return cos_and_sin.chunk(2, -1)[0].contiguous()  # transformers repeats them for each half

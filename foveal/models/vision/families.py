@@ -1,0 +1,126 @@
+"""How each family's tiles go through its vision tower. `foveal.processors` makes the tiles."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveal.config.checkpoint import Checkpoint
+from foveal.config.pretrained import load_pretrained
+
+TileInputs = dict[str, Tensor]  # a tile's inputs on the model's device, with its pixels normalised
+
+
+class VisionAdapter(ABC):
+    """Calls the vision part of one family's transformers model."""
+
+    def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
+        self.checkpoint, self.hf_config = checkpoint, hf_config
+
+    @property
+    def max_bidirectional_tokens(self) -> int:
+        """The most image tokens that attend to each other, and so need to share one step."""
+        return 1
+
+    def max_tile_pixels(self, max_tokens: int) -> int:
+        """Returns the pixels in the largest tile of an image that has `max_tokens` or fewer."""
+        return int(np.prod(np.broadcast_to(self.hf_config.vision_config.image_size, 2)))
+
+    @abstractmethod
+    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Iterable[Tensor]:
+        """Returns [tokens, hidden] for each tile, or [tokens, levels, hidden] for DeepStack.
+
+        The first level replaces the placeholders, and level n is added to them after layer n.
+        """
+
+    def merge(self, model: Any, inputs: TileInputs, parts: list[Tensor]) -> Tensor:
+        """Returns the embeddings of a tile that has parts, given those of its parts."""
+        raise NotImplementedError
+
+
+def _stack_pixels(tiles: list[TileInputs]) -> Tensor:
+    return torch.stack([tile["pixels"] for tile in tiles])
+
+
+class FixedTiles(VisionAdapter):
+    """For a model whose own `get_image_features` takes a stack of equal tiles."""
+
+    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
+        return model.model.get_image_features(_stack_pixels(tiles), return_dict=True).pooler_output
+
+
+class Gemma3(FixedTiles):
+    @property
+    def max_bidirectional_tokens(self) -> int:
+        return int(self.hf_config.mm_tokens_per_image)
+
+
+class Idefics3(VisionAdapter):
+    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
+        # The model's own method takes a tile of zeros for padding, and drops it.
+        patches = model.model.vision_model(_stack_pixels(tiles)).last_hidden_state
+        return model.model.connector(patches)
+
+
+class Llava(VisionAdapter):
+    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
+        output = model.model.vision_tower(_stack_pixels(tiles), output_hidden_states=True)
+        layers = self.hf_config.vision_feature_layer
+        chosen = [output.hidden_states[i] for i in np.atleast_1d(layers)]
+        first = int(self.hf_config.vision_feature_select_strategy == "default")
+        return model.model.multi_modal_projector(torch.cat(chosen, -1)[:, first:])
+
+
+class LlavaNext(Llava):
+    packing_option = "vision_feature_select_strategy"  # the config field that packing depends on
+
+    def merge(self, model: Any, inputs: TileInputs, parts: list[Tensor]) -> Any:
+        option = {self.packing_option: getattr(self.hf_config, self.packing_option)}
+        packed, _ = model.model.pack_image_features(
+            [torch.stack(parts)],
+            [inputs["size"]],
+            image_newline=model.model.image_newline,
+            **option,
+        )
+        return packed[0]
+
+
+class LlavaOnevision(LlavaNext):
+    packing_option = "vision_aspect_ratio"
+
+
+class QwenVL(VisionAdapter):
+    def max_tile_pixels(self, max_tokens: int) -> int:
+        from transformers.models.qwen2_vl.image_processing_qwen2_vl import Qwen2VLImageProcessor
+
+        processor = load_pretrained(self.checkpoint, Qwen2VLImageProcessor, "image processor")
+        token_side = processor.patch_size * processor.merge_size
+        return int(min(processor.size.longest_edge, max_tokens * token_side**2))
+
+    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
+        # The tower takes video, so an image is given as several copies of one frame.
+        num_frames = self.hf_config.vision_config.temporal_patch_size
+        patches = torch.cat([tile["pixels"] for tile in tiles])
+        frames = torch.stack([patches] * num_frames, 2).flatten(1)
+        grids = torch.stack([tile["grid"] for tile in tiles])
+        output = model.model.get_image_features(frames, grids, return_dict=True)
+        levels = [output.pooler_output, *output.get("deepstack_features", ())]
+        return [torch.stack(tile, 1) for tile in zip(*levels, strict=True)]
+
+
+VISION_ADAPTERS: dict[str, type[VisionAdapter]] = {
+    "gemma3": Gemma3,
+    "idefics3": Idefics3,
+    "internvl": FixedTiles,
+    "llava": Llava,
+    "llava_next": LlavaNext,
+    "llava_onevision": LlavaOnevision,
+    "qwen2_5_vl": QwenVL,
+    "qwen2_vl": QwenVL,
+    "qwen3_5": QwenVL,
+    "qwen3_vl": QwenVL,
+    "smolvlm": Idefics3,
+}
