@@ -58,12 +58,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=30)
     args = parser.parse_args()
     replicas = "--data-parallel-size", "2", "--cpus-per-replica", "1"
-    with serving(args.model) as alone, serving(args.model, *replicas) as fleet:
+    with serving(args.model) as alone, serving(args.model, *replicas) as on_ray:
         for name, length in [("A new photo, 32 tokens", 32), ("The same again, 1 token", 1)]:
             bodies = [new_photo(seed) | {"max_tokens": length} for seed in range(args.rounds)]
-            times: dict[httpx.Client, list[float]] = {alone: [], fleet: []}
+            times: dict[httpx.Client, list[float]] = {alone: [], on_ray: []}
             for i, body in enumerate(bodies):
-                for client in (alone, fleet) if i % 2 else (fleet, alone):
+                for client in (alone, on_ray) if i % 2 else (on_ray, alone):
                     times[client].append(seconds(client, body))
             direct, routed = map(statistics.median, times.values())
             extras = [b / a - 1 for a, b in zip(*times.values(), strict=True)]

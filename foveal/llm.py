@@ -12,11 +12,13 @@ from PIL.Image import Image
 
 from foveal.config.settings import DEFAULT_MODEL, DEFAULT_PROMPT, Settings
 from foveal.errors import UnavailableError
-from foveal.protocol.chat import Chat, Detail, ImagePart, Message, is_link, read_chat, read_detail
+from foveal.protocol.chat import Chat, Detail, ImagePart, Message, is_link
 from foveal.protocol.constraint import read_schema
-from foveal.protocol.outputs import Piece, Reply
+from foveal.protocol.openai.messages import read_chat, read_detail
+from foveal.protocol.outputs import Piece, Reply, join
 from foveal.protocol.sampling import Sampling
 from foveal.service.core import Service
+from foveal.service.trace import Trace
 from foveal.utils.validation import string
 
 Messages = Sequence[Mapping[str, Any]]
@@ -34,7 +36,7 @@ def question_about(image: Picture, prompt: str, detail: Detail) -> Chat:
     return Chat((Message("user", (part, string(prompt, "prompt"))),))
 
 
-def _held_to(chat: Chat, schema: Schema | None) -> Chat:
+def _with_schema(chat: Chat, schema: Schema | None) -> Chat:
     return chat if schema is None else replace(chat, constraint=read_schema(schema, "schema"))
 
 
@@ -77,17 +79,17 @@ class AsyncModel:
         self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
     ) -> AsyncGenerator[Piece, None]:
         """As `chat`, in pieces. Closing the generator stops the work."""
-        with self._open_service().admit() as job:
+        with self._open_service().admit(Trace()) as job:
             await job.start(
-                _held_to(read_chat({"messages": messages}), schema), sampling or Sampling()
+                _with_schema(read_chat({"messages": messages}), schema), sampling or Sampling()
             )
             while piece := await job.next_piece():
                 yield piece
 
     async def _reply(self, chat: Chat, sampling: Sampling | None, schema: Schema | None) -> Reply:
-        with self._open_service().admit() as job:
-            await job.start(_held_to(chat, schema), sampling or Sampling())
-            return await job.reply()
+        with self._open_service().admit(Trace()) as job:
+            pieces = await job.generate(_with_schema(chat, schema), sampling or Sampling())
+        return Reply(join(pieces), job.trace.usage)
 
     def _open_service(self) -> Service:
         if not self._is_open:

@@ -16,7 +16,7 @@ from foveal import Sampling, Settings
 from foveal.config.checkpoint import Checkpoint
 from foveal.engine.messages import EngineCoreRequest, SchedulerStats
 from foveal.engine.startup import start_engine
-from foveal.protocol.chat import read_chat
+from foveal.protocol.openai.messages import read_chat
 from foveal.service.input_processor import InputProcessor
 from foveal.service.trace import Trace
 

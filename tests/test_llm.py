@@ -40,7 +40,7 @@ def test_the_sync_api_answers_as_the_server_does(tiny_model, server, tmp_path):
         abandoned = model.stream(CHAT, Sampling(ignore_eos=True))
         next(abandoned)
         abandoned.close()
-        wait_until(lambda: not model._model._service.queue)
+        wait_until(lambda: not model._model._service._queue)
         left_open = model.stream(CHAT, Sampling(ignore_eos=True))
         next(left_open)
     assert set(psutil.Process().children()) <= others

@@ -9,12 +9,12 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from foveal.api import page
+from foveal.api.errors import error_body, error_response, json_response
 from foveal.api.exchange import Exchange
-from foveal.api.local import HANDLERS
 from foveal.api.metrics import Metrics
 from foveal.api.middleware import Observe, RequireKey
-from foveal.api.openai.errors import error_body, error_response, json_response
 from foveal.api.openai.requests import check_model
+from foveal.api.registry import WIRE_FORMATS
 from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError, RequestError
 from foveal.service.admission import loading
@@ -22,35 +22,37 @@ from foveal.service.backend import Backend
 
 
 def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
-    model, created = backend.model, int(time.time())
+    model, created = settings.served_model_name or backend.settings.model, int(time.time())
     metrics = Metrics(model)
     app = FastAPI(openapi_url=None)
 
-    async def model_card() -> dict[str, Any]:
-        if not (status := await backend.status()):
+    def model_card() -> dict[str, Any]:
+        if not backend.max_model_len:
             raise loading()
         card = {"id": model, "object": "model", "created": created, "owned_by": "foveal"}
-        return card | {"max_model_len": status.max_model_len}
+        return card | {"max_model_len": backend.max_model_len}
 
     async def exchange(request: Request) -> Response:
-        return Exchange(backend, settings, request.scope["route"].path)
+        return Exchange(backend, settings, model, request.scope["route"].path)
 
-    for path in HANDLERS:
-        app.post(path)(exchange)
+    for wire_format in WIRE_FORMATS:
+        for path in wire_format.handlers:
+            app.post(path)(exchange)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [await model_card()]})
+        return json_response({"object": "list", "data": [model_card()]})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
         check_model(name, model)
-        return json_response(await model_card())
+        return json_response(model_card())
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        error = backend.refusal()
-        return json_response(error_body(error), 503) if error else json_response({"status": "ok"})
+        if error := backend.refusal():
+            return json_response(error_body(error, "/health"), 503)
+        return json_response({"status": "ok"})
 
     @app.api_route("/health/live", methods=["GET", "HEAD"])
     async def live() -> Response:
@@ -82,7 +84,7 @@ def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
 
 async def _refuse(request: Request, error: FovealError) -> Response:
     request.state.outcome = error.code or "invalid_request"
-    return error_response(error)
+    return error_response(error, request.scope["path"])
 
 
 async def _refuse_route(request: Request, error: HTTPException) -> Response:

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foveal.api import page
-from foveal.api.openai.errors import error_response
+from foveal.api.errors import error_response
 from foveal.errors import EngineError, RequestError
 from foveal.service.trace import Trace
 
@@ -55,7 +55,7 @@ class Observe:
                 error = EngineError(
                     f"Internal error; see request {request_id} in the server's log."
                 )
-                await error_response(error)(scope, receive, send_with_id)
+                await error_response(error, scope["path"])(scope, receive, send_with_id)
         finally:
             if scope["path"] not in _POLLED_PATHS:
                 ending = state["trace"], status or _CLIENT_LEFT, state["outcome"]
@@ -87,7 +87,7 @@ class RequireKey:
             "The API key is missing or wrong. Send the header Authorization: Bearer KEY.",
             code="invalid_api_key",
         )
-        return await error_response(error)(scope, receive, send)
+        return await error_response(error, scope["path"])(scope, receive, send)
 
     def _is_allowed(self, scope: Scope) -> bool:
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")

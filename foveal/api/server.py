@@ -70,8 +70,7 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
             logger.info(line)
         logger.info("foveal is ready at %s", _url(options.host, listener))
         await finishes(asyncio.create_task(backend.watch()))
-        logger.info("Shutting down; requests still open: %d", len(backend.queue))
-        await finishes(asyncio.create_task(backend.queue.drain(options.shutdown_grace)))
+        await finishes(asyncio.create_task(backend.drain(options.shutdown_grace)))
     finally:
         starting.cancel()
         await backend.aclose()

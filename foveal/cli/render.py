@@ -15,7 +15,7 @@ from foveal.errors import ConfigError, RequestError, brief
 
 if TYPE_CHECKING:
     from foveal.protocol.chat import Chat
-    from foveal.service.input_processor import Tokenised
+    from foveal.protocol.outputs import Tokenized
 
 _JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[]")  # in UTF-8 or UTF-16
 
@@ -37,20 +37,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from foveal.cli.loop import run_to_end
 
-    tokenised = run_to_end(_tokenise(read_settings(args, Settings), _read_chat(args)))
+    tokenized = run_to_end(_tokenize(read_settings(args, Settings), _read_chat(args)))
     if args.json:
-        print(json.dumps(tokenised.as_json()))
+        print(json.dumps(tokenized.as_json()))
         return 0
-    print(tokenised.text, end="\n\n")
-    for number, count in enumerate(tokenised.image_tokens, 1):
+    print(tokenized.text, end="\n\n")
+    for number, count in enumerate(tokenized.image_tokens, 1):
         print(f"Image {number}: {count:,} tokens")
-    print(f"Prompt: {len(tokenised.token_ids):,} tokens")
+    print(f"Prompt: {len(tokenized.token_ids):,} tokens")
     return 0
 
 
 def _read_chat(args: argparse.Namespace) -> "Chat":
     from foveal.llm import question_about
-    from foveal.protocol.chat import Chat, Message, read_chat
+    from foveal.protocol.chat import Chat, Message
+    from foveal.protocol.openai.messages import read_chat
 
     if args.input is None:
         if args.prompt is None or args.detail:
@@ -72,9 +73,9 @@ def _read_chat(args: argparse.Namespace) -> "Chat":
     return read_chat(request if isinstance(request, dict) else {"messages": request}).trusted()
 
 
-async def _tokenise(settings: Settings, chat: "Chat") -> "Tokenised":
+async def _tokenize(settings: Settings, chat: "Chat") -> "Tokenized":
     from foveal.service.input_processor import InputProcessor, load_processor
     from foveal.service.trace import Trace
 
     async with aclosing(InputProcessor(settings, load_processor(settings))) as prompts:
-        return await prompts.tokenise(await prompts.render(chat, lambda _: None, Trace()), Trace())
+        return await prompts.tokenize(await prompts.render(chat, lambda _: None, Trace()), Trace())

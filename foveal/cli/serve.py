@@ -34,15 +34,18 @@ def run(args: argparse.Namespace) -> int:
 
     memory.leave_out_triton()
     gc.disable()  # until it is ready: what the imports make is there to stay
-    from foveal.api.local import Local
     from foveal.api.server import serve
     from foveal.cli.loop import run_to_end
     from foveal.cluster import open_cluster
+    from foveal.service.core import Service
 
     has_replicas = options.data_parallel_size > 1 or options.ray_address
     if options.cpus_per_replica and not has_replicas:
         raise ConfigError(
             "--cpus-per-replica needs --data-parallel-size or --ray-address; add one."
         )
-    run_to_end(serve((open_cluster if has_replicas else Local)(settings, options), options))
+    if has_replicas:
+        run_to_end(serve(open_cluster(settings, options), options))
+    else:
+        run_to_end(serve(Service(settings, owns_process=True), options))
     return 0

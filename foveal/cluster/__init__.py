@@ -37,7 +37,7 @@ def open_cluster(settings: Settings, options: ServerSettings) -> Backend:
         os.environ.update(PRIVATE_RAY)
     from foveal.cluster import on_ray
 
-    return on_ray.Cluster(settings, options)
+    return on_ray.ManagedRayBackend(settings, options)
 
 
 def _require_ray(wanted: str) -> None:

@@ -1,45 +1,38 @@
-"""Sends a conversation to the replica that has seen its first picture, unless that is swamped."""
+"""Routes a conversation to the replica that has its first image cached, unless that is too busy."""
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
-_SLACK = 8  # requests that a replica may have beyond twice the idlest one's, and keep its pictures
-_MAX_REMEMBERED = 100_000
+from foveal.protocol.chat import Chat
+from foveal.service.backend import Source
 
-
-def first_picture(body: Mapping[str, Any]) -> bytes | None:
-    """A digest of its link or its data. The body has not been checked yet, so may hold anything."""
-    for message in _objects(body.get("messages") or body.get("input")):
-        for part in _objects(message.get("content") or message.get("output")):
-            source = part.get("image_url") or part.get("file") or part
-            if isinstance(source, dict):
-                source = source.get("url") or source.get("file_data") or source.get("file_url")
-            if isinstance(source, str):
-                return hashlib.sha256(source.encode(errors="replace")).digest()
-    return None
+_SLACK = 8  # requests that a replica may have beyond twice the idlest one's, and keep its images
+_MAX_ENTRIES = 100_000
 
 
-def _objects(items: object) -> Iterator[dict[str, Any]]:
-    return (item for item in (items if isinstance(items, list) else ()) if isinstance(item, dict))
+def affinity_key(source: Source) -> bytes | None:
+    """Returns a digest of the first image's link or data, or None if there is no image."""
+    if not isinstance(source, Chat) or not (images := source.images):
+        return None
+    return hashlib.sha256(str(images[0].source).encode(errors="replace")).digest()
 
 
 class AffinityTable:
-    """Where recent pictures went."""
+    """Remembers which replica each recent image went to."""
 
     def __init__(self) -> None:
-        self._homes: OrderedDict[bytes, str] = OrderedDict()
+        self._replicas: OrderedDict[bytes, str] = OrderedDict()
 
-    def choose(self, picture: bytes, loads: Mapping[str, int]) -> str:
-        """`loads` are the replicas' open requests."""
-        home = self._homes.pop(picture, "")
-        if home not in loads or loads[home] > 2 * min(loads.values()) + _SLACK:
-            # Ties go by the picture, so that routers that share no memory tend to agree.
-            home = min(
-                loads, key=lambda n: (loads[n], hashlib.sha256(picture + n.encode()).digest())
+    def choose(self, key: bytes, loads: Mapping[str, int]) -> str:
+        """Returns the replica for an image, given each replica's number of open requests."""
+        replica = self._replicas.pop(key, "")
+        if replica not in loads or loads[replica] > 2 * min(loads.values()) + _SLACK:
+            # The key breaks ties, so that routers in different processes tend to agree.
+            replica = min(
+                loads, key=lambda n: (loads[n], hashlib.sha256(key + n.encode()).digest())
             )
-        self._homes[picture] = home
-        if len(self._homes) > _MAX_REMEMBERED:
-            self._homes.popitem(last=False)
-        return home
+        self._replicas[key] = replica
+        if len(self._replicas) > _MAX_ENTRIES:
+            self._replicas.popitem(last=False)
+        return replica

@@ -1,172 +1,187 @@
-"""The front: passes each request to a replica through a Ray Serve handle, and relays its answer."""
+"""The Backend of the front. It passes each request to a replica through a Ray Serve handle."""
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
-from foveal.api.openai.responses import ending_in_failure
-from foveal.cluster.affinity import first_picture
-from foveal.cluster.replica import Accepted, Call, News, Refused, Report
-from foveal.config.settings import ServerSettings, Settings
+from foveal.cluster.affinity import affinity_key
+from foveal.cluster.replica import Accepted, Refused, ReplicaCall, ReplicaMessage, ReplicaStatus
+from foveal.config.settings import Settings
 from foveal.errors import EngineError, FovealError, brief
-from foveal.service.admission import AdmissionQueue, cut_short, loading, restarting
-from foveal.service.backend import Events, Result, Status
+from foveal.protocol.outputs import Piece, Tokenized
+from foveal.protocol.sampling import Sampling
+from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
+from foveal.service.backend import Source, Status
 from foveal.service.trace import Trace
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1
-_REPORT_SECONDS = 3
+_POLL_INTERVAL = 1
+_POLL_TIMEOUT = 3
 
 
 class RayBackend:
-    def __init__(self, settings: Settings, options: ServerSettings) -> None:
-        self.model = options.served_model_name or settings.model
-        self.settings = settings
-        self.queue: AdmissionQueue[_Visit] = AdmissionQueue(settings)
-        self.handle: Any = None
-        self._reports: list[Report] = []  # of the replicas that answered the last poll
-        self._counts: dict[str, Counter[str]] = {}  # of all that ever did, so that no total falls
-        self._max_model_len = 0
+    def __init__(self, settings: Settings, deployment: Any = None) -> None:
+        self.settings, self.deployment = settings, deployment
+        self.max_model_len = 0
+        self.queue: AdmissionQueue[RayRequest] = AdmissionQueue(settings)
+        self._replicas: list[ReplicaStatus] = []  # those that answered the last poll
+        self._counts: dict[str, Counter[str]] = {}  # of lost replicas too, so that no total falls
 
     @property
-    def unfit(self) -> set[str]:
+    def unavailable(self) -> set[str]:
         """The replicas that are gone, silent or restarting."""
-        return self._counts.keys() - {r.replica for r in self._reports if r.status.num_engines_up}
+        return self._counts.keys() - {r.replica for r in self._replicas if r.status.num_engines_up}
 
     async def start(self) -> str:
         await self._poll()
-        while not self._reports:
-            await asyncio.sleep(_POLL_SECONDS)
+        while not self._replicas:
+            await asyncio.sleep(_POLL_INTERVAL)
             await self._poll()
-        return f"Replicas: {len(self._reports)}, of which one says:\n{self._reports[0].summary}"
+        return f"Replicas: {len(self._replicas)}, of which one says:\n{self._replicas[0].summary}"
 
     async def watch(self) -> None:
-        """Ray replaces lost replicas for as long as it runs."""
+        """Polls the replicas. It never raises, because Ray never stops replacing lost ones."""
         while True:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(_POLL_INTERVAL)
             await self._poll()
 
     def refusal(self) -> FovealError | None:
         if error := self.queue.refusal():
             return error
-        if not self._max_model_len:
+        if not self.max_model_len:
             return loading()
-        return None if any(r.status.num_engines_up for r in self._reports) else restarting()
-
-    async def status(self) -> Status | None:
-        if not self._max_model_len:
-            return None
-        await self._poll()
-        each = [report.status for report in self._reports]
-        return Status(
-            self._max_model_len,
-            sum(status.num_engines_up for status in each),
-            sum(status.num_running for status in each),
-            sum(status.num_waiting for status in each) + sum(not v.is_accepted for v in self.queue),
-            sum(status.kv_cache_usage / len(each) for status in each),
-            sum(self._counts.values(), Counter()),
-        )
+        return None if any(r.status.num_engines_up for r in self._replicas) else restarting()
 
     @contextmanager
-    def admit(self, trace: Trace) -> Iterator["_Visit"]:
+    def admit(self, trace: Trace) -> Iterator["RayRequest"]:
         if error := self.refusal():
             raise error
-        visit = self.queue.add(_Visit(self, trace))
-        try:
-            yield visit
-        finally:
-            visit.fail(EngineError("The request was closed."))
-            self.queue.release(visit)
+        with self.queue.hold(RayRequest(self, trace)) as request:
+            yield request
+
+    async def status(self) -> Status | None:
+        if not self.max_model_len:
+            return None
+        await self._poll()
+        each = [replica.status for replica in self._replicas]
+        num_unrouted = sum(not request.is_accepted for request in self.queue)
+        return Status(
+            num_engines_up=sum(status.num_engines_up for status in each),
+            num_running=sum(status.num_running for status in each),
+            num_waiting=sum(status.num_waiting for status in each) + num_unrouted,
+            kv_cache_usage=sum(status.kv_cache_usage / len(each) for status in each),
+            counts=sum(self._counts.values(), Counter()),
+        )
+
+    async def drain(self, grace: float) -> None:
+        await self.queue.drain(grace)
 
     async def aclose(self) -> None:
         self.queue.is_closed = True
-        for visit in self.queue:
-            visit.fail(cut_short())
+        for request in self.queue:
+            request.fail(shut_down())
 
     async def _poll(self) -> None:
         replies = []
         with suppress(Exception):  # there is no replica, or no Ray
-            # Its async twin would lose every report for one replica that is frozen.
-            wait = self.handle.broadcast("report").results
-            replies = await asyncio.to_thread(
-                wait, timeout_s=_REPORT_SECONDS, return_exceptions=True
-            )
-        self._reports = [reply for reply in replies if isinstance(reply, Report)]
-        self._counts |= {report.replica: report.status.counts for report in self._reports}
-        lengths = (report.status.max_model_len for report in self._reports)
-        self._max_model_len = min(lengths, default=self._max_model_len)
-        if not self._reports:  # Ray would hold these for as long as it has no replica
-            for visit in self.queue:
-                if not visit.is_accepted:
-                    visit.fail(restarting())
+            # The async version would lose every reply if one replica were frozen.
+            wait = self.deployment.broadcast("status").results
+            replies = await asyncio.to_thread(wait, timeout_s=_POLL_TIMEOUT, return_exceptions=True)
+        self._replicas = [reply for reply in replies if isinstance(reply, ReplicaStatus)]
+        self._counts |= {replica.replica: replica.status.counts for replica in self._replicas}
+        lengths = (replica.max_model_len for replica in self._replicas)
+        self.max_model_len = min(lengths, default=self.max_model_len)
+        if not self._replicas:  # Ray would queue these requests for as long as it has no replica
+            for request in self.queue:
+                if not request.is_accepted:
+                    request.fail(restarting())
 
 
-class _Visit:
-    def __init__(self, fleet: RayBackend, trace: Trace) -> None:
-        self.is_accepted = False
-        self._fleet, self._trace, self._num_bytes = fleet, trace, 0
-        self._news: asyncio.Queue[News] = asyncio.Queue()
+class RayRequest:
+    """The RequestHandle of a request that a replica answers."""
+
+    def __init__(self, backend: RayBackend, trace: Trace) -> None:
+        self.trace, self.is_accepted = trace, False
+        self._backend, self._num_bytes = backend, 0
+        self._messages: asyncio.Queue[ReplicaMessage | None] = asyncio.Queue()  # None: the end
+        self._unread: deque[Piece] = deque()
         self._task: asyncio.Task[None] | None = None
 
     def charge(self, num_bytes: int) -> None:
-        self._fleet.queue.reserve(self, num_bytes)
+        self._backend.queue.charge(self, num_bytes)
         self._num_bytes += num_bytes
 
-    async def answer(self, path: str, body: dict[str, Any]) -> Result:
-        if self._news.empty():  # or it has failed already
-            self._task = asyncio.create_task(self._relay(path, body))
-        if isinstance(first := await self._next(), dict):
-            return first
-        return ending_in_failure(self._events()) if path == "/v1/responses" else self._events()
+    async def tokenize(self, source: Source) -> Tokenized:
+        return cast(Tokenized, await self._send(source, None, is_stream=False))
+
+    async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
+        return cast(list[Piece], await self._send(source, sampling, is_stream=False))
+
+    async def start(self, source: Source, sampling: Sampling) -> None:
+        await self._send(source, sampling, is_stream=True)
+
+    async def next_piece(self) -> Piece | None:
+        while not self._unread:
+            if not isinstance(pieces := await self._receive(), list):
+                return None
+            self._unread += pieces
+        return self._unread.popleft()
 
     def fail(self, error: FovealError) -> None:
-        self._news.put_nowait(error)
+        self._messages.put_nowait(error)
         if self._task:
             self._task.cancel()
 
-    async def _next(self) -> News:
-        if isinstance(news := await self._news.get(), FovealError):
-            raise news
-        return news
+    async def _send(
+        self, source: Source, sampling: Sampling | None, is_stream: bool
+    ) -> ReplicaMessage | None:
+        """Sends the request to a replica, and returns the first message after Accepted."""
+        if self._messages.empty():  # otherwise it has already failed
+            call = ReplicaCall(source, sampling, is_stream, self._num_bytes, self.trace.elapsed)
+            self._task = asyncio.create_task(self._route(call))
+        return await self._receive()
 
-    async def _events(self) -> Events:
-        while isinstance(event := await self._next(), str):
-            yield event
+    async def _receive(self) -> ReplicaMessage | None:
+        if isinstance(message := await self._messages.get(), FovealError):
+            raise message
+        return message
 
-    async def _relay(self, path: str, body: dict[str, Any]) -> None:
+    async def _route(self, call: ReplicaCall) -> None:
+        """Tries replicas until one admits the request, or the router has no other to offer."""
         refusers: set[str] = set()
         try:
-            picture = await asyncio.to_thread(first_picture, body)
-            call = Call(path, body, self._num_bytes, self._trace.elapsed)
-            while isinstance(last := await self._ask(call, picture, refusers), Refused):
-                if last.replica in refusers:  # the router had no other
-                    return self._news.put_nowait(last.error)
+            key = await asyncio.to_thread(affinity_key, call.source)
+            while isinstance(last := await self._relay(call, key, refusers), Refused):
+                if last.replica in refusers:
+                    last = last.error
+                    break
                 refusers.add(last.replica)
-            self._news.put_nowait(last)
         except Exception as error:
             logger.warning("A replica was lost (%s).", brief(error))
-            lost = EngineError("The replica was lost. Send the request again.", code="engine_lost")
-            self._news.put_nowait(lost)
+            last = EngineError("The replica was lost. Send the request again.", code="engine_lost")
+        self._messages.put_nowait(last)
 
-    async def _ask(self, call: Call, picture: bytes | None, avoided: set[str]) -> News:
-        """Passes on a stream as it comes, and returns how the call ended."""
-        method = self._fleet.handle.options(method_name="answer", stream=True)
-        notes = method.remote(call, picture=picture, avoided=avoided | self._fleet.unfit)
+    async def _relay(
+        self, call: ReplicaCall, key: bytes | None, avoided: set[str]
+    ) -> ReplicaMessage | None:
+        """Queues a stream's messages as they come, and returns the message that ends the call."""
+        method = self._backend.deployment.options(method_name="answer", stream=True)
+        messages = method.remote(call, affinity=key, avoided=avoided | self._backend.unavailable)
         last = None
         try:
-            async for news, trace in notes:
-                vars(self._trace).update(vars(trace), started=self._trace.started)
-                if isinstance(news, Accepted):
+            async for message, trace in messages:
+                vars(self.trace).update(vars(trace), started=self.trace.started)
+                if isinstance(message, Accepted):
                     self.is_accepted = True
-                elif isinstance(news, str | None):
-                    self._news.put_nowait(news)
+                elif call.is_stream and not isinstance(message, Refused | FovealError):
+                    self._messages.put_nowait(message)
                 else:
-                    last = news
+                    last = message
         except asyncio.CancelledError:
-            notes.cancel()
+            messages.cancel()
             raise
         return last

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 import ray
@@ -34,7 +34,7 @@ _SPARE_REQUESTS = 16  # so that a full replica refuses for itself, in foveal's w
 class AffinityRouter(RequestRouter):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._homes = AffinityTable()
+        self._affinity = AffinityTable()
         self._open: dict[str, str] = {}  # each request's replica
 
     async def choose_replicas(
@@ -46,11 +46,11 @@ class AffinityRouter(RequestRouter):
             routing, pending_request.routing_context.should_backoff = pending_request.kwargs, True
         named = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         names = [name for name in named if name not in routing.get("avoided", ())] or list(named)
-        ranks = [names]
-        if picture := routing.get("picture"):
+        tiers = [names]
+        if key := routing.get("affinity"):
             loads = Counter(self._open.values())
-            ranks.insert(0, [self._homes.choose(picture, {name: loads[name] for name in names})])
-        return [[named[name] for name in rank] for rank in ranks]
+            tiers.insert(0, [self._affinity.choose(key, {name: loads[name] for name in names})])
+        return [[named[name] for name in tier] for tier in tiers]
 
     def on_request_routed(self, pending_request: Any, replica_id: Any, result: Any) -> None:
         self._open[pending_request.metadata.internal_request_id] = replica_id.unique_id
@@ -60,9 +60,9 @@ class AffinityRouter(RequestRouter):
 
 
 class ServedReplica(Replica):
-    async def __init__(self, settings: Settings, options: ServerSettings) -> None:  # type: ignore[misc]
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         _keep_replica_on_loopback()
-        super().__init__(serve.get_replica_context().replica_id.unique_id, settings, options)
+        super().__init__(serve.get_replica_context().replica_id.unique_id, settings)
         await self.start()
 
 
@@ -71,15 +71,14 @@ class Front:
 
     def __init__(self, replicas: Any, settings: Settings, options: ServerSettings) -> None:
         _keep_replica_on_loopback()
-        self._fleet, self._options = RayBackend(settings, options), options
-        self._fleet.handle = replicas
+        self._backend, self._options = RayBackend(settings, replicas), options
         logging.getLogger("foveal").addHandler(logging.StreamHandler())
         logging.getLogger("foveal").setLevel(logging.INFO)
 
     async def __serve_build_asgi_app__(self) -> Any:
-        await self._fleet.start()
-        self._watching = asyncio.create_task(self._fleet.watch())
-        return create_app(self._fleet, self._options)
+        await self._backend.start()
+        self._watching = asyncio.create_task(self._backend.watch())
+        return create_app(self._backend, self._options)
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
@@ -126,7 +125,7 @@ def _replicas(settings: Settings, options: ServerSettings) -> Any:
         health_check_timeout_s=10,
         **_shared_options(settings, options),
     )
-    return deployment.bind(settings, replace(options, api_key=None))
+    return deployment.bind(settings)
 
 
 def _reservation(settings: Settings, options: ServerSettings) -> dict[str, int]:
@@ -141,8 +140,8 @@ def _reservation(settings: Settings, options: ServerSettings) -> dict[str, int]:
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and has_gpus)
     on_gpu &= not settings.quantization
     cores = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU") or not on_gpu]
-    shares = range(max(cores, default=1), 1, -1)
-    fitting = (n for n in shares if sum(c // n for c in cores) >= options.data_parallel_size)
+    sizes = range(max(cores, default=1), 1, -1)
+    fitting = (n for n in sizes if sum(c // n for c in cores) >= options.data_parallel_size)
     num_cpus = options.cpus_per_replica or next(fitting, 1)
     return {"num_cpus": num_cpus, "num_gpus": settings.tensor_parallel_size * on_gpu}
 
@@ -151,7 +150,7 @@ def _nodes() -> list[dict[str, float]]:
     return [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
 
 
-def _count_places(each: Mapping[str, int]) -> int:
+def _count_replicas_that_fit(each: Mapping[str, int]) -> int:
     needs = [("CPU", each["num_cpus"]), ("GPU", each["num_gpus"])]
     return sum(min(int(node.get(kind, 0)) // n for kind, n in needs if n) for node in _nodes())
 
@@ -172,11 +171,11 @@ def _keep_replica_on_loopback() -> None:
         replica.add_port_to_grpc_server = lambda server, _: listen(server, f"{host}:0")
 
 
-class Cluster(RayBackend):
+class ManagedRayBackend(RayBackend):
     """A fleet that deploys its own replicas, and takes them down again."""
 
     def __init__(self, settings: Settings, options: ServerSettings) -> None:
-        super().__init__(settings, options)
+        super().__init__(settings)
         self._options = options
         # The same after a kill, so that the next start takes the orphans' place.
         self._name = f"foveal-{socket.gethostname()}-{options.port or os.getpid()}"
@@ -207,7 +206,7 @@ class Cluster(RayBackend):
             logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
         self._connect()
         options, each = self._options, _reservation(self.settings, self._options)
-        if (room := _count_places(each)) < options.data_parallel_size:
+        if (room := _count_replicas_that_fit(each)) < options.data_parallel_size:
             lack = (
                 f"Ray has room for {room} of {options.data_parallel_size} replicas, at "
                 f"{each['num_cpus']} CPUs and {each['num_gpus']} GPUs of one node each"
@@ -217,7 +216,7 @@ class Cluster(RayBackend):
             logger.warning("%s. Waiting for more nodes.", lack)
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
         target = serve.RunTarget(_replicas(self.settings, options), self._name, route_prefix=None)
-        (self.handle,) = serve.run_many([target], wait_for_applications_running=False)
+        (self.deployment,) = serve.run_many([target], wait_for_applications_running=False)
 
     def _connect(self) -> None:
         address, local = self._options.ray_address, {}
@@ -240,7 +239,7 @@ class Cluster(RayBackend):
             raise ConfigError(f"Ray could not be reached ({brief(error)}); {remedy}.") from error
 
     def _take_down(self) -> None:
-        if self.handle and self._options.ray_address:
+        if self.deployment and self._options.ray_address:
             with suppress(ray.exceptions.RayError):  # the cluster went first
                 serve.delete(self._name)
                 # A Serve that was started here has no HTTP proxy, and the next user will want one.

@@ -1,85 +1,115 @@
-"""One whole service, which answers the front's calls with a stream of notes."""
+"""A replica: one whole Service, which answers each of the front's calls with a few messages."""
 
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from foveal.api.local import Local
-from foveal.config.settings import ServerSettings, Settings
+from foveal.config.settings import Settings
 from foveal.errors import FovealError
-from foveal.service.backend import Status
+from foveal.protocol.outputs import Piece, Tokenized
+from foveal.protocol.sampling import Sampling
+from foveal.service.backend import Source, Status
+from foveal.service.core import Service
+from foveal.service.job import Job
 from foveal.service.trace import Trace
 from foveal.utils import memory
 
 
 @dataclass(frozen=True)
-class Call:
-    path: str
-    body: dict[str, Any]
-    num_bytes: int
-    elapsed: float  # since it arrived; the machines' clocks need not agree
+class ReplicaCall:
+    source: Source
+    sampling: Sampling | None  # None asks only for the tokens
+    is_stream: bool
+    num_bytes: int  # that the request holds
+    elapsed: float  # since the request arrived, because the machines' clocks need not agree
 
 
 @dataclass(frozen=True)
 class Refused:
-    """Nothing has been done, so another replica may be asked."""
+    """The replica has not admitted the request, so another may be asked."""
 
     replica: str
     error: FovealError
 
 
 class Accepted:
-    """From here on, the request ends with its replica at the latest."""
+    """The replica has admitted the request. If it dies now, the request fails and is not resent."""
 
 
-# After Accepted: a whole reply, or None and then a stream's events. An error ends either.
-News = Refused | Accepted | dict[str, Any] | str | None | FovealError
+class Started:
+    """A stream has passed every check, so its response may begin."""
+
+
+# After Accepted come the tokens, or all the pieces, or Started and then lists of pieces. An error
+# may end any of these.
+ReplicaMessage = Refused | Accepted | Started | Tokenized | list[Piece] | FovealError
 
 
 @dataclass(frozen=True)
-class Report:
+class ReplicaStatus:
     replica: str
     summary: str
+    max_model_len: int
     status: Status
 
 
 class Replica:
-    def __init__(self, name: str, settings: Settings, options: ServerSettings) -> None:
-        self._name, self._local = name, Local(settings, options)
+    def __init__(self, name: str, settings: Settings) -> None:
+        self._name, self._service = name, Service(settings, owns_process=True)
 
     async def start(self) -> None:
         memory.leave_out_triton()
         logging.getLogger("foveal").addHandler(logging.StreamHandler())
-        self._summary = await self._local.start()
+        self._summary = await self._service.start()
 
-    async def answer(self, call: Call, **_routing: Any) -> AsyncIterator[tuple[News, Trace]]:
+    async def answer(
+        self, call: ReplicaCall, **_routing: Any
+    ) -> AsyncIterator[tuple[ReplicaMessage, Trace]]:
+        """Yields each message with the trace so far, from which the front takes its usage."""
         trace = Trace(started=time.perf_counter() - call.elapsed)
-        if error := self._local.refusal():
+        if error := self._service.refusal():
             yield Refused(self._name, error), trace
             return
         try:
-            with self._local.admit(trace) as visit:
+            with self._service.admit(trace) as job:
                 yield Accepted(), trace
-                visit.charge(call.num_bytes)
-                if isinstance(result := await visit.answer(call.path, call.body), dict):
-                    yield result, trace
-                    return
-                async with aclosing(result):
-                    yield None, trace
-                    async for event in result:
-                        yield event, trace
+                job.charge(call.num_bytes)
+                if not call.sampling:
+                    yield await job.tokenize(call.source), trace
+                elif not call.is_stream:
+                    yield await job.generate(call.source, call.sampling), trace
+                else:
+                    await job.start(call.source, call.sampling)
+                    yield Started(), trace
+                    async for pieces in _in_lists(job):
+                        yield pieces, trace
         except FovealError as error:
             yield error, trace
 
-    async def report(self) -> Report:
-        status = await self._local.status()
+    async def status(self) -> ReplicaStatus:
+        status = await self._service.status()
         assert status
-        return Report(self._name, self._summary, status)
+        return ReplicaStatus(self._name, self._summary, self._service.max_model_len, status)
 
     async def check_health(self) -> None:
-        """The service restarts its own engine. Ray is to step in only once that has given up."""
-        if self._local.service.supervision.done():
-            await self._local.watch()
+        """Fails only once the service has given up restarting its engine. Ray then replaces it."""
+        if self._service.supervision.done():
+            await self._service.watch()
+
+
+async def _in_lists(job: Job) -> AsyncIterator[list[Piece]]:
+    """Groups the pieces that are ready together, since each message through Ray has a cost."""
+    pieces: list[Piece] = []
+    try:
+        while piece := await job.next_piece():
+            pieces.append(piece)
+            if not job.has_unread:
+                yield pieces
+                pieces = []
+    except FovealError:
+        yield pieces  # those that came before the error
+        raise
+    if pieces:
+        yield pieces

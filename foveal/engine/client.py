@@ -64,8 +64,6 @@ class _Process:
 class EngineCoreClient:
     """Making one starts the child, so that its imports overlap the parent's."""
 
-    ready: Ready
-
     def __init__(self, settings: Settings) -> None:
         self.is_up = False
         self.counts: Counter[str] = Counter()
@@ -76,7 +74,7 @@ class EngineCoreClient:
         self._last_progress = 0.0
         self._num_failures = 0
 
-    async def load(self, checkpoint: Checkpoint, timeout: float | None = None) -> None:
+    async def load(self, checkpoint: Checkpoint, timeout: float | None = None) -> Ready:
         self._checkpoint = checkpoint
         self._process.outbox.put((self._settings, checkpoint))
         try:
@@ -92,9 +90,10 @@ class EngineCoreClient:
             )
         if reply.warning:
             logger.warning(reply.warning)
-        self.ready, self.is_up = reply, True
+        self.is_up = True
         # Requests are checked against this length, so a later engine has to offer the same.
         self._settings = replace(self._settings, max_model_len=reply.cache_config.max_model_len)
+        return reply
 
     async def run(self, on_loss: Callable[[EngineError], None]) -> None:
         """Deliver deltas and restart the engine as needed. Raises once restarting is hopeless."""

@@ -1,19 +1,15 @@
 """A conversation as plain types, and the one reader of OpenAI's message format."""
 
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 from PIL.Image import Image
 
-from foveal.errors import RequestError
-from foveal.protocol.constraint import Constraint, read_constraint
-from foveal.protocol.tools import ToolChoice, read_function, read_tools
-from foveal.utils import validation
+from foveal.protocol.constraint import Constraint
+from foveal.protocol.tools import ToolChoice
 
 Detail = Literal["auto", "low", "high"]
 ImageSource = str | bytes | Path | Image
@@ -112,119 +108,3 @@ class Chat:
 def is_link(source: str) -> bool:
     """As against a path."""
     return bool(re.match(r"(https?|file|data):", source, re.IGNORECASE))
-
-
-def read_chat(request: Mapping[str, Any]) -> Chat:
-    """Read the fields of a chat request that shape its prompt. Null means absent."""
-    given = validation.present(request, "request")
-    messages = [
-        _read_message(*item) for item in validation.items(given.get("messages"), "messages")
-    ]
-    if not messages:
-        raise RequestError("is empty. Send at least one message.", param="messages")
-    chat = Chat(tuple(messages), *read_tools(given, nested=True), read_constraint(given))
-    return with_options(chat, given)
-
-
-def with_options(chat: Chat, given: Mapping[str, Any]) -> Chat:
-    """The fields beyond OpenAI's, which a chat and the Responses API share."""
-    cap, kwargs = given.get("max_image_tokens"), given.get("chat_template_kwargs", {})
-    return replace(
-        chat,
-        template_kwargs=validation.mapping(kwargs, "chat_template_kwargs"),
-        max_image_tokens=None if cap is None else validation.integer(cap, "max_image_tokens", 1),
-        cache_salt=validation.string(given.get("cache_salt", ""), "cache_salt"),
-    )
-
-
-def read_file(value: object, param: str) -> ImagePart:
-    file = validation.present(value, param)
-    source = file.get("file_data", file.get("file_url"))
-    if source is None and "file_id" in file:
-        raise RequestError(
-            "no files are stored here. Send the file itself, as file_data.",
-            param=f"{param}.file_id",
-            code="unsupported_parameter",
-        )
-    if not isinstance(source, ImageSource):
-        raise validation.wrong(source, "a data URL", f"{param}.file_data")
-    detail = read_detail(file.get("detail"), f"{param}.detail")
-    return ImagePart(source, detail, param, is_document=True)
-
-
-def read_detail(value: object, param: str) -> Detail:
-    detail = "auto" if value is None else value
-    return cast(Detail, validation.choice(detail, ("auto", "low", "high"), param))
-
-
-def _read_message(value: object, param: str) -> Message:
-    message = validation.present(value, param)
-    roles = ("system", "developer", "user", "assistant", "tool")
-    role = validation.choice(message.get("role"), roles, f"{param}.role")
-    for name, remedy in [("audio", "Send text"), ("function_call", "Use tool_calls")]:
-        if name in message:
-            raise RequestError(f"is not supported. {remedy}.", param=f"{param}.{name}")
-    if "images" in message:  # Ollama's way; passing over it would answer blind
-        raise RequestError("send images as image_url parts of content.", param=f"{param}.images")
-
-    content = message.get("content")
-    if content is None and role in ("assistant", "tool"):
-        content = message.get("refusal", "")
-    if isinstance(content, str):
-        parts: list[Part] = [content]
-    elif isinstance(content, list | tuple):
-        parts = [_read_part(*item) for item in validation.items(content, f"{param}.content")]
-    else:
-        raise validation.wrong(content, "a string or a list of parts", f"{param}.content")
-
-    calls = validation.items(message.get("tool_calls", ()), f"{param}.tool_calls")
-    extras: dict[str, str] = {
-        name: validation.string(message[name], f"{param}.{name}")
-        for name in ("name", "tool_call_id", "reasoning_content")
-        if name in message
-    }
-    return Message(
-        "system" if role == "developer" else role,
-        tuple(part for part in parts if part != ""),
-        param,
-        tuple(_read_tool_call(*item) for item in calls),
-        extras,
-    )
-
-
-def _read_part(value: object, param: str) -> Part:
-    if isinstance(value, str):
-        return value
-    part = validation.mapping(value, param)
-    kinds = ("text", "image_url", "file", "refusal")
-    kind = validation.choice(part.get("type"), kinds, f"{param}.type")
-    for other in kinds[:3]:
-        if other != kind and part.get(other):
-            raise RequestError(f"has {other} in a {kind} part. Send two parts.", param=param)
-    param = f"{param}.{kind}"
-    if kind == "file":
-        return read_file(part.get(kind), param)
-    if kind != "image_url":
-        return validation.string(part.get(kind), param)
-    image = part.get("image_url")
-    if not isinstance(image, Mapping):
-        image = {"url": image}
-    source = image.get("url")
-    if not isinstance(source, ImageSource):
-        raise validation.wrong(source, "a link or a data URL", f"{param}.url")
-    detail = part.get("detail") if image.get("detail") is None else image["detail"]
-    return ImagePart(source, read_detail(detail, f"{param}.detail"), param)
-
-
-def _read_tool_call(value: Any, param: str) -> ToolCall:
-    function, _ = read_function(value, param)
-    return past_call(validation.string(value.get("id") or "", f"{param}.id"), function)
-
-
-def past_call(call_id: str, function: Mapping[str, Any]) -> ToolCall:
-    arguments = function.get("arguments") or {}
-    # Templates want the arguments decoded. A model's broken JSON is history too, and stays text.
-    if isinstance(arguments, str) and arguments.count("[") + arguments.count("{") < 200:
-        with suppress(ValueError):
-            arguments = json.loads(arguments)
-    return ToolCall(call_id, function["name"], arguments)

@@ -1,6 +1,6 @@
 """What comes back. A whole reply is the join of the pieces that a stream sends."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -58,6 +58,22 @@ class Reply:
     @property
     def finish_reason(self) -> FinishReason | None:
         return self.choices[0].finish_reason
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    """A prompt as the model would get it, which `/tokenize` and `foveal render` show."""
+
+    text: str  # with each image expanded
+    token_ids: list[int]
+    image_tokens: list[int]
+    image_starts: Sequence[int] = ()  # the index of each image's first token
+
+    def as_json(self) -> dict[str, object]:
+        pairs = zip(self.image_tokens, self.image_starts, strict=True)
+        images = [{"tokens": count, "start": start} for count, start in pairs]
+        ids = self.token_ids
+        return {"count": len(ids), "images": images, "prompt": self.text, "tokens": ids}
 
 
 def join(pieces: Iterable[Piece]) -> tuple[Piece, ...]:

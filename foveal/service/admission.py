@@ -1,14 +1,22 @@
-"""The open requests, bounded in number and in the bytes that they hold."""
+"""Limits the open requests, in number and in the bytes that they hold."""
 
 import asyncio
+import logging
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Generic, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Generic, Protocol, TypeVar
 
 from foveal.config.settings import Settings
-from foveal.errors import FovealError, OverloadedError, RequestError, UnavailableError
+from foveal.errors import EngineError, FovealError, OverloadedError, RequestError, UnavailableError
 
-Holder = TypeVar("Holder")
+logger = logging.getLogger(__name__)
+
+
+class Abortable(Protocol):
+    def fail(self, error: FovealError) -> None: ...
+
+
+Request = TypeVar("Request", bound=Abortable)
 
 
 def loading() -> UnavailableError:
@@ -19,22 +27,24 @@ def restarting() -> UnavailableError:
     return UnavailableError("The engine is restarting. Try again shortly.", code="not_ready")
 
 
-def cut_short() -> UnavailableError:
+def shut_down() -> UnavailableError:
     return UnavailableError("The server shut down mid-request.", code="shutting_down")
 
 
-class AdmissionQueue(Generic[Holder]):
+class AdmissionQueue(Generic[Request]):
+    """The open requests. Iterating over it gives them in their order of arrival."""
+
     def __init__(self, settings: Settings) -> None:
         self.is_closed = False
         self._settings = settings
-        self._held: dict[Holder, int] = {}
-        self._num_bytes = 0
+        self._bytes_held: dict[Request, int] = {}
+        self._total_bytes = 0
 
-    def __iter__(self) -> Iterator[Holder]:
-        return iter(self._held)
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self._bytes_held)
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self._bytes_held)
 
     def refusal(self) -> FovealError | None:
         if self.is_closed:
@@ -43,34 +53,38 @@ class AdmissionQueue(Generic[Holder]):
             return _overloaded(f"{len(self):,} requests (--max-queued-requests)")
         return None
 
-    def add(self, holder: Holder) -> Holder:
-        self._held[holder] = 0
-        return holder
+    @contextmanager
+    def hold(self, request: Request) -> Iterator[Request]:
+        """Counts a request as open until the block ends, and then aborts it."""
+        self._bytes_held[request] = 0
+        try:
+            yield request
+        finally:
+            request.fail(EngineError("The request was closed."))
+            self._total_bytes -= self._bytes_held.pop(request)
 
-    def reserve(self, holder: Holder, num_bytes: int) -> None:
-        if holder not in self._held:  # a download can outlive its request by a moment
+    async def drain(self, grace: float) -> None:
+        """Takes no more requests, and gives the open ones `grace` seconds to finish."""
+        logger.info("Shutting down; requests still open: %d", len(self))
+        self.is_closed = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                while self._bytes_held:
+                    await asyncio.sleep(0.05)
+
+    def charge(self, request: Request, num_bytes: int) -> None:
+        if request not in self._bytes_held:  # a download can outlive its request by a moment
             return
         limit = self._settings.max_queued_bytes
-        if self._held[holder] + num_bytes > limit:  # waiting would never help
+        if self._bytes_held[request] + num_bytes > limit:  # retrying would never help
             raise RequestError(
                 f"The request needs over {limit:,} bytes (--max-queued-bytes). Send less.",
                 code="request_too_large",
             )
-        if self._num_bytes + num_bytes > limit:
-            raise _overloaded(f"{self._num_bytes:,} bytes of requests (--max-queued-bytes)")
-        self._held[holder] += num_bytes
-        self._num_bytes += num_bytes
-
-    def release(self, holder: Holder) -> None:
-        self._num_bytes -= self._held.pop(holder)
-
-    async def drain(self, grace: float) -> None:
-        """Take no more requests, and give the open ones `grace` seconds to finish."""
-        self.is_closed = True
-        with suppress(TimeoutError):
-            async with asyncio.timeout(grace):
-                while self._held:
-                    await asyncio.sleep(0.05)
+        if self._total_bytes + num_bytes > limit:
+            raise _overloaded(f"{self._total_bytes:,} bytes of requests (--max-queued-bytes)")
+        self._bytes_held[request] += num_bytes
+        self._total_bytes += num_bytes
 
 
 def _overloaded(held: str) -> OverloadedError:

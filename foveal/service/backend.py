@@ -1,23 +1,28 @@
-"""What stands behind the routes: a service in this process, or replicas of one elsewhere."""
+"""What the routes talk to: the Service in this process, or replicas of it on Ray.
+
+A backend takes a Chat or RawPrompts and returns Pieces. It never sees a path, JSON or SSE.
+"""
 
 from collections import Counter
-from collections.abc import AsyncGenerator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from foveal.config.settings import Settings
 from foveal.errors import FovealError
-from foveal.service.admission import AdmissionQueue
+from foveal.protocol.chat import Chat
+from foveal.protocol.completion import RawPrompts
+from foveal.protocol.outputs import Piece, Tokenized
+from foveal.protocol.sampling import Sampling
 from foveal.service.trace import Trace
 
-Events = AsyncGenerator[str, None]
-Result = dict[str, Any] | Events
+Source = Chat | RawPrompts
 
 
 @dataclass(frozen=True)
 class Status:
-    max_model_len: int
+    """A backend's load and counters, for the metrics."""
+
     num_engines_up: int = 0
     num_running: int = 0
     num_waiting: int = 0
@@ -25,31 +30,46 @@ class Status:
     counts: Counter[str] = field(default_factory=Counter)  # since the start
 
 
-class Visit(Protocol):
-    """One admitted request."""
+class RequestHandle(Protocol):
+    """One admitted request. Call one of `tokenize`, `generate` and `start`, once."""
 
-    def charge(self, num_bytes: int) -> None: ...
+    trace: Trace
 
-    async def answer(self, path: str, body: dict[str, Any]) -> Result: ...
+    def charge(self, num_bytes: int) -> None:
+        """Counts bytes that the request holds. Raises OverloadedError if there is no room."""
+
+    async def tokenize(self, source: Source) -> Tokenized: ...
+
+    async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
+        """Returns all of a reply's pieces at its end, so that they cross a cluster only once."""
+
+    async def start(self, source: Source, sampling: Sampling) -> None:
+        """Starts a stream. It returns once every check has passed, so a response may begin."""
+
+    async def next_piece(self) -> Piece | None:
+        """Returns the stream's next piece, or None at its end. Cancelling a call loses nothing."""
 
 
 class Backend(Protocol):
-    model: str  # its name in requests
     settings: Settings
-    queue: AdmissionQueue[Any]
+    max_model_len: int  # 0 until it has started
 
     async def start(self) -> str:
-        """Returns a summary for people."""
+        """Loads the model, and returns a summary for the log."""
 
     async def watch(self) -> None:
-        """Raises once there is no hope of serving again."""
+        """Runs for as long as the backend does, and raises if it can never serve again."""
 
-    def refusal(self) -> FovealError | None: ...
+    def refusal(self) -> FovealError | None:
+        """Returns the error that a new request would get now, if any."""
+
+    def admit(self, trace: Trace) -> AbstractContextManager[RequestHandle]:
+        """Takes a request in, or raises `refusal()`. Leaving the block aborts the request."""
 
     async def status(self) -> Status | None:
-        """None until it has started."""
+        """Returns None until the backend has started."""
 
-    def admit(self, trace: Trace) -> AbstractContextManager[Visit]:
-        """Leaving the block stops the request's work."""
+    async def drain(self, grace: float) -> None:
+        """Refuses new requests, and waits up to `grace` seconds for the open ones."""
 
     async def aclose(self) -> None: ...

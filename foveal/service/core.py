@@ -1,84 +1,111 @@
-"""Starts the engine, admits requests within fixed bounds, and shuts down in order."""
+"""The local Backend. It starts the engine, admits requests within limits, and shuts down."""
 
 import asyncio
-from contextlib import suppress
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from foveal.config.settings import Settings
 from foveal.engine.client import EngineCoreClient
 from foveal.errors import EngineError, FovealError, UnavailableError
-from foveal.service.admission import AdmissionQueue, cut_short, loading, restarting
+from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
+from foveal.service.backend import Status
 from foveal.service.input_processor import InputProcessor, load_processor
 from foveal.service.job import Job
 from foveal.service.structured_output import StructuredOutputBuilder
 from foveal.service.trace import Trace
 
-_SPARE_PLACES = 8  # requests that wait inside the engine, so that it never waits for one
+_SPARE_REQUESTS = 8  # that wait inside the engine, so that it never idles for the next one
 
 
 class Service:
-    engine: EngineCoreClient
-    prompts: InputProcessor
-    structured_outputs: StructuredOutputBuilder
-    places: asyncio.Semaphore  # in the engine; the other open requests queue for one
-    supervision: asyncio.Task[None]  # fails when the engine is given up on
+    """`owns_process` lets it tune the whole process, which it must not do as a library."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.queue: AdmissionQueue[Job] = AdmissionQueue(settings)
-        self.has_started = False
+    _engine: EngineCoreClient
+    _inputs: InputProcessor
+    _structured_outputs: StructuredOutputBuilder
+    _engine_permits: asyncio.Semaphore  # a request needs one to enter the engine
+    supervision: asyncio.Task[None]  # fails once the engine has been restarted too often
 
-    @property
-    def max_model_len(self) -> int:
-        return self.engine.ready.cache_config.max_model_len
+    def __init__(self, settings: Settings, owns_process: bool = False) -> None:
+        self.settings, self._owns_process = settings, owns_process
+        self.max_model_len = 0
+        self._queue: AdmissionQueue[Job] = AdmissionQueue(settings)
 
-    async def start(self) -> None:
-        self.engine = EngineCoreClient(self.settings)
+    async def start(self) -> str:
+        self._engine = EngineCoreClient(self.settings)
         try:
             processor = await asyncio.to_thread(load_processor, self.settings)
             if self.settings.load_format != "dummy":
                 await asyncio.to_thread(processor.family.checkpoint.fetch_weights)
-            await self.engine.load(processor.family.checkpoint)
+            ready = await self._engine.load(processor.family.checkpoint)
         except BaseException:
-            await self.engine.close()
+            await self._engine.close()
             raise
-        self.prompts, self.structured_outputs = (
-            InputProcessor(self.settings, processor),
-            StructuredOutputBuilder(processor),
-        )
-        self.places = asyncio.Semaphore(
-            self.engine.ready.scheduler_config.max_num_seqs + _SPARE_PLACES
-        )
-        self.supervision = asyncio.create_task(self.engine.run(on_loss=self._fail_all))
-        self.has_started = True
+        self._inputs = InputProcessor(self.settings, processor)
+        self._structured_outputs = StructuredOutputBuilder(processor)
+        num_permits = ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS
+        self._engine_permits = asyncio.Semaphore(num_permits)
+        self.supervision = asyncio.create_task(self._engine.run(on_loss=self._fail_all))
+        self.max_model_len = ready.cache_config.max_model_len
+        if self._owns_process:
+            _tune_process()
+        return ready.summary
+
+    async def watch(self) -> None:
+        await self.supervision
 
     def refusal(self) -> FovealError | None:
-        """Why a request could not be served now, if it could not."""
-        if error := self.queue.refusal():
+        if error := self._queue.refusal():
             return error
-        if not self.has_started:
+        if not self.max_model_len:
             return loading()
         if self.supervision.done():
             return UnavailableError(str(self.supervision.exception()), code="engine_failed")
-        return None if self.engine.is_up else restarting()
+        return None if self._engine.is_up else restarting()
 
-    def admit(self, trace: Trace | None = None) -> Job:
-        """A place in the queue, for use in a `with` block."""
+    @contextmanager
+    def admit(self, trace: Trace) -> Iterator[Job]:
         if error := self.refusal():
             raise error
-        return self.queue.add(Job(self, trace or Trace()))
+        stages = self._inputs, self._structured_outputs, self._engine, self._engine_permits
+        with self._queue.hold(Job(trace, self._queue, *stages, self.max_model_len)) as job:
+            yield job
+
+    async def status(self) -> Status | None:
+        if not self.max_model_len:
+            return None
+        step = self._engine.last_step
+        return Status(
+            num_engines_up=int(self._engine.is_up),
+            num_running=step.num_running,
+            num_waiting=step.num_waiting + sum(not job.is_submitted for job in self._queue),
+            kv_cache_usage=step.kv_cache_usage,
+            counts=self._engine.counts.copy(),
+        )
+
+    async def drain(self, grace: float) -> None:
+        await self._queue.drain(grace)
 
     async def aclose(self) -> None:
-        self.queue.is_closed = True
-        if not self.has_started:
+        self._queue.is_closed = True
+        if not self.max_model_len:
             return
-        self._fail_all(cut_short())
+        self._fail_all(shut_down())
         self.supervision.cancel()
         with suppress(asyncio.CancelledError, EngineError):
             await self.supervision
-        await self.engine.close()
-        await self.prompts.aclose()
-        self.structured_outputs.close()
+        await self._engine.close()
+        await self._inputs.aclose()
+        self._structured_outputs.close()
 
     def _fail_all(self, error: FovealError) -> None:
-        for job in self.queue:
+        for job in self._queue:
             job.fail(error)
+
+
+def _tune_process() -> None:
+    import torch
+
+    torch.set_num_threads(1)  # images are resized in parallel, and the engine needs the cores
+    gc.freeze()  # or every full collection would walk the libraries, and stall the streams

@@ -18,6 +18,7 @@ from foveal.mm.fetch import Charge
 from foveal.mm.sources import Sources
 from foveal.protocol.chat import Chat, ImagePart
 from foveal.protocol.completion import RawPrompts
+from foveal.protocol.outputs import Tokenized
 from foveal.protocol.prompt import PreparedImage, Prompt
 from foveal.service.structured_output import with_schema_shown
 from foveal.service.trace import Trace
@@ -67,20 +68,6 @@ class RenderedPrompt:
     param: str
 
 
-@dataclass(frozen=True)
-class Tokenised:
-    text: str  # with each image expanded
-    token_ids: list[int]
-    image_tokens: list[int]
-    image_starts: Sequence[int] = ()  # the place of each one's first token
-
-    def as_json(self) -> dict[str, object]:
-        pairs = zip(self.image_tokens, self.image_starts, strict=True)
-        images = [{"tokens": count, "start": start} for count, start in pairs]
-        ids = self.token_ids
-        return {"count": len(ids), "images": images, "prompt": self.text, "tokens": ids}
-
-
 class InputProcessor:
     def __init__(self, settings: Settings, processor: "Processor") -> None:
         self.processor = processor
@@ -112,27 +99,27 @@ class InputProcessor:
             text, tuple(images), min(caps, default=None), chat.cache_salt, chat.param
         )
 
-    async def tokenise(self, rendered: RenderedPrompt, trace: Trace) -> Tokenised:
-        tokenised, _ = await self._tokenise(rendered, 0, trace)
-        text = self.processor.tokenizer.unescape(tokenised.text)
-        slots = self.processor.find_mm_positions(tokenised.token_ids)
-        firsts = [0, *accumulate(tokenised.image_tokens)][:-1]
-        return replace(tokenised, text=text, image_starts=slots.take(firsts, mode="clip").tolist())
+    async def tokenize(self, rendered: RenderedPrompt, trace: Trace) -> Tokenized:
+        tokenized, _ = await self._tokenize(rendered, 0, trace)
+        text = self.processor.tokenizer.unescape(tokenized.text)
+        slots = self.processor.find_mm_positions(tokenized.token_ids)
+        firsts = [0, *accumulate(tokenized.image_tokens)][:-1]
+        return replace(tokenized, text=text, image_starts=slots.take(firsts, mode="clip").tolist())
 
-    async def tokenise_raw(self, raw: RawPrompts) -> Tokenised:
+    async def tokenize_raw(self, raw: RawPrompts) -> Tokenized:
         text, *others = raw.prompts
         if others or not isinstance(text, str):
             raise RequestError("must be one string.", param="prompt", code="invalid_value")
         self._check_text_length(len(text), "prompt")
-        return Tokenised(text, await asyncio.to_thread(self._encode_raw, text, raw), [])
+        return Tokenized(text, await asyncio.to_thread(self._encode_raw, text, raw), [])
 
     async def build(self, rendered: RenderedPrompt, max_model_len: int, trace: Trace) -> Prompt:
-        tokenised, images = await self._tokenise(rendered, max_model_len, trace)
-        trace.prompt_tokens = len(tokenised.token_ids)
-        trace.image_tokens = sum(tokenised.image_tokens)
+        tokenized, images = await self._tokenize(rendered, max_model_len, trace)
+        trace.prompt_tokens = len(tokenized.token_ids)
+        trace.image_tokens = sum(tokenized.image_tokens)
         if max(trace.prompt_tokens, trace.image_tokens) >= max_model_len:
             raise _too_long(trace, max_model_len, rendered.param)
-        return self._place(tokenised.token_ids, images, rendered.cache_salt, rendered.param)
+        return self._place(tokenized.token_ids, images, rendered.cache_salt, rendered.param)
 
     async def build_raw(self, raw: RawPrompts, max_model_len: int, trace: Trace) -> list[Prompt]:
         def build_all() -> list[Prompt]:
@@ -212,9 +199,9 @@ class InputProcessor:
         except RequestError as error:
             raise error.at(param) from None
 
-    async def _tokenise(
+    async def _tokenize(
         self, rendered: RenderedPrompt, keep_tokens: int, trace: Trace
-    ) -> tuple[Tokenised, list[PreparedImage]]:
+    ) -> tuple[Tokenized, list[PreparedImage]]:
         """Past `keep_tokens` the prompt is of no use, so images are counted and not kept."""
         total = 0
 
@@ -235,7 +222,7 @@ class InputProcessor:
         text = self.processor.expand(rendered.text, [image.text for image, _ in prepared])
         with trace.timing("preprocess"):
             token_ids = await asyncio.to_thread(self.processor.encode_chat, text)
-        return Tokenised(text, token_ids, [n for _, n in prepared]), [i for i, _ in prepared]
+        return Tokenized(text, token_ids, [n for _, n in prepared]), [i for i, _ in prepared]
 
     def _prepare(self, part: ImagePart, rendered: RenderedPrompt, trace: Trace) -> PreparedImage:
         assert isinstance(part.source, bytes)

@@ -15,8 +15,8 @@ from foveal.protocol.chat import Chat, Message
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.markers import THINK_END, THINK_START
 from foveal.protocol.sampling import Sampling
-from foveal.service.output import reasoning_parser
 from foveal.service.output.detokenizer import OutputParsers
+from foveal.service.output.reasoning_parser import ReasoningParser
 from foveal.service.output.tool_parser import (
     HermesToolParser,
     ResponseTemplateToolParser,
@@ -72,19 +72,16 @@ class StructuredOutput:
         chat, template = self.source, self.processor.response_template
         if not isinstance(chat, Chat):
             return OutputParsers()
-        supports_reasoning, has_begun = self.processor.supports_reasoning, self.reasoning == "begun"
-        reading = OutputParsers(
-            reasoning_parser.ReasoningParser(has_begun) if supports_reasoning else None,
-            answer_prefix=self.answer_prefix,
-        )
+        reasoning_parser = None
+        if self.processor.supports_reasoning:
+            reasoning_parser = ReasoningParser(has_begun=self.reasoning == "begun")
         if not chat.tool_choice:
-            return reading
-        calls: ToolParser = HermesToolParser(is_all_or_nothing=chat.constraint is not None)
+            return OutputParsers(reasoning_parser, answer_prefix=self.answer_prefix)
+        tool_parser: ToolParser = HermesToolParser(is_all_or_nothing=chat.constraint is not None)
         if template and not self.grammar:
-            calls = ResponseTemplateToolParser(template, chat.tools)
-        return replace(
-            reading, tool_parser=calls, max_calls=math.inf if chat.tool_choice.is_parallel else 1
-        )
+            tool_parser = ResponseTemplateToolParser(template, chat.tools)
+        max_calls = math.inf if chat.tool_choice.is_parallel else 1
+        return OutputParsers(reasoning_parser, tool_parser, max_calls, self.answer_prefix)
 
 
 class StructuredOutputBuilder:
@@ -100,12 +97,9 @@ class StructuredOutputBuilder:
     ) -> StructuredOutput:
         """`prompt` is a chat's rendered text."""
         mode: ReasoningState = "never"
-        if (
-            prompt
-            and self._processor.supports_reasoning
-            and not prompt.rstrip().endswith(THINK_END)
-        ):
-            mode = "begun" if prompt.rstrip().endswith(THINK_START) else "maybe"
+        trimmed = prompt.rstrip()
+        if prompt and self._processor.supports_reasoning and not trimmed.endswith(THINK_END):
+            mode = "begun" if trimmed.endswith(THINK_START) else "maybe"
         # After "Assistant:" every answer that the model has learnt begins with a space.
         answer_prefix = " " if prompt.endswith(":") else ""
         tool_choice = source.tool_choice if isinstance(source, Chat) else None

@@ -3,7 +3,7 @@ import pytest
 from foveal import ConfigError, RequestError
 from foveal.chat_templates.renderer import Renderer
 from foveal.chat_templates.template import Template, find_source
-from foveal.protocol.chat import read_chat
+from foveal.protocol.openai.messages import read_chat
 from tests.helpers import ask, image, say
 
 IMAGE = image(b"")

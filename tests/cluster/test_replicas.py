@@ -53,88 +53,109 @@ def nodes():
 
 
 @pytest.fixture(scope="class")
-def fleet(nodes, tiny_model):
+def front(nodes, tiny_model):
     flags = ["--data-parallel-size", 2, "--ray-address", nodes.address, "--api-key", KEY]
     flags += ["--served-model-name", "tiny"]
     with Server(tiny_model, *flags, api_key=KEY) as server:
         yield server
 
 
-def is_whole(fleet):
-    return fleet.metric("engine_up") == 2
+def is_whole(front):
+    return front.metric("engine_up") == 2
 
 
 class TestTwoNodes:
-    def test_each_node_has_a_replica_and_all_stays_on_loopback(self, nodes, fleet):
+    def test_each_node_has_a_replica_and_all_stays_on_loopback(self, nodes, front):
         raylets = [{p.pid for p in e.parents() if p.name() == "raylet"} for e in engines(nodes)]
         assert len(set.union(*raylets)) == 2
-        assert is_whole(fleet)
+        assert is_whole(front)
         assert_on_loopback(nodes)
 
-    def test_answers_equal_one_process(self, fleet, server):
+    def test_answers_equal_one_process(self, front, server):
         for seed in range(6):
             chat = ask(image(picture(seed)), "What?")
-            assert text_of(fleet.chat(chat, stream=True)) == fleet.say(chat) == server.say(chat)
+            assert text_of(front.chat(chat, stream=True)) == front.say(chat) == server.say(chat)
         asked = {"model": "tiny", "input": "Hi.", "max_output_tokens": 8}
-        ours, theirs = (one.client.responses.create(**asked) for one in (fleet, server))
+        ours, theirs = (one.client.responses.create(**asked) for one in (front, server))
         assert ours.output_text == theirs.output_text
+        assert ours.usage.output_tokens == theirs.usage.output_tokens == 8
 
-    def test_errors_and_the_key_are_as_on_one_process(self, fleet, server):
+    @pytest.mark.parametrize(
+        ("path", "body"),
+        [
+            ("/tokenize", {"messages": ask(image(picture()), "What?")}),
+            ("/v1/completions", {"prompt": ["Hi.", "So?"], "n": 2, "seed": 1, "logprobs": 2}),
+            ("/v1/chat/completions", {"messages": HELLO, "structured_outputs": {"regex": "a{9}"}}),
+        ],
+    )
+    def test_every_route_gives_the_body_of_one_process(self, front, server, path, body):
+        ours, theirs = (one.http.post(path, json=body).json() for one in (front, server))
+        for name in ("choices", "tokens", "images", "max_model_len"):
+            assert ours.get(name) == theirs.get(name)
+        assert ours.keys() & {"choices", "tokens"}
+
+    def test_a_stream_has_every_piece_and_its_usage(self, front, server):
+        fields = {"max_tokens": 300, "logprobs": True, "stream_options": {"include_usage": True}}
+        _, *chunks, last = front.chat(HELLO, stream=True, **fields)
+        assert text_of(chunks) == server.say(HELLO, max_tokens=300)
+        assert len(chunks) == last.usage.completion_tokens == 300
+
+    def test_errors_and_the_key_are_as_on_one_process(self, front, server):
         for chat, fields in [(ask(image("data:image/png;base64,AAAA")), {}), (HELLO, {"n": 0})]:
-            assert fleet.refusal(chat, stream=True, **fields) == server.refusal(chat, **fields)
-        assert error_of(fleet.http.post("/tokenize", content="{"), 400)["code"] == "invalid_json"
-        assert error_of(fleet.http.get("/metrics", headers={"Authorization": ""}), 401)
+            assert front.refusal(chat, stream=True, **fields) == server.refusal(chat, **fields)
+        assert error_of(front.http.post("/tokenize", content="{"), 400)["code"] == "invalid_json"
+        assert error_of(front.http.get("/metrics", headers={"Authorization": ""}), 401)
 
-    def test_follow_ups_find_their_picture(self, fleet):
+    def test_follow_ups_find_their_picture(self, front):
         chats = [ask(image(picture(seed)), "Describe this image.") for seed in range(100, 120)]
-        firsts = [fleet.chat(chat, stream=True) for chat in chats]
-        before = fleet.metric("prefix_cache_hits_total")
+        firsts = [front.chat(chat, stream=True) for chat in chats]
+        before = front.metric("prefix_cache_hits_total")
         turns = [
             [*c, say("assistant", text_of(f)), *ask("Why?")]
             for c, f in zip(chats, firsts, strict=True)
         ]
-        details = [fleet.chat(turn).usage.prompt_tokens_details for turn in turns]
+        details = [front.chat(turn).usage.prompt_tokens_details for turn in turns]
         assert all(detail.cached_tokens >= detail.image_tokens for detail in details)
-        hits = fleet.metric("prefix_cache_hits_total") - before
+        hits = front.metric("prefix_cache_hits_total") - before
         assert hits >= sum(detail.cached_tokens for detail in details)
 
-    def test_replicas_batch_and_a_client_that_leaves_frees_its_place(self, nodes, fleet):
+    def test_replicas_batch_and_a_client_that_leaves_frees_its_place(self, nodes, front):
         one, other = engines(nodes)
         with paused(one), paused(other):
-            streams = [fleet.chat(HELLO, stream=True) for _ in range(100)]
-            wait_until(lambda: fleet.metric("num_requests_waiting"))  # for a place in an engine
+            streams = [front.chat(HELLO, stream=True) for _ in range(100)]
+            wait_until(lambda: front.metric("num_requests_waiting"))  # for a place in an engine
             for stream in streams:
                 stream.close()
-            wait_until(lambda: not fleet.metric("num_requests_waiting"))
-        wait_until(lambda: fleet.log.count("outcome=client_left") == 100)
-        wait_until(fleet.is_idle)
+            wait_until(lambda: not front.metric("num_requests_waiting"))
+        wait_until(lambda: front.log.count("outcome=client_left") == 100)
+        wait_until(front.is_idle)
 
-    def test_a_lost_engine_is_restarted_by_its_replica_while_the_other_serves(self, nodes, fleet):
+    def test_a_lost_engine_is_restarted_by_its_replica_while_the_other_serves(self, nodes, front):
         chats = [ask(image(picture(seed)), "What?") for seed in range(8)]
-        expected, replicas = list(map(fleet.say, chats)), {e.ppid() for e in engines(nodes)}
+        expected, replicas = list(map(front.say, chats)), {e.ppid() for e in engines(nodes)}
         (lost := engines(nodes)[0]).kill()
         assert are_gone([lost])
         # Until its replica has noticed, a request can still be given to it, and fails with it.
-        wait_until(lambda: fleet.metric("engine_restarts_total"))
-        assert list(map(fleet.say, chats)) == expected
-        wait_until(lambda: is_whole(fleet))
+        wait_until(lambda: front.metric("engine_restarts_total"))
+        assert list(map(front.say, chats)) == expected
+        wait_until(lambda: is_whole(front))
         assert {engine.ppid() for engine in engines(nodes)} == replicas
-        assert fleet.metric("engine_restarts_total") == 1
+        assert front.metric("engine_restarts_total") == 1
 
-    def test_a_frozen_replica_is_routed_around(self, nodes, fleet):
+    def test_a_frozen_replica_is_routed_around(self, nodes, front):
         chats = [ask(image(picture(seed)), "What?") for seed in range(8)]
-        expected = list(map(fleet.say, chats))
+        expected = list(map(front.say, chats))
         with paused(engines(nodes)[0].parent()):
-            wait_until(lambda: fleet.metric("engine_up") == 1)
-            assert fleet.is_healthy()
-            assert list(map(fleet.say, chats)) == expected
-        wait_until(lambda: is_whole(fleet))
+            wait_until(lambda: front.metric("engine_up") == 1)
+            assert front.is_healthy()
+            assert list(map(front.say, chats)) == expected
+        wait_until(lambda: is_whole(front))
 
-    def test_a_killed_replica_fails_its_streams_alone_and_is_replaced(self, nodes, fleet):
-        expected, (lost, other), outcomes = fleet.say(HELLO), engines(nodes), []
-        queries = fleet.metric("prefix_cache_queries_total")
+    def test_a_killed_replica_fails_its_streams_alone_and_is_replaced(self, nodes, front):
+        expected, (lost, other), outcomes = front.say(HELLO), engines(nodes), []
+        queries = front.metric("prefix_cache_queries_total")
         with paused(lost), paused(other):
-            streams = [fleet.chat(HELLO, stream=True) for _ in range(20)]
+            streams = [front.chat(HELLO, stream=True) for _ in range(20)]
             lost.parent().kill()
         for stream in streams:
             try:
@@ -143,34 +164,34 @@ class TestTwoNodes:
                 outcomes.append(error.code)
         assert set(outcomes) == {expected, "engine_lost"}
         assert are_gone([lost])
-        assert fleet.is_healthy()
-        assert fleet.say(HELLO) == expected
-        wait_until(lambda: is_whole(fleet))
-        assert fleet.metric("prefix_cache_queries_total") > queries
+        assert front.is_healthy()
+        assert front.say(HELLO) == expected
+        wait_until(lambda: is_whole(front))
+        assert front.metric("prefix_cache_queries_total") > queries
 
-    def test_with_all_lost_a_response_fails_and_no_request_waits(self, nodes, fleet):
+    def test_with_all_lost_a_response_fails_and_no_request_waits(self, nodes, front):
         one, other = engines(nodes)
         with paused(one), paused(other):
-            stream = fleet.client.responses.create(model="tiny", input="Hi.", stream=True)
+            stream = front.client.responses.create(model="tiny", input="Hi.", stream=True)
             events = [next(stream), next(stream)]
             for replica in [one.parent(), other.parent()]:
                 replica.kill()
-        assert fleet.post(HELLO).status_code in (500, 503)
+        assert front.post(HELLO).status_code in (500, 503)
         events.append(next(stream))
         assert (events[2].type, events[2].sequence_number) == ("response.failed", 2)
         assert events[2].response.id == events[0].response.id
         with pytest.raises(openai.APIError, match="replica was lost"):
             next(stream)
-        wait_until(lambda: is_whole(fleet))
+        wait_until(lambda: is_whole(front))
 
-    def test_stopping_lets_streams_finish_and_takes_the_replicas_down(self, nodes, fleet):
-        expected, (one, other) = fleet.say(HELLO), engines(nodes)
+    def test_stopping_lets_streams_finish_and_takes_the_replicas_down(self, nodes, front):
+        expected, (one, other) = front.say(HELLO), engines(nodes)
         with paused(one), paused(other):
-            stream = fleet.chat(HELLO, stream=True)
-            fleet.process.terminate()
-            wait_until(lambda: not fleet.is_healthy())
+            stream = front.chat(HELLO, stream=True)
+            front.process.terminate()
+            wait_until(lambda: not front.is_healthy())
         assert text_of(stream) == expected
-        assert fleet.process.wait(60) == 0
+        assert front.process.wait(60) == 0
         assert are_gone([one, other, *descendants(nodes, "ServeController")])
 
     def test_the_sample_config_serves_behind_rays_proxy(self, nodes, server, tiny_model):
@@ -193,17 +214,17 @@ class TestTwoNodes:
             stream = server.chat(chat, stream=True, client=client, model=str(tiny_model))
             assert text_of(stream) == server.say(chat)
             with pytest.raises(openai.AuthenticationError):
-                client.with_options(api_key="wrong").models.list()
+                client.with_extra_fields(api_key="wrong").models.list()
 
 
 def test_a_local_ray_stays_on_loopback_and_ends_with_the_server(tiny_model, server):
-    with Server(tiny_model, "--data-parallel-size", 2) as fleet:
-        assert fleet.say(HELLO) == server.say(HELLO)
-        assert len(engines(fleet.process)) == 2
-        assert_on_loopback(fleet.process)
-        started = descendants(fleet.process)
-        fleet.process.terminate()
-        assert fleet.process.wait(60) == 0
+    with Server(tiny_model, "--data-parallel-size", 2) as front:
+        assert front.say(HELLO) == server.say(HELLO)
+        assert len(engines(front.process)) == 2
+        assert_on_loopback(front.process)
+        started = descendants(front.process)
+        front.process.terminate()
+        assert front.process.wait(60) == 0
         assert are_gone(started)
 
 

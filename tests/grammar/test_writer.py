@@ -9,7 +9,7 @@ from foveal import RequestError, Settings
 from foveal.grammar.check import check
 from foveal.grammar.writer import write_grammar
 from foveal.processors.vocabulary import guidance_vocabulary
-from foveal.protocol.chat import read_chat
+from foveal.protocol.openai.messages import read_chat
 from foveal.service.input_processor import load_processor
 from tests import zoo
 from tests.helpers import ask

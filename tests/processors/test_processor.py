@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal import ConfigError, RequestError, Settings
-from foveal.protocol.chat import read_chat
+from foveal.protocol.openai.messages import read_chat
 from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
 from tests.helpers import ask, copy_with, image, picture, say

@@ -99,7 +99,7 @@ def variables():
 
 
 def routes():
-    for route in create_app(MagicMock(model="any"), ServerSettings(served_model_name="any")).routes:
+    for route in create_app(MagicMock(), ServerSettings(served_model_name="any")).routes:
         yield from (f"{method} {route.path}" for method in route.methods)
 
 

@@ -1,13 +1,31 @@
-"""A chat completion, whole or as a stream's events."""
+"""POST /v1/chat/completions: reads the request, and formats the reply whole or as events."""
 
+import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import Mapping
+from typing import Any
 
 from foveal.api.openai import replies
-from foveal.api.openai.replies import Json
-from foveal.api.openai.requests import CompletionRequest
-from foveal.protocol.outputs import FunctionCall, Piece, Reply
-from foveal.service.job import Job
+from foveal.api.openai.requests import CompletionRequest, accepted_fields, with_sampling
+from foveal.api.wire_format import Events, Json, RequestContext
+from foveal.protocol.openai.messages import read_chat
+from foveal.protocol.outputs import FunctionCall, Piece, Reply, join
+
+_REFUSED = {"add_special_tokens": (False,)}
+
+
+async def handle(context: RequestContext) -> Json | Events:
+    request = await asyncio.to_thread(read_request, context.body, context.model)
+    if request.stream:
+        await context.handle.start(request.source, request.sampling)
+        return _events(context, request)
+    pieces = await context.handle.generate(request.source, request.sampling)
+    return _whole(Reply(join(pieces), context.handle.trace.usage), context.model)
+
+
+def read_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
+    given = accepted_fields(body, served_model, _REFUSED)
+    return with_sampling(read_chat(given), given)
 
 
 def _call(call: FunctionCall) -> Json:
@@ -26,7 +44,7 @@ def _choice(piece: Piece, **content: Json) -> Json:
     }
 
 
-def whole(reply: Reply, model: str) -> Json:
+def _whole(reply: Reply, model: str) -> Json:
     choices = []
     for choice in reply.choices:
         message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
@@ -43,9 +61,7 @@ def whole(reply: Reply, model: str) -> Json:
     return envelope | {"choices": choices, "usage": replies.usage_json(reply.usage)}
 
 
-def events(
-    job: Job, request: CompletionRequest, model: str, keep_alive: float
-) -> AsyncGenerator[str, None]:
+def _events(context: RequestContext, request: CompletionRequest) -> Events:
     num_calls: Counter[int] = Counter()
 
     def to_choice(piece: Piece) -> Json:
@@ -59,10 +75,9 @@ def events(
 
     greeting = {"role": "assistant", "content": ""}
     return replies.events(
-        job,
-        replies.envelope("chatcmpl", "chat.completion.chunk", model),
+        context,
+        replies.envelope("chatcmpl", "chat.completion.chunk", context.model),
         [_choice(Piece(index, ""), delta=greeting) for index in range(request.sampling.n)],
         to_choice,
         include_usage=request.include_usage,
-        keep_alive=keep_alive,
     )

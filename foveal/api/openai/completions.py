@@ -1,16 +1,76 @@
-"""A text completion, whole or as a stream's events."""
+"""POST /v1/completions: reads raw prompts, and formats the reply whole or as events."""
 
+import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from foveal.api.openai import replies
-from foveal.api.openai.replies import Json
-from foveal.api.openai.requests import CompletionRequest
-from foveal.protocol.outputs import Piece, Reply
-from foveal.service.job import Job
+from foveal.api.openai.requests import CompletionRequest, accepted_fields, with_sampling
+from foveal.api.wire_format import Events, Json, RequestContext
+from foveal.errors import RequestError
+from foveal.protocol.completion import RawPrompts
+from foveal.protocol.openai.constraints import read_constraint
+from foveal.protocol.outputs import Piece, Reply, join
+from foveal.utils import validation
 
+_REFUSED: dict[str, tuple[Any, ...]] = {
+    "chat_template_kwargs": ({},),
+    "messages": (),
+    "prompt_embeds": (),
+    "suffix": ("",),
+    "tools": ([],),
+}
+_MAX_TEXT_CHOICES = 1024
 _envelope = partial(replies.envelope, "cmpl", "text_completion")
+
+
+async def handle(context: RequestContext) -> Json | Events:
+    request = await asyncio.to_thread(read_request, context.body, context.model)
+    if request.stream:
+        await context.handle.start(request.source, request.sampling)
+        return _events(context, request)
+    pieces = await context.handle.generate(request.source, request.sampling)
+    return _whole(Reply(join(pieces), context.handle.trace.usage), context.model)
+
+
+def read_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
+    given = {"max_tokens": 16} | accepted_fields(body, served_model, _REFUSED)  # OpenAI's default
+    if "logprobs" in given and not isinstance(given["logprobs"], bool):  # here it is a count
+        count = validation.integer(given["logprobs"], "logprobs", 0, 20)
+        given |= {"logprobs": True, "top_logprobs": count}
+    request = with_sampling(raw := _read_prompts(given), given)
+    if len(raw.prompts) * request.sampling.n > _MAX_TEXT_CHOICES:
+        raise RequestError(
+            f"with n, these make over {_MAX_TEXT_CHOICES:,} answers. Send fewer.", param="prompt"
+        )
+    return request
+
+
+def _read_prompts(request: Mapping[str, Any]) -> RawPrompts:
+    """`request` has no nulls. Its prompt is text, token ids, or a list of either."""
+    prompt = request.get("prompt")
+    if not isinstance(prompt, str | list):
+        raise validation.wrong(prompt, "a string, token ids, or a list of either", "prompt")
+    if not prompt:
+        raise RequestError("is empty. Send some text.", param="prompt", code="invalid_value")
+    is_single = isinstance(prompt, str) or not isinstance(prompt[0], str | list)
+    listed = [(prompt, "prompt")] if is_single else validation.items(prompt, "prompt")
+    return RawPrompts(
+        tuple(_read_prompt(*item) for item in listed),
+        validation.boolean(request.get("add_special_tokens", True), "add_special_tokens"),
+        validation.string(request.get("cache_salt", ""), "cache_salt"),
+        read_constraint(request),
+    )
+
+
+def _read_prompt(value: object, param: str) -> str | tuple[int, ...]:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list):
+        raise validation.wrong(value, "a string or a list of token ids", param)
+    return tuple(validation.integer(token_id, param, 0) for token_id in value)
 
 
 def _choice(offsets: Counter[int], piece: Piece) -> Json:
@@ -38,19 +98,16 @@ def _choice(offsets: Counter[int], piece: Piece) -> Json:
     }
 
 
-def whole(reply: Reply, model: str) -> Json:
+def _whole(reply: Reply, model: str) -> Json:
     choices = [_choice(Counter(), choice) for choice in reply.choices]
     return _envelope(model) | {"choices": choices, "usage": replies.usage_json(reply.usage)}
 
 
-def events(
-    job: Job, request: CompletionRequest, model: str, keep_alive: float
-) -> AsyncGenerator[str, None]:
+def _events(context: RequestContext, request: CompletionRequest) -> Events:
     return replies.events(
-        job,
-        _envelope(model),
+        context,
+        _envelope(context.model),
         [],
         partial(_choice, Counter()),
         include_usage=request.include_usage,
-        keep_alive=keep_alive,
     )

@@ -1,18 +1,13 @@
 """What the kinds of reply share: the envelope, the usage and the course of a stream."""
 
-import asyncio
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
-from foveal.api.openai.errors import to_json
+from foveal.api import sse
+from foveal.api.wire_format import Events, Json, RequestContext
 from foveal.protocol.outputs import Logprob, Piece, Usage
-from foveal.service.job import Job
 
-Json = dict[str, Any]
-
-KEEP_ALIVE = ": keep-alive\n\n"
 DONE = "data: [DONE]\n\n"
 
 
@@ -40,40 +35,25 @@ def logprob_json(entry: Logprob) -> Json:
     return own(entry) | {"top_logprobs": list(map(own, entry.top))}
 
 
-async def pieces_or_pauses(job: Job, seconds: float) -> AsyncGenerator[Piece | None, None]:
-    """The job's pieces, and None whenever there has been none for that long."""
-    while True:
-        try:
-            async with asyncio.timeout(seconds):
-                piece = await job.next_piece()
-        except TimeoutError:
-            yield None
-            continue
-        if piece is None:
-            return
-        yield piece
-
-
 async def events(
-    job: Job,
+    context: RequestContext,
     shared: Json,
     openings: Iterable[Json],
     to_choice: Callable[[Piece], Json],
     *,
     include_usage: bool,
-    keep_alive: float,
-) -> AsyncGenerator[str, None]:
+) -> Events:
     """Server-sent events, of which `[DONE]` comes only after every choice has finished."""
     if include_usage:
         shared = shared | {"usage": None}
 
     def event(*choices: Json, **more: Json) -> str:
-        return f"data: {to_json(shared | {'choices': choices} | more)}\n\n"
+        return sse.event(shared | {"choices": choices} | more)
 
     for choice in openings:
         yield event(choice)
-    async for piece in pieces_or_pauses(job, keep_alive):
-        yield event(to_choice(piece)) if piece else KEEP_ALIVE
+    async for piece in sse.pieces_or_pauses(context):
+        yield event(to_choice(piece)) if piece else sse.KEEP_ALIVE
     if include_usage:
-        yield event(usage=usage_json(job.trace.usage))
+        yield event(usage=usage_json(context.handle.trace.usage))
     yield DONE

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from foveal.errors import RequestError, quoted
-from foveal.protocol.chat import Chat, read_chat
-from foveal.protocol.completion import RawPrompts, read_raw
 from foveal.protocol.sampling import FIELD_NAMES, Sampling
+from foveal.service.backend import Source
 from foveal.utils import validation
 
 # Other servers' fields that foveal lacks, each with the values that ask for nothing.
@@ -51,20 +50,11 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-_NOT_IN_CHAT = {"add_special_tokens": (False,)}
-_NOT_IN_TEXT: dict[str, tuple[Any, ...]] = {
-    "chat_template_kwargs": ({},),
-    "messages": (),
-    "prompt_embeds": (),
-    "suffix": ("",),
-    "tools": ([],),
-}
-_MAX_TEXT_CHOICES = 1024
 
 
 @dataclass(frozen=True)
 class CompletionRequest:
-    source: Chat | RawPrompts
+    source: Source
     sampling: Sampling
     stream: bool
     include_usage: bool
@@ -79,38 +69,20 @@ def check_model(name: object, served: str) -> None:
         )
 
 
-def read_chat_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
-    given = accepted(body, served_model, _NOT_IN_CHAT)
-    return with_sampling(read_chat(given), given)
-
-
-def read_text_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
-    given = {"max_tokens": 16} | accepted(body, served_model, _NOT_IN_TEXT)  # OpenAI's default
-    if "logprobs" in given and not isinstance(given["logprobs"], bool):  # here it is a count
-        count = validation.integer(given["logprobs"], "logprobs", 0, 20)
-        given |= {"logprobs": True, "top_logprobs": count}
-    request = with_sampling(raw := read_raw(given), given)
-    if len(raw.prompts) * request.sampling.n > _MAX_TEXT_CHOICES:
-        raise RequestError(
-            f"with n, these make over {_MAX_TEXT_CHOICES:,} answers. Send fewer.", param="prompt"
-        )
-    return request
-
-
-def accepted(
+def accepted_fields(
     body: Mapping[str, Any], served_model: str, also_refused: Mapping[str, tuple[Any, ...]]
 ) -> dict[str, Any]:
     given = validation.present(body, "request")
     check_model(given.get("model"), served_model)
-    for name, idle_values in {**UNSUPPORTED, **also_refused}.items():
-        if name in given and given[name] not in idle_values:
+    for name, neutral_values in {**UNSUPPORTED, **also_refused}.items():
+        if name in given and given[name] not in neutral_values:
             raise RequestError(
                 "is not supported. Leave it out.", param=name, code="unsupported_parameter"
             )
     return given
 
 
-def with_sampling(source: Chat | RawPrompts, given: Mapping[str, Any]) -> CompletionRequest:
+def with_sampling(source: Source, given: Mapping[str, Any]) -> CompletionRequest:
     sampling = {name: given[name] for name in FIELD_NAMES if name in given}
     if (name := "max_completion_tokens") in given:
         sampling["max_tokens"] = validation.integer(given[name], name, 1)

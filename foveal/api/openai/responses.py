@@ -1,17 +1,17 @@
-"""A reply of the Responses API. The whole one is what its stream's last event holds."""
+"""POST /v1/responses: formats the reply. A whole one is what its stream's last event holds."""
 
+import asyncio
 import itertools
-import json
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from foveal.api.openai.errors import to_json
-from foveal.api.openai.replies import KEEP_ALIVE, Json, logprob_json, pieces_or_pauses
+from foveal.api import sse
+from foveal.api.openai.replies import logprob_json
+from foveal.api.openai.responses_request import read_request
+from foveal.api.wire_format import Events, Json, RequestContext
 from foveal.errors import FovealError
 from foveal.protocol.outputs import FunctionCall, Piece
-from foveal.service.job import Job
 
 Event = tuple[str, Json]
 
@@ -29,39 +29,24 @@ _ECHOED: Json = {
 }
 
 
+async def handle(context: RequestContext) -> Json | Events:
+    request = await asyncio.to_thread(read_request, context.body, context.model)
+    if request.stream:
+        await context.handle.start(request.source, request.sampling)
+        return ResponseBuilder(context).events()
+    builder = ResponseBuilder(context)
+    return builder.whole(await context.handle.generate(request.source, request.sampling))
+
+
 def _new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"
 
 
-def _written(name: str, number: int, fields: Json) -> str:
-    event = {"type": f"response.{name}", "sequence_number": number} | fields
-    return f"event: response.{name}\ndata: {to_json(event)}\n\n"
+class ResponseBuilder:
+    """Builds a response from pieces. Its events share its state, so each is serialised at once."""
 
-
-def _failure(response: Json, error: FovealError) -> Json:
-    cause = {"code": "server_error", "message": str(error)}
-    return {"response": response | {"status": "failed", "error": cause}}
-
-
-async def ending_in_failure(events: AsyncGenerator[str, None]) -> AsyncGenerator[str, None]:
-    """Relays a stream, and adds its `response.failed` if the writer was lost before it could."""
-    first, last, count = "", "", 0
-    try:
-        async for last in events:
-            first, count = first or last, count + f"\n{last}".count("\nevent: ")
-            yield last
-    except FovealError as error:
-        if first and not last.startswith("event: response.failed"):
-            created = json.loads(first.partition("data: ")[2])["response"]
-            yield _written("failed", count, _failure(created, error))
-        raise
-
-
-class Response:
-    """Grows a piece at a time. An event has to be written out before the next is asked for."""
-
-    def __init__(self, job: Job, body: Mapping[str, Any], model: str) -> None:
-        self._job = job
+    def __init__(self, context: RequestContext) -> None:
+        self._context, body = context, context.body
         self._output: list[Json] = []
         self._open: Json | None = None  # the message or the thinking that is being written
         self._logprobs: list[Json] = []  # of tokens whose text has not been sent yet
@@ -69,7 +54,7 @@ class Response:
             "id": _new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": context.model,
             "status": "in_progress",
             "output": self._output,
             **dict.fromkeys(["error", "incomplete_details", "previous_response_id", "usage"]),
@@ -81,25 +66,27 @@ class Response:
             "truncation": "disabled",
         }
 
-    async def whole(self) -> Json:
-        while piece := await self._job.next_piece():
+    def whole(self, pieces: Iterable[Piece]) -> Json:
+        for piece in pieces:
             for _ in self._add(piece):
                 pass
         return self._json
 
-    async def events(self, keep_alive: float) -> AsyncGenerator[str, None]:
+    async def events(self) -> Events:
         numbers = itertools.count()
 
-        def written(name: str, fields: Json) -> str:
-            return _written(name, next(numbers), fields)
+        def event(name: str, fields: Json) -> str:
+            kind = f"response.{name}"
+            return sse.event({"type": kind, "sequence_number": next(numbers)} | fields, kind)
 
         for name in ("created", "in_progress"):
-            yield written(name, {"response": self._json})
+            yield event(name, {"response": self._json})
         try:
-            async for piece in pieces_or_pauses(self._job, keep_alive):
-                yield "".join(written(*e) for e in self._add(piece)) if piece else KEEP_ALIVE
+            async for piece in sse.pieces_or_pauses(self._context):
+                yield "".join(event(*e) for e in self._add(piece)) if piece else sse.KEEP_ALIVE
         except FovealError as error:
-            yield written("failed", _failure(self._json, error))
+            cause = {"code": "server_error", "message": str(error)}
+            yield event("failed", {"response": self._json | {"status": "failed", "error": cause}})
             raise
 
     def _add(self, piece: Piece) -> Iterator[Event]:
@@ -177,7 +164,7 @@ class Response:
         return {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1} | more
 
     def _usage(self) -> Json:
-        trace = self._job.trace
+        trace = self._context.handle.trace
         return {
             "input_tokens": trace.prompt_tokens,
             "input_tokens_details": {

@@ -4,20 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from foveal.api.openai.requests import CompletionRequest, accepted, with_sampling
+from foveal.api.openai.requests import CompletionRequest, accepted_fields, with_sampling
 from foveal.errors import RequestError
-from foveal.protocol.chat import (
-    Chat,
-    ImagePart,
-    Message,
-    Part,
-    past_call,
+from foveal.protocol.chat import Chat, ImagePart, Message, Part
+from foveal.protocol.openai.constraints import read_constraint, read_format
+from foveal.protocol.openai.messages import (
     read_detail,
     read_file,
-    with_options,
+    read_past_call,
+    with_extra_fields,
 )
-from foveal.protocol.constraint import read_constraint, read_format
-from foveal.protocol.tools import read_tools
+from foveal.protocol.openai.tools import read_tools
 from foveal.utils import validation
 
 _STATEFUL = "nothing is stored between requests. Send the whole conversation as input."
@@ -37,18 +34,18 @@ _INCLUDES = (_LOGPROBS, "reasoning.encrypted_content")  # thinking is always sen
 _TEXT_PARTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
-def read_responses_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
-    given = accepted(body, served_model, _REFUSED)
+def read_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
+    given = accepted_fields(body, served_model, _REFUSED)
     for name in given.keys() & {"previous_response_id", "conversation"}:
         raise RequestError(_STATEFUL, param=name, code="unsupported_parameter")
     text = validation.present(given.get("text", {}), "text")
     reasoning = validation.present(given.get("reasoning", {}), "reasoning")
-    for param, value, idle in [
+    for param, value, neutral in [
         ("text.verbosity", text.get("verbosity"), "medium"),
         ("reasoning.effort", reasoning.get("effort"), "none"),
         ("reasoning.summary", reasoning.get("summary"), "auto"),
     ]:
-        if value not in (None, idle):
+        if value not in (None, neutral):
             raise RequestError(
                 "is not supported. Leave it out.", param=param, code="unsupported_parameter"
             )
@@ -70,7 +67,7 @@ def read_responses_request(body: Mapping[str, Any], served_model: str) -> Comple
     validation.mapping(given.get("metadata", {}), "metadata")
     for name in ("metadata", "text", "tools", "tool_choice"):  # the response repeats them
         validation.json_object({name: given.get(name)}, name)
-    return with_sampling(with_options(replace(chat, param="input"), given), given)
+    return with_sampling(with_extra_fields(replace(chat, param="input"), given), given)
 
 
 def _read_input(given: Mapping[str, Any]) -> tuple[Message, ...]:
@@ -108,7 +105,7 @@ def _read_item(value: object, param: str) -> Message:
     kinds = ("message", "function_call", "function_call_output", "reasoning")
     match validation.choice(item.get("type", "message"), kinds, f"{param}.type"):
         case "function_call":
-            call = past_call(string("call_id"), item | {"name": string("name")})
+            call = read_past_call(string("call_id"), item | {"name": string("name")})
             return Message("assistant", (), param, (call,))
         case "function_call_output":
             parts = _read_content(item.get("output"), f"{param}.output")

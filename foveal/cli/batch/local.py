@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from foveal.cli.batch.question import Answer, Question, Watcher
 from foveal.config.settings import Settings
-from foveal.protocol.chat import read_chat
+from foveal.protocol.openai.messages import read_chat
 from foveal.protocol.sampling import Sampling
 from foveal.service.core import Service
+from foveal.service.trace import Trace
 
 
 class LocalAsker:
@@ -26,7 +27,7 @@ class LocalAsker:
         await self._starting
         chat = read_chat(self._question.as_request(data))
         chat = chat.map_images(lambda image: [replace(image, page=page)])
-        with self._service.admit() as job:
+        with self._service.admit(Trace()) as job:
             job.on_progress, text = watcher.on_tiles, ""
             await job.start(chat, Sampling(max_tokens=self._question.max_tokens))
             while piece := await job.next_piece():

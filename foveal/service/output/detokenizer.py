@@ -33,23 +33,20 @@ class IncrementalDetokenizer:
         index: int,
         tokenizer: "Tokenizer",
         sampling: Sampling,
-        reading: OutputParsers,
+        parsers: OutputParsers,
     ) -> None:
         self._index, self._tokenizer, self._stops = index, tokenizer, sampling.stop
         hidden = {None: tokenizer.structural_ids, True: tokenizer.special_ids, False: frozenset()}
         self._hidden = hidden[sampling.skip_special_tokens]
-        self._reasoning_parser, self._tool_parser, self._answer_prefix = (
-            reading.reasoning_parser,
-            reading.tool_parser,
-            reading.answer_prefix,
-        )
+        self._reasoning_parser, self._tool_parser = parsers.reasoning_parser, parsers.tool_parser
+        self._answer_prefix = parsers.answer_prefix
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
-        self._max_calls, self._num_calls = reading.max_calls, 0
+        self._pending = ""
+        self._max_calls, self._num_calls = parsers.max_calls, 0
 
     @property
     def is_reasoning(self) -> bool:
-        return self._reasoning_parser is not None and self._reasoning_parser.stage == "thinking"
+        return self._reasoning_parser is not None and self._reasoning_parser.stage == "reasoning"
 
     def add(self, token: Token, reason: FinishReason | None) -> Piece:
         """The next piece. It has a finish reason if `reason` is given or the text calls for one."""
@@ -62,11 +59,11 @@ class IncrementalDetokenizer:
             text, self._answer_prefix = text.removeprefix(self._answer_prefix), ""
         if self._reasoning_parser:  # stop strings and tool calls are looked for in the answer alone
             reasoning, text = self._reasoning_parser.feed(text, is_last=reason is not None)
-        text = self._held + text
+        text = self._pending + text
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             text, reason = text[: min(found)], "stop"
         elif reason is None:
-            text, self._held = split_partial_match(text, self._stops)
+            text, self._pending = split_partial_match(text, self._stops)
 
         calls: list[FunctionCall] = []
         if self._tool_parser:

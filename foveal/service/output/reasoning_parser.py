@@ -11,8 +11,8 @@ class ReasoningParser:
 
     def __init__(self, has_begun: bool) -> None:
         """`has_begun` if the template has already written the opening tag."""
-        self.stage: Literal["undecided", "thinking", "answering"]
-        self.stage = "thinking" if has_begun else "undecided"
+        self.stage: Literal["undecided", "reasoning", "answering"]
+        self.stage = "reasoning" if has_begun else "undecided"
         self._held = ""
         self._is_after_tag = has_begun
 
@@ -22,7 +22,7 @@ class ReasoningParser:
         if self.stage == "undecided":
             if text.lstrip().startswith(THINK_START):
                 text = text.partition(THINK_START)[2]
-                self.stage, self._is_after_tag = "thinking", True
+                self.stage, self._is_after_tag = "reasoning", True
             elif THINK_START.startswith(text.lstrip()) and not is_last:
                 self._held = text
                 return "", ""

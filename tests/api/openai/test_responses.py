@@ -1,11 +1,13 @@
 import json
+from types import SimpleNamespace
 
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from foveal.api.openai.responses import Response as Builder
+from foveal.api.openai.responses import ResponseBuilder
+from foveal.api.wire_format import RequestContext
 from foveal.protocol.outputs import FunctionCall, Piece
 from foveal.service.trace import Trace
 from tests.api.openai.test_typed import TOOLS, Click, Receipt
@@ -121,12 +123,11 @@ def test_the_clients_helpers_work(server):
 
 
 def test_thinking_text_and_calls_are_items_of_their_own():
-    job = type("Job", (), {"trace": Trace()})
-    builder, call = Builder(job, {}, "m"), FunctionCall("c1", "go", "{}")
+    context = RequestContext({}, SimpleNamespace(trace=Trace()), "m", 99, 5)
+    call = FunctionCall("c1", "go", "{}")
     pieces = [Piece(0, "", reasoning="H"), Piece(0, "A", reasoning="m"), Piece(0, "B")]
-    for piece in [*pieces, Piece(0, "", "tool_calls", tool_calls=(call,))]:
-        *_, (_, last) = builder._add(piece)
-    thought, message, made = Response.model_validate(last["response"]).output
+    whole = ResponseBuilder(context).whole([*pieces, Piece(0, "", "tool_calls", (), (call,))])
+    thought, message, made = Response.model_validate(whole).output
     assert (thought.content[0].text, message.content[0].text, made.call_id) == ("Hm", "AB", "c1")
 
 

@@ -1,0 +1,11 @@
+"""The wire formats that the server speaks."""
+
+from foveal.api.openai import OPENAI
+from foveal.api.wire_format import WireFormat
+
+WIRE_FORMATS = [OPENAI]
+
+
+def wire_format_of(path: str) -> WireFormat:
+    """Returns the format that owns a path. Every other path gets OpenAI's errors."""
+    return next((wire for wire in WIRE_FORMATS if path in wire.handlers), OPENAI)

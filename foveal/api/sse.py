@@ -1,0 +1,28 @@
+"""Server-sent events, for any wire format."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from foveal.api.wire_format import Json, RequestContext, to_json
+from foveal.protocol.outputs import Piece
+
+KEEP_ALIVE = ": keep-alive\n\n"
+
+
+def event(data: Json, name: str | None = None) -> str:
+    heading = f"event: {name}\n" if name else ""
+    return f"{heading}data: {to_json(data)}\n\n"
+
+
+async def pieces_or_pauses(context: RequestContext) -> AsyncGenerator[Piece | None, None]:
+    """Yields the reply's pieces, and None whenever a keep-alive comment is due."""
+    while True:
+        try:
+            async with asyncio.timeout(context.keep_alive):
+                piece = await context.handle.next_piece()
+        except TimeoutError:
+            yield None
+            continue
+        if piece is None:
+            return
+        yield piece

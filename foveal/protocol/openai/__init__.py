@@ -1,0 +1,1 @@
+"""Reads the parts of OpenAI's request format that the API, the CLI and `Model` all accept."""

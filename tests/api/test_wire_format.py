@@ -1,0 +1,53 @@
+"""A second wire format needs its own handlers and error body, and no change to anything else."""
+
+import asyncio
+
+import httpx
+from httpx_sse import EventSource
+
+from foveal import RequestError, Sampling, Settings
+from foveal.api import registry, sse
+from foveal.api.app import create_app
+from foveal.api.wire_format import WireFormat
+from foveal.config.settings import ServerSettings
+from foveal.protocol.chat import Chat, Message
+from foveal.service.core import Service
+from tests.helpers import ask
+
+
+async def shout(context):
+    if "say" not in context.body:
+        raise RequestError("Say something.")
+    chat = Chat((Message("user", (context.body["say"],)),))
+    await context.handle.start(chat, Sampling(max_tokens=12, ignore_eos=True))
+    return (
+        sse.event({"text": piece.text}, "shout")
+        async for piece in sse.pieces_or_pauses(context)
+        if piece
+    )
+
+
+def test_a_new_format_streams_and_fails_in_its_own_shape(tiny_model, server):
+    async def post_all():
+        service = Service(Settings(model=tiny_model))
+        await service.start()
+        transport = httpx.ASGITransport(create_app(service, ServerSettings(api_key="k")))
+        try:
+            async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
+                calls = [("k", {"say": "Hello."}), ("k", {}), ("wrong", {})]
+                return [
+                    await client.post("/shout", json=body, headers={"Authorization": f"Bearer {k}"})
+                    for k, body in calls
+                ]
+        finally:
+            await service.aclose()
+
+    loud = WireFormat({"/shout": shout}, lambda _, status: {"oops": status}, last_event="never")
+    registry.WIRE_FORMATS.append(loud)
+    try:
+        streamed, *refused = asyncio.run(post_all())
+    finally:
+        registry.WIRE_FORMATS.remove(loud)
+    texts = [event.json()["text"] for event in EventSource(streamed).iter_sse()]
+    assert "".join(texts) == server.say(ask("Hello."))
+    assert [response.json() for response in refused] == [{"oops": 400}, {"oops": 401}]
