@@ -1,11 +1,17 @@
 """Reaches a running OpenAI-compatible server."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import httpx
+from httpx_sse import aconnect_sse
 
-from foveal.errors import ConfigError, brief
+from foveal.errors import ConfigError, EngineError, brief
+
+Json = dict[str, Any]
+
+_CONNECT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,7 @@ def connect(target: Target) -> httpx.AsyncClient:
     return httpx.AsyncClient(
         base_url=url.copy_with(path=path),
         headers={"Authorization": f"Bearer {target.api_key}"} if target.api_key else {},
-        timeout=httpx.Timeout(None, connect=30),
+        timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
         trust_env=url.host not in ("localhost", "127.0.0.1", "::1"),  # no proxy reaches those
     )
@@ -51,13 +57,42 @@ async def first_model(client: httpx.AsyncClient) -> str:
     )
 
 
+async def stream_chat(
+    client: httpx.AsyncClient,
+    body: Json,
+    on_chunk: Callable[[Json], None],
+    silence: float | None = None,
+) -> None:
+    """Streams a chat completion, and passes on each chunk as it arrives.
+
+    A refusal raises HTTPStatusError, with its body read. An error event, or a stream that ends with
+    no finish reason, raises EngineError. `silence` limits the seconds between two reads.
+    """
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    options = {"json": body, "timeout": httpx.Timeout(silence, connect=_CONNECT_SECONDS)}
+    has_finished = False
+    async with aconnect_sse(client, "POST", "chat/completions", **options) as source:
+        if not source.response.is_success:
+            await source.response.aread()
+            source.response.raise_for_status()
+        async for event in source.aiter_sse():
+            if event.data in ("", "[DONE]"):
+                continue
+            if (chunk := event.json()).get("error"):
+                raise EngineError(_error_message(chunk))
+            on_chunk(chunk)
+            has_finished |= any(c.get("finish_reason") for c in chunk.get("choices") or ())
+    if not has_finished:
+        raise EngineError("The server's answer ended with no finish reason.")
+
+
 def refusal(response: httpx.Response) -> str:
     try:
-        return f"{response.status_code}: {error_message(response.json())}"
+        return f"{response.status_code}: {_error_message(response.json())}"
     except (ValueError, AttributeError):
         return f"{response.status_code} {response.reason_phrase}"
 
 
-def error_message(body: dict[str, Any]) -> str:
+def _error_message(body: Json) -> str:
     error = body.get("error", body)
     return str(error.get("message", error) if isinstance(error, dict) else error)[:200]

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 import sys
 from contextlib import aclosing
 from pathlib import Path
@@ -16,8 +15,6 @@ from foveal.errors import ConfigError, RequestError, brief
 if TYPE_CHECKING:
     from foveal.protocol.chat import Chat
     from foveal.protocol.outputs import Tokenized
-
-_JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[{\[]")  # in UTF-8 or UTF-16
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _read_chat(args: argparse.Namespace) -> "Chat":
     from foveal.llm import question_about
+    from foveal.mm import formats
     from foveal.protocol.chat import Chat, Message
     from foveal.protocol.openai.messages import read_chat
 
@@ -63,11 +61,14 @@ def _read_chat(args: argparse.Namespace) -> "Chat":
     source = chat.images[0].source
     try:
         data = source.read_bytes() if isinstance(source, Path) and source.is_file() else source
-        if not isinstance(data, bytes) or not _JSON_START.match(data):
+        if not isinstance(data, bytes) or formats.is_recognised(data):
             return chat
         request = json.loads(data)
     except (OSError, ValueError, RecursionError) as error:
-        raise RequestError(f"cannot be read as JSON ({brief(error)}).", param=args.input) from None
+        raise RequestError(
+            f"cannot be read as JSON ({brief(error)}). Give a request, or {formats.SUPPORTED}.",
+            param=args.input,
+        ) from None
     if args.prompt or args.detail:
         raise ConfigError("-p and --detail go with an image; a request holds its own.")
     return read_chat(request if isinstance(request, dict) else {"messages": request}).trusted()

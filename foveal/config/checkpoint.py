@@ -1,7 +1,6 @@
 """Finds a checkpoint's files, downloading the small ones before the weights."""
 
 import json
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,13 +23,18 @@ class Checkpoint:
         if not folder.is_dir():
             if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
                 raise ConfigError(f"The model {name} is not a folder; give a folder or a hub name.")
-            folder = _download(name, _SMALL_FILES)
+            from huggingface_hub.utils.tqdm import disable_progress_bars
+
+            with disable_progress_bars():
+                folder = _download(name, _SMALL_FILES)
         if not (folder / "config.json").is_file():
             raise ConfigError(f"{name} has no config.json; give a transformers checkpoint.")
         return cls(name, folder.absolute())
 
     def fetch_weights(self) -> None:
-        if not Path(self.name).expanduser().is_dir():
+        """Downloads any that are missing. The hub shows its progress bars on a terminal."""
+        is_local = Path(self.name).expanduser().is_dir()
+        if not (is_local or all(path.is_file() for path in self.weight_files())):
             _download(self.name, _WEIGHT_FILES, revision=self.folder.name)
 
     def read_json(self, file: str) -> dict[str, Any]:
@@ -67,31 +71,10 @@ class Checkpoint:
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import constants, errors, snapshot_download
-    from tqdm.auto import tqdm
-
-    class Bar(tqdm):  # type: ignore[type-arg]
-        """The hub makes several. The first is shown, on a terminal, once there is a wait."""
-
-        num_made = 0
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options.pop("name", None)
-            options.pop("bar_format", None)
-            Bar.num_made += 1
-            is_shown = Bar.num_made == 1 and patterns == _WEIGHT_FILES and sys.stderr.isatty()
-            options.update(disable=not is_shown, leave=False, delay=0.5, desc=f"Downloading {name}")
-            super().__init__(*args, **options)
-
-        def display(self, *args: Any, **options: Any) -> Any:
-            return self.n and super().display(*args, **options)  # relabelling ignores the delay
 
     try:
         folder = snapshot_download(
-            name,
-            revision=revision,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            tqdm_class=Bar,
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
         )
     except errors.GatedRepoError as error:
         raise ConfigError(

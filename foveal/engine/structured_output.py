@@ -1,8 +1,8 @@
-"""Says which tokens a grammar allows next. Compiling is done beside the batch, in a thread."""
+"""Compiles grammars in a thread beside the batch, and finds the tokens that they allow next."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 
 class StructuredOutputGrammar:
+    """One sequence's llguidance matcher, which may still be compiling."""
+
     def __init__(self, matcher: Future[Any]) -> None:
-        self._matcher, self._num_read = matcher, 0
+        self._matcher, self._num_consumed = matcher, 0
 
     @property
     def is_ready(self) -> bool:
@@ -20,15 +22,12 @@ class StructuredOutputGrammar:
     def cancel(self) -> None:
         self._matcher.cancel()
 
-    def forbidden(self, output_ids: Sequence[int]) -> NDArray[np.bool_]:
-        """For each token, whether it may not follow these. Asking twice changes nothing."""
+    def matcher_after(self, output_ids: Sequence[int]) -> Any:
+        """Feeds the matcher the tokens that it has not seen, so a retried step changes nothing."""
         matcher = self._matcher.result()
-        matcher.consume_tokens(output_ids[self._num_read :])
-        self._num_read = len(output_ids)
-        allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)
-        if matcher.is_error():  # its mask would end the answer as if it were whole
-            raise ValueError(f"the grammar cannot go on: {matcher.get_error()}")
-        return np.equal(allowed, 0)
+        matcher.consume_tokens(output_ids[self._num_consumed :])
+        self._num_consumed = len(output_ids)
+        return matcher
 
 
 class StructuredOutputManager:
@@ -47,5 +46,26 @@ class StructuredOutputManager:
 
     @cached_property
     def _vocabulary(self) -> Any:
-        """Made for the first grammar, as most servers never meet one."""
+        """It is loaded for the first grammar, because most servers never get one."""
         return self._load_vocabulary()
+
+
+def forbidden_tokens(matchers: list[Any], vocab_size: int) -> NDArray[np.bool_]:
+    """Returns [matchers, vocab_size], which is true for each token that may not come next."""
+    from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+
+    bitmask = allocate_token_bitmask(len(matchers), vocab_size)
+    rows = [(matcher, row) for row, matcher in enumerate(matchers)]
+    fill_next_token_bitmask_par(_executor(), rows, bitmask)
+    for matcher in matchers:
+        if matcher.is_error():  # its mask would end the answer as if it were complete
+            raise ValueError(f"the grammar cannot go on: {matcher.get_error()}")
+    # llguidance's own function for applying a bitmask takes several times as long as this.
+    return np.unpackbits(~bitmask.view(np.uint8), 1, vocab_size, "little").view(np.bool_)
+
+
+@cache
+def _executor() -> Any:
+    from llguidance import LLExecutor
+
+    return LLExecutor()

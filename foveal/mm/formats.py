@@ -20,7 +20,7 @@ _SIGNATURES = {
     "HEIF": rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)",
 }
 _HTML = "an HTML page, not an image. Use the file's direct link"
-_OTHERS = {
+_MISTAKES = {
     rb"\s*<(!doctype html|html|head|body)": _HTML,
     rb"\s*(<[?!].*)?<svg": "an SVG drawing, which has no pixels. Convert it to PNG",
     rb"\s*<.*<(html|head|body|title|meta|script|div|p)\b": _HTML,
@@ -31,18 +31,29 @@ _OTHERS = {
 
 
 def identify(data: bytes, is_document: bool = False) -> str:
-    """Pillow's name for the format, which comes from the bytes alone."""
+    """Returns Pillow's name for the format, judging by the bytes alone."""
     if not data:
         raise RequestError("the image is empty (0 bytes). Send its data.", code="invalid_image")
-    for name, signature in _SIGNATURES.items():
-        if re.match(signature, data[:64], re.DOTALL):
-            return name
-    if is_document and b"%PDF-" in data[:1024]:  # readers allow that much before it
+    if name := _image_format(data):
+        return name
+    if is_document and b"%PDF-" in data[:1024]:  # PDF readers allow that much before the header
         return "PDF"
-    head = data[:2048].removeprefix(b"\xef\xbb\xbf")
-    named = (what for mark, what in _OTHERS.items() if re.match(mark, head, re.DOTALL | re.I))
-    what = next(named, f"in an unknown format. Send {'PDF, ' * is_document}{SUPPORTED}")
+    what = _mistake(data) or f"in an unknown format. Send {'PDF, ' * is_document}{SUPPORTED}"
     raise RequestError(f"the data is {what}.", code="invalid_image")
+
+
+def is_recognised(data: bytes) -> bool:
+    """Says whether `identify` can name the data, as an image or as a common mistake."""
+    return bool(not data or _image_format(data) or _mistake(data))
+
+
+def _image_format(data: bytes) -> str | None:
+    return next((n for n, mark in _SIGNATURES.items() if re.match(mark, data[:64], re.S)), None)
+
+
+def _mistake(data: bytes) -> str | None:
+    head = data[:2048].removeprefix(b"\xef\xbb\xbf")
+    return next((w for mark, w in _MISTAKES.items() if re.match(mark, head, re.S | re.I)), None)
 
 
 def without_metadata(data: bytes, kind: str) -> bytes:

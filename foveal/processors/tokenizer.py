@@ -10,17 +10,12 @@ from collections.abc import Collection
 from typing import Any
 
 from tokenizers import AddedToken, normalizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 # Unicode keeps these code points for a program's own use. A user's own U+FDD0 is escaped too.
 _ESCAPE = "\ufdd0"
 _BREAK, _LITERAL = _ESCAPE + "\ufdd1", _ESCAPE + "\ufdd2"
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others from U+0100 upwards."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
+_BYTE_LEVEL_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
 class Tokenizer:
@@ -53,8 +48,9 @@ class Tokenizer:
         whole, begun = ("|".join(map(re.escape, words)) or "(?!)" for words in (spellings, starts))
         firsts = re.escape("".join({word[0] for word in spellings})) or "<"
         self._typed = re.compile(rf"(?=[{firsts}])(?={whole}|(?:{begun})\s*\Z).", re.DOTALL)
-        is_byte_level = "ByteLevel" in str(backend.decoder)
-        self._alphabet = _byte_level_alphabet() if is_byte_level else None
+        # Trying the decoder also finds a ByteLevel one inside a Sequence.
+        is_byte_level = backend.decoder and backend.decoder.decode(["a\u0120b"]) == "a b"
+        self._alphabet = _BYTE_LEVEL_ALPHABET if is_byte_level else None
 
     def escape(self, text: str) -> str:
         return self._typed.sub(rf"\g<0>{_BREAK}", self.verbatim(text))

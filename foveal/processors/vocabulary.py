@@ -1,4 +1,9 @@
-"""A model's vocabulary as llguidance takes it, with the very bytes that a reply is made of."""
+"""Gives llguidance a model's vocabulary, spelled with the same bytes as the detokeniser uses.
+
+`llguidance.hf.from_tokenizer` does not serve. It takes every added token in angle brackets for a
+special one, so no grammar could match Qwen's `<tool_call>`. It also drops the byte 0xFF, and
+leaves the spaces of a Metaspace decoder undecoded.
+"""
 
 from typing import Any
 

@@ -77,6 +77,27 @@ def test_render_shows_what_the_server_would_without_weights(tiny_model, server, 
     assert json.loads(as_json.stdout)["images"] == [{"tokens": 28, "start": 6}]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_render_reads_a_request_in_any_unicode_encoding(tiny_model, encoding):
+    request = ("\r\n" + json.dumps(ask("Café?"), ensure_ascii=False)).encode(encoding)
+    done = run_foveal("render", "-", "--model", tiny_model, input=request)
+    assert "User: Café?" in done.stdout.decode()
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b'{"messages": [', "as JSON (JSONDecodeError"),
+        ('{"a": "é"}'.encode("latin-1"), "as JSON (UnicodeDecodeError"),
+        (b"<html>", "an HTML page"),
+        (PNG[:60], "PNG file is truncated"),
+    ],
+)
+def test_render_tells_a_broken_request_from_a_broken_image(tiny_model, tmp_path, data, cause):
+    (tmp_path / "input").write_bytes(data)
+    assert cause in failure("render", tmp_path / "input", "--model", tiny_model)
+
+
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [

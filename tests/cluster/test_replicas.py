@@ -214,7 +214,7 @@ class TestTwoNodes:
             stream = server.chat(chat, stream=True, client=client, model=str(tiny_model))
             assert text_of(stream) == server.say(chat)
             with pytest.raises(openai.AuthenticationError):
-                client.with_extra_fields(api_key="wrong").models.list()
+                client.with_options(api_key="wrong").models.list()
 
 
 def test_a_local_ray_stays_on_loopback_and_ends_with_the_server(tiny_model, server):

@@ -1,3 +1,4 @@
+import copy
 import shutil
 
 import numpy as np
@@ -5,8 +6,10 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import decoders
 
 from foveal import ConfigError, RequestError, Settings
+from foveal.processors.tokenizer import Tokenizer
 from foveal.protocol.openai.messages import read_chat
 from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
@@ -119,3 +122,10 @@ def test_a_checkpoint_without_a_template_gets_its_familys(tiny_model, tmp_path):
     (folder / "chat_template.jinja").unlink()
     text = load_processor(Settings(model=folder)).render(read_chat({"messages": ask("Hi")}))
     assert text == "<|im_start|>User: Hi<end_of_utterance>\nAssistant:"
+
+
+def test_a_byte_level_decoder_is_found_inside_a_sequence(original):
+    backend = copy.deepcopy(original.tokenizer.backend_tokenizer)
+    backend.decoder = decoders.Sequence([decoders.ByteLevel()])
+    tokenizer = Tokenizer(backend, ())
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode("a é"))).decode() == "a é"

@@ -3,14 +3,13 @@
 import asyncio
 import base64
 import io
-import json
 from typing import Any
 
 import httpx
 from PIL import Image
 
 from foveal.cli.batch.question import Answer, Question, Watcher
-from foveal.cli.client import Target, connect, error_message, first_model, refusal
+from foveal.cli.client import Json, Target, connect, first_model, refusal, stream_chat
 from foveal.errors import (
     EngineError,
     FovealError,
@@ -42,14 +41,24 @@ class ServedAsker:
 
     async def ask(self, data: bytes, page: int | None, watcher: Watcher) -> Answer:
         body = await asyncio.to_thread(self._body, data, page)
+        texts: list[str] = []
+        reasons: list[str] = []
+        usage: dict[str, int] = {}
+
+        def read(chunk: Json) -> None:
+            usage.update(chunk.get("usage") or {})
+            for choice in chunk["choices"]:
+                texts.append(choice["delta"].get("content") or "")
+                reasoning = choice["delta"].get("reasoning_content") or ""
+                reasons.extend(filter(None, [choice.get("finish_reason")]))
+                watcher.on_piece(Piece(0, texts[-1], reasoning=reasoning))
+
         try:
-            async with self._client.stream(
-                "POST", "chat/completions", json=body, timeout=_SILENCE
-            ) as response:
-                if not response.is_success:
-                    await response.aread()
-                    raise _refused(response)
-                return await _read(response, watcher)
+            await stream_chat(self._client, body, read, _SILENCE)
+            counts = usage["prompt_tokens"], usage["completion_tokens"]
+            return Answer("".join(texts), reasons[-1], *counts)
+        except httpx.HTTPStatusError as error:
+            raise _refused(error.response) from None
         except httpx.ConnectError as error:
             raise UnavailableError(f"The server cannot be reached ({brief(error)}).") from None
         except (httpx.HTTPError, ValueError, LookupError) as error:
@@ -64,27 +73,7 @@ class ServedAsker:
             picture.save(buffer := io.BytesIO(), "PNG", compress_level=1)
             data = buffer.getvalue()
         url = "data:image/png;base64," + base64.b64encode(data).decode()
-        streamed = {"stream": True, "stream_options": {"include_usage": True}}
-        return self._question.as_request(url) | streamed | {"model": self._model}
-
-
-async def _read(response: httpx.Response, watcher: Watcher) -> Answer:
-    text, reason, usage = "", None, dict[str, int]()
-    async for line in response.aiter_lines():
-        if not line.startswith("data:") or (data := line[5:].strip()) == "[DONE]":
-            continue
-        event = json.loads(data)
-        if event.get("error"):
-            raise EngineError(error_message(event))
-        usage = event.get("usage") or usage
-        for choice in event["choices"]:
-            delta, reason = choice["delta"], choice.get("finish_reason") or reason
-            said, thought = (delta.get(name) or "" for name in ("content", "reasoning_content"))
-            text += said
-            watcher.on_piece(Piece(0, said, reasoning=thought))
-    if not reason:
-        raise EngineError("The server's answer ended with no finish reason.")
-    return Answer(text, reason, usage["prompt_tokens"], usage["completion_tokens"])
+        return self._question.as_request(url) | {"model": self._model}
 
 
 def _refused(response: httpx.Response) -> FovealError:

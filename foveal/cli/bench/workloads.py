@@ -2,33 +2,22 @@
 
 import base64
 import io
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from foveal.errors import ConfigError, brief
+from foveal.cli.jsonl import read_jsonl
+from foveal.errors import ConfigError
 
 Body = dict[str, Any]
 
 
 def read_requests(path: Path) -> list[Body]:
     """One chat request on each line, bare or as the `body` of a line of OpenAI's batch format."""
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"--requests {path} cannot be read ({brief(error)}).") from None
     bodies = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            request = json.loads(line)
-        except (ValueError, RecursionError):
-            request = None
+    for number, request in read_jsonl(path, "--requests"):
         body = request.get("body", request) if isinstance(request, dict) else None
         if not isinstance(body, dict) or not isinstance(body.get("messages"), list):
             raise ConfigError(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foveal.engine.messages import Token
 from foveal.engine.scheduling.sequence import Sequence
+from foveal.engine.structured_output import forbidden_tokens
 from foveal.protocol.sampling import Sampling
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows
@@ -22,17 +23,15 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
     # On a CPU NumPy reduces a row many times sooner than torch, which wakes its threads for it.
     rows = logits.numpy() if logits.is_cpu else logits
     with np.errstate(all="ignore"):
-        is_sound = [math.isfinite(total) for total in rows.sum(-1).tolist()]
+        is_finite = [math.isfinite(total) for total in rows.sum(-1).tolist()]
     settings = [sequence.request.sampling for sequence in sequences]
     logprobs = {i: logits[i].log_softmax(-1) for i, s in enumerate(settings) if s.logprobs}
     for i, sequence in enumerate(sequences):
-        _penalise(logits[i], sequence)
-        if sequence.grammar:
-            forbidden = torch.from_numpy(sequence.grammar.forbidden(sequence.output_ids))
-            logits[i].masked_fill_(forbidden.to(logits.device), -math.inf)
+        _apply_penalties(logits[i], sequence)
+    _apply_grammars(logits, sequences)
 
     chosen = rows.argmax(-1).tolist()
-    drawn = [i for i, s in enumerate(settings) if is_sound[i] and _temperature(s) >= _GREEDY_BELOW]
+    drawn = [i for i, s in enumerate(settings) if is_finite[i] and _temperature(s) >= _GREEDY_BELOW]
     if drawn:
         picks = _draw(logits[drawn], [sequences[i] for i in drawn]).tolist()
         for i, token_id in zip(drawn, picks, strict=True):
@@ -40,7 +39,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
 
     tokens: list[Token | None] = []
     for i, token_id in enumerate(chosen):
-        if not is_sound[i]:
+        if not is_finite[i]:
             tokens.append(None)
         elif i in logprobs:
             values, ids = logprobs[i].topk(min(settings[i].top_logprobs, logits.shape[1]))
@@ -55,7 +54,7 @@ def _temperature(sampling: Sampling) -> float:
     return sampling.temperature or 0
 
 
-def _penalise(row: Tensor, sequence: Sequence) -> None:
+def _apply_penalties(row: Tensor, sequence: Sequence) -> None:
     """Repetition counts the prompt too, as in transformers; the other two count the answer."""
     sampling = sequence.request.sampling
     if sampling.logit_bias:
@@ -69,6 +68,18 @@ def _penalise(row: Tensor, sequence: Sequence) -> None:
         row[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
 
 
+def _apply_grammars(logits: Tensor, sequences: list[Sequence]) -> None:
+    matchers = {
+        i: sequence.grammar.matcher_after(sequence.output_ids)
+        for i, sequence in enumerate(sequences)
+        if sequence.grammar
+    }
+    if matchers:
+        masks = torch.from_numpy(forbidden_tokens(list(matchers.values()), logits.shape[1]))
+        for i, mask in zip(matchers, masks.to(logits.device), strict=True):
+            logits[i].masked_fill_(mask, -math.inf)
+
+
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     settings = [sequence.request.sampling for sequence in sequences]
 
@@ -77,8 +88,12 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
 
     probs = (logits / column([_temperature(s) for s in settings])).softmax(-1)
     floors = probs.amax(-1, keepdim=True) * column([s.min_p or 0 for s in settings])
-    if cut := [i for i, s in enumerate(settings) if (s.top_k or 0) > 0 or s.top_p not in (None, 1)]:
-        floors[cut] = floors[cut].maximum(_least_kept(probs[cut], [settings[i] for i in cut]))
+    if truncated := [
+        i for i, s in enumerate(settings) if (s.top_k or 0) > 0 or s.top_p not in (None, 1)
+    ]:
+        floors[truncated] = floors[truncated].maximum(
+            _smallest_kept_probability(probs[truncated], [settings[i] for i in truncated])
+        )
     totals = torch.where(probs >= floors, probs, 0).cumsum(-1, dtype=torch.float64)
     # A draw depends on the seed and the position alone, so batching and preemption cannot move it.
     draws = [random.Random(f"{s.request.seed} {s.num_outputs}").random() for s in sequences]
@@ -86,7 +101,7 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     return torch.searchsorted(totals, targets, right=True)[:, 0].clamp_max(logits.shape[1] - 1)
 
 
-def _least_kept(probs: Tensor, settings: list[Sampling]) -> Tensor:
+def _smallest_kept_probability(probs: Tensor, settings: list[Sampling]) -> Tensor:
     """The probability of the last token that survives top-k and then top-p, for each row."""
     vocab_size = probs.shape[1]
     ks = [min(s.top_k, vocab_size) if s.top_k and s.top_k > 0 else 0 for s in settings]

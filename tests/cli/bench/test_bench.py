@@ -60,10 +60,18 @@ def test_a_refusal_is_a_failure(server, tmp_path):
 )
 def test_a_cut_stream_is_a_failure(ending, cause):
     begun = b'data: {"choices": [{"index": 0, "delta": {"content": "A"}}]}\n\n'
-    with site(lambda _: (200, {}, begun + ending)) as url:
+    with site(lambda _: (200, {"Content-Type": "text/event-stream"}, begun + ending)) as url:
         summary, status = bench(url, "--model", "any", "--num-requests", 1)
     assert (status, summary["tokens_per_second"]) == (1, 0)
     assert cause in next(iter(summary["failures"]))
+
+
+def test_a_line_separator_in_the_text_does_not_end_an_event():
+    event = {"choices": [{"delta": {"content": "a\u2028b"}, "finish_reason": "stop"}]}
+    body = f": hello\n\ndata: {json.dumps(event, ensure_ascii=False)}\r\n\r\n".encode()
+    with site(lambda _: (200, {"Content-Type": "text/event-stream"}, body)) as url:
+        summary, status = bench(url, "--model", "any", "--num-requests", 1)
+    assert (status, summary["failures"]) == (0, {})
 
 
 @pytest.mark.parametrize(
