@@ -1,4 +1,4 @@
-"""A vision-language server. These names, the flags and the routes are its public surface."""
+"""A vision-language server. docs/compatibility.md lists its public surface."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +36,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that the engine can be imported where no HTTP library is installed.
+    # These are imported on first use, so that the engine works where no HTTP library is installed.
     if name in ("AsyncModel", "Model"):
         from foveal import llm
 

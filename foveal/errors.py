@@ -1,4 +1,4 @@
-"""One exception tree. A message says what was wrong, where, and what to do."""
+"""foveal's exceptions. A message says what was wrong, where, and what to do."""
 
 
 class FovealError(Exception):
@@ -18,7 +18,7 @@ class RequestError(FovealError):
     """The request is at fault, and would fail again. `param` names the part."""
 
     def at(self, param: str) -> "RequestError":
-        """The same error, placed by a caller that knows which part it came from."""
+        """Returns a copy that names the part of the request that caused it."""
         return RequestError(str(self), param=param, code=self.code)
 
 
@@ -35,11 +35,11 @@ class EngineError(FovealError):
 
 
 def brief(error: BaseException) -> str:
-    """Somebody else's exception, in one line."""
+    """Returns a library's exception as one short line."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:200]}" if lines else type(error).__name__
 
 
 def quoted(text: str) -> str:
-    """A caller's word, cut short so that an error never echoes a payload."""
+    """Quotes a caller's text, truncated so that an error never echoes a payload."""
     return repr(text if len(text) <= 40 else text[:40] + "...")

@@ -1,4 +1,4 @@
-"""The Python API: the server's own service, without the HTTP."""
+"""The Python API. It runs the server's own Service, without HTTP."""
 
 import asyncio
 import os
@@ -22,13 +22,13 @@ from foveal.service.trace import Trace
 from foveal.utils.validation import string
 
 Messages = Sequence[Mapping[str, Any]]
-Picture = str | os.PathLike[str] | bytes | Image
+ImageInput = str | os.PathLike[str] | bytes | Image
 Schema = Mapping[str, Any]
 Result = TypeVar("Result")
 
 
-def question_about(image: Picture, prompt: str, detail: Detail) -> Chat:
-    """A chat about the user's own path or link, which no guard stands in the way of."""
+def question_about(image: ImageInput, prompt: str, detail: Detail) -> Chat:
+    """Returns a chat about one image. Its path or link is the user's own, so no guard applies."""
     is_linked = isinstance(image, str) and is_link(image)
     source = image if is_linked or isinstance(image, bytes | Image) else Path(image).expanduser()
     name = str(source) if isinstance(source, Path) else "image"
@@ -59,26 +59,26 @@ class AsyncModel:
 
     async def describe(
         self,
-        image: Picture,
+        image: ImageInput,
         prompt: str = DEFAULT_PROMPT,
         sampling: Sampling | None = None,
         *,
         detail: Detail = "auto",
         schema: Schema | None = None,
     ) -> Reply:
-        """Ask about one picture: a path, a link, a file's bytes or a Pillow image."""
+        """Asks about one image: a path, a link, a file's bytes or a Pillow image."""
         return await self._reply(question_about(image, prompt, detail), sampling, schema)
 
     async def chat(
         self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
     ) -> Reply:
-        """Answer OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
+        """Answers OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
         return await self._reply(read_chat({"messages": messages}), sampling, schema)
 
     async def stream(
         self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
     ) -> AsyncGenerator[Piece, None]:
-        """As `chat`, in pieces. Closing the generator stops the work."""
+        """Answers like `chat`, in pieces. Closing the generator stops the work."""
         with self._open_service().admit(Trace()) as job:
             await job.start(
                 _with_schema(read_chat({"messages": messages}), schema), sampling or Sampling()
@@ -98,7 +98,10 @@ class AsyncModel:
 
 
 class Model:
-    """AsyncModel for ordinary code. It loads at once, and any number of threads may call it."""
+    """A loaded model for synchronous code.
+
+    It loads at once, and any number of threads may call it.
+    """
 
     def __init__(self, model: str | os.PathLike[str] | Settings = DEFAULT_MODEL) -> None:
         self._model = AsyncModel(model)
@@ -119,14 +122,14 @@ class Model:
 
     def describe(
         self,
-        image: Picture,
+        image: ImageInput,
         prompt: str = DEFAULT_PROMPT,
         sampling: Sampling | None = None,
         *,
         detail: Detail = "auto",
         schema: Schema | None = None,
     ) -> Reply:
-        """Ask about one picture: a path, a link, a file's bytes or a Pillow image."""
+        """Asks about one image: a path, a link, a file's bytes or a Pillow image."""
         self._check_open()
         return self._wait(
             self._model.describe(image, prompt, sampling, detail=detail, schema=schema)
@@ -135,14 +138,14 @@ class Model:
     def chat(
         self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
     ) -> Reply:
-        """Answer OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
+        """Answers OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
         self._check_open()
         return self._wait(self._model.chat(messages, sampling, schema=schema))
 
     def stream(
         self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
     ) -> Generator[Piece, None, None]:
-        """As `chat`, in pieces. Closing the generator stops the work."""
+        """Answers like `chat`, in pieces. Closing the generator stops the work."""
         self._check_open()
         pieces = self._model.stream(messages, sampling, schema=schema)
         while piece := self._wait(anext(pieces, None)):
@@ -155,7 +158,7 @@ class Model:
             self._check_open()
 
     def close(self) -> None:
-        """Stop the engine. Calls that are still running raise UnavailableError."""
+        """Stops the engine. Calls that are still running raise UnavailableError."""
         if not self._loop.is_closed():
             self._wait(self._shut_down())
             self._loop.call_soon_threadsafe(self._loop.stop)

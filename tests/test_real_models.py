@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -15,6 +16,7 @@ from tests.helpers import SAMPLES, ask, image
 from tests.servers import Server
 
 MODEL = Settings().model
+NEEDS_CURL = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +65,7 @@ def test_smolvlm2_equals_transformers():
     [
         ([sys.executable, SAMPLES / "client.py"], "cat"),
         ([sys.executable, SAMPLES / "in_process.py"], "cat"),
-        (["sh", SAMPLES / "curl.sh"], "cat"),
+        pytest.param(["sh", SAMPLES / "curl.sh"], "cat", marks=NEEDS_CURL),
         ([sys.executable, SAMPLES / "typed.py"], "bakery"),
         ([sys.executable, SAMPLES / "agent.py"], "presses Start"),
     ],

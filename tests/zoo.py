@@ -8,7 +8,7 @@ from tests import tiny
 from tests.tiny import make_tokenizer, text_config
 
 CHATML = ["<|im_start|>", "<|im_end|>"]
-TOWER = {
+ENCODER = {
     "hidden_size": 32,
     "intermediate_size": 48,
     "num_hidden_layers": 3,
@@ -87,7 +87,7 @@ def llava(folder, model_type):
     text = {"model_type": "mistral", "sliding_window": None} if grids else {"model_type": "llama"}
     return build(
         *(folder, model_type, processor, text),
-        vision_config=TOWER | {"model_type": "clip_vision_model"},
+        vision_config=ENCODER | {"model_type": "clip_vision_model"},
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
         **grids,
     )
@@ -107,7 +107,7 @@ def onevision(folder, model_type):
     )
     return build(
         *(folder, model_type, processor, {"model_type": "qwen2"}),
-        vision_config=TOWER | {"model_type": "siglip_vision_model", "vision_use_head": False},
+        vision_config=ENCODER | {"model_type": "siglip_vision_model", "vision_use_head": False},
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
         image_grid_pinpoints=PINPOINTS,
         **shared,
@@ -129,7 +129,7 @@ def internvl(folder, model_type):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     return build(
         *(folder, model_type, processor, {"model_type": "qwen2", "rope_parameters": rope}),
-        vision_config=TOWER | {"use_qk_norm": True},
+        vision_config=ENCODER | {"use_qk_norm": True},
         image_token_id=tokenizer.context_image_token_id,
         image_seq_length=4,
     )
@@ -154,7 +154,7 @@ def gemma3(folder, model_type):
     )
     return build(
         *(folder, model_type, processor, GEMMA),
-        vision_config=TOWER | {"patch_size": 4, "vision_use_head": False},
+        vision_config=ENCODER | {"patch_size": 4, "vision_use_head": False},
         image_token_index=tokenizer.image_token_id,
         mm_tokens_per_image=16,
     )

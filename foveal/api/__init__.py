@@ -1,1 +1,1 @@
-"""HTTP only: OpenAI's formats, routes, streams, errors and metrics."""
+"""The HTTP layer: routes, wire formats, streams, errors and metrics."""

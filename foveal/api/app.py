@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the ASGI app: every wire format's routes, the model list, health, metrics and the page."""
 
 import time
 from typing import Any
@@ -67,7 +67,7 @@ def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
 
     app.exception_handler(FovealError)(_refuse)
     app.exception_handler(HTTPException)(_refuse_route)
-    # The last one added is the outermost: a browser's preflight carries no key.
+    # The last one added runs first. CORS precedes the key, since a preflight request has no key.
     if settings.api_key:
         app.add_middleware(RequireKey, key=settings.api_key)
     if settings.allowed_origins:

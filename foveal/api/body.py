@@ -1,4 +1,4 @@
-"""Reads a request's JSON, bounded in bytes, time, depth and number of values."""
+"""Reads and parses a request's JSON, within limits on its bytes, time, depth and values."""
 
 import asyncio
 import json
@@ -42,7 +42,8 @@ async def read_body(request: Request, settings: ServerSettings, charge: Charge) 
 
 
 def parse_object(body: bytearray, max_depth: int, max_text_chars: int) -> dict[str, Any]:
-    # Parsed, a value takes thirty times its bytes. Base64 has none of these marks; text may.
+    # A parsed value takes thirty times its bytes, so values are counted first by their punctuation.
+    # Base64 has none of it, and text is allowed for.
     if sum(map(body.count, b"[{,")) > _MAX_VALUES + max_text_chars:
         raise RequestError(
             "The request's body has too many JSON values, or too much text (--max-text-chars). "

@@ -20,13 +20,13 @@ _TOKENS = (1, 5, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000, 50000, 200000)
 _STAGES = {
     "fetch": ("image_fetch_seconds", "Time to get a request's image files."),
     "decode": ("image_decode_seconds", "Time to decode a request's image files."),
-    "preprocess": ("preprocess_seconds", "Time to cut a request's tiles and tokenise it."),
+    "preprocess": ("preprocess_seconds", "Time to preprocess a request's images and tokenise it."),
     "queue": ("request_queue_time_seconds", "Time spent waiting for a place in the engine."),
-    "encoder": ("encoder_seconds", "Time that a request's tiles took in the vision tower."),
+    "encoder": ("encoder_seconds", "Time that a request's tiles took in the vision encoder."),
     "first_token": ("time_to_first_token_seconds", "Time from arrival to the first token."),
 }
 _ENGINE_COUNTS = {
-    "preemptions": ("num_preemptions", "Answers set aside because the KV cache was full."),
+    "preemptions": ("num_preemptions", "Sequences preempted because the KV cache was full."),
     "prefix_queries": ("prefix_cache_queries", "Prompt tokens looked up in the KV cache."),
     "prefix_hits": ("prefix_cache_hits", "Prompt tokens found in the KV cache."),
     "encoder_queries": ("encoder_cache_queries", "Tiles looked up in the encoder cache."),
@@ -93,7 +93,7 @@ class Metrics(Collector):
         gauges: list[tuple[str, str, float]] = [
             ("num_requests_running", "Answers in the engine's batch.", status.num_running),
             ("num_requests_waiting", "Requests that have yet to join it.", status.num_waiting),
-            ("kv_cache_usage_perc", "Share of KV blocks in use, 0 to 1.", status.kv_cache_usage),
+            ("kv_cache_usage_perc", "Fraction of KV blocks in use, 0 to 1.", status.kv_cache_usage),
             ("engine_up", "Engines that are running.", status.num_engines_up),
         ]
         counters: list[tuple[str, str, float]]

@@ -1,4 +1,4 @@
-"""What every request passes through: its id and log line, and the API key."""
+"""Middleware that gives each request an id and a log line, and checks the API key."""
 
 import hashlib
 import hmac
@@ -77,7 +77,7 @@ class Observe:
 
 class RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
-        # Digests, so that the comparison's time tells nothing of the key's length either.
+        # Digests are compared, so that the time taken does not reveal the key's length.
         self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,4 +1,4 @@
-"""Runs the app on uvicorn: takes the port first, says when it is ready, and stops in order."""
+"""Runs the app on uvicorn. It binds the port first, logs when it is ready, and drains on exit."""
 
 import asyncio
 import errno
@@ -26,12 +26,12 @@ _BACKLOG = 4096
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn would cut open streams without a word, so `serve` handles the signals."""
+        """Leaves signals to `serve`, because uvicorn would cut open streams without an error."""
         yield
 
 
 async def serve(backend: Backend, options: ServerSettings) -> None:
-    """Returns after a signal. Raises if the service cannot start, or the engine keeps failing."""
+    """Serves until a signal. Raises if the backend cannot start, or if its engine keeps failing."""
     _raise_open_file_limit()
     listener = _listen(options.host, options.port)
     config = uvicorn.Config(
@@ -52,7 +52,7 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
         signal.signal(number, lambda n, _: loop.call_soon_threadsafe(signals.put_nowait, n))
 
     async def finishes(task: asyncio.Task[Any]) -> bool:
-        """Whether the task ended before a signal came."""
+        """Waits for the task or a signal, and says whether the task ended first."""
         signalled = asyncio.create_task(signals.get())
         await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
         signalled.cancel()
@@ -95,7 +95,7 @@ def _listen(host: str, port: int) -> socket.socket:
             f"--host {host} is not an address of this machine; use --host 127.0.0.1, or "
             "--host 0.0.0.0 for all of them."
         ) from None
-    # Connections inherit this. Without it, a small write waits for the last one's receipt.
+    # Connections inherit this. Without it, a small write waits until the last is acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -105,7 +105,7 @@ def _url(host: str, listener: socket.socket) -> str:
 
 
 def _raise_open_file_limit() -> None:
-    """The usual soft limit of 1,024 is below the queue's size."""
+    """Raises the soft limit on open files, since the usual 1,024 is below the queue's size."""
     if sys.platform != "win32":
         import resource
 

@@ -1,1 +1,1 @@
-"""From messages to prompt text, with one placeholder for each image."""
+"""Renders messages as prompt text, with one placeholder for each image."""

@@ -1,4 +1,7 @@
-"""Learns what a template can show by trying it: given the wrong form, many drop text silently."""
+"""Tries a template on sample messages to learn which roles and content forms it can render.
+
+Many templates drop text silently when they are given the wrong form.
+"""
 
 import re
 from collections.abc import Sequence
@@ -12,18 +15,18 @@ from foveal.protocol.chat import ImagePart, Message, ToolCall
 FIRST_SYSTEM = "first system"  # often handled apart from later system messages
 
 
-def marker(number: int) -> str:
-    """Text to look for in a prompt. Digits survive every filter that templates use."""
+def sentinel(number: int) -> str:
+    """Returns text to search a prompt for. It is digits, which survive any template filter."""
     return f"90417{number:08}3"
 
 
-def find_markers(text: str) -> set[str]:
+def find_sentinels(text: str) -> set[str]:
     return set(re.findall(r"90417\d{8}3", text))
 
 
 @dataclass(frozen=True)
 class Abilities:
-    # The form that a role needs, without and with images. No entry: the template cannot show it.
+    # The form to use, by role and by whether there are images. It lacks what cannot be rendered.
     forms: dict[tuple[str, bool], Form]
     repeats_roles: bool
     shows_tools: bool
@@ -36,7 +39,8 @@ class _Trials:
         self.template = template
         self.forms: dict[tuple[str, bool], Form] = {}
         self.last_error: Exception | None = None
-        self.cases = (False, True) if template.placeholder else (False,)  # is there an image?
+        # Without and with an image.
+        self.cases = (False, True) if template.placeholder else (False,)
 
     def turn(self, message: Message) -> tuple[Message, Form]:
         return message, self.forms.get((message.role, False), "string")
@@ -49,8 +53,8 @@ class _Trials:
             return ""
 
     def learn(self, role: str, before: list[Message], after: list[Message]) -> None:
-        """Find the forms in which a message of `role` survives between those others."""
-        texts = (marker(1), marker(2))
+        """Finds the forms in which a message of `role` is rendered whole between the others."""
+        texts = (sentinel(1), sentinel(2))
         for has_image in self.cases:
             parts = (texts[0], ImagePart(b""), texts[1]) if has_image else texts
             extras = {"tool_call_id": "call00001"} if role == "tool" else {}
@@ -62,7 +66,8 @@ class _Trials:
                     break
 
     def _is_whole(self, shown: str, texts: tuple[str, ...], has_image: bool) -> bool:
-        dumped = re.search(rf"""text["']: ?["']{texts[0]}""", shown)  # the list, printed as it is
+        # The list was printed as Python data.
+        dumped = re.search(rf"""text["']: ?["']{texts[0]}""", shown)
         num_images = self.template.count_images(shown)
         return all(text in shown for text in texts) and not dumped and num_images == has_image
 
@@ -79,8 +84,8 @@ def probe(template: Template) -> Abilities:
                 "--chat-template."
             )
 
-    user, assistant = Message("user", (marker(3),)), Message("assistant", ("Hello.",))
-    caller = Message("assistant", (), tool_calls=(ToolCall("call00001", marker(4), {"x": 1}),))
+    user, assistant = Message("user", (sentinel(3),)), Message("assistant", ("Hello.",))
+    caller = Message("assistant", (), tool_calls=(ToolCall("call00001", sentinel(4), {"x": 1}),))
     trials.learn("assistant", [user], [user])
     trials.learn(FIRST_SYSTEM, [], [user])
     trials.learn("system", [user, assistant], [user])
@@ -89,12 +94,12 @@ def probe(template: Template) -> Abilities:
     def show(*messages: Message, tools: Sequence[Any] = ()) -> str:
         return trials.run([trials.turn(message) for message in messages], tools)
 
-    function = {"name": marker(5), "description": "", "parameters": {"properties": {}}}
-    with_call, with_two = show(user, caller, user), show(user, replace(user, parts=(marker(6),)))
+    function = {"name": sentinel(5), "description": "", "parameters": {"properties": {}}}
+    with_call, with_two = show(user, caller, user), show(user, replace(user, parts=(sentinel(6),)))
     return Abilities(
         trials.forms,
-        repeats_roles=marker(3) in with_two and marker(6) in with_two,
-        shows_tools=marker(5) in show(user, tools=[{"type": "function", "function": function}]),
-        shows_calls=marker(4) in with_call,
-        calls_in_json_tags=bool(re.search(rf'<tool_call>\s*{{"name": "{marker(4)}', with_call)),
+        repeats_roles=sentinel(3) in with_two and sentinel(6) in with_two,
+        shows_tools=sentinel(5) in show(user, tools=[{"type": "function", "function": function}]),
+        shows_calls=sentinel(4) in with_call,
+        calls_in_json_tags=bool(re.search(rf'<tool_call>\s*{{"name": "{sentinel(4)}', with_call)),
     )

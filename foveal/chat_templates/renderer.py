@@ -1,10 +1,10 @@
-"""Feeds a template each message in the form that it keeps, and checks that nothing was lost."""
+"""Renders a chat with each message in a form that its template keeps, and checks the result."""
 
 import json
 from dataclasses import replace
 from itertools import count
 
-from foveal.chat_templates.probe import FIRST_SYSTEM, find_markers, marker, probe
+from foveal.chat_templates.probe import FIRST_SYSTEM, find_sentinels, probe, sentinel
 from foveal.chat_templates.template import Form, Template, join_texts
 from foveal.errors import RequestError, brief, quoted
 from foveal.protocol.chat import Chat, Message
@@ -32,14 +32,21 @@ def _json(value: object) -> str:
 
 class Renderer:
     def __init__(self, template: Template, has_call_parser: bool = False) -> None:
-        """Tools are left to the template only if calls in its format can be read."""
+        """Probes the template.
+
+        It renders the tools itself only if its call format can be parsed.
+        """
         self._template = template
-        self._can = can = probe(template)
-        self.shows_own_tools = can.shows_tools and (can.calls_in_json_tags or has_call_parser)
-        self._shows_own_calls = can.shows_calls and (can.calls_in_json_tags or self.shows_own_tools)
+        self._abilities = abilities = probe(template)
+        self.shows_own_tools = abilities.shows_tools and (
+            abilities.calls_in_json_tags or has_call_parser
+        )
+        self._shows_own_calls = abilities.shows_calls and (
+            abilities.calls_in_json_tags or self.shows_own_tools
+        )
 
     def render(self, chat: Chat) -> str:
-        """The prompt, with one placeholder for each of `chat.images`, in their order."""
+        """Returns the prompt, with one placeholder for each of `chat.images`, in their order."""
         self._check_options(chat)
         turns = self._arrange(chat)
         text = self._run(turns, chat)
@@ -63,7 +70,10 @@ class Renderer:
                 code="images_not_supported",
             )
         for name in chat.template_kwargs.keys() & (_RESERVED | self._template.variables.keys()):
-            raise RequestError(f"may not set {quoted(name)}.", param="chat_template_kwargs")
+            raise RequestError(
+                f"may not set {quoted(name)}, which foveal sets. Leave it out.",
+                param="chat_template_kwargs",
+            )
 
     def _arrange(self, chat: Chat) -> list[tuple[Message, Form]]:
         messages = [self._spell_out_calls(message) for message in chat.messages]
@@ -73,12 +83,12 @@ class Renderer:
 
         kept: list[Message] = []
         for message in messages:
-            # What the template cannot show in its own role, it can show as the user's.
+            # A message that the template cannot render in its own role becomes the user's.
             if message.role != "assistant" and not self._form(message, is_first=not kept):
                 message = replace(message, role="user")
-            if kept and kept[-1].role == message.role and not self._can.repeats_roles:
+            if kept and kept[-1].role == message.role and not self._abilities.repeats_roles:
                 before = kept.pop()
-                # Inside a text, or a template that trims each part would trim the gap away.
+                # The blank line goes inside a text part, because some templates trim each part.
                 seam = join_texts([*before.parts[-1:], "\n\n", *message.parts[:1]], "")
                 parts = (*before.parts[:-1], *seam, *message.parts[1:])
                 calls = before.tool_calls + message.tool_calls
@@ -88,11 +98,12 @@ class Renderer:
 
     def _form(self, message: Message, is_first: bool) -> Form | None:
         role = FIRST_SYSTEM if is_first and message.role == "system" else message.role
-        return self._can.forms.get((role, bool(message.images)))
+        return self._abilities.forms.get((role, bool(message.images)))
 
     def _spell_out_calls(self, message: Message) -> Message:
-        if message.role == "tool" and not self._shows_own_calls and self._can.shows_calls:
-            return replace(message, role="user")  # its own form answers a call of its own form
+        if message.role == "tool" and not self._shows_own_calls and self._abilities.shows_calls:
+            # The template's tool role only fits its own call format.
+            return replace(message, role="user")
         if self._shows_own_calls or not message.tool_calls:
             return message
         calls = (_json({"name": c.name, "arguments": c.arguments}) for c in message.tool_calls)
@@ -105,24 +116,28 @@ class Renderer:
             return self._template.run(turns, tools, **chat.template_kwargs)
         except Exception as error:  # it worked in the probe, so this chat is the cause
             raise RequestError(
-                f"the model's chat template refused them ({brief(error)}).",
+                f"the model's chat template refused these messages ({brief(error)}).",
                 param=chat.param,
                 code="chat_template_error",
             ) from error
 
     def _check_text_is_shown(self, turns: list[tuple[Message, Form]], chat: Chat) -> None:
-        """Render again with a marker for each text. The text itself may be rightly trimmed."""
-        numbers, owners, marked = count(), {}, []
+        """Raises if the template drops any message's text.
+
+        It renders again with a sentinel in place of each text, since a template may rightly trim or
+        alter the text itself.
+        """
+        numbers, owners, probed = count(), {}, []
         for message, form in turns:
             parts = list(message.parts)
             for i, part in enumerate(parts):
                 if isinstance(part, str) and part.strip():
-                    parts[i] = mark = marker(next(numbers))
-                    owners[mark] = message.param
-            marked.append((replace(message, parts=tuple(parts)), form))
-        shown = find_markers(self._run(marked, chat))
-        for mark, param in owners.items():
-            if mark not in shown:
+                    parts[i] = placed = sentinel(next(numbers))
+                    owners[placed] = message.param
+            probed.append((replace(message, parts=tuple(parts)), form))
+        shown = find_sentinels(self._run(probed, chat))
+        for placed, param in owners.items():
+            if placed not in shown:
                 raise RequestError(
                     "the model's chat template leaves this message's text out of the prompt. "
                     "Move it into the last user message.",

@@ -11,12 +11,12 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from foveal.errors import ConfigError
 from foveal.protocol.chat import Message, Part
 
-# Of a message's content. In "joined parts", texts that follow each other are one part.
+# The forms of a message's content. In "joined parts", adjacent texts are one part.
 Form = Literal["parts", "string", "joined parts"]
 
 
 def find_source(override: str | None, shipped: str | Mapping[str, str] | None, family: str) -> str:
-    """The user's template, or else the checkpoint's, or else the one bundled for its family."""
+    """Returns the user's template, or else the checkpoint's, or else the family's bundled one."""
     if override is None:
         own = shipped.get("default") if isinstance(shipped, Mapping) else shipped
         return own or (files("foveal.chat_templates") / f"{family}.jinja").read_text("utf-8")
@@ -45,7 +45,7 @@ class Template:
     source: str
     variables: Mapping[str, Any]  # bos_token and the like
     placeholder: str | None  # the token that stands for an image; None if the model takes none
-    image_text: str = "{}"  # what goes around it
+    image_text: str = "{}"  # the text around the placeholder
 
     def count_images(self, text: str) -> int:
         return text.count(self.placeholder) if self.placeholder else 0
@@ -64,7 +64,7 @@ class Template:
         return str(rendered[0])
 
     def _plain(self, message: Message, form: Form) -> dict[str, Any]:
-        parts = message.parts or ("",)  # templates look at the first part without asking
+        parts = message.parts or ("",)  # templates index the first part without a check
         if form == "joined parts":
             parts = join_texts(parts, "\n")
         plain: dict[str, Any] = {"role": message.role, **message.extras}

@@ -61,7 +61,7 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> NoRetur
 
 
 def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    """A flag may be spelled with underscores, as vLLM allows, and files may follow any flag."""
+    """Parses the arguments. Flags may use underscores, as in vLLM, and files may follow a flag."""
     end = words.index("--") if "--" in words else len(words)
     flags = (re.sub(r"^--[\w-]+(?==|$)", lambda m: m[0].replace("_", "-"), w) for w in words[:end])
     args, rest = parser.parse_known_args([*flags, *words[end:]])
@@ -73,7 +73,7 @@ def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Na
 
 
 def _quieten() -> None:
-    """Libraries say nothing, as what matters in their warnings is checked and raised."""
+    """Silences the libraries. foveal checks for their warnings' causes, and raises instead."""
     warnings.simplefilter("ignore")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical")
     os.environ.setdefault("HF_HUB_VERBOSITY", "critical")

@@ -1,4 +1,4 @@
-"""Reaches a running OpenAI-compatible server."""
+"""A client of any OpenAI-compatible server."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,7 +35,8 @@ def connect(target: Target) -> httpx.AsyncClient:
         headers={"Authorization": f"Bearer {target.api_key}"} if target.api_key else {},
         timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
-        trust_env=url.host not in ("localhost", "127.0.0.1", "::1"),  # no proxy reaches those
+        # A proxy could not reach these.
+        trust_env=url.host not in ("localhost", "127.0.0.1", "::1"),
     )
 
 
@@ -53,7 +54,7 @@ async def first_model(client: httpx.AsyncClient) -> str:
     except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
         cause = brief(error)
     raise ConfigError(
-        f"{client.base_url}models named no model ({cause}); check the URL and --api-key."
+        f"{client.base_url}models did not list a model ({cause}); check the URL and --api-key."
     )
 
 

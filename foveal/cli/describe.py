@@ -1,4 +1,4 @@
-"""Describe pictures and the pages of documents, or answer a question about each."""
+"""Describe images and the pages of documents, or answer a question about each."""
 
 import argparse
 import os
@@ -43,7 +43,7 @@ def read_detail(args: argparse.Namespace) -> "Detail":
 
 
 def check_input(source: str) -> None:
-    """Before the model loads."""
+    """Raises if a source is missing, so that this is found before the model loads."""
     from foveal.cli.batch.inputs import STDIN
     from foveal.protocol.chat import is_link
 
@@ -56,13 +56,13 @@ def check_input(source: str) -> None:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s IMAGE... [-p PROMPT] [options]"
     add = parser.add_argument
-    add("images", nargs="+", metavar="IMAGE", help="A picture, a PDF, a folder, a link, or -.")
+    add("images", nargs="+", metavar="IMAGE", help="An image, a PDF, a folder, a link, or -.")
     add_question(parser)
     add("--max-tokens", metavar="N", help=f"Longest answer. Default: {_DEFAULT_MAX_TOKENS}.")
     add("--schema", metavar="FILE", help="A JSON schema that every answer is held to.")
     add("--pages", metavar="1-3,7", help="The pages of each PDF or TIFF. Default: all.")
     add("-o", "--output", metavar="FILE", help="Add a JSON line for each item; skip those it has.")
-    add("--sidecar", action="store_true", help="Write NAME.txt beside each picture that has none.")
+    add("--sidecar", action="store_true", help="Write NAME.txt beside each image that has none.")
     add("--overwrite", action="store_true", help="With --sidecar, replace the existing ones too.")
     add("--concurrency", metavar="N", help=f"Items at once. Default: {_DEFAULT_CONCURRENCY}.")
     add("--server", metavar="URL", help="Ask a running server, and load no model.")
@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
     if is_lone or STDIN in args.images:
         check_input(first if is_lone else STDIN)
     if not (sources := find_sources(args.images)):
-        raise ConfigError(f"There are no pictures or PDFs in {', '.join(args.images)}.")
+        raise ConfigError(f"There are no images or PDFs in {', '.join(args.images)}.")
     pages = Pages() if args.pages is None else Pages.read(args.pages)
     concurrency = COUNT.read(option(args, "concurrency", _DEFAULT_CONCURRENCY), "--concurrency")
     outputs = args.output, _read_sidecars(args, sources)
@@ -117,7 +117,7 @@ def _read_sidecars(args: argparse.Namespace, sources: list[str]) -> "Sidecars | 
     if args.overwrite and not args.sidecar:
         raise ConfigError("--overwrite goes with --sidecar; to start --output anew, delete it.")
     if args.sidecar and any(source == STDIN or is_link(source) for source in sources):
-        raise ConfigError("--sidecar has no place to write for a link or -; use --output.")
+        raise ConfigError("--sidecar needs local files, not a link or -; use --output.")
     return Sidecars(sources, args.overwrite) if args.sidecar else None
 
 
@@ -130,5 +130,5 @@ def _read_server(args: argparse.Namespace) -> "Target | None":
         return None
     for name in ("chat_template", *_ENGINE_SETTINGS):
         if getattr(args, name) is not None:
-            raise ConfigError(f"{flag(name)} is the server's to set; leave it or --server out.")
+            raise ConfigError(f"{flag(name)} cannot be used with --server; set it on the server.")
     return Target(url, args.model, option(args, "api_key", ""))

@@ -123,6 +123,6 @@ def _kernels(settings: Settings) -> str:
 
         if numba.threading_layer() == "workqueue":
             raise ConfigError(
-                "they are right, but decode slowly without OpenMP. Install it: apt install libgomp1"
+                "they work, but decoding is slow without OpenMP. Install it: apt install libgomp1"
             )
     return f"{name}, equal to the reference"

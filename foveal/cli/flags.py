@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Collection[s
 
 
 def read_settings(args: argparse.Namespace, settings: Any) -> Any:
-    """A flag wins over its variable. A command reads the variables of its own flags only."""
+    """Builds settings from a command's flags, or else from those flags' variables."""
     values = {}
     for setting in fields(settings):
         name = setting.name
@@ -41,6 +41,6 @@ def read_settings(args: argparse.Namespace, settings: Any) -> Any:
 
 
 def option(args: argparse.Namespace, name: str, default: object) -> str:
-    """A command's own flag, or else its variable."""
+    """Returns the value of a flag that is no setting, or else its variable's, or the default."""
     given = getattr(args, name)
     return str(os.environ.get(variable(name)) or default if given is None else given)

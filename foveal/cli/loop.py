@@ -8,5 +8,5 @@ Result = TypeVar("Result")
 
 
 def run_to_end(main: Coroutine[Any, Any, Result]) -> Result:
-    """As `asyncio.run`, but without waiting for threads, which may be in a long download."""
+    """Runs like `asyncio.run`, but does not wait for threads, which may be in a long download."""
     return asyncio.Runner().run(main)

@@ -70,7 +70,7 @@ def _read_chat(args: argparse.Namespace) -> "Chat":
             param=args.input,
         ) from None
     if args.prompt or args.detail:
-        raise ConfigError("-p and --detail go with an image; a request holds its own.")
+        raise ConfigError("-p and --detail apply only to an image; set them in the request.")
     return read_chat(request if isinstance(request, dict) else {"messages": request}).trusted()
 
 

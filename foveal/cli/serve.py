@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("MODEL and --model name two models; give one of them.")
     for host in args.allowed_media_domains or ():
         if Path(host, "config.json").is_file():
-            raise ConfigError(f"--allowed-media-domains took {host} for a host; put MODEL first.")
+            raise ConfigError(f"--allowed-media-domains read {host} as a host; put MODEL first.")
     args.model = args.model or args.name
     settings, options = read_settings(args, Settings), read_settings(args, ServerSettings)
     logging.basicConfig(
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     logging.getLogger("foveal").setLevel(logging.INFO)
 
     memory.leave_out_triton()
-    gc.disable()  # until it is ready: what the imports make is there to stay
+    gc.disable()  # until the server is ready, since imports create little garbage
     from foveal.api.server import serve
     from foveal.cli.loop import run_to_end
     from foveal.cluster import open_cluster

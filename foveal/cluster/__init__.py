@@ -1,4 +1,4 @@
-"""Replicas of the service on Ray Serve, behind the same routes."""
+"""Runs replicas of the service on Ray Serve, behind the same routes."""
 
 import os
 from collections.abc import Mapping
@@ -14,15 +14,15 @@ __all__ = ["build_app"]
 # Ray reads these as it is imported. Despite its name, the first binds it to loopback on any system.
 PRIVATE_RAY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 _QUIET_RAY = {
-    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # which would take a SIGTERM for a crash
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # its handler reports SIGTERM as a crash
     "GRPC_VERBOSITY": "ERROR",
-    "PYTHONWARNINGS": "ignore:This API is deprecated",  # as Ray says of its own calls
+    "PYTHONWARNINGS": "ignore:This API is deprecated",  # Ray warns of its own calls
     "RAY_COLOR_PREFIX": "0",
 }
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
-    """A Ray Serve application. `args` are settings, by names such as max_model_len."""
+    """Returns a Ray Serve application. `args` are settings, by names such as max_model_len."""
     _require_ray("foveal.cluster.build_app")
     from foveal.cluster import on_ray
 

@@ -1,4 +1,4 @@
-"""All that imports Ray: the deployments, their router, and the cluster that `foveal serve` uses."""
+"""Deploys and routes to the replicas. This is the only module that imports Ray."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}  # the front logs each request
 _SERVES_OWN = {"host", "port", "ray_address"}
-_SPARE_REQUESTS = 16  # so that a full replica refuses for itself, in foveal's words
+_SPARE_REQUESTS = 16  # so that a full replica, and not Ray, refuses the request
 
 
 class AffinityRouter(RequestRouter):
@@ -40,7 +40,7 @@ class AffinityRouter(RequestRouter):
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None
     ) -> list[list[Any]]:
-        """In ranks. Within one, Ray takes the replica with the shortest queue."""
+        """Returns replicas in tiers of preference. Ray takes the shortest queue within a tier."""
         routing = {}
         if pending_request:
             routing, pending_request.routing_context.should_backoff = pending_request.kwargs, True
@@ -67,7 +67,7 @@ class ServedReplica(Replica):
 
 
 class Front:
-    """The routes, behind Ray Serve's own HTTP proxy."""
+    """Serves the routes behind Ray Serve's own HTTP proxy."""
 
     def __init__(self, replicas: Any, settings: Settings, options: ServerSettings) -> None:
         _keep_replica_on_loopback()
@@ -91,7 +91,7 @@ def build_app(args: Mapping[str, Any]) -> Any:
 
     settings, options = take(Settings), take(ServerSettings)
     for name in given:
-        place = "Ray Serve's own config" if name in _SERVES_OWN else "no setting of foveal's"
+        place = "set in Ray Serve's own config" if name in _SERVES_OWN else "not a foveal setting"
         raise ConfigError(f"The application's args have {name}, which is {place}; leave it out.")
     front = serve.deployment(
         serve.ingress()(Front),
@@ -120,7 +120,7 @@ def _replicas(settings: Settings, options: ServerSettings) -> Any:
         request_router_config=RequestRouterConfig(
             request_router_class=f"{__name__}.AffinityRouter"
         ),
-        max_constructor_retry_count=1,  # a model that cannot load will not the next time either
+        max_constructor_retry_count=1,  # a model that fails to load would fail again
         health_check_period_s=2,
         health_check_timeout_s=10,
         **_shared_options(settings, options),
@@ -129,7 +129,7 @@ def _replicas(settings: Settings, options: ServerSettings) -> Any:
 
 
 def _reservation(settings: Settings, options: ServerSettings) -> dict[str, int]:
-    """What each replica takes: its GPUs, and an even share of the cores that one node can give."""
+    """Returns a replica's resources: its GPUs, and the most cores that let every replica fit."""
     if ":" in settings.device:
         raise ConfigError(
             f"--device {settings.device} cannot be used with replicas, whose GPUs Ray picks; use "
@@ -156,14 +156,18 @@ def _count_replicas_that_fit(each: Mapping[str, int]) -> int:
 
 
 def leave_out_dashboard() -> None:
-    """Even when it is turned off, its process starts and asks the clouds' metadata addresses."""
+    """Stops Ray from starting its dashboard process.
+
+    Even with the dashboard turned off, that process starts and queries the clouds' metadata
+    addresses.
+    """
     from ray._private.node import Node
 
     Node.start_api_server = lambda *_, **__: None
 
 
 def _keep_replica_on_loopback() -> None:
-    """Serve has each replica listen on every interface, even on a Ray that is for one machine."""
+    """Binds this replica to loopback on a local Ray. Serve would listen on every interface."""
     from ray.serve._private import replica
 
     if (host := ray.util.get_node_ip_address()).startswith("127."):
@@ -172,14 +176,14 @@ def _keep_replica_on_loopback() -> None:
 
 
 class ManagedRayBackend(RayBackend):
-    """A fleet that deploys its own replicas, and takes them down again."""
+    """A RayBackend that deploys its own replicas, and removes them when it closes."""
 
     def __init__(self, settings: Settings, options: ServerSettings) -> None:
         super().__init__(settings)
         self._options = options
-        # The same after a kill, so that the next start takes the orphans' place.
+        # The name is the same after a kill, so that the next start replaces the orphaned replicas.
         self._name = f"foveal-{socket.gethostname()}-{options.port or os.getpid()}"
-        # Ray's processes end with the thread that started them, so it has to last.
+        # Ray's processes end with the thread that started them, so this thread is kept.
         self._thread = ThreadPoolExecutor(1, "foveal-ray")
 
     async def start(self) -> str:
@@ -202,7 +206,8 @@ class ManagedRayBackend(RayBackend):
         return serve.status().applications[self._name]
 
     def _deploy(self) -> None:
-        for name in ("ray.serve", "ray._private.worker"):  # Ray resets their levels, but not this
+        # Ray resets their levels, but keeps filters.
+        for name in ("ray.serve", "ray._private.worker"):
             logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
         self._connect()
         options, each = self._options, _reservation(self.settings, self._options)
@@ -212,7 +217,7 @@ class ManagedRayBackend(RayBackend):
                 f"{each['num_cpus']} CPUs and {each['num_gpus']} GPUs of one node each"
             )
             if not options.ray_address:
-                raise ConfigError(f"{lack}; lower --data-parallel-size, or what each takes.")
+                raise ConfigError(f"{lack}; lower --data-parallel-size, or --cpus-per-replica.")
             logger.warning("%s. Waiting for more nodes.", lack)
         serve.start(proxy_location="Disabled", logging_config=_QUIET)
         target = serve.RunTarget(_replicas(self.settings, options), self._name, route_prefix=None)
@@ -224,13 +229,13 @@ class ManagedRayBackend(RayBackend):
             leave_out_dashboard()
             local = {
                 "include_dashboard": False,
-                "resources": {"TPU": 0},  # it would ask Google's metadata server about any
+                "resources": {"TPU": 0},  # or Ray would query Google's metadata server for TPUs
                 "num_cpus": max(
                     ray._private.utils.get_num_cpus(), self._options.data_parallel_size
                 ),
             }
         try:
-            # Ray itself would try for a quarter of an hour.
+            # The address is tried first, because Ray itself would retry for a quarter of an hour.
             if found := re.fullmatch(r"(?:ray://)?\[?(.+?)]?:(\d+)", address or ""):
                 socket.create_connection((found[1], int(found[2])), timeout=10).close()
             ray.init(address or "local", logging_level=logging.ERROR, **local)
@@ -240,9 +245,9 @@ class ManagedRayBackend(RayBackend):
 
     def _take_down(self) -> None:
         if self.deployment and self._options.ray_address:
-            with suppress(ray.exceptions.RayError):  # the cluster went first
+            with suppress(ray.exceptions.RayError):  # the cluster has already stopped
                 serve.delete(self._name)
-                # A Serve that was started here has no HTTP proxy, and the next user will want one.
+                # A Serve that foveal started has no HTTP proxy, which its next user would need.
                 if not ((left := serve.status()).applications or left.proxies):
                     serve.shutdown()
         ray.shutdown()

@@ -18,7 +18,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, name: str) -> "Checkpoint":
-        """A local folder, or a hub repository's configs, tokenizer and template."""
+        """Takes a local folder, or downloads a hub repository's configs, tokenizer and template."""
         folder = Path(name).expanduser()
         if not folder.is_dir():
             if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
@@ -32,13 +32,13 @@ class Checkpoint:
         return cls(name, folder.absolute())
 
     def fetch_weights(self) -> None:
-        """Downloads any that are missing. The hub shows its progress bars on a terminal."""
+        """Downloads any missing weight files. The hub shows its progress bars on a terminal."""
         is_local = Path(self.name).expanduser().is_dir()
         if not (is_local or all(path.is_file() for path in self.weight_files())):
             _download(self.name, _WEIGHT_FILES, revision=self.folder.name)
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """A config file's contents, or nothing if the checkpoint has no such file."""
+        """Returns a config file's contents, or an empty dict if the checkpoint has no such file."""
         try:
             return dict(json.loads((self.folder / file).read_bytes()))
         except FileNotFoundError:
@@ -51,7 +51,7 @@ class Checkpoint:
         return [self.folder / file for file in sorted(set(shards) or {"model.safetensors"})]
 
     def list_weights(self) -> dict[str, tuple[str, list[int]]]:
-        """Each tensor's safetensors type (BF16, F32...) and shape, from the headers."""
+        """Returns each tensor's safetensors type (BF16, F32...) and shape, from the headers."""
         from safetensors import SafetensorError, safe_open
 
         weights = {}

@@ -1,4 +1,7 @@
-"""A decoder's sizes and habits, read from its config. The engine goes by these, never by names."""
+"""Reads a decoder's sizes and architecture from its config.
+
+The rest of foveal branches on these fields, and never on a model's name.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,18 +19,18 @@ _UNSUPPORTED_OPTIONS = (
 
 @dataclass(frozen=True)
 class Architecture:
-    """How a decoder departs from Llama's."""
+    """The ways in which a decoder differs from Llama's."""
 
-    # transformers' names for the norms before and after the mixer, then before and after the MLP.
+    # transformers' names for the norms before and after attention, then before and after the MLP.
     norms: tuple[str, str | None, str, str | None] = (
         *("input_layernorm", None, "post_attention_layernorm", None),
     )
     norm_offset: float = 0  # added to each stored norm weight
-    use_qk_norm: bool = False  # queries and keys, before RoPE
-    attn_output_gate: bool = False  # by a second half of each head of q_proj
-    is_neox_style: bool = True  # RoPE pairs dimensions 2i and 2i + 1
-    rope_per_layer_type: bool = False  # of layer
-    scale_embeddings: bool = False  # by the root of their width
+    use_qk_norm: bool = False  # queries and keys are normalised before RoPE
+    attn_output_gate: bool = False  # the second half of each head of q_proj gates the output
+    is_neox_style: bool = True  # RoPE pairs the two halves of a head, not adjacent dimensions
+    rope_per_layer_type: bool = False  # sliding and full layers have different frequencies
+    scale_embeddings: bool = False  # by the square root of the hidden size
     overflows_float16: bool = False
 
 
@@ -63,18 +66,18 @@ ARCHITECTURES = {
 
 
 class UnsupportedError(Exception):
-    """Its text finishes the sentence "The model is not supported, as..."."""
+    """Refuses a model. Its text completes the sentence "The model is not supported, as..."."""
 
 
 @dataclass(frozen=True)
 class GatedDeltaNetConfig:
-    """A Gated DeltaNet layer, whose memory is a matrix for each head in place of a KV cache."""
+    """The sizes of a Gated DeltaNet layer, which keeps a matrix for each head in place of keys."""
 
     num_key_heads: int
     num_heads: int
     key_dim: int
     value_dim: int
-    conv_kernel_size: int  # of the convolution over recent tokens
+    conv_kernel_size: int
 
     @property
     def conv_dim(self) -> int:
@@ -110,7 +113,7 @@ class ModelConfig:
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        """One for each layer."""
+        """What each layer keeps between steps."""
         specs: dict[LayerType, CacheSpec] = {}
         if self.linear_attention:
             specs["linear_attention"] = self.linear_attention.cache_spec
@@ -127,12 +130,12 @@ class ModelConfig:
         for name in _UNSUPPORTED_OPTIONS:
             if getattr(config, name, None):
                 raise UnsupportedError(f"it sets {name}")
-        # Its angles change with a sequence's length, so no prefix could be shared.
+        # longrope's angles change with a sequence's length, so no prefix could be cached.
         if config.rope_parameters.get("rope_type") == "longrope":
             raise UnsupportedError("its RoPE is of type longrope")
 
         sliding_window = getattr(config, "sliding_window", None)
-        # Mistral names no kinds, and slides in every layer if it has a window.
+        # Mistral has no layer_types. If it has a window, every layer uses it.
         slides = sliding_window and hasattr(type(config), "sliding_window")
         usual = ["sliding_attention" if slides else "full_attention"] * config.num_hidden_layers
         layer_types: Any = tuple(getattr(config, "layer_types", None) or usual)

@@ -20,7 +20,9 @@ def load_hf_config(checkpoint: Checkpoint) -> Any:
     try:
         return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     except Exception as error:
-        raise ConfigError(f"config.json of {checkpoint.name} is wrong ({brief(error)}).") from error
+        raise ConfigError(
+            f"config.json of {checkpoint.name} is not valid ({brief(error)})."
+        ) from error
 
 
 def load_pretrained(checkpoint: Checkpoint, auto_class: Any, what: str) -> Any:

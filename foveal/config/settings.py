@@ -1,4 +1,4 @@
-"""Every setting, declared once. Its flag, its FOVEAL_* variable and its docs row come from here."""
+"""Declares every setting once. Its flag, FOVEAL_* variable and docs row are made from here."""
 
 import json
 import math
@@ -142,10 +142,12 @@ class Settings:
         one_of("auto", "float32", "bfloat16", "float16"),
         "auto",
         "auto is float32 on a CPU and 16 bits on a GPU. "
-        "On a CPU, 16 bits only rounds the weights, but for a bfloat16 tower on AMX or AVX-512.",
+        "On a CPU, 16 bits only rounds the weights, but for a bfloat16 encoder on AMX or AVX-512.",
     )
     quantization: str | None = _setting(
-        one_of("int8"), None, "Round the weights to 8 bits at load. Quicker, and on a CPU only."
+        one_of("int8"),
+        None,
+        "Round the weights to 8 bits at load, and keep the KV cache in float16. On a CPU only.",
     )
     kernels: str = _setting(
         one_of("auto", "cpu", "triton", "reference"),
@@ -153,7 +155,7 @@ class Settings:
         "auto falls back on the reference if the fast kernels fail their start-up check.",
     )
     enforce_eager: bool = _setting(
-        SWITCH, False, "Decode without graphs: CUDA's, or their like on a CPU."
+        SWITCH, False, "Decode without capturing graphs, on a GPU or a CPU."
     )
     max_model_len: int | None = _setting(
         COUNT, None, "Most tokens in a prompt and its answer. Default: the model's, if it fits."
@@ -168,13 +170,13 @@ class Settings:
         COUNT,
         None,
         "Size of the KV cache. Default: the rest of --gpu-memory-utilization on a GPU; on a CPU "
-        "1 GiB, of which past prompts keep 256 MiB, and each at least one full context.",
+        "1 GiB, of which finished requests keep 256 MiB. Both grow to hold one full context.",
     )
     gpu_memory_utilization: float | None = _setting(
-        _FRACTION, None, "The share of the GPU's memory to use. Default: 0.9."
+        _FRACTION, None, "The fraction of the GPU's memory to use. Default: 0.9."
     )
-    encoder_cache_bytes: int = _setting(SIZE, "256MiB", "Room for the embeddings of recent tiles.")
-    image_cache_bytes: int = _setting(SIZE, "128MiB", "Room for recent images, cut into tiles.")
+    encoder_cache_bytes: int = _setting(SIZE, "256MiB", "Size of the cache of tiles' embeddings.")
+    image_cache_bytes: int = _setting(SIZE, "128MiB", "Size of the cache of preprocessed images.")
     engine_timeout: float = _setting(
         SECONDS, 300, "Restart an engine that has work and makes no progress in this time."
     )
@@ -231,7 +233,7 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    """What `foveal serve` adds."""
+    """The settings that `foveal serve` adds."""
 
     host: str = _setting(_text("HOST"), "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
     port: int = _setting(_PORT, 8000, "The port to listen on; 0 takes a free one.")
@@ -263,7 +265,7 @@ class ServerSettings:
         _text("ADDRESS"), None, "Run the replicas on this Ray cluster: auto, or HOST:PORT."
     )
     cpus_per_replica: int | None = _setting(
-        COUNT, None, "Cores that Ray reserves for a replica. Default: an even share of them all."
+        COUNT, None, "Cores that Ray reserves for a replica. Default: all of them, divided evenly."
     )
 
     def __post_init__(self) -> None:

@@ -1,1 +1,1 @@
-"""From Prompts to tokens: scheduling, caches, the decoder, and the process they run in."""
+"""Turns Prompts into tokens: the scheduler, the model runner, and the process that they run in."""

@@ -1,4 +1,4 @@
-"""Keeps an engine process running, and sees that every request given to it ends exactly once."""
+"""Runs the engine's process, restarts it if it is lost, and ends every request exactly once."""
 
 import asyncio
 import logging
@@ -25,14 +25,14 @@ from foveal.utils.process import ChildProcess
 
 logger = logging.getLogger(__name__)
 
-_MAX_FAILURES = 5  # in a row, with no request finished and no spell of good health in between
+_MAX_FAILURES = 5  # in a row, with no finished request or healthy minute between them
 _HEALTHY_SECONDS = 60
 _FIRST_BACK_OFF = 0.25
 _MIN_LOAD_SECONDS = 600
 
 
 class _Process:
-    """The child, with a thread for each pipe so that the event loop never waits on one."""
+    """The engine's process, with a thread for each pipe so that the event loop never blocks."""
 
     def __init__(self) -> None:
         self._child = ChildProcess("foveal.engine.worker")
@@ -58,11 +58,11 @@ class _Process:
         with suppress(EOFError):
             for message in iter(self.outbox.get, None):
                 self._child.send(message)
-                del message  # its pixels would stay until the next one came
+                del message  # or its tiles would be held until the next message
 
 
 class EngineCoreClient:
-    """Making one starts the child, so that its imports overlap the parent's."""
+    """Starts the engine's process as soon as it is made, so that both processes import at once."""
 
     def __init__(self, settings: Settings) -> None:
         self.is_up = False
@@ -91,12 +91,12 @@ class EngineCoreClient:
         if reply.warning:
             logger.warning(reply.warning)
         self.is_up = True
-        # Requests are checked against this length, so a later engine has to offer the same.
+        # Requests are checked against this length, so a restarted engine has to offer the same.
         self._settings = replace(self._settings, max_model_len=reply.cache_config.max_model_len)
         return reply
 
     async def run(self, on_loss: Callable[[EngineError], None]) -> None:
-        """Deliver deltas and restart the engine as needed. Raises once restarting is hopeless."""
+        """Delivers outputs, and restarts the engine when needed. Raises after too many failures."""
         while True:
             started = time.monotonic()
             cause = await self._deliver()
@@ -127,7 +127,7 @@ class EngineCoreClient:
         await self._process.close()
 
     async def _deliver(self) -> str:
-        """Pass reports on until the engine is lost, and say how it was."""
+        """Passes outputs to their listeners until the engine is lost, and returns the cause."""
         timeout = self._settings.engine_timeout
         while True:
             try:

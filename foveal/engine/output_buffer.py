@@ -1,4 +1,4 @@
-"""Gathers the reports of quick steps, as every one sent takes a core from the next step."""
+"""Batches the outputs of quick steps, because each message takes a core from the next step."""
 
 import time
 from collections.abc import Callable
@@ -6,11 +6,14 @@ from dataclasses import replace
 
 from foveal.engine.messages import EngineCoreOutputs, SchedulerStats
 
-_INTERVAL = 1 / 30  # no eye tells that from a token at a time
+_INTERVAL = 1 / 30  # seconds; a reader cannot tell this from one token at a time
 
 
 class OutputBuffer:
-    """Holds nothing but tokens from the middle of answers, while only such steps are in sight."""
+    """Buffers decode outputs for up to 1/30 s.
+
+    A first token, a last token or any change in the batch is sent at once.
+    """
 
     def __init__(
         self, send: Callable[[EngineCoreOutputs], None], clock: Callable[[], float] = time.monotonic

@@ -1,4 +1,4 @@
-"""The engine's process: reads requests from its parent, steps, and reports what each step made."""
+"""The engine's process. It reads requests from its parent, steps, and sends back the outputs."""
 
 import gc
 import logging
@@ -26,12 +26,12 @@ def _listen(parent: process.Channel, inbox: SimpleQueue[Any]) -> None:
 
 
 def prepare_process() -> None:
-    """Call it after `connect`, so that nothing the libraries print can reach the pipe."""
-    # By default a thread spins for milliseconds on a partner that another program has displaced,
-    # which makes decoding twenty times slower beside one busy process. Read when torch loads.
+    """Imports and tunes torch. Call it after `connect`, which keeps prints out of the pipe."""
+    # By default an OpenMP thread spins for milliseconds while it waits, which makes decoding twenty
+    # times slower beside one busy process. The variable is read when torch loads.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "500")
-    # Collecting garbage among millions of objects that are there to stay would slow the start.
+    # Loading makes millions of long-lived objects, and collections would slow it down.
     gc.disable()
     import torch
 
@@ -46,7 +46,7 @@ def prepare_process() -> None:
 
 @contextmanager
 def report_startup_failure(parent: process.Channel) -> Iterator[None]:
-    """A failure within is sent to the parent, and ends the process."""
+    """Sends any exception to the parent as a ConfigError, and then ends the process."""
     try:
         yield
     except ConfigError as error:
@@ -67,7 +67,7 @@ def run_and_exit(work: Callable[[], None], name: str) -> NoReturn:
         pass
     except BaseException:
         logging.exception("%s failed.", name)
-    # Not a normal exit, which would wait for the listener's lock on the pipe, or for other ranks.
+    # A normal exit would wait for the listener's lock on the pipe, or for the other ranks.
     os._exit(1)
 
 

@@ -1,1 +1,1 @@
-"""From what a request asks of its answer to a checked llguidance grammar. Knows no model."""
+"""Turns a request's constraints and tools into a checked llguidance grammar, for any model."""

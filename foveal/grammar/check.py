@@ -1,4 +1,4 @@
-"""Compiles a grammar once, to find its faults. As a module, in a process that may crash."""
+"""Compiles a grammar to find its errors. Run as a module, it does so in a child process."""
 
 import re
 
@@ -6,7 +6,7 @@ from foveal.errors import RequestError
 from foveal.grammar.writer import Grammar
 from foveal.utils import process
 
-_MAX_FORCED = 50_000  # bytes that leave the model no choice, about where llguidance gives up
+_MAX_FORCED = 50_000  # bytes of forced text, which is about where llguidance gives up
 
 
 def check(grammar: Grammar) -> None:
@@ -30,7 +30,7 @@ def _fault(lark: str) -> str:
         return "it holds half a character"
     if not report and not _can_begin(lark):
         return "no text of a usable length fits it, as when a required property holds itself"
-    # The cause alone: the rest quotes the grammar, and places that the caller never wrote.
+    # Only the cause is kept. The rest quotes our grammar, which the caller never saw.
     regex_error = re.search(r"(?m)^error: (.*)", report)
     cause = regex_error[1] if regex_error else report.partition("\n")[0]
     return re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )*", "", cause)[:200]

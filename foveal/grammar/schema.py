@@ -1,11 +1,11 @@
-"""Readies a JSON schema for the compiler. Whatever the result allows, the original does."""
+"""Rewrites a JSON schema for llguidance. Whatever the result allows, the original allows too."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
-# Fixed spacing, as a small model that may write blanks can do so for ever.
+# Spacing is fixed, because a small model that may write whitespace can do so for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# JSON Schema takes any other format for a remark. The model still sees it.
+# Other formats are annotations in JSON Schema, so they are dropped. The prompt still shows them.
 _FORMATS = {
     *("date-time", "date", "time", "duration"),
     *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
@@ -13,7 +13,7 @@ _FORMATS = {
 _HOLD_NAMED = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_PLAIN = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _OPENINGS = {"additionalProperties", "patternProperties", "minProperties"}
-# These rule nothing out, but the compiler does not know them.
+# These allow every value, but llguidance would refuse them.
 _IDLE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 
 Schema = dict[str, Any]
@@ -21,8 +21,8 @@ Schema = dict[str, Any]
 
 def prepare(schema: Mapping[str, Any]) -> Schema:
     tidied = _walk(dict(schema), _tidy)
-    # Where schemas combine, one may require a property that another does not list. A reference
-    # from there could lead anywhere.
+    # Objects stay open where schemas combine, since one may require a property that another does
+    # not list. A reference from there could lead anywhere, so then all of them stay open.
     combined = filter(_is_combined, _nodes(tidied))
     if not any("$ref" in inner for node in combined for inner in _nodes(node)):
         tidied = _walk(tidied, _closed, is_kept=_is_combined)
@@ -32,7 +32,8 @@ def prepare(schema: Mapping[str, Any]) -> Schema:
 def _tidy(node: Schema) -> Schema:
     if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
         del node["format"]
-    if node.pop("nullable", None) is True and isinstance(node.get("type"), str):  # OpenAPI's
+    # OpenAPI's spelling.
+    if node.pop("nullable", None) is True and isinstance(node.get("type"), str):
         node["type"] = [node["type"], "null"]
     return {key: value for key, value in node.items() if (key, value) not in _IDLE}
 
@@ -61,7 +62,7 @@ def _nodes(schema: Mapping[str, Any]) -> list[Schema]:
 
 
 def _closed(node: Schema) -> Schema:
-    """Listed properties only, or a model that has said all there is goes on inventing more."""
+    """Forbids unlisted properties, which a model would otherwise keep inventing."""
     listed, required = node.get("properties"), node.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list) or node.keys() & _OPENINGS:
         return node
@@ -74,7 +75,7 @@ def _walk(
     change: Callable[[Schema], Schema],
     is_kept: Callable[[Schema], bool] = lambda _: False,
 ) -> Any:
-    """A copy, with `change` applied to each schema in it. What is malformed is left to fail."""
+    """Returns a copy with `change` applied to each subschema. Malformed parts are left to fail."""
     if isinstance(node, list):
         return [_walk(item, change, is_kept) for item in node]
     if not isinstance(node, dict) or is_kept(node):

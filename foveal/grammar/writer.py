@@ -1,4 +1,4 @@
-"""Writes the grammar of a whole answer: its thinking, and then its text or its tool calls."""
+"""Writes the grammar of a whole answer: its reasoning, and then its text or its tool calls."""
 
 import json
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ ReasoningState = Literal["never", "maybe", "begun"]
 @dataclass(frozen=True)
 class Grammar:
     lark: str
-    # Each part of the request as a grammar of its own, by the name that an error gives it.
+    # A separate grammar for each constraint, by its field's name, to find which one is at fault.
     parts: dict[str, str]
 
 
@@ -25,7 +25,7 @@ def write_grammar(
     reasoning: ReasoningState = "never",
     answer_prefix: str = "",
 ) -> Grammar | None:
-    """None if the model is free. `answer_prefix` is what the template puts before any answer."""
+    """Returns None if nothing is constrained. `answer_prefix` is text that precedes any answer."""
     is_strict = tool_choice and (
         tool_choice.is_required or any(f.is_strict for f in tool_choice.functions)
     )
@@ -80,7 +80,7 @@ def _constrained(constraint: Constraint) -> str:
         return f"%json {_json(prepare(constraint.value))}"
     if constraint.kind == "regex":
         return f"/{regex_to_lark(constraint.value, 'd')}/"
-    # One lexeme, so that a choice may be the beginning of another.
+    # The choices form one lexeme, so that one may be a prefix of another.
     spelled = ("".join(f"\\x{{{ord(c):x}}}" for c in choice) for choice in constraint.value)
     return f"/({'|'.join(spelled)})/"
 

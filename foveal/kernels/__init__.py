@@ -1,1 +1,1 @@
-"""Tensor functions, three ways: a torch reference, Numba for CPUs and Triton for CUDA."""
+"""The tensor operations, in three backends: a torch reference, Numba for CPUs, Triton for CUDA."""

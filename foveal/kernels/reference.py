@@ -92,24 +92,24 @@ class Kernels:
     def fused_add_rms_norm(
         self, residual: Tensor, hidden_states: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
-        """Add `hidden_states` to `residual` [tokens, width] in place, and return its RMS norm."""
+        """Adds `hidden_states` to `residual` [tokens, width] in place, and returns its RMS norm."""
         if hidden_states is not None:
             residual += hidden_states
         return _rms_norm(residual, weight, eps)
 
     def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
-        """RMS norm in place, of as many heads of [tokens, heads, dim] as `weights` has rows."""
+        """Applies RMS norm in place to the first `len(weights)` heads of [tokens, heads, dim]."""
         x[:, : len(weights)] = _rms_norm(x[:, : len(weights)], weights, eps)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return F.layer_norm(x, weight.shape, weight, bias, eps)
 
     def gelu(self, x: Tensor) -> Tensor:
-        """GELU in its tanh form. May overwrite `x`."""
+        """Applies GELU in its tanh form. It may overwrite `x`."""
         return F.gelu(x, approximate="tanh")
 
     def act_and_mul(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
-        """[tokens, 2 * width] to activation(left half) * right half."""
+        """Returns activation(left half) * right half of [tokens, 2 * width]."""
         gate, up = gate_and_up.chunk(2, dim=-1)
         return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
 
@@ -123,10 +123,10 @@ class Kernels:
     def rotate_and_cache(
         self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slot_mapping: Tensor
     ) -> Tensor:
-        """Apply RoPE, write keys and values to their slots, and return the queries.
+        """Applies RoPE, writes the keys and values to their slots, and returns the queries.
 
-        `qkv` is [tokens, heads + 2 * kv_heads, head_dim]. `cos` and `sin` are [tokens, n]: they
-        turn dimension i with dimension n + i, and leave those past 2 * n alone.
+        `qkv` is [tokens, heads + 2 * kv_heads, head_dim]. `cos` and `sin` are [tokens, n]. They
+        rotate dimension i with dimension n + i, and leave those past 2 * n unchanged.
         """
         num_kv_heads, n = cache.keys.shape[1], cos.shape[1]
         first, second, rest = qkv[:, :-num_kv_heads].tensor_split([n, 2 * n], dim=-1)
@@ -140,7 +140,7 @@ class Kernels:
     def paged_attention(
         self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
-        """Attention of [tokens, heads, head_dim] over the cache, as [tokens, heads * head_dim]."""
+        """Attends [tokens, heads, head_dim] over the cache, giving [tokens, heads * head_dim]."""
         out = torch.empty_like(queries)
         spans = pairwise(metadata.query_start_loc.tolist())
         for table, (start, stop) in zip(metadata.block_tables, spans, strict=True):
@@ -158,7 +158,10 @@ class Kernels:
     def encoder_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float
     ) -> Tensor:
-        """Unmasked attention for vision towers, on [batch, tokens, heads, head_dim] throughout."""
+        """Attends without a mask, for the vision encoder.
+
+        Tensors are [batch, tokens, heads, dim].
+        """
         q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
         return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)
 
@@ -173,7 +176,10 @@ class Kernels:
     def causal_conv1d(
         self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
-        """SiLU of each channel's last few values, weighted by `conv_weight` [taps, channels]."""
+        """Convolves each channel over time with `conv_weight` [taps, channels], and applies SiLU.
+
+        `conv_state` [states, taps - 1, channels] holds each sequence's previous inputs.
+        """
         out = torch.empty_like(x)
         for start, stop, source, target in metadata.recurrences():
             before = conv_state[source] if source >= 0 else torch.zeros_like(conv_state[0])
@@ -192,11 +198,12 @@ class Kernels:
         recurrent_state: Tensor,
         metadata: AttentionMetadata,
     ) -> Tensor:
-        """Each token fades a head's memory, corrects what it holds for the key, and then asks it.
+        """Applies the gated delta rule to each token, and returns [tokens, heads, value_dim].
 
-        `gates` is [tokens, 2 * heads]: how much to correct, then how long a step to fade by.
-        `rates` is [2, heads]: the rate of fading, and a bias of the step. Returns what the queries
-        find, [tokens, heads, value_dim].
+        For each head's state S: `S = decay * S`, then `S += outer(k, beta * (v - S.T @ k))`, and
+        the output is `S.T @ q`. `gates` [tokens, 2 * heads] holds b and then a, and `rates` [2,
+        heads] holds exp(A_log) and dt_bias. `beta` is sigmoid(b), and `decay` is exp(-exp(A_log) *
+        softplus(a + dt_bias)).
         """
         num_heads, key_dim, value_dim = recurrent_state.shape[1:]
         qk, v = qkv.float().tensor_split([-num_heads * value_dim], 1)
@@ -217,11 +224,11 @@ class Kernels:
         return out.to(qkv.dtype).contiguous()
 
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
-        """The sizes of decode batch that are worth recording, in order."""
+        """Returns the sizes of decode batch that are worth capturing, in ascending order."""
         return []
 
     def capture(self, step: Step) -> Step:
-        """A quicker way to run `step` again on the same buffers, with whatever they hold then."""
+        """Returns a function that replays `step` on whatever its buffers then hold."""
         return step
 
 

@@ -1,4 +1,4 @@
-"""Picks a backend, after building and running each of its paths against the reference."""
+"""Chooses a backend, and checks each of its paths against the reference before it serves."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -97,15 +97,15 @@ def _exercise(kernels: Kernels, config: ModelConfig, quantization: str | None = 
     for num_rows in (1, 2, 9):
         yield f"the matrix product of {num_rows} rows", linear(noise(num_rows, hidden))
     linear = kernels.encoder_linear(matrix(16, 32), noise(16))
-    yield "the tower's matrix product", linear(noise(20, 32))
+    yield "the encoder's matrix product", linear(noise(20, 32))
     weight = noise(hidden).float()
     yield "the first norm", kernels.fused_add_rms_norm(noise(3, hidden), None, weight, 1e-5)
     yield "the norm", kernels.fused_add_rms_norm(noise(3, hidden), noise(3, hidden), weight, 1e-5)
     yield "layer norm", kernels.layer_norm(noise(3, hidden), noise(hidden), noise(hidden), 1e-5)
     yield "GELU", kernels.gelu(noise(3, inner))
-    yield "the MLP's gate", kernels.act_and_mul(noise(3, 2 * inner), config.activation)
+    yield "the MLP's activation", kernels.act_and_mul(noise(3, 2 * inner), config.activation)
     q, k, v = noise(3, 2, 19, 2, 16)
-    yield "tower attention", kernels.encoder_attention(q, k, v, 0.25)
+    yield "the encoder's attention", kernels.encoder_attention(q, k, v, 0.25)
     yield from _exercise_attention(kernels, config, noise)
     if config.linear_attention:
         yield from _exercise_recurrence(kernels, config.linear_attention, noise)
@@ -162,7 +162,7 @@ def _exercise_recurrence(
 def make_metadata(
     chunks: list[tuple[int, int]], tables: list[list[int]], device: torch.device
 ) -> AttentionMetadata:
-    """Causal paging for chunks of (tokens already cached, new tokens)."""
+    """Returns causal metadata for chunks of (tokens already cached, new tokens)."""
     places = [(s, old + i) for s, (old, new) in enumerate(chunks) for i in range(new)]
     columns: list[list[int] | list[list[int]]] = [
         [tables[s][i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for s, i in places],

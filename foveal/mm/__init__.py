@@ -1,1 +1,1 @@
-"""From bytes or a link to a picture. Knows no model."""
+"""Fetches and decodes images and documents, for any model."""

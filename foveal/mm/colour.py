@@ -1,4 +1,4 @@
-"""Makes a picture what a person would see: upright, on white, in 8-bit sRGB."""
+"""Converts an image to what a person would see: upright, on white, in 8-bit sRGB."""
 
 import io
 from collections.abc import Callable
@@ -25,47 +25,47 @@ _KEY_TO_8_BITS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def as_seen(picture: Image.Image) -> Image.Image:
-    """The current frame as RGB. It may be `picture` itself, whose pixels are never changed."""
-    stored_as = next((str(tile.args) for tile in getattr(picture, "tile", ())), "")
-    picture.load()
-    turn, profile = _turn(picture), picture.info.get("icc_profile")
-    if stored_as in _KEY_TO_8_BITS and "transparency" in picture.info:
-        key = _KEY_TO_8_BITS[stored_as](picture.info["transparency"])
-        picture = picture.copy()
-        picture.info["transparency"] = key
-    if picture.mode == "F" or picture.mode.startswith("I") or _is_signed(picture):
-        picture = _grey_to_8_bits(picture)
+def as_seen(image: Image.Image) -> Image.Image:
+    """Returns the current frame as RGB. That may be `image` itself, which is never modified."""
+    stored_as = next((str(tile.args) for tile in getattr(image, "tile", ())), "")
+    image.load()
+    turn, profile = _turn(image), image.info.get("icc_profile")
+    if stored_as in _KEY_TO_8_BITS and "transparency" in image.info:
+        key = _KEY_TO_8_BITS[stored_as](image.info["transparency"])
+        image = image.copy()
+        image.info["transparency"] = key
+    if image.mode == "F" or image.mode.startswith("I") or _is_signed(image):
+        image = _grey_to_8_bits(image)
 
     alpha = None
-    if picture.has_transparency_data:
-        is_grey = picture.mode in ("1", "L", "LA", "La")
-        picture = picture.convert("LA" if is_grey else "RGBA")
-        alpha, picture = picture.getchannel("A"), picture.convert(picture.mode[:-1])
-    picture = _to_srgb(picture, profile)
+    if image.has_transparency_data:
+        is_grey = image.mode in ("1", "L", "LA", "La")
+        image = image.convert("LA" if is_grey else "RGBA")
+        alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
+    image = _to_srgb(image, profile)
     if alpha:
-        picture = Image.composite(picture, Image.new("RGB", picture.size, "white"), alpha)
-    return picture if turn is None else picture.transpose(turn)
+        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    return image if turn is None else image.transpose(turn)
 
 
-def _turn(picture: Image.Image) -> Image.Transpose | None:
+def _turn(image: Image.Image) -> Image.Transpose | None:
     try:
-        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # broken EXIF fails in many ways, and none makes the pixels wrong
         return None
 
 
-def _is_signed(picture: Image.Image) -> bool:
-    return bool(getattr(picture, "tag_v2", {}).get(ExifTags.Base.SampleFormat) == (2,))
+def _is_signed(image: Image.Image) -> bool:
+    return bool(getattr(image, "tag_v2", {}).get(ExifTags.Base.SampleFormat) == (2,))
 
 
-def _grey_to_8_bits(picture: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns 16-bit pictures white."""
-    samples = np.asarray(picture)
-    tags: Any = getattr(picture, "tag_v2", {})
-    if tags and picture.mode in ("L", "I"):  # Pillow takes each as one type, whatever the file says
-        samples = samples.view(f"{'i' if _is_signed(picture) else 'u'}{samples.itemsize}")
-    if picture.mode.startswith("I;16"):
+def _grey_to_8_bits(image: Image.Image) -> Image.Image:
+    """Scales grey samples to 8 bits. Pillow would clip them at 255, turning 16-bit images white."""
+    samples = np.asarray(image)
+    tags: Any = getattr(image, "tag_v2", {})
+    if tags and image.mode in ("L", "I"):  # Pillow ignores whether the file's samples are signed
+        samples = samples.view(f"{'i' if _is_signed(image) else 'u'}{samples.itemsize}")
+    if image.mode.startswith("I;16"):
         low, high = 0.0, 4095.0 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535.0
     else:
         low, high = _guess_range(samples)
@@ -75,44 +75,44 @@ def _grey_to_8_bits(picture: Image.Image) -> Image.Image:
     if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
         levels = 255 - levels
     grey = Image.fromarray(levels.round().astype(np.uint8))
-    if (key := picture.info.get("transparency")) is not None:
+    if (key := image.info.get("transparency")) is not None:
         grey.putalpha(Image.fromarray(samples != key))
     return grey
 
 
 def _guess_range(samples: Any) -> tuple[float, float]:
-    """Such samples state no range: take the first usual one that fits, or else their own."""
+    """Returns the first usual range that the samples fill, or else their own. Files state none."""
     finite = samples[np.isfinite(samples)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     for top in (1.0, 255.0, 65535.0):
-        # Resampling overshoots a little. A range far too wide would show the picture black.
+        # Resampling overshoots a little. A range far too wide would show the image black.
         if low >= -0.1 * top and top / 16 <= high <= 1.1 * top:
             return 0.0, top
     return (low, high) if high > low else (low, low + 1)
 
 
-def _to_srgb(picture: Image.Image, profile: bytes | None) -> Image.Image:
-    if picture.mode not in ("RGB", "CMYK", "L"):
-        picture = picture.convert("RGB")
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if image.mode not in ("RGB", "CMYK", "L"):
+        image = image.convert("RGB")
     if profile:
         try:
             source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             transform = ImageCms.buildTransform(
-                source, ImageCms.createProfile("sRGB"), picture.mode, "RGB"
+                source, ImageCms.createProfile("sRGB"), image.mode, "RGB"
             )
         except (ImageCms.PyCMSError, OSError, TypeError):
-            pass  # a viewer, too, shows the plain numbers when the profile is broken
+            pass  # a viewer also ignores a broken profile
         else:
-            if _matters(picture.mode, source, transform):
-                return transform.apply(picture)
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+            if _matters(image.mode, source, transform):
+                return transform.apply(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _matters(
     mode: str, source: ImageCms.ImageCmsProfile, transform: ImageCms.ImageCmsTransform
 ) -> bool:
     if mode == "L":
-        # Editors tag grey with a press's dot gain by default, which says how ink would spread.
+        # Editors tag grey images with a printer's dot gain by default, which describes ink only.
         return source.profile.device_class != "prtr"
     if mode == "CMYK":
         return True

@@ -13,13 +13,13 @@ from foveal.mm import formats, pdf
 from foveal.mm.colour import as_seen
 from foveal.utils import process
 
-# Resizing takes memory by the longest side, however few the pixels.
+# Resizing takes memory in proportion to the longest side, however few pixels there are.
 _MAX_SIDE = 500_000
 _SUBFILE_TYPE = 254
 
 
 def decode(data: bytes, max_pixels: int, page: int | None = None) -> Image.Image:
-    """The first frame, or a document's `page`, as a person sees it."""
+    """Returns the first frame, or a document's `page`, as a person sees it."""
     kind = formats.identify(data, is_document=page is not None)
     if page and kind == "PDF":
         return pdf.draw_page(data, page, max_pixels)
@@ -27,14 +27,14 @@ def decode(data: bytes, max_pixels: int, page: int | None = None) -> Image.Image
         import pi_heif
 
         pi_heif.register_heif_opener()
-    # Pillow's own reader makes noise of 16-bit colour that is stored a channel at a time.
+    # Pillow's own reader garbles 16-bit colour that is stored one channel at a time.
     TiffImagePlugin.READ_LIBTIFF = True
-    picture = _try_to_decode(data, kind, max_pixels, page or 1)
-    if picture is None and (plainer := formats.without_metadata(data, kind)) != data:
-        picture = _try_to_decode(plainer, kind, max_pixels, 1)
-    if picture is None:
+    image = _try_to_decode(data, kind, max_pixels, page or 1)
+    if image is None and (plainer := formats.without_metadata(data, kind)) != data:
+        image = _try_to_decode(plainer, kind, max_pixels, 1)
+    if image is None:
         raise _damaged(kind)
-    return picture
+    return image
 
 
 def count_pages(data: bytes, kind: str) -> int:
@@ -47,14 +47,14 @@ def count_pages(data: bytes, kind: str) -> int:
         raise _damaged(kind) from None
 
 
-def check_size(picture: Image.Image, max_pixels: int) -> None:
-    width, height = picture.size
+def check_size(image: Image.Image, max_pixels: int) -> None:
+    width, height = image.size
     if width * height > max_pixels:
         limit = f"{max_pixels:,} pixels (--max-image-pixels)"
     elif max(width, height) > _MAX_SIDE:
         limit = f"{_MAX_SIDE:,} pixels on a side"
     elif not width * height:
-        raise RequestError("the image is empty (0 pixels). Send a picture.", code="invalid_image")
+        raise RequestError("the image is empty (0 pixels). Send an image.", code="invalid_image")
     else:
         return
     raise RequestError(
@@ -72,21 +72,21 @@ def _damaged(kind: str) -> RequestError:
 
 
 def _page_frames(tiff: Any) -> list[int]:
-    """Without the thumbnails and masks that scanners keep among the pages."""
+    """Lists the frames that are pages, without the thumbnails and masks that scanners add."""
     frames = enumerate(ImageSequence.Iterator(tiff))
     return [i for i, _ in frames if i == 0 or not tiff.tag_v2.get(_SUBFILE_TYPE, 0) & 0b101]
 
 
 def _try_to_decode(data: bytes, kind: str, max_pixels: int, page: int) -> Image.Image | None:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of metadata that Pillow passes over
-            picture = Image.open(io.BytesIO(data), formats=[kind])
+        with warnings.catch_warnings(action="ignore"):  # Pillow warns of metadata that it ignores
+            image = Image.open(io.BytesIO(data), formats=[kind])
             if page > 1:
-                picture.seek(_page_frames(picture)[page - 1])
-            check_size(picture, max_pixels)
+                image.seek(_page_frames(image)[page - 1])
+            check_size(image, max_pixels)
             if kind == "TIFF":
-                picture.tile = [_in_native_order(tile) for tile in picture.tile]
-            return as_seen(picture)
+                image.tile = [_in_native_order(tile) for tile in image.tile]
+            return as_seen(image)
     except RequestError:
         raise
     except Exception:  # plug-ins raise anything from SyntaxError to struct.error
@@ -94,7 +94,7 @@ def _try_to_decode(data: bytes, kind: str, max_pixels: int, page: int) -> Image.
 
 
 def _in_native_order(tile: Any) -> Any:
-    """libtiff has already swapped a big-endian file's bytes, and Pillow would do so again."""
+    """Marks a tile as native-endian. libtiff has swapped its bytes, and Pillow would swap again."""
     layout, *rest = tile.args
     return tile._replace(args=(re.sub(r"(16|32)B([FS])$", r"\1N\2", layout), *rest))
 
@@ -104,5 +104,5 @@ def _answer(task: str, *args: Any) -> Any:
 
 
 if __name__ == "__main__":
-    Image.MAX_IMAGE_PIXELS = None  # check_size does this, by the user's limit
+    Image.MAX_IMAGE_PIXELS = None  # check_size applies the user's limit instead
     process.serve(_answer)

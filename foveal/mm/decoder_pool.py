@@ -13,7 +13,7 @@ Pixels = NDArray[np.uint8]  # [height, width, 3]
 
 
 class DecoderPool:
-    """Its calls block."""
+    """Runs each call in a child process, and blocks until it is done."""
 
     def __init__(self, max_pixels: int, timeout: float = 60) -> None:
         self._max_pixels = max_pixels
@@ -23,7 +23,7 @@ class DecoderPool:
         self._pool.warm()
 
     def decode(self, data: bytes, page: int | None = None) -> Pixels:
-        """A picture, or with `page`, that page of a document."""
+        """Returns an image's pixels, or with `page`, those of that page of a document."""
         kind = formats.identify(data, is_document=page is not None)
         return cast(Pixels, self._call(kind, "decode", data, self._max_pixels, page))
 

@@ -15,7 +15,7 @@ import httpx
 from foveal.errors import RequestError, quoted
 from foveal.mm.network import Guard, GuardedTransport
 
-Charge = Callable[[int], None]  # told of bytes as they arrive; raises if there is no room
+Charge = Callable[[int], None]  # counts bytes as they arrive, and raises if there is no room
 
 _MAX_REDIRECTS = 5
 _MAX_DOWNLOADS = 256
@@ -50,7 +50,7 @@ class Fetcher:
                 "Accept": "image/jpeg,image/png,image/*;q=0.9,*/*;q=0.5",
                 "Accept-Encoding": "gzip",
             },
-            # The client is shared, so one caller's cookies would go out with another's links.
+            # No cookies are kept, or one caller's would be sent with another's links.
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
             timeout=None,
         )
@@ -74,7 +74,7 @@ class Fetcher:
 
     async def _follow(self, link: str, charge: Charge) -> bytes:
         request = self._client.build_request("GET", link)
-        # By hand, because httpx reads a redirect's body whole, however large it is.
+        # Redirects are followed here, because httpx reads a redirect's whole body, however large.
         for _ in range(_MAX_REDIRECTS + 1):
             url = request.url
             if url.scheme not in ("http", "https") or not url.host or (url.port or 0) >> 16:
@@ -94,9 +94,9 @@ class Fetcher:
             raise too_many_bytes(self._max_bytes)
         encoding = response.headers.get("Content-Encoding", "").lower()
         if encoding in ("br", "zstd", "compress"):
-            raise _failed(f"the link answered in the {quoted(encoding)} encoding, unasked")
+            raise _failed(f"the link's reply has the unsupported encoding {quoted(encoding)}")
         packed = encoding in ("gzip", "x-gzip", "deflate")
-        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either header
+        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # accepts a gzip or a zlib header
 
         chunks, size = [], 0
         async for raw in response.aiter_raw():
@@ -110,7 +110,7 @@ class Fetcher:
 
 
 def _explain(error: BaseException) -> str:
-    """In our own words: a library's message may quote the link, or what the host sent."""
+    """Describes a network error. The library's message could quote the link or the host's reply."""
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, socket.gaierror):

@@ -1,4 +1,4 @@
-"""Tells what some bytes are, and mends files whose pixels are sound but whose metadata is not."""
+"""Identifies a file's format, and strips broken metadata from files whose pixels are sound."""
 
 import re
 import zlib
@@ -57,7 +57,7 @@ def _mistake(data: bytes) -> str | None:
 
 
 def without_metadata(data: bytes, kind: str) -> bytes:
-    """The file with little but what its pixels and their orientation need."""
+    """Returns the file with only the metadata that its pixels and their orientation need."""
     if kind == "PNG":
         return data[:8] + b"".join(_png_chunks(data))
     if kind == "JPEG":

@@ -40,7 +40,7 @@ def _canonical(host: str) -> str:
 
 
 class Guard(httpcore.AsyncNetworkBackend):
-    """Checks at the moment of connecting, so a name cannot change its address in between."""
+    """Checks a host's addresses as it connects, so that DNS cannot change them after the check."""
 
     def __init__(
         self, allow_private: bool, hosts: tuple[str, ...] = (), resolver: Resolver = resolve

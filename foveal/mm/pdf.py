@@ -10,7 +10,7 @@ from PIL import Image
 from foveal.errors import RequestError
 
 _DOTS_PER_POINT = 150 / 72
-_LONG_SIDES = (1024, 3508)  # pixels: a label is still read, and a poster is no dearer than A2
+_LONG_SIDES = (1024, 3508)  # pixels, so that a label is legible and a poster costs no more than A2
 
 
 def count_pages(data: bytes) -> int:
@@ -20,14 +20,14 @@ def count_pages(data: bytes) -> int:
 
 def draw_page(data: bytes, number: int, max_pixels: int) -> Image.Image:
     with _opened(data) as document:
-        document.init_forms()  # or what has been filled in would not be drawn
+        document.init_forms()  # or the values in form fields would not be drawn
         page = document[number - 1]
         width, height = (max(side, 1) for side in page.get_size())
         least, most = (pixels / max(width, height) for pixels in _LONG_SIDES)
         allowed = math.sqrt(max_pixels / (width * height))
         scale = min(max(_DOTS_PER_POINT, least), most, allowed)
-        picture: Image.Image = page.render(scale=scale).to_pil().convert("RGB")
-        return picture
+        image: Image.Image = page.render(scale=scale).to_pil().convert("RGB")
+        return image
 
 
 @contextmanager

@@ -46,7 +46,10 @@ class Sources:
             await fetcher.aclose()
 
     def _fetcher(self, trusted: bool) -> Fetcher:
-        """Apart by trust, or a guarded link could ride on a connection that was never checked."""
+        """Returns the fetcher for one level of trust.
+
+        A common one could reuse an unchecked connection.
+        """
         if trusted not in self._fetchers:
             limits = self._settings.max_image_bytes, self._settings.media_timeout
             self._fetchers[trusted] = Fetcher(self._guards[trusted], *limits)
@@ -91,7 +94,10 @@ class Sources:
                 code="media_not_allowed",
             )
         if path.exists() and not path.is_file():  # opening a pipe would never return
-            raise RequestError("that is not a file. Name an image.", code="invalid_image_url")
+            raise RequestError(
+                "the file: URL is not a regular file. Give an image's path.",
+                code="invalid_image_url",
+            )
         return path
 
 
@@ -105,18 +111,21 @@ def _read_file(path: Path, limit: int) -> bytes:
         ) from None
 
 
-def _uncompressed(picture: Image, max_pixels: int) -> bytes:
-    check_size(picture, max_pixels)
+def _uncompressed(image: Image, max_pixels: int) -> bytes:
+    check_size(image, max_pixels)
     buffer = io.BytesIO()
     try:
-        as_seen(picture).save(buffer, "BMP")
+        as_seen(image).save(buffer, "BMP")
     except (OSError, ValueError) as error:
-        raise RequestError(f"the picture cannot be read ({error}).", code="invalid_image") from None
+        raise RequestError(f"the image cannot be read ({error}).", code="invalid_image") from None
     return buffer.getvalue()
 
 
 def _is_surely_over(text: str, limit: int) -> bool:
-    """Without the copies that decoding makes. A percent sign may stand for a line break."""
+    """Says whether base64 must decode to over `limit`, without copying it.
+
+    It allows for line breaks, and for percent escapes that may stand for them.
+    """
     if len(text) <= limit:
         return False
     num_idle = _MAX_HEADER + sum(map(text.count, " \t\r\n")) + 3 * text.count("%")
@@ -124,7 +133,7 @@ def _is_surely_over(text: str, limit: int) -> bool:
 
 
 def _read_inline(text: str, limit: int) -> bytes:
-    """A data URL, whose stated type is not consulted, or bare base64."""
+    """Decodes a data URL, whatever type it states, or bare base64."""
     if text[:5].lower() == "data:":
         header, comma, payload = text.partition(",")
         if not comma:
@@ -148,8 +157,8 @@ def _read_inline(text: str, limit: int) -> bytes:
             code="invalid_image_url",
         )
     data = _from_base64(text, limit)
-    # A short path can pass for base64, so what is short has to be a picture.
-    if data is not None and (not text or len(text) > 300 or _is_picture(data)):
+    # A short path can be valid base64, so short data is accepted only if it is an image.
+    if data is not None and (not text or len(text) > 300 or _is_image(data)):
         return data
     raise RequestError(
         "this is neither an http(s) link nor a data URL. Send a local file as a data URL, or as a "
@@ -165,7 +174,7 @@ def _from_base64(text: str, limit: int) -> bytes | None:
     letters = letters.translate(_URL_SAFE, _BREAKS).rstrip(b"=")
     if len(letters) * 3 // 4 > limit:
         raise too_many_bytes(limit)
-    if len(letters) % 4 == 1:  # cut short; the decoder will say so, in better words
+    if len(letters) % 4 == 1:  # truncated; the image decoder gives the clearer error
         letters = letters[:-1]
     try:
         return binascii.a2b_base64(letters + b"=" * (-len(letters) % 4), strict_mode=True)
@@ -174,12 +183,12 @@ def _from_base64(text: str, limit: int) -> bytes | None:
 
 
 def _unquote(text: str) -> bytes:
-    """A slice at a time: urllib makes an object for every escape in what it is given."""
+    """Decodes percent escapes in slices, because urllib makes an object for every escape."""
     slices = re.finditer(r".{1,65536}[^%]*", text, re.DOTALL)
     return b"".join(unquote_to_bytes(part[0].encode(errors="replace")) for part in slices)
 
 
-def _is_picture(data: bytes) -> bool:
+def _is_image(data: bytes) -> bool:
     try:
         formats.identify(data)
     except RequestError:

@@ -1,4 +1,4 @@
-"""Which heads and MLP columns a rank has, and how they are cut out of transformers' modules."""
+"""Chooses a rank's heads and MLP columns, and cuts transformers' modules down to them."""
 
 from dataclasses import dataclass, replace
 from math import gcd
@@ -11,29 +11,27 @@ from foveal.config.model import ModelConfig
 from foveal.errors import ConfigError
 from foveal.models.weights import WeightSource
 
-_COLUMNS_AT_ONCE = 16  # so that a share of the MLP still fills the kernels' vectors
+_COLUMNS_AT_ONCE = 16  # so that a shard of the MLP still fills the kernels' vectors
 
 
 def _part(count: int, index: int, num_parts: int) -> range:
-    """Later parts are the larger, as rank 0 has the embeddings and the head besides."""
+    """Divides `count` items. Later parts get the remainder, as rank 0 also has the embeddings."""
     return range(count * index // num_parts, count * (index + 1) // num_parts)
 
 
 def _heads(num_keys: int, num_heads: int, rank: int, size: int) -> tuple[range, range]:
-    """A rank's key heads, and the heads that read them."""
+    """Returns a rank's key heads, and the query or value heads that go with them."""
     group = num_heads // num_keys
     if size <= num_keys:
         keys = _part(num_keys, rank, size)
-        return keys, _widened(keys, group)
-    # Several ranks keep the same key head, and divide its readers.
+        return keys, _expand(keys, group)
+    # With more ranks than key heads, several keep the same one and divide its group.
     key = next(key for key in range(num_keys) if rank in _part(size, key, num_keys))
     peers = _part(size, key, num_keys)
-    return range(key, key + 1), _widened(
-        _part(group, peers.index(rank), len(peers)), 1, key * group
-    )
+    return range(key, key + 1), _expand(_part(group, peers.index(rank), len(peers)), 1, key * group)
 
 
-def _widened(items: range, width: int, offset: int = 0) -> range:
+def _expand(items: range, width: int, offset: int = 0) -> range:
     return range(offset + items.start * width, offset + items.stop * width)
 
 
@@ -58,7 +56,7 @@ class Shard:
 
     @property
     def config(self) -> ModelConfig:
-        """Of this rank's decoder, which is an ordinary one with fewer heads and columns."""
+        """Describes this rank's decoder, an ordinary one with fewer heads and columns."""
         whole, (keys, heads) = self.whole, self._attention_heads
         sizes = replace(whole, num_heads=len(heads), num_kv_heads=len(keys))
         if whole.linear_attention:
@@ -68,7 +66,7 @@ class Shard:
         return replace(sizes, intermediate_size=len(self._columns))
 
     def apply(self, model: Any) -> Any:
-        """In place, and mostly as views, so that the rest of a stored weight is never read."""
+        """Cuts the model in place, mostly to views, so that the rest of a weight is never read."""
         decoder = model.get_decoder()
         for layer, kind in zip(decoder.layers, self.whole.layer_types, strict=False):
             if kind == "linear_attention":
@@ -88,7 +86,7 @@ class Shard:
     @property
     def _columns(self) -> range:
         runs = _part(self._num_runs, self.rank, self.size)
-        return _widened(runs, self.whole.intermediate_size // self._num_runs)
+        return _expand(runs, self.whole.intermediate_size // self._num_runs)
 
     @property
     def _attention_heads(self) -> tuple[range, range]:
@@ -103,11 +101,11 @@ class Shard:
     def _shard_attention(self, module: Any) -> None:
         (keys, heads), dim = self._attention_heads, self.whole.head_dim
         _keep_outputs(
-            module.q_proj, _widened(heads, dim * (1 + self.whole.architecture.attn_output_gate))
+            module.q_proj, _expand(heads, dim * (1 + self.whole.architecture.attn_output_gate))
         )
         for projection in (module.k_proj, module.v_proj):
-            _keep_outputs(projection, _widened(keys, dim))
-        self._keep_inputs(module.o_proj, _widened(heads, dim))
+            _keep_outputs(projection, _expand(keys, dim))
+        self._keep_inputs(module.o_proj, _expand(heads, dim))
 
     def _shard_gated_delta_net(self, module: Any) -> None:
         linear, (keys, heads) = self.whole.linear_attention, self._linear_heads
@@ -117,19 +115,19 @@ class Shard:
             linear.value_dim,
             linear.num_key_heads * linear.key_dim,
         )
-        q, k = _widened(keys, key_dim), _widened(keys, key_dim, width)
+        q, k = _expand(keys, key_dim), _expand(keys, key_dim, width)
         for projection in (module.in_proj_qkv, module.conv1d):
-            _keep_outputs(projection, q, k, _widened(heads, value_dim, 2 * width))
+            _keep_outputs(projection, q, k, _expand(heads, value_dim, 2 * width))
         for projection in (module.in_proj_a, module.in_proj_b):
             _keep_outputs(projection, heads)
-        _keep_outputs(module.in_proj_z, _widened(heads, value_dim))
+        _keep_outputs(module.in_proj_z, _expand(heads, value_dim))
         module.A_log, module.dt_bias = (_rows(v, heads) for v in (module.A_log, module.dt_bias))
-        self._keep_inputs(module.out_proj, _widened(heads, value_dim))
+        self._keep_inputs(module.out_proj, _expand(heads, value_dim))
 
     def _shard_mlp(self, module: Any) -> None:
         columns = self._columns
         if hasattr(module, "gate_up_proj"):
-            ups = _widened(columns, 1, self.whole.intermediate_size)
+            ups = _expand(columns, 1, self.whole.intermediate_size)
             _keep_outputs(module.gate_up_proj, columns, ups)
         else:
             _keep_outputs(module.gate_proj, columns)
@@ -137,7 +135,7 @@ class Shard:
         self._keep_inputs(module.down_proj, columns)
 
     def _keep_inputs(self, module: Any, columns: range) -> None:
-        """The ranks' results are then summed, so only one of them may add the bias."""
+        """Cuts a layer's inputs. The ranks' results are summed, so only rank 0 keeps the bias."""
         module.weight = nn.Parameter(module.weight[:, columns.start : columns.stop], False)
         module.bias = None if self.rank else module.bias
 
@@ -154,7 +152,7 @@ def _keep_outputs(module: Any, *spans: range) -> None:
 
 
 class ShardedWeights:
-    """One rank's. `meta_model` is the model on the meta device, where they are counted."""
+    """One rank's weights. `meta_model` has no data, and is cut first to count them."""
 
     def __init__(self, whole: WeightSource, shard: Shard, meta_model: Any) -> None:
         self._whole, self._shard = whole, shard

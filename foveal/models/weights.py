@@ -1,4 +1,4 @@
-"""Gets transformers' model with its weights as they are stored, or with random ones."""
+"""Loads transformers' model with its weights as they are stored, or with random ones."""
 
 import ctypes
 import mmap
@@ -89,7 +89,7 @@ class StoredWeights:
         return model.requires_grad_(False).eval()
 
     def release_pages(self) -> None:
-        """Give back the files' pages that have been read, or each weight would be held twice.
+        """Unmaps the files' pages that have been read, or each weight would be held twice.
 
         Nothing writes to them, so a page that is needed again is simply read again.
         """
@@ -105,7 +105,10 @@ class StoredWeights:
 
 @contextmanager
 def _kept_in_float32(names: set[str]) -> Iterator[None]:
-    """By their endings, since transformers renames the beginnings."""
+    """Makes transformers load these tensors in float32.
+
+    They match by suffix, as it renames them.
+    """
     base = transformers.PreTrainedModel
     before = base._keep_in_fp32_modules_strict
     base._keep_in_fp32_modules_strict = {".".join(name.split(".")[-2:]) for name in names}
@@ -116,7 +119,7 @@ def _kept_in_float32(names: set[str]) -> Iterator[None]:
 
 
 class RandomWeights:
-    """Of the size and type that the config states. The same ones every time."""
+    """Random weights of the sizes and type that the config states. They are the same every time."""
 
     def __init__(self, hf_config: Any) -> None:
         self._hf_config = hf_config
@@ -129,7 +132,8 @@ class RandomWeights:
         with no_init_weights():
             model = _build(self._hf_config, self.dtype).requires_grad_(False).eval()
         model.tie_weights()
-        # Drawing billions of numbers would take minutes. A prime count keeps the rows unlike.
+        # Drawing billions of numbers would take minutes, so noise repeats. Its length is prime, so
+        # rows differ.
         noise = 0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
         noise = noise.to(self.dtype)
         for name, weight in model.named_parameters():
@@ -139,4 +143,4 @@ class RandomWeights:
         return model
 
     def release_pages(self) -> None:
-        """There are no files."""
+        """Does nothing, as there are no files."""

@@ -1,4 +1,4 @@
-"""What the rest of foveal needs to know about a family of models."""
+"""The base classes of a family: its tokenizer, its template, and how it preprocesses images."""
 
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -22,7 +22,7 @@ _MAX_ASPECT_RATIO = 200
 
 
 class Family:
-    """A model that reads text. Making one raises UnsupportedError if it cannot be served."""
+    """A family that takes text. Making one raises UnsupportedError if it cannot be served."""
 
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
@@ -43,18 +43,19 @@ class Family:
 
 
 class VisionFamily(Family, ABC):
-    """`preprocess` runs in the server and `encode` in the engine. They share only the Tile."""
+    """A family that takes images. It makes tiles, which `foveal.models.vision` embeds."""
 
-    towers: ClassVar[tuple[str, ...]] = ()  # where a config may name any, those that work
+    # The supported vision model types, if the config may name any.
+    encoder_types: ClassVar[tuple[str, ...]] = ()
     placeholder: ClassVar[str]  # the token that `preprocess` expands
     image_text: ClassVar[str] = "{}"  # what a chat template writes around it
     image_markers: ClassVar[str]  # a regex for every token that an image expands to
 
     def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
         super().__init__(checkpoint, hf_config)
-        if self.towers and hf_config.vision_config.model_type not in self.towers:
+        if self.encoder_types and hf_config.vision_config.model_type not in self.encoder_types:
             raise UnsupportedError(
-                f"its vision tower is of type {hf_config.vision_config.model_type}"
+                f"its vision encoder is of type {hf_config.vision_config.model_type}"
             )
 
     @cached_property
@@ -74,10 +75,10 @@ class VisionFamily(Family, ABC):
     @property
     @abstractmethod
     def min_tokens(self) -> int:
-        """What the cheapest image costs."""
+        """The number of tokens in the smallest image."""
 
     def detail_among(self, detail: Detail, num_images: int) -> Detail:
-        """The detail that an image gets in a prompt with this many."""
+        """Returns the detail that an image gets in a prompt with this many images."""
         return detail
 
     def prepare(self, pixels: Pixels, detail: Detail, max_tokens: int | None) -> PreparedImage:
@@ -92,12 +93,12 @@ class VisionFamily(Family, ABC):
 
     @abstractmethod
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
-        """Make [3, height, width] bytes into tiles with at most `max_tokens` embeddings in all."""
+        """Turns [3, height, width] bytes into tiles with at most `max_tokens` embeddings in all."""
 
     def process(self, image: Tensor, **options: Any) -> Any:
-        """The checkpoint's image processor, stopped while the pixels are still bytes.
+        """Runs the checkpoint's image processor, but stops before it normalises the pixels.
 
-        Those are a quarter of the size to hash and send. The tower's side normalises them.
+        Bytes are a quarter of the size to hash and send. The vision encoder normalises them.
         """
         return self.processor.image_processor(
             [[image]],
@@ -108,7 +109,7 @@ class VisionFamily(Family, ABC):
         )
 
     def tile(self, pixels: Tensor, num_embeddings: int, **inputs: Any) -> Tile:
-        """`pixels` is [..., 3, height, width]. `encode` gets them normalised."""
+        """Makes a tile of `pixels` [..., 3, height, width], with the values that normalise them."""
         stated = self.processor.image_processor
         factor = np.float32(1 / stated.rescale_factor if stated.do_rescale else 1)
         mean, std = (stated.image_mean, stated.image_std) if stated.do_normalize else (0, 1)
@@ -125,7 +126,7 @@ def resized(image: Tensor, height: float, width: float) -> Tensor:
 
 
 def not_too_long(image: Tensor) -> Tensor:
-    """For processors that refuse a sliver, or would blow it up to gigabytes."""
+    """Limits the aspect ratio, for processors that refuse a sliver or enlarge it to gigabytes."""
     height, width = image.shape[1:]
     longest = _MAX_ASPECT_RATIO * min(height, width)
     return resized(image, min(height, longest), min(width, longest))

@@ -1,4 +1,4 @@
-"""Gemma 3: the picture stretched to one square tile, whose tokens all see each other."""
+"""Gemma 3: the image stretched to one square tile, with bidirectional attention."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""SmolVLM, SmolVLM2 and Idefics3: a grid of square tiles, then the whole picture as one more."""
+"""SmolVLM, SmolVLM2 and Idefics3: a grid of square tiles, then the whole image as one more."""
 
 from typing import Any
 

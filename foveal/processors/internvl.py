@@ -1,4 +1,4 @@
-"""InternVL: the grid of square tiles nearest the picture's shape, then the whole as one more."""
+"""InternVL: the grid of square tiles nearest the image's shape, then the whole as one more."""
 
 from torch import Tensor
 
@@ -20,7 +20,8 @@ class InternVL(VisionFamily):
 
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         stated = self.processor.image_processor
-        most = min(stated.max_patches, max_tokens // self.min_tokens - 1)  # beside the overview
+        # One tile is the overview.
+        most = min(stated.max_patches, max_tokens // self.min_tokens - 1)
         made = self.process(
             image,
             crop_to_patches=not is_low and most > 1,

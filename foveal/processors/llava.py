@@ -1,4 +1,4 @@
-"""LLaVA-1.5: the picture's middle square, as one tile."""
+"""LLaVA-1.5: the image's middle square, as one tile."""
 
 from typing import ClassVar
 
@@ -11,7 +11,7 @@ from foveal.protocol.prompt import PreparedImage
 class Llava(VisionFamily):
     title = "LLaVA-1.5"
     model_types: ClassVar[tuple[str, ...]] = ("llava",)
-    towers = ("clip_vision_model", "siglip_vision_model")
+    encoder_types = ("clip_vision_model", "siglip_vision_model")
     template = "vicuna"
     placeholder = "<image>"
     image_text = "{}\n"

@@ -1,4 +1,4 @@
-"""LLaVA-NeXT and LLaVA-OneVision: the whole picture as one tile, then a grid at its own shape.
+"""LLaVA-NeXT and LLaVA-OneVision: the whole image as one tile, then a grid at its own shape.
 
 The grid's embeddings are stitched into rows, cut free of padding and ended with newlines. So an
 image is one Tile, whose parts are encoded and cached apart.
@@ -44,7 +44,7 @@ class LlavaNext(Llava):
         return PreparedImage(self.placeholder * num_tokens, (whole,))
 
     def _largest_size(self, height: int, width: int, max_tokens: int) -> tuple[int, int] | None:
-        """A smaller picture is given a smaller grid. None if even a grid of one costs too much."""
+        """Returns the largest image size whose grid fits in `max_tokens`, or None if none does."""
         size, scale = (height, width), 1.0
         while self._count(size) > max_tokens:
             if max(size) <= self.hf_config.vision_config.image_size:
@@ -72,7 +72,7 @@ class LlavaOnevision(LlavaNext):
         return detail if num_images == 1 else "low"  # as it was trained
 
     def overview(self, image: Tensor) -> Any:
-        """On its own, the picture is padded to a square where the grid's overview is stretched."""
+        """Returns the whole image as one tile. Without a grid, it is padded to a square."""
         stated, (height, width) = self.processor.image_processor, image.shape[1:]
         if max(height, width) > max(_MAX_PADDED_SIDE, 2 * min(height, width)):
             scale = _MAX_PADDED_SIDE / max(height, width)  # or the padding would take gigabytes

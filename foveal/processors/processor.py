@@ -1,4 +1,4 @@
-"""Everything between a chat and a Prompt that needs no weights."""
+"""Renders and tokenises a chat, and places its images. None of this needs weights."""
 
 import hashlib
 import re
@@ -22,7 +22,7 @@ def _ids(value: Any) -> set[int]:
 
 
 def _response_template(family: Family) -> dict[str, Any] | None:
-    """How transformers reads this model's tool calls, if it knows."""
+    """Returns transformers' description of this model's tool calls, if it has one."""
     from transformers.cli.serving.utils import get_response_template
 
     found = get_response_template(family.tokenizer, family.hf_config)
@@ -36,7 +36,7 @@ class Processor:
         text_config, tokenizer = family.hf_config.get_text_config(), family.tokenizer
         self.vocab_size = family.model_config.vocab_size
         self.generation_config = family.checkpoint.read_json("generation_config.json")
-        # The tokenizer's ends a turn, and fine-tunes often leave it out of the generation config.
+        # The tokenizer's EOS is added because it ends a turn, and fine-tunes often omit it.
         stated = _ids(self.generation_config.get("eos_token_id")) or _ids(text_config.eos_token_id)
         self.eos_token_ids = frozenset(stated | _ids(tokenizer.eos_token_id))
         shipped = family.chat_template
@@ -46,7 +46,8 @@ class Processor:
             tokenizer.backend_tokenizer, self._structural_ids(tokenizer, f"{source} {shipped}")
         )
         images = (vision.placeholder, vision.image_text) if vision else (None,)
-        # It describes the checkpoint's own template, and only one that names tools needs it.
+        # The response template fits only the checkpoint's own chat template, and only one with
+        # tools.
         parsing = _response_template(family) if "tools" in source and not chat_template else None
         template = Template(source, tokenizer.special_tokens_map, *images)
         self._renderer = Renderer(template, has_call_parser=parsing is not None)
@@ -55,7 +56,7 @@ class Processor:
         self.supports_reasoning = THINK_END in source or THINK_END in tokenizer.get_added_vocab()
 
     def render(self, chat: Chat) -> str:
-        """The prompt's text, escaped for `self.tokenizer`, with a placeholder for each image."""
+        """Returns the prompt's escaped text, with one placeholder for each image."""
         return self._renderer.render(chat.map_text(self.tokenizer.escape))
 
     def expand(self, text: str, expansions: Sequence[str]) -> str:
@@ -74,7 +75,7 @@ class Processor:
     def check_token_ids(self, token_ids: Iterable[int], param: str) -> None:
         if max(token_ids, default=0) >= self.vocab_size:
             raise RequestError(
-                f"this model's token ids end at {self.vocab_size - 1}.",
+                f"has an unknown id; this model's token ids end at {self.vocab_size - 1}.",
                 param=param,
                 code="invalid_value",
             )
@@ -86,25 +87,28 @@ class Processor:
     def place(
         self, token_ids: list[int], images: Sequence[PreparedImage], salt: str = ""
     ) -> Prompt:
-        """Find each image's slots among the tokens of the expanded text."""
+        """Finds each image's placeholders among the tokens, and returns the checked Prompt."""
         if not token_ids:
             raise RequestError("the prompt has no tokens. Send some text.")
-        slots = self.find_mm_positions(token_ids)
+        mm_positions = self.find_mm_positions(token_ids)
         counts = [
             len(self.find_mm_positions(self.tokenizer.encode(image.text))) for image in images
         ]
-        if len(slots) != sum(counts):
+        if len(mm_positions) != sum(counts):
             raise RequestError(
-                f"the prompt has {len(slots):,} image slots, but its images expand to "
+                f"the prompt has {len(mm_positions):,} image placeholders, but its images expand to "
                 f"{sum(counts):,}. Send images as image_url parts, and check the chat template.",
                 code="image_placeholder_mismatch",
             )
-        shares = np.split(slots, np.cumsum(counts))[:-1] if images else []
+        by_image = np.split(mm_positions, np.cumsum(counts))[:-1] if images else []
         digest = hashlib.sha256(ascii(salt).encode()).digest() if salt else b""
-        return Prompt(tuple(token_ids), tuple(images), tuple(shares), digest)
+        return Prompt(tuple(token_ids), tuple(images), tuple(by_image), digest)
 
     def _structural_ids(self, tokenizer: Any, templates: str) -> set[int]:
-        """The tokens that give a prompt its shape. Other special tokens are the model's tasks."""
+        """Returns the tokens that a user may not type: delimiters, image markers, BOS and EOS.
+
+        The other special tokens name the model's tasks, such as `<bbox>`, and may be typed.
+        """
         ids = set(self.eos_token_ids)
         for name in ("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id"):
             ids |= _ids(getattr(tokenizer, name)) | _ids(self.generation_config.get(name))

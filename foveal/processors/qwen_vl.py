@@ -1,4 +1,4 @@
-"""Qwen2-VL to Qwen3.5: the picture near its own size as one tile, with positions in a grid."""
+"""Qwen2-VL to Qwen3.5: the image near its own size as one tile, with positions in a grid."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""From prompt text and pictures to a checked Prompt. One file for each model family."""
+"""Lists the model families, and finds a checkpoint's."""
 
 from typing import Any
 
@@ -24,7 +24,10 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def open_family(checkpoint: Checkpoint) -> Family:
-    """The checkpoint's family, from its config alone, so a refusal comes before the weights."""
+    """Returns the checkpoint's family.
+
+    It reads only the config, so a refusal precedes any weights.
+    """
     try:
         family = _find_family(checkpoint.read_json("config.json"))
         return family(checkpoint, load_hf_config(checkpoint))

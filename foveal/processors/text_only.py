@@ -1,4 +1,4 @@
-"""Models with no tower. How their decoders differ is in `foveal.config.model`."""
+"""The families that take no images. `foveal.config.model` says how their decoders differ."""
 
 from foveal.processors.base import Family
 

@@ -1,8 +1,8 @@
-"""Text to token ids and back, such that nothing a user types can become a structural token.
+"""Converts text to token ids and back, so that nothing a user types becomes a structural token.
 
 A tokenizer looks for its special tokens first and normalises the rest afterwards. So `escape`
-breaks each typed marker with a mark that the normaliser then removes: the prompt is still
-tokenised whole, and the marker's characters merge with their neighbours like any others.
+breaks each typed one with a code point that the normaliser then removes. The prompt is still
+tokenised whole, and the typed characters merge with their neighbours like any others.
 """
 
 import re
@@ -19,7 +19,7 @@ _BYTE_LEVEL_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().item
 
 
 class Tokenizer:
-    """Takes over `backend`, a `tokenizers.Tokenizer`."""
+    """Wraps and modifies `backend`, a `tokenizers.Tokenizer`."""
 
     def __init__(self, backend: Any, structural_ids: Collection[int]) -> None:
         self._backend = backend
@@ -33,7 +33,7 @@ class Tokenizer:
         unescape = [normalizers.Replace(_BREAK, ""), normalizers.Replace(_LITERAL, _ESCAPE)]
         own = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([*unescape, *own])
-        # One that is looked for after normalising would be found whole again.
+        # Structural tokens are matched before normalising, which would undo their escapes.
         backend.add_special_tokens(
             [
                 AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
@@ -42,7 +42,7 @@ class Tokenizer:
             ]
         )
 
-        # The start of a marker at the end of a text is broken too: the next part may finish it.
+        # A token's start at the end of a text is escaped too, since the next part may complete it.
         spellings = {token.content for token in structural}
         starts = {word[:i] for word in spellings for i in range(1, len(word))}
         whole, begun = ("|".join(map(re.escape, words)) or "(?!)" for words in (spellings, starts))
@@ -56,7 +56,7 @@ class Tokenizer:
         return self._typed.sub(rf"\g<0>{_BREAK}", self.verbatim(text))
 
     def verbatim(self, text: str) -> str:
-        """Ready for `encode`, with its markers left whole."""
+        """Prepares text for `encode`, leaving any special tokens in it as tokens."""
         # JSON can carry half of a surrogate pair, which is no character and cannot be tokenised.
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return text.replace(_ESCAPE, _LITERAL)
@@ -65,13 +65,13 @@ class Tokenizer:
         return text.replace(_BREAK, "").replace(_LITERAL, _ESCAPE)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        # The batch call lets go of the GIL.
+        # The batch call releases the GIL.
         batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """A token may be part of a character. Ids past the vocabulary are padding, and empty."""
-        # Gemma's runs of spaces are added tokens, written as any other of its pieces.
+        """Returns a token's bytes, which may be part of a character. Padding ids give none."""
+        # Gemma's runs of spaces are added tokens, but are spelled like its ordinary ones.
         if token_id in self.special_ids or (token_id in self._added and self._alphabet):
             return str(self._added[token_id].content).encode()
         token: str = self._backend.id_to_token(token_id) or ""

@@ -39,9 +39,9 @@ class _Spellings:
         self._ids = {text: i for i, text in enumerate(self.tokens) if text and i not in hidden}
 
     def __call__(self, data: bytes) -> list[int]:
-        """The tokens of text that the grammar forces: the usual ones, if they spell just that."""
+        """Tokenises text that the grammar forces: as usual if that is exact, or else greedily."""
         try:
-            # After a line break, since some tokenizers put a space before a text's first word.
+            # A line break goes first, since some tokenizers put a space before a text's first word.
             ids = self._tokenizer.encode("\n" + self._tokenizer.verbatim(data.decode()))
         except UnicodeDecodeError:
             ids = []

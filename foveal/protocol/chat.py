@@ -1,4 +1,4 @@
-"""A conversation as plain types, and the one reader of OpenAI's message format."""
+"""A conversation, in types that belong to no wire format."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ ImageSource = str | bytes | Path | Image
 class ImagePart:
     source: ImageSource = field(repr=False)
     detail: Detail = "auto"
-    param: str = "image"  # what an error calls it
+    param: str = "image"  # its field's name, for errors
     trusted: bool = False  # the user's own link, to be opened without the network guards
     is_document: bool = False  # it stands for each of its pages
     page: int | None = None  # of a document, from 1
@@ -57,25 +57,25 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_image_tokens: int | None = None
     cache_salt: str = ""
-    param: str = "messages"  # what an error calls them
+    param: str = "messages"  # the messages' field name, for errors
 
     @property
     def images(self) -> list[ImagePart]:
         return [image for message in self.messages for image in message.images]
 
     def count_characters(self) -> int:
-        """Of everything that a template may write out: a schema's numbers and commas too."""
+        """Counts every character that a template may write out, including those of schemas."""
         texts = [part for m in self.messages for part in m.parts if isinstance(part, str)]
         others = [self.tools, self.template_kwargs, self.constraint]
         others += [extra for m in self.messages for extra in (m.tool_calls, m.extras)]
         return sum(map(len, texts)) + sum(len(repr(other)) for other in others if other)
 
     def trusted(self) -> "Chat":
-        """The chat as the user's own, whose links and files are opened without the guards."""
+        """Returns the chat as the user's own, whose links and files are opened unguarded."""
         return self.map_images(lambda image: [replace(image, trusted=True)])
 
     def map_images(self, change: Callable[[ImagePart], Sequence[ImagePart]]) -> "Chat":
-        """The chat with each image, in turn, replaced by those that `change` gives for it."""
+        """Returns the chat with each image replaced, in order, by those that `change` returns."""
 
         def changed(message: Message) -> Message:
             parts = ([part] if isinstance(part, str) else change(part) for part in message.parts)
@@ -84,7 +84,7 @@ class Chat:
         return replace(self, messages=tuple(map(changed, self.messages)))
 
     def map_text(self, change: Callable[[str], str]) -> "Chat":
-        """The chat with `change` applied to every string of the caller's that a template sees."""
+        """Returns the chat with `change` applied to each of the caller's strings."""
 
         def walk(value: Any) -> Any:
             match value:
@@ -106,5 +106,5 @@ class Chat:
 
 
 def is_link(source: str) -> bool:
-    """As against a path."""
+    """Says whether a source is a URL rather than a path."""
     return bool(re.match(r"(https?|file|data):", source, re.IGNORECASE))

@@ -1,4 +1,4 @@
-"""Prompts that no chat template touches, as `/v1/completions` takes them."""
+"""Prompts that are given to the model without a chat template."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from foveal.protocol.constraint import Constraint
 
 @dataclass(frozen=True)
 class RawPrompts:
-    """The caller lays these out, so a special token that they spell is that token."""
+    """Prompts that the caller has formatted, so any special token spelled in them is that token."""
 
     prompts: tuple[str | tuple[int, ...], ...]  # text, or token ids
     add_special_tokens: bool = True

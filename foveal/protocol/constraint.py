@@ -1,4 +1,4 @@
-"""What an answer's text must be: JSON of a schema, one of some choices, or a regex's match."""
+"""The form that an answer must take: JSON of a schema, one of some choices, or a regex's match."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,13 +19,13 @@ _KEYWORDS = {
 class Constraint:
     kind: Literal["json", "choice", "regex"]
     value: Any
-    param: str  # what an error calls it
-    description: str = ""  # for the model
+    param: str  # its field's name, for errors
+    description: str = ""  # shown to the model
 
 
 def read_schema(value: object, param: str, description: str = "") -> Constraint:
     schema = validation.json_object(value, param)
     if schema.keys() - _REMARKS and not schema.keys() & _KEYWORDS:  # it would allow anything
         remedy = 'Give what is under "schema".' if "schema" in schema else 'Begin with its "type".'
-        raise RequestError(f"is no JSON schema. {remedy}", param=param, code="invalid_grammar")
+        raise RequestError(f"is not a JSON schema. {remedy}", param=param, code="invalid_grammar")
     return Constraint("json", schema, param, description)

@@ -1,4 +1,4 @@
-"""What comes back. A whole reply is the join of the pieces that a stream sends."""
+"""What a backend returns. A whole reply is the join of the pieces that a stream sends."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Piece:
     finish_reason: FinishReason | None = None
     logprobs: tuple[Logprob, ...] = ()
     tool_calls: tuple[FunctionCall, ...] = ()
-    reasoning: str = ""  # what a thinking model wrote before its answer
+    reasoning: str = ""  # what the model wrote between its reasoning tags
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Tokenized:
 
 
 def join(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
-    """One piece for each choice."""
+    """Joins pieces into one for each choice."""
     by_choice: dict[int, list[Piece]] = {}
     for piece in pieces:
         by_choice.setdefault(piece.index, []).append(piece)

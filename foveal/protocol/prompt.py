@@ -1,4 +1,4 @@
-"""What the engine is given: token ids, and the image tiles that fill some of their slots."""
+"""The engine's input: token ids, and the image tiles whose embeddings replace some of them."""
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,8 +19,8 @@ Indices = NDArray[np.int64]
 class Tile:
     """The unit of encoding, caching and hashing.
 
-    The tower takes a tile's `pixels` in one piece. A tile with `parts` has none: its embeddings
-    are put together from theirs.
+    The vision encoder takes a tile's `pixels` in one piece. A tile with `parts` has no pixels, and
+    its embeddings are assembled from theirs.
     """
 
     inputs: Mapping[str, NDArray[Any]] = field(repr=False)
@@ -32,7 +32,7 @@ class Tile:
     def of(
         cls, inputs: Mapping[str, Any], num_embeddings: int, parts: Sequence["Tile"] = ()
     ) -> "Tile":
-        """The key covers everything that shapes the embeddings, and never where it came from."""
+        """Makes a tile whose key covers all that affects its embeddings, and not its source."""
         arrays = {name: np.ascontiguousarray(value) for name, value in inputs.items()}
         digest = hashlib.sha256(b"".join(part.key for part in parts))
         for name, array in arrays.items():
@@ -58,7 +58,7 @@ _tiles: WeakValueDictionary[tuple[bytes, int], Tile] = WeakValueDictionary()
 def _shared(
     inputs: Mapping[str, NDArray[Any]], num_embeddings: int, key: bytes, parts: tuple[Tile, ...]
 ) -> Tile:
-    """One copy of a tile in each process, however many requests and pictures have it."""
+    """Returns this process's one copy of a tile, however many requests contain it."""
     return _tiles.setdefault((key, num_embeddings), Tile(inputs, num_embeddings, key, parts))
 
 
@@ -66,9 +66,9 @@ def _shared(
 class PreparedImage:
     text: str  # what its placeholder expands to
     tiles: tuple[Tile, ...]
-    # [axes, embeddings], counted from the image's first slot. None: they count on as text does.
+    # RoPE positions, [axes, embeddings], from the image's first token. None: they run on like text.
     positions: Indices | None = None
-    is_bidirectional: bool = False  # each slot attends to its whole tile, later slots too
+    is_bidirectional: bool = False  # each token attends to its whole tile, later tokens too
 
     @property
     def num_embeddings(self) -> int:
@@ -95,13 +95,13 @@ class PlacedTile:
         return [(part.key + self.salt, part) for part in self.tile.parts]
 
     def rows(self, start: int, stop: int) -> slice:
-        """Which of the tile's embeddings belong to tokens `start` to `stop - 1`."""
+        """Returns which of the tile's embeddings belong to tokens `start` to `stop - 1`."""
         return slice(*np.searchsorted(self.mm_positions, (start, stop)).tolist())
 
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """A prompt whose slots and embeddings are known to match."""
+    """A prompt in which every image has as many placeholders as embeddings."""
 
     token_ids: tuple[int, ...]
     images: tuple[PreparedImage, ...] = ()
@@ -114,7 +114,7 @@ class Prompt:
         ):
             if len(mm_positions) != image.num_embeddings:
                 raise RequestError(
-                    f"image {number} has {len(mm_positions):,} slots in the prompt but yields "
+                    f"image {number} has {len(mm_positions):,} placeholders but yields "
                     f"{image.num_embeddings:,} embeddings. Check that the checkpoint's processor "
                     "and model configs belong together.",
                     code="image_placeholder_mismatch",
@@ -134,14 +134,14 @@ class Prompt:
         return sum(len(placed.tile.parts) or 1 for placed in self.tiles)
 
     def tiles_between(self, start: int, stop: int) -> Iterator[PlacedTile]:
-        """The tiles that reach into tokens `start` to `stop - 1`."""
+        """Yields the tiles that overlap tokens `start` to `stop - 1`."""
         if start < min(stop, len(self.token_ids)):
             yield from (
                 t for t in self.tiles if t.mm_positions[0] < stop and t.mm_positions[-1] >= start
             )
 
     def positions_between(self, start: int, stop: int) -> list[list[int]]:
-        """RoPE positions, [axes][tokens], of the prompt and of the answer beyond it."""
+        """Returns RoPE positions, [axes][tokens], for a range that may pass the prompt's end."""
         shift = self._position_shift
         beyond = range(max(start, len(self.token_ids)) + shift, stop + shift)
         return [[*axis, *beyond] for axis in self._positions[:, start:stop].tolist()]
@@ -154,7 +154,7 @@ class Prompt:
             if grid is not None:
                 positions = np.broadcast_to(positions, (len(grid), positions.shape[1])).copy()
                 positions[:, mm_positions] = positions[0, mm_positions[0]] + grid
-                # The text goes on from the image's furthest position.
+                # The text after an image continues from the image's largest position.
                 positions[:, mm_positions[-1] + 1 :] += grid.max() + 1 - len(mm_positions)
         return positions
 

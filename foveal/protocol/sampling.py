@@ -1,4 +1,4 @@
-"""How tokens are chosen, and when an answer ends."""
+"""The options that choose each token, and that end an answer."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -84,12 +84,12 @@ class Sampling:
 
 
 def with_defaults(sampling: Sampling, generation_config: Mapping[str, Any]) -> Sampling:
-    """Fill the fields that the caller left open from the checkpoint's generation config."""
+    """Fills the fields that the caller left unset from the checkpoint's generation config."""
     names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
     defaults = {"temperature": 1.0} | {
         name: generation_config[name] for name in names if generation_config.get(name) is not None
     }
-    # A greedy checkpoint stays greedy, unless that would make the caller's other fields idle.
+    # A greedy checkpoint stays greedy, unless the caller set a field that only sampling uses.
     asks_for_variety = (
         sampling.n > 1
         or sampling.top_p not in (None, 1)

@@ -1,4 +1,4 @@
-"""The functions that a model may call, and how free it is not to."""
+"""The functions that a model may call, and whether it has to call one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,1 +1,1 @@
-"""The one service behind the command line, the Python API and every HTTP route."""
+"""Checks requests, sends them to the engine, and turns its tokens into pieces of text."""

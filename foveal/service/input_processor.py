@@ -1,4 +1,4 @@
-"""From a chat to a checked Prompt: everything that a caller can get wrong fails in here."""
+"""Turns a chat into a checked Prompt. A caller's mistakes in text or images are found here."""
 
 import asyncio
 import hashlib
@@ -20,7 +20,7 @@ from foveal.protocol.chat import Chat, ImagePart
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.outputs import Tokenized
 from foveal.protocol.prompt import PreparedImage, Prompt
-from foveal.service.structured_output import with_schema_shown
+from foveal.service.structured_output import with_schema_in_prompt
 from foveal.service.trace import Trace
 from foveal.utils.lru import LruCache
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 _IMAGES_AT_ONCE = 16  # of one request, so that it cannot take every download or decoder
-_HOPELESS = 4  # contexts of image tokens, past which an exact count is not worth the wait
+_MAX_CONTEXTS_COUNTED = 4  # counting stops once the images alone fill this many contexts
 
 
 def load_processor(settings: Settings) -> "Processor":
@@ -44,7 +44,7 @@ def load_processor(settings: Settings) -> "Processor":
     longest = family.model_config.max_positions
     if (settings.max_model_len or 0) > longest:
         raise ConfigError(
-            f"--max-model-len {settings.max_model_len} is more than the model was made for; "
+            f"--max-model-len {settings.max_model_len} is longer than the model's context; "
             f"use --max-model-len {longest} or less."
         )
     processor = Processor(family, settings.chat_template)
@@ -59,7 +59,7 @@ def load_processor(settings: Settings) -> "Processor":
 
 @dataclass(frozen=True)
 class RenderedPrompt:
-    """A rendered chat and its image files: all that a queued request needs to keep."""
+    """A rendered chat and its image files, which is all that a queued request needs to keep."""
 
     text: str
     images: tuple[ImagePart, ...]  # with bytes as their sources
@@ -102,9 +102,11 @@ class InputProcessor:
     async def tokenize(self, rendered: RenderedPrompt, trace: Trace) -> Tokenized:
         tokenized, _ = await self._tokenize(rendered, 0, trace)
         text = self.processor.tokenizer.unescape(tokenized.text)
-        slots = self.processor.find_mm_positions(tokenized.token_ids)
+        mm_positions = self.processor.find_mm_positions(tokenized.token_ids)
         firsts = [0, *accumulate(tokenized.image_tokens)][:-1]
-        return replace(tokenized, text=text, image_starts=slots.take(firsts, mode="clip").tolist())
+        return replace(
+            tokenized, text=text, image_starts=mm_positions.take(firsts, mode="clip").tolist()
+        )
 
     async def tokenize_raw(self, raw: RawPrompts) -> Tokenized:
         text, *others = raw.prompts
@@ -137,7 +139,7 @@ class InputProcessor:
         self._decoders.close()
 
     async def _with_pages(self, chat: Chat, charge: Charge, trace: Trace) -> Chat:
-        """The chat with each document fetched, and replaced by an image for each page."""
+        """Fetches each document, and returns the chat with an image for each of its pages."""
         if not (documents := [image for image in chat.images if image.is_document]):
             return chat
 
@@ -171,7 +173,7 @@ class InputProcessor:
 
     def _apply_template(self, chat: Chat) -> str:
         self._check_text_length(chat.count_characters(), chat.param)
-        return self.processor.render(with_schema_shown(chat))
+        return self.processor.render(with_schema_in_prompt(chat))
 
     def _check_text_length(self, length: int, param: str) -> None:
         if length > (limit := self._settings.max_text_chars):
@@ -202,7 +204,7 @@ class InputProcessor:
     async def _tokenize(
         self, rendered: RenderedPrompt, keep_tokens: int, trace: Trace
     ) -> tuple[Tokenized, list[PreparedImage]]:
-        """Past `keep_tokens` the prompt is of no use, so images are counted and not kept."""
+        """Preprocesses the images and tokenises. Past `keep_tokens`, images are only counted."""
         total = 0
 
         async def prepare(part: ImagePart) -> tuple[PreparedImage, int]:
@@ -210,9 +212,9 @@ class InputProcessor:
             loop = asyncio.get_running_loop()
             image = await loop.run_in_executor(self._workers, self._prepare, part, rendered, trace)
             total += image.num_embeddings
-            if 0 < _HOPELESS * keep_tokens < total:
+            if 0 < _MAX_CONTEXTS_COUNTED * keep_tokens < total:
                 raise RequestError(
-                    f"with this one, the images make {total:,} tokens already; the limit is "
+                    f"the images up to this one make {total:,} tokens; the limit is "
                     f'{keep_tokens:,}. Send fewer images, or set detail to "low".',
                     code="context_length_exceeded",
                 )
@@ -254,12 +256,12 @@ class InputProcessor:
 async def _for_each(
     work: Callable[[ImagePart], Awaitable[Result]], images: Sequence[ImagePart]
 ) -> list[Result]:
-    """Concurrently. The first failure stops the rest, and is raised under its image's name."""
-    turns = asyncio.Semaphore(_IMAGES_AT_ONCE)
+    """Runs the work concurrently. The first failure cancels the rest, and names its image."""
+    limit = asyncio.Semaphore(_IMAGES_AT_ONCE)
 
     async def one(image: ImagePart) -> Result:
         try:
-            async with turns:
+            async with limit:
                 return await work(image)
         except RequestError as error:
             raise error.at(image.param) from None
@@ -273,14 +275,14 @@ async def _for_each(
 
 
 def _too_long(trace: Trace, limit: int, param: str) -> RequestError:
-    share, remedy = "", "Send less text"
+    from_images, remedy = "", "Send less text"
     if count := trace.num_images:
-        share = f" ({trace.image_tokens:,} from {count} image{'s' * (count > 1)})"
+        from_images = f" ({trace.image_tokens:,} from {count} image{'s' * (count > 1)})"
     if 2 * trace.image_tokens > trace.prompt_tokens:
         remedy = 'Send fewer images, or set detail to "low"'
     return RequestError(
-        f"the prompt has {trace.prompt_tokens:,} tokens{share}; the limit is {limit:,}, "
-        f"with the answer. {remedy}.",
+        f"the prompt has {trace.prompt_tokens:,} tokens{from_images}; the limit is {limit:,}, "
+        f"including the answer. {remedy}.",
         param=param,
         code="context_length_exceeded",
     )

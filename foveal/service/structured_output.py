@@ -1,4 +1,4 @@
-"""Holds an answer to what its request asks for, and tells the model what that is."""
+"""Chooses a request's grammar and output parsers, and shows its schema to the model."""
 
 import asyncio
 import json
@@ -30,28 +30,36 @@ if TYPE_CHECKING:
 _COMPILE_SECONDS = 10
 
 
-def with_schema_shown(chat: Chat) -> Chat:
-    """A model that is held to a schema it has not seen fills the fields blindly.
+def with_schema_in_prompt(chat: Chat) -> Chat:
+    """Adds the schema to the last message, unless the prompt already describes it.
 
-    It goes last, so that the images before it are found in the cache whatever the schema.
+    A model that has not seen the schema fills its fields blindly. It goes last, so that the images
+    before it stay in the prefix cache whatever the schema.
     """
-    wanted = chat.constraint
-    if not wanted or wanted.kind != "json" or (chat.tool_choice and chat.tool_choice.is_required):
+    constraint = chat.constraint
+    if (
+        not constraint
+        or constraint.kind != "json"
+        or (chat.tool_choice and chat.tool_choice.is_required)
+    ):
         return chat
     own = (message for message in chat.messages if message.role != "assistant")
-    said = "\n".join(part for message in own for part in message.parts if isinstance(part, str))
-    schema, names = json.dumps(wanted.value, ensure_ascii=False), property_names(wanted.value)
-    if wanted.value == {"type": "object"}:
-        note = "" if "json" in said.lower() else "Answer with a JSON object."
+    text = "\n".join(part for message in own for part in message.parts if isinstance(part, str))
+    schema, names = (
+        json.dumps(constraint.value, ensure_ascii=False),
+        property_names(constraint.value),
+    )
+    if constraint.value == {"type": "object"}:
+        note = "" if "json" in text.lower() else "Answer with a JSON object."
     else:
-        quoted = set(re.findall(r"""(?=["']([^"'\n]+)["'])""", said))
-        is_shown = (names and names <= quoted) or "".join(schema.split()) in "".join(said.split())
+        quoted = set(re.findall(r"""(?=["']([^"'\n]+)["'])""", text))
+        is_shown = (names and names <= quoted) or "".join(schema.split()) in "".join(text.split())
         note = "" if is_shown else f"Answer with JSON that follows this schema:\n{schema}"
-    if not (note := f"{wanted.description}\n{note}".strip()):
+    if not (note := f"{constraint.description}\n{note}".strip()):
         return chat
     *before, last = chat.messages
     if last.role != "user":
-        return replace(chat, messages=(*chat.messages, Message("user", (note,), wanted.param)))
+        return replace(chat, messages=(*chat.messages, Message("user", (note,), constraint.param)))
     parts = last.parts
     if parts and isinstance(parts[-1], str):
         parts, note = parts[:-1], f"{parts[-1]}\n\n{note}"
@@ -60,7 +68,7 @@ def with_schema_shown(chat: Chat) -> Chat:
 
 @dataclass(frozen=True)
 class StructuredOutput:
-    """One request's grammar, and how its text is then read."""
+    """One request's grammar, and what its output parsers need to know."""
 
     grammar: str | None
     source: Chat | RawPrompts
@@ -85,7 +93,7 @@ class StructuredOutput:
 
 
 class StructuredOutputBuilder:
-    """Grammars are first compiled in a child, so that none can crash or stall the engine."""
+    """Writes grammars, and compiles each in a child first, so that none can crash the engine."""
 
     def __init__(self, processor: "Processor") -> None:
         self._processor = processor
@@ -95,12 +103,15 @@ class StructuredOutputBuilder:
     async def build(
         self, source: Chat | RawPrompts, prompt: str, sampling: Sampling
     ) -> StructuredOutput:
-        """`prompt` is a chat's rendered text."""
+        """Writes and checks the request's grammar, if it needs one.
+
+        `prompt` is the rendered chat.
+        """
         mode: ReasoningState = "never"
         trimmed = prompt.rstrip()
         if prompt and self._processor.supports_reasoning and not trimmed.endswith(THINK_END):
             mode = "begun" if trimmed.endswith(THINK_START) else "maybe"
-        # After "Assistant:" every answer that the model has learnt begins with a space.
+        # After "Assistant:" the model expects to begin with a space, so the grammar forces one.
         answer_prefix = " " if prompt.endswith(":") else ""
         tool_choice = source.tool_choice if isinstance(source, Chat) else None
 

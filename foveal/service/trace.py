@@ -1,4 +1,4 @@
-"""What happened to one request, for its log line and the metrics. It holds no content."""
+"""Records one request's timings and counts, for its log line and the metrics, but no content."""
 
 import time
 from collections.abc import Iterator

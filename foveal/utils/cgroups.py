@@ -14,7 +14,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _groups(root: Path) -> list[Path]:
-    """This process's control group and those above it, any of which may hold the limit."""
+    """Returns this process's control group and its ancestors, any of which may set the limit."""
     own = [line[4:] for line in _words(Path("/proc/self/cgroup")) if line.startswith("0::/")]
     return [root / part for name in own for part in (Path(name), *Path(name).parents)] or [root]
 
@@ -27,7 +27,7 @@ def free_memory(root: Path = _CGROUP) -> int:
     for group, limit_file, used_key in [*places, (root / "memory", "memory.limit_in_bytes", "rss")]:
         limit, stat = _words(group / limit_file), _words(group / "memory.stat")
         if limit and limit[0].isdigit():
-            # Not the group's whole usage, which counts cached files that give way when asked.
+            # The group's total usage is not used, since it counts cached files that can be evicted.
             used = dict(zip(stat[::2], stat[1::2], strict=False)).get(used_key, 0)
             free = min(free, int(limit[0]) - int(used))
     return int(free)

@@ -1,4 +1,4 @@
-"""A cache bounded in bytes that drops what was used longest ago."""
+"""A least-recently-used cache, bounded in bytes."""
 
 from collections import OrderedDict
 from collections.abc import Container, Hashable
@@ -14,7 +14,7 @@ Value = TypeVar("Value", bound=Sized)
 
 
 class LruCache(Generic[Value]):
-    """Nothing leaves until `trim`, so an owner can count on what it has just put in."""
+    """Evicts only when `trim` is called, so a value can be relied on just after `put`."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes

@@ -1,4 +1,4 @@
-"""Keeps foveal's own processes small. None of this is done to a program that imports foveal."""
+"""Tunes the memory use of foveal's own processes, and never of a program that imports foveal."""
 
 import ctypes
 import platform
@@ -8,17 +8,17 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """For the engine, whose next layer would otherwise fault its activations' every page in."""
+    """Makes malloc keep freed memory, or each layer would page-fault its activations in again."""
     _set({_MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20})
 
 
 def return_freed_memory() -> None:
-    """For the front, where each thread would otherwise keep as much as its largest picture took."""
+    """Makes malloc return large blocks, or each thread would keep its largest image's memory."""
     _set({_MMAP_THRESHOLD: 512 << 10})
 
 
 def leave_out_triton() -> None:
-    """torchvision imports it if it can, which costs 75 MB where no kernel of its will run."""
+    """Blocks the import of Triton, which torchvision would load at a cost of 75 MB."""
     sys.modules.setdefault("triton", None)  # type: ignore[arg-type]
 
 

@@ -1,4 +1,4 @@
-"""A fresh Python process that trades pickles with its parent and never outlives it."""
+"""Starts Python child processes that exchange pickles with their parent and never outlive it."""
 
 import ctypes
 import os
@@ -21,7 +21,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Channel:
-    """Both calls block, and raise EOFError once the other side has gone."""
+    """A pair of pipes. Both calls block, and raise EOFError once the other side has gone."""
 
     def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
         self._reader, self._writer = reader, writer
@@ -41,7 +41,10 @@ class Channel:
 
 
 class ChildProcess(Channel):
-    """Runs a module, which calls `connect`. Unlike multiprocessing, it re-imports no script."""
+    """Runs a module that calls `connect`.
+
+    Unlike multiprocessing, it does not re-import `__main__`.
+    """
 
     def __init__(self, module: str) -> None:
         def start() -> subprocess.Popen[bytes]:
@@ -50,7 +53,7 @@ class ChildProcess(Channel):
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # Ctrl-C is for the parent, which ends things in order
+                start_new_session=True,  # Ctrl-C reaches only the parent, which shuts down in order
             )
 
         self._process = _starter.submit(start).result()
@@ -66,7 +69,7 @@ class ChildProcess(Channel):
         self._process.kill()
 
     def close(self) -> str:
-        """End the process, and say how it ended."""
+        """Kills the process, and returns how it ended."""
         self.kill()
         status = self._process.wait()
         for pipe in (self._writer, self._reader):
@@ -76,7 +79,7 @@ class ChildProcess(Channel):
 
 
 class ProcessPool:
-    """Children that `serve`: as many as there are threads calling, which block."""
+    """Keeps children that call `serve`, one for each thread that is calling at the same time."""
 
     def __init__(self, module: str, timeout: float) -> None:
         self._module, self._timeout = module, timeout
@@ -87,7 +90,7 @@ class ProcessPool:
         self._idle.put(self._start())
 
     def call(self, *args: Any) -> Any:
-        """Raises EOFError if the child crashed or ran out of time."""
+        """Runs the child's function. Raises EOFError if the child crashed or ran out of time."""
         child = self._take()
         deadline = threading.Timer(self._timeout, child.kill)
         deadline.start()
@@ -127,7 +130,7 @@ class ProcessPool:
 
 
 def serve(function: Callable[..., Any]) -> None:
-    """The child's side of a Pool."""
+    """Answers a ProcessPool's calls with `function`, in the child."""
     parent = connect()
     with suppress(EOFError):
         while True:
@@ -138,7 +141,7 @@ def serve(function: Callable[..., Any]) -> None:
 
 
 def connect() -> Channel:
-    """The child's side. Call it first: from here on, whatever is printed goes to stderr."""
+    """Returns the child's channel to its parent, and sends all later prints to stderr."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != int(sys.argv[1]):

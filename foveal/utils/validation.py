@@ -1,4 +1,4 @@
-"""Checks of single request values, with errors that name the field and never echo it."""
+"""Validates single request values, with errors that name the field and never echo it."""
 
 import json
 import math
@@ -54,7 +54,7 @@ def parse_json(text: str | bytes, param: str) -> Any:
 
 
 def json_object(value: object, param: str) -> dict[str, Any]:
-    """A copy that is plain JSON throughout, and shallow enough to walk by recursion."""
+    """Returns a copy that is plain JSON throughout, and shallow enough to walk recursively."""
     try:
         text = json.dumps(dict(mapping(value, param)), allow_nan=False, ensure_ascii=False)
         copy: dict[str, Any] = json.loads(text.encode())
@@ -76,12 +76,12 @@ def is_deeper(value: dict[str, Any], max_depth: int) -> bool:
 
 
 def present(value: object, param: str) -> dict[str, Any]:
-    """An object's fields, but for the nulls, which mean absent."""
+    """Returns an object's fields without the nulls, which count as absent."""
     return {name: item for name, item in mapping(value, param).items() if item is not None}
 
 
 def items(value: object, param: str) -> list[tuple[Any, str]]:
-    """A list's items, each with its own name."""
+    """Returns a list's items, each with its field name for errors."""
     if not isinstance(value, list | tuple):
         raise wrong(value, "a list", param)
     if len(value) > _MAX_ITEMS:

@@ -13,8 +13,8 @@ from tests.helpers import ask, image, picture, wait_until
 from tests.servers import Server, are_gone, error_of, paused, run_foveal, text_of
 
 HELLO = ask("Hello.")
-# Each of the tower's two layers takes two seconds, and the two together outlast the timeout.
-SLOW_TOWER = """
+# Each of the encoder's two layers takes two seconds, and the two together outlast the timeout.
+SLOW_ENCODER = """
 import sys, time
 if "foveal.engine.worker" in sys.orig_argv:
     from foveal.kernels.cpu import CpuKernels
@@ -154,7 +154,7 @@ def test_a_kernel_that_cannot_be_built_is_found_before_serving(tiny_model, tmp_p
 
 
 def test_a_tile_that_outlasts_the_timeout_is_not_taken_for_a_hang(tiny_model, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(SLOW_TOWER)
+    (tmp_path / "sitecustomize.py").write_text(SLOW_ENCODER)
     with Server(tiny_model, "--engine-timeout", 3, env={"PYTHONPATH": str(tmp_path)}) as server:
         assert server.chat(ask(image(picture(), "low"))).choices[0].finish_reason == "length"
         assert server.metric("encoder_seconds_sum") > 3

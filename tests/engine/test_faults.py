@@ -10,7 +10,7 @@ from tests.helpers import ask, image, picture
 
 
 def raises(embeddings):
-    raise RuntimeError("the tower fell")
+    raise RuntimeError("the encoder fell")
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def check_isolation(tiny_model, engine, prompts, cause):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (raises, "the tower fell"),
+        (raises, "the encoder fell"),
         (lambda embeddings: embeddings[1:], "3 embeddings for 4 placeholders"),
         (lambda embeddings: embeddings * torch.nan, "not finite"),
     ],

@@ -149,7 +149,7 @@ def test_a_fault_is_placed_and_named(fields, param, cause):
 
 @pytest.mark.parametrize("stated", [{"name": "a", "schema": POINT}, {"shop": "string"}])
 def test_what_only_looks_like_a_schema_is_refused(stated):
-    with pytest.raises(RequestError, match="is no JSON schema"):
+    with pytest.raises(RequestError, match="is not a JSON schema"):
         grammar_of(**schema(stated))
 
 

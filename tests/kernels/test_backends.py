@@ -103,7 +103,7 @@ def test_a_nan_is_not_laundered_by_an_activation():
 
 
 @pytest.mark.parametrize("head_dim", [16, 72])
-def test_tower_attention(kernels, head_dim):
+def test_encoder_attention(kernels, head_dim):
     agree(
         kernels,
         lambda backend, noise: backend.encoder_attention(*noise(3, 2, 53, 3, head_dim), 0.2),

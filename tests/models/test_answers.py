@@ -70,7 +70,7 @@ def test_a_follow_up_or_another_question_does_not_redo_the_image(seeing):
         seeing.reference.check(tokens, seeing.reference.inputs(chat))
 
 
-def test_a_tower_in_slices_equals_one_in_a_piece(seeing):
+def test_a_encoder_in_slices_equals_one_in_a_piece(seeing):
     engine = seeing.engine()
     engine.runner.encoder_runner.slicer.seconds = 0
     assert_all_same(Run(engine, seeing.prompts[:3]), seeing.plain[:3])

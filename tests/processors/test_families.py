@@ -21,7 +21,7 @@ def cost(prompt):
 
 
 def assert_answered(case, prompts):
-    """The engine checks the tower's count of embeddings against the slots."""
+    """The engine checks the encoder's count of embeddings against the placeholders."""
     run = Run(case.engine(), prompts, max_tokens=1)
     assert [outputs[-1].error for outputs in run.outputs] == [None] * len(prompts)
 

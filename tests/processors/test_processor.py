@@ -57,9 +57,9 @@ def test_a_cap_below_one_tile_is_refused(processor, tiny_model):
         load_processor(Settings(model=tiny_model, max_image_tokens=3))
 
 
-def test_slots_are_checked_against_embeddings(tiny_model, tmp_path):
+def test_placeholders_are_checked_against_embeddings(tiny_model, tmp_path):
     folder = copy_with(tiny_model, tmp_path / "model", "processor_config.json", image_seq_len=5)
-    with pytest.raises(RequestError, match=r"5 slots .* 4 embeddings") as caught:
+    with pytest.raises(RequestError, match=r"5 placeholders .* 4 embeddings") as caught:
         make_prompts(load_processor(Settings(model=folder)), ask(image(picture(), "low")))
     assert caught.value.code == "image_placeholder_mismatch"
 

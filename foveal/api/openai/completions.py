@@ -37,19 +37,21 @@ async def handle(context: RequestContext) -> Json | Events:
 
 def read_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
     given = {"max_tokens": 16} | accepted_fields(body, served_model, _REFUSED)  # OpenAI's default
-    if "logprobs" in given and not isinstance(given["logprobs"], bool):  # here it is a count
+    # On this route it is a count.
+    if "logprobs" in given and not isinstance(given["logprobs"], bool):
         count = validation.integer(given["logprobs"], "logprobs", 0, 20)
         given |= {"logprobs": True, "top_logprobs": count}
     request = with_sampling(raw := _read_prompts(given), given)
     if len(raw.prompts) * request.sampling.n > _MAX_TEXT_CHOICES:
         raise RequestError(
-            f"with n, these make over {_MAX_TEXT_CHOICES:,} answers. Send fewer.", param="prompt"
+            f"the prompts times n is over {_MAX_TEXT_CHOICES:,} answers. Send fewer, or lower n.",
+            param="prompt",
         )
     return request
 
 
 def _read_prompts(request: Mapping[str, Any]) -> RawPrompts:
-    """`request` has no nulls. Its prompt is text, token ids, or a list of either."""
+    """Reads `prompt`, which is text, token ids, or a list of either. `request` has no nulls."""
     prompt = request.get("prompt")
     if not isinstance(prompt, str | list):
         raise validation.wrong(prompt, "a string, token ids, or a list of either", "prompt")
@@ -74,7 +76,7 @@ def _read_prompt(value: object, param: str) -> str | tuple[int, ...]:
 
 
 def _choice(offsets: Counter[int], piece: Piece) -> Json:
-    """`offsets` counts the characters of each choice's tokens so far."""
+    """Formats a piece as a choice. `offsets` counts the characters of each choice so far."""
     logprobs = None
     if entries := piece.logprobs:
         starts = []
@@ -84,7 +86,7 @@ def _choice(offsets: Counter[int], piece: Piece) -> Json:
         logprobs = {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            # The chosen token is always among them.
+            # OpenAI always lists the chosen token among these.
             "top_logprobs": [
                 {e.token: e.logprob for e in (*entry.top, entry)} for entry in entries
             ],

@@ -1,4 +1,4 @@
-"""What the kinds of reply share: the envelope, the usage and the course of a stream."""
+"""Formats what all of OpenAI's replies have in common: envelope, usage, logprobs and chunks."""
 
 import time
 import uuid
@@ -43,7 +43,7 @@ async def events(
     *,
     include_usage: bool,
 ) -> Events:
-    """Server-sent events, of which `[DONE]` comes only after every choice has finished."""
+    """Yields a stream's chunks. `[DONE]` comes only after every choice has finished."""
     if include_usage:
         shared = shared | {"usage": None}
 

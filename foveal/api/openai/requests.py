@@ -1,4 +1,7 @@
-"""Chat and text completion requests. Unknown fields pass; known ones are honoured or refused."""
+"""Reads the fields that all of OpenAI's requests have. Known fields are honoured or refused.
+
+Unknown fields are ignored.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +12,7 @@ from foveal.protocol.sampling import FIELD_NAMES, Sampling
 from foveal.service.backend import Source
 from foveal.utils import validation
 
-# Other servers' fields that foveal lacks, each with the values that ask for nothing.
+# Other servers' fields that foveal refuses, each with the neutral values that it accepts.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "allowed_token_ids": (),

@@ -15,7 +15,7 @@ from foveal.protocol.outputs import FunctionCall, Piece
 
 Event = tuple[str, Json]
 
-# The request's fields that a response repeats, and what it says of those left out.
+# The request's fields that a response repeats, with their defaults.
 _ECHOED: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -48,7 +48,7 @@ class ResponseBuilder:
     def __init__(self, context: RequestContext) -> None:
         self._context, body = context, context.body
         self._output: list[Json] = []
-        self._open: Json | None = None  # the message or the thinking that is being written
+        self._open: Json | None = None  # the message or reasoning item being written
         self._logprobs: list[Json] = []  # of tokens whose text has not been sent yet
         self._json: Json = {
             "id": _new_id("resp"),

@@ -30,7 +30,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "truncation": ("disabled",),
 }
 _LOGPROBS = "message.output_text.logprobs"
-_INCLUDES = (_LOGPROBS, "reasoning.encrypted_content")  # thinking is always sent, unencrypted
+_INCLUDES = (_LOGPROBS, "reasoning.encrypted_content")  # reasoning is always sent, unencrypted
 _TEXT_PARTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
@@ -81,7 +81,7 @@ def _read_input(given: Mapping[str, Any]) -> tuple[Message, ...]:
         raise validation.wrong(items, "a string or a list of items", "input")
     for item in validation.items(items, "input"):
         message = _read_item(*item)
-        # One turn of the model's comes as several items: its thinking, its text and each call.
+        # One assistant turn comes as several items (reasoning, text, calls), which are joined.
         last = messages[-1] if messages else None
         if last and last.role == message.role == "assistant" and not (last.parts and message.parts):
             parts, calls = last.parts + message.parts, last.tool_calls + message.tool_calls

@@ -1,4 +1,4 @@
-"""The page at the server's root."""
+"""Serves the web page at the server's root."""
 
 from importlib.resources import files
 

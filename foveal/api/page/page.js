@@ -175,9 +175,9 @@ async function showPrompt(turn, request, { usage, firstToken }, files) {
   const numNew = sum(own, (image) => image.tokens - hitsOf(image));
   groups.forEach((group, i) => {
     const [tokens, hits] = [sum(group, (image) => image.tokens), sum(group, hitsOf)];
-    const share = numNew ? (firstToken * (tokens - hits)) / numNew : 0;
+    const seconds = numNew ? (firstToken * (tokens - hits)) / numNew : 0;
     const count = group.length > 1 ? `${group.length} images, ` : "";
-    const caption = `${count}${tokens} tokens, ${hits} cached, ${share.toFixed(2)} s`;
+    const caption = `${count}${tokens} tokens, ${hits} cached, ${seconds.toFixed(2)} s`;
     turn.querySelectorAll("figcaption")[i].textContent = caption;
   });
 }

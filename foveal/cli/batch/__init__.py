@@ -1,1 +1,1 @@
-"""Asks one question about many pictures and pages, and keeps the answers."""
+"""Asks one question about many images and pages, and keeps the answers."""

@@ -1,4 +1,4 @@
-"""One run of describe-image: a single picture is streamed, and anything more is a batch."""
+"""Runs describe-image. A single image's answer is streamed, and anything more is a batch."""
 
 import asyncio
 import sys
@@ -33,14 +33,14 @@ class Command:
     concurrency: int
 
     async def run(self) -> int:
-        """The exit status."""
+        """Answers about every source, and returns the exit status."""
         progress = Progress(len(self.sources))
         async with aclosing(Opener(self.settings, self.pages)) as opener:
             try:
                 first = await opener.open(self.sources[0]) if self.is_lone else None
                 is_streamed = first is not None and first.pages == [None]
                 if is_streamed and 1 not in self.pages:
-                    raise RequestError("it has 1 page, and none of --pages.")
+                    raise RequestError("it has 1 page, which --pages does not select.")
                 on_status = show_status if is_streamed else progress.set_status
                 asker: Asker = (
                     ServedAsker(self.server, self.question, opener.decoders)
@@ -83,7 +83,7 @@ class Command:
             return 0
         limit = limit_of(answer, self.question)
         print(f"[cut off after {answer.completion_tokens} tokens by {limit}]", file=sys.stderr)
-        return int(self.question.schema is not None)  # half a JSON document is no answer
+        return int(self.question.schema is not None)  # incomplete JSON is a failure
 
     async def _batch(self, runner: Runner, model: str, first: Opened | None) -> int:
         named = set(map(identity, self.sources))

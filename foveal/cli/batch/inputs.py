@@ -18,12 +18,12 @@ SUFFIXES = {
 
 
 def identity(source: str) -> str:
-    """The same for every way to name a file."""
+    """Returns a name that is the same for every path to one file."""
     return source if is_link(source) or source == STDIN else os.path.realpath(source)
 
 
 def find_sources(arguments: Iterable[str]) -> list[str]:
-    """Each once, in order. A named file is taken whatever its ending, and even if it is missing."""
+    """Lists each source once, in order. A file named outright is kept, even if it is missing."""
     found: dict[str, str] = {}
     for argument in arguments:
         is_path = not is_link(argument) and argument != STDIN
@@ -35,16 +35,17 @@ def find_sources(arguments: Iterable[str]) -> list[str]:
 
 def _walk(top: str) -> Iterator[str]:
     unreadable: list[OSError] = []
-    seen: set[str] = set()  # links may go in circles
+    seen: set[str] = set()  # symbolic links may form a loop
     for folder, folders, names in os.walk(top, onerror=unreadable.append, followlinks=True):
         seen.add(identity(folder))
         shown = (name for name in folders if not name.startswith("."))
         folders[:] = sorted(n for n in shown if identity(os.path.join(folder, n)) not in seen)
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            # A broken link is reported like any bad file. Reading a pipe would never end.
+            # A broken link is kept, to be reported. A pipe is skipped, as reading it would never
+            # end.
             if path.suffix.lower() in SUFFIXES and not (path.exists() and not path.is_file()):
                 yield str(path)
-    yield from (error.filename for error in unreadable)  # to be reported too
+    yield from (error.filename for error in unreadable)  # these are reported as bad sources
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,9 @@ class Pages:
                 first = int(match[1])
                 ranges.append((first, float(match[3] or math.inf) if match[2] else first))
             if not match or not 0 < ranges[-1][0] <= ranges[-1][1]:
-                raise ConfigError(f"--pages must be such as 1-3, 2,5 or 4-, not {text!r}.")
+                raise ConfigError(
+                    f"--pages must be a list of pages such as 1-3, 2,5 or 4-, not {text!r}."
+                )
         return cls(tuple(ranges))
 
     def __contains__(self, page: int) -> bool:

@@ -1,4 +1,4 @@
-"""Asks a model of the command's own, which is loaded only once there is something to ask."""
+"""Asks a model that the command loads itself, once there is a first question."""
 
 import asyncio
 from collections.abc import Callable

@@ -17,7 +17,7 @@ from foveal.protocol.chat import ImagePart, is_link
 @dataclass(frozen=True)
 class Opened:
     data: bytes
-    pages: list[int | None]  # None for a plain picture
+    pages: list[int | None]  # None for a plain image
 
 
 class Opener:
@@ -37,7 +37,9 @@ class Opener:
             return Opened(data, [None])
         wanted: list[int | None] = [page for page in range(1, count + 1) if page in self.pages]
         if not wanted:
-            raise RequestError(f"it has {count} page{'s' * (count != 1)}, and none of --pages.")
+            raise RequestError(
+                f"it has {count} page{'s' * (count != 1)}, and --pages selects none."
+            )
         return Opened(data, wanted)
 
     async def aclose(self) -> None:

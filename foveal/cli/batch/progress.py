@@ -1,4 +1,4 @@
-"""What the user sees of a run: a bar on a terminal, or a line now and then in a log."""
+"""Shows a run's progress: a bar on a terminal, or an occasional line in a log."""
 
 import sys
 import time
@@ -19,7 +19,7 @@ def name_of(source: str, page: int | None = None) -> str:
 
 
 class Progress:
-    """The total grows as documents are opened, and shrinks by what turns out to be done."""
+    """Counts finished items. The total grows with each document's pages, and drops by skips."""
 
     def __init__(self, total: int) -> None:
         self._total, self._num_done = total, 0
@@ -37,7 +37,7 @@ class Progress:
         self.draw()
 
     def set_status(self, text: str) -> None:
-        """While there is one, the clock has not started."""
+        """Shows a text in place of the bar, and restarts the clock so that loading is not timed."""
         self._status, self._started = text, time.monotonic()
         self.draw()
 

@@ -1,4 +1,4 @@
-"""What is asked, of whom, and what comes back."""
+"""The question that a run asks, its answers, and the interface of whatever answers it."""
 
 import hashlib
 import json
@@ -19,15 +19,18 @@ class Question:
     schema: dict[str, Any] | None = None
 
     def as_asked(self, model: str) -> dict[str, Any]:
-        """What makes two answers comparable. A length does not: a cut answer says that it is."""
+        """Returns the options that must match for a results file to be resumed.
+
+        `max_tokens` is not among them, because a truncated answer is marked as such.
+        """
         schema = self.schema and hashlib.sha256(json.dumps(self.schema).encode()).hexdigest()[:16]
         asked = {"model": model, "prompt": self.prompt, "detail": self.detail}
         more = {"max_image_tokens": self.max_image_tokens, "schema": schema}
         return asked | {name: value for name, value in more.items() if value}
 
     def as_request(self, image: object) -> dict[str, Any]:
-        picture = {"type": "image_url", "image_url": {"url": image, "detail": self.detail}}
-        content = [picture, {"type": "text", "text": self.prompt}]
+        image_part = {"type": "image_url", "image_url": {"url": image, "detail": self.detail}}
+        content = [image_part, {"type": "text", "text": self.prompt}]
         request: dict[str, Any] = {"messages": [{"role": "user", "content": content}]}
         if self.max_image_tokens:
             request["max_image_tokens"] = self.max_image_tokens
@@ -52,7 +55,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Watcher:
-    """Follows one answer as it is made."""
+    """Callbacks that follow one answer's progress."""
 
     on_piece: Callable[[Piece], None] = lambda _: None
     on_tiles: Callable[[int, int], None] | None = None  # those done, and in all
@@ -62,6 +65,6 @@ class Asker(Protocol):
     async def name_model(self) -> str: ...
 
     async def ask(self, data: bytes, page: int | None, watcher: Watcher) -> Answer:
-        """About a picture, or that page of a document."""
+        """Asks about an image, or about that page of a document."""
 
     async def aclose(self) -> None: ...

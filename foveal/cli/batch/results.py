@@ -1,4 +1,4 @@
-"""The JSONL file of results, from which a run can be taken up again. docs/recipes.md defines it."""
+"""Writes the JSONL file of results, and resumes from it. docs/recipes.md defines its format."""
 
 import fcntl
 import json
@@ -23,15 +23,15 @@ def as_line(row: Row, asked: Row) -> bytes:
     text = json.dumps(row | {"asked": asked, "format": FORMAT}, ensure_ascii=False)
     for separator in "\x85\u2028\u2029":  # at which some readers would break the line
         text = text.replace(separator, f"\\u{ord(separator):04x}")
-    # A file's name that is not UTF-8 comes out as JSON's escapes, and is read back the same.
+    # A file name that is not UTF-8 is written as JSON escapes, and reads back unchanged.
     return text.encode(errors="backslashreplace") + b"\n"
 
 
 class Results:
-    """Holds the file's lock until it is closed. The path - is standard output."""
+    """A results file, which stays locked until it is closed. The path - is standard output."""
 
     def __init__(self, path: str, asked: Row, is_retried: Callable[[Key], bool]) -> None:
-        """Drops a torn last line, and the errors of what `is_retried`. All else is kept."""
+        """Opens the file, and removes a torn last line and the errors that will be retried."""
         self.path, self._asked = path, asked
         self.done: dict[Key, int] = {}  # where each answered row begins
         self._file: IO[bytes] = sys.stdout.buffer
@@ -39,7 +39,7 @@ class Results:
             with self._reporting():
                 self._file = _locked(Path(path))
                 if Path(path).is_file():
-                    self._take_up(is_retried)
+                    self._resume(is_retried)
 
     def add(self, row: Row) -> None:
         with self._reporting():
@@ -56,7 +56,7 @@ class Results:
             with self._reporting():
                 self._file.close()
 
-    def _take_up(self, is_retried: Callable[[Key], bool]) -> None:
+    def _resume(self, is_retried: Callable[[Key], bool]) -> None:
         def kept() -> Iterator[tuple[bytes, Row]]:
             for line, row in self._read():
                 if "error" not in row or not is_retried(_key(row)):
@@ -85,7 +85,7 @@ class Results:
                     yield line, row
                 elif line.strip() and not _is_torn(line):
                     raise ConfigError(
-                        f"Line {number} of --output {self.path} is no result of describe-image; "
+                        f"Line {number} of --output {self.path} is not a describe-image result; "
                         "give another file, or remove that line."
                     )
 
@@ -99,15 +99,15 @@ class Results:
                 )
 
     def _replace(self, lines: Iterator[bytes]) -> None:
-        """In one step, so that a kill leaves either file whole."""
+        """Rewrites the file atomically, so that a kill leaves either the old one or the new."""
         path = Path(self.path).resolve()
-        fresh = _locked(draft := path.with_name(f".{path.name}.new"))
+        fresh = _locked(temporary := path.with_name(f".{path.name}.new"))
         fresh.truncate(0)
         fresh.writelines(lines)
         fresh.flush()
         os.fsync(fresh.fileno())
-        shutil.copymode(path, draft)
-        draft.replace(path)
+        shutil.copymode(path, temporary)
+        temporary.replace(path)
         self._file.close()
         self._file = fresh
 
@@ -146,7 +146,7 @@ def _parse(line: bytes) -> Row | None:
 
 
 def _is_torn(line: bytes) -> bool:
-    """The unfinished start of one of these lines, or the zeros that a power cut leaves."""
+    """Says whether a line is a result cut short, or the zeros that a power cut leaves."""
     if line.endswith(b"\n") or not b'{"'.startswith(line.rstrip(b"\0")[:2]):
         return False
     try:

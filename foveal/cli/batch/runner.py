@@ -1,4 +1,4 @@
-"""Works through many sources, a bounded number at a time. A bad one costs only itself."""
+"""Asks about many sources, a limited number at a time. A bad source fails alone."""
 
 import asyncio
 import time
@@ -21,12 +21,12 @@ from foveal.errors import (
     UnavailableError,
 )
 
-# These would be the same for every picture.
-_FAULTS_OF_THE_RUN = {
+# These errors would recur for every image, so they stop the run.
+_FATAL_CODES = {
     *("invalid_grammar", "images_not_supported", "chat_template_error", "invalid_value"),
     *("invalid_api_key", "model_not_found", "not_found", "engine_failed"),
 }
-_PATIENCE = 120  # seconds, with a server that is full or restarting
+_RETRY_SECONDS = 120  # seconds to wait for a server that is full or restarting
 
 
 @dataclass
@@ -40,8 +40,8 @@ class Runner:
     counts: Counter[str] = field(default_factory=Counter)
 
     async def run(self, sources: Sequence[str], concurrency: int, first: Opened | None) -> None:
-        """`first` is the first source, if that has been opened already."""
-        files, self._turns = asyncio.Semaphore(concurrency), asyncio.Semaphore(concurrency)
+        """Asks about every source. `first` is the first of them, if it is already open."""
+        files, self._item_limit = asyncio.Semaphore(concurrency), asyncio.Semaphore(concurrency)
         try:
             async with asyncio.TaskGroup() as tasks:
                 for source in sources:
@@ -67,13 +67,14 @@ class Runner:
         async with asyncio.TaskGroup() as tasks:
             for page in opened.pages:
                 if not (page and self._skips(source, page)):
-                    await self._turns.acquire()
+                    await self._item_limit.acquire()
                     task = tasks.create_task(self._do_item(source, opened.data, page))
-                    task.add_done_callback(lambda _: self._turns.release())
+                    task.add_done_callback(lambda _: self._item_limit.release())
 
     def _skips(self, source: str, page: int | None) -> bool:
         key, results, sidecars = (identity(source), page), self.results, self.sidecars
-        if results and key in results.done and source != STDIN:  # which differs each time
+        # Standard input differs on each run.
+        if results and key in results.done and source != STDIN:
             try:
                 if sidecars and sidecars.is_wanted(source, page):
                     sidecars.write(source, page, results.text_of(key))
@@ -108,15 +109,16 @@ class Runner:
             self.progress.report(source, page, text)
 
     async def _ask(self, data: bytes, page: int | None) -> Answer:
-        deadline, has_broken = time.monotonic() + _PATIENCE, False
+        deadline, was_retried = time.monotonic() + _RETRY_SECONDS, False
         while True:
             try:
                 return await self.asker.ask(data, page, Watcher())
             except FovealError as error:
-                if error.code in _FAULTS_OF_THE_RUN:
+                if error.code in _FATAL_CODES:
                     raise ConfigError(explained(error)) from None
-                if isinstance(error, EngineError) and not has_broken:  # perhaps by a neighbour
-                    deadline, has_broken = time.monotonic() + _PATIENCE, True
+                # Retried once, as another request may have caused it.
+                if isinstance(error, EngineError) and not was_retried:
+                    deadline, was_retried = time.monotonic() + _RETRY_SECONDS, True
                 elif not isinstance(error, OverloadedError | UnavailableError):
                     raise
                 if time.monotonic() > deadline:
@@ -136,7 +138,7 @@ class Runner:
 
 
 def explained(error: FovealError) -> str:
-    """In the command line's terms, and not a request's."""
+    """Returns an error's message with flags in place of a request's field names."""
     cause = str(error).removeprefix(f"{error.param}: ")
     return f"--schema: {cause}" if (error.param or "").startswith("response_format") else cause
 

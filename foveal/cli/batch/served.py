@@ -21,7 +21,7 @@ from foveal.errors import (
 from foveal.mm.decoder_pool import DecoderPool
 from foveal.protocol.outputs import Piece
 
-_SILENCE = 600  # seconds, after which a server is taken for lost
+_SILENCE = 600  # seconds without data, after which the server counts as lost
 _ERRORS: dict[int, type[FovealError]] = {
     429: OverloadedError,
     **dict.fromkeys([502, 503, 504], UnavailableError),
@@ -35,7 +35,7 @@ class ServedAsker:
         self._client, self._model = connect(target), target.model
 
     async def name_model(self) -> str:
-        listed = await first_model(self._client)  # a wrong address is found out at once
+        listed = await first_model(self._client)  # this also finds a wrong address at once
         self._model = self._model or listed
         return self._model
 
@@ -68,9 +68,9 @@ class ServedAsker:
         await self._client.aclose()
 
     def _body(self, data: bytes, page: int | None) -> dict[str, Any]:
-        if page:  # drawn here, or the whole document would be sent for each page
-            picture = Image.fromarray(self._decoders.decode(data, page))
-            picture.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        if page:  # rendered here, or the whole document would be sent for each page
+            image = Image.fromarray(self._decoders.decode(data, page))
+            image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
             data = buffer.getvalue()
         url = "data:image/png;base64," + base64.b64encode(data).decode()
         return self._question.as_request(url) | {"model": self._model}

@@ -1,4 +1,4 @@
-"""A text file beside each picture, named as training tools look for it."""
+"""Writes a text file beside each image, under the name that training tools look for."""
 
 import os
 from collections import defaultdict
@@ -13,7 +13,8 @@ from foveal.errors import RequestError
 class Sidecars:
     def __init__(self, sources: Collection[str], may_overwrite: bool) -> None:
         self._may_overwrite = may_overwrite
-        # Neighbours count too, so that a picture's sidecar is the same whatever a run is given.
+        # Other images in the folder count too, so that a sidecar's name does not depend on the
+        # run's arguments.
         paths = {Path(os.path.abspath(source)) for source in sources}
         for folder in {path.parent for path in paths}:
             with suppress(OSError):
@@ -26,13 +27,13 @@ class Sidecars:
         return self._may_overwrite or not os.path.lexists(self._path(source, page))
 
     def write(self, source: str, page: int | None, text: str) -> None:
-        """Whole or not at all: half a caption would be taken for done."""
+        """Writes atomically, because a later run would take half a caption for a whole one."""
         path = self._path(source, page)
-        draft = path.with_name(f".foveal-{os.getpid()}.txt")
+        temporary = path.with_name(f".foveal-{os.getpid()}.txt")
         try:
             if self.is_wanted(source, page):
-                draft.write_text(text + "\n", "utf-8")
-                draft.replace(path)
+                temporary.write_text(text + "\n", "utf-8")
+                temporary.replace(path)
         except OSError as error:
             raise RequestError(f"{path.name} cannot be written ({error.strerror}).") from None
 

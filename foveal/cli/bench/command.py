@@ -11,14 +11,14 @@ from foveal.cli.flags import option
 from foveal.config.settings import COUNT, DEFAULT_PROMPT, SECONDS, Kind, flag, one_of
 from foveal.errors import ConfigError
 
-_PICTURE_SIZE = Kind(
+_IMAGE_SIZE = Kind(
     "WxH",
     "a size such as 640x480, at most 10000 on a side",
     lambda text: tuple(map(int, text.lower().split("x"))),
     lambda size: len(size) == 2 and all(0 < side <= 10_000 for side in size),
 )
-_FOR_PICTURES = {  # name: its kind, default and help
-    "image_size": (_PICTURE_SIZE, "640x480", "Their size."),
+_FOR_IMAGES = {  # name: its kind, default and help
+    "image_size": (_IMAGE_SIZE, "640x480", "Their size."),
     "prompt": (Kind("TEXT", "text", str), DEFAULT_PROMPT, "What to ask about each."),
     "detail": (one_of("low", "high", "auto"), "auto", "Their detail."),
     "max_tokens": (COUNT, 64, "The length of every answer."),
@@ -28,16 +28,16 @@ _FOR_PICTURES = {  # name: its kind, default and help
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("url", nargs="?", metavar="URL", help="Default: http://127.0.0.1:8000.")
-    add("--requests", metavar="FILE", help="A JSONL file of chat requests, in place of pictures.")
+    add("--requests", metavar="FILE", help="A JSONL file of chat requests, in place of images.")
     add("--num-requests", metavar="N", help="Default: 8, or the file's. A file is repeated.")
     add("--concurrency", metavar="N", help="Requests open at once. Default: 1.")
     add("--model", metavar="NAME", help="Default: the first that the server lists.")
     add("--api-key", metavar="KEY", help="Sent as a bearer token.")
     add("--timeout", metavar="SECONDS", help="For one request. Default: 600.")
     add("--json", action="store_true", help="Print the figures as JSON.")
-    pictures = parser.add_argument_group("generated pictures")
-    for name, (kind, default, text) in _FOR_PICTURES.items():
-        pictures.add_argument(flag(name), metavar=kind.metavar, help=f"{text} Default: {default}")
+    images = parser.add_argument_group("generated images")
+    for name, (kind, default, text) in _FOR_IMAGES.items():
+        images.add_argument(flag(name), metavar=kind.metavar, help=f"{text} Default: {default}")
     parser.set_defaults(run=run)
 
 
@@ -65,20 +65,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _make_requests(args: argparse.Namespace) -> list[dict[str, Any]]:
-    """All of them beforehand, so that making them is not timed."""
+    """Makes all the request bodies in advance, so that making them is not timed."""
     from foveal.cli.bench import workloads
 
     def count(usual: int) -> int:
         return int(COUNT.read(option(args, "num_requests", usual), "--num-requests"))
 
     if path := option(args, "requests", ""):
-        for name in _FOR_PICTURES:
+        for name in _FOR_IMAGES:
             if getattr(args, name) is not None:
-                raise ConfigError(f"{flag(name)} is for generated pictures; leave out --requests.")
+                raise ConfigError(f"{flag(name)} is for generated images; leave out --requests.")
         bodies = workloads.read_requests(Path(path))
         return list(islice(cycle(bodies), count(len(bodies))))
     options = [
         kind.read(option(args, name, default), flag(name))
-        for name, (kind, default, _) in _FOR_PICTURES.items()
+        for name, (kind, default, _) in _FOR_IMAGES.items()
     ]
     return [workloads.new_question(*options) for _ in range(count(8))]

@@ -25,7 +25,7 @@ class Outcome:
 async def send_all(
     target: Target, bodies: list[Body], concurrency: int, on_done: Callable[[], object]
 ) -> tuple[list[Outcome], float]:
-    """Each request's outcome, and the seconds that they took in all."""
+    """Sends the requests, and returns their outcomes and the total seconds."""
     outcomes, pending = [], iter(bodies)
     async with connect(target) as client:
         model = target.model or await first_model(client)

@@ -1,4 +1,4 @@
-"""Sums up a run. Failed requests count as failures and in nothing else."""
+"""Summarises a run. Failed requests are left out of every figure but the failures."""
 
 from collections import Counter
 from itertools import pairwise

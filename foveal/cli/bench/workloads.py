@@ -1,4 +1,4 @@
-"""The requests to send: a file's, or questions about generated pictures."""
+"""Makes the requests to send, from a file or about generated images."""
 
 import base64
 import io
@@ -15,7 +15,7 @@ Body = dict[str, Any]
 
 
 def read_requests(path: Path) -> list[Body]:
-    """One chat request on each line, bare or as the `body` of a line of OpenAI's batch format."""
+    """Reads a chat request from each line, bare or as the `body` of OpenAI's batch format."""
     bodies = []
     for number, request in read_jsonl(path, "--requests"):
         body = request.get("body", request) if isinstance(request, dict) else None
@@ -31,10 +31,10 @@ def read_requests(path: Path) -> list[Body]:
 
 
 def new_question(size: tuple[int, int], prompt: str, detail: str, max_tokens: int) -> Body:
-    """About a picture that no cache has seen. The answer runs to its full length."""
+    """Returns a request about an image that no cache has seen, with an answer of full length."""
     coarse = np.random.default_rng().integers(0, 256, (12, 16, 3), np.uint8)
-    picture = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
-    picture.save(file := io.BytesIO(), "JPEG", quality=90)
+    image = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+    image.save(file := io.BytesIO(), "JPEG", quality=90)
     url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
     content = [
         {"type": "image_url", "image_url": {"url": url, "detail": detail}},

@@ -1,1 +1,1 @@
-"""Tensor parallelism. Rank 0 runs the engine, and has the others do their shares of each call."""
+"""Tensor parallelism. Rank 0 runs the engine, and every rank runs one shard of the model."""

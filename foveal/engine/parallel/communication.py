@@ -19,7 +19,7 @@ def join_group(store: str, rank: int, size: int, device: torch.device) -> None:
 
 
 def split_off_tensors(value: object) -> tuple[bytes, list[Tensor]]:
-    """A pickle for `receive_tensors`, and the tensors that it leaves to be broadcast."""
+    """Pickles a value without its tensors, and returns those separately, to be broadcast."""
     tensors: list[Tensor] = []
 
     class Pickler(pickle.Pickler):
@@ -34,7 +34,7 @@ def split_off_tensors(value: object) -> tuple[bytes, list[Tensor]]:
 
 
 def receive_tensors(pickled: bytes, device: torch.device) -> Any:
-    """Receives them from rank 0, in their order."""
+    """Unpickles what `split_off_tensors` made, receiving each tensor from rank 0 in turn."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, description: Any) -> Tensor:

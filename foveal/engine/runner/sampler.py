@@ -18,9 +18,12 @@ _NUM_CANDIDATES = 256  # nearly always enough to hold a nucleus, and far quicker
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
-    """None for a row that is not finite. Log-probabilities are the model's, before any setting."""
+    """Samples a token for each row, or gives None for a row that is not finite.
+
+    Log-probabilities are the model's own, before any penalty, grammar or temperature.
+    """
     logits = logits.float()
-    # On a CPU NumPy reduces a row many times sooner than torch, which wakes its threads for it.
+    # On a CPU, NumPy reduces a row many times faster than torch, which wakes its threads for it.
     rows = logits.numpy() if logits.is_cpu else logits
     with np.errstate(all="ignore"):
         is_finite = [math.isfinite(total) for total in rows.sum(-1).tolist()]
@@ -55,7 +58,7 @@ def _temperature(sampling: Sampling) -> float:
 
 
 def _apply_penalties(row: Tensor, sequence: Sequence) -> None:
-    """Repetition counts the prompt too, as in transformers; the other two count the answer."""
+    """Applies the bias and the penalties. Only repetition counts the prompt, as in transformers."""
     sampling = sequence.request.sampling
     if sampling.logit_bias:
         row[list(sampling.logit_bias)] += row.new_tensor(list(sampling.logit_bias.values()))
@@ -95,14 +98,14 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
             _smallest_kept_probability(probs[truncated], [settings[i] for i in truncated])
         )
     totals = torch.where(probs >= floors, probs, 0).cumsum(-1, dtype=torch.float64)
-    # A draw depends on the seed and the position alone, so batching and preemption cannot move it.
+    # A draw depends only on the seed and the position, so batching and preemption cannot change it.
     draws = [random.Random(f"{s.request.seed} {s.num_outputs}").random() for s in sequences]
     targets = totals.new_tensor(draws)[:, None] * totals[:, -1:]
     return torch.searchsorted(totals, targets, right=True)[:, 0].clamp_max(logits.shape[1] - 1)
 
 
 def _smallest_kept_probability(probs: Tensor, settings: list[Sampling]) -> Tensor:
-    """The probability of the last token that survives top-k and then top-p, for each row."""
+    """Returns, for each row, the smallest probability that survives top-k and then top-p."""
     vocab_size = probs.shape[1]
     ks = [min(s.top_k, vocab_size) if s.top_k and s.top_k > 0 else 0 for s in settings]
     top_k = torch.tensor(ks, device=probs.device)[:, None]

@@ -1,4 +1,4 @@
-"""Runs the tower a slice at a time, so that a long tile holds up no stream and no new request."""
+"""Runs the vision encoder in slices of time, so that decoding continues during a long tile."""
 
 import math
 import time
@@ -9,9 +9,10 @@ Result = TypeVar("Result")
 
 
 class TimeSlicer(Generic[Result]):
-    """The work is transformers' code, so it is suspended where it stands, in a greenlet.
+    """Suspends its work in a greenlet whenever a slice of time runs out.
 
-    That stays on the one thread, whose pool of workers is already warm.
+    The work is transformers' code, which cannot be split into steps. A greenlet stays on the same
+    thread, whose OpenMP workers are already running.
     """
 
     def __init__(self, seconds: float = math.inf) -> None:
@@ -21,7 +22,10 @@ class TimeSlicer(Generic[Result]):
         self._deadline = math.inf
 
     def run(self, key: Hashable, work: Callable[[], Result]) -> Result | None:
-        """Start the work, or go on with it. None while unfinished. Other work is given up."""
+        """Runs the work for one slice, and returns its result, or None if it is unfinished.
+
+        The same `key` resumes it. Another key abandons the unfinished work.
+        """
         if self.seconds == math.inf:
             return work()
         from greenlet import greenlet
@@ -38,7 +42,7 @@ class TimeSlicer(Generic[Result]):
         return result
 
     def pause(self) -> None:
-        """For the work to call, often."""
+        """Suspends the work if its slice is over. The work has to call this often."""
         if time.perf_counter() >= self._deadline:
             self._task.parent.switch(None)
 

@@ -1,18 +1,22 @@
-"""Hands out KV blocks. A freed block keeps its contents, and its hash, until it is needed."""
+"""Allocates KV blocks. A freed block stays in the prefix cache until its memory is needed."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
 
 
 class BlockPool:
-    """Past `num_usual` blocks, an old prefix gives way before another block is first touched."""
+    """Counts references to blocks, and finds cached ones by their hash.
+
+    Once `num_usual` blocks have been used, the pool evicts a cached block in preference to using a
+    new one. This limits resident memory on a CPU.
+    """
 
     def __init__(self, num_blocks: int, num_usual: int | None = None) -> None:
         self.num_blocks, self._num_usual = num_blocks, min(num_usual or num_blocks, num_blocks)
         self._ref_counts = [0] * num_blocks
         self._num_touched = 0
         self._empty: list[int] = []
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # free, the least recent first
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and free, oldest first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
@@ -21,7 +25,7 @@ class BlockPool:
         return self.num_blocks - self._num_touched + len(self._empty) + len(self._evictable)
 
     def find_cached(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks that hold the longest known prefix."""
+        """Returns the blocks of the longest cached prefix."""
         blocks = []
         for block_hash in hashes:
             if block_hash not in self._by_hash:
@@ -30,20 +34,20 @@ class BlockPool:
         return blocks
 
     def allocate(self, num_new: int, shared: Iterable[int] = ()) -> list[int] | None:
-        """The `shared` blocks and then `num_new` others, or None if there are too few."""
+        """Returns the `shared` blocks followed by `num_new` others, or None if too few are free."""
         blocks = list(shared)
         if num_new + sum(block in self._evictable for block in blocks) > self.num_free:
             return None
         for block in blocks:
             self._evictable.pop(block, None)
-        # In order, so that neighbouring blocks are read as one stream.
+        # They are sorted, so that attention reads neighbouring blocks sequentially.
         blocks += sorted(self._allocate_one() for _ in range(num_new))
         for block in blocks:
             self._ref_counts[block] += 1
         return blocks
 
     def free(self, blocks: list[int]) -> None:
-        # A sequence's tail goes first, as its head is of use to more prompts.
+        # A sequence's tail is freed first, and so evicted first, since more prompts share its head.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
             if self._ref_counts[block] == 0 and block in self._hash_of:

@@ -1,7 +1,7 @@
-"""Hands out the slots that hold recurrent layers' states, and keeps old ones as snapshots.
+"""Allocates the recurrent layers' states, and keeps old ones as snapshots for the prefix cache.
 
-A KV block can be shared at any boundary, but a state only where one was kept. A chunk reads one
-slot and writes another, so keeping one costs no copy, and a failed step can be run again.
+A prefix can resume only where a snapshot was kept. A step writes a new state and leaves the old one
+unchanged, so the old one can serve as a snapshot without a copy, and a failed step can be retried.
 """
 
 from dataclasses import dataclass
@@ -10,15 +10,16 @@ from foveal.config.cache import BLOCK_SIZE
 from foveal.engine.scheduling.block_pool import BlockPool
 from foveal.engine.scheduling.sequence import Sequence
 
-# A template writes a turn's last few tokens differently once that turn is history.
+# A template may render a turn's last few tokens differently once later turns follow it.
 _UNSETTLED_TOKENS = 8
 
 
 @dataclass
 class _SequenceStates:
-    indices: list[int]  # the state so far, if any; during a step, the next one too
-    boundaries: set[int]  # lengths at which another prompt may well branch off
-    latest_snapshot: bytes | None = None  # the latest snapshot that is not at a mark
+    indices: list[int]  # the current state, if any, and during a step the next one too
+    # Lengths at which a chunk ends, as another prompt is likely to diverge there.
+    boundaries: set[int]
+    latest_snapshot: bytes | None = None  # the last one between boundaries, which the next replaces
 
 
 class RecurrentCache:
@@ -27,14 +28,17 @@ class RecurrentCache:
         self._by_sequence: dict[Sequence, _SequenceStates] = {}
 
     def count_resumable(self, sequence: Sequence, num_blocks: int) -> int:
-        """How many of its first `num_blocks` blocks lead up to a snapshot."""
+        """Returns how many of a sequence's first `num_blocks` blocks end at a snapshot."""
         kept = (
             n for n in range(num_blocks, 0, -1) if self.pool.find_cached([sequence.hashes[n - 1]])
         )
         return next(kept, 0)
 
     def admit(self, sequence: Sequence, num_matched: int) -> None:
-        """Resume at `num_computed`. Another prompt has been seen to share `num_matched` tokens."""
+        """Starts a sequence from the snapshot at `num_computed`, and chooses its boundaries.
+
+        `num_matched` is the length that an earlier prompt is known to have in common with it.
+        """
         prompt, num_blocks = sequence.prompt, sequence.num_computed // BLOCK_SIZE
         last = len(prompt.token_ids) - 1
         image_ends = [int(indices[-1]) + 1 for indices in prompt.mm_positions[-1:]]
@@ -53,11 +57,11 @@ class RecurrentCache:
         )
 
     def begin_chunk(self, sequence: Sequence) -> tuple[int, int]:
-        """The slot to read, which is -1 at the start, and the slot to write."""
+        """Returns the state to read, which is -1 for a new sequence, and the state to write."""
         indices, has_source = self._by_sequence[sequence].indices, sequence.num_computed > 0
-        if len(indices) == has_source:  # or else this chunk was planned before, and put off
+        if len(indices) == has_source:  # otherwise a deferred chunk has already allocated it
             taken = self.pool.allocate(1)
-            assert taken, "there are two slots for every running sequence"
+            assert taken, "there are two states for every running sequence"
             indices += taken
         return indices[0] if has_source else -1, indices[-1]
 

@@ -17,10 +17,10 @@ class Sequence:
         self.prompt = request.prompt
         self.token_ids = list(request.prompt.token_ids)
         self.num_computed = 0  # tokens whose keys and values are in `blocks`
-        self.num_cached: int | None = None  # how many of the prompt's were there at admission
+        self.num_cached: int | None = None  # prompt tokens found in the prefix cache
         self.blocks: list[int] = []
         self.hashes: list[bytes] = []  # one for each full block of `token_ids`
-        self.tiles_queried: set[bytes] = set()  # in the encoder cache, so that each counts once
+        self.tiles_queried: set[bytes] = set()  # so that each counts once in the metrics
         self._hash_full_blocks()
 
     def __len__(self) -> int:
@@ -40,7 +40,7 @@ class Sequence:
 
     @property
     def next_tiles(self) -> list[PlacedTile]:
-        """The tile under its next token, if there is one."""
+        """The tile that its next token belongs to, as a list of one or none."""
         return list(self.prompt.tiles_between(self.num_computed, self.num_computed + 1))
 
     def append(self, token_id: int) -> None:
@@ -51,7 +51,7 @@ class Sequence:
         for start in range(len(self.hashes) * BLOCK_SIZE, len(self) - BLOCK_SIZE + 1, BLOCK_SIZE):
             digest = hashlib.sha256(self.hashes[-1] if self.hashes else self.prompt.salt)
             digest.update(array("q", self.token_ids[start : start + BLOCK_SIZE]))
-            # Every image is the same token ids, so the pixels under them have to count.
+            # All images have the same token ids, so the hash covers the tiles as well.
             for tile in self.prompt.tiles_between(start, start + BLOCK_SIZE):
                 digest.update(tile.key)
             self.hashes.append(digest.digest())

@@ -34,7 +34,7 @@ def has_bfloat16() -> bool:
 
 
 class CpuKernels(Kernels):
-    """Activations are float32 whatever `dtype` is. Widths that fill no vector use the reference."""
+    """Computes in float32 whatever `dtype` is. Widths that are no multiple of 16 use torch."""
 
     name = "cpu"
 
@@ -149,7 +149,7 @@ class CpuKernels(Kernels):
         self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
         out = torch.empty_like(queries)
-        # A lone stream has too few heads to keep the threads level, so its keys are split too.
+        # One decode request has too few heads to occupy the threads, so its keys are split too.
         num_items, threads = len(queries) * len(cache.keys), self._num_threads
         is_small = metadata.max_query_len == 1 and num_items < 4 * threads
         num_parts = min(8, threads // gcd(threads, num_items)) if is_small else 1
@@ -216,11 +216,15 @@ class CpuKernels(Kernels):
         )
 
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
-        # Beyond these, arithmetic outweighs the Python between kernels, and padding is not free.
+        # In larger batches the arithmetic outweighs the Python between kernels, and padding costs
+        # time.
         return [size for size in (1, 2, 3, 4, 6, 8) if size <= max_num_seqs]
 
     def capture(self, step: Step) -> Step:
-        """Keeps the compiled kernels' calls. Work done by torch in between is not replayed."""
+        """Captures the compiled kernels' calls.
+
+        Any torch operation between them is not replayed.
+        """
         graph = self._graph = Graph(self._num_threads)
         try:
             output = step()
@@ -249,8 +253,8 @@ class CpuKernels(Kernels):
         return out
 
     def _run(self, function: Any, *args: Any, num_rows: int = 0) -> None:
-        """`num_rows` is given for a kernel that the threads share."""
-        # With few rows memory sets the pace, and a thread should read one long stretch of it.
+        """Runs a kernel, and adds it to any graph being captured. `num_rows` makes it parallel."""
+        # A few rows are bound by memory, which is fastest with one long read for each thread.
         num_tasks = self._num_threads * (1 if num_rows <= _FEW_ROWS else _TASKS_PER_THREAD)
         if self._graph:
             self._graph.add(function, *args, num_tasks=num_tasks if num_rows else 1)

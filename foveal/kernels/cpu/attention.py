@@ -78,7 +78,7 @@ def fill_blocks(
 
 @helper
 def _score(q: Any, num_rows: int, keys: Any, blocks: Any, scores: Any, zeros: Any) -> None:
-    """As many rows at a time as there are `zeros`."""
+    """Computes the scores of queries against blocks of keys, `len(zeros)` rows at a time."""
     dim = keys.shape[1]
     for i in range(len(blocks)):
         here = blocks[i] * dim * LANES
@@ -94,13 +94,13 @@ def _score(q: Any, num_rows: int, keys: Any, blocks: Any, scores: Any, zeros: An
 
 @helper
 def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
-    """Turn scores into weights, zero outside start:end, and return their peak and sum."""
-    # Assigned, not added: a block's unwritten slots may hold anything.
+    """Turns scores into weights, zero outside start:end, and returns their maximum and sum."""
+    # The mask is assigned and not added, because a block's unwritten slots may hold NaNs.
     for i in range(min(start, length)):
         row[i] = -np.inf
     for i in range(max(end, 0), length):
         row[i] = -np.inf
-    # Both finite, so that a row with no key here gets no weight, and no NaN.
+    # Both start finite, so that a row with no keys in this range gives zeros and not NaNs.
     peaks, total = splat(-1e30), splat(1e-30)
     for i in range(0, length, LANES):
         peaks = larger(peaks, load(row, i))
@@ -122,7 +122,7 @@ def _sum_values(
             rows, sums = six_offsets(row, num_rows - 1, weights.shape[1]), zeros
             for i in range(len(blocks)):
                 here = (part * num_blocks + blocks[i]) * size
-                # Near a slice's end, what lies ahead is the start of the next.
+                # Near the end of one 16-wide strip of values, the start of the next is prefetched.
                 later = i + 4 if i + 4 < len(blocks) else min(i + 4 - len(blocks), i)
                 ahead = ((part + (later <= i)) * num_blocks + blocks[later]) * size
                 at, count = i * LANES, length - i * LANES
@@ -141,7 +141,7 @@ def _sum_values(
 def _attend_rows(
     queries: Any, cache: Any, metadata: Any, item: Any, scratch: Any, parts: Any, log_totals: Any
 ) -> None:
-    """Some rows of one sequence and KV head, over one part of their keys."""
+    """Computes attention for some rows of one sequence and KV head, over one part of the keys."""
     (keys, values), (key_starts, key_ends, block_tables) = cache, metadata
     (seq, head, first, num_rows, part, scale), (q, scores, weighted, totals) = item, scratch
     dim, group = queries.shape[2], queries.shape[1] // len(keys)
@@ -190,9 +190,9 @@ def paged_attention(
     task_id: int,
     num_tasks: int,
 ) -> None:
-    """Over `len(parts)` ranges of the keys, for `join_parts`. A single range is the result.
+    """Attends over `len(parts)` ranges of the keys, which `join_parts` combines if several.
 
-    A share is every `num_tasks`-th task, so that long and short rows are dealt out evenly.
+    A task takes every `num_tasks`-th item, so that long and short rows are spread evenly.
     """
     cache, metadata = (keys, values), (key_starts, key_ends, block_tables)
     group, count = queries.shape[1] // len(keys), 0

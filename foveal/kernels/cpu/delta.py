@@ -1,7 +1,7 @@
 """Gated DeltaNet's convolution and recurrence.
 
-A head's memory is stored in strips of sixteen values, [value_dim / 16, key_dim, 16], so that a
-strip that has just been read is still in L1 when it is updated.
+A head's state is stored in strips of sixteen values, [value_dim / 16, key_dim, 16], so that a strip
+that has just been read is still in L1 when it is updated.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, load, span, spla
 
 @helper
 def _earlier(x: Any, conv_state: Any, first: int, source: int, token: int, column: int) -> Any:
-    """Some channels of a token, which may be one from before its chunk."""
+    """Loads sixteen channels of a token, from `conv_state` if the token precedes its chunk."""
     if token >= first:
         return load(x, token * x.shape[1] + column)
     if source < 0:
@@ -56,7 +56,7 @@ def _dot(row: Any, first: int, second: int, length: int) -> Any:
 def _update(
     row: Any, head: int, decay: Any, beta: Any, recurrent_state: Any, old: int, new: int, out: Any
 ) -> None:
-    """One token and one head, whose memory moves from offset `old` to offset `new`."""
+    """Applies one token to one head, reading its state at offset `old` and writing it at `new`."""
     num_heads, key_dim, value_dim = recurrent_state.shape[1:]
     keys_width = (len(row) - num_heads * value_dim) // 2
     q = head * keys_width // (num_heads * key_dim) * key_dim
@@ -118,7 +118,7 @@ def gated_delta_rule(
     num_tasks: int,
 ) -> None:
     for item in range(*span(len(state_indices) * recurrent_state.shape[1], task_id, num_tasks)):
-        # Heads outermost, so that the threads share a long chunk evenly.
+        # Heads vary slowest, so that a long chunk is divided evenly among the threads.
         head, seq = divmod(item, len(state_indices))
         if state_indices[seq, 1] >= 0:
             tokens = (query_start_loc[seq], query_start_loc[seq + 1])

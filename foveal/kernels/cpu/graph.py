@@ -1,8 +1,8 @@
-"""A list of kernel calls that the threads work through natively, with no Python in between.
+"""The CPU's graph: a list of kernel calls that the threads replay without Python.
 
 A kernel whose last parameters are `task_id, num_tasks` is split among the threads. A thread takes
-the next share once every earlier call is finished, so none waits for a partner that holds no work,
-and a slow core simply takes fewer.
+the next task once every earlier call has finished, so no thread waits for an idle one, and a slow
+core simply takes fewer tasks.
 """
 
 import struct
@@ -19,18 +19,18 @@ from numba.extending import intrinsic
 from foveal.kernels.cpu.simd import kernel
 
 _WORD = ir.IntType(64)
-# Takes a call's arguments as words, then its share and their number. Returns 0 unless it raised.
+# Takes a call's arguments as words, then `task_id` and `num_tasks`. Returns 0 unless it raised.
 _ENTRY = ir.FunctionType(ir.IntType(32), [_WORD.as_pointer(), _WORD, _WORD])
-_HEADER = 3  # words before a call's arguments: its entry, its number of shares and its length
+_HEADER = 3  # words before a call's arguments: its entry, its `num_tasks` and its length
 _TAKEN, _DONE, _FAULTS = 0, 16, 17  # the first two on different cache lines
-_SPINS = 100_000  # about 0.1 ms, after which a partner has probably lost its core
+_SPINS = 100_000  # about 0.1 ms, after which the other thread has probably lost its core
 _sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 Kind = tuple[Any, int] | type  # an array's dtype and dimensions, or int, float or bool
 
 
 class Graph:
-    """Arrays are contiguous, and are used where they lie each time that the tape is played."""
+    """Holds its arrays by address, so they must be contiguous, and each replay reads them anew."""
 
     def __init__(self, num_threads: int) -> None:
         self._num_threads = num_threads
@@ -63,7 +63,10 @@ class Graph:
 @cache
 @global_compiler_lock
 def _entry(function: Any, kinds: tuple[Kind, ...]) -> tuple[int, Any]:
-    """The address of code that unpacks the words and calls `function`, and what holds that code."""
+    """Compiles a stub that unpacks the words and calls `function`.
+
+    Returns its address, and the library that has to be kept alive with it.
+    """
     packed = [
         types.Array(numba.from_dtype(kind[0]), kind[1], "C")
         if isinstance(kind, tuple)
@@ -85,9 +88,9 @@ def _entry(function: Any, kinds: tuple[Kind, ...]) -> tuple[int, Any]:
     address = _WORD(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
     kind = convention.get_function_type(types.none, signature)
     callee = builder.inttoptr(address, kind.as_pointer())
-    slots = [builder.alloca(pointer.pointee) for pointer in kind.args[:2]]  # result and exception
+    outputs = [builder.alloca(pointer.pointee) for pointer in kind.args[:2]]  # result and exception
     flat = context.get_arg_packer(signature).as_arguments(builder, args[: len(signature)])
-    status = builder.call(callee, [*slots, *flat])
+    status = builder.call(callee, [*outputs, *flat])
     builder.ret(builder.zext(builder.icmp_signed(">", status, status.type(0)), status.type))
     library.add_ir_module(module)
     return library.get_pointer_to_function(name), library
@@ -132,7 +135,7 @@ def _add(_: Any, counters: Any, which: Any, amount: Any) -> Any:
 
 @intrinsic
 def _claim(_: Any, counters: Any, which: Any, seen: Any) -> Any:
-    """Add one to the counter if it still is `seen`, and say whether it was."""
+    """Adds one to the counter if it still equals `seen`, and says whether it did."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         counter, after = _word(context, builder, signature, args), builder.add(args[2], _WORD(1))
@@ -155,7 +158,7 @@ def _call(_: Any, words: Any, at: Any, task_id: Any) -> Any:
 
 @kernel()
 def _work(words: Any, counters: Any) -> None:
-    at, first, spins = 0, 0, 0  # `first` counts the shares of all the calls before `at`
+    at, first, spins = 0, 0, 0  # `first` counts the tasks of all the calls before `at`
     while at < len(words):
         task_id = _read(counters, _TAKEN) - first
         if task_id >= words[at + 1]:

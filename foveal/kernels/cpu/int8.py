@@ -28,7 +28,7 @@ _MAX_TOTAL = 16_000_000  # of a row's magnitudes, so that 127 times it cannot ov
 
 @helper
 def _round_row(x: Any, out: Any) -> Any:
-    """Returns the scale, which is NaN if any value is."""
+    """Rounds a row to 16 bits, and returns its scale, which is NaN if any value is."""
     peaks, totals, whole = splat(1e-30), splat(0.0), len(x) - len(x) % LANES
     for i in range(0, whole, LANES):
         sizes = larger(load(x, i), 0.0 - load(x, i))
@@ -45,7 +45,7 @@ def _round_row(x: Any, out: Any) -> Any:
 
 @kernel()
 def round_rows(x: Any, rounded: Any, row_scales: Any, task_id: int, num_tasks: int) -> None:
-    """A spare last column of `rounded` may hold anything: its weights are zero."""
+    """Rounds each row. A spare last column of `rounded` is left unset, as its weights are zero."""
     for row in range(*span(len(x), task_id, num_tasks)):
         row_scales[row] = _round_row(x[row], rounded[row])
 
@@ -62,7 +62,10 @@ def matmul(
     task_id: int,
     num_tasks: int,
 ) -> None:
-    """Each element of `pairs`, and of `weights` [panels, inputs / 2, 16], holds two inputs'."""
+    """Multiplies rounded rows by int8 weights, [panels, inputs / 2, 16].
+
+    Each element of `pairs` and of `weights` holds the values of two adjacent inputs.
+    """
     for item in range(*span(count_items(pairs, weights), task_id, num_tasks)):
         start, stop, panels = run_item(pairs, weights, zeros, out, item)
         for panel in panels:

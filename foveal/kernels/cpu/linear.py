@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 8 * _GROUP  # when packing int8, so that no second copy of a who
 
 
 def narrowest(weight: Tensor) -> Tensor:
-    """The weight in 16 bits if that loses nothing: many float32 checkpoints were trained in 16."""
+    """Returns the weight in 16 bits if that is exact, as it is in many float32 checkpoints."""
     if weight.dtype == torch.float32:
         for dtype in (torch.bfloat16, torch.float16):
             if torch.equal(narrow := weight.to(dtype), weight):
@@ -35,7 +35,7 @@ def _in_whole_groups(values: Tensor) -> Tensor:
 
 
 def _pack(weight: Tensor) -> Any:
-    """[outputs, inputs] to [panels, inputs, LANES], in the form that `simd.load` widens."""
+    """Packs [outputs, inputs] as [panels, inputs, LANES], in the form that `simd.load` widens."""
     weight, depth = _in_whole_groups(weight), weight.shape[1]
     if weight.dtype == torch.bfloat16:
         paired = weight.reshape(-1, 2, LANES // 2, depth).permute(0, 3, 2, 1)

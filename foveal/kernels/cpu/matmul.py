@@ -14,7 +14,10 @@ _ROWS_PER_ITEM = 96
 
 @helper
 def _one_row(x: Any, weights: Any, bias: Any, out: Any, row: int, panels: Any) -> None:
-    """One row against four panels: four streams for the CPU's prefetcher, which beats ours here."""
+    """Multiplies one row by four panels.
+
+    The CPU prefetches four sequential reads better than we do.
+    """
     depth, size, (a, b, c, d) = x.shape[1], x.shape[1] * LANES, panels
     starts = (a * size, b * size, c * size, d * size)
     sums = (load(bias, a * 16), load(bias, b * 16), load(bias, c * 16), load(bias, d * 16))
@@ -40,7 +43,7 @@ def _two_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panels: Any) 
 
 @helper
 def six_offsets(first: int, last: int, stride: int) -> tuple[int, ...]:
-    """Where six rows start. The last row stands in for any that lie beyond it."""
+    """Returns the offsets of six rows, repeating the last row for any beyond it."""
     return (
         first * stride,
         min(first + 1, last) * stride,
@@ -53,7 +56,7 @@ def six_offsets(first: int, last: int, stride: int) -> tuple[int, ...]:
 
 @helper
 def _six_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -> None:
-    """Six rows against one panel: twelve of AVX2's sixteen registers hold sums."""
+    """Multiplies six rows by one panel, with sums in twelve of AVX2's sixteen registers."""
     depth, size, last = x.shape[1], x.shape[1] * LANES, x.shape[0] - 1
     rows, start = six_offsets(row, last, depth), load(bias, panel * LANES)
     sums = (start, start, start, start, start, start)
@@ -72,17 +75,17 @@ def count_items(x: Any, weights: Any) -> int:
 
 @helper
 def run_item(x: Any, weights: Any, bias: Any, out: Any, item: int) -> tuple[int, int, Any]:
-    """A band of rows, which stays in L2, against a group of panels, each of which stays in L1.
+    """Multiplies a band of rows, which stays in L2, by a group of panels that each stay in L1.
 
     Returns where the band starts and stops, and the panels.
     """
     num_rows, num_groups = x.shape[0], weights.shape[0] // PANELS_PER_GROUP
     num_bands = (num_rows + _ROWS_PER_ITEM - 1) // _ROWS_PER_ITEM
     band, group = item // num_groups, item % num_groups
-    # Where memory sets the pace, each of the four streams runs on from one task into the next.
+    # One or two rows are bound by memory, so each of the four reads continues in the next item.
     first, gap = (group, num_groups) if num_rows <= 2 else (group * PANELS_PER_GROUP, 1)
     panels = (first, first + gap, first + 2 * gap, first + 3 * gap)
-    # Bands of nearly equal height, each a multiple of six, keep the threads level.
+    # Bands are multiples of six and nearly equal, so that the threads finish together.
     start = (num_rows * band // num_bands + 5) // 6 * 6
     stop = min((num_rows * (band + 1) // num_bands + 5) // 6 * 6, num_rows)
     spare = (stop - start) % 6
@@ -99,6 +102,6 @@ def run_item(x: Any, weights: Any, bias: Any, out: Any, item: int) -> tuple[int,
 
 @kernel()
 def matmul(x: Any, weights: Any, bias: Any, out: Any, task_id: int, num_tasks: int) -> None:
-    """out = x @ weights + bias. Those are padded to whole groups, and `out` to whole panels."""
+    """Computes out = x @ weights + bias, with weights padded to groups and `out` to panels."""
     for item in range(*span(count_items(x, weights), task_id, num_tasks)):
         run_item(x, weights, bias, out, item)

@@ -11,7 +11,7 @@ from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, lane_sum, load, 
 def fused_add_rms_norm(
     residual: Any, hidden_states: Any, weight: Any, eps: float, out: Any
 ) -> None:
-    """An `hidden_states` with no rows adds nothing. The width must be a multiple of LANES."""
+    """Adds and normalises. Empty `hidden_states` add nothing. The width is a multiple of LANES."""
     width = residual.shape[1]
     for row in range(0, residual.size, width):
         squares = splat(0.0)

@@ -24,7 +24,7 @@ _BYTES = ir.VectorType(ir.IntType(8), 2 * LANES)
 
 
 def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
-    """Compile for this CPU, keeping the machine code on disk if any folder is writable."""
+    """Compiles a function for this CPU, and caches the machine code if any folder is writable."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         options: dict[str, Any] = {"parallel": parallel, "nogil": True, "error_model": "numpy"}
@@ -36,13 +36,13 @@ def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-# Helpers borrow their arrays: counting references would have the threads fight over one counter.
+# Helpers count no references to their arrays, or the threads would contend for the counters.
 helper: Any = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
 
 
 @helper
 def span(count: int, task_id: int, num_tasks: int) -> tuple[int, int]:
-    """Where one share of `count` items starts and stops."""
+    """Returns the start and stop of one task's part of `count` items."""
     return count * task_id // num_tasks, count * (task_id + 1) // num_tasks
 
 
@@ -90,7 +90,7 @@ def _read_as(builder: Any, address: Any, vector: Any) -> Any:
 
 
 def _read(builder: Any, address: Any, dtype: Any) -> Any:
-    """Sixteen numbers as float32. NumPy has no bfloat16, so int16 stands for it here."""
+    """Loads sixteen numbers as float32. NumPy has no bfloat16, so int16 stands for it here."""
     read_as = partial(_read_as, builder, address)
     if dtype == types.float32:
         return read_as(_FLOATS)
@@ -105,7 +105,7 @@ def _read(builder: Any, address: Any, dtype: Any) -> Any:
 
 
 def _define_operator(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
-    """Let `function` take two vectors, or a vector and a number."""
+    """Lets `function` take two vectors, or a vector and a number."""
 
     @type_callable(function)
     def infer(context: Any) -> Any:
@@ -120,12 +120,12 @@ def _define_operator(function: Any, emit: Callable[[Any, Any, Any], Any]) -> Non
 
 
 def larger(left: Any, right: Any) -> Any:
-    """The larger of each pair of lanes, or `right` where either is NaN."""
+    """Returns the larger of each pair of lanes, or `right` where either is NaN."""
     raise TypeError("larger() exists only inside a kernel")
 
 
 def smaller(left: Any, right: Any) -> Any:
-    """The smaller of each pair of lanes, or `right` where either is NaN."""
+    """Returns the smaller of each pair of lanes, or `right` where either is NaN."""
     raise TypeError("smaller() exists only inside a kernel")
 
 
@@ -139,7 +139,7 @@ _define_operator(smaller, lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x,
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    """One number in every lane."""
+    """Returns a vector with one number in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _as_vector(context, builder, value, args[0])
@@ -166,7 +166,7 @@ def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
 
 @intrinsic
 def as_element(_: Any, array: Any, value: Any) -> Any:
-    """A float32 as `array` holds it: as it is, or as the bits of a float16."""
+    """Converts a float32 to `array`'s element: itself, or the bits of a float16."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if array.dtype == types.float32:
@@ -178,7 +178,7 @@ def as_element(_: Any, array: Any, value: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Start reading a cache line. An offset past the array's end is harmless."""
+    """Starts reading a cache line. An offset past the array's end is harmless."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.bitcast(_address(context, builder, array, *args), cgutils.voidptr_t)
@@ -208,7 +208,7 @@ def lane_max(_: Any, value: Any) -> Any:
 
 @intrinsic
 def _split_power(_: Any, value: Any) -> Any:
-    """The nearest whole number n to each lane, and 2**n, which is 0 for -127."""
+    """Returns the nearest whole number n to each lane, and 2**n, which is 0 for -127."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         whole = _call(builder, "rint", args[0])
@@ -221,7 +221,7 @@ def _split_power(_: Any, value: Any) -> Any:
 
 @helper
 def exp(x: Any) -> Any:
-    """e**x to float32 precision: 2**n times a Taylor series on what is left. NaN stays NaN."""
+    """Computes e**x to float32 precision, as 2**n times a Taylor series. NaN stays NaN."""
     x = larger(-88.0, smaller(88.0, x))
     whole, power = _split_power(x * 1.4426950408889634)
     # ln 2 in two parts, so that the first product is exact.
@@ -232,7 +232,7 @@ def exp(x: Any) -> Any:
 
 @intrinsic
 def from_integers(_: Any, value: Any) -> Any:
-    """The numbers that a vector's bits stand for as int32."""
+    """Converts a vector that holds int32 bits to float32 values."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.sitofp(builder.bitcast(args[0], _INTS), _FLOATS)
@@ -245,7 +245,7 @@ def _add_product(builder: Any, factor: Any, vector: Any, sums: Any) -> Any:
 
 
 def _add_pairs(context: Any, builder: Any, pair: Any, weights: Any, sums: Any) -> Any:
-    """Two int16 times each lane's two int8, added to sums that hold int32 bits."""
+    """Multiplies two int16 by each lane's two int8, and adds both to sums that hold int32 bits."""
     shorts, half = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(_INT, LANES // 2)
     factors = [builder.bitcast(_splat(builder, pair), shorts), builder.sext(weights, shorts)]
     if "+avx2" in context.codegen().magic_tuple()[2]:

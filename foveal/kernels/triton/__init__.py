@@ -1,4 +1,4 @@
-"""The CUDA backend. Matrix products and the tower's attention stay with torch's own kernels."""
+"""The CUDA backend. Matrix products and the encoder's attention use torch's own kernels."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ _STATE_COLUMNS = 16
 
 
 class TritonKernels(Kernels):
-    """Nothing here reads a tensor back, and no batch compiles a kernel that start-up did not."""
+    """Launches Triton kernels. It reads no tensor back, and compiles nothing after start-up."""
 
     name = "triton"
 
@@ -91,7 +91,8 @@ class TritonKernels(Kernels):
         num_seqs, table_width = metadata.block_tables.shape
         (num_heads, head_dim), num_kv_heads = queries.shape[1:], cache.keys.shape[1]
         group, padded_dim = num_heads // num_kv_heads, max(16, next_power_of_2(head_dim))
-        # Tiles shrink as rows grow, to fit in registers. float32 has no tensor cores to hold them.
+        # Wider heads get smaller blocks, to fit in registers. So does float32, which uses no tensor
+        # cores.
         row_size = padded_dim * (4 if queries.dtype == torch.float32 else 1)
         out = torch.empty_like(queries)
         inputs = (
@@ -181,7 +182,7 @@ class TritonKernels(Kernels):
     def capture(self, step: Step) -> Step:
         if self.device.type != "cuda":  # the interpreter
             return step
-        step()  # compiling, and allocating cuBLAS's workspace, cannot be recorded
+        step()  # compiling, and allocating cuBLAS's workspace, cannot be captured
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._graph_pool):
             output = step()

@@ -27,7 +27,7 @@ def _scan(
     PAGE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Attend over keys `low` to `high - 1`. Also gives log2 of each row's total weight."""
+    """Attends over keys `low` to `high - 1`. Also returns log2 of each row's total weight."""
     dims = tl.arange(0, q.shape[1])[None, :]
     # Finite, so that a row that has seen no key yet gives zeros and not NaN.
     peak = tl.full([q.shape[0]], -1e30, tl.float32)

@@ -16,7 +16,7 @@ def _earlier(
     WIDTH: tl.constexpr,
     KEPT: tl.constexpr,
 ) -> tl.tensor:
-    """Some rows of a chunk, of which those below zero come from before it."""
+    """Loads some rows of a chunk. Negative rows precede it, and come from `conv_state`."""
     new = tl.load(chunk + rows * WIDTH, inside & (rows >= 0), 0.0)
     is_kept = inside & (rows < 0) & (source >= 0)
     old = tl.load(conv_state + ((source + 1) * KEPT + rows) * WIDTH, is_kept, 0.0)
@@ -70,7 +70,7 @@ def gated_delta_rule(
     PADDED_KEY_DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Some columns of one head's memory, which stay in registers from token to token."""
+    """Updates some columns of one head's state, which stay in registers from token to token."""
     seq, head = tl.program_id(0), tl.program_id(1)
     dims, columns = tl.arange(0, PADDED_KEY_DIM), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     is_key, is_value = dims < KEY_DIM, columns < VALUE_DIM

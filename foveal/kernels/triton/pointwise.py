@@ -95,7 +95,7 @@ def rotate_and_cache(
     PADDED_ROWS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    """One token and one KV head. The rows are that head's queries, and then its key."""
+    """Handles one token and one KV head. The rows are that head's queries, and then its key."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     rows, dims = tl.arange(0, PADDED_ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
     heads = tl.where(rows < GROUP, kv_head * GROUP + rows, KV_HEADS * GROUP + kv_head)

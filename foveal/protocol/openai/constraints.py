@@ -11,7 +11,7 @@ _ANY_OBJECT = {"type": "object"}
 
 
 def read_constraint(request: Mapping[str, Any]) -> Constraint | None:
-    """From OpenAI's `response_format` or vLLM's `structured_outputs`. `request` has no nulls."""
+    """Reads OpenAI's `response_format` or vLLM's `structured_outputs`. `request` has no nulls."""
     openai = read_format(request.get("response_format"), "response_format", nested=True)
     vllm = _read_structured(request.get("structured_outputs", {}), "structured_outputs")
     if openai and vllm:
@@ -20,7 +20,7 @@ def read_constraint(request: Mapping[str, Any]) -> Constraint | None:
 
 
 def read_format(value: Any, param: str, nested: bool) -> Constraint | None:
-    """A chat's format holds its schema one level deeper than the Responses API's."""
+    """Reads a response format. It is `nested` one level deeper in a chat than in a response."""
     if value is None:
         return None
     kinds = ("text", "json_object", "json_schema")

@@ -14,7 +14,7 @@ from foveal.utils import validation
 
 
 def read_chat(request: Mapping[str, Any]) -> Chat:
-    """Read the fields of a chat request that shape its prompt. Null means absent."""
+    """Reads the fields of a chat request that make its prompt. A null field counts as absent."""
     given = validation.present(request, "request")
     messages = [
         _read_message(*item) for item in validation.items(given.get("messages"), "messages")
@@ -26,7 +26,7 @@ def read_chat(request: Mapping[str, Any]) -> Chat:
 
 
 def with_extra_fields(chat: Chat, given: Mapping[str, Any]) -> Chat:
-    """The fields beyond OpenAI's, which a chat and the Responses API share."""
+    """Adds the fields beyond OpenAI's, which both chats and the Responses API accept."""
     cap, kwargs = given.get("max_image_tokens"), given.get("chat_template_kwargs", {})
     return replace(
         chat,
@@ -63,7 +63,7 @@ def _read_message(value: object, param: str) -> Message:
     for name, remedy in [("audio", "Send text"), ("function_call", "Use tool_calls")]:
         if name in message:
             raise RequestError(f"is not supported. {remedy}.", param=f"{param}.{name}")
-    if "images" in message:  # Ollama's way; passing over it would answer blind
+    if "images" in message:  # Ollama's field; ignoring it would lose the images
         raise RequestError("send images as image_url parts of content.", param=f"{param}.images")
 
     content = message.get("content")
@@ -122,7 +122,7 @@ def _read_tool_call(value: Any, param: str) -> ToolCall:
 
 def read_past_call(call_id: str, function: Mapping[str, Any]) -> ToolCall:
     arguments = function.get("arguments") or {}
-    # Templates want the arguments decoded. A model's broken JSON is history too, and stays text.
+    # Templates expect decoded arguments. Broken JSON from an earlier turn stays as text.
     if isinstance(arguments, str) and arguments.count("[") + arguments.count("{") < 200:
         with suppress(ValueError):
             arguments = json.loads(arguments)

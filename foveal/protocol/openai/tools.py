@@ -11,15 +11,17 @@ from foveal.utils import validation
 def read_tools(
     request: Mapping[str, Any], nested: bool
 ) -> tuple[tuple[Any, ...], ToolChoice | None]:
-    """The tools as templates take them, and the rules for calling. `request` has no nulls.
+    """Returns the tools as templates take them, and the tool choice. `request` has no nulls.
 
-    A chat holds each function one level deeper than the Responses API.
+    Each function is `nested` one level deeper in a chat than in the Responses API.
     """
     shown, functions = [], {}
     for item in validation.items(request.get("tools", ()), "tools"):
         stated, param = read_function(*item, nested)
         if not stated["name"] or stated["name"] in functions:
-            raise RequestError("is empty or repeated. Name each tool.", param=f"{param}.name")
+            raise RequestError(
+                "is empty or repeated. Give each tool its own name.", param=f"{param}.name"
+            )
         functions[stated["name"]] = _function(stated, param)
         shown.append({"type": "function", "function": stated})
     parallel = validation.boolean(request.get("parallel_tool_calls", True), "parallel_tool_calls")
@@ -41,7 +43,7 @@ def read_tools(
 
 
 def read_function(value: object, param: str, nested: bool = True) -> tuple[dict[str, Any], str]:
-    """The fields of a tool, of a choice of one or of a call to one, and what errors call them."""
+    """Returns the function in a tool, a tool choice or a call, and its field's name for errors."""
     function = validation.present(value, param)
     validation.choice(function.pop("type", None) or "function", ("function",), f"{param}.type")
     if nested:

@@ -1,4 +1,8 @@
-"""Turns one choice's tokens into text, holding back only what may yet turn out not to be text."""
+"""Detokenises one choice incrementally.
+
+It buffers incomplete characters, and text that may begin a stop string, a reasoning tag or a tool
+call.
+"""
 
 import codecs
 import math
@@ -19,12 +23,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class OutputParsers:
-    """What is looked for in one choice's text."""
+    """The parsers of one choice's text."""
 
     reasoning_parser: ReasoningParser | None = None
     tool_parser: ToolParser | None = None
     max_calls: float = math.inf
-    answer_prefix: str = ""  # what a grammar makes the model write first, which is not the answer's
+    answer_prefix: str = ""  # text that a grammar forces first, and that is removed
 
 
 class IncrementalDetokenizer:
@@ -49,7 +53,10 @@ class IncrementalDetokenizer:
         return self._reasoning_parser is not None and self._reasoning_parser.stage == "reasoning"
 
     def add(self, token: Token, reason: FinishReason | None) -> Piece:
-        """The next piece. It has a finish reason if `reason` is given or the text calls for one."""
+        """Returns the piece for a token.
+
+        It has a finish reason if one is given or the text ends it.
+        """
         data = self._tokenizer.token_bytes(token.id)
         is_tag = (self._reasoning_parser or self._tool_parser) and data in markers.SPELLINGS
         if reason == "stop" or (token.id in self._hidden and not is_tag):

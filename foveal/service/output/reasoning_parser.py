@@ -1,4 +1,4 @@
-"""Tells a model's thinking from its answer, as the text arrives."""
+"""Separates a model's reasoning from its answer as the text arrives."""
 
 from typing import Literal
 
@@ -7,17 +7,17 @@ from foveal.service.output.partial_match import split_partial_match
 
 
 class ReasoningParser:
-    """Thinking comes first or not at all. The line breaks around its tags are dropped."""
+    """Recognises reasoning only at the text's start, and drops the newlines around its tags."""
 
     def __init__(self, has_begun: bool) -> None:
-        """`has_begun` if the template has already written the opening tag."""
+        """`has_begun` is true if the template has already written the opening tag."""
         self.stage: Literal["undecided", "reasoning", "answering"]
         self.stage = "reasoning" if has_begun else "undecided"
         self._held = ""
         self._is_after_tag = has_begun
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
-        """What can now be sent of the thinking, and of the answer."""
+        """Returns the reasoning and the answer text that can now be sent."""
         text, self._held = self._held + text, ""
         if self.stage == "undecided":
             if text.lstrip().startswith(THINK_START):

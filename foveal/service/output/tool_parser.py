@@ -1,4 +1,7 @@
-"""Takes tool calls out of an answer as it arrives. What turns out to be no call stays text."""
+"""Extracts tool calls from an answer as it arrives.
+
+Anything that is not a valid call stays text.
+"""
 
 import json
 import re
@@ -13,7 +16,7 @@ from foveal.service.output.partial_match import split_partial_match
 Found = tuple[str, list[FunctionCall]]
 
 _PLAIN_CALL = re.compile(r'\s*{"name": "(?:[^"\\]|\\.)*", "arguments": ({.*})}\s*', re.DOTALL)
-_FLUSH = "\0"  # continues no delimiter, so a parser that is fed it holds nothing back
+_FLUSH = "\0"  # matches no delimiter, so it makes a parser release what it has buffered
 
 
 class ToolParser(Protocol):
@@ -21,10 +24,10 @@ class ToolParser(Protocol):
 
 
 class HermesToolParser:
-    """Reads `<tool_call>{...}</tool_call>`: what the renderer asks for, and a grammar forces."""
+    """Parses `<tool_call>{...}</tool_call>`, which the renderer asks for and a grammar forces."""
 
     def __init__(self, is_all_or_nothing: bool = False) -> None:
-        """`is_all_or_nothing` if an answer that begins as text is text throughout."""
+        """With `is_all_or_nothing`, an answer that begins as text is never searched for calls."""
         self._is_undecided, self._is_text = is_all_or_nothing, False
         self._held, self._has_called = "", False
 
@@ -46,7 +49,7 @@ class HermesToolParser:
         plain = rest.partition(CALL_START)[0]
         if is_last:
             return shown + (rest.rstrip() if self._has_called else rest), calls
-        # The blanks before a call belong to it.
+        # Trailing whitespace is buffered, to be dropped if a call follows it.
         plain = (
             plain if CALL_START in rest else split_partial_match(plain, [CALL_START])[0]
         ).rstrip()
@@ -55,7 +58,7 @@ class HermesToolParser:
 
 
 def _body_length(inside: str) -> int | None:
-    """Up to the first closing tag that is not within a JSON string."""
+    """Returns the length up to the first closing tag outside a JSON string, if there is one."""
     if CALL_END not in inside:
         return None
     marks = re.finditer(rf'"(?:[^"\\]|\\.)*(?:"|\\?\Z)|{CALL_END}', inside, re.DOTALL)
@@ -64,7 +67,7 @@ def _body_length(inside: str) -> int | None:
 
 def _parse(body: str) -> FunctionCall | None:
     try:
-        stated = json.loads(body, parse_constant=int)  # which refuses NaN, as JSON does
+        stated = json.loads(body, parse_constant=int)  # `int` rejects NaN, as JSON does
     except (ValueError, RecursionError):
         return None
     if isinstance(stated, dict) and len(stated) == 2 and (plain := _PLAIN_CALL.fullmatch(body)):
@@ -81,7 +84,7 @@ def _call(function: Any) -> FunctionCall | None:
 
 
 class ResponseTemplateToolParser:
-    """Reads a model's own format, with the response template that transformers has for it."""
+    """Parses a model's own call format, using transformers' response template for it."""
 
     def __init__(self, template: Mapping[str, Any], tools: Sequence[Any]) -> None:
         fields = {"tool_calls": template["fields"]["tool_calls"], "content": {"content": "text"}}
@@ -90,7 +93,7 @@ class ResponseTemplateToolParser:
 
     def feed(self, text: str, is_last: bool) -> Found:
         shown, calls = "", list[FunctionCall]()
-        # By the character, so that it is known exactly which text each event has used up.
+        # Characters are fed one at a time, to know exactly which text each event consumed.
         for character in text + _FLUSH * is_last:
             self._held += character
             try:
@@ -104,7 +107,7 @@ class ResponseTemplateToolParser:
                     self._held = self._held[len(event["text"]) :]
                 elif (event["type"], event["field"]) == ("region_close", "tool_calls"):
                     made = _calls_in(event["value"])
-                    # A pattern is known to have ended only by the character after it.
+                    # A closing pattern is recognised one character late.
                     is_late = "close_pattern" in self._template["fields"]["tool_calls"]
                     used = len(self._held) - is_late
                     shown += "" if made else self._held[:used]

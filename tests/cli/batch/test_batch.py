@@ -219,14 +219,14 @@ def test_asking_a_server_imports_no_model_library(folder, describe):
     [
         (["photos", "-o", ""], "--output is empty"),
         (["photos", "--pages", "3-1"], "--pages must be"),
-        (["photos/a.JPG", "--pages", "2"], "it has 1 page, and none of --pages"),
+        (["photos/a.JPG", "--pages", "2"], "it has 1 page, and --pages selects none"),
         (["photos", "--overwrite"], "goes with --sidecar"),
-        (["http://127.0.0.1/a.png", "--sidecar"], "no place to write"),
+        (["http://127.0.0.1/a.png", "--sidecar"], "needs local files"),
         (["photos", "--dtype", "float32"], "--dtype is the server's"),
         (["photos", "--model", "other"], "'other' is not served here"),
         (["photos", "-o", "nowhere/out.jsonl"], "cannot be written"),
         (["photos", "--schema", "photos/a.JPG"], "--schema: is not valid JSON"),
-        (["empty"], "no pictures or PDFs in empty"),
+        (["empty"], "no images or PDFs in empty"),
     ],
 )
 def test_a_run_that_cannot_work_ends_in_one_line(folder, describe, args, cause):

@@ -77,9 +77,9 @@ def test_a_line_separator_in_the_text_does_not_end_an_event():
 @pytest.mark.parametrize(
     ("flags", "advice"),
     [
-        ([], "named no model (404"),
+        ([], "did not list a model (404"),
         (["--requests", SAMPLES / "request.json"], "Line 1 of"),
-        (["--requests", SAMPLES / "requests.jsonl", "--detail", "low"], "for generated pictures"),
+        (["--requests", SAMPLES / "requests.jsonl", "--detail", "low"], "for generated images"),
         (["--image-size", "640"], "such as 640x480"),
     ],
 )

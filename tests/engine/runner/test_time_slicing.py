@@ -1,4 +1,4 @@
-"""The tower is paused between its layers, and nobody's answer moves."""
+"""The encoder is paused between its layers, and nobody's answer moves."""
 
 import itertools
 
@@ -22,7 +22,7 @@ def prompts(processor):
     return make_prompts(processor, ask("Tell me."), *(ask(image(picture(i))) for i in (1, 2)))
 
 
-def test_streams_get_as_much_time_as_the_tower(engine, prompts, monkeypatch):
+def test_streams_get_as_much_time_as_the_encoder(engine, prompts, monkeypatch):
     """On a clock by which a slice takes three seconds, and a step of the decoder one."""
     now, turns = [0], []
 
