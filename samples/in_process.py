@@ -1,4 +1,4 @@
-"""Ask about a picture from Python, with no server."""
+"""Ask about an image from Python, with no server."""
 
 from pathlib import Path
 

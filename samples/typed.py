@@ -1,4 +1,4 @@
-"""Read a PDF or a picture into a pydantic class (pip install openai).
+"""Read a PDF or an image into a pydantic class (pip install openai).
 
 python samples/typed.py [FILE]
 """

@@ -27,9 +27,8 @@ def make_engine(folder, **settings):
     usual = {"model": folder, "device": "cpu", "kv_cache_tokens": 2048}
     engine, _ = start_engine(Settings(**usual | settings), Checkpoint.find(str(folder)))
     if engine.runner.encoder_runner:
-        engine.runner.encoder_runner.slicer.seconds = (
-            math.inf
-        )  # so that the steps do not depend on the clock
+        # The steps then do not depend on the clock.
+        engine.runner.encoder_runner.slicer.seconds = math.inf
     return engine
 
 
@@ -37,8 +36,8 @@ def make_prompts(processor, *chats, **fields):
     async def build():
         async with aclosing(InputProcessor(Settings(), processor)) as prompts:
             parsed = [read_chat({"messages": chat} | fields) for chat in chats]
-            drafts = [await prompts.render(chat, lambda _: None, Trace()) for chat in parsed]
-            return [await prompts.build(draft, 100_000, Trace()) for draft in drafts]
+            rendered = [await prompts.render(chat, lambda _: None, Trace()) for chat in parsed]
+            return [await prompts.build(one, 100_000, Trace()) for one in rendered]
 
     return asyncio.run(build())
 

@@ -1,6 +1,8 @@
 """Finds a checkpoint's files, downloading the small ones before the weights."""
 
 import json
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,10 +25,7 @@ class Checkpoint:
         if not folder.is_dir():
             if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
                 raise ConfigError(f"The model {name} is not a folder; give a folder or a hub name.")
-            from huggingface_hub.utils.tqdm import disable_progress_bars
-
-            with disable_progress_bars():
-                folder = _download(name, _SMALL_FILES)
+            folder = _download(name, _SMALL_FILES)
         if not (folder / "config.json").is_file():
             raise ConfigError(f"{name} has no config.json; give a transformers checkpoint.")
         return cls(name, folder.absolute())
@@ -35,7 +34,7 @@ class Checkpoint:
         """Downloads any missing weight files. The hub shows its progress bars on a terminal."""
         is_local = Path(self.name).expanduser().is_dir()
         if not (is_local or all(path.is_file() for path in self.weight_files())):
-            _download(self.name, _WEIGHT_FILES, revision=self.folder.name)
+            _download(self.name, _WEIGHT_FILES, self.folder.name, show_bars=sys.stderr.isatty())
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Returns a config file's contents, or an empty dict if the checkpoint has no such file."""
@@ -69,13 +68,17 @@ class Checkpoint:
         return weights
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+def _download(
+    name: str, patterns: list[str], revision: str | None = None, show_bars: bool = False
+) -> Path:
     from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        folder = snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
-        )
+        with nullcontext() if show_bars else disable_progress_bars():
+            folder = snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
     except errors.GatedRepoError as error:
         raise ConfigError(
             f"The model {name} is gated; accept its terms at https://huggingface.co/{name} and "

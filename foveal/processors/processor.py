@@ -96,8 +96,8 @@ class Processor:
         ]
         if len(mm_positions) != sum(counts):
             raise RequestError(
-                f"the prompt has {len(mm_positions):,} image placeholders, but its images expand to "
-                f"{sum(counts):,}. Send images as image_url parts, and check the chat template.",
+                f"the prompt has {len(mm_positions):,} image placeholders, but its images expand "
+                f"to {sum(counts):,}. Send images as image_url parts, and check the chat template.",
                 code="image_placeholder_mismatch",
             )
         by_image = np.split(mm_positions, np.cumsum(counts))[:-1] if images else []

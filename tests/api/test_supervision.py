@@ -121,10 +121,10 @@ import sys
 if "foveal.engine.worker" in sys.orig_argv:
     from foveal.kernels.cpu import CpuKernels
 
-    def attend(self, queries, cache, paging, scale, working=CpuKernels.paged_attention):
-        if 1 < paging.max_query_len < paging.key_ends.max():
+    def attend(self, queries, cache, metadata, scale, working=CpuKernels.paged_attention):
+        if 1 < metadata.max_query_len < metadata.key_ends.max():
             raise RuntimeError("gcc could not link the cached-prefix kernel")
-        return working(self, queries, cache, paging, scale)
+        return working(self, queries, cache, metadata, scale)
 
     CpuKernels.paged_attention = attend
 """

@@ -54,10 +54,9 @@ def test_a_bad_image(tiny_model, prompts, monkeypatch, spoil, cause):
 
 def test_logits_that_are_not_numbers(tiny_model, processor, prompts):
     engine = make_engine(tiny_model)
-    engine.runner.model.embed_tokens = (
-        engine.runner.model.embed_tokens.clone()
-    )  # not the mapped file
-    engine.runner.model.embed_tokens[processor.tokenizer.encode("1")] = torch.nan
+    model = engine.runner.model
+    model.embed_tokens = model.embed_tokens.clone()  # or the mapped file would change
+    model.embed_tokens[processor.tokenizer.encode("1")] = torch.nan
     check_isolation(tiny_model, engine, prompts, "logits were not finite")
 
 

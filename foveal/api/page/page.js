@@ -94,7 +94,7 @@ function asPart(file) {
   return { type: "image_url", image_url: { url: file.url, detail } };
 }
 
-// On standard input, as a picture is longer than a command's argument may be.
+// On standard input, as an image is longer than a command's argument may be.
 function asCurl(request) {
   const url = new URL("v1/chat/completions", location.href);
   const bearer = key ? ' -H "Authorization: Bearer $FOVEAL_API_KEY"' : "";

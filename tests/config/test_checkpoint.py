@@ -1,0 +1,23 @@
+import huggingface_hub
+import pytest
+from huggingface_hub.utils import tqdm as hub_bar
+from huggingface_hub.utils.tqdm import progress_bar_states
+
+from foveal.config.checkpoint import Checkpoint
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_only_the_weights_get_a_bar_and_only_on_a_terminal(
+    tmp_path, monkeypatch, capsys, is_terminal
+):
+    def download(name, allow_patterns, **_):
+        hub_bar(total=1, desc=allow_patterns[0]).close()
+        (tmp_path / "config.json").write_text("{}")
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    monkeypatch.setitem(progress_bar_states, "_global", True)
+    Checkpoint.find("someone/model").fetch_weights()
+    shown = capsys.readouterr().err
+    assert ("safetensors" in shown, "json" in shown) == (is_terminal, False)
