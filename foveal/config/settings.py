@@ -142,7 +142,8 @@ class Settings:
         one_of("auto", "float32", "bfloat16", "float16"),
         "auto",
         "auto is float32 on a CPU and 16 bits on a GPU. "
-        "On a CPU, 16 bits only rounds the weights, but for a bfloat16 encoder on AMX or AVX-512.",
+        "On a CPU, 16 bits only rounds the weights, except that the vision encoder computes in "
+        "bfloat16 on AMX or AVX-512.",
     )
     quantization: str | None = _setting(
         one_of("int8"),
@@ -170,7 +171,7 @@ class Settings:
         COUNT,
         None,
         "Size of the KV cache. Default: the rest of --gpu-memory-utilization on a GPU; on a CPU "
-        "1 GiB, of which finished requests keep 256 MiB. Both grow to hold one full context.",
+        "1 GiB, with up to 256 MiB of cached prefixes. Each is raised to fit one full context.",
     )
     gpu_memory_utilization: float | None = _setting(
         _FRACTION, None, "The fraction of the GPU's memory to use. Default: 0.9."

@@ -86,7 +86,7 @@ class Kernels:
         return self.linear(weight, bias)
 
     def dtype_warning(self) -> str | None:
-        """Returns a warning for the user if `dtype` brings less than it promises."""
+        """Returns a warning for the user if `dtype` gives no speed-up on this device."""
         return None
 
     def fused_add_rms_norm(

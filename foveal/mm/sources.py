@@ -46,10 +46,7 @@ class Sources:
             await fetcher.aclose()
 
     def _fetcher(self, trusted: bool) -> Fetcher:
-        """Returns the fetcher for one level of trust.
-
-        A common one could reuse an unchecked connection.
-        """
+        """Keeps trusted and guarded links apart, so that they never share a connection."""
         if trusted not in self._fetchers:
             limits = self._settings.max_image_bytes, self._settings.media_timeout
             self._fetchers[trusted] = Fetcher(self._guards[trusted], *limits)

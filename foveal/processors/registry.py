@@ -24,17 +24,14 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def open_family(checkpoint: Checkpoint) -> Family:
-    """Returns the checkpoint's family.
-
-    It reads only the config, so a refusal precedes any weights.
-    """
+    """Returns the checkpoint's family. It reads only the config, and no weights."""
     try:
         family = _find_family(checkpoint.read_json("config.json"))
         return family(checkpoint, load_hf_config(checkpoint))
     except UnsupportedError as reason:
         raise ConfigError(
-            f"The model {checkpoint.name} is not supported, as {reason}; use a dense checkpoint "
-            f"with plain weights and one of these types: {', '.join(_BY_MODEL_TYPE)}."
+            f"The model {checkpoint.name} is not supported, as {reason}; use an unquantised "
+            f"checkpoint without experts, of one of these types: {', '.join(_BY_MODEL_TYPE)}."
         ) from None
 
 

@@ -112,9 +112,8 @@ def test_the_whole_engine_on_triton(tiny_model, prompts, plain):
 
 
 def test_a_recording_that_misses_a_step_is_not_used(tiny_model, prompts, plain, monkeypatch):
-    monkeypatch.setattr(
-        "foveal.kernels.cpu.CpuKernels.act_and_mul", Kernels.act_and_mul
-    )  # torch is not captured
+    # The reference uses torch, which a CPU graph does not capture.
+    monkeypatch.setattr("foveal.kernels.cpu.CpuKernels.act_and_mul", Kernels.act_and_mul)
     engine = make_engine(tiny_model)
     assert engine.runner.graphs is None
     assert_all_same(Run(engine, prompts[:1]), plain[:1])

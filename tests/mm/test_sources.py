@@ -124,7 +124,7 @@ def test_files_are_read_only_under_the_allowed_folder(tmp_path):
     for name in ["link.png", "../pictures-2/café 1.png", "%2e%2e/pictures-2/absent.png"]:
         assert "--allowed-local-media-path" in refusal(f"{allowed.as_uri()}/{name}", **options)
     assert "cannot be read" in refusal(f"{allowed.as_uri()}/absent.png", **options)
-    assert "not a file" in refusal(f"{allowed.as_uri()}/pipe", **options)
+    assert "not a regular file" in refusal(f"{allowed.as_uri()}/pipe", **options)
     assert "--max-image-bytes" in refusal(inside, max_image_bytes=100, **options)
     assert load((sibling / "café 1.png").as_uri(), trusted=True) == PNG
 

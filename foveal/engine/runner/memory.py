@@ -31,7 +31,7 @@ class MemoryBudget:
     on_gpu: bool
 
     def raise_to(self, part: str, measured: int) -> None:
-        """Takes a measurement only if it is the larger: a measured step shows no fragmentation."""
+        """Keeps the larger of estimate and measurement, as one step understates fragmentation."""
         self.parts[part] = max(self.parts[part], measured)
 
     def describe(self, limits: SchedulerConfig, config: CacheConfig) -> str:

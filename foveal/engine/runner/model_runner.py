@@ -131,7 +131,7 @@ class ModelRunner:
         return self.model.forward(inputs, metadata, self.caches)
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
-        """A single rank already has the whole sum."""
+        """Returns its input unchanged. The tensor-parallel runners sum it over their ranks."""
         return partial_sum
 
     def _compute(self, requests: list[ScheduledRequest]) -> list[Token | None]:

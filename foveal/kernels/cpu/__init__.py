@@ -216,15 +216,11 @@ class CpuKernels(Kernels):
         )
 
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
-        # In larger batches the arithmetic outweighs the Python between kernels, and padding costs
-        # time.
+        # In larger batches the arithmetic outweighs the Python, and padding costs time.
         return [size for size in (1, 2, 3, 4, 6, 8) if size <= max_num_seqs]
 
     def capture(self, step: Step) -> Step:
-        """Captures the compiled kernels' calls.
-
-        Any torch operation between them is not replayed.
-        """
+        """Captures the compiled kernels' calls. A torch operation between them is not replayed."""
         graph = self._graph = Graph(self._num_threads)
         try:
             output = step()

@@ -219,10 +219,10 @@ def test_asking_a_server_imports_no_model_library(folder, describe):
     [
         (["photos", "-o", ""], "--output is empty"),
         (["photos", "--pages", "3-1"], "--pages must be"),
-        (["photos/a.JPG", "--pages", "2"], "it has 1 page, and --pages selects none"),
+        (["photos/a.JPG", "--pages", "2"], "it has 1 page, which --pages does not select"),
         (["photos", "--overwrite"], "goes with --sidecar"),
         (["http://127.0.0.1/a.png", "--sidecar"], "needs local files"),
-        (["photos", "--dtype", "float32"], "--dtype is the server's"),
+        (["photos", "--dtype", "float32"], "--dtype cannot be used with --server"),
         (["photos", "--model", "other"], "'other' is not served here"),
         (["photos", "-o", "nowhere/out.jsonl"], "cannot be written"),
         (["photos", "--schema", "photos/a.JPG"], "--schema: is not valid JSON"),
