@@ -16,7 +16,7 @@ from foveal.utils.lru import LruCache
 def build_batch(
     requests: list[ScheduledRequest], encoder_cache: LruCache[Tensor], device: torch.device
 ) -> InputBatch:
-    """Builds a step's batch. It uses lists, as NumPy is slower once a step has flushed the caches."""
+    """Builds a step's batch. It uses lists, as NumPy is slower on CPU caches gone cold."""
     indices: list[int] = []
     token_ids, slots, key_ends, query_start_loc, logits_indices = [], [], [], [0], []
     tables = np.zeros((len(requests), max(len(r.sequence.blocks) for r in requests)), np.int64)
