@@ -57,8 +57,7 @@ def select(
     """Returns the kernels to serve on, and a warning if they fall short of what was asked."""
     name = choose_name(asked, device)
     try:
-        kernels = build(name, device, precision)
-        check(kernels, config, precision.quantization)
+        kernels = _build_checked(name, device, precision, config)
     except Exception as error:
         failure = f"The {name} kernels failed their start-up check ({brief(error)})"
         if asked != "auto" or precision.quantization:  # the reference would unpack the weights
@@ -67,6 +66,26 @@ def select(
         warning = f"{failure}; serving on the slower reference kernels."
         return build("reference", device, precision), warning
     return kernels, kernels.dtype_warning()
+
+
+def _build_checked(
+    name: str, device: torch.device, precision: Precision, config: ModelConfig
+) -> Kernels:
+    def attempt() -> Kernels:
+        kernels = build(name, device, precision)
+        check(kernels, config, precision.quantization)
+        return kernels
+
+    if name != "triton":
+        return attempt()
+    from foveal.kernels.triton import disk_cache
+
+    disk_cache.use_own_folder()
+    try:
+        return attempt()
+    except Exception:  # Triton has no checksums, so any failure may be a damaged file's
+        disk_cache.clear()
+        return attempt()
 
 
 def check(kernels: Kernels, config: ModelConfig, quantization: str | None = None) -> None:

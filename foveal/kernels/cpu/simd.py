@@ -15,6 +15,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from foveal.kernels.cpu import disk_cache
+
 LANES = 16
 
 _INT = ir.IntType(32)
@@ -27,11 +29,9 @@ def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
     """Compiles a function for this CPU, and caches the machine code if any folder is writable."""
 
     def decorate(function: Callable[..., Any]) -> Any:
-        options: dict[str, Any] = {"parallel": parallel, "nogil": True, "error_model": "numpy"}
-        try:
-            return numba.njit(cache=True, **options)(function)
-        except RuntimeError:
-            return numba.njit(**options)(function)
+        jitted = numba.njit(parallel=parallel, nogil=True, error_model="numpy")(function)
+        disk_cache.enable(jitted)
+        return jitted
 
     return decorate
 
