@@ -1,5 +1,7 @@
 """foveal's exceptions. A message says what was wrong, where, and what to do."""
 
+import errno
+
 
 class FovealError(Exception):
     """The base of every error that foveal raises on purpose."""
@@ -27,7 +29,7 @@ class OverloadedError(FovealError):
 
 
 class UnavailableError(FovealError):
-    """The engine is starting, restarting or shutting down."""
+    """The engine is starting, restarting or shutting down, or memory has run out."""
 
 
 class EngineError(FovealError):
@@ -43,3 +45,18 @@ def brief(error: BaseException) -> str:
 def quoted(text: str) -> str:
     """Quotes a caller's text, truncated so that an error never echoes a payload."""
     return repr(text if len(text) <= 40 else text[:40] + "...")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Says whether an allocation failed. torch and Pillow do not raise MemoryError for it."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    phrases = ("can't allocate memory", "out of memory", "can't start new thread")
+    return isinstance(error, RuntimeError | OSError) and any(p in str(error) for p in phrases)
+
+
+def out_of_memory() -> UnavailableError:
+    return UnavailableError(
+        "The server ran out of memory; the request is not at fault. Try again shortly.",
+        code="out_of_memory",
+    )

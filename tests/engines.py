@@ -15,6 +15,7 @@ from PIL import Image
 from foveal import Sampling, Settings
 from foveal.config.checkpoint import Checkpoint
 from foveal.engine.messages import EngineCoreRequest, SchedulerStats
+from foveal.engine.scheduling.lanes import Lanes
 from foveal.engine.startup import start_engine
 from foveal.protocol.openai.messages import read_chat
 from foveal.service.input_processor import InputProcessor
@@ -26,8 +27,10 @@ _ids = itertools.count()
 def make_engine(folder, **settings):
     usual = {"model": folder, "device": "cpu", "kv_cache_tokens": 2048}
     engine, _ = start_engine(Settings(**usual | settings), Checkpoint.find(str(folder)))
+    # The steps then do not depend on the clock.
+    lanes = engine.scheduler.lanes
+    lanes.charge = lambda turn, _: Lanes.charge(lanes, turn, 1)
     if engine.runner.encoder_runner:
-        # The steps then do not depend on the clock.
         engine.runner.encoder_runner.slicer.seconds = math.inf
     return engine
 

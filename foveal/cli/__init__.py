@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from foveal.cli import describe, doctor, models, render, serve
 from foveal.cli.bench import command as bench
+from foveal.cli.terminal import escaped, guard_stdout
 from foveal.errors import FovealError
 from foveal.utils import memory
 
@@ -41,14 +42,19 @@ def describe_image() -> NoReturn:
 
 
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> NoReturn:
-    args = _parse(parser, sys.argv[1:] if argv is None else argv)
-    _quieten()
-    memory.return_freed_memory()
+    guard_stdout()
     try:
-        status = args.run(args)
-        sys.stdout.flush()
+        try:
+            args = _parse(parser, sys.argv[1:] if argv is None else argv)
+            _quieten()
+            memory.return_freed_memory()
+            status = args.run(args)
+        finally:
+            print(end="", flush=True)
+    except SystemExit as request:  # from --help, or a wrong argument
+        status = request.code
     except FovealError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {escaped(str(error))}", file=sys.stderr)
         status = 1
     except KeyboardInterrupt:
         status = 130
@@ -68,7 +74,7 @@ def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Na
     if hasattr(args, "images") and not any(word.startswith("-") for word in rest):
         args.images += rest
     elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        parser.error(f"unrecognized arguments: {escaped(' '.join(rest))}")
     return args
 
 

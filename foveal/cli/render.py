@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from foveal.cli.describe import PROMPT_SETTINGS, add_question, check_input, read_detail
 from foveal.cli.flags import add_flags, option, read_settings
+from foveal.cli.terminal import for_stdout
 from foveal.config.settings import DEFAULT_PROMPT, Settings
 from foveal.errors import ConfigError, RequestError, brief
 
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(tokenized.as_json()))
         return 0
-    print(tokenized.text, end="\n\n")
+    print(for_stdout(tokenized.text), end="\n\n")
     for number, count in enumerate(tokenized.image_tokens, 1):
         print(f"Image {number}: {count:,} tokens")
     print(f"Prompt: {len(tokenized.token_ids):,} tokens")

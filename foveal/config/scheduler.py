@@ -9,3 +9,14 @@ class SchedulerConfig:
     max_num_batched_tokens: int
     max_num_pixels: int  # that one encoder takes in a step. It always takes at least one tile.
     num_encoders: int = 1  # one on each rank
+    max_bidirectional_tokens: int = 1  # the longest span that has to be computed in one step
+
+    @property
+    def max_small_seqs(self) -> int:
+        """The most running sequences of a small request. On a CPU they add half to a step."""
+        return max(4, self.max_num_seqs // 8)
+
+    @property
+    def max_small_tokens(self) -> int:
+        """The most tokens that a small request has left to compute."""
+        return max(128, self.max_num_batched_tokens // 4)

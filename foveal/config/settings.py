@@ -179,7 +179,9 @@ class Settings:
     encoder_cache_bytes: int = _setting(SIZE, "256MiB", "Size of the cache of tiles' embeddings.")
     image_cache_bytes: int = _setting(SIZE, "128MiB", "Size of the cache of preprocessed images.")
     engine_timeout: float = _setting(
-        SECONDS, 300, "Restart an engine that has work and makes no progress in this time."
+        SECONDS,
+        300,
+        "Stop an engine that is loading or has work, and makes no progress in this time.",
     )
 
     allow_private_media: bool = _setting(
@@ -202,7 +204,10 @@ class Settings:
     max_text_chars: int = _setting(COUNT, 2_000_000, "Most characters of text in a request.")
     max_queued_requests: int = _setting(COUNT, 2048, "Most requests open at once.")
     max_queued_bytes: int = _setting(
-        SIZE, "4GiB", "Most bytes of bodies and downloads held by open requests."
+        SIZE, "4GiB", "Most bytes of bodies, downloads and answers held by open requests."
+    )
+    max_preprocess_bytes: int = _setting(
+        SIZE, "1GiB", "Memory for decoding images and tokenising. A larger job runs alone."
     )
 
     def __post_init__(self) -> None:
@@ -255,7 +260,7 @@ class ServerSettings:
         SECONDS, 5, "Send a comment on a stream that has been silent this long."
     )
     client_timeout: float = _setting(
-        SECONDS, 60, "Drop a client that stops sending its body, or reading, for this long."
+        SECONDS, 60, "Drop a client that keeps its request, or its reading, waiting this long."
     )
     shutdown_grace: float = _setting(_GRACE, 25, "Time that open requests get after SIGTERM.")
 

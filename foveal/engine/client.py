@@ -5,11 +5,10 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Any
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.settings import Settings
@@ -20,6 +19,7 @@ from foveal.engine.messages import (
     EngineCoreRequest,
     Ready,
 )
+from foveal.engine.watchdog import LoadWatchdog, StepWatchdog
 from foveal.errors import ConfigError, EngineError, UnavailableError
 from foveal.utils.process import ChildProcess
 
@@ -28,37 +28,55 @@ logger = logging.getLogger(__name__)
 _MAX_FAILURES = 5  # in a row, with no finished request or healthy minute between them
 _HEALTHY_SECONDS = 60
 _FIRST_BACK_OFF = 0.25
-_MIN_LOAD_SECONDS = 600
+_SILENCE = object()
 
 
 class _Process:
     """The engine's process, with a thread for each pipe so that the event loop never blocks."""
 
     def __init__(self) -> None:
-        self._child = ChildProcess("foveal.engine.worker")
-        self._loop = asyncio.get_running_loop()
+        self.child = ChildProcess("foveal.engine.worker")
         self.inbox: asyncio.Queue[Ready | EngineCoreOutputs | ConfigError | None] = asyncio.Queue()
-        self.outbox: SimpleQueue[Any] = SimpleQueue()
+        self._loop = asyncio.get_running_loop()
+        self._outbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._unsent: dict[int, EngineCoreRequest | Abort] = {}
+        self._unsent_lock = threading.Lock()
         for pump in (self._read, self._write):
             threading.Thread(target=pump, name="foveal-engine-pipe", daemon=True).start()
 
+    def load(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        self._outbox.put(lambda: (settings, checkpoint))
+
+    def send(self, messages: Sequence[EngineCoreRequest | Abort]) -> None:
+        """Queues messages. An abort cancels an unsent request, so a hung engine piles none up."""
+        with self._unsent_lock:
+            if not self._unsent:
+                self._outbox.put(self._take_unsent)
+            for message in messages:
+                if not self._unsent.pop(message.id, None):
+                    self._unsent[message.id] = message
+
     async def close(self) -> str:
-        self.outbox.put(None)
-        self._child.kill()
-        return await asyncio.to_thread(self._child.close)
+        self._outbox.put(None)
+        self.child.kill()
+        return await asyncio.to_thread(self.child.close)
+
+    def _take_unsent(self) -> list[EngineCoreRequest | Abort]:
+        with self._unsent_lock:
+            messages, self._unsent = list(self._unsent.values()), {}
+        return messages
 
     def _read(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
             with suppress(EOFError):
                 while True:
-                    self._loop.call_soon_threadsafe(self.inbox.put_nowait, self._child.receive())
+                    self._loop.call_soon_threadsafe(self.inbox.put_nowait, self.child.receive())
             self._loop.call_soon_threadsafe(self.inbox.put_nowait, None)
 
     def _write(self) -> None:
         with suppress(EOFError):
-            for message in iter(self.outbox.get, None):
-                self._child.send(message)
-                del message  # or its tiles would be held until the next message
+            for make_message in iter(self._outbox.get, None):
+                self.child.send(make_message())
 
 
 class EngineCoreClient:
@@ -71,16 +89,21 @@ class EngineCoreClient:
         self._settings = settings
         self._process = _Process()
         self._listeners: dict[int, Callable[[EngineCoreOutput], None]] = {}
-        self._last_progress = 0.0
+        self._watchdog = StepWatchdog(settings.engine_timeout)
+        self._poll_seconds = min(settings.engine_timeout / 4, 1)
         self._num_failures = 0
 
-    async def load(self, checkpoint: Checkpoint, timeout: float | None = None) -> Ready:
-        self._checkpoint = checkpoint
-        self._process.outbox.put((self._settings, checkpoint))
-        try:
-            reply = await asyncio.wait_for(self._process.inbox.get(), timeout)
-        except TimeoutError:
-            raise ConfigError(f"The engine did not load within {timeout:g} s.") from None
+    async def load(self, checkpoint: Checkpoint) -> Ready:
+        """Loads a checkpoint whose files are all on disk, so no download counts as a hang."""
+        self._checkpoint, timeout = checkpoint, self._settings.engine_timeout
+        self._process.load(self._settings, checkpoint)
+        watchdog = LoadWatchdog(self._process.child.pid, timeout)
+        while (reply := await self._receive()) is _SILENCE:
+            if hang := watchdog.find_hang():
+                raise ConfigError(
+                    f"The engine hung while loading: it {hang} (--engine-timeout); check the disk "
+                    "that holds the model, and run foveal doctor."
+                )
         if isinstance(reply, ConfigError):
             raise reply
         if not isinstance(reply, Ready):
@@ -90,7 +113,7 @@ class EngineCoreClient:
             )
         if reply.warning:
             logger.warning(reply.warning)
-        self.is_up = True
+        self.is_up, self._watchdog = True, StepWatchdog(timeout)
         # Requests are checked against this length, so a restarted engine has to offer the same.
         self._settings = replace(self._settings, max_model_len=reply.cache_config.max_model_len)
         return reply
@@ -113,34 +136,34 @@ class EngineCoreClient:
     ) -> None:
         if not self.is_up:
             raise UnavailableError("The engine is restarting. Try again shortly.", code="not_ready")
-        if not self._listeners:
-            self._last_progress = time.monotonic()
+        self._watchdog.on_submit()
         self._listeners |= {request.id: listener for request in requests}
-        self._process.outbox.put(requests)
+        self._process.send(requests)
 
     def abort(self, request_id: int) -> None:
         if self._listeners.pop(request_id, None):
-            self._process.outbox.put([Abort(request_id)])
+            self._process.send([Abort(request_id)])
 
     async def close(self) -> None:
         self.is_up = False
         await self._process.close()
 
+    async def _receive(self) -> object:
+        """Returns the engine's next message, or _SILENCE when it is time to check on it."""
+        try:
+            async with asyncio.timeout(self._poll_seconds):
+                return await self._process.inbox.get()
+        except TimeoutError:
+            return _SILENCE
+
     async def _deliver(self) -> str:
         """Passes outputs to their listeners until the engine is lost, and returns the cause."""
-        timeout = self._settings.engine_timeout
-        while True:
-            try:
-                async with asyncio.timeout(min(timeout / 4, 1)):
-                    step = await self._process.inbox.get()
-            except TimeoutError:
-                is_late = time.monotonic() - self._last_progress > timeout
-                if self._listeners and is_late and self._process.inbox.empty():
-                    return f"made no progress for {timeout:g} s (--engine-timeout) and was stopped"
+        while not (self._watchdog.has_expired and self._process.inbox.empty()):
+            if (step := await self._receive()) is _SILENCE:
                 continue
             if not isinstance(step, EngineCoreOutputs):
                 return "stopped unexpectedly"
-            self._last_progress, self.last_step = time.monotonic(), step
+            self.last_step = step
             self.counts.update(vars(step.stats))
             for output in step.outputs:
                 if output.finish_reason:
@@ -148,6 +171,9 @@ class EngineCoreClient:
                 take = self._listeners.pop if output.is_last else self._listeners.get
                 if listener := take(output.request_id, None):
                     listener(output)
+            self._watchdog.on_step(step, bool(self._listeners))
+        timeout = self._settings.engine_timeout
+        return f"made no progress for {timeout:g} s (--engine-timeout) and was stopped"
 
     async def _restart(self, failure: str) -> None:
         while True:
@@ -162,9 +188,7 @@ class EngineCoreClient:
             self.counts["restarts"] += 1
             self._process = _Process()
             try:
-                await self.load(
-                    self._checkpoint, max(_MIN_LOAD_SECONDS, self._settings.engine_timeout)
-                )
+                await self.load(self._checkpoint)
             except ConfigError as error:
                 failure = str(error)
                 await self._process.close()

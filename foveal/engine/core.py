@@ -14,7 +14,7 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return self.scheduler.has_work
 
     def add_request(self, request: EngineCoreRequest) -> None:
         grammar = self._grammars.start_compiling(request.grammar) if request.grammar else None

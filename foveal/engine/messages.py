@@ -5,6 +5,7 @@ from typing import Literal
 
 from foveal.config.cache import CacheConfig
 from foveal.config.scheduler import SchedulerConfig
+from foveal.errors import FovealError
 from foveal.protocol.prompt import Prompt
 from foveal.protocol.sampling import Sampling
 
@@ -19,6 +20,7 @@ class EngineCoreRequest:
     stop_token_ids: frozenset[int] = frozenset()
     seed: str = ""
     grammar: str | None = None  # in llguidance's Lark, and known to compile
+    parent_id: int | None = None  # the same for all the sequences of one caller's request
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class EngineCoreOutput:
     request_id: int
     token: Token | None = None
     finish_reason: Literal["stop", "length"] | None = None
-    error: str | None = None
+    error: FovealError | None = None
     num_cached_tokens: int = 0
     num_tiles_done: int = 0
     encoder_seconds: float = 0

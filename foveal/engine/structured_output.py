@@ -1,5 +1,6 @@
 """Compiles grammars in a thread beside the batch, and finds the tokens that they allow next."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property
@@ -9,34 +10,48 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class StructuredOutputGrammar:
-    """One sequence's llguidance matcher, which may still be compiling."""
+class _Compilation:
+    """One grammar's matcher, which may still be compiling. It is cancelled once nobody holds it."""
 
     def __init__(self, matcher: Future[Any]) -> None:
-        self._matcher, self._num_consumed = matcher, 0
+        self.matcher = matcher
+        weakref.finalize(self, matcher.cancel)
+
+
+class StructuredOutputGrammar:
+    """One sequence's copy of an llguidance matcher."""
+
+    def __init__(self, compilation: _Compilation) -> None:
+        self._compilation, self._num_consumed = compilation, 0
 
     @property
     def is_ready(self) -> bool:
-        return self._matcher.done()
-
-    def cancel(self) -> None:
-        self._matcher.cancel()
+        return self._compilation.matcher.done()
 
     def matcher_after(self, output_ids: Sequence[int]) -> Any:
         """Feeds the matcher the tokens that it has not seen, so a retried step changes nothing."""
-        matcher = self._matcher.result()
-        matcher.consume_tokens(output_ids[self._num_consumed :])
+        self._matcher.consume_tokens(output_ids[self._num_consumed :])
         self._num_consumed = len(output_ids)
-        return matcher
+        return self._matcher
+
+    @cached_property
+    def _matcher(self) -> Any:
+        return self._compilation.matcher.result().deep_copy()
 
 
 class StructuredOutputManager:
+    """Compiles a grammar once for all the sequences that have it, such as a request's choices."""
+
     def __init__(self, load_vocabulary: Callable[[], Any]) -> None:
         self._load_vocabulary = load_vocabulary
         self._compiler = ThreadPoolExecutor(1, "foveal-grammars")
+        self._in_use: weakref.WeakValueDictionary[str, _Compilation] = weakref.WeakValueDictionary()
 
     def start_compiling(self, grammar: str) -> StructuredOutputGrammar:
-        return StructuredOutputGrammar(self._compiler.submit(self._compile, grammar))
+        if not (compilation := self._in_use.get(grammar)):
+            compilation = _Compilation(self._compiler.submit(self._compile, grammar))
+            self._in_use[grammar] = compilation
+        return StructuredOutputGrammar(compilation)
 
     def _compile(self, grammar: str) -> Any:
         from llguidance import LLMatcher, LLParserLimits

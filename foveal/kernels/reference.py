@@ -160,7 +160,7 @@ class Kernels:
     ) -> Tensor:
         """Attends without a mask, for the vision encoder.
 
-        Tensors are [batch, tokens, heads, dim].
+        Tensors are [batch, tokens, heads, dim], and there may be fewer queries than keys.
         """
         q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
         return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)

@@ -25,7 +25,7 @@ _KEY_TO_8_BITS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def as_seen(image: Image.Image) -> Image.Image:
+def as_seen(image: Image.Image, reduce_by: int = 1) -> Image.Image:
     """Returns the current frame as RGB. That may be `image` itself, which is never modified."""
     stored_as = next((str(tile.args) for tile in getattr(image, "tile", ())), "")
     image.load()
@@ -45,12 +45,15 @@ def as_seen(image: Image.Image) -> Image.Image:
     image = _to_srgb(image, profile)
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    image = image.reduce(reduce_by) if reduce_by > 1 else image
     return image if turn is None else image.transpose(turn)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
     try:
         return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except MemoryError:
+        raise
     except Exception:  # broken EXIF fails in many ways, and none makes the pixels wrong
         return None
 

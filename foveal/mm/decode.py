@@ -1,108 +1,79 @@
 """Decodes image files. Run as a module, it does so in a process that is allowed to crash."""
 
-import io
-import re
-import warnings
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
-from PIL import Image, ImageSequence, TiffImagePlugin
+from numpy.typing import NDArray
+from PIL import Image
 
-from foveal.errors import RequestError
-from foveal.mm import formats, pdf
-from foveal.mm.colour import as_seen
-from foveal.utils import process
+from foveal.mm import formats
+from foveal.mm.images import ImageReader
+from foveal.mm.pdf import PdfReader
+from foveal.utils import memory, process
+from foveal.utils.lru import LruCache
 
-# Resizing takes memory in proportion to the longest side, however few pixels there are.
-_MAX_SIDE = 500_000
-_SUBFILE_TYPE = 254
+Pixels = NDArray[np.uint8]  # [height, width, 3]
+Task = Literal["count", "measure", "decode"]
+
+_MAX_OPEN_BYTES = 64 << 20  # of documents, beside the one that was read last
+_READER_BYTES = 16 << 20  # that a reader may keep beside its file, such as fonts or a TIFF's page
+_STRIP_PIXELS = 1 << 20
 
 
 def decode(data: bytes, max_pixels: int, page: int | None = None) -> Image.Image:
     """Returns the first frame, or a document's `page`, as a person sees it."""
-    kind = formats.identify(data, is_document=page is not None)
-    if page and kind == "PDF":
-        return pdf.draw_page(data, page, max_pixels)
-    if kind == "HEIF":
-        import pi_heif
-
-        pi_heif.register_heif_opener()
-    # Pillow's own reader garbles 16-bit colour that is stored one channel at a time.
-    TiffImagePlugin.READ_LIBTIFF = True
-    image = _try_to_decode(data, kind, max_pixels, page or 1)
-    if image is None and (plainer := formats.without_metadata(data, kind)) != data:
-        image = _try_to_decode(plainer, kind, max_pixels, 1)
-    if image is None:
-        raise _damaged(kind)
-    return image
+    return open_file(data, max_pixels, page is not None).read(page or 1, None)
 
 
-def count_pages(data: bytes, kind: str) -> int:
-    if kind == "PDF":
-        return pdf.count_pages(data)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return len(_page_frames(Image.open(io.BytesIO(data), formats=[kind])))
-    except Exception:
-        raise _damaged(kind) from None
+def open_file(data: bytes, max_pixels: int, is_document: bool) -> ImageReader | PdfReader:
+    kind = formats.identify(data, is_document)
+    return PdfReader(data, max_pixels) if kind == "PDF" else ImageReader(data, kind, max_pixels)
 
 
-def check_size(image: Image.Image, max_pixels: int) -> None:
-    width, height = image.size
-    if width * height > max_pixels:
-        limit = f"{max_pixels:,} pixels (--max-image-pixels)"
-    elif max(width, height) > _MAX_SIDE:
-        limit = f"{_MAX_SIDE:,} pixels on a side"
-    elif not width * height:
-        raise RequestError("the image is empty (0 pixels). Send an image.", code="invalid_image")
-    else:
-        return
-    raise RequestError(
-        f"the image is {width}x{height}; the limit is {limit}. Send a smaller one.",
-        code="image_too_large",
-    )
+@dataclass(frozen=True)
+class _OpenDocument:
+    reader: ImageReader | PdfReader
+    nbytes: int
 
 
-def _damaged(kind: str) -> RequestError:
-    return RequestError(
-        f"the {kind} file is truncated or damaged, or of a kind that cannot be read. "
-        "Send the whole file, or save it again.",
-        code="invalid_image",
-    )
+class Decoder:
+    """The child's side of a DecoderPool. It keeps recent documents open between their pages."""
+
+    def __init__(self) -> None:
+        self._documents: LruCache[_OpenDocument] = LruCache(_MAX_OPEN_BYTES)
+
+    def __call__(
+        self, task: Task, digest: bytes | None, data: bytes | None, max_pixels: int, *args: Any
+    ) -> Any:
+        """A document has a `digest`. Returns None if it is not open and its `data` is needed."""
+        if digest and digest in self._documents:
+            reader = self._documents[digest].reader
+        elif data is None:
+            return None
+        else:
+            reader = open_file(data, max_pixels, digest is not None)
+            if digest:
+                self._documents.put(digest, _OpenDocument(reader, len(data) + _READER_BYTES))
+                self._documents.trim(keep={digest})
+        if task != "decode":
+            return reader.count_pages() if task == "count" else reader.measure(*args)
+        if isinstance(reader, ImageReader) and reader.measure(*args)[0] > 8 * _READER_BYTES:
+            self._documents.discard(digest)  # Pillow would keep this large page
+        return _to_array(reader.read(*args))
 
 
-def _page_frames(tiff: Any) -> list[int]:
-    """Lists the frames that are pages, without the thumbnails and masks that scanners add."""
-    frames = enumerate(ImageSequence.Iterator(tiff))
-    return [i for i, _ in frames if i == 0 or not tiff.tag_v2.get(_SUBFILE_TYPE, 0) & 0b101]
-
-
-def _try_to_decode(data: bytes, kind: str, max_pixels: int, page: int) -> Image.Image | None:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Pillow warns of metadata that it ignores
-            image = Image.open(io.BytesIO(data), formats=[kind])
-            if page > 1:
-                image.seek(_page_frames(image)[page - 1])
-            check_size(image, max_pixels)
-            if kind == "TIFF":
-                image.tile = [_in_native_order(tile) for tile in image.tile]
-            return as_seen(image)
-    except RequestError:
-        raise
-    except Exception:  # plug-ins raise anything from SyntaxError to struct.error
-        return None
-
-
-def _in_native_order(tile: Any) -> Any:
-    """Marks a tile as native-endian. libtiff has swapped its bytes, and Pillow would swap again."""
-    layout, *rest = tile.args
-    return tile._replace(args=(re.sub(r"(16|32)B([FS])$", r"\1N\2", layout), *rest))
-
-
-def _answer(task: str, *args: Any) -> Any:
-    return count_pages(*args) if task == "count" else np.array(decode(*args))
+def _to_array(image: Image.Image) -> Pixels:
+    """Copies in strips, because `np.array` would make three copies of the whole image."""
+    pixels = np.empty((image.height, image.width, 3), np.uint8)
+    step = max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, step):
+        strip = image.crop((0, top, image.width, min(top + step, image.height)))
+        pixels[top : top + step] = np.asarray(strip)
+    return pixels
 
 
 if __name__ == "__main__":
     Image.MAX_IMAGE_PIXELS = None  # check_size applies the user's limit instead
-    process.serve(_answer)
+    memory.return_freed_memory()
+    process.serve(Decoder())

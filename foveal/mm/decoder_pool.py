@@ -2,14 +2,14 @@
 
 from typing import Any, cast
 
-import numpy as np
-from numpy.typing import NDArray
-
 from foveal.errors import RequestError
 from foveal.mm import formats
+from foveal.mm.decode import Pixels, Task
+from foveal.protocol.chat import MediaFile
 from foveal.utils.process import ProcessPool
 
-Pixels = NDArray[np.uint8]  # [height, width, 3]
+_DOCUMENT_KINDS = ("PDF", "TIFF")
+_BYTES_PER_PIXEL = 12  # for a decoded image's array in both processes, and for resizing it
 
 
 class DecoderPool:
@@ -22,21 +22,35 @@ class DecoderPool:
     def warm(self) -> None:
         self._pool.warm()
 
-    def decode(self, data: bytes, page: int | None = None) -> Pixels:
-        """Returns an image's pixels, or with `page`, those of that page of a document."""
-        kind = formats.identify(data, is_document=page is not None)
-        return cast(Pixels, self._call(kind, "decode", data, self._max_pixels, page))
+    def decode(
+        self, file: MediaFile, page: int | None = None, min_side: int | None = None
+    ) -> Pixels:
+        """Returns the pixels of an image or a page. A huge one may be reduced to `min_side`."""
+        return cast(Pixels, self._call("decode", file, page is not None, page or 1, min_side))
 
-    def count_pages(self, data: bytes) -> int:
-        kind = formats.identify(data, is_document=True)
-        return int(self._call(kind, "count", data, kind)) if kind in ("PDF", "TIFF") else 1
+    def estimate_bytes(self, file: MediaFile, page: int | None, min_side: int | None) -> int:
+        """Returns the peak memory of decoding and preprocessing, judged from the file's headers."""
+        working, num_pixels = self._call("measure", file, page is not None, page or 1, min_side)
+        return int(len(file.data) * (page is None) + working + _BYTES_PER_PIXEL * num_pixels)
+
+    def count_pages(self, file: MediaFile) -> int:
+        has_pages = formats.identify(file.data, is_document=True) in _DOCUMENT_KINDS
+        return int(self._call("count", file, True)) if has_pages else 1
 
     def close(self) -> None:
         self._pool.close()
 
-    def _call(self, kind: str, *args: Any) -> Any:
+    def _call(self, task: Task, file: MediaFile, is_document: bool, *args: Any) -> Any:
+        """Sends a document only to a child that does not have it open."""
+        kind = formats.identify(file.data, is_document)
+        digest = file.digest if is_document and kind in _DOCUMENT_KINDS else None
         try:
-            return self._pool.call(*args)
+            result = (
+                self._pool.call(task, digest, None, self._max_pixels, *args) if digest else None
+            )
+            if result is None:
+                result = self._pool.call(task, digest, file.data, self._max_pixels, *args)
+            return result
         except EOFError:
             remedy = "Save it again" + " as PNG or JPEG" * (kind != "PDF")
             raise RequestError(

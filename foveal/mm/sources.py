@@ -11,13 +11,13 @@ from urllib.request import url2pathname
 from PIL.Image import Image
 
 from foveal.config.settings import Settings
-from foveal.errors import RequestError, quoted
+from foveal.errors import RequestError, is_out_of_memory, quoted
 from foveal.mm import formats
 from foveal.mm.colour import as_seen
-from foveal.mm.decode import check_size
 from foveal.mm.fetch import Charge, Fetcher, too_many_bytes
+from foveal.mm.images import check_size
 from foveal.mm.network import Guard, Resolver, resolve
-from foveal.protocol.chat import ImagePart
+from foveal.protocol.chat import ImagePart, MediaFile
 
 _BREAKS = b" \t\r\n"
 _MAX_HEADER = 200
@@ -33,13 +33,16 @@ class Sources:
         }
         self._fetchers: dict[bool, Fetcher] = {}
 
-    async def load(self, image: ImagePart, charge: Charge) -> bytes:
+    async def load(self, image: ImagePart, charge: Charge) -> MediaFile:
         source = image.source
+        if isinstance(source, MediaFile):
+            return source
         if isinstance(source, str) and re.match(r"\s*https?:", source, re.IGNORECASE):
-            return await self._fetcher(image.trusted).fetch(source.strip(), charge)
-        data = await asyncio.to_thread(self._load_here, image)
-        charge(len(data))
-        return data
+            data = await self._fetcher(image.trusted).fetch(source.strip(), charge)
+            return await asyncio.to_thread(MediaFile.of, data)
+        file = await asyncio.to_thread(lambda: MediaFile.of(self._load_here(source, image.trusted)))
+        charge(len(file.data))
+        return file
 
     async def aclose(self) -> None:
         for fetcher in self._fetchers.values():
@@ -52,8 +55,8 @@ class Sources:
             self._fetchers[trusted] = Fetcher(self._guards[trusted], *limits)
         return self._fetchers[trusted]
 
-    def _load_here(self, image: ImagePart) -> bytes:
-        source, limit = image.source, self._settings.max_image_bytes
+    def _load_here(self, source: str | bytes | Path | Image, trusted: bool) -> bytes:
+        limit = self._settings.max_image_bytes
         if isinstance(source, Image):
             return _uncompressed(source, self._settings.max_image_pixels)
         if isinstance(source, Path):
@@ -61,7 +64,7 @@ class Sources:
         elif isinstance(source, bytes):
             data = source
         elif re.match(r"\s*file:", source, re.IGNORECASE):
-            data = _read_file(self._allowed_path(source.strip(), image.trusted), limit)
+            data = _read_file(self._allowed_path(source.strip(), trusted), limit)
         elif _is_surely_over(source, limit):
             raise too_many_bytes(limit)
         else:
@@ -114,6 +117,8 @@ def _uncompressed(image: Image, max_pixels: int) -> bytes:
     try:
         as_seen(image).save(buffer, "BMP")
     except (OSError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise RequestError(f"the image cannot be read ({error}).", code="invalid_image") from None
     return buffer.getvalue()
 

@@ -1,5 +1,6 @@
 """The base classes of a family: its tokenizer, its template, and how it preprocesses images."""
 
+import math
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,7 +15,7 @@ from foveal.config.checkpoint import Checkpoint
 from foveal.config.model import ModelConfig, UnsupportedError
 from foveal.config.pretrained import load_pretrained
 from foveal.errors import RequestError
-from foveal.mm.decoder_pool import Pixels
+from foveal.mm.decode import Pixels
 from foveal.protocol.chat import Detail
 from foveal.protocol.prompt import PreparedImage, Tile
 
@@ -80,6 +81,17 @@ class VisionFamily(Family, ABC):
     def detail_among(self, detail: Detail, num_images: int) -> Detail:
         """Returns the detail that an image gets in a prompt with this many images."""
         return detail
+
+    def min_source_side(self, detail: Detail, max_tokens: int | None) -> int:
+        """Returns how short a huge photo's sides may be made before `prepare` sees it.
+
+        That leaves the processor at least a halving to do, so its own filter decides the result.
+        """
+        return 2 * math.ceil(math.sqrt(self.max_pixels(detail == "low", max_tokens or 2**31)))
+
+    @abstractmethod
+    def max_pixels(self, is_low: bool, max_tokens: int) -> int:
+        """Returns the largest area that `preprocess` first resizes an image to."""
 
     def prepare(self, pixels: Pixels, detail: Detail, max_tokens: int | None) -> PreparedImage:
         if max_tokens and max_tokens < self.min_tokens:

@@ -17,6 +17,9 @@ class Gemma3(VisionFamily):
     def min_tokens(self) -> int:
         return int(self.hf_config.mm_tokens_per_image)
 
+    def max_pixels(self, is_low: bool, max_tokens: int) -> int:
+        return int(self.hf_config.vision_config.image_size) ** 2
+
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         made = self.process(image, do_pan_and_scan=False)
         tile = self.tile(made["pixel_values"][0], self.min_tokens)

@@ -20,6 +20,9 @@ class Idefics3(VisionFamily):
         vision = self.hf_config.vision_config
         return int(vision.image_size // vision.patch_size // self.hf_config.scale_factor) ** 2
 
+    def max_pixels(self, is_low: bool, max_tokens: int) -> int:
+        return int(self.processor.image_processor.size["longest_edge"]) ** 2
+
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         def split(**options: Any) -> Any:
             return self.process(image, return_row_col_info=True, do_pad=False, **options)

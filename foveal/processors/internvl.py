@@ -18,6 +18,10 @@ class InternVL(VisionFamily):
     def min_tokens(self) -> int:
         return int(self.hf_config.image_seq_length)
 
+    def max_pixels(self, is_low: bool, max_tokens: int) -> int:
+        stated = self.processor.image_processor
+        return int(stated.max_patches * stated.size.height * stated.size.width)
+
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         stated = self.processor.image_processor
         # One tile is the overview.

@@ -28,6 +28,9 @@ class Llava(VisionFamily):
     def min_tokens(self) -> int:
         return self.tokens_per_tile
 
+    def max_pixels(self, is_low: bool, max_tokens: int) -> int:
+        return int(self.hf_config.vision_config.image_size) ** 2
+
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         made = self.process(not_too_long(image))
         tile = self.tile(made["pixel_values"][0], self.tokens_per_tile)

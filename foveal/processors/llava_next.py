@@ -26,6 +26,10 @@ class LlavaNext(Llava):
     def min_tokens(self) -> int:
         return self.tokens_per_tile + 1  # and a newline
 
+    def max_pixels(self, is_low: bool, max_tokens: int) -> int:
+        grids = self.processor.image_processor.image_grid_pinpoints
+        return int(max(height * width for height, width in grids))
+
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         _, height, width = image.shape
         size = None if is_low else self._largest_size(height, width, max_tokens)

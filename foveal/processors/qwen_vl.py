@@ -26,6 +26,13 @@ class QwenVL(VisionFamily):
     def min_tokens(self) -> int:
         return 1
 
+    def max_pixels(self, is_low: bool, max_tokens: int) -> int:
+        stated = self.processor.image_processor
+        most = min(max_tokens, _LOW_DETAIL_TOKENS) if is_low else max_tokens
+        return int(
+            min(stated.size.longest_edge, most * (stated.patch_size * stated.merge_size) ** 2)
+        )
+
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         stated, image = self.processor.image_processor, not_too_long(image)
         cell = stated.patch_size * stated.merge_size  # the side of one token, in pixels

@@ -1,5 +1,6 @@
 """A conversation, in types that belong to no wire format."""
 
+import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,21 @@ from foveal.protocol.constraint import Constraint
 from foveal.protocol.tools import ToolChoice
 
 Detail = Literal["auto", "low", "high"]
-ImageSource = str | bytes | Path | Image
+
+
+@dataclass(frozen=True)
+class MediaFile:
+    """A file's bytes and their hash, which is computed once however many pages the file has."""
+
+    data: bytes = field(repr=False, compare=False)
+    digest: bytes
+
+    @classmethod
+    def of(cls, data: bytes) -> "MediaFile":
+        return cls(data, hashlib.sha256(data).digest())
+
+
+ImageSource = str | bytes | Path | Image | MediaFile
 
 
 @dataclass(frozen=True)

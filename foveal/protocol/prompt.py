@@ -1,15 +1,19 @@
 """The engine's input: token ids, and the image tiles whose embeddings replace some of them."""
 
 import hashlib
+from array import array
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.config.cache import BLOCK_SIZE
 from foveal.errors import RequestError
 
 Indices = NDArray[np.int64]
@@ -35,9 +39,9 @@ class Tile:
         """Makes a tile whose key covers all that affects its embeddings, and not its source."""
         arrays = {name: np.ascontiguousarray(value) for name, value in inputs.items()}
         digest = hashlib.sha256(b"".join(part.key for part in parts))
-        for name, array in arrays.items():
-            digest.update(f"{name}{array.dtype}{array.shape}".encode())
-            digest.update(array.data)
+        for name, values in arrays.items():
+            digest.update(f"{name}{values.dtype}{values.shape}".encode())
+            digest.update(values.data)
         return _shared(arrays, num_embeddings, digest.digest(), tuple(parts))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -130,15 +134,46 @@ class Prompt:
         return tuple(placed)
 
     @cached_property
+    def encoder_tile_offsets(self) -> tuple[int, ...]:
+        """How many tiles go through the encoder before each of `tiles`, and then in all."""
+        return (0, *accumulate(len(placed.tile.parts) or 1 for placed in self.tiles))
+
+    @property
     def num_encoder_tiles(self) -> int:
-        return sum(len(placed.tile.parts) or 1 for placed in self.tiles)
+        return self.encoder_tile_offsets[-1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(image.nbytes for image in self.images)
+
+    @cached_property
+    def block_hashes(self) -> tuple[bytes, ...]:
+        """The hash of each full block, computed once for all of a request's choices."""
+        hashes: list[bytes] = []
+        self.extend_hashes(hashes, self.token_ids)
+        return tuple(hashes)
+
+    def extend_hashes(self, hashes: list[bytes], token_ids: Sequence[int]) -> None:
+        """Appends the missing hashes of `token_ids`, which are this prompt and its answer."""
+        for start in range(len(hashes) * BLOCK_SIZE, len(token_ids) - BLOCK_SIZE + 1, BLOCK_SIZE):
+            digest = hashlib.sha256(hashes[-1] if hashes else self.salt)
+            digest.update(array("q", token_ids[start : start + BLOCK_SIZE]))
+            # All images have the same token ids, so the hash covers the tiles as well.
+            for tile in self.tiles_between(start, start + BLOCK_SIZE):
+                digest.update(tile.key)
+            hashes.append(digest.digest())
+
+    def count_tiles_before(self, index: int) -> int:
+        """Counts the tiles that end before token `index`."""
+        return bisect_left(self.tiles, index, key=lambda tile: tile.mm_positions[-1])
 
     def tiles_between(self, start: int, stop: int) -> Iterator[PlacedTile]:
         """Yields the tiles that overlap tokens `start` to `stop - 1`."""
         if start < min(stop, len(self.token_ids)):
-            yield from (
-                t for t in self.tiles if t.mm_positions[0] < stop and t.mm_positions[-1] >= start
-            )
+            for i in range(self.count_tiles_before(start), len(self.tiles)):
+                if self.tiles[i].mm_positions[0] >= stop:
+                    return
+                yield self.tiles[i]
 
     def positions_between(self, start: int, stop: int) -> list[list[int]]:
         """Returns RoPE positions, [axes][tokens], for a range that may pass the prompt's end."""
@@ -148,14 +183,16 @@ class Prompt:
 
     @cached_property
     def _positions(self) -> Indices:
-        grids = zip((image.positions for image in self.images), self.mm_positions, strict=True)
-        positions = np.arange(len(self.token_ids))[None]
+        pairs = zip((image.positions for image in self.images), self.mm_positions, strict=True)
+        grids = [(grid, mm_positions) for grid, mm_positions in pairs if grid is not None]
+        # The text after an image continues from the image's largest position.
+        jumps = np.zeros(len(self.token_ids) + 1, np.int64)
         for grid, mm_positions in grids:
-            if grid is not None:
-                positions = np.broadcast_to(positions, (len(grid), positions.shape[1])).copy()
-                positions[:, mm_positions] = positions[0, mm_positions[0]] + grid
-                # The text after an image continues from the image's largest position.
-                positions[:, mm_positions[-1] + 1 :] += grid.max() + 1 - len(mm_positions)
+            jumps[mm_positions[-1] + 1] = grid.max() + 1 - len(mm_positions)
+        as_text = np.arange(len(self.token_ids)) + np.cumsum(jumps[:-1])
+        positions = np.tile(as_text, (len(grids[0][0]) if grids else 1, 1))
+        for grid, mm_positions in grids:
+            positions[:, mm_positions] = as_text[mm_positions[0]] + grid
         return positions
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -10,6 +11,7 @@ from foveal.engine.client import EngineCoreClient
 from foveal.errors import EngineError, FovealError, UnavailableError
 from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
 from foveal.service.backend import Status
+from foveal.service.engine_queue import EngineQueue
 from foveal.service.input_processor import InputProcessor, load_processor
 from foveal.service.job import Job
 from foveal.service.structured_output import StructuredOutputBuilder
@@ -24,7 +26,7 @@ class Service:
     _engine: EngineCoreClient
     _inputs: InputProcessor
     _structured_outputs: StructuredOutputBuilder
-    _engine_permits: asyncio.Semaphore  # a request needs one to enter the engine
+    _engine_queue: EngineQueue
     supervision: asyncio.Task[None]  # fails once the engine has been restarted too often
 
     def __init__(self, settings: Settings, owns_process: bool = False) -> None:
@@ -44,8 +46,8 @@ class Service:
             raise
         self._inputs = InputProcessor(self.settings, processor)
         self._structured_outputs = StructuredOutputBuilder(processor)
-        num_permits = ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS
-        self._engine_permits = asyncio.Semaphore(num_permits)
+        num_places = ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS
+        self._engine_queue = EngineQueue(num_places, self.settings.max_queued_bytes // 16)
         self.supervision = asyncio.create_task(self._engine.run(on_loss=self._fail_all))
         self.max_model_len = ready.cache_config.max_model_len
         if self._owns_process:
@@ -68,7 +70,7 @@ class Service:
     def admit(self, trace: Trace) -> Iterator[Job]:
         if error := self.refusal():
             raise error
-        stages = self._inputs, self._structured_outputs, self._engine, self._engine_permits
+        stages = self._inputs, self._structured_outputs, self._engine, self._engine_queue
         with self._queue.hold(Job(trace, self._queue, *stages, self.max_model_len)) as job:
             yield job
 
@@ -108,4 +110,7 @@ def _tune_process() -> None:
     import torch
 
     torch.set_num_threads(1)  # images are resized in parallel, and the engine needs the cores
+    sys.setswitchinterval(
+        0.0005
+    )  # the loop waits this long for a busy thread after each system call
     gc.freeze()  # or every full collection would walk the libraries, and stall the streams

@@ -1,36 +1,36 @@
 """Turns a chat into a checked Prompt. A caller's mistakes in text or images are found here."""
 
 import asyncio
-import hashlib
-import os
-import threading
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, TypeVar
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError, RequestError
-from foveal.mm.decoder_pool import DecoderPool
 from foveal.mm.fetch import Charge
 from foveal.mm.sources import Sources
-from foveal.protocol.chat import Chat, ImagePart
+from foveal.protocol.chat import Chat, ImagePart, MediaFile
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.outputs import Tokenized
 from foveal.protocol.prompt import PreparedImage, Prompt
+from foveal.service.image_loader import ImageLoader
 from foveal.service.structured_output import with_schema_in_prompt
 from foveal.service.trace import Trace
-from foveal.utils.lru import LruCache
+from foveal.service.workers import WorkerPool
 
 if TYPE_CHECKING:
     from foveal.processors.processor import Processor
 
 Result = TypeVar("Result")
 
-_IMAGES_AT_ONCE = 16  # of one request, so that it cannot take every download or decoder
-_MAX_CONTEXTS_COUNTED = 4  # counting stops once the images alone fill this many contexts
+_DOWNLOADS_AT_ONCE = 16  # of one request, so that it cannot take them all
+_MAX_CONTEXTS_COUNTED = 4  # counting stops once the images or the text fill this many contexts
+_WINDOW_CHARS = 32_768
+_TOKENS_PER_CUT = 64  # the most that cutting a text in two could add to its count
+_BYTES_PER_CHAR = 512  # that tokenising takes, in scripts with several tokens to a character
 
 
 def load_processor(settings: Settings) -> "Processor":
@@ -62,7 +62,7 @@ class RenderedPrompt:
     """A rendered chat and its image files, which is all that a queued request needs to keep."""
 
     text: str
-    images: tuple[ImagePart, ...]  # with bytes as their sources
+    images: tuple[ImagePart, ...]  # with MediaFiles as their sources
     max_image_tokens: int | None
     cache_salt: str
     param: str
@@ -73,27 +73,21 @@ class InputProcessor:
         self.processor = processor
         self._settings = settings
         self._sources = Sources(settings)
-        self._decoders = DecoderPool(settings.max_image_pixels)
-        self._decoders.warm()
-        self._workers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "foveal-images")
-        self._cache: LruCache[PreparedImage] = LruCache(settings.image_cache_bytes)
-        self._cache_lock = threading.Lock()
+        self._workers = WorkerPool(settings.max_preprocess_bytes)
+        self._images = processor.vision and ImageLoader(settings, processor.vision, self._workers)
 
     async def render(self, chat: Chat, charge: Charge, trace: Trace) -> RenderedPrompt:
         self._check_image_count(len(chat.images), chat.param)
-        if self.processor.vision:
-            chat = await self._with_pages(chat, charge, trace)
+        chat = await self._with_pages(chat, charge, trace)
         text, images = await asyncio.to_thread(self._apply_template, chat), chat.images
 
         async def fetch(image: ImagePart) -> ImagePart:
-            if image.page:
-                return image
             return replace(image, source=await self._sources.load(image, charge))
 
         trace.num_images = len(images)
         if images:
             with trace.timing("fetch"):
-                images = await _for_each(fetch, images)
+                images = await _for_each(fetch, images, _DOWNLOADS_AT_ONCE)
         caps = [cap for cap in (chat.max_image_tokens, self._settings.max_image_tokens) if cap]
         return RenderedPrompt(
             text, tuple(images), min(caps, default=None), chat.cache_salt, chat.param
@@ -113,42 +107,43 @@ class InputProcessor:
         if others or not isinstance(text, str):
             raise RequestError("must be one string.", param="prompt", code="invalid_value")
         self._check_text_length(len(text), "prompt")
-        return Tokenized(text, await asyncio.to_thread(self._encode_raw, text, raw), [])
+        return Tokenized(text, await self._encode_raw(text, raw, 0), [])
 
     async def build(self, rendered: RenderedPrompt, max_model_len: int, trace: Trace) -> Prompt:
+        await self._refuse_long_text(rendered.text, max_model_len, rendered.param)
         tokenized, images = await self._tokenize(rendered, max_model_len, trace)
         trace.prompt_tokens = len(tokenized.token_ids)
         trace.image_tokens = sum(tokenized.image_tokens)
         if max(trace.prompt_tokens, trace.image_tokens) >= max_model_len:
             raise _too_long(trace, max_model_len, rendered.param)
-        return self._place(tokenized.token_ids, images, rendered.cache_salt, rendered.param)
+        place = partial(self._place, tokenized.token_ids, images)
+        return await asyncio.to_thread(place, rendered.cache_salt, rendered.param)
 
     async def build_raw(self, raw: RawPrompts, max_model_len: int, trace: Trace) -> list[Prompt]:
-        def build_all() -> list[Prompt]:
-            self._check_text_length(sum(map(len, raw.prompts)), "prompt")
-            return [self._build_one(prompt, raw, max_model_len) for prompt in raw.prompts]
-
+        self._check_text_length(sum(map(len, raw.prompts)), "prompt")
         with trace.timing("preprocess"):
-            prompts = await asyncio.to_thread(build_all)
+            prompts = [await self._build_one(one, raw, max_model_len) for one in raw.prompts]
         trace.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         return prompts
 
     async def aclose(self) -> None:
         await self._sources.aclose()
-        self._workers.shutdown(wait=False, cancel_futures=True)
-        self._decoders.close()
+        self._workers.close()
+        if self._images:
+            self._images.close()
 
     async def _with_pages(self, chat: Chat, charge: Charge, trace: Trace) -> Chat:
         """Fetches each document, and returns the chat with an image for each of its pages."""
-        if not (documents := [image for image in chat.images if image.is_document]):
+        loader, documents = self._images, [image for image in chat.images if image.is_document]
+        if not (loader and documents):
             return chat
 
-        async def open_one(document: ImagePart) -> tuple[bytes, int]:
-            data, loop = await self._sources.load(document, charge), asyncio.get_running_loop()
-            return data, await loop.run_in_executor(self._workers, self._decoders.count_pages, data)
+        async def open_one(document: ImagePart) -> tuple[MediaFile, int]:
+            file = await self._sources.load(document, charge)
+            return file, await loader.count_pages(file)
 
         with trace.timing("fetch"):
-            opened = await _for_each(open_one, documents)
+            opened = await _for_each(open_one, documents, _DOWNLOADS_AT_ONCE)
         num_pages = sum(count for _, count in opened)
         count = len(chat.images) - len(documents) + num_pages
         self._check_image_count(count, chat.param, num_pages)
@@ -156,8 +151,8 @@ class InputProcessor:
         def pages(image: ImagePart) -> list[ImagePart]:
             if not image.is_document:
                 return [image]
-            data, count = opened.pop(0)
-            return [replace(image, source=data, page=page + 1) for page in range(count)]
+            file, count = opened.pop(0)
+            return [replace(image, source=file, page=page + 1) for page in range(count)]
 
         return chat.map_images(pages)
 
@@ -184,15 +179,17 @@ class InputProcessor:
                 code="context_length_exceeded",
             )
 
-    def _encode_raw(self, text: str, raw: RawPrompts) -> list[int]:
-        processor = self.processor
-        return processor.encode(processor.tokenizer.verbatim(text), raw.add_special_tokens)
+    async def _encode_raw(self, text: str, raw: RawPrompts, limit: int) -> list[int]:
+        text = self.processor.tokenizer.verbatim(text)
+        await self._refuse_long_text(text, limit, "prompt")
+        encode = partial(self.processor.encode, add_special_tokens=raw.add_special_tokens)
+        return await self._encode(encode, text)
 
-    def _build_one(self, prompt: str | tuple[int, ...], raw: RawPrompts, limit: int) -> Prompt:
-        ids = self._encode_raw(prompt, raw) if isinstance(prompt, str) else list(prompt)
+    async def _build_one(self, prompt: str | Sequence[int], raw: RawPrompts, limit: int) -> Prompt:
+        ids = await self._encode_raw(prompt, raw, limit) if isinstance(prompt, str) else prompt
         if len(ids) >= limit:
             raise _too_long(Trace(prompt_tokens=len(ids)), limit, "prompt")
-        return self._place(ids, [], raw.cache_salt, "prompt")
+        return await asyncio.to_thread(self._place, list(ids), [], raw.cache_salt, "prompt")
 
     def _place(self, ids: list[int], images: list[PreparedImage], salt: str, param: str) -> Prompt:
         self.processor.check_token_ids(ids, param)  # a tokenizer may know more than its model
@@ -209,8 +206,13 @@ class InputProcessor:
 
         async def prepare(part: ImagePart) -> tuple[PreparedImage, int]:
             nonlocal total
-            loop = asyncio.get_running_loop()
-            image = await loop.run_in_executor(self._workers, self._prepare, part, rendered, trace)
+            assert self._images
+            family = self.processor.vision
+            assert family
+            part = replace(part, detail=family.detail_among(part.detail, len(rendered.images)))
+            image = await self._images.prepare(
+                part, rendered.max_image_tokens, rendered.cache_salt, trace
+            )
             total += image.num_embeddings
             if 0 < _MAX_CONTEXTS_COUNTED * keep_tokens < total:
                 raise RequestError(
@@ -220,44 +222,41 @@ class InputProcessor:
                 )
             return image if total < keep_tokens else replace(image, tiles=()), image.num_embeddings
 
-        prepared = await _for_each(prepare, rendered.images)
+        prepared = await _for_each(prepare, rendered.images, self._workers.width)
         text = self.processor.expand(rendered.text, [image.text for image, _ in prepared])
         with trace.timing("preprocess"):
-            token_ids = await asyncio.to_thread(self.processor.encode_chat, text)
+            token_ids = await self._encode(self.processor.encode_chat, text)
         return Tokenized(text, token_ids, [n for _, n in prepared]), [i for i, _ in prepared]
 
-    def _prepare(self, part: ImagePart, rendered: RenderedPrompt, trace: Trace) -> PreparedImage:
-        assert isinstance(part.source, bytes)
-        family = self.processor.vision
-        assert family
-        digest = hashlib.sha256(part.source).digest()
-        detail = family.detail_among(part.detail, len(rendered.images))
-        key = (
-            digest,
-            part.page,
-            detail == "low",
-            rendered.max_image_tokens,
-            hash(rendered.cache_salt),
-        )
-        with self._cache_lock:
-            if key in self._cache:
-                trace.num_images_cached += 1
-                return self._cache[key]
-        with trace.timing("decode"):
-            pixels = self._decoders.decode(part.source, part.page)
-        with trace.timing("preprocess"):
-            image = family.prepare(pixels, detail, rendered.max_image_tokens)
-        with self._cache_lock:
-            self._cache.put(key, image)
-            self._cache.trim()
-        return image
+    async def _encode(self, encode: Callable[[str], Result], text: str) -> Result:
+        if len(text) <= _WINDOW_CHARS:  # so that it never waits behind images
+            return await asyncio.to_thread(encode, text)
+        return await self._workers.run(partial(encode, text), _BYTES_PER_CHAR * len(text))
+
+    async def _refuse_long_text(self, text: str, limit: int, param: str) -> None:
+        """Raises if a text cannot fit, counting in windows. The whole could take a gigabyte."""
+        if not limit or len(text) <= _WINDOW_CHARS:
+            return
+        count = 0
+        for start in range(0, len(text), _WINDOW_CHARS):
+            window = text[start : start + _WINDOW_CHARS]
+            ids = await self._workers.run(partial(self.processor.encode, window, False))
+            if (count := count + len(ids) - _TOKENS_PER_CUT) > _MAX_CONTEXTS_COUNTED * limit:
+                break
+        if count >= limit:
+            raise RequestError(
+                f"the prompt's text has at least {count:,} tokens; the limit is {limit:,}, "
+                "including the answer. Send less text.",
+                param=param,
+                code="context_length_exceeded",
+            )
 
 
 async def _for_each(
-    work: Callable[[ImagePart], Awaitable[Result]], images: Sequence[ImagePart]
+    work: Callable[[ImagePart], Awaitable[Result]], images: Sequence[ImagePart], at_once: int
 ) -> list[Result]:
     """Runs the work concurrently. The first failure cancels the rest, and names its image."""
-    limit = asyncio.Semaphore(_IMAGES_AT_ONCE)
+    limit = asyncio.Semaphore(at_once)
 
     async def one(image: ImagePart) -> Result:
         try:

@@ -5,10 +5,11 @@ import itertools
 import logging
 import secrets
 from collections.abc import Callable
+from functools import partial
 
 from foveal.engine.client import EngineCoreClient
 from foveal.engine.messages import EngineCoreOutput, EngineCoreRequest
-from foveal.errors import EngineError, FovealError, brief
+from foveal.errors import EngineError, FovealError, brief, is_out_of_memory, out_of_memory
 from foveal.protocol.chat import Chat
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.outputs import Piece, Tokenized
@@ -16,6 +17,7 @@ from foveal.protocol.prompt import Prompt
 from foveal.protocol.sampling import Sampling, with_defaults
 from foveal.service.admission import AdmissionQueue
 from foveal.service.backend import Source
+from foveal.service.engine_queue import EngineQueue
 from foveal.service.input_processor import InputProcessor, RenderedPrompt
 from foveal.service.output.detokenizer import IncrementalDetokenizer
 from foveal.service.structured_output import StructuredOutput, StructuredOutputBuilder
@@ -24,6 +26,7 @@ from foveal.service.trace import Trace
 logger = logging.getLogger(__name__)
 
 _MAX_UNREAD_PIECES = 10_000
+_BYTES_PER_ENTRY = 200  # for a piece of a whole reply, and for each of its logprobs
 _request_ids = itertools.count()
 
 
@@ -37,14 +40,14 @@ class Job:
         inputs: InputProcessor,
         structured_outputs: StructuredOutputBuilder,
         engine: EngineCoreClient,
-        engine_permits: asyncio.Semaphore,
+        engine_queue: EngineQueue,
         max_model_len: int,
     ) -> None:
         self.trace = trace
         self.is_submitted = False
         self.on_progress: Callable[[int, int], None] | None = None  # tiles done, and in all
         self._queue, self._inputs, self._structured_outputs = queue, inputs, structured_outputs
-        self._engine, self._engine_permits = engine, engine_permits
+        self._engine, self._engine_queue = engine, engine_queue
         self._max_model_len = max_model_len
         self._task: asyncio.Task[None] | None = None
         self._error: FovealError | None = None
@@ -71,6 +74,7 @@ class Job:
         await self.start(source, sampling)
         pieces = []
         while piece := await self.next_piece():
+            self.charge(_BYTES_PER_ENTRY * (1 + sum(1 + len(one.top) for one in piece.logprobs)))
             pieces.append(piece)
         return pieces
 
@@ -91,7 +95,7 @@ class Job:
         """Ends the request with `error`, unless it has already ended."""
         if self._error or (self._task and self._task.done()):
             return
-        self._error = error
+        self._error = error.with_traceback(None)  # whose frames would keep the request's data
         if self._task:
             self._task.cancel()
         # The waiting choices go first, or they would start in the running ones' places.
@@ -107,6 +111,8 @@ class Job:
         except FovealError as error:
             self.fail(error)
         except Exception as error:
+            if is_out_of_memory(error):
+                return self.fail(out_of_memory())
             logger.exception("A request failed unexpectedly.")
             self.fail(EngineError(f"The request failed unexpectedly ({brief(error)})."))
 
@@ -125,27 +131,25 @@ class Job:
             rendered = source
         text = rendered.text if isinstance(rendered, RenderedPrompt) else ""
         structured_output = await self._structured_outputs.build(source, text, sampling)
-        prompts = await self._build_prompts(rendered, self.trace)
-        self._checked.set()
-        if self._engine_permits.locked():
-            prompts = []  # tiles are many times their file's size, so they are rebuilt later
-        with self.trace.timing("queue"):
-            await self._engine_permits.acquire()
+        has_images = isinstance(rendered, RenderedPrompt) and bool(rendered.images)
+        build = partial(self._build_prompts, rendered)
+        prompts = await self._engine_queue.enter(build, has_images, self.trace)
         try:
-            prompts = prompts or await self._build_prompts(rendered, Trace())
             num_tiles = prompts[0].num_encoder_tiles
             self._submit(prompts, sampling, structured_output)
-            del prompts, rendered
+            del prompts, rendered, build
             await self._receive_outputs(num_tiles, sampling.n)
         finally:
-            self._engine_permits.release()
+            self._engine_queue.leave()
 
-    async def _build_prompts(
-        self, rendered: RenderedPrompt | RawPrompts, trace: Trace
-    ) -> list[Prompt]:
+    async def _build_prompts(self, rendered: RenderedPrompt | RawPrompts) -> list[Prompt]:
+        """Makes the last of the checks, after which a stream may begin."""
         if isinstance(rendered, RawPrompts):
-            return await self._inputs.build_raw(rendered, self._max_model_len, trace)
-        return [await self._inputs.build(rendered, self._max_model_len, trace)]
+            prompts = await self._inputs.build_raw(rendered, self._max_model_len, self.trace)
+        else:
+            prompts = [await self._inputs.build(rendered, self._max_model_len, self.trace)]
+        self._checked.set()
+        return prompts
 
     def _submit(
         self, prompts: list[Prompt], sampling: Sampling, structured_output: StructuredOutput
@@ -154,12 +158,12 @@ class Job:
         eos = () if sampling.ignore_eos else processor.eos_token_ids
         stop_ids = frozenset([*eos, *sampling.stop_token_ids])
         requests: list[EngineCoreRequest] = []
+        parent_id = next(_request_ids)
         for prompt in prompts:
             seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
             for choice in range(sampling.n):
-                request = EngineCoreRequest(
-                    next(_request_ids), prompt, sampling, stop_ids, f"{seed} {choice}", grammar
-                )
+                own = next(_request_ids), prompt, sampling, stop_ids, f"{seed} {choice}"
+                request = EngineCoreRequest(*own, grammar, parent_id)
                 self._unfinished[request.id] = IncrementalDetokenizer(
                     len(requests), processor.tokenizer, sampling, structured_output.new_parsers()
                 )
@@ -174,7 +178,7 @@ class Job:
         while self._unfinished:
             output = await self._engine_outputs.get()
             if output.error:
-                raise EngineError(output.error, code="request_failed")
+                raise output.error
             if output.request_id in prefilling:
                 if num_tiles:
                     trace.add("encoder", output.encoder_seconds)

@@ -33,6 +33,10 @@ class LruCache(Generic[Value]):
             self._values[key] = value
             self.nbytes += value.nbytes
 
+    def discard(self, key: Hashable) -> None:
+        if key in self._values:
+            self.nbytes -= self._values.pop(key).nbytes
+
     def trim(self, keep: Container[Hashable] = ()) -> None:
         excess, dropped = self.nbytes - self.max_bytes, []
         for key, value in self._values.items():
@@ -42,4 +46,4 @@ class LruCache(Generic[Value]):
                 dropped.append(key)
                 excess -= value.nbytes
         for key in dropped:
-            self.nbytes -= self._values.pop(key).nbytes
+            self.discard(key)

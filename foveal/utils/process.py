@@ -1,19 +1,21 @@
 """Starts Python child processes that exchange pickles with their parent and never outlive it."""
 
 import ctypes
+import errno
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, LifoQueue
 from typing import IO, Any
 
-from foveal.errors import RequestError
+from foveal.errors import RequestError, is_out_of_memory, out_of_memory
 
 # Linux kills a child when the *thread* that started it ends, so one lasting thread starts them all.
 _starter = ThreadPoolExecutor(1, "foveal-starter")
@@ -62,11 +64,21 @@ class ChildProcess(Channel):
         super().__init__(self._process.stdout, self._process.stdin)
 
     @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
     def kill(self) -> None:
         self._process.kill()
+
+    def ran_out_of_memory(self) -> bool:
+        """Says whether a child whose pipe has closed said so, or met the kernel's OOM killer."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        return self._process.returncode in (errno.ENOMEM, -signal.SIGKILL)
 
     def close(self) -> str:
         """Kills the process, and returns how it ended."""
@@ -83,7 +95,9 @@ class ProcessPool:
 
     def __init__(self, module: str, timeout: float) -> None:
         self._module, self._timeout = module, timeout
-        self._idle: SimpleQueue[ChildProcess] = SimpleQueue()
+        self._idle: LifoQueue[ChildProcess] = (
+            LifoQueue()
+        )  # the last one used has the warmest caches
         self._children: set[ChildProcess] = set()
 
     def warm(self) -> None:
@@ -91,14 +105,18 @@ class ProcessPool:
 
     def call(self, *args: Any) -> Any:
         """Runs the child's function. Raises EOFError if the child crashed or ran out of time."""
-        child = self._take()
+        child, started = self._take(), time.monotonic()
         deadline = threading.Timer(self._timeout, child.kill)
-        deadline.start()
         try:
+            deadline.start()
             child.send(args)
             result = child.receive()
-        except EOFError:
-            self._end(child)
+        except BaseException as error:
+            is_lost = isinstance(error, EOFError) and time.monotonic() - started < self._timeout
+            ran_out = is_out_of_memory(error) or (is_lost and child.ran_out_of_memory())
+            self._end(child)  # half a message may be left in its pipes
+            if ran_out:
+                raise out_of_memory() from None
             raise
         finally:
             deadline.cancel()
@@ -138,6 +156,10 @@ def serve(function: Callable[..., Any]) -> None:
                 parent.send(function(*parent.receive()))
             except RequestError as error:
                 parent.send(error)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    os._exit(errno.ENOMEM)
+                raise
 
 
 def connect() -> Channel:

@@ -3,13 +3,15 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import openai
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.helpers import ask, image, picture, wait_until
+from tests.helpers import ask, encoded, image, picture, wait_until
 from tests.servers import Server, are_gone, error_of, paused, run_foveal, text_of
 
 HELLO = ask("Hello.")
@@ -70,6 +72,41 @@ def test_a_lost_engine_fails_open_requests_and_comes_back(fragile, fault, cause)
     assert fragile.is_idle(), "nothing is replayed"
     assert fragile.say(HELLO) == expected
     assert fragile.metric("engine_restarts_total") == num_restarts + 1
+
+
+def test_callers_that_come_and_give_up_do_not_hide_a_hang(fragile):
+    wait_until(fragile.is_healthy)
+    engine = fragile.engine
+
+    def is_replaced():
+        with suppress(openai.APIError):
+            fragile.chat(HELLO, stream=True).close()
+        return not engine.is_running()
+
+    with paused(engine):
+        wait_until(is_replaced, 60)
+    wait_until(fragile.is_healthy)
+    assert fragile.say(HELLO)
+
+
+def test_a_first_load_that_hangs_is_stopped(tiny_model, tmp_path):
+    hang = 'import sys, time\nif "foveal.engine.worker" in sys.orig_argv: time.sleep(1000)'
+    (tmp_path / "sitecustomize.py").write_text(hang)
+    flags = "--port", 0, "--engine-timeout", 2
+    done = run_foveal("serve", tiny_model, *flags, env={"PYTHONPATH": str(tmp_path)})
+    assert done.returncode == 1
+    assert b"hung while loading" in done.stderr.splitlines()[-1]
+
+
+def test_a_decoder_without_memory_is_a_503(fragile):
+    photo = ask(image(encoded(picture(size=(5000, 5000)), "JPEG")))
+    assert fragile.post(ask(image(picture(9)))).status_code == 200
+    for decoder in fragile.children("foveal.mm.decode"):
+        decoder.rlimit(psutil.RLIMIT_AS, (decoder.memory_info().vms + 2**24,) * 2)
+    assert fragile.refusal(photo, 503)["code"] == "out_of_memory"
+    for decoder in fragile.children("foveal.mm.decode"):
+        decoder.kill()
+    wait_until(lambda: fragile.post(photo).status_code == 200)
 
 
 def test_a_dead_image_decoder_is_replaced(fragile):

@@ -59,7 +59,7 @@ def test_what_is_measured_beyond_the_estimate_comes_out_of_the_cache(
         monkeypatch.setattr(platform, "used_memory", lambda _: next(readings))
         monkeypatch.setattr(platform, "measure_peak", lambda *_: num_bytes * (measured == "peak"))
         engine = make_engine(tiny_model, kv_cache_tokens=None, encoder_cache_bytes=MIB)
-        return engine.scheduler.pool.num_blocks
+        return engine.scheduler.residency.pool.num_blocks
 
     monkeypatch.setattr(platform, "available_memory", lambda *_: 100 * MIB)
     lost_blocks = count_blocks(20 * MIB) - count_blocks(80 * MIB)
@@ -88,7 +88,7 @@ def test_the_step_that_a_gpu_profiles_is_the_largest_and_changes_no_answer(
     engine = case.engine(
         kernels=kernels, device="auto" if kernels == "triton" else "cpu", dtype="float32", **limits
     )
-    assert sizes == [(3, 40)]
+    assert sizes == [(3, 40), (1, 1)]  # and then the warm-up
     assert_all_same(Run(engine, case.prompts[:1], max_tokens=2), expected)
 
 
@@ -129,3 +129,19 @@ def test_a_model_that_overflows_is_never_given_float16(monkeypatch, capability, 
 def test_int8_is_refused_where_it_cannot_apply(other):
     with pytest.raises(ConfigError, match=f"int8 cannot run with --{next(iter(other))}"):
         Settings(quantization="int8", **other)
+
+
+@pytest.mark.parametrize(
+    ("weight", "cause"),
+    [
+        ("model.text_model.layers.1.mlp.down_proj.weight", "logits were not finite.*corrupt"),
+        ("model.vision_model.encoder.layers.1.mlp.fc1.weight", "fc1.weight is not finite"),
+    ],
+)
+def test_corrupt_weights_stop_the_start(tiny_model, tmp_path, weight, cause):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    weights = load_file(tiny_model / "model.safetensors")
+    weights[weight][3, 5] = torch.nan
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(ConfigError, match=cause):
+        make_engine(folder)

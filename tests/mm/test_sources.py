@@ -47,7 +47,7 @@ def load(*urls, resolver=loopback, trusted=False, **settings):
         async with aclosing(Sources(Settings(**settings), resolver)) as sources:
             return [await sources.load(ImagePart(u, trusted=trusted), lambda _: None) for u in urls]
 
-    return asyncio.run(run())[-1]
+    return asyncio.run(run())[-1].data
 
 
 def refusal(url, **options):

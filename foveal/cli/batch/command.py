@@ -15,8 +15,10 @@ from foveal.cli.batch.runner import Runner, explained, limit_of
 from foveal.cli.batch.served import ServedAsker
 from foveal.cli.batch.sidecars import Sidecars
 from foveal.cli.client import Target
+from foveal.cli.terminal import for_stdout
 from foveal.config.settings import Settings
 from foveal.errors import RequestError
+from foveal.protocol.chat import MediaFile
 from foveal.protocol.outputs import Piece
 
 
@@ -50,7 +52,7 @@ class Command:
                 async with aclosing(asker):
                     model = await asker.name_model()
                     if first and is_streamed:
-                        return await self._stream(asker, first.data)
+                        return await self._stream(asker, first.file)
                     return await self._batch(
                         Runner(asker, opener, self.question, progress), model, first
                     )
@@ -60,7 +62,7 @@ class Command:
             finally:
                 show_status("")
 
-    async def _stream(self, asker: Asker, data: bytes) -> int:
+    async def _stream(self, asker: Asker, file: MediaFile) -> int:
         has_begun = False
 
         def show(piece: Piece) -> None:
@@ -69,13 +71,13 @@ class Command:
                 show_status("Thinking" if piece.reasoning and not piece.text else "")
             text = piece.text if has_begun else piece.text.lstrip()
             has_begun = has_begun or bool(text)
-            print(text, end="", flush=True)
+            print(for_stdout(text), end="", flush=True)
 
         def show_tiles(done: int, total: int) -> None:
             show_status(f"Looking at tile {done + 1} of {total}" if done < total else "")
 
         try:
-            answer = await asker.ask(data, None, Watcher(show, show_tiles))
+            answer = await asker.ask(file, None, Watcher(show, show_tiles))
         finally:
             if has_begun:
                 print(flush=True)

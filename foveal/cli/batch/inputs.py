@@ -22,6 +22,10 @@ def identity(source: str) -> str:
     return source if is_link(source) or source == STDIN else os.path.realpath(source)
 
 
+def may_have_pages(source: str) -> bool:
+    return source.lower().endswith((".pdf", ".tif", ".tiff"))
+
+
 def find_sources(arguments: Iterable[str]) -> list[str]:
     """Lists each source once, in order. A file named outright is kept, even if it is missing."""
     found: dict[str, str] = {}

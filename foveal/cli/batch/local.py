@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from foveal.cli.batch.question import Answer, Question, Watcher
 from foveal.config.settings import Settings
+from foveal.protocol.chat import MediaFile
 from foveal.protocol.openai.messages import read_chat
 from foveal.protocol.sampling import Sampling
 from foveal.service.core import Service
@@ -22,10 +23,10 @@ class LocalAsker:
     async def name_model(self) -> str:
         return self._service.settings.model
 
-    async def ask(self, data: bytes, page: int | None, watcher: Watcher) -> Answer:
+    async def ask(self, file: MediaFile, page: int | None, watcher: Watcher) -> Answer:
         self._starting = self._starting or asyncio.create_task(self._start())
         await self._starting
-        chat = read_chat(self._question.as_request(data))
+        chat = read_chat(self._question.as_request(file))
         chat = chat.map_images(lambda image: [replace(image, page=page)])
         with self._service.admit(Trace()) as job:
             job.on_progress, text = watcher.on_tiles, ""

@@ -11,12 +11,12 @@ from foveal.errors import RequestError
 from foveal.mm import formats
 from foveal.mm.decoder_pool import DecoderPool
 from foveal.mm.sources import Sources
-from foveal.protocol.chat import ImagePart, is_link
+from foveal.protocol.chat import ImagePart, MediaFile, is_link
 
 
 @dataclass(frozen=True)
 class Opened:
-    data: bytes
+    file: MediaFile
     pages: list[int | None]  # None for a plain image
 
 
@@ -31,16 +31,16 @@ class Opener:
             place = await asyncio.to_thread(sys.stdin.buffer.read)
         elif not is_link(source):
             place = Path(source)
-        data = await self._sources.load(ImagePart(place, trusted=True), lambda _: None)
-        count = await asyncio.to_thread(self.decoders.count_pages, data)
-        if count == 1 and formats.identify(data, is_document=True) != "PDF":
-            return Opened(data, [None])
+        file = await self._sources.load(ImagePart(place, trusted=True), lambda _: None)
+        count = await asyncio.to_thread(self.decoders.count_pages, file)
+        if count == 1 and formats.identify(file.data, is_document=True) != "PDF":
+            return Opened(file, [None])
         wanted: list[int | None] = [page for page in range(1, count + 1) if page in self.pages]
         if not wanted:
             raise RequestError(
                 f"it has {count} page{'s' * (count != 1)}, and --pages selects none."
             )
-        return Opened(data, wanted)
+        return Opened(file, wanted)
 
     async def aclose(self) -> None:
         await self._sources.aclose()

@@ -5,17 +5,19 @@ import time
 
 from tqdm import tqdm
 
+from foveal.cli.terminal import escaped
+
 _LOG_SECONDS = 30
 
 
 def show_status(text: str) -> None:
     if sys.stderr.isatty():
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+        print(f"\r\x1b[K{escaped(text)}", end="", file=sys.stderr, flush=True)
 
 
 def name_of(source: str, page: int | None = None) -> str:
     name = source if len(source) <= 300 else source[:60] + "..."
-    return name.encode(errors="replace").decode() + (f", page {page}" if page else "")
+    return escaped(name.encode(errors="replace").decode()) + (f", page {page}" if page else "")
 
 
 class Progress:
@@ -46,6 +48,7 @@ class Progress:
 
     def report(self, source: str, page: int | None, text: str, is_error: bool = False) -> None:
         show_status("")
+        text = escaped(text, keep="" if is_error else "\n\t")
         line = f"{'error: ' * is_error}{name_of(source, page)}: {text}"
         print(line, file=sys.stderr if is_error else sys.stdout, flush=True)
         self.draw()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from foveal.protocol.chat import Detail
+from foveal.protocol.chat import Detail, MediaFile
 from foveal.protocol.outputs import Piece
 
 
@@ -64,7 +64,7 @@ class Watcher:
 class Asker(Protocol):
     async def name_model(self) -> str: ...
 
-    async def ask(self, data: bytes, page: int | None, watcher: Watcher) -> Answer:
+    async def ask(self, file: MediaFile, page: int | None, watcher: Watcher) -> Answer:
         """Asks about an image, or about that page of a document."""
 
     async def aclose(self) -> None: ...

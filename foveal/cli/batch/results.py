@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -21,8 +22,8 @@ Key = tuple[str, int | None]  # a source's identity, and a page
 
 def as_line(row: Row, asked: Row) -> bytes:
     text = json.dumps(row | {"asked": asked, "format": FORMAT}, ensure_ascii=False)
-    for separator in "\x85\u2028\u2029":  # at which some readers would break the line
-        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    # Some readers would break the line at these, and a terminal would obey the others.
+    text = re.sub("[\x7f-\x9f\u2028-\u202e]", lambda found: f"\\u{ord(found[0]):04x}", text)
     # A file name that is not UTF-8 is written as JSON escapes, and reads back unchanged.
     return text.encode(errors="backslashreplace") + b"\n"
 

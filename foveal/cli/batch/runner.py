@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from foveal.cli.batch.inputs import STDIN, identity
+from foveal.cli.batch.inputs import STDIN, identity, may_have_pages
 from foveal.cli.batch.opener import Opened, Opener
 from foveal.cli.batch.progress import Progress
 from foveal.cli.batch.question import Answer, Asker, Question, Watcher
@@ -20,6 +20,7 @@ from foveal.errors import (
     RequestError,
     UnavailableError,
 )
+from foveal.protocol.chat import MediaFile
 
 # These errors would recur for every image, so they stop the run.
 _FATAL_CODES = {
@@ -56,19 +57,21 @@ class Runner:
             raise error from None
 
     async def _do_source(self, source: str, opened: Opened | None) -> None:
-        if self._skips(source, None):
+        # Which sidecars a document has depends on its pages, so it is opened first.
+        is_judged_by_page = not self.results and may_have_pages(source)
+        if not is_judged_by_page and self._skips(source, None):
             return
         try:
             opened = opened or await self.opener.open(source)
-        except RequestError as error:
+        except (RequestError, UnavailableError) as error:
             self._fail(source, None, error)
             return
         self.progress.expect(len(opened.pages) - 1)
         async with asyncio.TaskGroup() as tasks:
             for page in opened.pages:
-                if not (page and self._skips(source, page)):
+                if not ((page or is_judged_by_page) and self._skips(source, page)):
                     await self._item_limit.acquire()
-                    task = tasks.create_task(self._do_item(source, opened.data, page))
+                    task = tasks.create_task(self._do_item(source, opened.file, page))
                     task.add_done_callback(lambda _: self._item_limit.release())
 
     def _skips(self, source: str, page: int | None) -> bool:
@@ -87,9 +90,9 @@ class Runner:
         self.progress.expect(-1)
         return True
 
-    async def _do_item(self, source: str, data: bytes, page: int | None) -> None:
+    async def _do_item(self, source: str, file: MediaFile, page: int | None) -> None:
         try:
-            answer = await self._ask(data, page)
+            answer = await self._ask(file, page)
             if self.question.schema is not None and answer.finish_reason == "length":
                 raise RequestError(
                     f"the JSON was cut off. Raise {limit_of(answer, self.question)}."
@@ -108,19 +111,23 @@ class Runner:
         if not (self.results or self.sidecars):
             self.progress.report(source, page, text)
 
-    async def _ask(self, data: bytes, page: int | None) -> Answer:
+    async def _ask(self, file: MediaFile, page: int | None) -> Answer:
         deadline, was_retried = time.monotonic() + _RETRY_SECONDS, False
         while True:
             try:
-                return await self.asker.ask(data, page, Watcher())
+                return await self.asker.ask(file, page, Watcher())
             except FovealError as error:
                 if error.code in _FATAL_CODES:
                     raise ConfigError(explained(error)) from None
+                if (
+                    error.code == "out_of_memory"
+                ):  # waiting would not help an item that is too large
+                    error = EngineError(str(error))
                 # Retried once, as another request may have caused it.
                 if isinstance(error, EngineError) and not was_retried:
                     deadline, was_retried = time.monotonic() + _RETRY_SECONDS, True
                 elif not isinstance(error, OverloadedError | UnavailableError):
-                    raise
+                    raise error
                 if time.monotonic() > deadline:
                     raise
             await asyncio.sleep(1)

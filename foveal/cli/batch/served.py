@@ -19,6 +19,7 @@ from foveal.errors import (
     brief,
 )
 from foveal.mm.decoder_pool import DecoderPool
+from foveal.protocol.chat import MediaFile
 from foveal.protocol.outputs import Piece
 
 _SILENCE = 600  # seconds without data, after which the server counts as lost
@@ -39,8 +40,8 @@ class ServedAsker:
         self._model = self._model or listed
         return self._model
 
-    async def ask(self, data: bytes, page: int | None, watcher: Watcher) -> Answer:
-        body = await asyncio.to_thread(self._body, data, page)
+    async def ask(self, file: MediaFile, page: int | None, watcher: Watcher) -> Answer:
+        body = await asyncio.to_thread(self._body, file, page)
         texts: list[str] = []
         reasons: list[str] = []
         usage: dict[str, int] = {}
@@ -67,9 +68,10 @@ class ServedAsker:
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    def _body(self, data: bytes, page: int | None) -> dict[str, Any]:
+    def _body(self, file: MediaFile, page: int | None) -> dict[str, Any]:
+        data = file.data
         if page:  # rendered here, or the whole document would be sent for each page
-            image = Image.fromarray(self._decoders.decode(data, page))
+            image = Image.fromarray(self._decoders.decode(file, page))
             image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
             data = buffer.getvalue()
         url = "data:image/png;base64," + base64.b64encode(data).decode()

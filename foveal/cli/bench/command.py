@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.cli.flags import option
+from foveal.cli.terminal import for_stdout
 from foveal.config.settings import COUNT, DEFAULT_PROMPT, SECONDS, Kind, flag, one_of
 from foveal.errors import ConfigError
 
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         summary = report.summarise(
             *run_to_end(load.send_all(target, bodies, concurrency, bar.update))
         )
-    print(json.dumps(summary) if args.json else report.as_text(summary))
+    print(json.dumps(summary) if args.json else for_stdout(report.as_text(summary)))
     return 1 if summary["failures"] else 0
 
 

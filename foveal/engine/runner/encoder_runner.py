@@ -1,6 +1,5 @@
-"""Encodes a step's tiles into the encoder cache, taking turns with the decoder on a CPU."""
+"""Encodes a step's tiles into the encoder cache, a slice of time at once on a CPU."""
 
-import time
 from collections.abc import Iterable
 from functools import partial
 
@@ -25,7 +24,6 @@ class EncoderRunner:
     ) -> None:
         self.encoder, self.slicer = encoder, slicer
         self._cache, self._device = cache, device
-        self._decoder_turn_seconds = 0.0  # what is left of the turn that follows a slice
 
     def execute(self, step: SchedulerOutput) -> dict[bytes, Exception]:
         """Works on the step's tiles for one slice at most. Returns the errors, by tile key."""
@@ -38,22 +36,15 @@ class EncoderRunner:
                 else:
                     self._cache.put(key, result)
 
-        can_decode = not all(request.awaited_tiles for request in step.requests)
-        if step.tiles and not (can_decode and self._decoder_turn_seconds > 0):
-            started, tiles = time.perf_counter(), list(step.tiles.values())
+        # Only a CPU slices, and its steps have one tile each.
+        self.slicer.keep_only({(key,) for key in step.paused_tiles})
+        if tiles := list(step.tiles.values()):
             encode = partial(run_isolated, self.encoder.encode, tiles, self._device)
             if results := self.slicer.run(tuple(step.tiles), encode):
                 store(step.tiles, results)
-            self._decoder_turn_seconds = 0 if results else time.perf_counter() - started
-        elif not step.requests:
-            self.slicer.abandon()
         ready = [t for t in step.merges.values() if all(key in self._cache for key, _ in t.parts)]
         store([placed.key for placed in ready], run_isolated(self._merge, ready, self._device))
         return errors
-
-    def count_decoder_time(self, seconds: float) -> None:
-        """After each slice, the encoder waits until the decoder has had as much time."""
-        self._decoder_turn_seconds -= seconds
 
     def _merge(self, tiles: list[PlacedTile]) -> list[Tensor]:
         return [

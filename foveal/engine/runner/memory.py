@@ -72,7 +72,11 @@ def estimate(
         settings, usual_seqs, usual.max_num_batched_tokens, model.max_bidirectional_tokens
     )
     limits = SchedulerConfig(
-        max_seqs, max_tokens, usual.max_num_pixels, num_encoders=settings.tensor_parallel_size
+        max_seqs,
+        max_tokens,
+        usual.max_num_pixels,
+        settings.tensor_parallel_size,
+        model.max_bidirectional_tokens,
     )
 
     itemsize, parts = kernels.activation_dtype.itemsize, {"weights": weight_bytes}

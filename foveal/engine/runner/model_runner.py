@@ -3,6 +3,7 @@
 import math
 import time
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -20,7 +21,14 @@ from foveal.engine.runner.isolation import run_isolated
 from foveal.engine.runner.sampler import sample
 from foveal.engine.runner.time_slicing import TimeSlicer
 from foveal.engine.scheduling.outputs import RunnerOutput, ScheduledRequest, SchedulerOutput
-from foveal.errors import ConfigError, brief
+from foveal.errors import (
+    ConfigError,
+    EngineError,
+    FovealError,
+    brief,
+    is_out_of_memory,
+    out_of_memory,
+)
 from foveal.kernels import selection
 from foveal.kernels.reference import AttentionMetadata
 from foveal.models.interfaces import LanguageModel, LayerCache, ModelInputs
@@ -106,25 +114,22 @@ class ModelRunner:
         """Encodes the step's tiles, then computes each request whose tiles are all ready."""
         started = time.perf_counter()
         tile_errors = self.encoder_runner.execute(step) if self.encoder_runner else {}
-        encoded = time.perf_counter()
-
-        output, ready = RunnerOutput(encoder_seconds=encoded - started), []
+        output, ready = RunnerOutput(encoder_seconds=time.perf_counter() - started), []
         for request in step.requests:
             keys = request.awaited_tiles
-            if errors := [brief(tile_errors[key]) for key in keys if key in tile_errors]:
-                output.errors[request.request_id] = f"An image could not be encoded ({errors[0]})."
+            if error := next((tile_errors[key] for key in keys if key in tile_errors), None):
+                output.errors[request.request_id] = _failure("An image could not be encoded", error)
             elif request.stop > request.start and all(key in self.encoder_cache for key in keys):
                 ready.append(request)
         results = run_isolated(self._compute, ready, self.device)
         for request, result in zip(ready, results, strict=True):
             if isinstance(result, Exception):
-                output.errors[request.request_id] = f"The model failed ({brief(result)})."
+                output.errors[request.request_id] = _failure("The model failed", result)
             elif request.samples and result is None:
-                output.errors[request.request_id] = "The model's logits were not finite."
+                output.errors[request.request_id] = _failure("The model's logits were not finite")
             else:
                 output.computed[request.request_id] = result
-        if self.encoder_runner:
-            self.encoder_runner.count_decoder_time(time.perf_counter() - encoded)
+        output.seconds = time.perf_counter() - started
         return output
 
     def forward(self, inputs: ModelInputs, metadata: AttentionMetadata) -> Tensor:
@@ -154,5 +159,13 @@ class ModelRunner:
         query_lens = [1] * num_decodes + [limits.max_num_batched_tokens - num_decodes]
         batch = dummy_batch(query_lens, 1, self.device)
         caches = memory.allocate_caches(self.kernels, self.model.cache_specs, 1, 1)
+        for tensor in chain.from_iterable(caches):
+            tensor.zero_()  # this step reads slots that it never writes
         hidden_states = self.model.forward(self.model.prepare_inputs(batch), batch.metadata, caches)
         self.model.compute_logits(hidden_states[batch.logits_indices])
+
+
+def _failure(what: str, cause: Exception | None = None) -> FovealError:
+    if cause and is_out_of_memory(cause):
+        return out_of_memory()
+    return EngineError(f"{what} ({brief(cause)})." if cause else f"{what}.", code="request_failed")

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import Any, Generic, TypeVar
 
 Result = TypeVar("Result")
@@ -17,28 +17,27 @@ class TimeSlicer(Generic[Result]):
 
     def __init__(self, seconds: float = math.inf) -> None:
         self.seconds = seconds
-        self._key: Hashable = None
-        self._task: Any = None
+        self._tasks: dict[Hashable, Any] = {}  # the unfinished ones
+        self._task: Any = None  # the one that is running
         self._deadline = math.inf
 
     def run(self, key: Hashable, work: Callable[[], Result]) -> Result | None:
         """Runs the work for one slice, and returns its result, or None if it is unfinished.
 
-        The same `key` resumes it. Another key abandons the unfinished work.
+        The same `key` resumes it.
         """
         if self.seconds == math.inf:
             return work()
         from greenlet import greenlet
 
-        if key != self._key:
-            self._key, self._task = key, greenlet(work)
+        self._task = self._tasks.pop(key, None) or greenlet(work)
         self._deadline = time.perf_counter() + self.seconds
         try:
             result: Result | None = self._task.switch()
         finally:
-            self._deadline = math.inf
-            if self._task.dead:
-                self.abandon()
+            if not self._task.dead:
+                self._tasks[key] = self._task
+            self._deadline, self._task = math.inf, None
         return result
 
     def pause(self) -> None:
@@ -46,5 +45,6 @@ class TimeSlicer(Generic[Result]):
         if time.perf_counter() >= self._deadline:
             self._task.parent.switch(None)
 
-    def abandon(self) -> None:
-        self._key = self._task = None
+    def keep_only(self, keys: Container[Hashable]) -> None:
+        """Abandons all other unfinished work, and so frees its memory."""
+        self._tasks = {key: task for key, task in self._tasks.items() if key in keys}

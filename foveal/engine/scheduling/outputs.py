@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from foveal.engine.messages import SchedulerStats, Token
 from foveal.engine.scheduling.sequence import Sequence
+from foveal.errors import FovealError
 from foveal.protocol.prompt import PlacedTile, Tile
 
 
@@ -35,6 +36,7 @@ class SchedulerOutput:
     requests: list[ScheduledRequest] = field(default_factory=list)
     tiles: dict[bytes, Tile] = field(default_factory=dict)  # to encode first
     merges: dict[bytes, PlacedTile] = field(default_factory=dict)  # to assemble from parts next
+    paused_tiles: set[bytes] = field(default_factory=set)  # half encoded, and still wanted
     num_tokens: int = 0
     num_pixels: int = 0
     stats: SchedulerStats = field(default_factory=SchedulerStats)
@@ -48,5 +50,6 @@ class RunnerOutput:
     """
 
     computed: dict[int, Token | None] = field(default_factory=dict)  # None: nothing was sampled
-    errors: dict[int, str] = field(default_factory=dict)
+    errors: dict[int, FovealError] = field(default_factory=dict)
+    seconds: float = 0  # of the whole step
     encoder_seconds: float = 0

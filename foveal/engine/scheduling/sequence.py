@@ -1,7 +1,6 @@
 """A request's state in the engine. Only the scheduler changes it."""
 
-import hashlib
-from array import array
+from collections import deque
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.engine.messages import EngineCoreRequest
@@ -9,19 +8,37 @@ from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.protocol.prompt import PlacedTile
 
 
+class SequenceGroup:
+    """The sequences of one caller's request. The engine is divided fairly among groups."""
+
+    def __init__(self, parent_id: int) -> None:
+        self.parent_id = parent_id
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+
+    @property
+    def num_uncomputed(self) -> int:
+        return sum(sequence.num_uncomputed for sequence in self.running)
+
+
 class Sequence:
     def __init__(
-        self, request: EngineCoreRequest, grammar: StructuredOutputGrammar | None = None
+        self,
+        request: EngineCoreRequest,
+        grammar: StructuredOutputGrammar | None = None,
+        group: SequenceGroup | None = None,
     ) -> None:
         self.request, self.grammar = request, grammar
+        self.group = group or SequenceGroup(request.id)
         self.prompt = request.prompt
         self.token_ids = list(request.prompt.token_ids)
         self.num_computed = 0  # tokens whose keys and values are in `blocks`
         self.num_cached: int | None = None  # prompt tokens found in the prefix cache
         self.blocks: list[int] = []
-        self.hashes: list[bytes] = []  # one for each full block of `token_ids`
+        self.num_verified_blocks = 0  # those that finite logits have been computed from
+        self.hashes = list(request.prompt.block_hashes)  # one for each full block of `token_ids`
         self.tiles_queried: set[bytes] = set()  # so that each counts once in the metrics
-        self._hash_full_blocks()
+        self.paused_tile: bytes | None = None  # the key of a tile that is half encoded for it
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -35,6 +52,10 @@ class Sequence:
         return len(self) - len(self.prompt.token_ids)
 
     @property
+    def num_uncomputed(self) -> int:
+        return len(self.token_ids) - self.num_computed
+
+    @property
     def num_blocks_needed(self) -> int:
         return -(-len(self) // BLOCK_SIZE)
 
@@ -45,13 +66,4 @@ class Sequence:
 
     def append(self, token_id: int) -> None:
         self.token_ids.append(token_id)
-        self._hash_full_blocks()
-
-    def _hash_full_blocks(self) -> None:
-        for start in range(len(self.hashes) * BLOCK_SIZE, len(self) - BLOCK_SIZE + 1, BLOCK_SIZE):
-            digest = hashlib.sha256(self.hashes[-1] if self.hashes else self.prompt.salt)
-            digest.update(array("q", self.token_ids[start : start + BLOCK_SIZE]))
-            # All images have the same token ids, so the hash covers the tiles as well.
-            for tile in self.prompt.tiles_between(start, start + BLOCK_SIZE):
-                digest.update(tile.key)
-            self.hashes.append(digest.digest())
+        self.prompt.extend_hashes(self.hashes, self.token_ids)

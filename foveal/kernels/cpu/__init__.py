@@ -176,16 +176,17 @@ class CpuKernels(Kernels):
     def encoder_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float
     ) -> Tensor:
-        batch, length, num_heads, head_dim = queries.shape
+        batch, length, num_heads, head_dim = keys.shape
+        num_queries = queries.shape[1]
         tables = torch.arange(batch * -(-length // LANES)).view(batch, -1)
         slot_mapping = (tables[:, :1] * LANES + torch.arange(length)).flatten()
         cache = self.allocate_kv_cache(AttentionSpec(num_heads, head_dim), tables.numel())
         q, k, v = (part.flatten(0, 1).contiguous() for part in (queries, keys, values))
         arrays = (t.numpy() for t in (k, v, *cache, slot_mapping))
         self._run(attention.fill_blocks, *arrays, num_rows=len(slot_mapping))
-        starts, ends = torch.zeros_like(slot_mapping), torch.full_like(slot_mapping, length)
+        starts, ends = (torch.full([len(q)], edge) for edge in (0, length))
         metadata = AttentionMetadata(
-            slot_mapping, starts, ends, torch.arange(batch + 1) * length, tables, length
+            slot_mapping, starts, ends, torch.arange(batch + 1) * num_queries, tables, num_queries
         )
         return self.paged_attention(q, cache, metadata, scale).view(queries.shape)
 

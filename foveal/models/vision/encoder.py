@@ -1,14 +1,17 @@
 """The VisionEncoder: transformers' own vision tower, with its heavy layers on foveal's kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from foveal.errors import ConfigError
 from foveal.models.layers.linear import LinearFactory
 from foveal.models.vision.families import TileInputs, VisionAdapter
+from foveal.models.vision.splitter import Splitter
 from foveal.protocol.prompt import Tile
 
 Operation = Callable[[Tensor], Tensor]
@@ -32,9 +35,7 @@ def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
     """Attends without a mask. transformers builds none for this name, and tiles have no padding."""
-    encoder = module.foveal_encoder
-    encoder.pause()
-    return encoder.kernels.encoder_attention(*(x.transpose(1, 2) for x in (q, k, v)), scaling), None
+    return module.foveal_splitter.attention(*(x.transpose(1, 2) for x in (q, k, v)), scaling), None
 
 
 AttentionInterface.register("foveal", _attention)
@@ -57,11 +58,12 @@ def _patch_embedding(convolution: Any, linears: LinearFactory) -> Operation:
     return apply
 
 
-def _replacement(module: Any, linears: LinearFactory) -> Operation | None:
+def _replacement(module: Any, linears: LinearFactory, splitter: Splitter) -> Operation | None:
     """Returns the kernel that does this module's work, if there is one."""
     kernels = linears.kernels
     if type(module) is nn.Linear:
-        return kernels.encoder_linear(*linears.read(module))
+        linear = kernels.encoder_linear(*linears.read(module))
+        return partial(splitter.linear, linear, module.out_features)
     if type(module) in (nn.Conv2d, nn.Conv3d):
         is_padded = module.padding != "valid" and any(module.padding)
         if module.kernel_size == module.stride and not is_padded:
@@ -89,6 +91,7 @@ class TransformersEncoder:
         release_pages: Callable[[], None],
     ) -> None:
         self.kernels, self.pause, self._adapter = linears.kernels, pause, adapter
+        self.splitter = Splitter(self.kernels, pause)
         hf_model.config.vision_config._attn_implementation = "foveal"
         self._model = self._convert(hf_model, linears, release_pages)
 
@@ -109,21 +112,32 @@ class TransformersEncoder:
         return inputs
 
     def _convert(
-        self, module: Any, linears: LinearFactory, release_pages: Callable[[], None]
+        self, module: Any, linears: LinearFactory, release_pages: Callable[[], None], path: str = ""
     ) -> Any:
         """Swaps in the kernels throughout `module`, and moves the rest to the device."""
-        if operation := _replacement(module, linears):
+        for name, parameter in module.named_parameters(recurse=False):
+            _check_finite(parameter, f"{path}.{name}".lstrip("."))
+        if operation := _replacement(module, linears, self.splitter):
             return _KernelModule(operation, self)
-        module.foveal_encoder = self
+        module.foveal_splitter = self.splitter
         for parameter in module.parameters(recurse=False):
             parameter.data = self.kernels.place(parameter)
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(self.kernels.device))
         for name in [name for name, _ in module.named_children()]:
-            setattr(module, name, self._convert(getattr(module, name), linears, release_pages))
+            child = self._convert(getattr(module, name), linears, release_pages, f"{path}.{name}")
+            setattr(module, name, child)
             if isinstance(module, nn.ModuleList):
                 release_pages()
         return module
+
+
+def _check_finite(weight: Tensor, name: str) -> None:
+    """Refuses a corrupt weight. Warming the encoder up instead would take seconds on a CPU."""
+    if weight.numel() and not all(bound.isfinite() for bound in weight.aminmax()):
+        raise ConfigError(
+            f"The weight {name} is not finite, so the checkpoint is corrupt; download it again."
+        )
 
 
 def _checked(tile: Tile, embeddings: Tensor) -> Tensor:

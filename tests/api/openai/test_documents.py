@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from foveal.mm.decode import count_pages, decode
+from foveal.mm.decode import decode, open_file
 from tests.helpers import ask, document, encoded, file, image, locked, picture
 
 PAGES = [picture(seed) for seed in range(3)]
@@ -36,7 +36,7 @@ def test_a_tiffs_thumbnail_is_no_page():
     with tifffile.TiffWriter(buffer := io.BytesIO()) as tiff:
         for page, kind in zip(PAGES, [0, 1, 0], strict=True):
             tiff.write(np.asarray(page), subfiletype=kind)
-    assert count_pages(buffer.getvalue(), "TIFF") == 2
+    assert open_file(buffer.getvalue(), 10**8, is_document=True).count_pages() == 2
     assert np.array_equal(decode(buffer.getvalue(), 10**8, 2), PAGES[2])
 
 

@@ -170,6 +170,16 @@ def test_a_sidecars_name_does_not_depend_on_the_run(folder, describe):
     assert made == {"a.JPG.txt", "a.png.txt", "café au lait.txt"}
 
 
+def test_names_that_are_alike_each_get_their_own_sidecar(tmp_path, server, describe):
+    names = {"b.gif": "b.gif", "b.bmp": "b.bmp", "b.gif.bmp": "b.gif.bmp", "c.jpg": "c"}
+    for seed, name in enumerate(names):
+        (tmp_path / name).write_bytes(encoded(picture(seed)))
+    (tmp_path / "c.pdf").write_bytes(PDF)
+    assert describe(tmp_path, "--sidecar", "--concurrency", 1)[2].startswith("7 answered")
+    for seed, stem in enumerate(names.values()):
+        assert (tmp_path / f"{stem}.txt").read_text() == expected(server, picture(seed)) + "\n"
+
+
 def test_links_to_folders_are_followed_and_pages_leave_pictures_alone(folder, describe):
     os.mkdir("links")
     os.symlink(folder, "links/photos")

@@ -22,30 +22,33 @@ def prompts(processor):
     return make_prompts(processor, ask("Tell me."), *(ask(image(picture(i))) for i in (1, 2)))
 
 
-def test_streams_get_as_much_time_as_the_encoder(engine, prompts, monkeypatch):
-    """On a clock by which a slice takes three seconds, and a step of the decoder one."""
-    now, turns = [0], []
-
-    def timed(name, seconds, work):
-        def run(*args):
-            now[0] += seconds
-            turns.append(name)
-            return work(*args)
-
-        return run
-
-    monkeypatch.setattr("time.perf_counter", lambda: now[0])
-    monkeypatch.setattr(
-        engine.runner.encoder_runner.slicer,
-        "run",
-        timed("T", 3, engine.runner.encoder_runner.slicer.run),
-    )
-    monkeypatch.setattr(engine.runner, "_compute", timed("d", 1, engine.runner._compute))
-    for number, prompt in enumerate(prompts[:2]):
-        engine.add_request(EngineCoreRequest(number, prompt, Sampling()))
-    for _ in range(15):
+def test_a_new_text_request_is_answered_inside_a_tile(engine, prompts):
+    engine.add_request(EngineCoreRequest(-1, prompts[1], Sampling(max_tokens=1)))
+    for _ in range(3):
         engine.step()
-    assert "".join(turns) == "Tddd" * 5
+    engine.add_request(EngineCoreRequest(-2, prompts[0], Sampling(max_tokens=3)))
+    while not any(output.finish_reason for output in engine.step().outputs):
+        pass
+    assert engine.scheduler.residency.sequences.keys() == {-1}
+    assert not engine.runner.encoder_cache.nbytes
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
+def test_an_operation_that_is_split_gives_the_same_answer(cases, name, monkeypatch):
+    monkeypatch.setattr("foveal.models.vision.splitter._ROW_MULTIPLE", 5)
+    case, sizes = cases(name), []
+    engine = case.engine()
+    splitter, attend = (
+        engine.runner.encoder_runner.encoder.splitter,
+        engine.runner.kernels.encoder_attention,
+    )
+    splitter.max_flops = 1
+    engine.runner.kernels.encoder_attention = lambda q, *rest: (
+        sizes.append(q.shape),
+        attend(q, *rest),
+    )[1]
+    assert_all_same(Run(engine, case.prompts), case.plain)
+    assert {(length <= 5, num_heads) for _, length, num_heads, _ in sizes} == {(True, 1)}
 
 
 def test_a_tile_is_given_up_when_its_request_is(engine, tiny_model, prompts):

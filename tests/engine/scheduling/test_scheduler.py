@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import pytest
 
-from foveal import Sampling
+from foveal import EngineError, Sampling
 from foveal.config.cache import BLOCK_SIZE, CacheConfig
 from foveal.config.scheduler import SchedulerConfig
 from foveal.engine.messages import EngineCoreRequest, Token
@@ -66,13 +66,15 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
     rng = random.Random(seed)
     num_seqs, num_pixels = rng.randint(1, 8), rng.randint(0, 3)
     num_states = 2 * num_seqs + rng.choice([0, 16]) if kind == "recurrent" else 0
-    limits = SchedulerConfig(num_seqs, num_seqs + rng.randint(6, 56), num_pixels)
+    limits = SchedulerConfig(num_seqs, num_seqs + rng.randint(6, 56), num_pixels, 1, 7)
     sizes = CacheConfig(176, rng.randint(11, 30), num_states)
     encoded, cache, states = LruCache(0), [None] * sizes.num_blocks * BLOCK_SIZE, {-1: []}
     scheduler = Scheduler(limits, sizes, encoded)
+    residency = scheduler.residency
+    family = rng.choice([1, 3, 20])  # sequences to a request
     prompts = [random_prompt(rng, kind == "bidirectional") for _ in range(40)]
     requests = [
-        EngineCoreRequest(i, prompt, Sampling(max_tokens=rng.randint(1, 40)))
+        EngineCoreRequest(i, prompt, Sampling(max_tokens=rng.randint(1, 40)), parent_id=i // family)
         for i, prompt in enumerate(prompts)
     ]
     arriving, answers, dropped = requests[::-1], {}, set()
@@ -80,14 +82,14 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
     for _ in range(20_000):
         while arriving and rng.random() < 0.3:
             scheduler.add_request(arriving.pop())
-        if (live := [*scheduler.running, *scheduler.waiting]) and rng.random() < 0.02:
+        if (live := list(scheduler.residency.sequences.values())) and rng.random() < 0.02:
             dropped.add(victim := rng.choice(live).request.id)
             scheduler.abort_request(victim)
-        step, result = scheduler.schedule(), RunnerOutput()
+        step, result = scheduler.schedule(), RunnerOutput(seconds=rng.random())
         assert sum(r.stop - r.start for r in step.requests) <= limits.max_num_batched_tokens
         assert len(step.tiles) <= max(1, num_pixels)
-        assert len(scheduler.running) <= limits.max_num_seqs
-        assert step.requests or not (scheduler.running or scheduler.waiting), "it stalled"
+        assert len(residency.running) <= limits.max_num_seqs
+        assert step.requests or not scheduler.has_work, "it stalled"
         for key in step.tiles:
             encoded.put(key, np.zeros(1))
         for whole in step.merges.values():
@@ -107,7 +109,7 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
                 states[target] = inputs[: chunk.stop]
             if rng.random() < 0.003:
                 dropped.add(chunk.request_id)
-                result.errors[chunk.request_id] = "It failed."
+                result.errors[chunk.request_id] = EngineError("It failed.")
             elif chunk.stop > chunk.start:
                 token = Token(next_token([cache[s] for s in slots[: chunk.stop]]))
                 result.computed[chunk.request_id] = token if chunk.samples else None
@@ -117,21 +119,11 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
             if output.finish_reason:
                 assert output.request_id not in answers
                 answers[output.request_id] = chunk.sequence.output_ids
-        held = {block for sequence in scheduler.running for block in sequence.blocks}
-        assert len(held) + scheduler.pool.num_free == sizes.num_blocks
-        if not (arriving or scheduler.running or scheduler.waiting):
+        held = {block for sequence in residency.running for block in sequence.blocks}
+        assert len(held) + residency.pool.num_free == sizes.num_blocks
+        if not (arriving or scheduler.has_work):
             break
 
     assert answers == {r.id: answer_alone(r) for r in requests if r.id not in dropped}
-    assert scheduler.pool.num_free == sizes.num_blocks
-    assert (scheduler.states.pool.num_free if scheduler.states else 0) == num_states
-
-
-def test_a_decode_request_gets_a_token_in_every_step_of_a_long_prompt():
-    scheduler = Scheduler(SchedulerConfig(4, 16, 1), CacheConfig(512, 64), LruCache(0))
-    scheduler.add_request(EngineCoreRequest(0, Prompt((1,)), Sampling()))
-    scheduler.add_request(EngineCoreRequest(1, Prompt((2,) * 300), Sampling()))
-    for _ in range(10):
-        step = scheduler.schedule()
-        assert [(r.request_id, r.stop - r.start) for r in step.requests] == [(0, 1), (1, 15)]
-        scheduler.update_from_output(step, RunnerOutput({0: Token(5), 1: None}))
+    assert residency.pool.num_free == sizes.num_blocks
+    assert (residency.states.pool.num_free if residency.states else 0) == num_states

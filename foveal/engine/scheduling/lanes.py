@@ -1,0 +1,91 @@
+"""Divides the engine's time among requests, so that a large one cannot hold up a small one.
+
+Every sequence in a step waits for the whole step, so dividing one step's tokens is not enough.
+Steps are therefore of three kinds, or lanes, which get time in proportion to their requests.
+"""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from foveal.config.scheduler import SchedulerConfig
+from foveal.engine.scheduling.sequence import Sequence, SequenceGroup
+
+
+class Lane(Enum):
+    ALL = auto()  # every request, oldest first, so that none starves
+    SHORT = auto()  # the small ones, and large ones with half the work of an older one or less
+    SMALL = auto()  # those with few sequences, few tokens left and no tile to encode
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What a lane would put in the next step."""
+
+    lane: Lane
+    weight: int
+    sequences: list[Sequence]  # in order of priority
+    large: Container[SequenceGroup]
+    max_large_tokens: int  # of the large requests' prompts together
+
+
+class Lanes:
+    """Stride scheduling: the lane that has had the least time for its weight goes next."""
+
+    def __init__(self, config: SchedulerConfig, encoded: Container[bytes]) -> None:
+        self._config, self._encoded = config, encoded
+        self._used = dict.fromkeys(Lane, 0.0)
+        self._now = 0.0  # a lane that was empty starts from here, and so saves up no time
+        self._is_contended = False
+
+    def turns(self, running: list[Sequence]) -> list[Turn]:
+        """Returns the turn of each lane that has requests, the most overdue first."""
+        groups = dict.fromkeys(sequence.group for sequence in running)
+        large = {group: group.num_uncomputed for group in groups if not self._is_small(group)}
+        small = [sequence for sequence in running if sequence.group not in large]
+        short = _find_short(large)
+        # A new request waits for the step in progress. So once large requests have had company,
+        # their steps stay short until they are all done.
+        self._is_contended = bool(large and (self._is_contended or small or short))
+        max_tokens = self._config.max_num_batched_tokens
+        if self._is_contended:
+            max_tokens = max(self._config.max_small_tokens, self._config.max_bidirectional_tokens)
+
+        turns = [Turn(Lane.ALL, max(1, len(large) - len(short)), running, large, max_tokens)]
+        if short:
+            sequences = small + [sequence for group in short for sequence in group.running]
+            turns.append(Turn(Lane.SHORT, len(short), sequences, large, max_tokens))
+        if small and large:
+            turns.append(Turn(Lane.SMALL, 1, small, large, max_tokens))
+        return sorted(turns, key=self._start_of)
+
+    def charge(self, turn: Turn, seconds: float) -> None:
+        self._now = self._start_of(turn)
+        self._used[turn.lane] = self._now + seconds / turn.weight
+
+    def _start_of(self, turn: Turn) -> float:
+        return max(self._used[turn.lane], self._now)
+
+    def _is_small(self, group: SequenceGroup) -> bool:
+        return (
+            len(group.running) <= self._config.max_small_seqs
+            and group.num_uncomputed <= self._config.max_small_tokens
+            and all(
+                tile.key in self._encoded
+                for sequence in group.running
+                for tile in sequence.prompt.tiles_between(sequence.num_computed, len(sequence))
+            )
+        )
+
+
+def _find_short(tokens_left: dict[SequenceGroup, int]) -> list[SequenceGroup]:
+    """Returns the groups that may overtake an older one, shortest first.
+
+    Requests of about one size keep their order, since taking turns would only delay them all.
+    """
+    short, most = [], 0
+    for group, num_tokens in tokens_left.items():
+        if 2 * num_tokens <= most:
+            short.append(group)
+        most = max(most, num_tokens)
+    return sorted(short, key=tokens_left.__getitem__)

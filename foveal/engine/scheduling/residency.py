@@ -1,0 +1,146 @@
+"""Decides which sequences are running, and so hold KV blocks, and which of them wait."""
+
+from foveal.config.cache import BLOCK_SIZE, CacheConfig
+from foveal.engine.messages import EngineCoreRequest, SchedulerStats
+from foveal.engine.scheduling.block_pool import BlockPool
+from foveal.engine.scheduling.recurrent_cache import RecurrentCache
+from foveal.engine.scheduling.sequence import Sequence, SequenceGroup
+from foveal.engine.structured_output import StructuredOutputGrammar
+
+
+class Residency:
+    """Admits and preempts sequences so that every request has about as many running."""
+
+    def __init__(self, max_num_seqs: int, config: CacheConfig) -> None:
+        self.pool = BlockPool(config.num_blocks, config.num_usual_blocks)
+        self.states = RecurrentCache(config.num_states) if config.num_states else None
+        self.sequences: dict[int, Sequence] = {}  # running or waiting, by their request's id
+        self.running: list[Sequence] = []  # oldest first
+        self._groups: dict[int, SequenceGroup] = {}  # by parent id, next in line first
+        self._max_num_seqs = max_num_seqs
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self.sequences) - len(self.running)
+
+    def add(self, request: EngineCoreRequest, grammar: StructuredOutputGrammar | None) -> None:
+        parent_id = request.id if request.parent_id is None else request.parent_id
+        group = self._groups.setdefault(parent_id, SequenceGroup(parent_id))
+        self.sequences[request.id] = sequence = Sequence(request, grammar, group)
+        group.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        group = sequence.group
+        if sequence.blocks:
+            self._release(sequence)
+        else:
+            group.waiting.remove(sequence)
+        del self.sequences[sequence.request.id]
+        if not (group.running or group.waiting):
+            del self._groups[group.parent_id]
+
+    def remove_failed(self, sequence: Sequence) -> None:
+        """Removes a sequence, and evicts what it alone has cached, which may hold NaNs."""
+        self.pool.evict_suspects(sequence.blocks)
+        if self.states:
+            self.states.evict([h for h in sequence.hashes if not self.pool.find_cached([h])])
+        self.remove(sequence)
+
+    def commit(self, sequence: Sequence, stop: int, is_verified: bool) -> None:
+        """Marks the tokens before `stop` as computed, and caches the blocks that they filled."""
+        num_full = stop // BLOCK_SIZE
+        for i in range(sequence.num_computed // BLOCK_SIZE, num_full):
+            self.pool.cache_block(sequence.blocks[i], sequence.hashes[i])
+        sequence.num_computed = stop
+        if is_verified:
+            self.pool.mark_verified(sequence.blocks[sequence.num_verified_blocks : num_full])
+            sequence.num_verified_blocks = num_full
+        if self.states:
+            self.states.end_chunk(sequence)
+
+    def grow_or_preempt(self, stats: SchedulerStats) -> None:
+        """Finds a slot for each running sequence's new token, preempting if there is none."""
+        for sequence in list(self.running):
+            while sequence.blocks and len(sequence.blocks) < sequence.num_blocks_needed:
+                if block := self.pool.allocate(1):
+                    sequence.blocks += block
+                else:
+                    self._preempt(self._victim(), stats)
+
+    def admit_waiting(self, stats: SchedulerStats) -> None:
+        """Admits sequences one by one, each from the request that has the fewest running."""
+        candidates = [group for group in self._groups.values() if group.waiting]
+        while candidates:
+            group = min(candidates, key=lambda group: len(group.running))
+            if len(self.running) == self._max_num_seqs and not self._can_displace(group):
+                return
+            cached = self._find_prefix(group.waiting[0])
+            if cached is not None and not self._admit(group.waiting[0], cached, stats):
+                return
+            if cached is None or not group.waiting:
+                candidates.remove(group)
+            else:  # it goes to the back of the line for its next sequence
+                self._groups[group.parent_id] = self._groups.pop(group.parent_id)
+
+    def _find_prefix(self, sequence: Sequence) -> list[int] | None:
+        """Returns a sequence's cached blocks, or None if it should not start yet."""
+        if sequence.grammar and not sequence.grammar.is_ready:
+            return None
+        # The last token is always recomputed: its logits are not cached.
+        hashes = sequence.hashes[: (len(sequence) - 1) // BLOCK_SIZE]
+        cached = self.pool.find_cached(hashes)
+        if len(cached) < len(hashes) and self._will_compute(len(cached), hashes[len(cached)]):
+            return None
+        return cached
+
+    def _will_compute(self, index: int, block_hash: bytes) -> bool:
+        """Says whether a running sequence will compute this block, so that waiting saves work."""
+        return any(
+            s.num_computed // BLOCK_SIZE <= index < len(s.hashes) and s.hashes[index] == block_hash
+            for s in self.running
+        )
+
+    def _admit(self, sequence: Sequence, cached: list[int], stats: SchedulerStats) -> bool:
+        """Starts a sequence, displacing others if that is fair. Returns False if it cannot fit."""
+        num_matched = len(cached) * BLOCK_SIZE
+        if self.states:
+            del cached[self.states.count_resumable(sequence, len(cached)) :]
+        if len(self.running) == self._max_num_seqs:
+            self._preempt(self._victim(), stats)
+        # The whole prompt gets its blocks now, so a newer one cannot stop it half-way.
+        while not (blocks := self.pool.allocate(sequence.num_blocks_needed - len(cached), cached)):
+            if not self._can_displace(sequence.group):
+                return False
+            self._preempt(self._victim(), stats)
+        sequence.blocks, sequence.num_computed = blocks, len(cached) * BLOCK_SIZE
+        if self.states:
+            self.states.admit(sequence, num_matched)
+        if sequence.num_cached is None:
+            sequence.num_cached = sequence.num_computed
+            stats.prefix_queries += len(sequence)
+            stats.prefix_hits += sequence.num_computed
+        sequence.group.running.append(sequence.group.waiting.popleft())
+        self.running.append(sequence)
+        return True
+
+    def _can_displace(self, group: SequenceGroup) -> bool:
+        """Says whether another request could give up a sequence and still have no fewer."""
+        return any(len(s.group.running) > len(group.running) + 1 for s in self.running)
+
+    def _victim(self) -> Sequence:
+        """Returns the youngest sequence of the requests that have the most running."""
+        return max(reversed(self.running), key=lambda sequence: len(sequence.group.running))
+
+    def _preempt(self, sequence: Sequence, stats: SchedulerStats) -> None:
+        self._release(sequence)
+        sequence.group.waiting.appendleft(sequence)
+        stats.preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        sequence.group.running.remove(sequence)
+        self.pool.free(sequence.blocks)
+        if self.states:
+            self.states.free(sequence)
+        sequence.blocks, sequence.paused_tile = [], None
+        sequence.num_computed = sequence.num_verified_blocks = 0

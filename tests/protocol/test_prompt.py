@@ -1,0 +1,18 @@
+import numpy as np
+
+from foveal.protocol.prompt import PlacedTile, PreparedImage, Prompt, Tile
+
+
+def test_hashing_looks_at_only_a_few_tiles_for_each_block(monkeypatch):
+    tiles = [Tile.of({"pixels": [i] * 3}, 64) for i in range(1024)]
+    images = tuple(PreparedImage("", (tile,)) for tile in tiles)
+    prompt = Prompt((0,) * 65_536, images, tuple(np.arange(65_536).reshape(-1, 64)))
+    looks = []
+
+    def look(tile, name):
+        looks.append(name)
+        return object.__getattribute__(tile, name)
+
+    monkeypatch.setattr(PlacedTile, "__getattribute__", look, raising=False)
+    assert len(set(prompt.block_hashes)) == 4096
+    assert 4096 < len(looks) < 20 * 4096

@@ -1,0 +1,103 @@
+"""How much work the inputs of a request cost."""
+
+import asyncio
+import hashlib
+from contextlib import aclosing
+
+import pytest
+
+from foveal import RequestError, Sampling, Settings
+from foveal.protocol.completion import RawPrompts
+from foveal.protocol.openai.messages import read_chat
+from foveal.service.core import Service
+from foveal.service.engine_queue import EngineQueue
+from foveal.service.input_processor import InputProcessor
+from foveal.service.trace import Trace
+from tests.engines import make_prompts
+from tests.helpers import ask, document, file, image, picture
+
+
+def spy(monkeypatch, owner, name):
+    """Returns a list that gets the first argument of each call."""
+    seen, real = [], getattr(owner, name)
+
+    def recorded(*args, **options):
+        seen.extend(args[:1])
+        return real(*args, **options)
+
+    monkeypatch.setattr(owner, name, recorded)
+    return seen
+
+
+def build(processor, text, limit, is_raw):
+    async def main():
+        async with aclosing(InputProcessor(Settings(), processor)) as inputs:
+            if is_raw:
+                return (await inputs.build_raw(RawPrompts((text,)), limit, Trace()))[0]
+            chat = read_chat({"messages": ask(text)})
+            return await inputs.build(await inputs.render(chat, int, Trace()), limit, Trace())
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_a_text_that_is_far_too_long_is_refused_from_its_start(processor, monkeypatch, is_raw):
+    texts = spy(monkeypatch, processor.tokenizer, "encode")
+    with pytest.raises(RequestError, match=r"at least [\d,]+ tokens; the limit is 4,096"):
+        build(processor, "\u6f22\u5b57 " * 600_000, 4096, is_raw)
+    assert 0 < sum(map(len, texts)) < 50_000
+
+
+@pytest.mark.parametrize("is_raw", [False, True])
+def test_a_long_text_that_just_fits_is_taken_whole(processor, is_raw):
+    text = "The quick brown fox <image>. "[: 20 if is_raw else None] * 5000
+    ids = build(processor, text, 10**7, is_raw).token_ids
+    assert build(processor, text, len(ids) + 1, is_raw).token_ids == ids
+
+
+def test_a_document_is_hashed_once(processor, monkeypatch):
+    pdf = document([picture(seed) for seed in range(4)])
+    hashed = spy(monkeypatch, hashlib, "sha256")
+    assert len(make_prompts(processor, ask(file(pdf)))[0].images) == 4
+    assert hashed.count(pdf) == 1
+
+
+def test_images_are_preprocessed_once_when_the_engine_is_full(tiny_model, monkeypatch):
+    async def answer(service, seed):
+        with service.admit(Trace()) as job:
+            chat = read_chat({"messages": ask(image(picture(seed)))})
+            await job.generate(chat, Sampling(max_tokens=20))
+
+    async def main():
+        settings = Settings(model=tiny_model, max_num_seqs=1, image_cache_bytes=1)
+        async with aclosing(Service(settings)) as service:
+            await service.start()
+            prepared = spy(monkeypatch, service._inputs.processor.vision, "prepare")
+            await asyncio.gather(*(answer(service, seed) for seed in range(30)))
+            return len(prepared)
+
+    assert asyncio.run(main()) == 30
+
+
+def test_waiting_tiles_are_bounded_and_text_is_still_checked(processor):
+    (prompt,), built = make_prompts(processor, ask(image(picture()))), []
+
+    async def enter(queue, has_images):
+        async def make():
+            built.append(has_images)
+            return [prompt] if has_images else []
+
+        await queue.enter(make, has_images, Trace())
+
+    async def main():
+        queue = EngineQueue(2, 3 * prompt.nbytes)
+        tasks = [asyncio.create_task(enter(queue, i < 20)) for i in range(21)]
+        for _ in range(50):
+            await asyncio.sleep(0)
+        assert built == [True] * (2 + 3 + 2) + [False]  # inside, within the bytes, with a permit
+        for task in asyncio.as_completed(tasks):
+            await task
+            queue.leave()
+
+    asyncio.run(main())
+    assert len(built) == 21

@@ -1,0 +1,43 @@
+import asyncio
+import threading
+
+import pytest
+
+from foveal.service.workers import WorkerPool
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 3)
+    yield (workers := WorkerPool(400))
+    workers.close()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "num_running"),
+    [([150] * 4, 2), ([5000, 50], 1), ([200, 200, 50], 1), ([30] * 5, 3)],
+    ids=["the budget", "one beyond it", "no overtaking", "the threads"],
+)
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_large_jobs_wait_for_room_and_small_ones_pass(pool, sizes, num_running, is_cancelled):
+    started, release = [], threading.Event()
+
+    def hold():
+        started.append(1)
+        release.wait()
+
+    async def main():
+        tasks = [asyncio.create_task(pool.run(hold, size)) for size in sizes]
+        while len(started) < num_running:
+            await asyncio.sleep(0.01)
+        if is_cancelled:  # its thread still holds the memory
+            tasks[0].cancel()
+        try:
+            for _ in range(5):
+                assert await pool.run(lambda: len(started), 25) == num_running
+        finally:
+            release.set()
+        await asyncio.wait(tasks)
+
+    asyncio.run(main())
+    assert len(started) == len(sizes)
