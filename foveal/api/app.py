@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from foveal.api import page
+from foveal.api.body import BodyParser
 from foveal.api.errors import error_body, error_response, json_response
 from foveal.api.exchange import Exchange
 from foveal.api.metrics import Metrics
@@ -24,6 +25,7 @@ from foveal.service.backend import Backend
 def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
     model, created = settings.served_model_name or backend.settings.model, int(time.time())
     metrics = Metrics(model)
+    parser = BodyParser(settings.max_json_depth, backend.settings.max_text_chars)
     app = FastAPI(openapi_url=None)
 
     def model_card() -> dict[str, Any]:
@@ -33,10 +35,10 @@ def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
         return card | {"max_model_len": backend.max_model_len}
 
     async def exchange(request: Request) -> Response:
-        return Exchange(backend, settings, model, request.scope["route"].path)
+        return Exchange(backend, settings, parser, model, request.scope["route"].path)
 
     for wire_format in WIRE_FORMATS:
-        for path in wire_format.handlers:
+        for path in wire_format.routes:
             app.post(path)(exchange)
 
     @app.get("/v1/models")
@@ -84,6 +86,7 @@ def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
 
 async def _refuse(request: Request, error: FovealError) -> Response:
     request.state.outcome = error.code or "invalid_request"
+    error.__traceback__ = error.__context__ = None  # or a cycle would keep the request's data
     return error_response(error, request.scope["path"])
 
 

@@ -2,16 +2,24 @@
 
 import asyncio
 import json
-from typing import Any
+import re
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
 
 from fastapi import Request
 
+from foveal.api.wire_format import Json, Parsed
 from foveal.config.settings import ServerSettings
 from foveal.errors import RequestError
 from foveal.mm.fetch import Charge
 from foveal.utils.validation import is_deeper
 
 _MAX_VALUES = 1_000_000
+_MAX_OBJECTS = 500_000
+_MAX_SPARSE_VALUES = 50_000
+_OBJECT = re.compile(rb'[\[{]|"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_MIN_BYTES_PER_SECOND = 4096  # that a body must average, beyond its first --client-timeout
 
 
 async def read_body(request: Request, settings: ServerSettings, charge: Charge) -> bytearray:
@@ -23,17 +31,22 @@ async def read_body(request: Request, settings: ServerSettings, charge: Charge) 
     )
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body, chunks = bytearray(), request.stream()
+    body, chunks, started = bytearray(), request.stream(), time.monotonic()
+
+    def patience() -> float:
+        lag = time.monotonic() - started - len(body) / _MIN_BYTES_PER_SECOND
+        return settings.client_timeout - max(0, lag)
+
     try:
-        while chunk := await asyncio.wait_for(anext(chunks, b""), settings.client_timeout):
+        while chunk := await asyncio.wait_for(anext(chunks, b""), patience()):
             if len(body) + len(chunk) > limit:
                 raise too_large
             charge(len(chunk))
             body += chunk
     except TimeoutError:
         raise RequestError(
-            f"The request's body stopped arriving for {settings.client_timeout:g} s "
-            "(--client-timeout). Send it again.",
+            f"The request's body stopped arriving, or fell behind {_MIN_BYTES_PER_SECOND:,} bytes "
+            f"a second, for {settings.client_timeout:g} s (--client-timeout). Send it again.",
             code="request_timeout",
         ) from None
     finally:
@@ -41,15 +54,49 @@ async def read_body(request: Request, settings: ServerSettings, charge: Charge) 
     return body
 
 
-def parse_object(body: bytearray, max_depth: int, max_text_chars: int) -> dict[str, Any]:
-    # A parsed value takes thirty times its bytes, so values are counted first by their punctuation.
-    # Base64 has none of it, and text is allowed for.
-    if sum(map(body.count, b"[{,")) > _MAX_VALUES + max_text_chars:
+class BodyParser:
+    """Parses bodies in threads. A parsed value takes up to thirty times its bytes.
+
+    So values are counted first, and bodies with many are parsed one at a time.
+    """
+
+    def __init__(self, max_depth: int, max_text_chars: int) -> None:
+        self._max_depth, self._max_text_chars = max_depth, max_text_chars
+        self._dense_turn = asyncio.Lock()
+
+    async def parse(self, body: bytearray, read: Callable[[Json], Parsed]) -> Parsed:
+        """Returns what `read` makes of the JSON object, which is then freed."""
+
+        def parse_and_read() -> Parsed:
+            if num_marks >= _MAX_OBJECTS // 2:
+                _check_objects(body)
+            return read(_parse_object(body, self._max_depth))
+
+        # Each value follows one of these marks. Base64 has none, and text is allowed for.
+        num_marks = len(body)
+        if num_marks > _MAX_SPARSE_VALUES:
+            num_marks = await asyncio.to_thread(lambda: sum(map(body.count, b"[{,:")))
+        if num_marks > _MAX_VALUES + self._max_text_chars:
+            raise RequestError(
+                "The request's body has too many JSON values, or too much text (--max-text-chars). "
+                "Send less.",
+                code="invalid_json",
+            )
+        async with self._dense_turn if num_marks > _MAX_SPARSE_VALUES else nullcontext():
+            return await asyncio.to_thread(parse_and_read)
+
+
+def _check_objects(body: bytearray) -> None:
+    """Counts the costly values, and skips the marks inside strings."""
+    if any(count > _MAX_OBJECTS for count, _ in enumerate(_OBJECT.finditer(body), 1)):
         raise RequestError(
-            "The request's body has too many JSON values, or too much text (--max-text-chars). "
+            f"The request's body has over {_MAX_OBJECTS:,} JSON objects, lists and strings. "
             "Send less.",
             code="invalid_json",
         )
+
+
+def _parse_object(body: bytearray, max_depth: int) -> Json:
     too_deep = RequestError(
         f"The request's JSON is nested over {max_depth} deep (--max-json-depth). Flatten it.",
         code="invalid_json",

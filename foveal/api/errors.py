@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from fastapi import Response
 
+from foveal.api.json_writer import to_json
 from foveal.api.registry import wire_format_of
-from foveal.api.wire_format import Json, to_json
+from foveal.api.wire_format import Json
 from foveal.errors import FovealError, OverloadedError, RequestError, UnavailableError
 
 _STATUS_BY_CODE = {

@@ -8,10 +8,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from foveal.api import sse
-from foveal.api.body import parse_object, read_body
-from foveal.api.errors import error_body, json_response
+from foveal.api.body import BodyParser, read_body
+from foveal.api.errors import error_body
+from foveal.api.json_writer import json_chunks
 from foveal.api.registry import wire_format_of
-from foveal.api.wire_format import Events, RequestContext
+from foveal.api.wire_format import Events, Json, RequestContext
 from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError
 from foveal.service.backend import Backend, RequestHandle
@@ -26,21 +27,24 @@ _STREAM_HEADERS = [
 class Exchange(Response):
     """A response that does the work itself, so that one `with` block covers the request's life."""
 
-    def __init__(self, backend: Backend, settings: ServerSettings, model: str, path: str) -> None:
+    def __init__(
+        self, backend: Backend, settings: ServerSettings, parser: BodyParser, model: str, path: str
+    ) -> None:
         super().__init__()
         self._backend, self._settings, self._model, self._path = backend, settings, model, path
-        self._wire_format = wire_format_of(path)
+        self._parser, self._wire_format = parser, wire_format_of(path)
+        self._route = self._wire_format.routes[path]
         self._sent_last_event = False  # a client that hangs up after it has not left early
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         with self._backend.admit(request.state.trace) as handle:
             try:
-                context = await self._read(request, handle)
+                parsed = await self._read(request, handle)
             except ClientDisconnect:
                 request.state.outcome = "client_left"
                 return
-            work = asyncio.create_task(self._respond(request, context, send))
+            work = asyncio.create_task(self._respond(request, handle, parsed, send))
             disconnect = asyncio.ensure_future(receive())  # the only message that follows the body
             try:
                 await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
@@ -52,23 +56,24 @@ class Exchange(Response):
                 work.cancel()
                 disconnect.cancel()
 
-    async def _read(self, request: Request, handle: RequestHandle) -> RequestContext:
-        backend, settings = self._backend, self._settings
-        data = await read_body(request, settings, handle.charge)
-        limits = settings.max_json_depth, backend.settings.max_text_chars
-        body = await asyncio.to_thread(parse_object, data, *limits)
-        keep_alive = settings.keep_alive_interval
-        return RequestContext(body, handle, self._model, backend.max_model_len, keep_alive)
+    async def _read(self, request: Request, handle: RequestHandle) -> object:
+        body = await read_body(request, self._settings, handle.charge)
+        return await self._parser.parse(body, lambda fields: self._route.read(fields, self._model))
 
-    async def _respond(self, request: Request, context: RequestContext, send: Send) -> None:
+    async def _respond(
+        self, request: Request, handle: RequestHandle, parsed: object, send: Send
+    ) -> None:
         async def send_in_time(message: Message) -> None:
             async with asyncio.timeout(self._settings.client_timeout):
                 await send(message)
+            if message.get("more_body"):
+                await asyncio.sleep(0)  # `send` lets others run only if the socket is full
 
-        result = await self._wire_format.handlers[self._path](context)
+        limits = self._backend.max_model_len, self._settings.keep_alive_interval
+        result = await self._route.respond(RequestContext(handle, self._model, *limits), parsed)
         try:
             if isinstance(result, dict):
-                await json_response(result)(request.scope, request.receive, send_in_time)
+                await _send_whole(result, send_in_time)
             else:
                 await self._stream(request, result, send_in_time)
         except TimeoutError:
@@ -88,3 +93,16 @@ class Exchange(Response):
             request.state.outcome = error.code or "error"
             ending = sse.event(error_body(error, self._path), self._wire_format.error_event_name)
         await send({"type": "http.response.body", "body": ending.encode()})
+
+
+async def _send_whole(reply: Json, send: Send) -> None:
+    """Sends a short reply with its length, and a long one in chunks as it is written."""
+    chunks = (chunk.encode() for chunk in json_chunks(reply))
+    body, following = next(chunks), next(chunks, None)
+    headers = [(b"content-type", b"application/json")]
+    headers += [] if following else [(b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    while following:
+        await send({"type": "http.response.body", "body": body, "more_body": True})
+        body, following = following, next(chunks, None)
+    await send({"type": "http.response.body", "body": body})

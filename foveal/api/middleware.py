@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foveal.api import page
 from foveal.api.errors import error_response
-from foveal.errors import EngineError, RequestError
+from foveal.errors import EngineError, FovealError, RequestError, is_out_of_memory, out_of_memory
 from foveal.service.trace import Trace
 
 logger = logging.getLogger(__name__)
@@ -48,13 +48,15 @@ class Observe:
 
         try:
             await self._app(scope, receive, send_with_id)
-        except Exception:
-            logger.exception("Request %s failed unexpectedly.", request_id)
-            state["outcome"] = "internal_error"
-            if status is None:
+        except Exception as cause:
+            error: FovealError = out_of_memory()
+            if not is_out_of_memory(cause):
+                logger.exception("Request %s failed unexpectedly.", request_id)
                 error = EngineError(
                     f"Internal error; see request {request_id} in the server's log."
                 )
+            state["outcome"] = error.code or "internal_error"
+            if status is None:
                 await error_response(error, scope["path"])(scope, receive, send_with_id)
         finally:
             if scope["path"] not in _POLLED_PATHS:

@@ -8,4 +8,4 @@ WIRE_FORMATS = [OPENAI]
 
 def wire_format_of(path: str) -> WireFormat:
     """Returns the format that owns a path. Every other path gets OpenAI's errors."""
-    return next((wire for wire in WIRE_FORMATS if path in wire.handlers), OPENAI)
+    return next((wire for wire in WIRE_FORMATS if path in wire.routes), OPENAI)

@@ -6,14 +6,15 @@ import gc
 import logging
 import signal
 import socket
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import uvicorn
 
 from foveal.api.app import create_app
+from foveal.api.connections import Connections
 from foveal.config.settings import ServerSettings
 from foveal.errors import ConfigError
 from foveal.service.backend import Backend
@@ -32,19 +33,23 @@ class _Uvicorn(uvicorn.Server):
 
 async def serve(backend: Backend, options: ServerSettings) -> None:
     """Serves until a signal. Raises if the backend cannot start, or if its engine keeps failing."""
-    _raise_open_file_limit()
     listener = _listen(options.host, options.port)
     config = uvicorn.Config(
         create_app(backend, options),
         lifespan="off",
         log_config=None,
         access_log=False,
-        backlog=_BACKLOG,
+        ws="none",
         timeout_keep_alive=75,  # longer than clients' and proxies', so that they close first
         timeout_graceful_shutdown=2,
     )
     server = _Uvicorn(config)
-    http = asyncio.create_task(server.serve([listener]))  # for /health/live while the model loads
+    config.load()
+    protocol = partial(config.http_protocol_class, config, server.server_state, {})  # type: ignore[call-arg]
+    connections = Connections(protocol, options.client_timeout)
+    # Both start now, so that /health/live answers while the model loads.
+    http = asyncio.create_task(server.serve(sockets=[]))
+    accepting = asyncio.create_task(connections.accept_forever(listener))
 
     signals: asyncio.Queue[int] = asyncio.Queue()
     loop = asyncio.get_running_loop()
@@ -74,6 +79,7 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
     finally:
         starting.cancel()
         await backend.aclose()
+        accepting.cancel()
         server.should_exit = True
         await http
 
@@ -102,14 +108,3 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _url(host: str, listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-
-
-def _raise_open_file_limit() -> None:
-    """Raises the soft limit on open files, since the usual 1,024 is below the queue's size."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

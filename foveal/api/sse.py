@@ -1,9 +1,10 @@
 """Server-sent events, for any wire format."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 
-from foveal.api.wire_format import Json, RequestContext, to_json
+from foveal.api.json_writer import json_chunks, to_json
+from foveal.api.wire_format import Json, RequestContext
 from foveal.protocol.outputs import Piece
 
 KEEP_ALIVE = ": keep-alive\n\n"
@@ -12,6 +13,11 @@ KEEP_ALIVE = ": keep-alive\n\n"
 def event(data: Json, name: str | None = None) -> str:
     heading = f"event: {name}\n" if name else ""
     return f"{heading}data: {to_json(data)}\n\n"
+
+
+def event_chunks(data: Json, name: str) -> Iterator[str]:
+    """Yields an event that may be large, in chunks."""
+    return json_chunks(data, f"event: {name}\ndata: ", "\n\n")
 
 
 async def pieces_or_pauses(context: RequestContext) -> AsyncGenerator[Piece | None, None]:

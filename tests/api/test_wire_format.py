@@ -1,4 +1,4 @@
-"""A second wire format needs its own handlers and error body, and no change to anything else."""
+"""A second wire format needs its own routes and error body, and no change to anything else."""
 
 import asyncio
 
@@ -8,17 +8,20 @@ from httpx_sse import EventSource
 from foveal import RequestError, Sampling, Settings
 from foveal.api import registry, sse
 from foveal.api.app import create_app
-from foveal.api.wire_format import WireFormat
+from foveal.api.wire_format import Route, WireFormat
 from foveal.config.settings import ServerSettings
 from foveal.protocol.chat import Chat, Message
 from foveal.service.core import Service
 from tests.helpers import ask
 
 
-async def shout(context):
-    if "say" not in context.body:
+def read(body, _served_model):
+    if "say" not in body:
         raise RequestError("Say something.")
-    chat = Chat((Message("user", (context.body["say"],)),))
+    return Chat((Message("user", (body["say"],)),))
+
+
+async def shout(context, chat):
     await context.handle.start(chat, Sampling(max_tokens=12, ignore_eos=True))
     return (
         sse.event({"text": piece.text}, "shout")
@@ -42,7 +45,9 @@ def test_a_new_format_streams_and_fails_in_its_own_shape(tiny_model, server):
         finally:
             await service.aclose()
 
-    loud = WireFormat({"/shout": shout}, lambda _, status: {"oops": status}, last_event="never")
+    loud = WireFormat(
+        {"/shout": Route(read, shout)}, lambda _, status: {"oops": status}, last_event="never"
+    )
     registry.WIRE_FORMATS.append(loud)
     try:
         streamed, *refused = asyncio.run(post_all())

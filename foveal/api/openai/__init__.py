@@ -3,14 +3,14 @@
 from foveal.api.openai import chat, completions, responses, tokenize
 from foveal.api.openai.errors import error_body
 from foveal.api.openai.replies import DONE
-from foveal.api.wire_format import WireFormat
+from foveal.api.wire_format import Route, WireFormat
 
 OPENAI = WireFormat(
-    handlers={
-        "/v1/chat/completions": chat.handle,
-        "/v1/completions": completions.handle,
-        "/v1/responses": responses.handle,
-        "/tokenize": tokenize.handle,
+    routes={
+        "/v1/chat/completions": Route(chat.read_request, chat.respond),
+        "/v1/completions": Route(completions.read_request, completions.respond),
+        "/v1/responses": Route(responses.read_with_echo, responses.respond),
+        "/tokenize": Route(tokenize.read_request, tokenize.respond),
     },
     error_body=error_body,
     last_event=DONE,

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from foveal.api.json_writer import LazyList
 from foveal.api.openai import replies
 from foveal.api.openai.requests import CompletionRequest, accepted_fields, with_sampling
 from foveal.api.wire_format import Events, Json, RequestContext
@@ -14,13 +15,13 @@ from foveal.protocol.outputs import FunctionCall, Piece, Reply, join
 _REFUSED = {"add_special_tokens": (False,)}
 
 
-async def handle(context: RequestContext) -> Json | Events:
-    request = await asyncio.to_thread(read_request, context.body, context.model)
+async def respond(context: RequestContext, request: CompletionRequest) -> Json | Events:
     if request.stream:
         await context.handle.start(request.source, request.sampling)
         return _events(context, request)
     pieces = await context.handle.generate(request.source, request.sampling)
-    return _whole(Reply(join(pieces), context.handle.trace.usage), context.model)
+    choices = await asyncio.to_thread(join, pieces)
+    return _whole(Reply(choices, context.handle.trace.usage), context.model)
 
 
 def read_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
@@ -34,8 +35,8 @@ def _call(call: FunctionCall) -> Json:
 
 
 def _choice(piece: Piece, **content: Json) -> Json:
-    entries = list(map(replies.logprob_json, piece.logprobs))
-    logprobs = {"content": entries, "refusal": None} if entries else None
+    entries = LazyList(replies.logprob_json, piece.logprobs)
+    logprobs = {"content": entries, "refusal": None} if piece.logprobs else None
     return {
         "index": piece.index,
         **content,

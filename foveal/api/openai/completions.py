@@ -4,15 +4,17 @@ import asyncio
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
+from foveal.api.json_writer import LazyList
 from foveal.api.openai import replies
 from foveal.api.openai.requests import CompletionRequest, accepted_fields, with_sampling
 from foveal.api.wire_format import Events, Json, RequestContext
 from foveal.errors import RequestError
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.openai.constraints import read_constraint
-from foveal.protocol.outputs import Piece, Reply, join
+from foveal.protocol.outputs import Logprob, Piece, Reply, join
 from foveal.utils import validation
 
 _REFUSED: dict[str, tuple[Any, ...]] = {
@@ -26,13 +28,13 @@ _MAX_TEXT_CHOICES = 1024
 _envelope = partial(replies.envelope, "cmpl", "text_completion")
 
 
-async def handle(context: RequestContext) -> Json | Events:
-    request = await asyncio.to_thread(read_request, context.body, context.model)
+async def respond(context: RequestContext, request: CompletionRequest) -> Json | Events:
     if request.stream:
         await context.handle.start(request.source, request.sampling)
         return _events(context, request)
     pieces = await context.handle.generate(request.source, request.sampling)
-    return _whole(Reply(join(pieces), context.handle.trace.usage), context.model)
+    choices = await asyncio.to_thread(join, pieces)
+    return _whole(Reply(choices, context.handle.trace.usage), context.model)
 
 
 def read_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
@@ -75,22 +77,25 @@ def _read_prompt(value: object, param: str) -> str | tuple[int, ...]:
     return tuple(validation.integer(token_id, param, 0) for token_id in value)
 
 
+def _top_logprobs(entry: Logprob) -> Json:
+    return {one.token: one.logprob for one in (*entry.top, entry)}  # OpenAI adds the chosen token
+
+
 def _choice(offsets: Counter[int], piece: Piece) -> Json:
     """Formats a piece as a choice. `offsets` counts the characters of each choice so far."""
+
+    def text_offset(entry: Logprob) -> int:
+        start = offsets[piece.index]
+        offsets[piece.index] += sum(byte & 0xC0 != 0x80 for byte in entry.token_bytes)
+        return start
+
     logprobs = None
     if entries := piece.logprobs:
-        starts = []
-        for entry in entries:
-            starts.append(offsets[piece.index])
-            offsets[piece.index] += sum(byte & 0xC0 != 0x80 for byte in entry.token_bytes)
         logprobs = {
-            "tokens": [entry.token for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            # OpenAI always lists the chosen token among these.
-            "top_logprobs": [
-                {e.token: e.logprob for e in (*entry.top, entry)} for entry in entries
-            ],
-            "text_offset": starts,
+            "tokens": LazyList(attrgetter("token"), entries),
+            "token_logprobs": LazyList(attrgetter("logprob"), entries),
+            "top_logprobs": LazyList(_top_logprobs, entries),
+            "text_offset": LazyList(text_offset, entries),
         }
     return {
         "index": piece.index,

@@ -4,14 +4,16 @@ import asyncio
 import itertools
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 from foveal.api import sse
+from foveal.api.json_writer import LazyList, RawJson, to_json
 from foveal.api.openai.replies import logprob_json
+from foveal.api.openai.requests import CompletionRequest
 from foveal.api.openai.responses_request import read_request
 from foveal.api.wire_format import Events, Json, RequestContext
 from foveal.errors import FovealError
-from foveal.protocol.outputs import FunctionCall, Piece
+from foveal.protocol.outputs import FunctionCall, Logprob, Piece
 
 Event = tuple[str, Json]
 
@@ -29,13 +31,23 @@ _ECHOED: Json = {
 }
 
 
-async def handle(context: RequestContext) -> Json | Events:
-    request = await asyncio.to_thread(read_request, context.body, context.model)
+def read_with_echo(body: Json, served_model: str) -> tuple[CompletionRequest, Json]:
+    """Returns the request, and those of its fields that the response repeats."""
+    request = read_request(body, served_model)
+    echo = {
+        name: usual if body.get(name) is None else body[name] for name, usual in _ECHOED.items()
+    }
+    return request, {name: RawJson(to_json(value)) for name, value in echo.items()}
+
+
+async def respond(context: RequestContext, parsed: tuple[CompletionRequest, Json]) -> Json | Events:
+    request, echo = parsed
+    builder = ResponseBuilder(context, echo)
     if request.stream:
         await context.handle.start(request.source, request.sampling)
-        return ResponseBuilder(context).events()
-    builder = ResponseBuilder(context)
-    return builder.whole(await context.handle.generate(request.source, request.sampling))
+        return builder.events()
+    pieces = await context.handle.generate(request.source, request.sampling)
+    return await asyncio.to_thread(builder.whole, pieces)
 
 
 def _new_id(prefix: str) -> str:
@@ -45,11 +57,11 @@ def _new_id(prefix: str) -> str:
 class ResponseBuilder:
     """Builds a response from pieces. Its events share its state, so each is serialised at once."""
 
-    def __init__(self, context: RequestContext) -> None:
-        self._context, body = context, context.body
+    def __init__(self, context: RequestContext, echo: Json) -> None:
+        self._context = context
         self._output: list[Json] = []
         self._open: Json | None = None  # the message or reasoning item being written
-        self._logprobs: list[Json] = []  # of tokens whose text has not been sent yet
+        self._logprobs: list[Logprob] = []  # of tokens whose text has not been sent yet
         self._json: Json = {
             "id": _new_id("resp"),
             "object": "response",
@@ -58,10 +70,7 @@ class ResponseBuilder:
             "status": "in_progress",
             "output": self._output,
             **dict.fromkeys(["error", "incomplete_details", "previous_response_id", "usage"]),
-            **{
-                name: usual if body.get(name) is None else body[name]
-                for name, usual in _ECHOED.items()
-            },
+            **echo,
             "store": False,
             "truncation": "disabled",
         }
@@ -75,22 +84,29 @@ class ResponseBuilder:
     async def events(self) -> Events:
         numbers = itertools.count()
 
-        def event(name: str, fields: Json) -> str:
+        def write(name: str, fields: Json) -> Iterator[str]:
             kind = f"response.{name}"
-            return sse.event({"type": kind, "sequence_number": next(numbers)} | fields, kind)
+            return sse.event_chunks({"type": kind, "sequence_number": next(numbers)} | fields, kind)
 
+        async for event in self._events():
+            for chunk in write(*event) if event else [sse.KEEP_ALIVE]:
+                yield chunk
+
+    async def _events(self) -> AsyncIterator[Event | None]:
+        """Yields None when a keep-alive comment is due."""
         for name in ("created", "in_progress"):
-            yield event(name, {"response": self._json})
+            yield name, {"response": self._json}
         try:
             async for piece in sse.pieces_or_pauses(self._context):
-                yield "".join(event(*e) for e in self._add(piece)) if piece else sse.KEEP_ALIVE
+                for event in self._add(piece) if piece else [None]:
+                    yield event
         except FovealError as error:
             cause = {"code": "server_error", "message": str(error)}
-            yield event("failed", {"response": self._json | {"status": "failed", "error": cause}})
+            yield "failed", {"response": self._json | {"status": "failed", "error": cause}}
             raise
 
     def _add(self, piece: Piece) -> Iterator[Event]:
-        self._logprobs += map(logprob_json, piece.logprobs)
+        self._logprobs += piece.logprobs
         if piece.reasoning:
             yield from self._write("reasoning", piece.reasoning)
         if piece.text:
@@ -115,8 +131,8 @@ class ResponseBuilder:
         part["text"] += text
         delta = self._place(content_index=0) | {"delta": text}
         if kind == "message":
-            part["logprobs"] += logprobs
-            delta["logprobs"] = logprobs
+            part["logprobs"].items.extend(logprobs)
+            delta["logprobs"] = LazyList(logprob_json, logprobs)
         yield f"{part['type']}.delta", delta
 
     def _begin(self, kind: str) -> Iterator[Event]:
@@ -125,7 +141,8 @@ class ResponseBuilder:
         part: Json = {"type": "reasoning_text", "text": ""}
         if kind == "message":
             item = {"id": _new_id("msg"), "role": "assistant"}
-            part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+            part = {"type": "output_text", "text": "", "annotations": []}
+            part["logprobs"] = LazyList(logprob_json, [])
         self._open = item | {"type": kind, "content": []}
         yield self._append(self._open)
         self._open["content"].append(part)

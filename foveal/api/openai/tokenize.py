@@ -1,14 +1,18 @@
 """POST /tokenize: the prompt that a chat or a text completion request would make."""
 
-import asyncio
-
+from foveal.api.json_writer import LazyList
 from foveal.api.openai import chat, completions
+from foveal.api.openai.requests import CompletionRequest
 from foveal.api.wire_format import Json, RequestContext
 
 
-async def handle(context: RequestContext) -> Json:
-    is_raw = context.body.get("prompt") is not None
-    read = completions.read_request if is_raw else chat.read_request
-    request = await asyncio.to_thread(read, context.body, context.model)
+def read_request(body: Json, served_model: str) -> CompletionRequest:
+    route = chat if body.get("prompt") is None else completions
+    request: CompletionRequest = route.read_request(body, served_model)
+    return request
+
+
+async def respond(context: RequestContext, request: CompletionRequest) -> Json:
     tokenized = await context.handle.tokenize(request.source)
-    return {"max_model_len": context.max_model_len} | tokenized.as_json()
+    tokens = {"tokens": LazyList(int, tokenized.token_ids)}
+    return {"max_model_len": context.max_model_len} | tokenized.as_json() | tokens

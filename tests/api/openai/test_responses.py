@@ -6,7 +6,8 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from foveal.api.openai.responses import ResponseBuilder
+from foveal.api.json_writer import json_chunks
+from foveal.api.openai.responses import ResponseBuilder, read_with_echo
 from foveal.api.wire_format import RequestContext
 from foveal.protocol.outputs import FunctionCall, Piece
 from foveal.service.trace import Trace
@@ -123,11 +124,12 @@ def test_the_clients_helpers_work(server):
 
 
 def test_thinking_text_and_calls_are_items_of_their_own():
-    context = RequestContext({}, SimpleNamespace(trace=Trace()), "m", 99, 5)
+    context = RequestContext(SimpleNamespace(trace=Trace()), "m", 99, 5)
     call = FunctionCall("c1", "go", "{}")
     pieces = [Piece(0, "", reasoning="H"), Piece(0, "A", reasoning="m"), Piece(0, "B")]
-    whole = ResponseBuilder(context).whole([*pieces, Piece(0, "", "tool_calls", (), (call,))])
-    thought, message, made = Response.model_validate(whole).output
+    _, echo = read_with_echo({"input": "Hi."}, "m")
+    whole = ResponseBuilder(context, echo).whole([*pieces, Piece(0, "", "tool_calls", (), (call,))])
+    thought, message, made = Response.model_validate_json("".join(json_chunks(whole))).output
     assert (thought.content[0].text, message.content[0].text, made.call_id) == ("Hm", "AB", "c1")
 
 
