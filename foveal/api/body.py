@@ -13,7 +13,7 @@ from foveal.api.wire_format import Json, Parsed
 from foveal.config.settings import ServerSettings
 from foveal.errors import RequestError
 from foveal.mm.fetch import Charge
-from foveal.utils.validation import is_deeper
+from foveal.utils.validation import is_deeper, load_json
 
 _MAX_VALUES = 1_000_000
 _MAX_OBJECTS = 500_000
@@ -102,7 +102,7 @@ def _parse_object(body: bytearray, max_depth: int) -> Json:
         code="invalid_json",
     )
     try:
-        parsed = json.loads(body)
+        parsed = load_json(body)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

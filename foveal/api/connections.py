@@ -41,12 +41,12 @@ class Connections:
                 client, _ = await loop.sock_accept(listener)
             except ConnectionError:  # it was reset while it waited
                 continue
-            except OSError:  # something else has used up the descriptors, or the buffers
+            except (OSError, MemoryError):  # something else has used up the descriptors or memory
                 await self._make_room()
                 continue
             while self.num_open >= self._max_open:
                 await self._make_room()
-            with suppress(OSError):
+            with suppress(OSError, MemoryError):
                 await loop.connect_accepted_socket(lambda: _Connection(self), client)
 
     async def _make_room(self) -> None:
@@ -79,6 +79,7 @@ class _Connection(asyncio.Protocol):
         self._connections, self._http = connections, connections.make_protocol()
         self._app, self._http.app = self._http.app, self._run_request
         self._deadline: asyncio.TimerHandle | None = None
+        self._reading_deadline: asyncio.TimerHandle | None = None
         self._num_requests = 0  # a pipelined one may start before the last has returned
 
     def connection_made(self, transport: Any) -> None:
@@ -115,17 +116,23 @@ class _Connection(asyncio.Protocol):
             if not self._num_requests:
                 self._connections.idle_since[self] = time.monotonic()
                 if self.transport.get_write_buffer_size():
-                    self._start_deadline()
+                    self._reading_deadline = self._call_later(self._abort_if_unread)
 
     def _start_deadline(self) -> None:
-        loop, timeout = asyncio.get_running_loop(), self._connections.client_timeout
-        self._deadline = self._deadline or loop.call_later(timeout, self.transport.abort)
+        self._deadline = self._deadline or self._call_later(self.transport.abort)
+
+    def _call_later(self, callback: Callable[[], None]) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(self._connections.client_timeout, callback)
+
+    def _abort_if_unread(self) -> None:
+        if self.transport.get_write_buffer_size():
+            self.transport.abort()
 
     def _stop_idling(self) -> None:
         self._connections.idle_since.pop(self, None)
-        if self._deadline:
-            self._deadline.cancel()
-            self._deadline = None
+        for timer in filter(None, [self._deadline, self._reading_deadline]):
+            timer.cancel()
+        self._deadline = self._reading_deadline = None
 
 
 def _raise_open_file_limit() -> int:

@@ -59,10 +59,10 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
     async def finishes(task: asyncio.Task[Any]) -> bool:
         """Waits for the task or a signal, and says whether the task ended first."""
         signalled = asyncio.create_task(signals.get())
-        await asyncio.wait([task, signalled], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([task, signalled, accepting], return_when=asyncio.FIRST_COMPLETED)
         signalled.cancel()
-        if task.done():
-            task.result()
+        for ended in (one for one in (accepting, task) if one.done()):
+            ended.result()
         return task.done()
 
     logger.info("Loading %s", backend.settings.model)

@@ -119,7 +119,11 @@ class RayRequest:
         return cast(Tokenized, await self._send(source, None, is_stream=False))
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
-        return cast(list[Piece], await self._send(source, sampling, is_stream=False))
+        pieces = cast(list[Piece], await self._send(source, sampling, is_stream=False))
+        meter = self._backend.queue.meter_reply(self)
+        for piece in pieces:
+            meter.add(piece)
+        return pieces
 
     async def start(self, source: Source, sampling: Sampling) -> None:
         await self._send(source, sampling, is_stream=True)
@@ -171,7 +175,7 @@ class RayRequest:
         """Queues a stream's messages as they come, and returns the message that ends the call."""
         method = self._backend.deployment.options(method_name="answer", stream=True)
         messages = method.remote(call, affinity=key, avoided=avoided | self._backend.unavailable)
-        last = None
+        last: ReplicaMessage | None = None
         try:
             async for message, trace in messages:
                 vars(self.trace).update(vars(trace), started=self.trace.started)
@@ -179,6 +183,8 @@ class RayRequest:
                     self.is_accepted = True
                 elif call.is_stream and not isinstance(message, Refused | FovealError):
                     self._messages.put_nowait(message)
+                elif isinstance(last, list) and isinstance(message, list):
+                    last += message
                 else:
                     last = message
         except asyncio.CancelledError:

@@ -16,6 +16,8 @@ from foveal.service.job import Job
 from foveal.service.trace import Trace
 from foveal.utils import memory
 
+_MAX_PIECES = 256  # in one message, since unpickling it holds up the front's other requests
+
 
 @dataclass(frozen=True)
 class ReplicaCall:
@@ -42,7 +44,7 @@ class Started:
     """A stream has passed every check, so its response may begin."""
 
 
-# After Accepted come the tokens, or all the pieces, or Started and then lists of pieces. An error
+# After Accepted come the tokens, or lists of pieces, which in a stream follow Started. An error
 # may end any of these.
 ReplicaMessage = Refused | Accepted | Started | Tokenized | list[Piece] | FovealError
 
@@ -79,7 +81,9 @@ class Replica:
                 if not call.sampling:
                     yield await job.tokenize(call.source), trace
                 elif not call.is_stream:
-                    yield await job.generate(call.source, call.sampling), trace
+                    whole = await job.generate(call.source, call.sampling)
+                    for start in range(0, len(whole), _MAX_PIECES):
+                        yield whole[start : start + _MAX_PIECES], trace
                 else:
                     await job.start(call.source, call.sampling)
                     yield Started(), trace
@@ -105,7 +109,7 @@ async def _in_lists(job: Job) -> AsyncIterator[list[Piece]]:
     try:
         while piece := await job.next_piece():
             pieces.append(piece)
-            if not job.has_unread:
+            if not job.has_unread or len(pieces) == _MAX_PIECES:
                 yield pieces
                 pieces = []
     except FovealError:

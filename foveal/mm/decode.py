@@ -1,5 +1,7 @@
 """Decodes image files. Run as a module, it does so in a process that is allowed to crash."""
 
+import gc
+import signal
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,7 +18,8 @@ from foveal.utils.lru import LruCache
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 Task = Literal["count", "measure", "decode"]
 
-_MAX_OPEN_BYTES = 64 << 20  # of documents, beside the one that was read last
+_MAX_OPEN_BYTES = 256 << 20
+_MAX_IDLE_SECONDS = 5  # after which open documents are closed
 _READER_BYTES = 16 << 20  # that a reader may keep beside its file, such as fonts or a TIFF's page
 _STRIP_PIXELS = 1 << 20
 
@@ -42,8 +45,20 @@ class Decoder:
 
     def __init__(self) -> None:
         self._documents: LruCache[_OpenDocument] = LruCache(_MAX_OPEN_BYTES)
+        signal.signal(signal.SIGALRM, self._close_documents)
 
-    def __call__(
+    def __call__(self, *args: Any) -> Any:
+        signal.alarm(0)
+        try:
+            return self._answer(*args)
+        finally:
+            signal.alarm(_MAX_IDLE_SECONDS)
+
+    def _close_documents(self, *_: object) -> None:
+        self._documents = LruCache(_MAX_OPEN_BYTES)
+        gc.collect()  # pdfium's objects refer to each other
+
+    def _answer(
         self, task: Task, digest: bytes | None, data: bytes | None, max_pixels: int, *args: Any
     ) -> Any:
         """A document has a `digest`. Returns None if it is not open and its `data` is needed."""

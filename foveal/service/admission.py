@@ -2,14 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 from foveal.config.settings import Settings
 from foveal.errors import EngineError, FovealError, OverloadedError, RequestError, UnavailableError
+from foveal.protocol.outputs import Piece
 
 logger = logging.getLogger(__name__)
+
+_BYTES_PER_ENTRY = 200  # for a piece of a reply, and for each of its logprobs
+_FREE_REPLY_BYTES = 1 << 20
 
 
 class Abortable(Protocol):
@@ -72,6 +77,9 @@ class AdmissionQueue(Generic[Request]):
                 while self._bytes_held:
                     await asyncio.sleep(0.05)
 
+    def meter_reply(self, request: Request) -> "ReplyMeter":
+        return ReplyMeter(partial(self.charge, request), self._settings.max_queued_bytes)
+
     def charge(self, request: Request, num_bytes: int) -> None:
         if request not in self._bytes_held:  # a download can outlive its request by a moment
             return
@@ -91,3 +99,27 @@ def _overloaded(held: str) -> OverloadedError:
     return OverloadedError(
         f"The server is full, with {held}. Try again shortly.", code="overloaded"
     )
+
+
+class ReplyMeter:
+    """Charges for a reply that is kept whole until its end.
+
+    A short one is free, so that others' greed cannot fail it half-way. None may fill the queue.
+    """
+
+    def __init__(self, charge: Callable[[int], None], max_queued_bytes: int) -> None:
+        self._charge, self._max_bytes = charge, max_queued_bytes // 4
+        self._num_bytes = 0
+
+    def add(self, piece: Piece) -> None:
+        num_bytes = _BYTES_PER_ENTRY * (1 + sum(1 + len(one.top) for one in piece.logprobs))
+        self._num_bytes += num_bytes
+        if self._num_bytes <= _FREE_REPLY_BYTES:
+            return
+        if self._num_bytes > self._max_bytes:
+            raise RequestError(
+                f"The reply needs over {self._max_bytes:,} bytes, a quarter of --max-queued-bytes. "
+                "Stream it, or ask for fewer tokens or logprobs.",
+                code="request_too_large",
+            )
+        self._charge(num_bytes)

@@ -41,7 +41,7 @@ class RequestHandle(Protocol):
     async def tokenize(self, source: Source) -> Tokenized: ...
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
-        """Returns all of a reply's pieces at its end, so that they cross a cluster only once."""
+        """Returns all of a reply's pieces at its end, so that they cross a cluster together."""
 
     async def start(self, source: Source, sampling: Sampling) -> None:
         """Starts a stream. It returns once every check has passed, so a response may begin."""

@@ -26,7 +26,7 @@ from foveal.service.trace import Trace
 logger = logging.getLogger(__name__)
 
 _MAX_UNREAD_PIECES = 10_000
-_BYTES_PER_ENTRY = 200  # for a piece of a whole reply, and for each of its logprobs
+_BYTES_PER_TOKEN = 40  # of a prompt, as a Python integer in a tuple
 _request_ids = itertools.count()
 
 
@@ -72,9 +72,9 @@ class Job:
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         await self.start(source, sampling)
-        pieces = []
+        pieces, meter = [], self._queue.meter_reply(self)
         while piece := await self.next_piece():
-            self.charge(_BYTES_PER_ENTRY * (1 + sum(1 + len(one.top) for one in piece.logprobs)))
+            meter.add(piece)
             pieces.append(piece)
         return pieces
 
@@ -148,6 +148,7 @@ class Job:
             prompts = await self._inputs.build_raw(rendered, self._max_model_len, self.trace)
         else:
             prompts = [await self._inputs.build(rendered, self._max_model_len, self.trace)]
+        self.charge(_BYTES_PER_TOKEN * self.trace.prompt_tokens)
         self._checked.set()
         return prompts
 

@@ -5,38 +5,48 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 Result = TypeVar("Result")
 
+_SPARE_THREADS = 2
+
+
+@dataclass(eq=False)
+class _Ticket:
+    num_bytes: int
+    is_admitted: asyncio.Event = field(default_factory=asyncio.Event)
+
 
 class WorkerPool:
-    """Large jobs take turns within three quarters of the budget. One beyond that runs alone.
+    """Jobs start in order within three quarters of the budget, and one beyond that runs alone.
 
-    The last quarter and one thread are left to small jobs, so those never wait for a large one.
+    The last quarter and two threads go to the smallest waiting job, so that it can pass large ones.
     """
 
     def __init__(self, max_bytes: int) -> None:
-        self.width = min(8, os.cpu_count() or 1)  # the most large jobs, or jobs of one request
-        self._threads = ThreadPoolExecutor(self.width + 1, "foveal-inputs")
-        self._max_small_bytes = max_bytes // 4 // (self.width + 1)
-        self._max_large_bytes = max_bytes * 3 // 4
-        self._large: list[int] = []  # the bytes of each large job that is running
-        self._line, self._has_freed = asyncio.Lock(), asyncio.Event()
+        self.width = min(8, os.cpu_count() or 1)  # the most jobs that one request should have
+        self._threads = ThreadPoolExecutor(self.width + _SPARE_THREADS, "foveal-inputs")
+        self._max_bytes = max_bytes
+        self._waiting: list[_Ticket] = []
+        self._in_order: list[_Ticket] = []
+        self._passing: list[_Ticket] = []
 
     async def run(self, work: Callable[[], Result], num_bytes: int = 0) -> Result:
-        if num_bytes <= self._max_small_bytes:
-            return await asyncio.wrap_future(self._threads.submit(work))
-        async with self._line:
-            while self._large and not self._has_room(num_bytes):
-                self._has_freed.clear()
-                await self._has_freed.wait()
-        future, loop = self._threads.submit(work), asyncio.get_running_loop()
-        self._large.append(num_bytes)
+        ticket, loop = _Ticket(num_bytes), asyncio.get_running_loop()
+        self._waiting.append(ticket)
+        try:
+            self._admit()
+            await ticket.is_admitted.wait()
+            future = self._threads.submit(work)
+        except BaseException:
+            self._remove(ticket)
+            raise
 
         def on_done(_: object) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._free, num_bytes)
+                loop.call_soon_threadsafe(self._remove, ticket)
 
         future.add_done_callback(on_done)  # a thread goes on even if its request is cancelled
         return await asyncio.wrap_future(future)
@@ -44,10 +54,23 @@ class WorkerPool:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _has_room(self, num_bytes: int) -> bool:
-        fits = sum(self._large) + num_bytes <= self._max_large_bytes
-        return fits and len(self._large) < self.width
+    def _admit(self) -> None:
+        while self._waiting:
+            ticket, running = self._waiting[0], self._in_order
+            if running and not _fits([*running, ticket], self.width, self._max_bytes * 3 // 4):
+                ticket, running = min(self._waiting, key=lambda t: t.num_bytes), self._passing
+                if not _fits([*running, ticket], _SPARE_THREADS, self._max_bytes // 4):
+                    return
+            self._waiting.remove(ticket)
+            running.append(ticket)
+            ticket.is_admitted.set()
 
-    def _free(self, num_bytes: int) -> None:
-        self._large.remove(num_bytes)
-        self._has_freed.set()
+    def _remove(self, ticket: _Ticket) -> None:
+        for tickets in (self._waiting, self._in_order, self._passing):
+            if ticket in tickets:
+                tickets.remove(ticket)
+        self._admit()
+
+
+def _fits(tickets: list[_Ticket], max_count: int, max_bytes: int) -> bool:
+    return len(tickets) <= max_count and sum(t.num_bytes for t in tickets) <= max_bytes

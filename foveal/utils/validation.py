@@ -3,12 +3,14 @@
 import json
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from foveal.errors import RequestError, brief, quoted
 
 _MAX_ITEMS = 10_000
 _MAX_DEPTH = 100
+_CONTAINERS = (dict, list)
 _KINDS = {
     type(None): "null",
     bool: "a boolean",
@@ -45,6 +47,11 @@ def mapping(value: object, param: str) -> Mapping[str, Any]:
     return value
 
 
+def load_json(text: str | bytes | bytearray) -> Any:
+    """Parses JSON. Equal numbers share one object, which quarters the memory of a list of them."""
+    return json.loads(text, parse_float=lru_cache(4096)(float), parse_int=lru_cache(4096)(int))
+
+
 def parse_json(text: str | bytes, param: str) -> Any:
     try:
         return json.loads(text)
@@ -57,7 +64,7 @@ def json_object(value: object, param: str) -> dict[str, Any]:
     """Returns a copy that is plain JSON throughout, and shallow enough to walk recursively."""
     try:
         text = json.dumps(dict(mapping(value, param)), allow_nan=False, ensure_ascii=False)
-        copy: dict[str, Any] = json.loads(text.encode())
+        copy: dict[str, Any] = load_json(text.encode())
     except (TypeError, ValueError, RecursionError):
         cause = "holds what JSON cannot, such as NaN or half a character."
         raise RequestError(cause, param=param, code="invalid_value") from None
@@ -70,7 +77,7 @@ def is_deeper(value: dict[str, Any], max_depth: int) -> bool:
     level: list[Any] = [value]
     for _ in range(max_depth):
         inside = (v for item in level for v in (item.values() if isinstance(item, dict) else item))
-        if not (level := [item for item in inside if isinstance(item, dict | list)]):
+        if not (level := [item for item in inside if isinstance(item, _CONTAINERS)]):
             return False
     return True
 

@@ -41,7 +41,7 @@ def parse_all(bodies, read=len):
 
 @pytest.mark.parametrize("value", [{}, [], "ab"])
 def test_a_million_tiny_objects_are_refused_unparsed(value, monkeypatch):
-    monkeypatch.setattr(json, "loads", lambda _: pytest.fail("it was parsed"))
+    monkeypatch.setattr(json, "loads", lambda *_, **__: pytest.fail("it was parsed"))
     with pytest.raises(RequestError, match="over 500,000 JSON objects"):
         parse_all([{"padding": [value] * 1_400_000}])
 

@@ -74,8 +74,11 @@ def test_nor_does_one_that_the_kernel_kills(pool):
 
 @pytest.mark.parametrize("kind", ["PDF", "TIFF"])
 def test_a_document_is_sent_once_for_all_its_pages(pool, monkeypatch, kind):
+    ballast = bytes(30_000_000) * (kind == "TIFF")
     files = [
-        MediaFile.of(document([picture(first + i, (90, 60 + i % 2)) for i in range(5)], kind))
+        MediaFile.of(
+            document([picture(first + i, (90, 60 + i % 2)) for i in range(5)], kind) + ballast
+        )
         for first in (0, 10)
     ]
     sent, send = [], ChildProcess.send

@@ -15,8 +15,8 @@ def pool(monkeypatch):
 
 @pytest.mark.parametrize(
     ("sizes", "num_running"),
-    [([150] * 4, 2), ([5000, 50], 1), ([200, 200, 50], 1), ([30] * 5, 3)],
-    ids=["the budget", "one beyond it", "no overtaking", "the threads"],
+    [([150] * 4, 2), ([5000, 150], 1), ([170, 200, 110], 1), ([5000, 5000, 70], 2)],
+    ids=["the budget", "one beyond it", "in order", "a middling one passes"],
 )
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_large_jobs_wait_for_room_and_small_ones_pass(pool, sizes, num_running, is_cancelled):

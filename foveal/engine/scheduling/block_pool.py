@@ -34,10 +34,17 @@ class BlockPool:
             blocks.append(self._by_hash[block_hash])
         return blocks
 
+    def count_missing(self, num_new: int, shared: Iterable[int]) -> int:
+        """Returns how many more blocks `allocate` would need to be free."""
+        return num_new + sum(block in self._evictable for block in shared) - self.num_free
+
+    def count_unshared(self, blocks: Iterable[int]) -> int:
+        return sum(self._ref_counts[block] == 1 for block in blocks)
+
     def allocate(self, num_new: int, shared: Iterable[int] = ()) -> list[int] | None:
         """Returns the `shared` blocks followed by `num_new` others, or None if too few are free."""
         blocks = list(shared)
-        if num_new + sum(block in self._evictable for block in blocks) > self.num_free:
+        if self.count_missing(num_new, blocks) > 0:
             return None
         for block in blocks:
             self._evictable.pop(block, None)

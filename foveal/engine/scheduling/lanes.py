@@ -4,6 +4,7 @@ Every sequence in a step waits for the whole step, so dividing one step's tokens
 Steps are therefore of three kinds, or lanes, which get time in proportion to their requests.
 """
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -44,9 +45,12 @@ class Lanes:
         large = {group: group.num_uncomputed for group in groups if not self._is_small(group)}
         small = [sequence for sequence in running if sequence.group not in large]
         short = _find_short(large)
-        # A new request waits for the step in progress. So once large requests have had company,
-        # their steps stay short until they are all done.
-        self._is_contended = bool(large and (self._is_contended or small or short))
+        # Requests of one size gain nothing from taking turns, and batching them saves steps.
+        largest = max(map(self._size_of, large), default=0)
+        has_smaller = any(2 * g.num_prefill_tokens <= largest for g in groups if g not in large)
+        # A new request waits for the step in progress. So once large requests have had smaller
+        # company, their steps stay short until they are all done.
+        self._is_contended = bool(large and (self._is_contended or has_smaller or short))
         max_tokens = self._config.max_num_batched_tokens
         if self._is_contended:
             max_tokens = max(self._config.max_small_tokens, self._config.max_bidirectional_tokens)
@@ -55,7 +59,7 @@ class Lanes:
         if short:
             sequences = small + [sequence for group in short for sequence in group.running]
             turns.append(Turn(Lane.SHORT, len(short), sequences, large, max_tokens))
-        if small and large:
+        if small and large and (has_smaller or any(map(self._needs_encoder, large))):
             turns.append(Turn(Lane.SMALL, 1, small, large, max_tokens))
         return sorted(turns, key=self._start_of)
 
@@ -70,11 +74,18 @@ class Lanes:
         return (
             len(group.running) <= self._config.max_small_seqs
             and group.num_uncomputed <= self._config.max_small_tokens
-            and all(
-                tile.key in self._encoded
-                for sequence in group.running
-                for tile in sequence.prompt.tiles_between(sequence.num_computed, len(sequence))
-            )
+            and not self._needs_encoder(group)
+        )
+
+    def _size_of(self, group: SequenceGroup) -> float:
+        has_many = len(group.running) > self._config.max_small_seqs
+        return math.inf if has_many else group.num_prefill_tokens
+
+    def _needs_encoder(self, group: SequenceGroup) -> bool:
+        return any(
+            tile.key not in self._encoded
+            for sequence in group.running
+            for tile in sequence.prompt.tiles_between(sequence.num_computed, len(sequence))
         )
 
 

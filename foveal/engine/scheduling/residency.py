@@ -70,17 +70,25 @@ class Residency:
     def admit_waiting(self, stats: SchedulerStats) -> None:
         """Admits sequences one by one, each from the request that has the fewest running."""
         candidates = [group for group in self._groups.values() if group.waiting]
+        blocked: Sequence | None = None  # the first that does not fit
         while candidates:
             group = min(candidates, key=lambda group: len(group.running))
-            if len(self.running) == self._max_num_seqs and not self._can_displace(group):
+            if len(self.running) == self._max_num_seqs and not self._find_displaceable(group):
                 return
-            cached = self._find_prefix(group.waiting[0])
-            if cached is not None and not self._admit(group.waiting[0], cached, stats):
-                return
-            if cached is None or not group.waiting:
+            sequence = group.waiting[0]
+            may_start = not blocked or _may_overtake(sequence, blocked)
+            if not may_start or (cached := self._find_prefix(sequence)) is None:
                 candidates.remove(group)
-            else:  # it goes to the back of the line for its next sequence
-                self._groups[group.parent_id] = self._groups.pop(group.parent_id)
+            elif not self._admit(sequence, cached, stats):
+                blocked = blocked or sequence
+                candidates.remove(group)
+            else:
+                if blocked:
+                    blocked.num_blocks_overtaken += sequence.num_blocks_needed
+                if group.waiting:  # it goes to the back of the line for its next sequence
+                    self._groups[group.parent_id] = self._groups.pop(group.parent_id)
+                else:
+                    candidates.remove(group)
 
     def _find_prefix(self, sequence: Sequence) -> list[int] | None:
         """Returns a sequence's cached blocks, or None if it should not start yet."""
@@ -105,12 +113,15 @@ class Residency:
         num_matched = len(cached) * BLOCK_SIZE
         if self.states:
             del cached[self.states.count_resumable(sequence, len(cached)) :]
+        # The whole prompt gets its blocks now, so a newer one cannot stop it half-way.
+        num_new = sequence.num_blocks_needed - len(cached)
+        if (num_missing := self.pool.count_missing(num_new, cached)) > 0:
+            held = (block for s in self._find_displaceable(sequence.group) for block in s.blocks)
+            if num_missing > self.pool.count_unshared(set(held) - set(cached)):
+                return False
         if len(self.running) == self._max_num_seqs:
             self._preempt(self._victim(), stats)
-        # The whole prompt gets its blocks now, so a newer one cannot stop it half-way.
-        while not (blocks := self.pool.allocate(sequence.num_blocks_needed - len(cached), cached)):
-            if not self._can_displace(sequence.group):
-                return False
+        while not (blocks := self.pool.allocate(num_new, cached)):
             self._preempt(self._victim(), stats)
         sequence.blocks, sequence.num_computed = blocks, len(cached) * BLOCK_SIZE
         if self.states:
@@ -123,9 +134,10 @@ class Residency:
         self.running.append(sequence)
         return True
 
-    def _can_displace(self, group: SequenceGroup) -> bool:
-        """Says whether another request could give up a sequence and still have no fewer."""
-        return any(len(s.group.running) > len(group.running) + 1 for s in self.running)
+    def _find_displaceable(self, group: SequenceGroup) -> list[Sequence]:
+        """Returns the sequences that other requests could give up and still have no fewer."""
+        others = dict.fromkeys(sequence.group for sequence in self.running)
+        return [s for other in others for s in other.running[len(group.running) + 1 :]]
 
     def _victim(self) -> Sequence:
         """Returns the youngest sequence of the requests that have the most running."""
@@ -144,3 +156,9 @@ class Residency:
             self.states.free(sequence)
         sequence.blocks, sequence.paused_tile = [], None
         sequence.num_computed = sequence.num_verified_blocks = 0
+
+
+def _may_overtake(sequence: Sequence, blocked: Sequence) -> bool:
+    """Lets much smaller sequences pass one that does not fit, until they add up to its size."""
+    need, its_need = sequence.num_blocks_needed, blocked.num_blocks_needed
+    return 2 * need <= its_need and blocked.num_blocks_overtaken + need <= its_need

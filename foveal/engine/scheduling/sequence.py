@@ -20,6 +20,11 @@ class SequenceGroup:
     def num_uncomputed(self) -> int:
         return sum(sequence.num_uncomputed for sequence in self.running)
 
+    @property
+    def num_prefill_tokens(self) -> int:
+        """The tokens of its running prompts that the prefix cache did not have."""
+        return sum(max(0, len(s.prompt.token_ids) - (s.num_cached or 0)) for s in self.running)
+
 
 class Sequence:
     def __init__(
@@ -36,6 +41,7 @@ class Sequence:
         self.num_cached: int | None = None  # prompt tokens found in the prefix cache
         self.blocks: list[int] = []
         self.num_verified_blocks = 0  # those that finite logits have been computed from
+        self.num_blocks_overtaken = 0  # by smaller sequences, while it did not fit
         self.hashes = list(request.prompt.block_hashes)  # one for each full block of `token_ids`
         self.tiles_queried: set[bytes] = set()  # so that each counts once in the metrics
         self.paused_tile: bytes | None = None  # the key of a tile that is half encoded for it

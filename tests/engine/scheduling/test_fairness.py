@@ -18,7 +18,7 @@ class Simulation:
     def __init__(self, num_blocks=4096):
         limits = SchedulerConfig(32, 512, 1)
         self.scheduler = Scheduler(limits, CacheConfig(16_384, num_blocks), LruCache(0))
-        self.now, self.ended, self.num_tokens = 0, {}, Counter()
+        self.now, self.ended, self.num_steps = 0, {}, 0
 
     def add(self, name, prompt_length, max_tokens, n=1):
         prompt, sampling = Prompt((name,) * prompt_length), Sampling(max_tokens=max_tokens)
@@ -30,9 +30,8 @@ class Simulation:
         step = self.scheduler.schedule()
         tokens = {r.request_id: Token(5) if r.samples else None for r in step.requests}
         result = RunnerOutput(tokens, seconds=1 + step.num_tokens)
-        self.now += result.seconds
+        self.now, self.num_steps = self.now + result.seconds, self.num_steps + 1
         for output in self.scheduler.update_from_output(step, result).outputs:
-            self.num_tokens[output.request_id // 1000] += output.token is not None
             if output.finish_reason:
                 self.ended[output.request_id // 1000] = self.now
 
@@ -94,3 +93,33 @@ def test_requests_of_one_size_keep_their_order():
         simulation.add(name, 2000, 1)
     ended = simulation.run()
     assert ended[1] < 1.2 * time_alone(2000, 1) < ended[2] < ended[3]
+
+
+def test_requests_of_one_size_are_batched_in_full_steps():
+    simulation = Simulation()
+    for name in range(1, 9):
+        simulation.add(name, 2000, 50)
+    simulation.run()
+    assert simulation.num_steps <= 8 * 2000 // 500 + 50
+
+
+def test_a_prompt_that_does_not_fit_blocks_and_displaces_nobody():
+    simulation = Simulation(num_blocks=1024)
+    simulation.add(1, 9000, 300)
+    simulation.add(2, 5, 100, n=30)
+    simulation.step()
+    simulation.add(3, 9000, 1)
+    simulation.add(4, 20, 5)
+    simulation.step()
+    running = simulation.scheduler.residency.running
+    assert Counter(s.request.parent_id for s in running) == {1: 1, 2: 30, 4: 1}
+
+
+def test_and_is_not_overtaken_for_ever():
+    simulation = Simulation(num_blocks=64)
+    simulation.add(1, 100, 20)
+    simulation.add(2, 1000, 1)
+    for name in range(3, 300):
+        simulation.add(name, 20, 5)
+        simulation.step()
+    assert 2 in simulation.ended
