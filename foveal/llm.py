@@ -36,6 +36,11 @@ def question_about(image: ImageInput, prompt: str, detail: Detail) -> Chat:
     return Chat((Message("user", (part, string(prompt, "prompt"))),))
 
 
+def _unpacked(piece: Piece) -> Piece:
+    """Gives callers plain tuples, which they can compare, hash and copy."""
+    return replace(piece, logprobs=tuple(replace(e, top=tuple(e.top)) for e in piece.logprobs))
+
+
 def _with_schema(chat: Chat, schema: Schema | None) -> Chat:
     return chat if schema is None else replace(chat, constraint=read_schema(schema, "schema"))
 
@@ -84,12 +89,12 @@ class AsyncModel:
                 _with_schema(read_chat({"messages": messages}), schema), sampling or Sampling()
             )
             while piece := await job.next_piece():
-                yield piece
+                yield _unpacked(piece)
 
     async def _reply(self, chat: Chat, sampling: Sampling | None, schema: Schema | None) -> Reply:
         with self._open_service().admit(Trace()) as job:
             pieces = await job.generate(_with_schema(chat, schema), sampling or Sampling())
-        return Reply(join(pieces), job.trace.usage)
+        return Reply(join(map(_unpacked, pieces)), job.trace.usage)
 
     def _open_service(self) -> Service:
         if not self._is_open:

@@ -31,6 +31,11 @@ def test_the_sync_api_answers_as_the_server_does(tiny_model, server, tmp_path):
             (expected, "length", 28)
         }
         assert "".join(piece.text for piece in model.stream(CHAT, SHORT)) == expected
+        weighed = Sampling(max_tokens=1, logprobs=True, top_logprobs=3)
+        for piece in (*model.chat(CHAT, weighed).choices, *model.stream(CHAT, weighed)):
+            (entry,) = piece.logprobs
+            assert entry.top[:1] == (foveal.Logprob(entry.token, entry.token_bytes, entry.logprob),)
+            assert (type(entry.top), len(entry.top)) == (tuple, 3)
         schema = {"enum": [{"a": 1}]}
         assert model.describe(png, schema=schema).text == '{"a": 1}'
         assert "".join(piece.text for piece in model.stream(CHAT, schema=schema)) == '{"a": 1}'

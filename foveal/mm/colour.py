@@ -42,6 +42,8 @@ def as_seen(image: Image.Image, reduce_by: int = 1) -> Image.Image:
         is_grey = image.mode in ("1", "L", "LA", "La")
         image = image.convert("LA" if is_grey else "RGBA")
         alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
+    elif reduce_by > 1 and image.mode in ("RGB", "CMYK", "L"):  # so that no whole copy is made
+        image, reduce_by = image.reduce(reduce_by), 1
     image = _to_srgb(image, profile)
     if alpha:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)

@@ -1,8 +1,8 @@
 """What a backend returns. A whole reply is the join of the pieces that a stream sends."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -12,7 +12,28 @@ class Logprob:
     token: str
     token_bytes: bytes
     logprob: float
-    top: tuple["Logprob", ...] = ()
+    top: Sequence["Logprob"] = ()
+
+
+class PackedLogprobs(Sequence[Logprob]):
+    """A token's alternatives as three plain tuples, which the garbage collector stops tracking.
+
+    As objects, a large reply's would make each full collection stall the server.
+    """
+
+    __slots__ = ("_columns",)
+
+    def __init__(self, rows: Iterable[tuple[str, bytes, float]]) -> None:
+        self._columns = tuple(zip(*rows, strict=True)) or ((), (), ())
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __iter__(self) -> Iterator[Logprob]:
+        return map(Logprob, *self._columns)
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from foveal.service.trace import Trace
 logger = logging.getLogger(__name__)
 
 _MAX_UNREAD_PIECES = 10_000
+_OUTPUTS_PER_TURN = 16
 _BYTES_PER_TOKEN = 40  # of a prompt, as a Python integer in a tuple
 _request_ids = itertools.count()
 
@@ -177,6 +178,8 @@ class Job:
         trace, prefilling = self.trace, set(list(self._unfinished)[::num_choices])
         self._report_progress(0, num_tiles)
         while self._unfinished:
+            if self._engine_outputs.qsize() % _OUTPUTS_PER_TURN == _OUTPUTS_PER_TURN - 1:
+                await asyncio.sleep(0)  # `get` lets others run only if nothing is waiting
             output = await self._engine_outputs.get()
             if output.error:
                 raise output.error

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from foveal.engine.messages import Token
 from foveal.protocol import markers
-from foveal.protocol.outputs import FinishReason, FunctionCall, Logprob, Piece
+from foveal.protocol.outputs import FinishReason, FunctionCall, Logprob, PackedLogprobs, Piece
 from foveal.protocol.sampling import Sampling
 from foveal.service.output.partial_match import split_partial_match
 from foveal.service.output.reasoning_parser import ReasoningParser
@@ -81,14 +81,13 @@ class IncrementalDetokenizer:
 
         logprobs: tuple[Logprob, ...] = ()
         if token.logprob is not None:
-            top = tuple(self._logprob(*pair) for pair in token.top_logprobs)
-            logprobs = (self._logprob(token.id, token.logprob, top),)
+            top = PackedLogprobs((*self._spell(i), value) for i, value in token.top_logprobs)
+            logprobs = (Logprob(*self._spell(token.id), token.logprob, top or ()),)
         return Piece(self._index, text, reason, logprobs, tuple(calls), reasoning)
 
-    def _logprob(self, token_id: int, value: float, top: tuple[Logprob, ...] = ()) -> Logprob:
+    def _spell(self, token_id: int) -> tuple[str, bytes]:
         data = self._tokenizer.token_bytes(token_id)
         try:
-            spelling = data.decode()
+            return data.decode(), data
         except UnicodeDecodeError:  # part of a character, spelled as OpenAI does
-            spelling = "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-        return Logprob(spelling, data, value, top)
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
