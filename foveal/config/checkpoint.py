@@ -2,7 +2,8 @@
 
 import json
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,23 @@ class Checkpoint:
         return weights
 
 
+@contextmanager
+def _hub_timeout() -> Iterator[None]:
+    """Gives the hub's listings its downloads' timeout, or a silent hub would hang the start."""
+    from huggingface_hub import constants, get_session
+
+    def add_timeout(request: Any) -> None:
+        limits, usual = request.extensions["timeout"], constants.HF_HUB_DOWNLOAD_TIMEOUT
+        request.extensions["timeout"] = {stage: limit or usual for stage, limit in limits.items()}
+
+    hooks = get_session().event_hooks["request"]
+    hooks.append(add_timeout)
+    try:
+        yield
+    finally:
+        hooks.remove(add_timeout)
+
+
 def _download(
     name: str, patterns: list[str], revision: str | None = None, show_bars: bool = False
 ) -> Path:
@@ -75,7 +93,7 @@ def _download(
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        with nullcontext() if show_bars else disable_progress_bars():
+        with _hub_timeout(), nullcontext() if show_bars else disable_progress_bars():
             folder = snapshot_download(
                 name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
             )

@@ -1,9 +1,12 @@
+import socket
+
 import huggingface_hub
 import pytest
 from huggingface_hub.utils import tqdm as hub_bar
 from huggingface_hub.utils.tqdm import progress_bar_states
 
 from foveal.config.checkpoint import Checkpoint
+from tests.servers import run_foveal
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
@@ -21,3 +24,12 @@ def test_only_the_weights_get_a_bar_and_only_on_a_terminal(
     Checkpoint.find("someone/model").fetch_weights()
     shown = capsys.readouterr().err
     assert ("safetensors" in shown, "json" in shown) == (is_terminal, False)
+
+
+def test_a_hub_that_never_answers_ends_the_start(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_DOWNLOAD_TIMEOUT": "1"}
+        done = run_foveal("render", "-p", "Hi.", "--model", "someone/model", env=env, timeout=120)
+    assert done.returncode == 1
+    assert b"could not be downloaded" in done.stderr
