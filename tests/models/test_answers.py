@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from foveal.engine.scheduling.lanes import Lane
 from foveal.models.vision.families import VISION_ADAPTERS
 from foveal.processors.registry import FAMILIES
 from tests import zoo
@@ -49,7 +50,11 @@ def test_batched_and_cached_equal_alone_and_cold(case):
 def test_preempted_equals_uninterrupted(case):
     # Room for the first three prompts, but not for their answers.
     room = sum(len(prompt.token_ids) + 16 for prompt in case.prompts[:3])
-    run = Run(case.engine(kv_cache_tokens=room), case.prompts[:4], max_tokens=24)
+    engine = case.engine(kv_cache_tokens=room)
+    # Every step takes every request, so that no answer ends ahead of the others.
+    turns = engine.scheduler.lanes.turns
+    engine.scheduler.lanes.turns = lambda running: [t for t in turns(running) if t.lane is Lane.ALL]
+    run = Run(engine, case.prompts[:4], max_tokens=24)
     assert run.stats.preemptions
     assert {len(tokens) for tokens in run.tokens} == {24}
     assert_all_same(run, case.plain[:4])

@@ -29,6 +29,7 @@ def sharded_engine(monkeypatch):
         options = {"tensor_parallel_size": size, "enforce_eager": True}
         with monkeypatch.context() as patch:
             patch.setattr(startup, "_make_runner", Rank)
+            patch.setattr(startup, "_warm_up", lambda *_: None)  # the other ranks come later
             engine, settings = case.engine(**options), Settings(device="cpu", **options)
         ranks = [engine.runner]
         for rank in range(1, size):
