@@ -73,7 +73,8 @@ class Decoder:
                 self._documents.trim(keep={digest})
         if task != "decode":
             return reader.count_pages() if task == "count" else reader.measure(*args)
-        if isinstance(reader, ImageReader) and reader.measure(*args)[0] > 8 * _READER_BYTES:
+        is_open_tiff = digest and isinstance(reader, ImageReader)
+        if is_open_tiff and reader.measure(*args)[0] > 8 * _READER_BYTES:
             self._documents.discard(digest)  # Pillow would keep this large page
         return _to_array(reader.read(*args))
 

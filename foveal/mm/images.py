@@ -71,11 +71,7 @@ class ImageReader:
             self._working_bytes = 8 * num_pixels + 6 * num_stored * ("progressive" in image.info)
         else:
             is_plain = image.mode in ("1", "L", "RGB") and not image.has_transparency_data
-            is_direct = self._kind in (
-                "PNG",
-                "BMP",
-                "TIFF",
-            )  # other libraries use their own buffers
+            is_direct = self._kind in ("PNG", "BMP", "TIFF")  # others have buffers of their own
             self._working_bytes = num_stored * (8 if is_plain and is_direct else 20)
         return self._working_bytes, num_pixels
 

@@ -110,7 +110,6 @@ def _tune_process() -> None:
     import torch
 
     torch.set_num_threads(1)  # images are resized in parallel, and the engine needs the cores
-    sys.setswitchinterval(
-        0.0005
-    )  # the loop waits this long for a busy thread after each system call
+    # The loop waits this long for a busy thread after each system call.
+    sys.setswitchinterval(0.0005)
     gc.freeze()  # or every full collection would walk the libraries, and stall the streams

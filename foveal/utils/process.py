@@ -95,9 +95,8 @@ class ProcessPool:
 
     def __init__(self, module: str, timeout: float) -> None:
         self._module, self._timeout = module, timeout
-        self._idle: LifoQueue[ChildProcess] = (
-            LifoQueue()
-        )  # the last one used has the warmest caches
+        # The child that was used last has the warmest caches.
+        self._idle: LifoQueue[ChildProcess] = LifoQueue()
         self._children: set[ChildProcess] = set()
 
     def warm(self) -> None:

@@ -119,9 +119,7 @@ class Runner:
             except FovealError as error:
                 if error.code in _FATAL_CODES:
                     raise ConfigError(explained(error)) from None
-                if (
-                    error.code == "out_of_memory"
-                ):  # waiting would not help an item that is too large
+                if error.code == "out_of_memory":  # waiting would not help a large item
                     error = EngineError(str(error))
                 # Retried once, as another request may have caused it.
                 if isinstance(error, EngineError) and not was_retried:

@@ -43,15 +43,18 @@ class Lanes:
         """Returns the turn of each lane that has requests, the most overdue first."""
         groups = dict.fromkeys(sequence.group for sequence in running)
         large = {group: group.num_uncomputed for group in groups if not self._is_small(group)}
+        max_tokens = self._config.max_num_batched_tokens
+        if not large:
+            self._is_contended = False
+            return [Turn(Lane.ALL, 1, running, large, max_tokens)]
         small = [sequence for sequence in running if sequence.group not in large]
         short = _find_short(large)
         # Requests of one size gain nothing from taking turns, and batching them saves steps.
-        largest = max(map(self._size_of, large), default=0)
+        largest = max(map(self._size_of, large))
         has_smaller = any(2 * g.num_prefill_tokens <= largest for g in groups if g not in large)
         # A new request waits for the step in progress. So once large requests have had smaller
         # company, their steps stay short until they are all done.
-        self._is_contended = bool(large and (self._is_contended or has_smaller or short))
-        max_tokens = self._config.max_num_batched_tokens
+        self._is_contended = bool(self._is_contended or has_smaller or short)
         if self._is_contended:
             max_tokens = max(self._config.max_small_tokens, self._config.max_bidirectional_tokens)
 
@@ -59,7 +62,7 @@ class Lanes:
         if short:
             sequences = small + [sequence for group in short for sequence in group.running]
             turns.append(Turn(Lane.SHORT, len(short), sequences, large, max_tokens))
-        if small and large and (has_smaller or any(map(self._needs_encoder, large))):
+        if small and (has_smaller or any(map(self._needs_encoder, large))):
             turns.append(Turn(Lane.SMALL, 1, small, large, max_tokens))
         return sorted(turns, key=self._start_of)
 
