@@ -18,6 +18,8 @@ services:
   foveal-cuda:
     <<: *server
     profiles: [cuda]
+    # Without the device, a broken driver would leave it serving from the CPU.
+    environment: { FOVEAL_PORT: 8000, FOVEAL_DEVICE: "${FOVEAL_DEVICE:-cuda}" }
     build: { context: ., args: { DEVICE: cuda } }
     deploy:
       resources:

@@ -13,13 +13,11 @@ for name in [name for name in os.environ if name.startswith("FOVEAL_")]:
 
 from transformers import logging
 
-from foveal import Settings
-from foveal.service.input_processor import load_processor
 from tests import tiny, zoo
-from tests.cases import Case
-from tests.servers import Server
 
 logging.disable_progress_bar()
+
+# Each fixture imports what it needs, so that the kernels' tests run without the web packages.
 
 
 @pytest.fixture(scope="session")
@@ -29,12 +27,17 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def processor(tiny_model):
+    from foveal import Settings
+    from foveal.service.input_processor import load_processor
+
     return load_processor(Settings(model=tiny_model))
 
 
 @pytest.fixture(scope="session")
 def server(tiny_model):
     """For the tests that leave a server as they found it."""
+    from tests.servers import Server
+
     flags = ["--served-model-name", "tiny", "--allowed-media-domains", "127.0.0.1"]
     flags += ["--keep-alive-interval", "0.2"]
     with Server(tiny_model, *flags) as running:
@@ -43,6 +46,8 @@ def server(tiny_model):
 
 @pytest.fixture(scope="session")
 def cases(tmp_path_factory):
+    from tests.cases import Case
+
     return cache(lambda name: Case(name, tmp_path_factory.mktemp(name)))
 
 

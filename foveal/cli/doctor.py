@@ -112,12 +112,13 @@ def _kernels(settings: Settings) -> str:
     import torch
 
     from foveal.engine.runner import platform
-    from foveal.kernels import selection
+    from foveal.kernels import checks, selection
 
     device = platform.choose_device(settings.device)
     precision = platform.choose_precision(settings, device, torch.bfloat16)
     name = selection.choose_name(settings.kernels, device)
-    selection.check(selection.build(name, device, precision), _DEFAULT_CONFIG)
+    checks.check_decoder(kernels := selection.build(name, device, precision), _DEFAULT_CONFIG)
+    checks.check_encoder(kernels, _DEFAULT_CONFIG.head_dim)
     if name == "cpu" and sys.platform == "linux":
         import numba
 

@@ -165,7 +165,10 @@ class Settings:
         COUNT, None, "Most answers decoded at once. Default: 32 on a CPU, 128 on a GPU."
     )
     max_num_batched_tokens: int | None = _setting(
-        COUNT, None, "Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU."
+        COUNT,
+        None,
+        "Most tokens in one step. Default: 512 on a CPU, and 8192 on a GPU, or 2048 if the weights "
+        "leave under 16 GiB.",
     )
     kv_cache_tokens: int | None = _setting(
         COUNT,

@@ -1,20 +1,27 @@
-"""The engine: a scheduler and a model runner, driven one synchronous step at a time."""
+"""The engine: a scheduler and a model runner, driven one step at a time."""
 
-from foveal.engine.messages import EngineCoreOutputs, EngineCoreRequest
-from foveal.engine.runner.model_runner import ModelRunner
+from foveal.engine.messages import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+from foveal.engine.runner.model_runner import ModelRunner, StepInFlight
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.engine.structured_output import StructuredOutputManager
 
 
 class EngineCore:
+    """With `async_scheduling`, it launches each step before it reads the tokens of the last.
+
+    A GPU then never waits for the host, and each call of `step` returns the last one's outputs.
+    """
+
     def __init__(
         self, scheduler: Scheduler, runner: ModelRunner, grammars: StructuredOutputManager
     ) -> None:
         self.scheduler, self.runner, self._grammars = scheduler, runner, grammars
+        self.async_scheduling = runner.kernels.is_asynchronous
+        self._in_flight: StepInFlight | None = None
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work
+        return self.scheduler.has_work or self._in_flight is not None
 
     def add_request(self, request: EngineCoreRequest) -> None:
         grammar = self._grammars.start_compiling(request.grammar) if request.grammar else None
@@ -24,6 +31,18 @@ class EngineCore:
         self.scheduler.abort_request(request_id)
 
     def step(self) -> EngineCoreOutputs:
-        scheduler_output = self.scheduler.schedule()
-        runner_output = self.runner.execute(scheduler_output)
-        return self.scheduler.update_from_output(scheduler_output, runner_output)
+        step = self.scheduler.schedule()
+        launched = self.runner.execute(step, self._in_flight)
+        outputs = self._finish()  # before sampling, as a grammar has to know the last token
+        if step.requests:
+            self._in_flight = self.runner.sample(launched)
+        outputs += self.scheduler.advance(step, launched.launch)
+        if not self.async_scheduling:
+            outputs += self._finish()
+        return self.scheduler.report(outputs, step.stats)
+
+    def _finish(self) -> list[EngineCoreOutput]:
+        in_flight, self._in_flight = self._in_flight, None
+        if not in_flight:
+            return []
+        return self.scheduler.update_from_output(in_flight.step, self.runner.wait(in_flight))

@@ -1,7 +1,7 @@
 """The messages between the server's process and the engine's."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from foveal.config.cache import CacheConfig
 from foveal.config.scheduler import SchedulerConfig
@@ -18,7 +18,7 @@ class EngineCoreRequest:
     prompt: Prompt
     sampling: Sampling  # with the checkpoint's defaults filled in
     stop_token_ids: frozenset[int] = frozenset()
-    seed: str = ""
+    seed: str | None = None
     grammar: str | None = None  # in llguidance's Lark, and known to compile
     parent_id: int | None = None  # the same for all the sequences of one caller's request
 
@@ -28,15 +28,13 @@ class Abort:
     id: int
 
 
-@dataclass(frozen=True)
-class Token:
+class Token(NamedTuple):
     id: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
-@dataclass(frozen=True)
-class EngineCoreOutput:
+class EngineCoreOutput(NamedTuple):
     """One request's result from one step. Its last has a `finish_reason` or an `error`."""
 
     request_id: int

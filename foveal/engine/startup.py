@@ -37,7 +37,10 @@ def _warm_up(engine: EngineCore, checkpoint: Checkpoint) -> None:
     vocab_size = engine.runner.config.vocab_size
     for token_id in (vocab_size // 8, vocab_size // 4):
         engine.add_request(EngineCoreRequest(-1, Prompt((token_id,)), Sampling(max_tokens=1)))
-        (output,) = engine.step().outputs
+        outputs = []
+        while engine.has_work:
+            outputs += engine.step().outputs
+        (output,) = outputs
         if not output.error:
             return
     assert output.error

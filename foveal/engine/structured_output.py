@@ -65,18 +65,17 @@ class StructuredOutputManager:
         return self._load_vocabulary()
 
 
-def forbidden_tokens(matchers: list[Any], vocab_size: int) -> NDArray[np.bool_]:
-    """Returns [matchers, vocab_size], which is true for each token that may not come next."""
+def fill_bitmask(matchers: list[Any], vocab_size: int) -> NDArray[np.uint8]:
+    """Returns a row for each matcher, whose bits are 1 for the tokens that may come next.
+
+    The row of one that `is_error` afterwards would end the answer as if it were complete.
+    """
     from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 
     bitmask = allocate_token_bitmask(len(matchers), vocab_size)
     rows = [(matcher, row) for row, matcher in enumerate(matchers)]
     fill_next_token_bitmask_par(_executor(), rows, bitmask)
-    for matcher in matchers:
-        if matcher.is_error():  # its mask would end the answer as if it were complete
-            raise ValueError(f"the grammar cannot go on: {matcher.get_error()}")
-    # llguidance's own function for applying a bitmask takes several times as long as this.
-    return np.unpackbits(~bitmask.view(np.uint8), 1, vocab_size, "little").view(np.bool_)
+    return bitmask.view(np.uint8)
 
 
 @cache

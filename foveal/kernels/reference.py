@@ -1,9 +1,11 @@
 """The kernel interface, written in plain torch. Other backends override it and must agree."""
 
+import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from foveal.config.cache import BLOCK_SIZE, AttentionSpec, RecurrentSpec
 from foveal.config.model import Activation
+from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Weight, dequantize
 
 Linear = Callable[[Tensor], Tensor]
@@ -37,24 +40,41 @@ class AttentionMetadata:
     slot_mapping: Tensor  # [tokens] block * BLOCK_SIZE + offset, or -1 to write nothing
     key_starts: Tensor  # [tokens]
     key_ends: Tensor  # [tokens]
-    query_start_loc: Tensor  # [sequences + 1] where each sequence's tokens begin
+    queries: Segments  # each sequence's tokens
     block_tables: Tensor  # [sequences, blocks]
-    max_query_len: int
     # [sequences, 2] for recurrent layers: the state to read, or -1 to start from zeros, and the
     # state to write, or -1 to write nothing.
     state_indices: Tensor | None = None
 
+    @classmethod
+    def causal(
+        cls, chunks: list[tuple[int, int]], tables: list[list[int]], device: torch.device
+    ) -> "AttentionMetadata":
+        """Makes the metadata of a check, from chunks of (tokens already cached, new tokens)."""
+        places = [(s, old + i) for s, (old, new) in enumerate(chunks) for i in range(new)]
+        tensor = partial(torch.tensor, device=device)
+        return cls(
+            tensor([tables[s][i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for s, i in places]),
+            tensor([0] * len(places)),
+            tensor([i + 1 for _, i in places]),
+            Segments.of([new for _, new in chunks], device),
+            tensor(tables),
+        )
+
     def recurrences(self) -> Iterator[tuple[int, int, int, int]]:
         """Yields each sequence's first row, the row after its last, and its two state indices."""
         assert self.state_indices is not None
-        spans, states = pairwise(self.query_start_loc.tolist()), self.state_indices.tolist()
-        return ((*span, *indices) for span, indices in zip(spans, states, strict=True))
+        spans, states = self.queries.spans(), self.state_indices.tolist()
+        for (start, stop), (source, target) in zip(spans, states, strict=True):
+            yield start, stop, source, target
 
 
 class Kernels:
     """One backend. Activations are contiguous, on `device`, and of type `activation_dtype`."""
 
     name = "reference"
+    is_asynchronous = False  # a call returns before its work is done
+    max_checked_context = sys.maxsize  # in the start-up check, for a backend that is very slow
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, kv_cache_dtype: torch.dtype | None = None
@@ -142,8 +162,9 @@ class Kernels:
     ) -> Tensor:
         """Attends [tokens, heads, head_dim] over the cache, giving [tokens, heads * head_dim]."""
         out = torch.empty_like(queries)
-        spans = pairwise(metadata.query_start_loc.tolist())
-        for table, (start, stop) in zip(metadata.block_tables, spans, strict=True):
+        for table, (start, stop) in zip(
+            metadata.block_tables, metadata.queries.spans(), strict=True
+        ):
             starts = metadata.key_starts[start:stop, None]
             ends = metadata.key_ends[start:stop, None]
             index = torch.arange(int(starts.min()), int(ends.max()), device=self.device)
@@ -156,14 +177,34 @@ class Kernels:
         return out.flatten(1)
 
     def encoder_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        query_segments: Segments,
+        key_segments: Segments,
+        scale: float,
     ) -> Tensor:
-        """Attends without a mask, for the vision encoder.
+        """Attends each segment of queries over the whole of its segment of keys.
 
-        Tensors are [batch, tokens, heads, dim], and there may be fewer queries than keys.
+        Tensors are [tokens, heads, dim], and need not be contiguous. A segment is one of the vision
+        encoder's tiles or windows.
         """
-        q, k, v = (part.transpose(1, 2) for part in (queries, keys, values))
-        return F.scaled_dot_product_attention(q, k, v, scale=scale).transpose(1, 2)
+        outputs = []
+        for (num_queries, num_keys), run in groupby(
+            zip(query_segments.lengths, key_segments.lengths, strict=True)
+        ):
+            count = len(list(run))  # segments of one size make one batch
+            taken = (
+                queries[: count * num_queries],
+                *(x[: count * num_keys] for x in (keys, values)),
+            )
+            q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in taken)
+            weighted = F.scaled_dot_product_attention(q, k, v, scale=scale)
+            outputs.append(weighted.transpose(1, 2).flatten(0, 1))
+            queries = queries[count * num_queries :]
+            keys, values = keys[count * num_keys :], values[count * num_keys :]
+        return torch.cat(outputs)
 
     def allocate_states(self, spec: RecurrentSpec, num_states: int) -> tuple[Tensor, ...]:
         """Returns one tensor of [num_states, *shape] for each that the spec lists."""
@@ -223,6 +264,16 @@ class Kernels:
                 recurrent_state[target] = state
         return out.to(qkv.dtype).contiguous()
 
+    def find_largest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns each row's largest value, which is NaN if any is, and its index."""
+        return logits.max(-1)
+
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        """Sets to -inf the logits in `rows` whose bits are 0 in `bitmask` [rows, bytes]."""
+        shifts = torch.arange(8, dtype=torch.uint8, device=self.device)
+        bits = ((bitmask[..., None] >> shifts) & 1).flatten(1)[:, : logits.shape[1]]
+        logits[rows] = logits[rows].masked_fill_(bits == 0, -math.inf)
+
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
         """Returns the sizes of decode batch that are worth capturing, in ascending order."""
         return []
@@ -230,6 +281,10 @@ class Kernels:
     def capture(self, step: Step) -> Step:
         """Returns a function that replays `step` on whatever its buffers then hold."""
         return step
+
+    def run_captured(self, work: Callable[[], object]) -> None:
+        """Runs torch's work on a step's tensors, such as an all-reduce, so that replays do too."""
+        work()
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

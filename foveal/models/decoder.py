@@ -112,7 +112,7 @@ class Decoder:
         if window := self.config.sliding_window:
             inputs["window_starts"] = (batch.token_indices + 1 - window).clamp_min(0)
         if batch.image_rows is not None and batch.image_embeds is not None:
-            inputs["embeds"][batch.image_rows] = batch.image_embeds[:, 0]
+            inputs["embeds"][batch.image_rows] = batch.image_embeds[:, 0].to(embeds.dtype)
             if batch.image_embeds.shape[1] > 1:
                 inputs["image_rows"] = batch.image_rows
                 inputs["deepstack_embeds"] = batch.image_embeds[:, 1:]

@@ -59,24 +59,49 @@ class VisionEncoder(Protocol):
     def merge(self, tile: Tile, parts: list[Tensor]) -> Tensor:
         """Returns the embeddings of a tile that has parts, given those of its parts."""
 
+    def encode_blank(self, num_pixels: int) -> None:
+        """Encodes this many pixels in the way that takes the most memory, for the profile."""
+
+
+class EncoderConfig(Protocol):
+    """What is known of a vision encoder before its weights are read."""
+
+    @property
+    def head_dim(self) -> int: ...
+
+    @property
+    def overflows_float16(self) -> bool: ...
+
+    @property
+    def max_bidirectional_tokens(self) -> int:
+        """The most image tokens that attend to each other, and so need to share one step."""
+
+    def max_tile_pixels(self, max_tokens: int) -> int:
+        """Returns the pixels in the largest tile of an image that has `max_tokens` or fewer."""
+
+    def estimate_bytes_per_pixel(self, dtype: torch.dtype) -> float:
+        """Returns the peak of the activations."""
+
 
 class ModelLoader(Protocol):
     """One rank's model before its weights are read, so that one too large is refused early."""
 
     config: ModelConfig
     stored_dtype: torch.dtype
-    has_encoder: bool
-    max_bidirectional_tokens: int  # the longest span that has to be computed in one step
+
+    @property
+    def encoder_config(self) -> EncoderConfig | None: ...
 
     def estimate_weight_bytes(self, kernels: Kernels) -> int: ...
 
     def estimate_token_activations(self) -> int:
         """Returns how many activations the decoder holds at its peak, for each token."""
 
-    def estimate_encoder_activations(self, step_pixels: int, max_image_tokens: int) -> int:
-        """Returns the encoder's peak, for a full step or for the largest tile if that is more."""
-
     def load(
-        self, kernels: Kernels, all_reduce: AllReduce, pause: Callable[[], None]
+        self,
+        kernels: Kernels,
+        encoder_kernels: Kernels,
+        all_reduce: AllReduce,
+        pause: Callable[[], None],
     ) -> tuple[LanguageModel, VisionEncoder | None]:
         """Reads the weights. The encoder has to call `pause` often, so that decoding can go on."""

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.model import ModelConfig
 from foveal.config.pretrained import load_hf_config
@@ -24,15 +22,11 @@ class NativeLoader:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int) -> None:
         hf_config = load_hf_config(checkpoint)
         adapter = VISION_ADAPTERS.get(hf_config.model_type)
-        self._adapter = adapter(checkpoint, hf_config) if adapter else None
+        self.encoder_config = adapter(checkpoint, hf_config) if adapter else None
         self._quantization = settings.quantization
         self.config = ModelConfig.from_hf_config(hf_config)
         self.weights: WeightSource = open_weights(checkpoint, hf_config, settings.load_format)
         self.stored_dtype = self.weights.dtype
-        self.has_encoder = self._adapter is not None
-        self.max_bidirectional_tokens = (
-            self._adapter.max_bidirectional_tokens if self._adapter else 1
-        )
         if settings.tensor_parallel_size > 1:
             shard = Shard(self.config, rank, settings.tensor_parallel_size)
             meta_model = build_on_meta(hf_config, self.stored_dtype)
@@ -46,24 +40,21 @@ class NativeLoader:
         return self.weights.num_parameters * itemsize
 
     def estimate_token_activations(self) -> int:
-        return 4 * self.config.intermediate_size + 8 * self.config.hidden_size
-
-    def estimate_encoder_activations(self, step_pixels: int, max_image_tokens: int) -> int:
-        assert self._adapter
-        vision = self._adapter.hf_config.vision_config
-        width = getattr(vision, "embed_dim", vision.hidden_size)
-        per_patch = 2 * getattr(vision, "intermediate_size", 4 * width) + 8 * width
-        num_pixels = max(step_pixels, self._adapter.max_tile_pixels(max_image_tokens))
-        return int(num_pixels // np.broadcast_to(vision.patch_size, 2).prod() * per_patch)
+        return 3 * self.config.intermediate_size + 8 * self.config.hidden_size
 
     def load(
-        self, kernels: Kernels, all_reduce: AllReduce, pause: Callable[[], None]
+        self,
+        kernels: Kernels,
+        encoder_kernels: Kernels,
+        all_reduce: AllReduce,
+        pause: Callable[[], None],
     ) -> tuple[LanguageModel, VisionEncoder | None]:
         hf_model, release_pages = self.weights.load(), self.weights.release_pages
         linears = LinearFactory(kernels, self._quantization)
         decoder = Decoder(hf_model, self.config, linears, all_reduce, release_pages)
         encoder = None
-        if self._adapter:
-            encoder = TransformersEncoder(hf_model, self._adapter, linears, pause, release_pages)
+        if adapter := self.encoder_config:
+            linears = LinearFactory(encoder_kernels, self._quantization)
+            encoder = TransformersEncoder(hf_model, adapter, linears, pause, release_pages)
         release_pages()
         return decoder, encoder

@@ -15,7 +15,7 @@ _COLUMNS_AT_ONCE = 16  # so that a shard of the MLP still fills the kernels' vec
 
 
 def _part(count: int, index: int, num_parts: int) -> range:
-    """Divides `count` items. Later parts get the remainder, as rank 0 also has the embeddings."""
+    """Divides `count` items. Later parts get the remainder, as rank 0 also has the output head."""
     return range(count * index // num_parts, count * (index + 1) // num_parts)
 
 
@@ -74,9 +74,8 @@ class Shard:
             else:
                 self._shard_attention(layer.self_attn)
             self._shard_mlp(layer.mlp)
-        if self.rank:  # only rank 0 sees tokens
-            for table in (decoder.embed_tokens, model.get_output_embeddings()):
-                _keep_outputs(table, range(1))
+        if self.rank:  # only rank 0's logits are used
+            _keep_outputs(model.get_output_embeddings(), range(_COLUMNS_AT_ONCE))
         return model
 
     @property

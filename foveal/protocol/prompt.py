@@ -138,7 +138,7 @@ class Prompt:
         """How many tiles go through the encoder before each of `tiles`, and then in all."""
         return (0, *accumulate(len(placed.tile.parts) or 1 for placed in self.tiles))
 
-    @property
+    @cached_property
     def num_encoder_tiles(self) -> int:
         return self.encoder_tile_offsets[-1]
 
@@ -177,7 +177,7 @@ class Prompt:
 
     def positions_between(self, start: int, stop: int) -> list[list[int]]:
         """Returns RoPE positions, [axes][tokens], for a range that may pass the prompt's end."""
-        shift = self._position_shift
+        shift = self.position_shift
         beyond = range(max(start, len(self.token_ids)) + shift, stop + shift)
         return [[*axis, *beyond] for axis in self._positions[:, start:stop].tolist()]
 
@@ -196,5 +196,6 @@ class Prompt:
         return positions
 
     @cached_property
-    def _position_shift(self) -> int:
+    def position_shift(self) -> int:
+        """How far an answer's positions, which are the same on every axis, are from its indices."""
         return int(self._positions.max()) + 1 - len(self.token_ids)

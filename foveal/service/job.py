@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import secrets
 from collections.abc import Callable
 from functools import partial
 
@@ -162,9 +161,9 @@ class Job:
         requests: list[EngineCoreRequest] = []
         parent_id = next(_request_ids)
         for prompt in prompts:
-            seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
             for choice in range(sampling.n):
-                own = next(_request_ids), prompt, sampling, stop_ids, f"{seed} {choice}"
+                seed = None if sampling.seed is None else f"{sampling.seed} {choice}"
+                own = next(_request_ids), prompt, sampling, stop_ids, seed
                 request = EngineCoreRequest(*own, grammar, parent_id)
                 self._unfinished[request.id] = IncrementalDetokenizer(
                     len(requests), processor.tokenizer, sampling, structured_output.new_parsers()

@@ -1,11 +1,14 @@
 """What the engine shares between requests, and what must not move an answer."""
 
+import re
 import sys
 
 import pytest
 import torch
 
-from foveal import Settings
+from foveal import Sampling, Settings
+from foveal.engine.messages import EngineCoreRequest
+from foveal.engine.runner.graphs import DecodeGraphs
 from foveal.kernels.reference import Kernels
 from foveal.service.input_processor import load_processor
 from tests import tiny
@@ -116,7 +119,29 @@ def test_a_recording_that_misses_a_step_is_not_used(tiny_model, prompts, plain, 
     monkeypatch.setattr("foveal.kernels.cpu.CpuKernels.act_and_mul", Kernels.act_and_mul)
     engine = make_engine(tiny_model)
     assert engine.runner.graphs is None
+    assert re.fullmatch(r"a graph's logits .* off an eager step's", engine.runner.eager_reason)
     assert_all_same(Run(engine, prompts[:1]), plain[:1])
+
+
+def test_a_graph_that_only_rounds_differently_is_used(tiny_model, monkeypatch):
+    replay = DecodeGraphs.replay
+    monkeypatch.setattr(DecodeGraphs, "replay", lambda *args: replay(*args) * (1 + 1e-5))
+    assert make_engine(tiny_model).runner.graphs
+
+
+def test_running_ahead_takes_one_more_call_and_stops_where_it_should(tiny_model, prompts, plain):
+    engine = make_engine(tiny_model)
+    engine.async_scheduling = True
+    run = Run(engine, prompts[:1], max_tokens=30)
+    assert run.num_steps == 31
+    assert_all_same(run, plain[:1])
+    ids = [token.id for token in plain[0]]
+    engine.add_request(EngineCoreRequest(-1, prompts[0], Sampling(), frozenset(ids[5:6])))
+    outputs = []
+    while engine.has_work:
+        outputs += engine.step().outputs
+    assert [output.token.id for output in outputs] == ids[: ids.index(ids[5]) + 1]
+    assert outputs[-1].finish_reason == "stop"
 
 
 def test_repetition_penalty_equals_transformers(tiny_model, prompts, plain):

@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from foveal.engine.runner import model_runner
 from foveal.errors import UnavailableError
-from tests.engines import Run, assert_same, make_engine, make_prompts
+from tests.engines import Run, assert_all_same, assert_same, make_engine, make_prompts
 from tests.helpers import ask, image, picture
 
 
@@ -19,6 +20,14 @@ def prompts(processor):
     return make_prompts(
         processor, *(ask(image(picture(i), "low"), f"Is it {i}?") for i in range(3))
     )
+
+
+@pytest.fixture(params=[False, True], ids=["sync", "async"])
+def engine(request, tiny_model):
+    """When it runs ahead, a fault may come to light only after the next step has been launched."""
+    engine = make_engine(tiny_model)
+    engine.async_scheduling = request.param
+    return engine
 
 
 def check_isolation(tiny_model, engine, prompts, cause):
@@ -40,9 +49,8 @@ def check_isolation(tiny_model, engine, prompts, cause):
         (lambda embeddings: embeddings * torch.nan, "not finite"),
     ],
 )
-def test_a_bad_image(tiny_model, prompts, monkeypatch, spoil, cause):
-    engine = make_engine(tiny_model)
-    doomed = engine.runner.encoder_runner.encoder._inputs(prompts[1].tiles[0].tile)["pixels"]
+def test_a_bad_image(tiny_model, engine, prompts, monkeypatch, spoil, cause):
+    doomed = engine.runner.encoder_runner.encoder._inputs(prompts[1].tiles[0].tile.inputs)["pixels"]
     encode = engine.runner.encoder_runner.encoder._adapter.get_image_features
 
     def faulty(model, inputs):
@@ -53,16 +61,15 @@ def test_a_bad_image(tiny_model, prompts, monkeypatch, spoil, cause):
     check_isolation(tiny_model, engine, prompts, cause)
 
 
-def test_logits_that_are_not_numbers(tiny_model, processor, prompts):
-    engine = make_engine(tiny_model)
+def test_logits_that_are_not_numbers(tiny_model, engine, processor, prompts):
     model = engine.runner.model
     model.embed_tokens = model.embed_tokens.clone()  # or the mapped file would change
     model.embed_tokens[processor.tokenizer.encode("1")] = torch.nan
     check_isolation(tiny_model, engine, prompts, "logits were not finite")
 
 
-def test_a_token_that_crashes_the_batch(tiny_model, processor, prompts, monkeypatch):
-    engine, doomed = make_engine(tiny_model), processor.tokenizer.encode("1")[0]
+def test_a_token_that_crashes_the_batch(tiny_model, engine, processor, prompts, monkeypatch):
+    doomed = processor.tokenizer.encode("1")[0]
     prepare = engine.runner.model.prepare_inputs
 
     def out_of_range(batch):
@@ -73,10 +80,43 @@ def test_a_token_that_crashes_the_batch(tiny_model, processor, prompts, monkeypa
     check_isolation(tiny_model, engine, prompts, "IndexError")
 
 
-def test_a_failed_request_leaves_a_shared_prefix_in_the_cache(tiny_model, processor):
+@pytest.mark.parametrize("stage", ["forward", "logits", "sampler"])
+def test_a_fault_in_the_middle_of_an_answer(tiny_model, engine, prompts, monkeypatch, stage):
+    """The neighbours' penalties and draws must also survive being run again alone."""
+    options = {"temperature": 1, "repetition_penalty": 1.5}
+    expected = Run(make_engine(tiny_model), prompts, **options).tokens
+    pack, sample = model_runner.pack_batch, engine.runner.sampler._sample
+
+    def is_doomed(sequence):
+        return sequence.prompt is prompts[1] and sequence.num_outputs >= 3
+
+    def faulty_pack(requests, *rest):
+        if stage == "forward" and any(is_doomed(request.sequence) for request in requests):
+            raise RuntimeError
+        return pack(requests, *rest)
+
+    def faulty_sample(logits, sequences, num_logprobs):
+        doomed = [i for i, sequence in enumerate(sequences) if is_doomed(sequence)]
+        if stage == "logits":
+            logits[doomed] = torch.nan
+        results = sample(logits, sequences, num_logprobs)
+        if stage == "sampler" and doomed:
+            raise RuntimeError
+        return results
+
+    monkeypatch.setattr(model_runner, "pack_batch", faulty_pack)
+    monkeypatch.setattr(engine.runner.sampler, "_sample", faulty_sample)
+    run = Run(engine, prompts, **options)
+    assert [len(tokens) for tokens in run.tokens[::2]] == [10, 10]
+    assert 3 <= len(run.tokens[1]) <= 4
+    assert [output for output in run.outputs[1] if output.is_last] == run.outputs[1][-1:]
+    assert run.outputs[1][-1].error.code == "request_failed"
+    assert_all_same(run, expected)
+
+
+def test_a_failed_request_leaves_a_shared_prefix_in_the_cache(engine, processor):
     shared = "The quick brown fox jumps over the lazy dog. " * 8
     good, bad, later = make_prompts(processor, *(ask(shared + end) for end in "?1!"))
-    engine = make_engine(tiny_model)
     model = engine.runner.model
     model.embed_tokens = model.embed_tokens.clone()
     model.embed_tokens[processor.tokenizer.encode("1")] = torch.nan

@@ -19,7 +19,7 @@ class CommonestToken:
     """Attends evenly to one-hot tokens, and so predicts the commonest one so far."""
 
     config, cache_specs, stored_dtype = CONFIG, CONFIG.cache_specs, torch.float32
-    has_encoder, max_bidirectional_tokens = False, 1
+    encoder_config = None
 
     def estimate_weight_bytes(self, kernels):
         return 0
@@ -27,7 +27,7 @@ class CommonestToken:
     def estimate_token_activations(self):
         return 3 * SIZE
 
-    def load(self, kernels, all_reduce, pause):
+    def load(self, kernels, encoder_kernels, all_reduce, pause):
         self.kernels = kernels
         return self, None
 

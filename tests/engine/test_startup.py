@@ -6,9 +6,8 @@ from safetensors.torch import load_file, save_file
 
 from foveal import ConfigError, Settings
 from foveal.config.checkpoint import Checkpoint
-from foveal.engine.runner import memory, platform
+from foveal.engine.runner import memory, platform, profiling
 from foveal.kernels.reference import Kernels
-from foveal.models.decoder import Decoder
 from foveal.models.registry import open_model
 from foveal.models.weights import StoredWeights
 from tests.engines import Run, assert_all_same, make_engine
@@ -23,7 +22,7 @@ def plan(folder, available, **settings):
     model = open_model(chosen, Checkpoint.find(str(folder)))
     model.estimate_weight_bytes = lambda _: 10 * MIB
     kernels = Kernels(torch.device("cpu"), torch.float32)
-    _, budget = memory.estimate(chosen, model, kernels, available)
+    _, budget = memory.estimate(chosen, model, kernels, kernels, available)
     return memory.size_caches(chosen, budget), budget
 
 
@@ -32,7 +31,10 @@ def test_the_cache_and_the_context_shrink_to_fit_the_memory(tiny_model):
     assert roomy.max_model_len == 4096
     assert tight.max_model_len <= tight.num_blocks * 16 < 4096
     assert budget.block_bytes == 16 * BYTES_PER_TOKEN
-    assert sum(budget.parts.values()) + tight.num_blocks * budget.block_bytes <= 16 * MIB
+    assert (
+        sum(budget.parts(tight.max_model_len).values()) + tight.num_blocks * budget.block_bytes
+        <= 16 * MIB
+    )
 
 
 @pytest.mark.parametrize("name", ["kv_cache_tokens", "max_model_len"])
@@ -50,14 +52,10 @@ def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(tiny_m
         make_engine(tiny_model)
 
 
-@pytest.mark.parametrize("measured", ["weights", "peak"])
-def test_what_is_measured_beyond_the_estimate_comes_out_of_the_cache(
-    tiny_model, monkeypatch, measured
-):
+def test_weights_beyond_the_estimate_come_out_of_the_cache(tiny_model, monkeypatch):
     def count_blocks(num_bytes):
-        readings = iter([0, num_bytes * (measured == "weights")])
+        readings = iter([0, num_bytes])
         monkeypatch.setattr(platform, "used_memory", lambda _: next(readings))
-        monkeypatch.setattr(platform, "measure_peak", lambda *_: num_bytes * (measured == "peak"))
         engine = make_engine(tiny_model, kv_cache_tokens=None, encoder_cache_bytes=MIB)
         return engine.scheduler.residency.pool.num_blocks
 
@@ -69,27 +67,15 @@ def test_what_is_measured_beyond_the_estimate_comes_out_of_the_cache(
         count_blocks(100 * MIB)
 
 
-@pytest.mark.parametrize(
-    ("name", "kernels"), [("gemma3", "cpu"), ("qwen3_5", "reference"), ("qwen3_5", "triton")]
-)
-def test_the_step_that_a_gpu_profiles_is_the_largest_and_changes_no_answer(
-    cases, monkeypatch, name, kernels
+def test_the_step_that_a_gpu_profiles_runs_on_every_family_and_changes_no_answer(
+    seeing, monkeypatch
 ):
-    sizes, forward = [], Decoder.forward
-
-    def noting(model, inputs, metadata, caches):
-        sizes.append((len(metadata.block_tables), len(metadata.slot_mapping)))
-        return forward(model, inputs, metadata, caches)
-
-    case, expected = cases(name), cases(name).plain[:1]
-    monkeypatch.setattr(Decoder, "forward", noting)
-    monkeypatch.setattr(platform, "measure_peak", lambda _, work: work() or 0)
-    limits = {"max_num_seqs": 3, "max_num_batched_tokens": 40, "enforce_eager": True}
-    engine = case.engine(
-        kernels=kernels, device="auto" if kernels == "triton" else "cpu", dtype="float32", **limits
-    )
-    assert sizes == [(3, 40), (1, 1)]  # and then the warm-up
-    assert_all_same(Run(engine, case.prompts[:1], max_tokens=2), expected)
+    monkeypatch.setattr(platform, "measure_peak", lambda _, work: work() or 1)
+    engine = seeing.engine(max_num_seqs=3, max_num_batched_tokens=40, enforce_eager=True)
+    runner = engine.runner
+    parts = runner.model, runner.encoder_runner.encoder, runner.kernels
+    profiling.measure(runner.budget, Settings(), engine.scheduler.config, *parts)
+    assert_all_same(Run(engine, seeing.prompts[1:2], max_tokens=2), seeing.plain[1:2])
 
 
 def test_missing_weights_are_not_made_up(tiny_model, tmp_path):

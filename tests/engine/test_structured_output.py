@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
+import torch
 
-from foveal.engine.structured_output import StructuredOutputManager, forbidden_tokens
+from foveal.engine.structured_output import StructuredOutputManager, fill_bitmask
 from foveal.processors.vocabulary import guidance_vocabulary
+from tests.engine.runner.test_sampler import sample, sequence
 
 
 @pytest.fixture
@@ -10,8 +13,8 @@ def allowed(processor):
 
     def ask(*pairs):
         matchers = [g.matcher_after(processor.tokenizer.encode(text)) for g, text in pairs]
-        masks = forbidden_tokens(matchers, processor.vocab_size)
-        return [set(map(processor.tokenizer.token_bytes, (~mask).nonzero()[0])) for mask in masks]
+        masks = np.unpackbits(fill_bitmask(matchers, processor.vocab_size), 1, bitorder="little")
+        return [set(map(processor.tokenizer.token_bytes, mask.nonzero()[0])) for mask in masks]
 
     return ask
 
@@ -26,8 +29,10 @@ def test_each_row_gets_its_own_mask_and_a_retry_gets_the_same(compile_grammar, a
     assert allowed(*rows) == allowed(*rows) == [{b"2", b"3"}, {b"7", b"8"}]
 
 
-def test_a_matcher_in_error_raises_and_leaves_its_neighbour_usable(compile_grammar, allowed):
-    good, bad = (compile_grammar("start: /1[23]/") for _ in range(2))
+def test_a_matcher_in_error_raises_and_leaves_its_neighbour_usable(compile_grammar, processor):
+    good, bad = (sequence(outputs=processor.tokenizer.encode(text)) for text in "15")
+    good.grammar, bad.grammar = (compile_grammar("start: /12/") for _ in range(2))
+    logits = torch.zeros(2, processor.vocab_size)
     with pytest.raises(ValueError, match="cannot go on"):
-        allowed((good, "1"), (bad, "5"))
-    assert allowed((good, "1")) == [{b"2", b"3"}]
+        sample(logits, [good, bad])
+    assert [sample(logits[:1], [good])[0].id] == processor.tokenizer.encode("2")

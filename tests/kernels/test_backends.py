@@ -10,14 +10,14 @@ import torch
 from foveal import ConfigError
 from foveal.config.cache import AttentionSpec
 from foveal.config.model import GatedDeltaNetConfig, ModelConfig
-from foveal.kernels import selection
+from foveal.kernels import checks, selection
 from foveal.kernels.cpu import CpuKernels
 from foveal.kernels.precision import Precision
-from foveal.kernels.reference import Kernels
-from foveal.kernels.selection import make_metadata
+from foveal.kernels.reference import AttentionMetadata, Kernels
+from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Dense
 
-CPU = torch.device("cpu")
+CPU, make_metadata = torch.device("cpu"), AttentionMetadata.causal
 TRITON_DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 
@@ -27,11 +27,34 @@ LINUX = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux"
         pytest.param(("cpu", CPU, torch.float32), id="cpu"),
         pytest.param(("triton", TRITON_DEVICE, torch.float32), id="triton", marks=LINUX),
         pytest.param(("triton", TRITON_DEVICE, torch.float16), id="triton-float16", marks=LINUX),
+        pytest.param(("triton", TRITON_DEVICE, torch.bfloat16), id="triton-bfloat16", marks=LINUX),
     ]
 )
-def kernels(request):
+def kernels(request, monkeypatch):
     name, device, dtype = request.param
+    if dtype == torch.bfloat16 and device == CPU:
+        teach_the_interpreter_bfloat16(monkeypatch)
     return selection.build(name, device, Precision(dtype))
+
+
+def teach_the_interpreter_bfloat16(monkeypatch):
+    """It would multiply the bits as integers, and it rounds slowly and towards zero."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def cast(self, x, target, cast=InterpreterBuilder.cast_impl):
+        if x.dtype.scalar == tl.bfloat16:
+            x = TensorHandle((x.data.astype("uint32") << 16).view("float32"), tl.float32)
+        if target.scalar != tl.bfloat16:
+            return cast(self, x, target)
+        bits = torch.tensor(x.data).bfloat16().view(torch.uint16)
+        return TensorHandle(bits.numpy(), tl.bfloat16)
+
+    def dot(self, a, b, *rest, dot=InterpreterBuilder.create_dot):
+        return dot(self, cast(self, a, tl.float32), cast(self, b, tl.float32), *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
 
 
 def agree(kernels, compute):
@@ -40,8 +63,13 @@ def agree(kernels, compute):
     for backend in (kernels, Kernels(kernels.device, kernels.dtype)):
         torch.manual_seed(0)
         results.append(compute(backend, partial(noise_for, kernels)))
-    tolerance = 3e-5 if kernels.dtype == torch.float32 else 2e-2
+    tolerance = {torch.float32: 3e-5, torch.float16: 2e-2, torch.bfloat16: 8e-2}[kernels.dtype]
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+def quick_writer(backend):
+    """The interpreter is slow to write a cache, and Triton's layout is the reference's."""
+    return backend if backend.name == "cpu" else Kernels(backend.device, backend.dtype)
 
 
 def noise_for(kernels, *shape):
@@ -103,16 +131,25 @@ def test_a_nan_is_not_laundered_by_an_activation():
 
 
 @pytest.mark.parametrize("head_dim", [16, 72])
-def test_encoder_attention(kernels, head_dim):
-    agree(
-        kernels,
-        lambda backend, noise: backend.encoder_attention(*noise(3, 2, 53, 3, head_dim), 0.2),
-    )
+@pytest.mark.parametrize("lengths", [[64, 64, 3, 1, 40], [53, 200]], ids=["windows", "images"])
+def test_encoder_attention_keeps_segments_apart(kernels, head_dim, lengths):
+    segments = Segments.of(lengths, kernels.device)
+    q, k, v = noise_for(kernels, sum(lengths), 3, 2, head_dim).unbind(1)
+    v[-1] = torch.nan  # as a damaged neighbour's might be
+
+    def compute(backend, _):
+        if backend is kernels:
+            return backend.encoder_attention(q, k, v, segments, segments, 0.2)[: -lengths[-1]]
+        heads = [x.float().transpose(0, 1).split(lengths, 1)[:-1] for x in (q, k, v)]
+        parts = [(q @ k.mT * 0.2).softmax(-1) @ v for q, k, v in zip(*heads, strict=True)]
+        return torch.cat(parts, 1).transpose(0, 1).to(backend.dtype)
+
+    agree(kernels, compute)
 
 
 def bidirectional(metadata):
     """The first chunk's tokens all see each other."""
-    ends, length = metadata.key_ends.clone(), metadata.query_start_loc[1]
+    ends, length = metadata.key_ends.clone(), metadata.queries.lengths[0]
     ends[:length] = ends[length - 1]
     return replace(metadata, key_ends=ends)
 
@@ -124,9 +161,10 @@ def windowed(metadata):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "pairs", "mask"),
     [
-        (9, 3, 64, 32, replace),
-        (5, 5, 24, 12, windowed),
-        (7, 1, 32, 8, bidirectional),
+        (6, 2, 64, 32, replace),
+        (3, 3, 24, 12, windowed),
+        (7, 1, 128, 64, bidirectional),
+        (2, 1, 256, 32, windowed),
     ],
 )
 def test_paged_attention(kernels, heads, kv_heads, head_dim, pairs, mask):
@@ -145,7 +183,7 @@ def test_paged_attention(kernels, heads, kv_heads, head_dim, pairs, mask):
             metadata = mask(make_metadata(chunks, tables[: len(chunks)], backend.device))
             qkv = noise(len(metadata.slot_mapping), heads + 2 * kv_heads, head_dim)
             angles = noise(len(qkv), pairs)
-            queries = backend.rotate_and_cache(
+            queries = (backend if results else quick_writer(backend)).rotate_and_cache(
                 qkv, angles.cos(), angles.sin(), cache, metadata.slot_mapping
             )
             results += [queries, backend.paged_attention(queries, cache, metadata, head_dim**-0.5)]
@@ -159,7 +197,7 @@ def test_paged_attention(kernels, heads, kv_heads, head_dim, pairs, mask):
 )
 def test_recurrence(kernels, shape):
     steps = [  # chunks, and their slots; the last has a row of padding
-        ([(0, 19), (0, 1)], [[-1, 0], [-1, 1]]),
+        ([(0, 75), (0, 1)], [[-1, 0], [-1, 1]]),
         ([(19, 1), (1, 2)], [[0, 2], [1, 3]]),
         ([(19, 1), (3, 1), (0, 1)], [[0, 1], [3, 2], [-1, -1]]),
     ]
@@ -174,7 +212,7 @@ def test_recurrence(kernels, shape):
         )
         results = []
         for chunks, slots in steps:
-            metadata = make_metadata(chunks, [[0, 0]] * len(chunks), backend.device)
+            metadata = make_metadata(chunks, [[0] * 5] * len(chunks), backend.device)
             metadata = replace(metadata, state_indices=torch.tensor(slots, device=backend.device))
             x, gates = (
                 noise(len(metadata.slot_mapping), n) for n in (conv_weight.shape[1], rates.numel())
@@ -183,12 +221,64 @@ def test_recurrence(kernels, shape):
             found = backend.gated_delta_rule(
                 qkv, gates, rates.float() / 9, recurrent_state, metadata
             )
-            results += [qkv[:20], found[: 2 if len(chunks) == 3 else None]]
+            results += [qkv, found[: 2 if len(chunks) == 3 else None]]
         assert conv_state[-1].isnan().all()
         assert recurrent_state[-1].isnan().all()
         return results
 
     agree(kernels, compute)
+
+
+def test_the_delta_rule_is_stable_when_a_key_repeats_and_nothing_fades(kernels):
+    shape = GatedDeltaNetConfig(1, 1, 128, 128, 4)
+
+    def compute(backend, noise):
+        state = backend.allocate_states(shape.cache_spec, 1)[1]
+        metadata = make_metadata([(0, 70)], [[0] * 5], backend.device)
+        metadata = replace(metadata, state_indices=torch.tensor([[-1, 0]], device=backend.device))
+        qkv = torch.cat([noise(1, 128).repeat(70, 2), noise(70, 128)], 1)
+        gates, rates = noise(70, 2) + 9, noise(2, 1).float() * 0
+        return 11 * backend.gated_delta_rule(qkv, gates, rates, state, metadata)
+
+    agree(kernels, compute)
+
+
+def test_a_long_context_is_split_and_joined_beside_short_and_padded_rows(kernels):
+    if kernels.name == "triton":
+        kernels._tiling._enough_programs = 1000
+
+    def compute(backend, noise):
+        cache = backend.allocate_kv_cache(AttentionSpec(1, 128), 141)
+        tables = torch.randperm(141).repeat(3, 1).tolist()
+        slots = make_metadata([(0, 2250)], tables[:1], backend.device).slot_mapping
+        quick_writer(backend).rotate_and_cache(
+            noise(2250, 4, 128), noise(2250, 64) / 2, noise(2250, 64) / 2, cache, slots
+        )
+        metadata = make_metadata([(2249, 1), (2, 1), (0, 1)], tables, backend.device)
+        metadata.key_ends[2] = 0
+        queries, results = noise(3, 2, 128), []
+        for metadata.key_starts[0] in (0, 1001):
+            long, short, _ = backend.paged_attention(queries, cache, metadata, 128**-0.5)
+            results += [10 * long, short]
+        return results
+
+    agree(kernels, compute)
+
+
+@LINUX
+def test_a_mixed_step_launches_only_programs_that_have_work(monkeypatch):
+    from foveal.kernels.triton import TritonKernels, attention
+
+    grids = {}
+    for name in ("decode", "join_splits", "prefill"):
+        note = lambda *_, grid, name=name, **__: grids.update({name: grid})  # noqa: E731
+        monkeypatch.setattr(getattr(attention, name), "run", note)
+    kernels = TritonKernels(CPU, torch.bfloat16)
+    metadata = make_metadata([(5, 1)] * 127 + [(0, 8065)], [[0] * 512] * 128, CPU)
+    cache = kernels.allocate_kv_cache(AttentionSpec(4, 128), 1)
+    kernels.paged_attention(torch.empty(8192, 28, 128, dtype=torch.bfloat16), cache, metadata, 1)
+    assert grids["prefill"] == (-(-8065 * 7 // 128), 4)
+    assert grids["decode"][:2] == (127, 4)
 
 
 def test_a_padding_row_writes_nothing(kernels):
@@ -225,22 +315,37 @@ CONFIG = ModelConfig(
 )
 
 
+def check(kernels, encoder_kernels, quantization=None):
+    checks.check_decoder(kernels, CONFIG, quantization)
+    checks.check_encoder(encoder_kernels, 16, quantization)
+
+
+def test_losing_a_few_keys_of_a_long_context_is_caught_even_in_bfloat16():
+    class Forgetful(Kernels):
+        def paged_attention(self, queries, cache, metadata, scale):
+            metadata = replace(metadata, key_ends=metadata.key_ends.clamp_max(4000))
+            return super().paged_attention(queries, cache, metadata, scale)
+
+    with pytest.raises(ArithmeticError, match="a long decode"):
+        checks.check_decoder(Forgetful(CPU, torch.bfloat16), CONFIG)
+
+
 def test_wrong_numbers_over_a_cached_prefix_are_caught_at_start_up(monkeypatch):
     def forgetful(self, queries, cache, metadata, scale):
-        if metadata.key_ends[0] > metadata.max_query_len:  # there is a cached prefix
+        if metadata.key_ends[-1] > metadata.queries.max_length:  # there is a cached prefix
             metadata = replace(metadata, key_starts=metadata.key_ends - 1)
         return attend(self, queries, cache, metadata, scale)
 
     attend = CpuKernels.paged_attention
     monkeypatch.setattr(CpuKernels, "paged_attention", forgetful)
-    kernels, warning = selection.select("auto", CPU, Precision(torch.float32), CONFIG)
+    kernels, _, warning = selection.select("auto", CPU, Precision(torch.float32), check)
     assert kernels.name == "reference"
     assert "cached prefix" in warning
     with pytest.raises(ConfigError, match="cached prefix"):
-        selection.select("cpu", CPU, Precision(torch.float32), CONFIG)
+        selection.select("cpu", CPU, Precision(torch.float32), check)
 
 
 def test_triton_needs_a_gpu(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ConfigError, match="use --kernels cpu"):
-        selection.select("triton", CPU, Precision(torch.float32), CONFIG)
+        selection.select("triton", CPU, Precision(torch.float32), check)

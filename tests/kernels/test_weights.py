@@ -1,10 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 
 from foveal.kernels import selection
 from foveal.kernels.precision import Precision
 from foveal.kernels.weights import Dense, concatenate, dequantize, quantize, select_outputs
-from tests.kernels.test_backends import CONFIG, CPU
+from tests.kernels.test_backends import CONFIG, CPU, check
 
 FORMATS = pytest.mark.parametrize("quantization", [None, "int8"])
 
@@ -28,7 +30,7 @@ def test_selecting_and_joining_outputs_loses_nothing(quantization):
 @pytest.mark.parametrize("kv_cache_dtype", [torch.float32, torch.float16])
 def test_the_weights_format_and_the_caches_type_are_independent(quantization, kv_cache_dtype):
     precision = Precision(torch.float32, quantization, kv_cache_dtype)
-    kernels, _ = selection.select("cpu", CPU, precision, CONFIG)
+    kernels, *_ = selection.select("cpu", CPU, precision, partial(check, quantization=quantization))
     keys, _ = kernels.allocate_kv_cache(CONFIG.attention_spec, 1)
     assert keys.itemsize == kv_cache_dtype.itemsize
 

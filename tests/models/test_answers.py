@@ -30,7 +30,7 @@ def test_tokens_and_logits_equal_transformers(case):
 
 @pytest.mark.parametrize("budget", [1, 37])
 def test_chunked_equals_whole(case, budget):
-    span = case.loader().max_bidirectional_tokens
+    span = getattr(case.loader().encoder_config, "max_bidirectional_tokens", 1)
     # With no room for embeddings, only the tiles that a sequence has reached may stay.
     engine = case.engine(max_num_batched_tokens=max(budget, span), encoder_cache_bytes=1)
     assert_all_same(Run(engine, case.prompts[1:3], max_tokens=4), case.plain[1:3])
@@ -48,9 +48,11 @@ def test_batched_and_cached_equal_alone_and_cold(case):
 
 
 def test_preempted_equals_uninterrupted(case):
+    """The engine runs a step ahead, so the token of a preempted sequence is still on its way."""
     # Room for the first three prompts, but not for their answers.
     room = sum(len(prompt.token_ids) + 16 for prompt in case.prompts[:3])
     engine = case.engine(kv_cache_tokens=room)
+    engine.async_scheduling = True
     # Every step takes every request, so that no answer ends ahead of the others.
     turns = engine.scheduler.lanes.turns
     engine.scheduler.lanes.turns = lambda running: [t for t in turns(running) if t.lane is Lane.ALL]

@@ -43,9 +43,9 @@ def sharded_engine(monkeypatch):
     return make
 
 
-def forward_together(ranks, inputs, metadata):
+def forward_together(ranks, packed):
     tasks = [greenlet(partial(ModelRunner.forward, rank)) for rank in ranks]
-    results = [task.switch({k: v.clone() for k, v in inputs.items()}, metadata) for task in tasks]
+    results = [task.switch(packed) for task in tasks]
     while not tasks[0].dead:
         results = [task.switch(sum(results)) for task in tasks]
     return results[0]
@@ -64,8 +64,10 @@ def test_more_ranks_than_key_heads(cases, sharded_engine, name, size):
 def test_a_rank_loads_its_shard_and_no_more(cases):
     case = cases("llama")
     first, second = (case.loader(rank, tensor_parallel_size=2).weights for rank in (0, 1))
-    whole = case.loader().weights.num_parameters
-    assert whole < first.num_parameters + second.num_parameters < 1.02 * whole
+    whole = case.loader()
+    # Both have the embeddings.
+    total = whole.weights.num_parameters + whole.config.vocab_size * whole.config.hidden_size
+    assert total < first.num_parameters + second.num_parameters < 1.02 * total
     assert second.load().num_parameters() == second.num_parameters
 
 

@@ -1,13 +1,12 @@
 """Connects the tensor-parallel ranks, and sends a step's tensors from rank 0 to the others."""
 
-import io
 import os
-import pickle
-from typing import Any
+from array import array
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+
+from foveal.engine.runner.input_batch import NUM_SIZES, PackedBatch
 
 
 def join_group(store: str, rank: int, size: int, device: torch.device) -> None:
@@ -18,29 +17,25 @@ def join_group(store: str, rank: int, size: int, device: torch.device) -> None:
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
 
 
-def split_off_tensors(value: object) -> tuple[bytes, list[Tensor]]:
-    """Pickles a value without its tensors, and returns those separately, to be broadcast."""
-    tensors: list[Tensor] = []
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, item: object) -> object:
-            if not isinstance(item, Tensor):
-                return None
-            tensors.append(item.contiguous())
-            return item.shape, item.dtype
-
-    Pickler(buffer := io.BytesIO()).dump(value)
-    return buffer.getvalue(), tensors
+def write_header(batch: PackedBatch) -> bytes:
+    """Returns the sizes that another rank needs in order to receive a batch."""
+    embeds_shape = (0, 0, 0) if batch.image_embeds is None else batch.image_embeds.shape
+    return array(
+        "q", [batch.max_position, *embeds_shape, *batch.sizes, *batch.query_lens]
+    ).tobytes()
 
 
-def receive_tensors(pickled: bytes, device: torch.device) -> Any:
-    """Unpickles what `split_off_tensors` made, receiving each tensor from rank 0 in turn."""
+def empty_batch(header: bytes, embeds_dtype: torch.dtype, device: torch.device) -> PackedBatch:
+    max_position, num_embeds, num_levels, hidden_size, *rest = array("q", header)
+    sizes, query_lens, embeds = rest[:NUM_SIZES], rest[NUM_SIZES:], None
+    if num_embeds:
+        embeds = torch.empty(num_embeds, num_levels, hidden_size, dtype=embeds_dtype, device=device)
+    values = torch.empty(sum(sizes), dtype=torch.int64, device=device)
+    return PackedBatch(values, sizes, query_lens, max_position, embeds)
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, description: Any) -> Tensor:
-            dist.broadcast(
-                tensor := torch.empty(description[0], dtype=description[1], device=device), 0
-            )
-            return tensor
 
-    return Unpickler(io.BytesIO(pickled)).load()
+def broadcast(batch: PackedBatch) -> None:
+    """Copies rank 0's batch into the others' empty ones, from device to device."""
+    dist.broadcast(batch.values, 0)
+    if batch.image_embeds is not None:
+        dist.broadcast(batch.image_embeds, 0)

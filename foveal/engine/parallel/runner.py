@@ -6,7 +6,8 @@ import os
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import astuple, replace
+from dataclasses import astuple
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar
 
@@ -18,11 +19,11 @@ from foveal.config.cache import CacheConfig
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
-from foveal.engine.parallel.communication import join_group, split_off_tensors
+from foveal.engine.parallel.communication import broadcast, join_group, write_header
+from foveal.engine.runner.input_batch import PackedBatch
 from foveal.engine.runner.model_runner import ModelRunner
 from foveal.errors import ConfigError, brief
-from foveal.kernels.reference import AttentionMetadata
-from foveal.models.interfaces import ModelInputs, VisionEncoder
+from foveal.models.interfaces import VisionEncoder
 from foveal.protocol.prompt import Tile
 from foveal.utils.process import ChildProcess
 
@@ -39,15 +40,19 @@ class RankRunner(ModelRunner):
     def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int) -> None:
         if sys.platform != "linux":
             raise ConfigError("--tensor-parallel-size needs Linux; leave it out.")
-        # A CPU graph would leave the all-reduce out, and capture has not been tried with NCCL.
-        super().__init__(replace(settings, enforce_eager=True), checkpoint, rank)
+        super().__init__(settings, checkpoint, rank)
         self.rank, self.size = rank, settings.tensor_parallel_size
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         # Each rank profiles alone, before it joins, so one that fails leaves no other waiting.
         if dist.is_initialized():
-            dist.all_reduce(partial_sum)
+            self.kernels.run_captured(partial(dist.all_reduce, partial_sum))
         return partial_sum
+
+    def agree_on(self, objection: str | None) -> str | None:
+        objections: list[str | None] = [None] * self.size
+        dist.all_gather_object(objections, objection and f"{objection} on rank {self.rank}")
+        return next(filter(None, objections), None)
 
 
 class TensorParallelRunner(RankRunner):
@@ -82,13 +87,11 @@ class TensorParallelRunner(RankRunner):
     def describe(self, limits: SchedulerConfig, config: CacheConfig) -> str:
         return f"Rank 0 of {self.size}: {super().describe(limits, config)}"
 
-    def forward(self, inputs: ModelInputs, metadata: AttentionMetadata) -> Tensor:
-        pickled, tensors = split_off_tensors((inputs, metadata))
+    def forward(self, packed: PackedBatch) -> Tensor:
         try:
-            self._send_to_all(pickled)
-            for tensor in tensors:
-                dist.broadcast(tensor, 0)
-            return super().forward(inputs, metadata)
+            self._send_to_all(write_header(packed))
+            broadcast(packed)
+            return super().forward(packed)
         except Exception as error:
             _stop_engine(f"A step failed on rank 0 ({brief(error)})")
 
@@ -147,6 +150,9 @@ class _DataParallelEncoder:
 
     def merge(self, tile: Tile, parts: list[Tensor]) -> Tensor:
         return self._local.merge(tile, parts)
+
+    def encode_blank(self, num_pixels: int) -> None:
+        self._local.encode_blank(num_pixels)
 
 
 def _smallest(first: Config, *others: Config) -> Config:

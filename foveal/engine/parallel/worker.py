@@ -9,7 +9,7 @@ def main() -> None:
     prepare_process()
     import torch
 
-    from foveal.engine.parallel.communication import join_group, receive_tensors
+    from foveal.engine.parallel.communication import broadcast, empty_batch, join_group
     from foveal.engine.parallel.runner import RankRunner
 
     settings, checkpoint, rank, store = rank_zero.receive()
@@ -17,16 +17,19 @@ def main() -> None:
         runner = RankRunner(settings, checkpoint, rank)
         rank_zero.send(runner.estimate())
         runner.load()
-        rank_zero.send(runner.profile(rank_zero.receive()))
-        runner.allocate(rank_zero.receive())
+        rank_zero.send(runner.profile(limits := rank_zero.receive()))
+        runner.allocate(cache_config := rank_zero.receive())
     rank_zero.send(None)
     join_group(store, rank, runner.size, runner.device)
+    runner.capture_graphs(limits, cache_config)
 
+    embeds_dtype = runner.encoder_kernels.activation_dtype
     with torch.inference_mode():
         while True:
-            message = rank_zero.receive()  # a pickled step, or a list of tiles
+            message = rank_zero.receive()  # a step's header, or a list of tiles
             if isinstance(message, bytes):
-                runner.forward(*receive_tensors(message, runner.device))
+                broadcast(batch := empty_batch(message, embeds_dtype, runner.device))
+                runner.forward(batch)
                 continue
             assert runner.encoder_runner
             try:

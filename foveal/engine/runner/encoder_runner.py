@@ -1,6 +1,7 @@
 """Encodes a step's tiles into the encoder cache, a slice of time at once on a CPU."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -9,9 +10,18 @@ from torch import Tensor
 from foveal.engine.runner.isolation import run_isolated
 from foveal.engine.runner.time_slicing import TimeSlicer
 from foveal.engine.scheduling.outputs import SchedulerOutput
+from foveal.kernels.transfer import download
 from foveal.models.interfaces import VisionEncoder
 from foveal.protocol.prompt import PlacedTile
 from foveal.utils.lru import LruCache
+
+
+@dataclass
+class EncodedTiles:
+    """What became of a step's tiles, by their keys."""
+
+    errors: dict[bytes, Exception] = field(default_factory=dict)
+    are_finite: dict[bytes, Tensor] = field(default_factory=dict)  # readable once the step is done
 
 
 class EncoderRunner:
@@ -25,15 +35,16 @@ class EncoderRunner:
         self.encoder, self.slicer = encoder, slicer
         self._cache, self._device = cache, device
 
-    def execute(self, step: SchedulerOutput) -> dict[bytes, Exception]:
-        """Works on the step's tiles for one slice at most. Returns the errors, by tile key."""
-        errors: dict[bytes, Exception] = {}
+    def execute(self, step: SchedulerOutput) -> EncodedTiles:
+        """Works on the step's tiles for one slice at most."""
+        encoded = EncodedTiles()
 
         def store(keys: Iterable[bytes], results: list[Tensor | Exception]) -> None:
             for key, result in zip(keys, results, strict=True):
                 if isinstance(result, Exception):
-                    errors[key] = result
+                    encoded.errors[key] = result
                 else:
+                    encoded.are_finite[key] = download(result.isfinite().all())
                     self._cache.put(key, result)
 
         # Only a CPU slices, and its steps have one tile each.
@@ -44,7 +55,14 @@ class EncoderRunner:
                 store(step.tiles, results)
         ready = [t for t in step.merges.values() if all(key in self._cache for key, _ in t.parts)]
         store([placed.key for placed in ready], run_isolated(self._merge, ready, self._device))
-        return errors
+        return encoded
+
+    def discard_not_finite(self, encoded: EncodedTiles) -> set[bytes]:
+        """Takes a finished step's bad tiles out of the cache, and returns their keys."""
+        keys = {key for key, is_finite in encoded.are_finite.items() if not is_finite}
+        for key in keys:
+            self._cache.discard(key)
+        return keys
 
     def _merge(self, tiles: list[PlacedTile]) -> list[Tensor]:
         return [

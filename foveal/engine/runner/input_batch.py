@@ -1,6 +1,9 @@
-"""Packs a step's scheduled requests into the flat tensors that a model takes."""
+"""Packs a step's indices into one tensor, so that one copy takes them to a GPU or another rank."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -8,54 +11,99 @@ from torch import Tensor
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.engine.scheduling.outputs import ScheduledRequest
+from foveal.engine.scheduling.sequence import Sequence
 from foveal.kernels.reference import AttentionMetadata
+from foveal.kernels.segments import Segments
+from foveal.kernels.transfer import upload
 from foveal.models.interfaces import InputBatch
+from foveal.protocol.prompt import Indices
 from foveal.utils.lru import LruCache
 
 
-def build_batch(
-    requests: list[ScheduledRequest], encoder_cache: LruCache[Tensor], device: torch.device
-) -> InputBatch:
-    """Builds a step's batch. It uses lists, as NumPy is slower on CPU caches gone cold."""
-    indices: list[int] = []
-    token_ids, slots, key_ends, query_start_loc, logits_indices = [], [], [], [0], []
-    tables = np.zeros((len(requests), max(len(r.sequence.blocks) for r in requests)), np.int64)
-    for i, request in enumerate(requests):
-        blocks, span = request.sequence.blocks, range(request.start, request.stop)
-        tables[i, : len(blocks)] = blocks
-        token_ids += request.sequence.token_ids[request.start : request.stop]
-        indices += span
-        slots += [blocks[index // BLOCK_SIZE] * BLOCK_SIZE + index % BLOCK_SIZE for index in span]
-        key_ends += _key_ends(request)
-        query_start_loc.append(len(indices))
-        logits_indices += [len(indices) - 1] * request.samples
+class Sampled(NamedTuple):
+    """The tokens of the step before, which are still on the device."""
 
-    on_cpu = device.type == "cpu"
+    results: Tensor  # the sampler's
+    sequences: list[Sequence]  # one for each of its rows
 
-    def tensor(values: object) -> Tensor:
-        host = torch.from_numpy(np.asarray(values, np.int64))
-        return host if on_cpu else host.to(device)
 
-    states = [request.state_indices for request in requests]
-    metadata = AttentionMetadata(
-        slot_mapping=tensor(slots),
-        key_starts=tensor([0] * len(slots)),
-        key_ends=tensor(key_ends),
-        query_start_loc=tensor(query_start_loc),
-        block_tables=tensor(tables),
-        max_query_len=max(request.stop - request.start for request in requests),
-        state_indices=tensor(states) if states[0] else None,
+NUM_SIZES = 2 * 13  # of the columns that `pack_batch` joins, and of the gaps after them
+
+
+class PackedBatch(NamedTuple):
+    values: Tensor  # the columns, end to end
+    sizes: list[int]  # of each column, and of the gap after it
+    query_lens: list[int]
+    max_position: int
+    image_embeds: Tensor | None
+
+    def unpack(self) -> InputBatch:
+        parts = self.values.split_with_sizes(self.sizes)[::2]
+        ids, indices, positions, slots, starts, ends, start_loc, tables, states, *rest = parts
+        logits_indices, image_rows = rest[:2]
+        metadata = AttentionMetadata(
+            *(slots, starts, ends, Segments(self.query_lens, start_loc)),
+            block_tables=tables.view(len(self.query_lens), -1),
+            state_indices=states.view(-1, 2) if len(states) else None,
+        )
+        return InputBatch(
+            *(ids, indices, positions.view(-1, len(ids)), self.max_position, metadata),
+            logits_indices=logits_indices,
+            image_rows=None if self.image_embeds is None else image_rows,
+            image_embeds=self.image_embeds,
+        )
+
+
+def pack_batch(
+    requests: list[ScheduledRequest],
+    encoder_cache: LruCache[Tensor],
+    sampled: Sampled | None,
+    device: torch.device,
+) -> PackedBatch:
+    sequences, starts, stops, samples, _, states = zip(*requests, strict=True)
+    shifts = [sequence.prompt.position_shift for sequence in sequences]
+    first_indices, query_lens, shift = np.array([starts, stops, shifts])
+    query_lens -= first_indices
+    start_loc = np.concatenate([[0], query_lens.cumsum()])
+    owners = np.arange(len(requests)).repeat(query_lens)
+    indices = np.arange(start_loc[-1]) + (first_indices - start_loc[:-1])[owners]
+    tables = _block_tables(sequences)
+    slots = tables[owners, indices // BLOCK_SIZE] * BLOCK_SIZE + indices % BLOCK_SIZE
+    rows = _Rows((indices + shift[owners])[None], indices + 1)
+
+    # In most steps, the sequences of the step before each compute the token that it sampled.
+    is_same_batch = sampled is not None and sampled.sequences == list(sequences)
+    if is_steady := is_same_batch and all(samples) and len(indices) == len(requests):
+        rows.token_ids = [0] * len(indices)
+    else:
+        sources = dict(zip(sampled.sequences, count())) if sampled else {}
+        for request in requests:
+            rows.add(request, sources, encoder_cache)
+
+    logits_indices = start_loc[1:].compress(samples) - 1
+    values, sizes = _join(
+        [
+            *(
+                rows.token_ids,
+                indices,
+                rows.positions,
+                slots,
+                indices * 0,
+                rows.key_ends,
+                start_loc,
+            ),
+            *(tables, states if states[0] else (), logits_indices, rows.image_rows),
+            *(rows.pending_rows, rows.sampled_rows),
+        ],
+        device,
     )
-    positions = _positions(requests)
-    batch = InputBatch(
-        token_ids=tensor(token_ids),
-        token_indices=tensor(indices),
-        positions=tensor(positions),
-        max_position=max(positions[0]),
-        metadata=metadata,
-        logits_indices=tensor(logits_indices),
-    )
-    return _with_images(batch, requests, encoder_cache)
+    if sampled and is_steady:
+        values[: len(indices)] = sampled.results[:, 0]
+    elif sampled and rows.pending_rows:
+        ids, *_, pending_rows, sampled_rows = values.split_with_sizes(sizes)[::2]
+        ids[pending_rows] = sampled.results[sampled_rows, 0].long()
+    embeds = torch.cat(rows.image_embeds) if rows.image_rows else None
+    return PackedBatch(values, sizes, query_lens.tolist(), int(rows.positions[0].max()), embeds)
 
 
 def dummy_batch(query_lens: list[int], table_width: int, device: torch.device) -> InputBatch:
@@ -65,49 +113,69 @@ def dummy_batch(query_lens: list[int], table_width: int, device: torch.device) -
     def full(value: int, *shape: int) -> Tensor:
         return torch.full(shape, value, dtype=torch.int64, device=device)
 
-    query_start_loc = torch.tensor([0, *query_lens], device=device).cumsum(0)
     metadata = AttentionMetadata(
         slot_mapping=full(-1, num_tokens),
         key_starts=full(0, num_tokens),
         key_ends=full(1, num_tokens),
-        query_start_loc=query_start_loc,
+        queries=Segments.of(query_lens, device),
         block_tables=full(0, num_seqs, table_width),
-        max_query_len=max(query_lens),
         state_indices=full(-1, num_seqs, 2),
     )
     zeros = full(0, num_tokens)
-    return InputBatch(zeros, zeros, zeros[None], 0, metadata, query_start_loc[1:] - 1)
+    return InputBatch(zeros, zeros, zeros[None], 0, metadata, metadata.queries.start_loc[1:] - 1)
 
 
-def _key_ends(request: ScheduledRequest) -> list[int]:
-    """A token attends up to itself, or to the end of its tile if that is bidirectional."""
-    ends = list(range(request.start + 1, request.stop + 1))
-    for tile in request.tiles:
-        if tile.is_bidirectional:
-            for index in tile.mm_positions[tile.rows(request.start, request.stop)]:
-                ends[index - request.start] = int(tile.mm_positions[-1]) + 1
-    return ends
+@dataclass
+class _Rows:
+    """Collects the rows' tokens, and what a prompt's images change about them."""
 
+    positions: Indices  # [axes, rows]
+    key_ends: Indices
+    token_ids: list[int] = field(default_factory=list)
+    pending_rows: list[int] = field(default_factory=list)  # whose tokens are still on the device
+    sampled_rows: list[int] = field(default_factory=list)  # and where in `Sampled` those are
+    image_rows: list[int] = field(default_factory=list)
+    image_embeds: list[Tensor] = field(default_factory=list)
 
-def _positions(requests: list[ScheduledRequest]) -> list[list[int]]:
-    """Returns [axes][tokens]. A text prompt's one axis is repeated to match the others' axes."""
-    each = [r.sequence.prompt.positions_between(r.start, r.stop) for r in requests]
-    axes = range(max(map(len, each)))
-    return [[position for own in each for position in own[axis % len(own)]] for axis in axes]
-
-
-def _with_images(
-    batch: InputBatch, requests: list[ScheduledRequest], encoder_cache: LruCache[Tensor]
-) -> InputBatch:
-    """Adds the rows that hold placeholders, and their embeddings."""
-    first_row, rows, embeds = 0, [], []
-    for request in requests:
+    def add(
+        self,
+        request: ScheduledRequest,
+        sampled_rows: Mapping[Sequence, int],
+        encoder_cache: LruCache[Tensor],
+    ) -> None:
+        sequence, start, stop, *_ = request
+        first_row = len(self.token_ids)
+        self.token_ids += sequence.token_ids[start:stop]
+        if stop > len(sequence.token_ids):
+            self.pending_rows.append(len(self.token_ids))
+            self.sampled_rows.append(sampled_rows[sequence])
+            self.token_ids.append(0)
+        if start >= sequence.num_prompt_tokens:
+            return
+        positions = sequence.prompt.positions_between(start, stop)
+        if len(positions) > len(self.positions):  # text has the same position on every axis
+            self.positions = self.positions.repeat(len(positions), 0)
+        self.positions[:, first_row : first_row + stop - start] = positions
         for tile in request.tiles:
-            span = tile.rows(request.start, request.stop)
-            rows.append(torch.from_numpy(tile.mm_positions[span] - request.start + first_row))
-            embeds.append(encoder_cache[tile.key][span])
-        first_row += request.stop - request.start
-    if not rows:
-        return batch
-    image_rows = torch.cat(rows).to(batch.token_ids.device)
-    return replace(batch, image_rows=image_rows, image_embeds=torch.cat(embeds))
+            part = tile.rows(start, stop)
+            rows = tile.mm_positions[part] - start + first_row
+            self.image_rows += rows.tolist()
+            self.image_embeds.append(encoder_cache[tile.key][part])
+            if tile.is_bidirectional:  # its tokens attend up to its end, not only to themselves
+                self.key_ends[rows] = tile.mm_positions[-1] + 1
+
+
+def _block_tables(sequences: tuple[Sequence, ...]) -> Indices:
+    rows = [sequence.blocks.tobytes() for sequence in sequences]
+    width = max(map(len, rows))
+    padded = b"".join([row.ljust(width, b"\0") for row in rows])
+    return np.frombuffer(padded, np.int64).reshape(len(rows), -1)
+
+
+def _join(columns: list[Any], device: torch.device) -> tuple[Tensor, list[int]]:
+    """Starts each column at a multiple of 16 bytes, or Triton would compile its kernels again."""
+    parts, gaps = [], (np.zeros(0, np.int64), np.zeros(1, np.int64))
+    for column in columns:
+        values = np.asarray(column, np.int64)
+        parts += [values, gaps[values.size % 2]]
+    return upload(np.concatenate(parts, None), device), [part.size for part in parts]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -25,3 +26,22 @@ def run_isolated(
             logger.exception("A request failed in the engine.")
             return [error]
     return [run_isolated(work, [item], device)[0] for item in items]
+
+
+def run_isolated_rows(
+    work: Callable[[list[Item]], Tensor], items: list[Item], device: torch.device
+) -> tuple[Tensor | None, dict[int, Exception]]:
+    """Does the same for work that gives one tensor.
+
+    Returns the rows of the items that did not fail, if any, and the others' errors by their index.
+    """
+
+    def run(some: list[Item]) -> list[Tensor]:
+        rows = work(some)
+        # The next item's run may overwrite a graph's output.
+        return [rows if len(some) == len(items) else rows.clone()]
+
+    results = run_isolated(run, items, device)
+    parts = [rows for rows in results if isinstance(rows, Tensor)]
+    errors = {i: error for i, error in enumerate(results) if isinstance(error, Exception)}
+    return torch.cat(parts) if parts[1:] else next(iter(parts), None), errors

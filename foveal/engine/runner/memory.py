@@ -1,6 +1,7 @@
 """Divides a device's memory between the weights, the activations and the caches."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,34 +15,64 @@ from foveal.models.interfaces import LayerCache, ModelLoader
 
 _CPU_CACHE_BYTES = 2**30
 _CPU_PREFIX_BYTES = 2**28
-_GPU_STEP_PIXELS = 32 * 512 * 512
+_CPU_LIMITS = SchedulerConfig(32, 512, 0)
+_SMALL_GPU_LIMITS = SchedulerConfig(128, 2048, 2**21)
+_GPU_LIMITS = SchedulerConfig(128, 8192, 2**23)
+_ROOMY_GPU_BYTES = 16 * 2**30  # left beside the weights
+_LOGITS_COPIES = 10  # in float32, at the sampler's peak
 _SPARE_STATES = 16  # so that some snapshots survive a full batch
 _BYTES_PER_GRAPH_LAYER = 2**18  # a rough allowance for the driver's record of one layer's launches
 
 
 @dataclass
 class MemoryBudget:
-    """What everything but the KV cache needs. It starts as an estimate, which profiling raises."""
+    """What everything but the KV cache needs. It starts as an estimate, which profiling corrects.
+
+    An image has to fit in the context, so a shorter context also lowers the encoder's peak.
+    """
 
     available: int
-    parts: dict[str, int]  # bytes, by the name that the log shows
+    held: dict[str, int]  # bytes that are always in use, by the name that the log shows
+    decoder_peak: int
+    encoder_bytes_per_pixel: float
+    encoder_pixels: Callable[[int], int]  # the most in one step, given the context
     block_bytes: int  # of one block in every attention layer
     num_states: int
     max_positions: int
     on_gpu: bool
 
-    def raise_to(self, part: str, measured: int) -> None:
-        """Keeps the larger of estimate and measurement, as one step understates fragmentation."""
-        self.parts[part] = max(self.parts[part], measured)
+    def raise_weights_to(self, measured: int) -> None:
+        self.held["weights"] = max(self.held["weights"], measured)
 
-    def describe(self, limits: SchedulerConfig, config: CacheConfig) -> str:
-        parts = self.parts | {"KV cache": config.num_blocks * self.block_bytes}
+    def parts(self, context: int) -> dict[str, int]:
+        peaks = int(self.encoder_bytes_per_pixel * self.encoder_pixels(context)), self.decoder_peak
+        # On a CPU the decoder runs while the encoder is paused.
+        return self.held | {"activations": max(peaks) if self.on_gpu else sum(peaks)}
+
+    def room(self, context: int) -> int:
+        """Returns how many tokens of KV cache fit beside the rest."""
+        left = self.available - sum(self.parts(context).values())
+        return left // self.block_bytes * BLOCK_SIZE
+
+    def longest_context(self, limit: int) -> int:
+        """Returns the longest context, up to `limit`, for which one request's cache has room."""
+        return bisect_left(range(1, limit + 1), True, key=lambda n: self.room(n) < n)
+
+    def describe(self, settings: Settings, limits: SchedulerConfig, config: CacheConfig) -> str:
+        context = config.max_model_len
+        parts = self.parts(context) | {"KV cache": config.num_blocks * self.block_bytes}
         listed = ", ".join(f"{name} {_size(size)}" for name, size in parts.items())
-        return (
+        lines = (
             f"Memory: {listed}, of {_size(self.available)} available\n"
             f"Room for {config.num_blocks * BLOCK_SIZE:,} tokens in all, "
-            f"{config.max_model_len:,} in a request, {limits.max_num_seqs} answers at once"
+            f"{context:,} in a request, {limits.max_num_seqs} answers at once"
         )
+        if context < self.max_positions and not settings.max_model_len:
+            lines += (
+                f"\nThe model's context of {self.max_positions:,} tokens does not fit, so it is "
+                f"served with {context:,}"
+            )
+        return lines
 
 
 def allocate_caches(
@@ -56,7 +87,11 @@ def allocate_caches(
 
 
 def estimate(
-    settings: Settings, model: ModelLoader, kernels: Kernels, available: int
+    settings: Settings,
+    model: ModelLoader,
+    kernels: Kernels,
+    encoder_kernels: Kernels,
+    available: int,
 ) -> tuple[SchedulerConfig, MemoryBudget]:
     """Chooses the limits on a step, and estimates its memory from the model's sizes alone."""
     config, on_gpu = model.config, kernels.device.type == "cuda"
@@ -64,29 +99,29 @@ def estimate(
     block_bytes = _count_bytes(allocate_caches(kernels, specs, num_blocks=1, num_states=0))
     state_bytes = _count_bytes(allocate_caches(kernels, specs, num_blocks=0, num_states=1))
 
-    usual = SchedulerConfig(128, 8192, _GPU_STEP_PIXELS) if on_gpu else SchedulerConfig(32, 512, 0)
+    usual, encoder = _CPU_LIMITS, model.encoder_config
+    if on_gpu:
+        usual = _GPU_LIMITS if available - weight_bytes >= _ROOMY_GPU_BYTES else _SMALL_GPU_LIMITS
+    span = encoder.max_bidirectional_tokens if encoder else 1
     usual_seqs = usual.max_num_seqs
     if state_bytes:  # each sequence has two states, and all get a quarter of what the weights leave
         usual_seqs = max(1, min(usual_seqs, (available - weight_bytes) // (8 * state_bytes)))
-    max_seqs, max_tokens = _batch_limits(
-        settings, usual_seqs, usual.max_num_batched_tokens, model.max_bidirectional_tokens
-    )
+    max_seqs, max_tokens = _batch_limits(settings, usual_seqs, usual.max_num_batched_tokens, span)
     limits = SchedulerConfig(
-        max_seqs,
-        max_tokens,
-        usual.max_num_pixels,
-        settings.tensor_parallel_size,
-        model.max_bidirectional_tokens,
+        max_seqs, max_tokens, usual.max_num_pixels, settings.tensor_parallel_size, span
     )
 
-    itemsize, parts = kernels.activation_dtype.itemsize, {"weights": weight_bytes}
-    if model.has_encoder:
-        caps = (settings.max_image_tokens, settings.max_model_len, config.max_positions)
-        peak = model.estimate_encoder_activations(limits.max_num_pixels, min(filter(None, caps)))
-        parts |= {"encoder peak": peak * itemsize, "encoder cache": settings.encoder_cache_bytes}
-    per_token = model.estimate_token_activations() * itemsize
-    per_seq = 8 * config.vocab_size * torch.float32.itemsize  # the sampler's copies of the logits
-    parts["decoder peak"] = max_tokens * per_token + max_seqs * per_seq
+    def encoder_pixels(context: int) -> int:
+        max_tokens = min(context, settings.max_image_tokens or context)
+        return max(limits.max_num_pixels, encoder.max_tile_pixels(max_tokens)) if encoder else 0
+
+    parts, per_pixel = {"weights": weight_bytes}, 0.0
+    if encoder:
+        parts["encoder cache"] = settings.encoder_cache_bytes
+        per_pixel = encoder.estimate_bytes_per_pixel(encoder_kernels.activation_dtype)
+    per_token = model.estimate_token_activations() * kernels.activation_dtype.itemsize
+    per_seq = _LOGITS_COPIES * config.vocab_size * torch.float32.itemsize
+    decoder_peak = max(max_tokens * per_token, max_seqs * per_seq)
     sizes = [] if settings.enforce_eager else kernels.graph_sizes(max_seqs)
     if on_gpu:  # CUDA graphs share one step's buffers
         launches = len(sizes) * len(specs) * _BYTES_PER_GRAPH_LAYER
@@ -96,39 +131,42 @@ def estimate(
     num_states = 2 * max_seqs + _SPARE_STATES if state_bytes else 0
     if num_states:
         parts["recurrent states"] = num_states * state_bytes
-    budget = MemoryBudget(available, parts, block_bytes, num_states, config.max_positions, on_gpu)
+    budget = MemoryBudget(
+        *(available, parts, decoder_peak, per_pixel, encoder_pixels),
+        *(block_bytes, num_states, config.max_positions, on_gpu),
+    )
     return limits, budget
 
 
 def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
     """Sizes the KV cache from what the budget leaves. Raises ConfigError if that is too little."""
-    block_bytes, needed = budget.block_bytes, sum(budget.parts.values())
-    room = (budget.available - needed) // block_bytes * BLOCK_SIZE  # in tokens
-    if room < 2 * BLOCK_SIZE:
+    block_bytes, wanted = budget.block_bytes, settings.max_model_len or budget.max_positions
+    if budget.room(2 * BLOCK_SIZE) < 2 * BLOCK_SIZE:
+        needed = sum(budget.parts(2 * BLOCK_SIZE).values())
         remedy = "raise --gpu-memory-utilization" if budget.on_gpu else "allow more memory"
         raise ConfigError(
             f"The model needs {_size(needed)} before any KV cache, and {_size(budget.available)} "
-            f"is available; {remedy}, lower --max-num-seqs or --max-image-tokens, or use a smaller "
-            "model."
+            f"is available; {remedy}, lower --max-num-seqs, or use a smaller model."
         )
-    for name, asked in [
-        ("--kv-cache-tokens", settings.kv_cache_tokens),
-        ("--max-model-len", settings.max_model_len),
+    context = budget.longest_context(min(wanted, settings.kv_cache_tokens or wanted))
+    room = budget.room(context)
+    for name, asked, most in [
+        ("--kv-cache-tokens", settings.kv_cache_tokens, room),
+        ("--max-model-len", settings.max_model_len, budget.longest_context(wanted)),
     ]:
-        if asked and asked > room:
+        if asked and asked > most:
             raise ConfigError(
                 f"{name} {asked} needs a KV cache of {_size(asked * block_bytes / BLOCK_SIZE)}, "
-                f"more than is left beside the model; use {name} {room * 9 // 10} or less."
+                f"more than is left beside the model; use {name} {most * 9 // 10} or less."
             )
 
-    context = settings.max_model_len or budget.max_positions
     if settings.kv_cache_tokens:
         num_tokens = settings.kv_cache_tokens
     elif budget.on_gpu:
         num_tokens = room
     else:  # a CPU's memory also holds the requests, and other programs
-        wanted = max(context, _CPU_CACHE_BYTES // block_bytes * BLOCK_SIZE)
-        num_tokens = max(min(wanted, room // 2), settings.max_model_len or 0)
+        usual = max(wanted, _CPU_CACHE_BYTES // block_bytes * BLOCK_SIZE)
+        num_tokens = max(min(usual, room // 2), settings.max_model_len or 0)
     context, num_usual_blocks = min(context, num_tokens), None
     if not (budget.on_gpu or settings.kv_cache_tokens):  # an unwritten block takes no memory
         num_usual_blocks = max(-(-context // BLOCK_SIZE), _CPU_PREFIX_BYTES // block_bytes)

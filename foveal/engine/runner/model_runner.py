@@ -1,9 +1,7 @@
 """Owns one device's model, caches and graphs, and executes the scheduler's steps on them."""
 
 import math
-import time
-from functools import partial
-from itertools import chain
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,15 +10,15 @@ from foveal.config.cache import CacheConfig
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
-from foveal.engine.messages import Token
-from foveal.engine.runner import memory, platform
-from foveal.engine.runner.encoder_runner import EncoderRunner
+from foveal.engine.runner import memory, platform, profiling
+from foveal.engine.runner.encoder_runner import EncodedTiles, EncoderRunner
 from foveal.engine.runner.graphs import DecodeGraphs
-from foveal.engine.runner.input_batch import build_batch, dummy_batch
-from foveal.engine.runner.isolation import run_isolated
-from foveal.engine.runner.sampler import sample
+from foveal.engine.runner.input_batch import PackedBatch, Sampled, pack_batch
+from foveal.engine.runner.isolation import run_isolated_rows
+from foveal.engine.runner.sampler import Sampler, count_logprobs, read_tokens
 from foveal.engine.runner.time_slicing import TimeSlicer
-from foveal.engine.scheduling.outputs import RunnerOutput, ScheduledRequest, SchedulerOutput
+from foveal.engine.scheduling.outputs import Launch, RunnerOutput, ScheduledRequest, SchedulerOutput
+from foveal.engine.scheduling.sequence import Sequence
 from foveal.errors import (
     ConfigError,
     EngineError,
@@ -29,11 +27,31 @@ from foveal.errors import (
     is_out_of_memory,
     out_of_memory,
 )
-from foveal.kernels import selection
-from foveal.kernels.reference import AttentionMetadata
-from foveal.models.interfaces import LanguageModel, LayerCache, ModelInputs
+from foveal.kernels import checks, selection
+from foveal.kernels.reference import Kernels
+from foveal.kernels.transfer import Timestamp, download
+from foveal.models.interfaces import LanguageModel, LayerCache
 from foveal.models.registry import open_model
 from foveal.utils.lru import LruCache
+
+_MODEL_FAILED = "The model failed"
+_LOGITS_NOT_FINITE = "The model's logits were not finite"
+_ENCODER_FAILED = "An image could not be encoded"
+_EMBEDDINGS_NOT_FINITE = f"{_ENCODER_FAILED} (the vision encoder's output is not finite)"
+
+
+@dataclass
+class StepInFlight:
+    """A step that the device has been given. `ModelRunner`'s methods fill it in, in this order."""
+
+    step: SchedulerOutput
+    times: list[Timestamp]  # its start, its encoder's end, and its own
+    tiles: EncodedTiles = field(default_factory=EncodedTiles)
+    launch: Launch = field(default_factory=Launch)
+    sequences: list[Sequence] = field(default_factory=list)  # one for each row of the next three
+    logits: Tensor | None = None
+    results: Tensor | None = None  # the sampler's
+    host_results: Tensor | None = None
 
 
 class ModelRunner:
@@ -44,25 +62,33 @@ class ModelRunner:
     model: LanguageModel
     caches: list[LayerCache]
     budget: memory.MemoryBudget
+    sampler: Sampler
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> None:
         self._settings, self._loader = settings, open_model(settings, checkpoint, rank)
         self.config = config = self._loader.config
         self.device = platform.claim_device(settings, rank)
+        encoder = self._loader.encoder_config
         self._precision = platform.choose_precision(
-            settings, self.device, self._loader.stored_dtype, config.architecture.overflows_float16
+            settings,
+            self.device,
+            self._loader.stored_dtype,
+            config.architecture.overflows_float16,
+            encoder is not None and encoder.overflows_float16,
         )
-        self.kernels, self.warning = selection.select(
-            settings.kernels, self.device, self._precision, config
+        self.kernels, self.encoder_kernels, self.warning = selection.select(
+            settings.kernels, self.device, self._precision, self._check_kernels
         )
         self.encoder_cache: LruCache[Tensor] = LruCache(settings.encoder_cache_bytes)
         self.encoder_runner: EncoderRunner | None = None
         self.graphs: DecodeGraphs | None = None
+        self.eager_reason: str | None = None  # why there are no graphs
 
     def estimate(self) -> SchedulerConfig:
         """Budgets memory from the model's sizes. Raises ConfigError if the caches cannot fit."""
         available = platform.available_memory(self._settings, self.device)
-        limits, self.budget = memory.estimate(self._settings, self._loader, self.kernels, available)
+        backends = self.kernels, self.encoder_kernels
+        limits, self.budget = memory.estimate(self._settings, self._loader, *backends, available)
         memory.size_caches(self._settings, self.budget)
         return limits
 
@@ -71,15 +97,21 @@ class ModelRunner:
         slicer: TimeSlicer[list[Tensor | Exception]]
         slicer = TimeSlicer(self.cpu_slice_seconds if on_cpu else math.inf)
         before = platform.used_memory(self.device)
-        self.model, encoder = self._loader.load(self.kernels, self.all_reduce, slicer.pause)
-        self.budget.raise_to("weights", platform.used_memory(self.device) - before)
+        self.model, encoder = self._loader.load(
+            self.kernels, self.encoder_kernels, self.all_reduce, slicer.pause
+        )
+        self.budget.raise_weights_to(platform.used_memory(self.device) - before)
         if encoder:
             self.encoder_runner = EncoderRunner(encoder, self.encoder_cache, slicer, self.device)
 
     def profile(self, limits: SchedulerConfig) -> CacheConfig:
-        """Measures the peak of the largest step, and sizes the caches from the memory left."""
-        peak = platform.measure_peak(self.device, partial(self._run_largest_step, limits))
-        self.budget.raise_to("decoder peak", peak)
+        """Measures the largest step on a GPU, and sizes the caches from the memory left."""
+        if self.budget.on_gpu:
+            encoder = self.encoder_runner.encoder if self.encoder_runner else None
+            profiling.measure(
+                self.budget, self._settings, limits, self.model, encoder, self.kernels
+            )
+        self.sampler = Sampler(self.kernels, limits.max_num_seqs)
         return memory.size_caches(self._settings, self.budget)
 
     def allocate(self, config: CacheConfig) -> None:
@@ -91,6 +123,7 @@ class ModelRunner:
         """Decoding stays eager if the backend has no graphs, or if a replay differs from a step."""
         sizes = self.kernels.graph_sizes(limits.max_num_seqs)
         if self._settings.enforce_eager or not sizes:
+            self.eager_reason = "--enforce-eager" if sizes else "these kernels have no graphs"
             return
         lengths = config.max_model_len, self.config.vocab_size
         try:
@@ -99,70 +132,113 @@ class ModelRunner:
             raise ConfigError(
                 f"Decode graphs could not be captured ({brief(error)}); use --enforce-eager."
             ) from error
-        self.graphs = graphs if graphs.equal_eager() else None
+        self.eager_reason = self.agree_on(graphs.find_difference())
+        self.graphs = None if self.eager_reason else graphs
 
     def describe(self, limits: SchedulerConfig, config: CacheConfig) -> str:
         """Returns the start-up lines that say where the model runs and how memory is divided."""
         where = platform.describe(self.device, self._precision)
         line = f"Running on {where}, {self.kernels.name} kernels"
-        line += ", decode graphs" if self.graphs else ", eager decode"
+        line += ", decode graphs" if self.graphs else f", eager decode ({self.eager_reason})"
         line += ", with random weights" * (self._settings.load_format == "dummy")
-        return f"{line}\n{self.budget.describe(limits, config)}"
+        return f"{line}\n{self.budget.describe(self._settings, limits, config)}"
 
     @torch.inference_mode()
-    def execute(self, step: SchedulerOutput) -> RunnerOutput:
-        """Encodes the step's tiles, then computes each request whose tiles are all ready."""
-        started = time.perf_counter()
-        tile_errors = self.encoder_runner.execute(step) if self.encoder_runner else {}
-        output, ready = RunnerOutput(encoder_seconds=time.perf_counter() - started), []
-        for request in step.requests:
-            keys = request.awaited_tiles
-            if error := next((tile_errors[key] for key in keys if key in tile_errors), None):
-                output.errors[request.request_id] = _failure("An image could not be encoded", error)
-            elif request.stop > request.start and all(key in self.encoder_cache for key in keys):
-                ready.append(request)
-        results = run_isolated(self._compute, ready, self.device)
-        for request, result in zip(ready, results, strict=True):
-            if isinstance(result, Exception):
-                output.errors[request.request_id] = _failure("The model failed", result)
-            elif request.samples and result is None:
-                output.errors[request.request_id] = _failure("The model's logits were not finite")
-            else:
-                output.computed[request.request_id] = result
-        output.seconds = time.perf_counter() - started
+    def execute(self, step: SchedulerOutput, previous: StepInFlight | None) -> StepInFlight:
+        """Launches the encoder, and then the model for each request whose tiles are all ready.
+
+        The tokens of a `previous` step that has not been waited for are taken from the device.
+        """
+        flight = StepInFlight(step, [Timestamp(self.device)])
+        if self.encoder_runner:
+            flight.tiles = self.encoder_runner.execute(step)
+        flight.times.append(Timestamp(self.device) if step.tiles else flight.times[0])
+        ready = [r for r in step.requests if not r.awaited_tiles or self._has_tiles(r, flight)]
+        sampled = None
+        if previous and previous.results is not None:
+            sampled = Sampled(previous.results, previous.sequences)
+
+        def compute(requests: list[ScheduledRequest]) -> Tensor:
+            return self.forward(pack_batch(requests, self.encoder_cache, sampled, self.device))
+
+        flight.logits, errors = run_isolated_rows(compute, ready, self.device)
+        for i in sorted(errors, reverse=True):
+            flight.launch.errors[ready.pop(i).request_id] = _failure(_MODEL_FAILED, errors[i])
+        flight.sequences = [request.sequence for request in ready if request.samples]
+        return flight
+
+    @torch.inference_mode()
+    def sample(self, flight: StepInFlight) -> StepInFlight:
+        """Launches the sampler, and the copy of its results. All earlier tokens must be known."""
+        logits, sequences, flight.logits = flight.logits, flight.sequences, None
+        num_logprobs = count_logprobs(sequences, self.config.vocab_size)
+
+        def sample_rows(rows: list[int]) -> Tensor:
+            assert logits is not None
+            span = slice(rows[0], rows[-1] + 1)
+            return self.sampler.sample(logits[span], sequences[span], num_logprobs)
+
+        rows = list(range(len(sequences)))
+        flight.results, errors = run_isolated_rows(sample_rows, rows, self.device)
+        for i in sorted(errors, reverse=True):
+            flight.launch.errors[sequences.pop(i).request.id] = _failure(_MODEL_FAILED, errors[i])
+        flight.host_results = None if flight.results is None else download(flight.results)
+        flight.times.append(Timestamp(self.device))
+        return flight
+
+    def wait(self, flight: StepInFlight) -> RunnerOutput:
+        """Waits for the device to finish a step. This is the only time that the host does."""
+        started, encoded, ended = flight.times
+        ended.wait()
+        output = RunnerOutput({}, {}, ended.seconds_since(started), encoded.seconds_since(started))
+        if flight.host_results is not None:
+            tokens = read_tokens(flight.host_results, flight.sequences)
+            for sequence, token in zip(flight.sequences, tokens, strict=True):
+                if token:
+                    output.tokens[sequence.request.id] = token
+                else:
+                    output.errors[sequence.request.id] = _failure(_LOGITS_NOT_FINITE)
+        if self.encoder_runner and (bad := self.encoder_runner.discard_not_finite(flight.tiles)):
+            for request in flight.step.requests:
+                if bad.intersection(request.awaited_tiles):
+                    output.errors[request.request_id] = _failure(_EMBEDDINGS_NOT_FINITE)
         return output
 
-    def forward(self, inputs: ModelInputs, metadata: AttentionMetadata) -> Tensor:
-        return self.model.forward(inputs, metadata, self.caches)
+    def forward(self, packed: PackedBatch) -> Tensor:
+        """Runs the model, and returns the logits of the rows that are sampled from."""
+        batch = packed.unpack()
+        inputs, rows = self.model.prepare_inputs(batch), batch.logits_indices
+        if self.graphs and self.graphs.covers(batch):
+            logits = self.graphs.replay(inputs, batch.metadata)
+            return logits if len(rows) == len(logits) else logits[rows]
+        hidden_states = self.model.forward(inputs, batch.metadata, self.caches)[rows]
+        if not len(rows):
+            return hidden_states.new_empty(0, self.config.vocab_size)
+        return self.model.compute_logits(hidden_states)
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         """Returns its input unchanged. The tensor-parallel runners sum it over their ranks."""
         return partial_sum
 
-    def _compute(self, requests: list[ScheduledRequest]) -> list[Token | None]:
-        """Runs the model on one batch, and samples for the requests that reach their end."""
-        batch = build_batch(requests, self.encoder_cache, self.device)
-        inputs = self.model.prepare_inputs(batch)
-        sequences = [request.sequence for request in requests if request.samples]
-        if self.graphs and self.graphs.covers(batch):
-            logits = self.graphs.replay(inputs, batch.metadata)
-            logits = logits if len(sequences) == len(logits) else logits[batch.logits_indices]
-        else:
-            hidden_states = self.forward(inputs, batch.metadata)[batch.logits_indices]
-            logits = self.model.compute_logits(hidden_states) if sequences else hidden_states
-        tokens = iter(sample(logits, sequences) if sequences else ())
-        return [next(tokens) if request.samples else None for request in requests]
+    def agree_on(self, objection: str | None) -> str | None:
+        """Returns its input unchanged. The tensor-parallel runners return any rank's objection."""
+        return objection
 
-    def _run_largest_step(self, limits: SchedulerConfig) -> None:
-        """Runs as many sequences and tokens as a step can have, on caches of one block."""
-        num_decodes = limits.max_num_seqs - 1
-        query_lens = [1] * num_decodes + [limits.max_num_batched_tokens - num_decodes]
-        batch = dummy_batch(query_lens, 1, self.device)
-        caches = memory.allocate_caches(self.kernels, self.model.cache_specs, 1, 1)
-        for tensor in chain.from_iterable(caches):
-            tensor.zero_()  # this step reads slots that it never writes
-        hidden_states = self.model.forward(self.model.prepare_inputs(batch), batch.metadata, caches)
-        self.model.compute_logits(hidden_states[batch.logits_indices])
+    def _check_kernels(self, kernels: Kernels, encoder_kernels: Kernels) -> None:
+        checks.check_decoder(kernels, self.config, self._precision.quantization)
+        if encoder := self._loader.encoder_config:
+            checks.check_encoder(encoder_kernels, encoder.head_dim, self._precision.quantization)
+
+    def _has_tiles(self, request: ScheduledRequest, flight: StepInFlight) -> bool:
+        """Says whether a request can be computed, and records why if it cannot."""
+        keys, errors = request.awaited_tiles, flight.tiles.errors
+        if error := next((errors[key] for key in keys if key in errors), None):
+            flight.launch.errors[request.request_id] = _failure(_ENCODER_FAILED, error)
+        elif request.stop > request.start and all(key in self.encoder_cache for key in keys):
+            return True
+        else:
+            flight.launch.deferred.add(request.request_id)
+        return False
 
 
 def _failure(what: str, cause: Exception | None = None) -> FovealError:

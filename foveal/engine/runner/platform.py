@@ -45,12 +45,19 @@ def claim_device(settings: Settings, rank: int) -> torch.device:
 
 
 def choose_precision(
-    settings: Settings, device: torch.device, stored: torch.dtype, overflows_float16: bool = False
+    settings: Settings,
+    device: torch.device,
+    stored: torch.dtype,
+    overflows_float16: bool = False,
+    encoder_overflows_float16: bool = False,
 ) -> Precision:
     dtype = choose_dtype(settings.dtype, device, stored, overflows_float16)
     # --quantization int8 asks for speed, and a float16 cache halves what a long context costs.
     kv_cache_dtype = torch.float16 if settings.quantization == "int8" else None
-    return Precision(dtype, settings.quantization, kv_cache_dtype)
+    encoder_dtype = None
+    if encoder_overflows_float16 and dtype == torch.float16 and device.type == "cuda":
+        encoder_dtype = choose_dtype("auto", device, stored, overflows_float16=True)
+    return Precision(dtype, settings.quantization, kv_cache_dtype, encoder_dtype)
 
 
 def choose_dtype(
@@ -81,6 +88,8 @@ def describe(device: torch.device, precision: Precision) -> str:
         words.append(f"{precision.quantization} weights")
     if precision.kv_cache_dtype:
         words.append(f"{name(precision.kv_cache_dtype)} KV cache")
+    if precision.encoder_dtype:
+        words.append(f"{name(precision.encoder_dtype)} vision encoder")
     return ", ".join(words)
 
 
@@ -108,14 +117,8 @@ def used_memory(device: torch.device) -> int:
     return torch.cuda.memory_reserved(device)
 
 
-def measure_peak(device: torch.device, work: Callable[[], None]) -> int:
-    """Runs `work` on a GPU, and returns the most bytes that it held.
-
-    On a CPU it returns 0 without running it. A full step would add seconds to the start there,
-    and the KV cache already leaves half of the free memory spare.
-    """
-    if device.type == "cpu":
-        return 0
+def measure_peak(device: torch.device, work: Callable[[], object]) -> int:
+    """Runs `work` on a GPU, and returns the most bytes that it held."""
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     work()

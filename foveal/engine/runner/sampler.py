@@ -1,120 +1,151 @@
-"""Chooses each sequence's next token from its logits."""
+"""Chooses each sequence's next token from its logits, without reading anything from the device."""
 
 import math
-import random
-from collections import Counter
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from foveal.engine.messages import Token
+from foveal.engine.runner.draws import Draws
+from foveal.engine.runner.penalties import Penalties, has_penalty
 from foveal.engine.scheduling.sequence import Sequence
-from foveal.engine.structured_output import forbidden_tokens
+from foveal.engine.structured_output import fill_bitmask
+from foveal.kernels.reference import Kernels
+from foveal.kernels.transfer import upload
 from foveal.protocol.sampling import Sampling
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows
-_NUM_CANDIDATES = 256  # nearly always enough to hold a nucleus, and far quicker than a sort
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> list[Token | None]:
-    """Samples a token for each row, or gives None for a row that is not finite.
+class _Batch:
+    """Which rows need what. It is made again only when the batch's sequences change."""
 
-    Log-probabilities are the model's own, before any penalty, grammar or temperature.
-    """
-    logits = logits.float()
-    # On a CPU, NumPy reduces a row many times faster than torch, which wakes its threads for it.
-    rows = logits.numpy() if logits.is_cpu else logits
-    with np.errstate(all="ignore"):
-        is_finite = [math.isfinite(total) for total in rows.sum(-1).tolist()]
-    settings = [sequence.request.sampling for sequence in sequences]
-    logprobs = {i: logits[i].log_softmax(-1) for i, s in enumerate(settings) if s.logprobs}
-    for i, sequence in enumerate(sequences):
-        _apply_penalties(logits[i], sequence)
-    _apply_grammars(logits, sequences)
+    def __init__(self, sequences: list[Sequence], vocab_size: int, device: torch.device) -> None:
+        self.serials, self._device = [sequence.serial for sequence in sequences], device
+        settings = [sequence.request.sampling for sequence in sequences]
+        self.is_penalised = any(map(has_penalty, settings))
+        self.constrained = [i for i, sequence in enumerate(sequences) if sequence.grammar]
+        self.drawn = [i for i, s in enumerate(settings) if (s.temperature or 0) >= _GREEDY_BELOW]
+        self.constrained_rows, self.drawn_rows = map(self._upload, (self.constrained, self.drawn))
+        self.logprob_rows = self._upload([i for i, s in enumerate(settings) if s.logprobs])
+        self.draws = None
+        if self.drawn:
+            self.draws = Draws([settings[i] for i in self.drawn], vocab_size, device)
+        biases = [(i, s.logit_bias) for i, s in enumerate(settings) if s.logit_bias]
+        self.biased = self._upload([i * vocab_size + key for i, own in biases for key in own])
+        self.biases = self._upload([bias for _, own in biases for bias in own.values()], np.float32)
 
-    chosen = rows.argmax(-1).tolist()
-    drawn = [i for i, s in enumerate(settings) if is_finite[i] and _temperature(s) >= _GREEDY_BELOW]
-    if drawn:
-        picks = _draw(logits[drawn], [sequences[i] for i in drawn]).tolist()
-        for i, token_id in zip(drawn, picks, strict=True):
-            chosen[i] = token_id
-
-    tokens: list[Token | None] = []
-    for i, token_id in enumerate(chosen):
-        if not is_finite[i]:
-            tokens.append(None)
-        elif i in logprobs:
-            values, ids = logprobs[i].topk(min(settings[i].top_logprobs, logits.shape[1]))
-            top = tuple(zip(ids.tolist(), values.tolist(), strict=True))
-            tokens.append(Token(token_id, float(logprobs[i][token_id]), top))
-        else:
-            tokens.append(Token(token_id))
-    return tokens
+    def _upload(self, values: list[Any], dtype: type = np.int64) -> Tensor | None:
+        return upload(np.array(values, dtype), self._device) if values else None
 
 
-def _temperature(sampling: Sampling) -> float:
-    return sampling.temperature or 0
+class Sampler:
+    """Log-probabilities are the model's own, before any penalty, grammar or temperature."""
+
+    def __init__(self, kernels: Kernels, max_num_seqs: int) -> None:
+        self._kernels, self._penalties = kernels, Penalties(max_num_seqs, kernels.device)
+        self._batch: _Batch | None = None
+
+    def sample(self, logits: Tensor, sequences: list[Sequence], num_logprobs: int | None) -> Tensor:
+        """Returns a row for each sequence, which `read_tokens` takes once it is on the host.
+
+        It holds the token's id and the largest logit, and then any log-probabilities: the token's,
+        the alternatives', and their ids. Even a row that is not finite has a valid id.
+
+        `num_logprobs` is the most alternatives that a sequence wants, or None if none wants
+        log-probabilities. If this raises, it can be called again.
+        """
+        try:
+            return self._sample(logits, sequences, num_logprobs)
+        except Exception:
+            self._batch = None
+            self._penalties.forget()
+            raise
+
+    def _sample(
+        self, logits: Tensor, sequences: list[Sequence], num_logprobs: int | None
+    ) -> Tensor:
+        kernels, batch = self._kernels, self._batch
+        if not batch or batch.serials != [sequence.serial for sequence in sequences]:
+            batch = self._batch = _Batch(sequences, logits.shape[1], kernels.device)
+            if batch.is_penalised:
+                self._penalties.begin_batch(sequences)
+        scores = self._adjust(logits, sequences, batch)
+        largest, token_ids = kernels.find_largest(scores)
+        if batch.draws:
+            drawn = [sequences[i] for i in batch.drawn]
+            token_ids[batch.drawn_rows] = batch.draws.draw(scores[batch.drawn_rows].float(), drawn)
+        if batch.is_penalised:
+            self._penalties.append(token_ids)
+        results = torch.stack([token_ids, largest.float()], 1)  # float32 holds any id exactly
+        if num_logprobs is None:
+            return results
+        results = torch.nn.functional.pad(results, (0, 1 + 2 * num_logprobs))
+        if (rows := batch.logprob_rows) is not None:
+            logprobs = logits[rows].float().log_softmax(-1)
+            values, ids = logprobs.topk(num_logprobs)
+            results[rows, 2:] = torch.cat(
+                [logprobs.gather(1, token_ids[rows, None]), values, ids], 1
+            )
+        return results
+
+    def _adjust(self, logits: Tensor, sequences: list[Sequence], batch: _Batch) -> Tensor:
+        """Applies the biases, the penalties and the grammars, to a copy if there are any."""
+        if batch.biased is None and not (batch.is_penalised or batch.constrained):
+            return logits
+        scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        if batch.biased is not None and batch.biases is not None:
+            scores.view(-1).index_add_(0, batch.biased, batch.biases)
+        if batch.is_penalised:
+            self._penalties.apply(scores)
+        if batch.constrained_rows is not None:
+            bitmask = _fill_bitmask([sequences[i] for i in batch.constrained], scores.shape[1])
+            self._kernels.apply_token_bitmask(
+                scores, batch.constrained_rows, upload(bitmask, scores.device)
+            )
+        return scores
 
 
-def _apply_penalties(row: Tensor, sequence: Sequence) -> None:
-    """Applies the bias and the penalties. Only repetition counts the prompt, as in transformers."""
-    sampling = sequence.request.sampling
-    if sampling.logit_bias:
-        row[list(sampling.logit_bias)] += row.new_tensor(list(sampling.logit_bias.values()))
-    if (penalty := sampling.repetition_penalty or 1) != 1:
-        seen = torch.tensor(list(set(sequence.token_ids)), device=row.device)
-        row[seen] = torch.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and sequence.num_outputs:
-        counts = Counter(sequence.output_ids)
-        times = row.new_tensor(list(counts.values()))
-        row[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
+def count_logprobs(sequences: list[Sequence], vocab_size: int) -> int | None:
+    """Returns the `num_logprobs` that a batch needs."""
+    wanted = [s.request.sampling.top_logprobs for s in sequences if s.request.sampling.logprobs]
+    return min(max(wanted), vocab_size) if wanted else None
 
 
-def _apply_grammars(logits: Tensor, sequences: list[Sequence]) -> None:
-    matchers = {
-        i: sequence.grammar.matcher_after(sequence.output_ids)
-        for i, sequence in enumerate(sequences)
-        if sequence.grammar
-    }
-    if matchers:
-        masks = torch.from_numpy(forbidden_tokens(list(matchers.values()), logits.shape[1]))
-        for i, mask in zip(matchers, masks.to(logits.device), strict=True):
-            logits[i].masked_fill_(mask, -math.inf)
+def read_tokens(results: Tensor, sequences: list[Sequence]) -> list[Token | None]:
+    """A row that is not finite gives None."""
+    if results.shape[1] == 2:
+        return [
+            _plain_token(i) if math.isfinite(largest) else None for i, largest in results.tolist()
+        ]
+    return [
+        _read_token(row, s.request.sampling)
+        for row, s in zip(results.tolist(), sequences, strict=True)
+    ]
 
 
-def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    settings = [sequence.request.sampling for sequence in sequences]
-
-    def column(values: list[float]) -> Tensor:
-        return logits.new_tensor(values)[:, None]
-
-    probs = (logits / column([_temperature(s) for s in settings])).softmax(-1)
-    floors = probs.amax(-1, keepdim=True) * column([s.min_p or 0 for s in settings])
-    if truncated := [
-        i for i, s in enumerate(settings) if (s.top_k or 0) > 0 or s.top_p not in (None, 1)
-    ]:
-        floors[truncated] = floors[truncated].maximum(
-            _smallest_kept_probability(probs[truncated], [settings[i] for i in truncated])
-        )
-    totals = torch.where(probs >= floors, probs, 0).cumsum(-1, dtype=torch.float64)
-    # A draw depends only on the seed and the position, so batching and preemption cannot change it.
-    draws = [random.Random(f"{s.request.seed} {s.num_outputs}").random() for s in sequences]
-    targets = totals.new_tensor(draws)[:, None] * totals[:, -1:]
-    return torch.searchsorted(totals, targets, right=True)[:, 0].clamp_max(logits.shape[1] - 1)
+def _read_token(row: list[float], sampling: Sampling) -> Token | None:
+    token_id, largest, logprob, *top = row
+    values, ids = top[: sampling.top_logprobs], top[len(top) // 2 :]
+    if not math.isfinite(largest + logprob + sum(values)):
+        return None
+    if not sampling.logprobs:
+        return _plain_token(token_id)
+    return Token(int(token_id), logprob, tuple(zip(map(int, ids), values, strict=False)))
 
 
-def _smallest_kept_probability(probs: Tensor, settings: list[Sampling]) -> Tensor:
-    """Returns, for each row, the smallest probability that survives top-k and then top-p."""
-    vocab_size = probs.shape[1]
-    ks = [min(s.top_k, vocab_size) if s.top_k and s.top_k > 0 else 0 for s in settings]
-    top_k = torch.tensor(ks, device=probs.device)[:, None]
-    top_p = probs.new_tensor([1 if s.top_p is None else s.top_p for s in settings])[:, None]
-    for width in (min(max(_NUM_CANDIDATES, *ks), vocab_size), vocab_size):
-        best = probs.topk(width).values
-        running = best.cumsum(-1)
-        mass = torch.where(top_k > 0, running.gather(1, (top_k - 1).clamp_min(0)), 1)
-        last = (running < top_p * mass).sum(-1, keepdim=True)
-        if (last < width).all():
-            break
-    return best.gather(1, last.clamp_max(width - 1))
+@cache
+def _plain_token(token_id: float) -> Token:
+    return Token(int(token_id))
+
+
+def _fill_bitmask(sequences: list[Sequence], vocab_size: int) -> Any:
+    matchers = [s.grammar.matcher_after(s.output_ids) for s in sequences if s.grammar]
+    bitmask = fill_bitmask(matchers, vocab_size)
+    for sequence, matcher in zip(sequences, matchers, strict=True):
+        if matcher.is_error() and not sequence.is_finished:
+            raise ValueError(f"the grammar cannot go on: {matcher.get_error()}")
+    return bitmask

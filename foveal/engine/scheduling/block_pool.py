@@ -1,7 +1,7 @@
 """Allocates KV blocks. A freed block stays in the prefix cache until its memory is needed."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
@@ -54,7 +54,7 @@ class BlockPool:
             self._ref_counts[block] += 1
         return blocks
 
-    def free(self, blocks: list[int]) -> None:
+    def free(self, blocks: Sequence[int]) -> None:
         # A sequence's tail is freed first, and so evicted first, since more prompts share its head.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1

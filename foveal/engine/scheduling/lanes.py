@@ -41,8 +41,15 @@ class Lanes:
 
     def turns(self, running: list[Sequence]) -> list[Turn]:
         """Returns the turn of each lane that has requests, the most overdue first."""
-        groups = dict.fromkeys(sequence.group for sequence in running)
-        large = {group: group.num_uncomputed for group in groups if not self._is_small(group)}
+        # Most steps only decode, and a request with one decoding sequence is always small.
+        doubtful = {
+            s.group
+            for s in running
+            if not s.num_prompt_tokens <= s.num_computed >= s.num_tokens - 1
+            or len(s.group.running) > 1
+        }
+        groups = dict.fromkeys(sequence.group for sequence in running) if doubtful else {}
+        large = {g: g.num_uncomputed for g in groups if g in doubtful and not self._is_small(g)}
         max_tokens = self._config.max_num_batched_tokens
         if not large:
             self._is_contended = False
@@ -88,7 +95,7 @@ class Lanes:
         return any(
             tile.key not in self._encoded
             for sequence in group.running
-            for tile in sequence.prompt.tiles_between(sequence.num_computed, len(sequence))
+            for tile in sequence.prompt.tiles_between(sequence.num_computed, sequence.num_tokens)
         )
 
 

@@ -1,15 +1,16 @@
 """What the scheduler asks of the runner in one step, and what it gets back."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from foveal.engine.messages import SchedulerStats, Token
+from foveal.engine.scheduling.lanes import Turn
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.errors import FovealError
 from foveal.protocol.prompt import PlacedTile, Tile
 
 
-@dataclass(frozen=True)
-class ScheduledRequest:
+class ScheduledRequest(NamedTuple):
     """One sequence's part of a step: its tokens from `start` to `stop - 1`.
 
     It has no tokens if the step only encodes some of an image's tiles for it.
@@ -39,17 +40,23 @@ class SchedulerOutput:
     paused_tiles: set[bytes] = field(default_factory=set)  # half encoded, and still wanted
     num_tokens: int = 0
     num_pixels: int = 0
+    turn: Turn | None = None  # that the step's time is charged to
     stats: SchedulerStats = field(default_factory=SchedulerStats)
 
 
 @dataclass
+class Launch:
+    """What is known of a step as soon as it has been given to the device, by request id."""
+
+    deferred: set[int] = field(default_factory=set)  # still waiting for tiles, so not computed
+    errors: dict[int, FovealError] = field(default_factory=dict)
+
+
+@dataclass
 class RunnerOutput:
-    """Each scheduled request's result, by its id.
+    """What is known once the device has finished the step, by request id."""
 
-    A request in neither mapping is still waiting for its tiles, and is scheduled again.
-    """
-
-    computed: dict[int, Token | None] = field(default_factory=dict)  # None: nothing was sampled
+    tokens: dict[int, Token] = field(default_factory=dict)
     errors: dict[int, FovealError] = field(default_factory=dict)
     seconds: float = 0  # of the whole step
     encoder_seconds: float = 0

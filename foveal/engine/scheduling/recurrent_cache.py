@@ -53,7 +53,7 @@ class RecurrentCache:
         boundaries = self._by_sequence[sequence].boundaries
         return min(
             (boundary for boundary in boundaries if boundary > sequence.num_computed),
-            default=len(sequence),
+            default=sequence.num_tokens,
         )
 
     def begin_chunk(self, sequence: Sequence) -> tuple[int, int]:

@@ -17,7 +17,7 @@ class Residency:
         self.sequences: dict[int, Sequence] = {}  # running or waiting, by their request's id
         self.running: list[Sequence] = []  # oldest first
         self._groups: dict[int, SequenceGroup] = {}  # by parent id, next in line first
-        self._max_num_seqs = max_num_seqs
+        self._max_num_seqs, self._max_model_len = max_num_seqs, config.max_model_len
 
     @property
     def num_waiting(self) -> int:
@@ -26,7 +26,9 @@ class Residency:
     def add(self, request: EngineCoreRequest, grammar: StructuredOutputGrammar | None) -> None:
         parent_id = request.id if request.parent_id is None else request.parent_id
         group = self._groups.setdefault(parent_id, SequenceGroup(parent_id))
-        self.sequences[request.id] = sequence = Sequence(request, grammar, group)
+        self.sequences[request.id] = sequence = Sequence(
+            request, self._max_model_len, grammar, group
+        )
         group.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -36,6 +38,7 @@ class Residency:
         else:
             group.waiting.remove(sequence)
         del self.sequences[sequence.request.id]
+        sequence.is_finished = True
         if not (group.running or group.waiting):
             del self._groups[group.parent_id]
 
@@ -46,24 +49,27 @@ class Residency:
             self.states.evict([h for h in sequence.hashes if not self.pool.find_cached([h])])
         self.remove(sequence)
 
-    def commit(self, sequence: Sequence, stop: int, is_verified: bool) -> None:
+    def commit(self, sequence: Sequence, stop: int) -> None:
         """Marks the tokens before `stop` as computed, and caches the blocks that they filled."""
-        num_full = stop // BLOCK_SIZE
-        for i in range(sequence.num_computed // BLOCK_SIZE, num_full):
-            self.pool.cache_block(sequence.blocks[i], sequence.hashes[i])
+        if (first := sequence.num_computed // BLOCK_SIZE) < stop // BLOCK_SIZE:
+            for i in range(first, stop // BLOCK_SIZE):
+                self.pool.cache_block(sequence.blocks[i], sequence.hashes[i])
         sequence.num_computed = stop
-        if is_verified:
-            self.pool.mark_verified(sequence.blocks[sequence.num_verified_blocks : num_full])
-            sequence.num_verified_blocks = num_full
         if self.states:
             self.states.end_chunk(sequence)
+
+    def verify(self, sequence: Sequence) -> None:
+        """Records that the sequence's computed tokens gave finite logits."""
+        num_full = sequence.num_computed // BLOCK_SIZE
+        self.pool.mark_verified(sequence.blocks[sequence.num_verified_blocks : num_full])
+        sequence.num_verified_blocks = num_full
 
     def grow_or_preempt(self, stats: SchedulerStats) -> None:
         """Finds a slot for each running sequence's new token, preempting if there is none."""
         for sequence in list(self.running):
-            while sequence.blocks and len(sequence.blocks) < sequence.num_blocks_needed:
+            while 0 < len(sequence.blocks) * BLOCK_SIZE < sequence.num_tokens:
                 if block := self.pool.allocate(1):
-                    sequence.blocks += block
+                    sequence.blocks.extend(block)
                 else:
                     self._preempt(self._victim(), stats)
 
@@ -95,7 +101,7 @@ class Residency:
         if sequence.grammar and not sequence.grammar.is_ready:
             return None
         # The last token is always recomputed: its logits are not cached.
-        hashes = sequence.hashes[: (len(sequence) - 1) // BLOCK_SIZE]
+        hashes = sequence.hashes[: (sequence.num_tokens - 1) // BLOCK_SIZE]
         cached = self.pool.find_cached(hashes)
         if len(cached) < len(hashes) and self._will_compute(len(cached), hashes[len(cached)]):
             return None
@@ -123,12 +129,13 @@ class Residency:
             self._preempt(self._victim(), stats)
         while not (blocks := self.pool.allocate(num_new, cached)):
             self._preempt(self._victim(), stats)
-        sequence.blocks, sequence.num_computed = blocks, len(cached) * BLOCK_SIZE
+        sequence.blocks.extend(blocks)
+        sequence.num_computed = len(cached) * BLOCK_SIZE
         if self.states:
             self.states.admit(sequence, num_matched)
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
-            stats.prefix_queries += len(sequence)
+            stats.prefix_queries += sequence.num_tokens
             stats.prefix_hits += sequence.num_computed
         sequence.group.running.append(sequence.group.waiting.popleft())
         self.running.append(sequence)
@@ -154,7 +161,8 @@ class Residency:
         self.pool.free(sequence.blocks)
         if self.states:
             self.states.free(sequence)
-        sequence.blocks, sequence.paused_tile = [], None
+        del sequence.blocks[:]
+        sequence.paused_tile = None
         sequence.num_computed = sequence.num_verified_blocks = 0
 
 

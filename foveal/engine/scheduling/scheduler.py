@@ -2,18 +2,27 @@
 
 There is no prefill or decode phase. A sequence's count of computed tokens catches up with its
 length, and whenever it does, a token is sampled.
+
+A step passes through `schedule`, `advance` and `update_from_output`. The next one can be scheduled
+after `advance`, before this one's tokens are known.
 """
 
 from typing import Any, Literal
 
 from foveal.config.cache import BLOCK_SIZE, CacheConfig
 from foveal.config.scheduler import SchedulerConfig
-from foveal.engine.messages import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, Token
+from foveal.engine.messages import (
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    SchedulerStats,
+)
 from foveal.engine.scheduling.lanes import Lanes, Turn
-from foveal.engine.scheduling.outputs import RunnerOutput, ScheduledRequest, SchedulerOutput
+from foveal.engine.scheduling.outputs import Launch, RunnerOutput, ScheduledRequest, SchedulerOutput
 from foveal.engine.scheduling.residency import Residency
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.engine.structured_output import StructuredOutputGrammar
+from foveal.errors import FovealError
 from foveal.protocol.prompt import PlacedTile
 from foveal.utils.lru import LruCache
 
@@ -22,8 +31,6 @@ _MAX_PAUSED_TILES = 2  # each holds the encoder's activations
 
 class Scheduler:
     """The runner fills `encoder_cache`. The scheduler looks tiles up in it, and evicts them."""
-
-    _turn: Turn  # of the step in progress
 
     def __init__(
         self, config: SchedulerConfig, cache_config: CacheConfig, encoder_cache: LruCache[Any]
@@ -55,40 +62,100 @@ class Scheduler:
             residency.admit_waiting(step.stats)
         step.paused_tiles = {s.paused_tile for s in residency.running if s.paused_tile}
         for turn in self.lanes.turns(residency.running):
-            self._turn = turn
+            step.turn = turn
             self._schedule_turn(step, turn)
             if step.requests:
                 break
         return step
 
-    def update_from_output(self, step: SchedulerOutput, result: RunnerOutput) -> EngineCoreOutputs:
-        """Records what the runner did, and returns an output for each scheduled request."""
-        self.lanes.charge(self._turn, result.seconds)
-        outputs = [self._update_request(scheduled, step, result) for scheduled in step.requests]
-        running, pool = self.residency.running, self.residency.pool
-        for sequence in running:
+    def advance(self, step: SchedulerOutput, launch: Launch) -> list[EngineCoreOutput]:
+        """Counts a launched step's tokens as computed. Returns the outputs of those that failed.
+
+        The step before must have been updated from, because blocks are cached by their tokens.
+        """
+        failures, residency = [], self.residency
+        for sequence, _, stop, samples, awaited_tiles, _ in step.requests:
+            if sequence.is_finished:  # by the step before, so this one's work for it is dropped
+                continue
+            request = sequence.request
+            if request.id in launch.errors:
+                failures.append(self._fail(sequence, launch.errors[request.id]))
+            elif request.id in launch.deferred:
+                unfinished = (key for key in awaited_tiles if key not in self._encoder_cache)
+                sequence.paused_tile = next(unfinished, None)
+            else:
+                residency.commit(sequence, stop)
+                # A last token is never computed, so it needs no place.
+                if samples and stop + 1 < sequence.max_num_tokens:
+                    sequence.num_tokens += 1
+        for sequence in residency.running if step.tiles or step.merges else ():
             if sequence.paused_tile and sequence.paused_tile in self._encoder_cache:
                 sequence.paused_tile = None
         if self._encoder_cache.nbytes > self._encoder_cache.max_bytes:
             self._encoder_cache.trim(keep=self._tiles_in_use())
-        load = len(running), self.residency.num_waiting, 1 - pool.num_free / pool.num_blocks
-        return EngineCoreOutputs(outputs, step.stats, *load)
+        return failures
+
+    def update_from_output(
+        self, step: SchedulerOutput, result: RunnerOutput
+    ) -> list[EngineCoreOutput]:
+        """Appends a step's tokens, and returns an output for each request that is still open."""
+        if step.turn:
+            self.lanes.charge(step.turn, result.seconds)
+        outputs = []
+        for sequence, _, _, _, awaited_tiles, _ in step.requests:
+            request_id, seconds = sequence.request.id, 0.0
+            if awaited_tiles:
+                fraction = len(step.tiles.keys() & awaited_tiles) / (len(step.tiles) or 1)
+                seconds = fraction * result.encoder_seconds
+            if sequence.is_finished:
+                continue
+            if request_id in result.errors:
+                outputs.append(self._fail(sequence, result.errors[request_id]))
+                continue
+            if token := result.tokens.get(request_id):
+                reason = self._append_token(sequence, token.id)
+                num_tiles = sequence.prompt.num_encoder_tiles
+            else:
+                reason, num_tiles = None, self._count_tiles_done(sequence)
+            num_cached = sequence.num_cached or 0
+            outputs.append(
+                EngineCoreOutput(request_id, token, reason, None, num_cached, num_tiles, seconds)
+            )
+        return outputs
+
+    def report(self, outputs: list[EngineCoreOutput], stats: SchedulerStats) -> EngineCoreOutputs:
+        residency, pool = self.residency, self.residency.pool
+        load = len(residency.running), residency.num_waiting, 1 - pool.num_free / pool.num_blocks
+        return EngineCoreOutputs(outputs, stats, *load)
 
     def _schedule_turn(self, step: SchedulerOutput, turn: Turn) -> None:
-        large_tokens_left = turn.max_large_tokens
+        max_tokens, states = self.config.max_num_batched_tokens, self.residency.states
+        others = []
         # Decode requests go first, or one long prompt would take the whole budget from them.
-        for sequence in sorted(turn.sequences, key=lambda s: s.num_uncomputed > 1):
-            tokens_left = self.config.max_num_batched_tokens - step.num_tokens
+        for sequence in turn.sequences:
+            start = sequence.num_computed
+            if sequence.num_prompt_tokens <= start == sequence.num_tokens - 1:
+                indices = states.begin_chunk(sequence) if states else None
+                step.requests.append(
+                    ScheduledRequest(sequence, start, start + 1, True, (), indices)
+                )
+            else:
+                others.append(sequence)
+        step.num_tokens = len(step.requests)
+        large_tokens_left = turn.max_large_tokens
+        for sequence in sorted(others, key=lambda s: s.num_uncomputed > 1):
             if sequence.num_uncomputed > 1 and sequence.group in turn.large:
-                budget = min(tokens_left, large_tokens_left)
+                budget = min(max_tokens - step.num_tokens, large_tokens_left)
                 large_tokens_left -= self._schedule_chunk(step, sequence, budget)
             else:
-                self._schedule_chunk(step, sequence, tokens_left)
+                self._schedule_chunk(step, sequence, max_tokens - step.num_tokens)
 
     def _schedule_chunk(self, step: SchedulerOutput, sequence: Sequence, budget: int) -> int:
         """Adds as many of a sequence's uncomputed tokens as both budgets allow, and counts them."""
         start, states = sequence.num_computed, self.residency.states
-        stop = min(states.next_boundary(sequence) if states else len(sequence), start + budget)
+        stop = min(
+            states.next_boundary(sequence) if states else sequence.num_tokens, start + budget
+        )
         awaited: list[bytes] = []
         for placed in sequence.prompt.tiles_between(start, stop):
             first, num_earlier = max(start, int(placed.mm_positions[0])), len(awaited)
@@ -103,7 +170,7 @@ class Scheduler:
                 break
         if stop > start or awaited:
             indices = states.begin_chunk(sequence) if states and stop > start else None
-            samples = stop == len(sequence)
+            samples = stop == sequence.num_tokens
             scheduled = ScheduledRequest(sequence, start, stop, samples, tuple(awaited), indices)
             step.requests.append(scheduled)
             step.num_tokens += stop - start
@@ -135,37 +202,17 @@ class Scheduler:
             awaited.append(placed.key)
         return True
 
-    def _update_request(
-        self, scheduled: ScheduledRequest, step: SchedulerOutput, result: RunnerOutput
-    ) -> EngineCoreOutput:
-        sequence, request_id = scheduled.sequence, scheduled.request_id
-        if request_id in result.errors:
-            self.residency.remove_failed(sequence)
-            return EngineCoreOutput(request_id, error=result.errors[request_id])
-        token = result.computed.get(request_id)
-        if request_id in result.computed:
-            self.residency.commit(sequence, scheduled.stop, is_verified=token is not None)
-        else:
-            unfinished = (key for key in scheduled.awaited_tiles if key not in self._encoder_cache)
-            sequence.paused_tile = next(unfinished, None)
-        encoder_fraction = len(step.tiles.keys() & scheduled.awaited_tiles) / (len(step.tiles) or 1)
-        return EngineCoreOutput(
-            request_id,
-            token,
-            finish_reason=self._append_token(sequence, token) if token else None,
-            num_cached_tokens=sequence.num_cached or 0,
-            num_tiles_done=(
-                sequence.prompt.num_encoder_tiles if token else self._count_tiles_done(sequence)
-            ),
-            encoder_seconds=encoder_fraction * result.encoder_seconds,
-        )
+    def _fail(self, sequence: Sequence, error: FovealError) -> EngineCoreOutput:
+        self.residency.remove_failed(sequence)
+        return EngineCoreOutput(sequence.request.id, error=error)
 
-    def _append_token(self, sequence: Sequence, token: Token) -> Literal["stop", "length"] | None:
+    def _append_token(self, sequence: Sequence, token_id: int) -> Literal["stop", "length"] | None:
         """Appends a sampled token. If that ends the sequence, removes it and returns why."""
-        sequence.append(token.id)
-        is_stop = token.id in sequence.request.stop_token_ids
-        is_full = len(sequence) == self._max_model_len
-        if is_stop or is_full or sequence.num_outputs == sequence.request.sampling.max_tokens:
+        if sequence.num_computed // BLOCK_SIZE > sequence.num_verified_blocks:
+            self.residency.verify(sequence)
+        sequence.append(token_id)
+        is_stop = token_id in sequence.request.stop_token_ids
+        if is_stop or len(sequence.token_ids) >= sequence.max_num_tokens:
             self.residency.remove(sequence)
             return "stop" if is_stop else "length"
         return None

@@ -1,11 +1,15 @@
 """A request's state in the engine. Only the scheduler changes it."""
 
+import itertools
+from array import array
 from collections import deque
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.protocol.prompt import PlacedTile
+
+_serials = itertools.count()
 
 
 class SequenceGroup:
@@ -23,47 +27,51 @@ class SequenceGroup:
     @property
     def num_prefill_tokens(self) -> int:
         """The tokens of its running prompts that the prefix cache did not have."""
-        return sum(max(0, len(s.prompt.token_ids) - (s.num_cached or 0)) for s in self.running)
+        return sum(max(0, s.num_prompt_tokens - (s.num_cached or 0)) for s in self.running)
 
 
 class Sequence:
     def __init__(
         self,
         request: EngineCoreRequest,
+        max_model_len: int,
         grammar: StructuredOutputGrammar | None = None,
         group: SequenceGroup | None = None,
     ) -> None:
         self.request, self.grammar = request, grammar
         self.group = group or SequenceGroup(request.id)
         self.prompt = request.prompt
+        self.serial = next(_serials)  # names it without keeping its prompt alive
         self.token_ids = list(request.prompt.token_ids)
-        self.num_computed = 0  # tokens whose keys and values are in `blocks`
+        self.num_prompt_tokens = len(self.token_ids)
+        self.num_tokens = len(self.token_ids)  # with any that is still being sampled
+        max_tokens = request.sampling.max_tokens or max_model_len
+        self.max_num_tokens = min(max_model_len, self.num_tokens + max_tokens)
+        self.is_finished = False
+        self.num_computed = 0  # tokens whose keys and values are, or will soon be, in `blocks`
         self.num_cached: int | None = None  # prompt tokens found in the prefix cache
-        self.blocks: list[int] = []
+        self.blocks = array("q")
         self.num_verified_blocks = 0  # those that finite logits have been computed from
         self.num_blocks_overtaken = 0  # by smaller sequences, while it did not fit
         self.hashes = list(request.prompt.block_hashes)  # one for each full block of `token_ids`
         self.tiles_queried: set[bytes] = set()  # so that each counts once in the metrics
         self.paused_tile: bytes | None = None  # the key of a tile that is half encoded for it
 
-    def __len__(self) -> int:
-        return len(self.token_ids)
-
     @property
     def output_ids(self) -> list[int]:
-        return self.token_ids[len(self.prompt.token_ids) :]
+        return self.token_ids[self.num_prompt_tokens :]
 
     @property
     def num_outputs(self) -> int:
-        return len(self) - len(self.prompt.token_ids)
+        return len(self.token_ids) - self.num_prompt_tokens
 
     @property
     def num_uncomputed(self) -> int:
-        return len(self.token_ids) - self.num_computed
+        return self.num_tokens - self.num_computed
 
     @property
     def num_blocks_needed(self) -> int:
-        return -(-len(self) // BLOCK_SIZE)
+        return -(-self.num_tokens // BLOCK_SIZE)
 
     @property
     def next_tiles(self) -> list[PlacedTile]:
@@ -72,4 +80,5 @@ class Sequence:
 
     def append(self, token_id: int) -> None:
         self.token_ids.append(token_id)
-        self.prompt.extend_hashes(self.hashes, self.token_ids)
+        if len(self.token_ids) % BLOCK_SIZE == 0:
+            self.prompt.extend_hashes(self.hashes, self.token_ids)

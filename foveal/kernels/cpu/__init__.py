@@ -1,7 +1,8 @@
 """The CPU backend: float32 arithmetic on 16-bit weights, compiled by Numba for this CPU."""
 
+from collections.abc import Callable
 from functools import partial
-from math import gcd
+from math import gcd, inf
 from typing import Any
 
 import numba
@@ -16,6 +17,7 @@ from foveal.kernels.cpu.graph import Graph
 from foveal.kernels.cpu.linear import DenseLinear, Int8Linear, narrowest
 from foveal.kernels.cpu.simd import LANES
 from foveal.kernels.reference import AttentionMetadata, Gating, Kernels, KVCache, Linear, Step
+from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Dense, Int8, Weight
 
 _NOTHING_TO_ADD = np.empty((0, 0), np.float32)
@@ -48,7 +50,8 @@ class CpuKernels(Kernels):
         self._num_threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._num_threads)
         torch.set_num_threads(threads)
-        self._graph: Graph | None = None
+        self._graph: Graph | None = None  # the one being captured
+        self._parts: list[Callable[[], object]] = []  # what a replay does before that graph
 
     def dense_itemsize(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, self.dtype.itemsize)
@@ -151,7 +154,7 @@ class CpuKernels(Kernels):
         out = torch.empty_like(queries)
         # One decode request has too few heads to occupy the threads, so its keys are split too.
         num_items, threads = len(queries) * len(cache.keys), self._num_threads
-        is_small = metadata.max_query_len == 1 and num_items < 4 * threads
+        is_small = metadata.queries.max_length == 1 and num_items < 4 * threads
         num_parts = min(8, threads // gcd(threads, num_items)) if is_small else 1
         parts = out[None] if num_parts == 1 else _empty(num_parts, *out.shape)
         log_totals = np.empty(parts.shape[:3], np.float32)
@@ -162,7 +165,7 @@ class CpuKernels(Kernels):
             cache.values.numpy(),
             metadata.key_starts.numpy(),
             metadata.key_ends.numpy(),
-            metadata.query_start_loc.numpy(),
+            metadata.queries.start_loc.numpy(),
             metadata.block_tables.numpy(),
             scale,
             parts.numpy(),
@@ -174,21 +177,29 @@ class CpuKernels(Kernels):
         return out.flatten(1)
 
     def encoder_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, scale: float
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        query_segments: Segments,
+        key_segments: Segments,
+        scale: float,
     ) -> Tensor:
-        batch, length, num_heads, head_dim = keys.shape
-        num_queries = queries.shape[1]
-        tables = torch.arange(batch * -(-length // LANES)).view(batch, -1)
-        slot_mapping = (tables[:, :1] * LANES + torch.arange(length)).flatten()
-        cache = self.allocate_kv_cache(AttentionSpec(num_heads, head_dim), tables.numel())
-        q, k, v = (part.flatten(0, 1).contiguous() for part in (queries, keys, values))
-        arrays = (t.numpy() for t in (k, v, *cache, slot_mapping))
-        self._run(attention.fill_blocks, *arrays, num_rows=len(slot_mapping))
-        starts, ends = (torch.full([len(q)], edge) for edge in (0, length))
-        metadata = AttentionMetadata(
-            slot_mapping, starts, ends, torch.arange(batch + 1) * num_queries, tables, num_queries
+        """Lays the keys out as a paged cache, in which each segment is a sequence."""
+        lengths = np.array(key_segments.lengths)
+        counts = -(-lengths // LANES)
+        first_blocks = counts.cumsum() - counts
+        shifts = first_blocks * LANES - key_segments.start_loc.numpy()[:-1]
+        slot_mapping = torch.from_numpy(np.arange(len(keys)) + shifts.repeat(lengths))
+        cache = self.allocate_kv_cache(AttentionSpec(*keys.shape[1:]), int(counts.sum()))
+        arrays = (t.contiguous().numpy() for t in (keys, values, *cache, slot_mapping))
+        self._run(attention.fill_blocks, *arrays, num_rows=len(keys))
+        tables = torch.from_numpy(first_blocks[:, None] + np.arange(counts.max()))
+        ends = torch.from_numpy(lengths.repeat(query_segments.lengths))
+        metadata = AttentionMetadata(slot_mapping, ends * 0, ends, query_segments, tables)
+        return self.paged_attention(queries.contiguous(), cache, metadata, scale).view(
+            queries.shape
         )
-        return self.paged_attention(q, cache, metadata, scale).view(queries.shape)
 
     def causal_conv1d(
         self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: AttentionMetadata
@@ -216,23 +227,42 @@ class CpuKernels(Kernels):
             delta.gated_delta_rule, [qkv, gates, rates, recurrent_state], metadata, out, len(qkv)
         )
 
+    def find_largest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        # NumPy reduces a row many times faster than torch, which wakes its threads for it.
+        indices = (rows := logits.numpy()).argmax(-1)
+        return torch.from_numpy(rows[np.arange(len(rows)), indices]), torch.from_numpy(indices)
+
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        forbidden = np.unpackbits(~bitmask.numpy(), 1, logits.shape[1], "little").view(np.bool_)
+        for row, mask in zip(rows.tolist(), torch.from_numpy(forbidden), strict=True):
+            logits[row].masked_fill_(mask, -inf)
+
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
         # In larger batches the arithmetic outweighs the Python, and padding costs time.
         return [size for size in (1, 2, 3, 4, 6, 8) if size <= max_num_seqs]
 
     def capture(self, step: Step) -> Step:
         """Captures the compiled kernels' calls. A torch operation between them is not replayed."""
-        graph = self._graph = Graph(self._num_threads)
+        self._graph, self._parts = Graph(self._num_threads), []
         try:
             output = step()
+            parts = [*self._parts, self._graph.replay]
         finally:
-            self._graph = None
+            self._graph, self._parts = None, []
 
         def replay() -> Tensor:
-            graph.replay()
+            for part in parts:
+                part()
             return output
 
         return replay
+
+    def run_captured(self, work: Callable[[], object]) -> None:
+        """Ends the graph here, and begins another after the work."""
+        work()
+        if self._graph:
+            self._parts += [self._graph.replay, work]
+            self._graph = Graph(self._num_threads)
 
     def _recur(
         self,
@@ -244,7 +274,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         assert metadata.state_indices is not None
         arrays = (
-            t.numpy() for t in (*inputs, metadata.query_start_loc, metadata.state_indices, out)
+            t.numpy() for t in (*inputs, metadata.queries.start_loc, metadata.state_indices, out)
         )
         self._run(function, *arrays, num_rows=num_rows)
         return out

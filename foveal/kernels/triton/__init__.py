@@ -1,4 +1,4 @@
-"""The CUDA backend. Matrix products and the encoder's attention use torch's own kernels."""
+"""The CUDA backend. Matrix products use torch's own kernels."""
 
 import torch
 from torch import Tensor
@@ -7,26 +7,32 @@ from triton import cdiv, next_power_of_2
 from foveal.config.cache import BLOCK_SIZE
 from foveal.config.model import Activation
 from foveal.kernels.reference import AttentionMetadata, Gating, Kernels, KVCache, Step
+from foveal.kernels.segments import Segments
 from foveal.kernels.triton import attention, delta, pointwise
+from foveal.kernels.triton.tiling import Gpu, Tiling, padded
 
 _MAX_SPLITS = 32
 _GATE_COLUMNS = 1024
 _CONVOLVED_COLUMNS = 64
 _STATE_COLUMNS = 16
+_WINDOW_ROWS = 64  # the most patches in a window of Qwen2.5-VL's encoder
+_ANY_LENGTH = 2**31
 
 
 class TritonKernels(Kernels):
     """Launches Triton kernels. It reads no tensor back, and compiles nothing after start-up."""
 
     name = "triton"
+    is_asynchronous = True
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, kv_cache_dtype: torch.dtype | None = None
     ) -> None:
         super().__init__(device, dtype, kv_cache_dtype)
         on_gpu = device.type == "cuda"
-        cores = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 4
-        self._enough_programs = 4 * cores
+        self._tiling = Tiling(Gpu.of(device), dtype)
+        if not on_gpu:  # the interpreter takes milliseconds for each token
+            self.max_checked_context = 70
         # One memory pool for all graphs, as only one of them runs at a time.
         self._graph_pool = torch.cuda.graph_pool_handle() if on_gpu else None
 
@@ -35,7 +41,7 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         out = torch.empty_like(residual)
         num_tokens, width = residual.shape
-        padded = next_power_of_2(width)
+        size = next_power_of_2(width)
         pointwise.fused_add_rms_norm[(num_tokens,)](
             residual,
             hidden_states,
@@ -43,8 +49,8 @@ class TritonKernels(Kernels):
             out,
             eps,
             width,
-            padded,
-            num_warps=8 if padded > 2048 else 4,
+            size,
+            num_warps=8 if size > 2048 else 4,
         )
         return out
 
@@ -88,58 +94,68 @@ class TritonKernels(Kernels):
     def paged_attention(
         self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
-        num_seqs, table_width = metadata.block_tables.shape
         (num_heads, head_dim), num_kv_heads = queries.shape[1:], cache.keys.shape[1]
-        group, padded_dim = num_heads // num_kv_heads, max(16, next_power_of_2(head_dim))
-        # Wider heads get smaller blocks, to fit in registers. So does float32, which uses no tensor
-        # cores.
-        row_size = padded_dim * (4 if queries.dtype == torch.float32 else 1)
-        out = torch.empty_like(queries)
+        group, segments, out = (
+            num_heads // num_kv_heads,
+            metadata.queries,
+            torch.empty_like(queries),
+        )
         inputs = (
             *(queries, cache.keys, cache.values, metadata.key_starts, metadata.key_ends),
-            *(metadata.query_start_loc, metadata.block_tables, table_width, scale),
+            *(segments.start_loc, metadata.block_tables, metadata.block_tables.shape[1], scale),
         )
-        sizes = {
-            "KV_HEADS": num_kv_heads,
-            "GROUP": group,
-            "DIM": head_dim,
-            "PADDED_DIM": padded_dim,
-        }
-        tiling = {"PAGE": BLOCK_SIZE, "KEYS": max(16, min(64, 8192 // row_size)), "num_stages": 2}
-
-        # A few long contexts would leave most of the GPU idle, so each is split along its keys.
-        splits = min(_MAX_SPLITS, cdiv(self._enough_programs, num_seqs * num_kv_heads))
-        partial = queries.new_empty(num_seqs, num_heads, splits, head_dim, dtype=torch.float32)
-        log_totals = partial.new_empty(partial.shape[:3])
-        attention.decode[num_seqs, num_kv_heads, splits](
-            *inputs, partial, log_totals, **sizes, **tiling, ROWS=max(16, next_power_of_2(group))
-        )
-        attention.join_splits[num_seqs, num_heads](
-            partial,
-            log_totals,
-            metadata.query_start_loc,
-            out,
-            splits,
-            head_dim,
-            padded_dim,
-            _MAX_SPLITS,
-        )
-        if metadata.max_query_len > 1:
-            rows = max(16, min(128, 16384 // row_size))
-            grid = (cdiv(metadata.max_query_len * group, rows), num_kv_heads, num_seqs)
-            attention.prefill[grid](*inputs, out, **sizes, **tiling, ROWS=rows, num_warps=8)
+        sizes = {"KV_HEADS": num_kv_heads, "GROUP": group, "PAGE": BLOCK_SIZE}
+        if num_seqs := segments.decode_span:
+            # A few long contexts would leave most of the GPU idle, so each is split along its keys.
+            splits = self._tiling.count_splits(num_seqs * num_kv_heads, _MAX_SPLITS)
+            partial = queries.new_empty(num_seqs, num_heads, splits, head_dim, dtype=torch.float32)
+            log_totals = partial.new_empty(partial.shape[:3])
+            options = self._tiling.decode_attention(head_dim, group)
+            attention.decode[num_seqs, num_kv_heads, splits](
+                *inputs, partial, log_totals, **sizes, **options
+            )
+            attention.join_splits[num_seqs, num_heads](
+                *(partial, log_totals, segments.start_loc, out, splits),
+                *(head_dim, padded(head_dim), _MAX_SPLITS),
+            )
+        if segments.max_length > 1:
+            options = self._tiling.prefill_attention(head_dim)
+            blocks = segments.blocks(options["ROWS"], rows_per_token=group, min_length=2)
+            attention.prefill[len(blocks), num_kv_heads](*inputs, blocks, out, **sizes, **options)
         return out.flatten(1)
+
+    def encoder_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        query_segments: Segments,
+        key_segments: Segments,
+        scale: float,
+    ) -> Tensor:
+        is_windowed = query_segments.max_length <= _WINDOW_ROWS
+        if not (is_windowed or self._tiling.has_tensor_cores):  # torch's kernel has a T4's
+            arguments = queries, keys, values, query_segments, key_segments, scale
+            return super().encoder_attention(*arguments)
+        (num_heads, head_dim), out = queries.shape[1:], queries.new_empty(queries.shape)
+        qkv = [x if x[0].is_contiguous() else x.contiguous() for x in (queries, keys, values)]
+        options = self._tiling.prefill_attention(head_dim, _WINDOW_ROWS if is_windowed else 128)
+        blocks = query_segments.blocks(options["ROWS"])
+        attention.encoder[len(blocks), num_heads](
+            *(*qkv, *(x.stride(0) for x in qkv), query_segments.start_loc, key_segments.start_loc),
+            *(scale, blocks, out),
+            **options,
+        )
+        return out
 
     def causal_conv1d(
         self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
         out, (num_kept, width) = torch.empty_like(x), conv_state.shape[1:]
-        delta.causal_conv1d[len(metadata.block_tables), cdiv(width, _CONVOLVED_COLUMNS)](
-            *(x, conv_weight, conv_state, metadata.query_start_loc, metadata.state_indices, out),
-            WIDTH=width,
-            KEPT=num_kept,
-            ROWS=max(16, next_power_of_2(num_kept)),
-            COLUMNS=_CONVOLVED_COLUMNS,
+        blocks = metadata.queries.blocks(padded(num_kept))
+        delta.causal_conv1d[len(blocks), cdiv(width, _CONVOLVED_COLUMNS)](
+            *(x, conv_weight, conv_state, metadata.queries.start_loc, metadata.state_indices),
+            *(blocks, out, width, num_kept, padded(num_kept), _CONVOLVED_COLUMNS),
         )
         return out
 
@@ -151,28 +167,32 @@ class TritonKernels(Kernels):
         recurrent_state: Tensor,
         metadata: AttentionMetadata,
     ) -> Tensor:
-        num_heads, key_dim, value_dim = recurrent_state.shape[1:]
+        (num_heads, key_dim, value_dim), segments = recurrent_state.shape[1:], metadata.queries
         out = qkv.new_empty(len(qkv), num_heads, value_dim)
-        delta.gated_delta_rule[
-            len(metadata.block_tables), num_heads, cdiv(value_dim, _STATE_COLUMNS)
-        ](
-            *(
-                qkv,
-                gates,
-                rates,
-                recurrent_state,
-                metadata.query_start_loc,
-                metadata.state_indices,
-                out,
-            ),
-            KEY_HEADS=(qkv.shape[1] - num_heads * value_dim) // (2 * key_dim),
-            HEADS=num_heads,
-            KEY_DIM=key_dim,
-            VALUE_DIM=value_dim,
-            PADDED_KEY_DIM=next_power_of_2(key_dim),
-            COLUMNS=_STATE_COLUMNS,
-            num_warps=1,
-        )
+        inputs = qkv, gates, rates, segments.start_loc
+        outputs = recurrent_state, metadata.state_indices, out
+        sizes = {
+            "KEY_HEADS": (qkv.shape[1] - num_heads * value_dim) // (2 * key_dim),
+            "HEADS": num_heads,
+            "KEY_DIM": key_dim,
+            "VALUE_DIM": value_dim,
+            "PADDED_KEY_DIM": padded(key_dim),
+        }
+        if segments.decode_span:
+            delta.decode[segments.decode_span, num_heads, cdiv(value_dim, _STATE_COLUMNS)](
+                *inputs, *outputs, **sizes, COLUMNS=_STATE_COLUMNS, num_warps=1
+            )
+        if segments.max_length > 1:
+            options = sizes | self._tiling.delta_chunks()
+            chunk_size = 2 ** options["LEVELS"]
+            chunks = segments.blocks(chunk_size, min_length=2)
+            solved = qkv.new_empty(len(qkv), num_heads, 2, chunk_size)
+            delta.prepare_chunks[len(chunks), num_heads](*inputs, chunks, solved, **options)
+            sequences = segments.blocks(_ANY_LENGTH, min_length=2)
+            columns = self._tiling.delta_columns
+            delta.prefill[len(sequences), num_heads, cdiv(value_dim, columns)](
+                *inputs, *outputs, sequences, solved, **options, COLUMNS=columns
+            )
         return out
 
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
@@ -184,7 +204,8 @@ class TritonKernels(Kernels):
             return step
         step()  # compiling, and allocating cuBLAS's workspace, cannot be captured
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_pool):
+        # NCCL's own thread goes on calling CUDA, which would spoil a capture of the usual kind.
+        with torch.cuda.graph(graph, self._graph_pool, capture_error_mode="thread_local"):
             output = step()
 
         def replay() -> Tensor:

@@ -1,7 +1,8 @@
 """Paged attention with an online softmax. The cache is [slots, kv_heads, head_dim].
 
 The heads that share a KV head are rows of one product, so they read its blocks once. `decode`
-takes the sequences with one new token and `prefill` the others; each passes over the rest.
+takes the sequences with one new token. `prefill` takes the others, a listed block of rows to each
+program. `encoder` is the same over keys that are not paged.
 Indices are loaded as int64, since a large cache has more than 2**31 elements.
 """
 
@@ -22,7 +23,8 @@ def _scan(
     low: tl.tensor,
     high: tl.tensor,
     scale: float,
-    STRIDE: tl.constexpr,
+    key_stride: int,
+    value_stride: int,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     KEYS: tl.constexpr,
@@ -36,15 +38,20 @@ def _scan(
     for first in range(low, high, KEYS):
         index = first + tl.arange(0, KEYS)
         real = index < high  # the slots beyond may hold anything
-        slots = tl.load(table + index // PAGE, real, 0) * PAGE + index % PAGE
-        at, inside = slots[:, None] * STRIDE + dims, real[:, None] & (dims < DIM)
-        k = tl.load(keys + at, inside, 0.0)
+        if table is None:
+            slots = index.to(tl.int64)
+        else:
+            slots = tl.load(table + index // PAGE, real, 0) * PAGE + index % PAGE
+        inside = real[:, None] & (dims < DIM)
+        k = tl.load(keys + slots[:, None] * key_stride + dims, inside, 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * 1.4426950408889634)
-        seen = real[None, :] & (index[None, :] >= starts) & (index[None, :] < ends)
+        seen = real[None, :]
+        if starts is not None:
+            seen = seen & (index[None, :] >= starts) & (index[None, :] < ends)
         scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        v = tl.load(values + at, inside, 0.0)
+        v = tl.load(values + slots[:, None] * value_stride + dims, inside, 0.0)
         weighted = tl.dot(weights.to(v.dtype), v, weighted * fade[:, None], input_precision="ieee")
         total, peak = total * fade + tl.sum(weights, 1), new_peak
     total = tl.maximum(total, 1e-30)
@@ -62,6 +69,7 @@ def prefill(
     block_tables: tl.tensor,
     table_width: int,
     scale: float,
+    blocks: tl.tensor,
     out: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -71,11 +79,11 @@ def prefill(
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    first_row, kv_head, seq = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    # A prompt's last blocks have the most keys, so they start first.
+    block, kv_head = blocks + 2 * (tl.num_programs(0) - 1 - tl.program_id(0)), tl.program_id(1)
+    seq, first_row = tl.load(block), tl.load(block + 1).to(tl.int32)
     first_token = tl.load(query_start_loc + seq)
     num_rows = (tl.load(query_start_loc + seq + 1) - first_token).to(tl.int32) * GROUP
-    if num_rows == GROUP or first_row >= num_rows:
-        return
     # Rows past the end repeat the last one, and are not stored.
     wanted = first_row + tl.arange(0, ROWS)[:, None]
     rows, dims = tl.minimum(wanted, num_rows - 1), tl.arange(0, PADDED_DIM)[None, :]
@@ -87,8 +95,9 @@ def prefill(
     )
     q, table = tl.load(queries + at, dims < DIM, 0.0), block_tables + seq * table_width
     k, v, low, high = keys + kv_head * DIM, values + kv_head * DIM, tl.min(starts), tl.max(ends)
+    stride: tl.constexpr = KV_HEADS * DIM
     weighted, _ = _scan(
-        q, k, v, table, starts, ends, low, high, scale, KV_HEADS * DIM, DIM, PAGE, KEYS
+        q, k, v, table, starts, ends, low, high, scale, stride, stride, DIM, PAGE, KEYS
     )
     tl.store(out + at, weighted, (wanted < num_rows) & (dims < DIM))
 
@@ -127,8 +136,9 @@ def decode(
     heads, inside = kv_head * GROUP + rows, (rows[:, None] < GROUP) & (dims < DIM)
     q = tl.load(queries + (token * KV_HEADS * GROUP + heads[:, None]) * DIM + dims, inside, 0.0)
     k, v, table = keys + kv_head * DIM, values + kv_head * DIM, block_tables + seq * table_width
+    stride: tl.constexpr = KV_HEADS * DIM
     weighted, logs = _scan(
-        q, k, v, table, start, end, low, high, scale, KV_HEADS * DIM, DIM, PAGE, KEYS
+        q, k, v, table, start, end, low, high, scale, stride, stride, DIM, PAGE, KEYS
     )
     places = (seq * KV_HEADS * GROUP + heads) * num_splits + split
     tl.store(partial + places[:, None] * DIM + dims, weighted, inside)
@@ -158,3 +168,36 @@ def join_splits(
     parts = tl.load(partial + places[:, None] * DIM + dims[None, :], inside, 0.0)
     weighted = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + (token * num_heads + head) * DIM + dims, weighted, dims < DIM)
+
+
+@triton.jit
+def encoder(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    query_stride: int,
+    key_stride: int,
+    value_stride: int,
+    query_start_loc: tl.tensor,
+    key_start_loc: tl.tensor,
+    scale: float,
+    blocks: tl.tensor,
+    out: tl.tensor,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Attends one block of one head's queries. The strides are those between tokens."""
+    block, head = blocks + 2 * tl.program_id(0), tl.program_id(1)
+    segment, dims = tl.load(block), tl.arange(0, PADDED_DIM)[None, :]
+    tokens = tl.load(query_start_loc + segment) + tl.load(block + 1) + tl.arange(0, ROWS)[:, None]
+    inside = (tokens < tl.load(query_start_loc + segment + 1)) & (dims < DIM)
+    q = tl.load(queries + tokens * query_stride + head * DIM + dims, inside, 0.0)
+    low = tl.load(key_start_loc + segment).to(tl.int32)
+    high = tl.load(key_start_loc + segment + 1).to(tl.int32)
+    k, v = keys + head * DIM, values + head * DIM
+    weighted, _ = _scan(
+        q, k, v, None, None, None, low, high, scale, key_stride, value_stride, DIM, 1, KEYS
+    )
+    tl.store(out + (tokens * tl.num_programs(1) + head) * DIM + dims, weighted, inside)

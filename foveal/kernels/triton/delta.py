@@ -1,4 +1,9 @@
-"""Gated DeltaNet's convolution and recurrence. A program walks one sequence's tokens in order."""
+"""Gated DeltaNet's convolution and recurrence.
+
+`decode` takes the sequences with one new token. The others use the chunked form of Yang et al.,
+"Gated Delta Networks" (2025), which turns the recurrence into matrix products: `prepare_chunks`
+solves all the chunks at once, and `prefill` carries the state through them in order.
+"""
 
 from __future__ import annotations
 
@@ -30,37 +35,82 @@ def causal_conv1d(
     conv_state: tl.tensor,
     query_start_loc: tl.tensor,
     state_indices: tl.tensor,
+    blocks: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     KEPT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    seq, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    block = blocks + 2 * tl.program_id(0)
+    seq, start = tl.load(block), tl.load(block + 1).to(tl.int32)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     first = tl.load(query_start_loc + seq)
     length = (tl.load(query_start_loc + seq + 1) - first).to(tl.int32)
     source, target = tl.load(state_indices + 2 * seq), tl.load(state_indices + 2 * seq + 1)
     chunk, kept, real = x + first * WIDTH + columns, conv_state + columns, columns < WIDTH
     steps = tl.arange(0, ROWS)[:, None]
-    for start in range(0, length, ROWS):
-        rows = start + steps
-        inside, total = real & (rows < length), tl.zeros([ROWS, COLUMNS], tl.float32)
-        for tap in tl.static_range(KEPT + 1):
-            values = _earlier(chunk, kept, source, rows - KEPT + tap, inside, WIDTH, KEPT)
-            total += values * tl.load(conv_weight + tap * WIDTH + columns, real, 0.0)
-        tl.store(out + (first + rows) * WIDTH + columns, total * tl.sigmoid(total), inside)
-    is_written = real & (steps < KEPT) & (target >= 0)
+    rows = start + steps
+    inside, total = real & (rows < length), tl.zeros([ROWS, COLUMNS], tl.float32)
+    for tap in tl.static_range(KEPT + 1):
+        values = _earlier(chunk, kept, source, rows - KEPT + tap, inside, WIDTH, KEPT)
+        total += values * tl.load(conv_weight + tap * WIDTH + columns, real, 0.0)
+    tl.store(out + (first + rows) * WIDTH + columns, total * tl.sigmoid(total), inside)
+    # The state is written by the only block that reads it, so the two may be the same.
+    is_written = real & (steps < KEPT) & (target >= 0) & (start == 0)
     last = _earlier(chunk, kept, source, length - KEPT + steps, is_written, WIDTH, KEPT)
     tl.store(kept + (target * KEPT + steps) * WIDTH, last, is_written)
 
 
 @triton.jit
-def gated_delta_rule(
+def _gates(
+    gates: tl.tensor,
+    rates: tl.tensor,
+    tokens: tl.tensor,
+    real: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns beta and the decay's logarithm. A token that is not real changes nothing."""
+    b = tl.load(gates + tokens * 2 * HEADS + head, real, 0.0).to(tl.float32)
+    a = tl.load(gates + (tokens * 2 + 1) * HEADS + head, real, 0.0).to(tl.float32)
+    a += tl.load(rates + HEADS + head)
+    softplus = tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))
+    return tl.where(real, tl.sigmoid(b), 0.0), tl.where(
+        real, -tl.load(rates + head) * softplus, 0.0
+    )
+
+
+@triton.jit
+def _queries_and_keys(
+    rows: tl.tensor,
+    real: tl.tensor,
+    key_head: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    PADDED_KEY_DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Loads and normalises both, as [rows, PADDED_KEY_DIM] in float32."""
+    dims = tl.arange(0, PADDED_KEY_DIM)[None, :]
+    at, inside = rows[:, None] + key_head * KEY_DIM + dims, real[:, None] & (dims < KEY_DIM)
+    q = tl.load(at, inside, 0.0).to(tl.float32)
+    k = tl.load(at + KEY_HEADS * KEY_DIM, inside, 0.0).to(tl.float32)
+    q *= tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_DIM)[:, None]
+    return q, k * tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.dot(a.to(dtype), b.to(dtype), input_precision="ieee")
+
+
+@triton.jit
+def decode(
     qkv: tl.tensor,
     gates: tl.tensor,
     rates: tl.tensor,
-    recurrent_state: tl.tensor,
     query_start_loc: tl.tensor,
+    recurrent_state: tl.tensor,
     state_indices: tl.tensor,
     out: tl.tensor,
     KEY_HEADS: tl.constexpr,
@@ -70,27 +120,123 @@ def gated_delta_rule(
     PADDED_KEY_DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Updates some columns of one head's state, which stay in registers from token to token."""
+    """Updates some columns of one head's state with one token."""
     seq, head = tl.program_id(0), tl.program_id(1)
+    token = tl.load(query_start_loc + seq)
+    if tl.load(query_start_loc + seq + 1) - token != 1:
+        return
     dims, columns = tl.arange(0, PADDED_KEY_DIM), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     is_key, is_value = dims < KEY_DIM, columns < VALUE_DIM
     source, target = tl.load(state_indices + 2 * seq), tl.load(state_indices + 2 * seq + 1)
     cells = recurrent_state + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
     inside, size = is_key[:, None] & is_value[None, :], HEADS * KEY_DIM * VALUE_DIM
-    state = tl.load(cells + source * size, inside & (source >= 0), 0.0)
-    rate, bias = tl.load(rates + head), tl.load(rates + HEADS + head)
     keys_width, q_at = KEY_HEADS * KEY_DIM, head // (HEADS // KEY_HEADS) * KEY_DIM + dims
 
-    for t in range(tl.load(query_start_loc + seq), tl.load(query_start_loc + seq + 1)):
-        row = qkv + t * (2 * keys_width + HEADS * VALUE_DIM)
-        q = tl.load(row + q_at, is_key, 0.0).to(tl.float32)
-        k = tl.load(row + keys_width + q_at, is_key, 0.0).to(tl.float32)
-        v = tl.load(row + 2 * keys_width + head * VALUE_DIM + columns, is_value, 0.0).to(tl.float32)
-        q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
-        beta = tl.sigmoid(tl.load(gates + t * 2 * HEADS + head).to(tl.float32))
-        step = tl.load(gates + (t * 2 + 1) * HEADS + head).to(tl.float32) + bias
-        state *= tl.exp(-rate * (tl.maximum(step, 0.0) + tl.log(1 + tl.exp(-tl.abs(step)))))
-        state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * beta)[None, :]
-        found = tl.sum(state * q[:, None], 0)
-        tl.store(out + (t * HEADS + head) * VALUE_DIM + columns, found, is_value)
+    row = qkv + token * (2 * keys_width + HEADS * VALUE_DIM)
+    q = tl.load(row + q_at, is_key, 0.0).to(tl.float32)
+    k = tl.load(row + keys_width + q_at, is_key, 0.0).to(tl.float32)
+    v = tl.load(row + 2 * keys_width + head * VALUE_DIM + columns, is_value, 0.0).to(tl.float32)
+    q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+    beta, log_decay = _gates(gates, rates, token, token >= 0, head, HEADS)
+    state = tl.load(cells + source * size, inside & (source >= 0), 0.0) * tl.exp(log_decay)
+    state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * beta)[None, :]
+    found = tl.sum(state * q[:, None], 0)
+    tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, found, is_value)
     tl.store(cells + target * size, state, inside & (target >= 0))
+
+
+@triton.jit
+def prepare_chunks(
+    qkv: tl.tensor,
+    gates: tl.tensor,
+    rates: tl.tensor,
+    query_start_loc: tl.tensor,
+    blocks: tl.tensor,
+    solved: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_KEY_DIM: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    """Writes the two matrices of a chunk that do not depend on the state, a row for each token.
+
+    With D[i, j] the decay from token j to token i, they are the inverse of I + tril(beta * K K.T *
+    D, -1), which resolves each correction's effect on the later ones, and tril(Q K.T * D).
+    """
+    CHUNK: tl.constexpr = 1 << LEVELS
+    block, head, steps = blocks + 2 * tl.program_id(0), tl.program_id(1), tl.arange(0, CHUNK)
+    seq, i, j = tl.load(block), steps[:, None], steps[None, :]
+    tokens = tl.load(query_start_loc + seq) + tl.load(block + 1) + steps
+    real = tokens < tl.load(query_start_loc + seq + 1)
+    dtype: tl.constexpr = qkv.dtype.element_ty
+    rows = qkv + tokens * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
+    key_head = head // (HEADS // KEY_HEADS)
+    q, k = _queries_and_keys(rows, real, key_head, KEY_HEADS, KEY_DIM, PADDED_KEY_DIM)
+    beta, log_decay = _gates(gates, rates, tokens, real, head, HEADS)
+    log_decay = tl.cumsum(log_decay, 0)
+    decays = tl.exp(tl.where(i >= j, log_decay[:, None] - log_decay[None, :], float("-inf")))
+    at = solved + (tokens[:, None] * HEADS + head) * 2 * CHUNK + j
+    tl.store(at + CHUNK, _dot(q, tl.trans(k), dtype) * decays, real[:, None])
+
+    # Each level joins the inverses of pairs of diagonal blocks. A power series would take fewer
+    # products, but its terms grow huge when keys repeat, as they do in an image's blank parts.
+    lower = beta[:, None] * _dot(k, tl.trans(k), dtype) * decays
+    inverse = tl.where(i == j, 1.0, 0.0)
+    for level in range(LEVELS):
+        joining = tl.where((i > j) & ((i ^ j) >> level == 1), lower, 0.0)
+        inverse -= _dot(_dot(inverse, joining, tl.float32), inverse, tl.float32)
+    tl.store(at, inverse, real[:, None])
+
+
+@triton.jit
+def prefill(
+    qkv: tl.tensor,
+    gates: tl.tensor,
+    rates: tl.tensor,
+    query_start_loc: tl.tensor,
+    recurrent_state: tl.tensor,
+    state_indices: tl.tensor,
+    out: tl.tensor,
+    sequences: tl.tensor,
+    solved: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_KEY_DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    """Updates some columns of one head's state, which stay in registers from chunk to chunk."""
+    CHUNK: tl.constexpr = 1 << LEVELS
+    seq, head = tl.load(sequences + 2 * tl.program_id(0)), tl.program_id(1)
+    dims, steps = tl.arange(0, PADDED_KEY_DIM)[:, None], tl.arange(0, CHUNK)
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    source, target = tl.load(state_indices + 2 * seq), tl.load(state_indices + 2 * seq + 1)
+    cells = recurrent_state + (head * KEY_DIM + dims) * VALUE_DIM + columns
+    is_cell, size = (dims < KEY_DIM) & (columns < VALUE_DIM), HEADS * KEY_DIM * VALUE_DIM
+    state = tl.load(cells + source * size, is_cell & (source >= 0), 0.0)
+    keys_width, key_head = KEY_HEADS * KEY_DIM, head // (HEADS // KEY_HEADS)
+    end = tl.load(query_start_loc + seq + 1)
+    dtype: tl.constexpr = qkv.dtype.element_ty
+
+    for first in range(tl.load(query_start_loc + seq), end, CHUNK):
+        tokens = steps.to(tl.int64) + first
+        real, rows = tokens < end, qkv + tokens * (2 * keys_width + HEADS * VALUE_DIM)
+        inside = real[:, None] & (columns < VALUE_DIM)
+        q, k = _queries_and_keys(rows, real, key_head, KEY_HEADS, KEY_DIM, PADDED_KEY_DIM)
+        v = tl.load(rows[:, None] + 2 * keys_width + head * VALUE_DIM + columns, inside, 0.0)
+        beta, log_decay = _gates(gates, rates, tokens, real, head, HEADS)
+        total, log_decay = tl.sum(log_decay), tl.cumsum(log_decay, 0)[:, None]
+        at = solved + (tokens[:, None] * HEADS + head) * 2 * CHUNK + steps[None, :]
+
+        missing = beta[:, None] * (v.to(tl.float32) - tl.exp(log_decay) * _dot(k, state, dtype))
+        corrections = _dot(tl.load(at, real[:, None], 0.0), missing, dtype)
+        found = tl.exp(log_decay) * _dot(q, state, dtype)
+        found += _dot(tl.load(at + CHUNK, real[:, None], 0.0), corrections, dtype)
+        tl.store(out + (tokens[:, None] * HEADS + head) * VALUE_DIM + columns, found, inside)
+        faded = corrections * tl.exp(total - log_decay)
+        state = state * tl.exp(total) + _dot(tl.trans(k), faded, dtype)
+    tl.store(cells + target * size, state, is_cell & (target >= 0))

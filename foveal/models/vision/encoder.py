@@ -1,20 +1,27 @@
 """The VisionEncoder: transformers' own vision tower, with its heavy layers on foveal's kernels."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from foveal.errors import ConfigError
+from foveal.kernels.segments import Segments
+from foveal.kernels.transfer import upload
 from foveal.models.layers.linear import LinearFactory
 from foveal.models.vision.families import TileInputs, VisionAdapter
 from foveal.models.vision.splitter import Splitter
 from foveal.protocol.prompt import Tile
 
 Operation = Callable[[Tensor], Tensor]
+
+# With "flash" in the name, a tower passes all its windows and images in one call.
+_ATTENTION = "foveal_flash"
 
 
 class _KernelModule(nn.Module):
@@ -32,13 +39,39 @@ class _KernelModule(nn.Module):
 
 
 def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, scaling: float, **_: Any
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: None,
+    scaling: float,
+    cu_seq_lens_q: Tensor | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     """Attends without a mask. transformers builds none for this name, and tiles have no padding."""
-    return module.foveal_splitter.attention(*(x.transpose(1, 2) for x in (q, k, v)), scaling), None
+    batch, length = len(q), q.shape[2]
+    if cu_seq_lens_q is None:
+        segments = _equal_segments(batch, length, q.device)
+    else:
+        segments = _read_segments(cu_seq_lens_q)
+    packed = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    return module.foveal_splitter.attention(*packed, segments, scaling).unflatten(
+        0, (batch, -1)
+    ), None
 
 
-AttentionInterface.register("foveal", _attention)
+@lru_cache(8)
+def _equal_segments(count: int, length: int, device: torch.device) -> Segments:
+    return Segments.of([length] * count, device)
+
+
+@lru_cache(8)
+def _read_segments(cu_seqlens: Tensor) -> Segments:
+    """Waits for the device, but only in the first of the layers that are given this tensor."""
+    return Segments(np.diff(cu_seqlens.tolist()).tolist(), cu_seqlens.long())
+
+
+AttentionInterface.register(_ATTENTION, _attention)
 
 
 def _patch_embedding(convolution: Any, linears: LinearFactory) -> Operation:
@@ -92,21 +125,28 @@ class TransformersEncoder:
     ) -> None:
         self.kernels, self.pause, self._adapter = linears.kernels, pause, adapter
         self.splitter = Splitter(self.kernels, pause)
-        hf_model.config.vision_config._attn_implementation = "foveal"
+        hf_model.config.vision_config._attn_implementation = _ATTENTION
         self._model = self._convert(hf_model, linears, release_pages)
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
-        outputs = self._adapter.get_image_features(self._model, list(map(self._inputs, tiles)))
+        outputs = self._adapter.get_image_features(
+            self._model, [self._inputs(t.inputs) for t in tiles]
+        )
         return [_checked(*pair) for pair in zip(tiles, outputs, strict=True)]
 
     def merge(self, tile: Tile, parts: list[Tensor]) -> Tensor:
         parts = [part.squeeze(1) for part in parts]
-        return _checked(tile, self._adapter.merge(self._model, self._inputs(tile), parts))
+        return _checked(tile, self._adapter.merge(self._model, self._inputs(tile.inputs), parts))
 
-    def _inputs(self, tile: Tile) -> TileInputs:
-        device = self.kernels.device
-        inputs = {name: torch.tensor(array, device=device) for name, array in tile.inputs.items()}
-        if not tile.parts:
+    def encode_blank(self, num_pixels: int) -> None:
+        scaling = {"mean": np.zeros(1, np.float32), "std": np.ones(1, np.float32)}
+        tiles = [self._inputs(own | scaling) for own in self._adapter.blank_inputs(num_pixels)]
+        self._adapter.get_image_features(self._model, tiles)
+
+    def _inputs(self, arrays: Mapping[str, NDArray[Any]]) -> TileInputs:
+        # The arrays are copied because they may be read-only, which torch's tensors cannot be.
+        inputs = {name: upload(a.copy(), self.kernels.device) for name, a in arrays.items()}
+        if "pixels" in inputs:
             pixels = (inputs["pixels"] - inputs.pop("mean")) / inputs.pop("std")
             inputs["pixels"] = pixels.to(self.kernels.activation_dtype)
         return inputs
@@ -146,7 +186,5 @@ def _checked(tile: Tile, embeddings: Tensor) -> Tensor:
             f"the vision encoder made {len(embeddings)} embeddings for {tile.num_embeddings} "
             "placeholders"
         )
-    if not embeddings.isfinite().all():
-        raise ValueError("the vision encoder's output is not finite")
     # A view would keep the whole batch alive for as long as this tile is cached.
     return embeddings.reshape(len(embeddings), -1, embeddings.shape[-1]).clone()

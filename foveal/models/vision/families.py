@@ -1,11 +1,14 @@
 """How each family's tiles go through its vision tower. `foveal.processors` makes the tiles."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from foveal.config.checkpoint import Checkpoint
@@ -15,19 +18,49 @@ TileInputs = dict[str, Tensor]  # a tile's inputs on the model's device, with it
 
 
 class VisionAdapter(ABC):
-    """Calls the vision part of one family's transformers model."""
+    """Calls the vision part of one family's transformers model, and is its EncoderConfig."""
+
+    overflows_float16 = False
+    num_float32_copies = 0  # of a layer's input that exist at its peak, whatever the type is
 
     def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
         self.checkpoint, self.hf_config = checkpoint, hf_config
 
     @property
     def max_bidirectional_tokens(self) -> int:
-        """The most image tokens that attend to each other, and so need to share one step."""
         return 1
 
+    @property
+    def head_dim(self) -> int:
+        return self._width // int(self.hf_config.vision_config.num_attention_heads)
+
+    @property
+    def _width(self) -> int:
+        vision = self.hf_config.vision_config
+        return int(getattr(vision, "embed_dim", vision.hidden_size))
+
+    def estimate_bytes_per_pixel(self, dtype: torch.dtype) -> float:
+        vision, width = self.hf_config.vision_config, self._width
+        patch_pixels = int(np.prod(np.broadcast_to(vision.patch_size, 2)))
+        mlp = self.count_mlp_activations() * dtype.itemsize
+        attention = (4 * dtype.itemsize + 4 * self.num_float32_copies) * width
+        kept = self.count_kept_activations(patch_pixels) * dtype.itemsize
+        return (max(mlp, attention) + kept) / patch_pixels + 3 * (1 + 2 * dtype.itemsize)
+
+    def count_mlp_activations(self) -> int:
+        return 2 * int(getattr(self.hf_config.vision_config, "intermediate_size", 4 * self._width))
+
+    def count_kept_activations(self, patch_pixels: int) -> int:
+        """Counts a patch's activations that outlast a sublayer."""
+        return 5 * self._width
+
     def max_tile_pixels(self, max_tokens: int) -> int:
-        """Returns the pixels in the largest tile of an image that has `max_tokens` or fewer."""
         return int(np.prod(np.broadcast_to(self.hf_config.vision_config.image_size, 2)))
+
+    def blank_inputs(self, num_pixels: int) -> list[dict[str, NDArray[Any]]]:
+        """Returns the inputs of tiles that have about this many pixels in all."""
+        sides = np.broadcast_to(self.hf_config.vision_config.image_size, 2)
+        return [{"pixels": np.zeros((3, *sides), np.uint8)}] * -(-num_pixels // int(sides.prod()))
 
     @abstractmethod
     def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Iterable[Tensor]:
@@ -66,6 +99,10 @@ class Idefics3(VisionAdapter):
 
 
 class Llava(VisionAdapter):
+    def count_kept_activations(self, patch_pixels: int) -> int:
+        every_layer = int(self.hf_config.vision_config.num_hidden_layers) * self._width
+        return super().count_kept_activations(patch_pixels) + every_layer
+
     def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
         output = model.model.vision_tower(_stack_pixels(tiles), output_hidden_states=True)
         layers = self.hf_config.vision_feature_layer
@@ -93,12 +130,26 @@ class LlavaOnevision(LlavaNext):
 
 
 class QwenVL(VisionAdapter):
+    num_float32_copies = 6  # for RoPE
+
     def max_tile_pixels(self, max_tokens: int) -> int:
+        token_side = self._processor.patch_size * self._processor.merge_size
+        return int(min(self._processor.size.longest_edge, max_tokens * token_side**2))
+
+    def count_kept_activations(self, patch_pixels: int) -> int:
+        return super().count_kept_activations(patch_pixels) + 2 * 3 * patch_pixels  # both frames
+
+    def blank_inputs(self, num_pixels: int) -> list[dict[str, NDArray[Any]]]:
+        side, merge = self._processor.patch_size, self._processor.merge_size
+        num_patches = math.ceil(num_pixels**0.5 / (side * merge)) * merge
+        pixels = np.zeros((num_patches**2, 3, side, side), np.uint8)
+        return [{"pixels": pixels, "grid": np.array([1, num_patches, num_patches])}]
+
+    @cached_property
+    def _processor(self) -> Any:
         from transformers.models.qwen2_vl.image_processing_qwen2_vl import Qwen2VLImageProcessor
 
-        processor = load_pretrained(self.checkpoint, Qwen2VLImageProcessor, "image processor")
-        token_side = processor.patch_size * processor.merge_size
-        return int(min(processor.size.longest_edge, max_tokens * token_side**2))
+        return load_pretrained(self.checkpoint, Qwen2VLImageProcessor, "image processor")
 
     def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
         # The tower takes video, so an image is given as several copies of one frame.
@@ -111,6 +162,13 @@ class QwenVL(VisionAdapter):
         return [torch.stack(tile, 1) for tile in zip(*levels, strict=True)]
 
 
+class Qwen25VL(QwenVL):
+    overflows_float16 = True  # in its last layer, for large images
+
+    def count_mlp_activations(self) -> int:
+        return 3 * int(self.hf_config.vision_config.intermediate_size)  # it is gated
+
+
 VISION_ADAPTERS: dict[str, type[VisionAdapter]] = {
     "gemma3": Gemma3,
     "idefics3": Idefics3,
@@ -118,7 +176,7 @@ VISION_ADAPTERS: dict[str, type[VisionAdapter]] = {
     "llava": Llava,
     "llava_next": LlavaNext,
     "llava_onevision": LlavaOnevision,
-    "qwen2_5_vl": QwenVL,
+    "qwen2_5_vl": Qwen25VL,
     "qwen2_vl": QwenVL,
     "qwen3_5": QwenVL,
     "qwen3_vl": QwenVL,

@@ -4,12 +4,13 @@ One layer's attention over a 4-megapixel image takes seconds, and every other re
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from foveal.kernels.reference import Kernels
+from foveal.kernels.segments import Segments
 
 _FLOPS_PER_THREAD = 2**32  # about 70 ms
 _ROW_MULTIPLE = 96  # so that the kernels' blocks of rows stay whole
@@ -33,21 +34,58 @@ class Splitter:
             out[start : start + step] = linear(rows[start : start + step])
         return out.view(*x.shape[:-1], width)
 
-    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-        """Computes `Kernels.encoder_attention` for one head and some queries at a time."""
-        batch, length, num_heads, head_dim = queries.shape
-        flops_per_row = 4 * batch * keys.shape[1] * head_dim
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments, scale: float
+    ) -> Tensor:
+        """Computes `Kernels.encoder_attention` for some segments at a time, or for part of one."""
+        attend, device = self._kernels.encoder_attention, queries.device
+        flops_per_score = 4 * queries.shape[1] * queries.shape[2]
         self._pause()
-        if flops_per_row * length * num_heads <= self.max_flops:
-            return self._kernels.encoder_attention(queries, keys, values, scale)
-        out, step = queries.new_empty(queries.shape), self._rows_at_once(flops_per_row)
-        for head in range(num_heads):
-            k, v = (x[:, :, head : head + 1].contiguous() for x in (keys, values))
-            for start in range(0, length, step):
-                part = slice(None), slice(start, start + step), slice(head, head + 1)
-                out[part] = self._kernels.encoder_attention(queries[part], k, v, scale)
+        if flops_per_score * len(queries) * segments.max_length <= self.max_flops:
+            return attend(queries, keys, values, segments, segments, scale)
+        out, start = queries.new_empty(queries.shape), 0
+        for lengths in _runs(segments, self.max_flops // flops_per_score):
+            span, some = slice(start, start := start + sum(lengths)), Segments.of(lengths, device)
+            q, k, v = queries[span], keys[span], values[span]
+            if flops_per_score * some.max_length**2 <= self.max_flops:
+                out[span] = attend(q, k, v, some, some, scale)
                 self._pause()
+            else:
+                self._attend_in_parts(q, k, v, some, scale, out[span])
         return out
+
+    def _attend_in_parts(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        one: Segments,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        """Attends within one long segment, for one head and some queries at a time."""
+        length, num_heads, head_dim = queries.shape
+        step = self._rows_at_once(4 * length * head_dim)
+        for head in range(num_heads):
+            k, v = (x[:, head : head + 1].contiguous() for x in (keys, values))
+            for start in range(0, length, step):
+                q = queries[part := (slice(start, start + step), slice(head, head + 1))]
+                rows = Segments.of([len(q)], q.device)
+                out[part] = self._kernels.encoder_attention(q, k, v, rows, one, scale)
+                self._pause()
 
     def _rows_at_once(self, flops_per_row: int) -> int:
         return max(1, self.max_flops // flops_per_row // _ROW_MULTIPLE) * _ROW_MULTIPLE
+
+
+def _runs(segments: Segments, max_scores: int) -> Iterator[list[int]]:
+    """Yields the lengths of as many segments at a time as have `max_scores`, or of a single one."""
+    run: list[int] = []
+    num_scores = 0
+    for length in segments.lengths:
+        if run and num_scores + length**2 > max_scores:
+            yield run
+            run, num_scores = [], 0
+        run.append(length)
+        num_scores += length**2
+    yield run

@@ -1,12 +1,10 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
 from foveal.cli.bench.load import Outcome
 from foveal.cli.bench.report import summarise
-from tests.helpers import ROOT, SAMPLES, ask
+from tests.helpers import SAMPLES, ask
 from tests.servers import run_foveal, site
 
 
@@ -87,15 +85,3 @@ def test_a_run_that_cannot_start_says_why(flags, advice):
     with site(lambda _: (404, {}, b"")) as url:
         done = run_foveal("bench", url, *flags, text=True)
     assert (done.returncode, advice in done.stderr) == (1, True), done.stderr
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
-def test_the_gpu_benchmark_runs_at_toy_size_without_web_libraries():
-    hidden = "fastapi uvicorn prometheus_client httpx numba pi_heif"
-    program = (
-        f"import sys; sys.modules.update(dict.fromkeys({hidden.split()})); "
-        "from benchmarks.gpu import main; sys.exit(main())"
-    )
-    said = subprocess.check_output([sys.executable, "-c", program, "--toy"], cwd=ROOT, text=True)
-    assert "Graphs equal eager: True" in said
-    assert "2 image requests" in said

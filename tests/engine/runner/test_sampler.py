@@ -1,17 +1,31 @@
+import random
+from collections import Counter
+
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from foveal import Sampling
 from foveal.engine.messages import EngineCoreRequest
-from foveal.engine.runner.sampler import sample
+from foveal.engine.runner.sampler import Sampler, count_logprobs, read_tokens
 from foveal.engine.scheduling.sequence import Sequence
+from foveal.kernels.cpu import CpuKernels
+from foveal.kernels.reference import Kernels
 from foveal.protocol.prompt import Prompt
 from foveal.protocol.sampling import with_defaults
 
+CPU = torch.device("cpu")
 
-def sequence(seed=0, outputs=(), **sampling):
-    made = Sequence(EngineCoreRequest(0, Prompt((0,)), Sampling(**sampling), seed=str(seed)))
+
+def sample(logits, sequences, sampler=None):
+    sampler = sampler or Sampler(Kernels(CPU, torch.float32), len(sequences))
+    results = sampler.sample(logits, sequences, count_logprobs(sequences, logits.shape[1]))
+    return read_tokens(results, sequences)
+
+
+def sequence(seed=0, outputs=(), prompt=(0,), **sampling):
+    request = EngineCoreRequest(0, Prompt(prompt), Sampling(**sampling), seed=str(seed))
+    made = Sequence(request, 1000)
     for token in outputs:
         made.append(token)
     return made
@@ -61,6 +75,60 @@ def test_penalties_and_bias_move_the_choice_but_not_the_logprob(settings, winner
     (token,) = sample(logits.clone(), [sequence(outputs=[1, 1, 1], logprobs=True, **settings)])
     assert token.id == winner
     assert token.logprob == pytest.approx(logits.log_softmax(-1)[0, winner].item())
+
+
+def plainly_penalised(logits, row):
+    scores, sampling = logits.clone(), row.request.sampling
+    for token, bias in (sampling.logit_bias or {}).items():
+        scores[token] += bias
+    for token in set(row.token_ids):
+        scores[token] *= (sampling.repetition_penalty or 1) ** (-1 if scores[token] > 0 else 1)
+    for token, count in Counter(row.output_ids).items():
+        scores[token] -= sampling.presence_penalty + count * sampling.frequency_penalty
+    return scores
+
+
+def test_the_state_on_the_device_follows_batches_that_keep_changing():
+    rng, sampler = random.Random(0), Sampler(Kernels(CPU, torch.float32), 4)
+    options = [{}, {"repetition_penalty": 1.3}, {"presence_penalty": 0.7}]
+    options += [{"frequency_penalty": 0.02, "repetition_penalty": 0.9, "logit_bias": {1: 1}}]
+    rows = [
+        sequence(prompt=tuple(rng.choices(range(12), k=1 + i)), **options[i % 4]) for i in range(9)
+    ]
+    batch = rows[:4]
+    for logits in torch.randn(900, 4, 12, generator=torch.Generator().manual_seed(0)):
+        if rng.random() < 0.1:
+            batch = rng.sample(rows, rng.randint(1, 4))
+        for row, own, token in zip(
+            batch, logits, sample(logits[: len(batch)], batch, sampler), strict=False
+        ):
+            assert token.id == plainly_penalised(own, row).argmax()
+            row.append(token.id)
+    assert max(row.num_outputs for row in rows) > 256, "the record never had to grow"
+
+
+def test_each_row_gets_the_logprobs_that_it_asked_for_and_a_bad_row_gets_nothing():
+    logits = torch.tensor([[1.0, 3, 2], [1, torch.nan, 2], [3, 2, 1], [1, 2, 3], [0, torch.inf, 0]])
+    wanted = [{"logprobs": True, "top_logprobs": n} for n in (20, 1, 1)]
+    rows = [sequence(**own) for own in (*wanted, {}, {"temperature": 1, "top_p": 0.5})]
+    many, bad, one, plain, overflowed = sample(logits, rows)
+    assert [token for token, _ in many.top_logprobs] == [1, 2, 0]
+    assert one.top_logprobs == ((0, one.logprob),)
+    assert (bad, overflowed, plain) == (None, None, (2, None, ()))
+
+
+@pytest.mark.parametrize("backend", [Kernels, CpuKernels])
+def test_a_bitmask_forbids_the_tokens_whose_bits_are_clear(backend):
+    logits, bitmask = (
+        torch.zeros(3, 11),
+        torch.tensor([[0b101, 0b100], [0, 0b1]], dtype=torch.uint8),
+    )
+    backend(CPU, torch.float32).apply_token_bitmask(logits, torch.tensor([2, 0]), bitmask)
+    assert [row.isfinite().nonzero()[:, 0].tolist() for row in logits] == [
+        [8],
+        [*range(11)],
+        [0, 2, 10],
+    ]
 
 
 def test_defaults_come_from_the_generation_config():

@@ -48,7 +48,7 @@ def test_an_operation_that_is_split_gives_the_same_answer(cases, name, monkeypat
         attend(q, *rest),
     )[1]
     assert_all_same(Run(engine, case.prompts), case.plain)
-    assert {(length <= 5, num_heads) for _, length, num_heads, _ in sizes} == {(True, 1)}
+    assert {(length <= 5, num_heads) for length, num_heads, _ in sizes} == {(True, 1)}
 
 
 def test_a_tile_is_given_up_when_its_request_is(engine, tiny_model, prompts):

@@ -8,7 +8,7 @@ from foveal import Sampling
 from foveal.config.cache import CacheConfig
 from foveal.config.scheduler import SchedulerConfig
 from foveal.engine.messages import EngineCoreRequest, Token
-from foveal.engine.scheduling.outputs import RunnerOutput
+from foveal.engine.scheduling.outputs import Launch, RunnerOutput
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.protocol.prompt import Prompt
 from foveal.utils.lru import LruCache
@@ -28,10 +28,11 @@ class Simulation:
 
     def step(self):
         step = self.scheduler.schedule()
-        tokens = {r.request_id: Token(5) if r.samples else None for r in step.requests}
+        tokens = {r.request_id: Token(5) for r in step.requests if r.samples}
+        self.scheduler.advance(step, Launch())
         result = RunnerOutput(tokens, seconds=1 + step.num_tokens)
         self.now, self.num_steps = self.now + result.seconds, self.num_steps + 1
-        for output in self.scheduler.update_from_output(step, result).outputs:
+        for output in self.scheduler.update_from_output(step, result):
             if output.finish_reason:
                 self.ended[output.request_id // 1000] = self.now
 

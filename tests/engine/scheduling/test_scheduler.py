@@ -10,7 +10,7 @@ from foveal import EngineError, Sampling
 from foveal.config.cache import BLOCK_SIZE, CacheConfig
 from foveal.config.scheduler import SchedulerConfig
 from foveal.engine.messages import EngineCoreRequest, Token
-from foveal.engine.scheduling.outputs import RunnerOutput
+from foveal.engine.scheduling.outputs import Launch, RunnerOutput
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.protocol.prompt import PreparedImage, Prompt, Tile
 from foveal.utils.lru import LruCache
@@ -50,19 +50,22 @@ def inputs_of(prompt, token_ids):
 
 
 def next_token(inputs):
-    return zlib.crc32(repr(inputs).encode()) % 3
+    return zlib.crc32(repr(inputs).encode()) % 30
 
 
 def answer_alone(request):
     inputs = inputs_of(request.prompt, request.prompt.token_ids)
     for _ in range(request.sampling.max_tokens):
         inputs.append(next_token(inputs))
+        if inputs[-1] in request.stop_token_ids:
+            break
     return inputs[len(request.prompt.token_ids) :]
 
 
 @pytest.mark.parametrize("kind", ["causal", "bidirectional", "recurrent"])
+@pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("seed", range(20))
-def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
+def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, is_async):
     rng = random.Random(seed)
     num_seqs, num_pixels = rng.randint(1, 8), rng.randint(0, 3)
     num_states = 2 * num_seqs + rng.choice([0, 16]) if kind == "recurrent" else 0
@@ -74,10 +77,24 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
     family = rng.choice([1, 3, 20])  # sequences to a request
     prompts = [random_prompt(rng, kind == "bidirectional") for _ in range(40)]
     requests = [
-        EngineCoreRequest(i, prompt, Sampling(max_tokens=rng.randint(1, 40)), parent_id=i // family)
+        EngineCoreRequest(
+            i, prompt, Sampling(max_tokens=rng.randint(1, 40)), {29}, parent_id=i // family
+        )
         for i, prompt in enumerate(prompts)
     ]
-    arriving, answers, dropped = requests[::-1], {}, set()
+    arriving, answers, dropped, ended, in_flight = requests[::-1], {}, set(), set(), []
+
+    def record(outputs):
+        for output in outputs:
+            assert output.request_id not in ended
+            if output.token:
+                answers.setdefault(output.request_id, []).append(output.token.id)
+            if output.is_last:
+                ended.add(output.request_id)
+
+    def finish():
+        if in_flight:
+            record(scheduler.update_from_output(*in_flight.pop()))
 
     for _ in range(20_000):
         while arriving and rng.random() < 0.3:
@@ -85,11 +102,11 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
         if (live := list(scheduler.residency.sequences.values())) and rng.random() < 0.02:
             dropped.add(victim := rng.choice(live).request.id)
             scheduler.abort_request(victim)
-        step, result = scheduler.schedule(), RunnerOutput(seconds=rng.random())
+        step, launch, result = scheduler.schedule(), Launch(), RunnerOutput(seconds=rng.random())
         assert sum(r.stop - r.start for r in step.requests) <= limits.max_num_batched_tokens
         assert len(step.tiles) <= max(1, num_pixels)
         assert len(residency.running) <= limits.max_num_seqs
-        assert step.requests or not scheduler.has_work, "it stalled"
+        assert step.requests or in_flight or not scheduler.has_work, "it stalled"
         for key in step.tiles:
             encoded.put(key, np.zeros(1))
         for whole in step.merges.values():
@@ -101,29 +118,34 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind):
             assert all(tile.key in encoded for tile in chunk.tiles)
             slots = [b * BLOCK_SIZE + i for b in sequence.blocks for i in range(BLOCK_SIZE)]
             inputs = inputs_of(sequence.prompt, sequence.token_ids)
+            if len(inputs) < chunk.stop:
+                inputs.append(in_flight[0][1].tokens[chunk.request_id].id)
             for i in range(chunk.start, chunk.stop):
                 cache[slots[i]] = inputs[i]
             if chunk.state_indices:  # a state stands for all the inputs that led to it
                 source, target = chunk.state_indices
                 assert (states[source], source != target) == (inputs[: chunk.start], True)
                 states[target] = inputs[: chunk.stop]
-            if rng.random() < 0.003:
-                dropped.add(chunk.request_id)
-                result.errors[chunk.request_id] = EngineError("It failed.")
-            elif chunk.stop > chunk.start:
+            if chunk.stop == chunk.start:
+                launch.deferred.add(chunk.request_id)
+            elif chunk.samples:
                 token = Token(next_token([cache[s] for s in slots[: chunk.stop]]))
-                result.computed[chunk.request_id] = token if chunk.samples else None
+                result.tokens[chunk.request_id] = token
+            if rng.random() < 0.003:  # at once, or only when the device has finished
+                dropped.add(chunk.request_id)
+                rng.choice([launch, result]).errors[chunk.request_id] = EngineError("It failed.")
         encoded.max_bytes = 0 if rng.random() < 0.3 else 10**6
-        outputs = scheduler.update_from_output(step, result).outputs
-        for chunk, output in zip(step.requests, outputs, strict=True):
-            if output.finish_reason:
-                assert output.request_id not in answers
-                answers[output.request_id] = chunk.sequence.output_ids
+        finish()
+        in_flight += [(step, result)] if step.requests else []
+        record(scheduler.advance(step, launch))
+        if not is_async:
+            finish()
         held = {block for sequence in residency.running for block in sequence.blocks}
         assert len(held) + residency.pool.num_free == sizes.num_blocks
         if not (arriving or scheduler.has_work):
             break
 
+    answers = {i: answer for i, answer in answers.items() if i not in dropped}
     assert answers == {r.id: answer_alone(r) for r in requests if r.id not in dropped}
     assert residency.pool.num_free == sizes.num_blocks
     assert (residency.states.pool.num_free if residency.states else 0) == num_states

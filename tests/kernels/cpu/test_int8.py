@@ -8,7 +8,7 @@ import torch
 from foveal.kernels import cpu, selection
 from foveal.kernels.precision import Precision
 from foveal.kernels.weights import Dense, quantize
-from tests.kernels.test_backends import CONFIG
+from tests.kernels.test_backends import check
 
 CPU = torch.device("cpu")
 
@@ -59,7 +59,7 @@ def test_it_is_right_on_a_cpu_without_avx2(tmp_path):
 @pytest.mark.parametrize("is_native", [False, True])
 def test_bfloat16_arithmetic_is_used_only_where_it_is_quick(monkeypatch, is_native):
     monkeypatch.setattr(cpu, "has_bfloat16", lambda: is_native)
-    kernels, warning = selection.select("cpu", CPU, Precision(torch.bfloat16), CONFIG)
+    kernels, _, warning = selection.select("cpu", CPU, Precision(torch.bfloat16), check)
     out = kernels.encoder_linear(Dense(torch.randn(32, 32)))(torch.randn(40, 32))
     assert torch.equal(out, out.bfloat16().float()) == is_native
     assert warning is None if is_native else "only rounds the weights" in warning

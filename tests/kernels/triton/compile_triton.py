@@ -15,8 +15,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from foveal.config.model import ARCHITECTURES, GatedDeltaNetConfig, ModelConfig
-from foveal.kernels import selection
+from foveal.kernels import checks
 from foveal.kernels.triton import TritonKernels, attention, delta, pointwise
+from foveal.kernels.triton.tiling import Gpu
 
 TYPES = {
     torch.float32: "*fp32",
@@ -34,14 +35,13 @@ HYBRID = {
     "architecture": ARCHITECTURES["qwen3_5_text"],
     "linear_attention": GatedDeltaNetConfig(16, 32, 128, 128, 4),
 }
-MODELS = [  # SmolVLM, Qwen2.5-VL, Gemma 3, SmolVLM2 and Qwen3.5
-    (torch.bfloat16, (576, 1536, 9, 3, 64, 32), {}),
-    (torch.bfloat16, (3584, 18944, 28, 4, 128, 64), {}),
-    (torch.float16, (2560, 10240, 8, 4, 256, 128), {"activation": "gelu_tanh"}),
-    (torch.float32, (960, 2560, 15, 5, 64, 32), {}),
-    (torch.bfloat16, (4096, 12288, 16, 4, 256, 32), HYBRID),
+MODELS = [  # SmolVLM2, Qwen2.5-VL, Gemma 3 and Qwen3.5, each with its encoder's size of head
+    (torch.float32, (960, 2560, 15, 5, 64, 32), {}, 80),
+    (torch.float16, (3584, 18944, 28, 4, 128, 64), {}, 64),
+    (torch.float32, (2560, 10240, 8, 4, 256, 128), {"activation": "gelu_tanh"}, 80),
+    (torch.bfloat16, (4096, 12288, 16, 4, 256, 32), HYBRID, 72),
 ]
-built = {}
+CAPABILITY, built = int(sys.argv[1]), {}
 
 
 def compile_instead(kernel, *args, grid, warmup, **named):
@@ -57,10 +57,12 @@ def compile_instead(kernel, *args, grid, warmup, **named):
             aligned[i,] = [["tt.divisibility", 16]]
         else:
             signature[parameter.name] = TYPES[type(value)]
-    key = f"{kernel.__name__} {next(iter(signature.values()))} {constants}"
+            if type(value) is int and value % 16 == 0 and not parameter.do_not_specialize:
+                aligned[i,] = [["tt.divisibility", 16]]
+    key = f"{kernel.__module__}.{kernel.__name__} {next(iter(signature.values()))} {constants}"
     if key in built:
         return
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    target = GPUTarget("cuda", CAPABILITY, 32)
     compiled = triton.compile(ASTSource(kernel, signature, constants, aligned), target, options)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
@@ -71,12 +73,17 @@ def compile_instead(kernel, *args, grid, warmup, **named):
 
 
 triton.JITFunction.run = compile_instead
-for dtype, sizes, more in MODELS:
+Gpu.of = lambda _: Gpu(divmod(CAPABILITY, 10), 40)
+for dtype, sizes, more, encoder_head_dim in MODELS:
+    lacks_it = CAPABILITY < 80 and dtype == torch.bfloat16
+    kernels = TritonKernels(torch.device("cpu"), torch.float16 if lacks_it else dtype)
     shape = ModelConfig(**dict(zip(SIZES, sizes, strict=True)), **more)
-    list(selection._exercise(TritonKernels(torch.device("cpu"), dtype), shape))
+    list(checks.exercise_decoder(shape, 100, None, kernels))
+    list(checks.exercise_encoder(encoder_head_dim, None, kernels))
 defined = [
-    name
-    for name, value in (vars(attention) | vars(delta) | vars(pointwise)).items()
+    f"{module.__name__}.{name}"
+    for module in (attention, delta, pointwise)
+    for name, value in vars(module).items()
     if isinstance(value, triton.JITFunction) and not name.startswith("_")
 ]
 print(json.dumps({"built": built, "defined": defined}))

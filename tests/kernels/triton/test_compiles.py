@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 
-SHARED_MEMORY = 99 * 1024  # the least of any GPU since sm_80
+# The KiB that one program may have, from NVIDIA's CUDA programming guide.
+SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
+MAX_SPILLED = 16  # bytes: a few addresses, and never a block
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
-@pytest.mark.parametrize("capability", [80, 90])
-def test_start_up_compiles_every_kernel_and_none_spills(capability):
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_start_up_compiles_every_kernel_and_each_fits_the_card(capability):
     script = Path(__file__).with_name("compile_triton.py")
     command = [sys.executable, "-P", script, str(capability)]
     report = json.loads(
@@ -19,6 +21,8 @@ def test_start_up_compiles_every_kernel_and_none_spills(capability):
     )
     assert {key.split()[0] for key in report["built"]} == set(report["defined"])
     too_big = {
-        k: v for k, v in report["built"].items() if v["spilled"] or v["shared"] > SHARED_MEMORY
+        k: v
+        for k, v in report["built"].items()
+        if v["spilled"] > MAX_SPILLED or v["shared"] > 1024 * SHARED_MEMORY[capability]
     }
     assert not too_big

@@ -1,0 +1,1 @@
+"""The staged proof of the CUDA path. `__main__` says how to run it."""

@@ -1,0 +1,130 @@
+"""The stages. Each yields its cases by name, and a case raises or returns its figures."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks import qwen
+from benchmarks.gpu.timing import Timing
+from benchmarks.gpu.workbench import Workbench, compare, generate, until_they_part
+from foveal.config.model import ModelConfig
+from foveal.config.pretrained import load_hf_config
+from foveal.engine.messages import Token
+from foveal.kernels import checks, selection
+from foveal.kernels.precision import Precision
+
+Cases = Iterator[tuple[str, Callable[[], dict[str, Any] | None]]]
+
+_MODELS = ("Qwen2.5-VL-7B", "Qwen3.5-9B")  # windows in the tower; recurrent layers, heads of 256
+_LOGPROBS = {"logprobs": True, "top_logprobs": 5}
+
+
+def prepare(is_toy: bool) -> Workbench:
+    transformers.logging.set_verbosity_error()
+    return Workbench(is_toy)
+
+
+def kernels(bench: Workbench) -> Cases:
+    """Every kernel against the reference: long contexts, split keys, windows and padded rows."""
+    import triton
+
+    name = torch.cuda.get_device_name() if torch.cuda.is_available() else "the interpreter"
+    versions = {module.__name__: module.__version__ for module in (torch, transformers, triton)}
+    yield "versions", lambda: versions | {"device": name}
+    for dtype in dict.fromkeys([bench.dtype, "float16"]):
+        backend = selection.build("triton", bench.device, Precision(getattr(torch, dtype)))
+        for model in _MODELS:
+            config = ModelConfig.from_hf_config(load_hf_config(bench.checkpoint(model)))
+            windowed = replace(config, sliding_window=18, activation="gelu_tanh")
+            check = partial(
+                checks.check_decoder, backend, config if config.linear_attention else windowed
+            )
+            yield f"{model}'s decoder in {dtype}", check
+        for head_dim in bench.size((64, 72, 80), (16,)):
+            check = partial(checks.check_encoder, backend, head_dim)
+            yield f"an encoder's heads of {head_dim} in {dtype}", check
+
+
+def eager(bench: Workbench) -> Cases:
+    """Images and a long text through the whole model, against the reference kernels."""
+
+    def run(model: str) -> dict[str, Any]:
+        prompts = bench.mixed_prompts(checkpoint := bench.checkpoint(model))
+        answers = []
+        for name in ("triton", "reference"):
+            engine = bench.engine(checkpoint, kernels=name, enforce_eager=True)
+            answers.append(generate(engine, prompts, max_tokens=2, **_LOGPROBS))
+        return compare(until_they_part(*answers), engine.runner.config.vocab_size)
+
+    for model in _MODELS:
+        yield model, partial(run, model)
+
+
+def graphs(bench: Workbench) -> Cases:
+    """Padded graphs, launched a step ahead, against eager steps that are each waited for."""
+
+    def run(model: str) -> dict[str, Any]:
+        engine = bench.engine(checkpoint := bench.checkpoint(model))
+        if not (captured := engine.runner.graphs):
+            raise RuntimeError(f"there are no graphs: {engine.runner.eager_reason}")
+        prompts = bench.mixed_prompts(checkpoint)
+        short = [qwen.make_prompt(bench.rng, 1 + 7 * i) for i in range(bench.size(17, 1))]
+        options = {"max_tokens": bench.size(40, 3), "repetition_penalty": 1.05} | _LOGPROBS
+        batches, answers = bench.size([prompts[2:], prompts, prompts + short], [prompts]), []
+        for engine.runner.graphs, engine.async_scheduling in [(None, False), (captured, True)]:
+            answers.append([own for batch in batches for own in generate(engine, batch, **options)])
+        options |= {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logit_bias": {5: 1}}
+        if torch.cuda.is_available():  # any wait but the one for the results now raises
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            generate(engine, short, **options)
+        finally:
+            if torch.cuda.is_available():
+                torch.cuda.set_sync_debug_mode("default")
+        return compare(until_they_part(*answers), engine.runner.config.vocab_size)
+
+    for model in _MODELS:
+        yield model, partial(run, model)
+
+
+def requests(bench: Workbench) -> Cases:
+    """Whole answers, batched and in chunks, against transformers' logits for the same tokens."""
+
+    @torch.inference_mode()
+    def run(model: str) -> dict[str, Any]:
+        prompts = bench.mixed_prompts(checkpoint := bench.checkpoint(model))
+        engine = bench.engine(checkpoint, max_num_batched_tokens=bench.size(1000, 24))
+        answers = generate(engine, prompts, max_tokens=bench.size(40, 3), **_LOGPROBS)
+        theirs, pairs = bench.transformers_model(checkpoint), []
+        for prompt, answer in zip(prompts, answers, strict=True):
+            ids = [*prompt.token_ids, *(token.id for token in answer[:-1])]
+            inputs = bench.transformers_inputs([ids], [prompt])
+            theirs.model.rope_deltas = None  # which it would keep from the last prompt
+            logprobs = (
+                theirs(**inputs, logits_to_keep=len(answer)).logits[0].float().log_softmax(-1)
+            )
+            pairs += [
+                (t, row[_top_ids(t)].tolist()) for t, row in zip(answer, logprobs, strict=True)
+            ]
+        return compare(pairs, engine.runner.config.vocab_size)
+
+    for model in _MODELS:
+        yield model, partial(run, model)
+
+
+def timing(bench: Workbench) -> Cases:
+    """The whole of Qwen2.5-VL-7B against the GPU's limits, and against transformers."""
+    timed = Timing(bench)
+    yield "start-up", timed.start
+    yield "decode attention", timed.decode_attention
+    yield "a lone step", timed.lone_step
+    yield "image requests", timed.image_requests
+    yield "image requests in transformers", timed.in_transformers
+
+
+def _top_ids(token: Token) -> list[int]:
+    return [token_id for token_id, _ in token.top_logprobs]

@@ -1,0 +1,66 @@
+"""Runs the worst step that a GPU can be given, to learn how much memory that takes.
+
+A CPU skips it. It would add seconds to the start there, and the KV cache already leaves half of the
+free memory spare.
+"""
+
+from functools import partial
+from itertools import chain
+
+import torch
+
+from foveal.config.scheduler import SchedulerConfig
+from foveal.config.settings import Settings
+from foveal.engine.messages import EngineCoreRequest
+from foveal.engine.runner import memory, platform
+from foveal.engine.runner.input_batch import dummy_batch
+from foveal.engine.runner.sampler import Sampler, count_logprobs
+from foveal.engine.scheduling.sequence import Sequence
+from foveal.errors import ConfigError, is_out_of_memory
+from foveal.kernels.reference import Kernels
+from foveal.models.interfaces import LanguageModel, VisionEncoder
+from foveal.protocol.prompt import Prompt
+from foveal.protocol.sampling import Sampling
+
+_COSTLIEST = Sampling(temperature=1, top_p=0.9, presence_penalty=1, logprobs=True, top_logprobs=20)
+
+
+@torch.inference_mode()
+def measure(
+    budget: memory.MemoryBudget,
+    settings: Settings,
+    limits: SchedulerConfig,
+    model: LanguageModel,
+    encoder: VisionEncoder | None,
+    kernels: Kernels,
+) -> None:
+    """Replaces the budget's estimates of the activations with measurements."""
+    peak_of = partial(platform.measure_peak, kernels.device)
+    try:
+        budget.decoder_peak = peak_of(partial(_run_decoder, model, kernels, limits))
+        if encoder:
+            num_pixels = budget.encoder_pixels(memory.size_caches(settings, budget).max_model_len)
+            peak = peak_of(partial(encoder.encode_blank, num_pixels))
+            budget.encoder_bytes_per_pixel = peak / num_pixels
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ConfigError(
+            "Memory ran out in a trial of the largest step; lower --max-image-tokens, "
+            "--max-num-batched-tokens or --max-num-seqs."
+        ) from error
+
+
+def _run_decoder(model: LanguageModel, kernels: Kernels, limits: SchedulerConfig) -> None:
+    """Runs and samples as many sequences and tokens as a step can have, on caches of one block."""
+    num_decodes = limits.max_num_seqs - 1
+    query_lens = [1] * num_decodes + [limits.max_num_batched_tokens - num_decodes]
+    batch = dummy_batch(query_lens, 1, kernels.device)
+    caches = memory.allocate_caches(kernels, model.cache_specs, 1, 1)
+    for tensor in chain.from_iterable(caches):
+        tensor.zero_()  # this step reads slots that it never writes
+    hidden_states = model.forward(model.prepare_inputs(batch), batch.metadata, caches)
+    logits = model.compute_logits(hidden_states[batch.logits_indices])
+    sequences = [Sequence(EngineCoreRequest(0, Prompt((0,)), _COSTLIEST), 2) for _ in query_lens]
+    num_logprobs = count_logprobs(sequences, logits.shape[1])
+    Sampler(kernels, len(sequences)).sample(logits, sequences, num_logprobs)

@@ -1,0 +1,68 @@
+"""Chooses the kernels' block sizes, so that they fit a GPU's registers and shared memory."""
+
+from dataclasses import dataclass
+
+import torch
+from triton import next_power_of_2
+
+Options = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    capability: tuple[int, int]
+    num_multiprocessors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        if device.type != "cuda":  # Triton's interpreter
+            return cls((8, 0), 4)
+        found = torch.cuda.get_device_properties(device)
+        return cls((found.major, found.minor), found.multi_processor_count)
+
+
+def padded(dim: int) -> int:
+    """Returns the size of a block that holds `dim` values and can be multiplied."""
+    return int(max(16, next_power_of_2(dim)))
+
+
+class Tiling:
+    """The launch options of the kernels that multiply blocks.
+
+    Triton uses no tensor cores for exact float32, or on a T4. A product then takes several times
+    the registers, so its blocks are smaller. That also fits a T4's 64 KiB of shared memory.
+    """
+
+    def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
+        self.has_tensor_cores = gpu.capability >= (8, 0) and dtype != torch.float32
+        self.delta_columns = 32 if self.has_tensor_cores else 16  # of a state, for one program
+        self._enough_programs = 4 * gpu.num_multiprocessors
+
+    def count_splits(self, num_programs: int, most: int) -> int:
+        """Returns how many parts each program's keys need, for the GPU to be kept busy."""
+        return min(most, -(-self._enough_programs // num_programs))
+
+    def decode_attention(self, head_dim: int, group: int) -> Options:
+        return self._attention(head_dim) | {"ROWS": padded(group)}
+
+    def prefill_attention(self, head_dim: int, max_rows: int = 128) -> Options:
+        size = 16384 if self.has_tensor_cores else 2048
+        rows = max(16, min(max_rows, size // padded(head_dim)))
+        is_narrow = self.has_tensor_cores and rows * padded(head_dim) < size
+        return self._attention(head_dim) | {"ROWS": rows, "num_warps": 4 if is_narrow else 8}
+
+    def delta_chunks(self) -> Options:
+        """A chunk has 2**LEVELS tokens."""
+        return {"LEVELS": 5 if self.has_tensor_cores else 4, "num_warps": 8, "num_stages": 1}
+
+    def _attention(self, head_dim: int) -> Options:
+        size = 8192 if self.has_tensor_cores else 1024
+        if head_dim % 16:  # its masks take registers too
+            size //= 2
+        return {
+            "DIM": head_dim,
+            "PADDED_DIM": padded(head_dim),
+            "KEYS": max(16, min(64, size // padded(head_dim))),
+            "num_stages": 2,
+            "num_warps": 4 if self.has_tensor_cores else 8,
+        }

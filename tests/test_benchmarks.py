@@ -1,0 +1,57 @@
+"""The benchmarks that stand in for a GPU run, and what they count holds. No time is checked."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.gpu.__main__ import DEADLINES, run_stage
+from tests.helpers import ROOT
+
+WEB_PACKAGES = [
+    "fastapi",
+    "uvicorn",
+    "starlette",
+    "openai",
+    "prometheus_client",
+    "httpx",
+    "pi_heif",
+]
+
+
+@pytest.fixture
+def run_bare(tmp_path):
+    """Runs Python where the web packages cannot be imported, even by its children."""
+    hide = f"import sys; sys.modules.update(dict.fromkeys({WEB_PACKAGES}))"
+    (tmp_path / "sitecustomize.py").write_text(hide)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), str(ROOT)])}
+    return lambda *args: subprocess.check_output([sys.executable, *args], cwd=ROOT, env=env)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+def test_every_stage_of_the_gpu_proof_passes_at_toy_size(run_bare, tmp_path):
+    run_bare("-m", "benchmarks.gpu", "--toy", "--patience", "4", "--out", tmp_path)
+    results = list(map(json.loads, (tmp_path / "gpu.jsonl").read_text().splitlines()))
+    assert [r["stage"] for r in results if "case" not in r and r["passed"]] == list(DEADLINES)
+    assert sum(r.get("tokens_compared", 0) for r in results) > 30
+
+
+def test_the_kernels_tests_need_no_web_package(run_bare):
+    chosen = ["tests/kernels/test_backends.py", "-k", "padding_row"]
+    assert b"4 passed" in run_bare("-m", "pytest", "-n0", "-p", "no:cacheprovider", *chosen)
+
+
+@pytest.mark.parametrize(
+    ("program", "error"),
+    [("import time; time.sleep(600)", "stopped after 2 s"), ("raise SystemExit(9)", "status 9")],
+)
+def test_a_stage_that_hangs_or_dies_is_recorded(tmp_path, program, error):
+    assert not run_stage("eager", [sys.executable, "-c", program], 2, tmp_path)
+    assert error in json.loads((tmp_path / "gpu.jsonl").read_text())["error"]
+
+
+def test_a_decode_step_waits_once_and_a_tower_attends_once_in_each_layer(run_bare):
+    figures = json.loads(run_bare("-m", "benchmarks.host", "--json", "--rounds", "1"))
+    assert (figures["syncs_per_step"], figures["tower_attention_calls"]) == (1, 32)
