@@ -9,7 +9,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from foveal.processors.base import VisionFamily
-    from foveal.processors.registry import FAMILIES
+    from foveal.processors.native import FAMILIES
 
     rows = [("Family", "Takes", "model_type in config.json")]
     for family in FAMILIES:

@@ -1,4 +1,4 @@
-"""Lists the model families, and finds a checkpoint's."""
+"""Finds a checkpoint's family."""
 
 from typing import Any
 
@@ -7,20 +7,9 @@ from foveal.config.model import UnsupportedError
 from foveal.config.pretrained import load_hf_config
 from foveal.errors import ConfigError
 from foveal.processors.base import Family, VisionFamily
-from foveal.processors.gemma3 import Gemma3
-from foveal.processors.idefics3 import Idefics3
-from foveal.processors.internvl import InternVL
-from foveal.processors.llava import Llava
-from foveal.processors.llava_next import LlavaNext, LlavaOnevision
-from foveal.processors.qwen_vl import QwenVL
-from foveal.processors.text_only import Gemma3Text, Glm, Llama, Qwen
+from foveal.processors.native import FAMILIES
 
-FAMILIES: tuple[type[Family], ...] = (
-    *(Idefics3, QwenVL, Gemma3, Llava, LlavaNext, LlavaOnevision, InternVL),
-    *(Llama, Qwen, Glm, Gemma3Text),
-)
 _BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 def open_family(checkpoint: Checkpoint) -> Family:
@@ -31,14 +20,12 @@ def open_family(checkpoint: Checkpoint) -> Family:
     except UnsupportedError as reason:
         raise ConfigError(
             f"The model {checkpoint.name} is not supported, as {reason}; use an unquantised "
-            f"checkpoint without experts, of one of these types: {', '.join(_BY_MODEL_TYPE)}."
+            f"checkpoint of one of these types: {', '.join(_BY_MODEL_TYPE)}."
         ) from None
 
 
 def _find_family(stated: dict[str, Any]) -> type[Family]:
     levels = [stated, *(value for value in stated.values() if isinstance(value, dict))]
-    if any(level.get(name) for level in levels for name in _EXPERT_COUNTS):
-        raise UnsupportedError("it is a mixture of experts")
     if any(level.get(name) for level in levels for name in ("quantization_config", "quantization")):
         raise UnsupportedError("its weights are already quantised")
     model_type = str(stated.get("model_type"))

@@ -7,7 +7,7 @@ import pytest
 
 from foveal.engine.scheduling.lanes import Lane
 from foveal.models.vision.families import VISION_ADAPTERS
-from foveal.processors.registry import FAMILIES
+from foveal.processors.native import FAMILIES
 from tests import zoo
 from tests.engines import Run, assert_all_same, make_prompts
 from tests.helpers import ask, image, picture, say
