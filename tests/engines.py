@@ -5,7 +5,9 @@ import base64
 import io
 import itertools
 import math
-from contextlib import aclosing
+import warnings
+from contextlib import aclosing, nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from PIL import Image
 from foveal import Sampling, Settings
 from foveal.config.checkpoint import Checkpoint
 from foveal.engine.messages import EngineCoreRequest, SchedulerStats
+from foveal.engine.runner.model_runner import ModelRunner
 from foveal.engine.scheduling.lanes import Lanes
 from foveal.engine.startup import start_engine
 from foveal.protocol.openai.messages import read_chat
@@ -22,11 +25,15 @@ from foveal.service.input_processor import InputProcessor
 from foveal.service.trace import Trace
 
 _ids = itertools.count()
+_checked = set()  # the same kernels need not pass the same start-up check twice
 
 
 def make_engine(folder, **settings):
     usual = {"model": folder, "device": "cpu", "kv_cache_tokens": 2048}
-    engine, _ = start_engine(Settings(**usual | settings), Checkpoint.find(str(folder)))
+    key = (str(folder), *map(settings.get, ("kernels", "dtype", "quantization")))
+    with patch.object(ModelRunner, "_check_kernels") if key in _checked else nullcontext():
+        engine, _ = start_engine(Settings(**usual | settings), Checkpoint.find(str(folder)))
+    _checked.add(key)
     # The steps then do not depend on the clock.
     lanes = engine.scheduler.lanes
     lanes.charge = lambda turn, _: Lanes.charge(lanes, turn, 1)
@@ -90,6 +97,11 @@ class Reference:
         )
 
     def inputs(self, messages, **options):
+        # GLM-4.1V's processor hands NumPy a tensor in a way that is deprecated.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return self._inputs(messages, **options)
+
+    def _inputs(self, messages, **options):
         def plain(part):
             if part["type"] == "text":
                 return part

@@ -65,6 +65,9 @@ def save(model, processor, folder, eos_token_id, dtype=torch.bfloat16):
                 weight.copy_(noise - 3)
             else:
                 weight.add_(0.2 * noise)
+        for name, buffer in model.named_buffers():  # Gemma 4's, which checkpoints store
+            if name.endswith(("layer_scalar", "std_scale", "std_bias", "put_max")):
+                buffer.copy_(0.6 + torch.rand(buffer.shape, generator=generator))
     model.generation_config = transformers.GenerationConfig(eos_token_id=eos_token_id)
     model.to(dtype).save_pretrained(folder)
     processor.save_pretrained(folder)

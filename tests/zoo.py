@@ -176,10 +176,14 @@ def qwen_vl(folder, model_type):
         "qwen2_5_vl": tower | {"window_size": 16, "fullatt_block_indexes": [1]},
         "qwen3_vl": tower | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
         "qwen3_5": tower | {"num_position_embeddings": 16},
-    }[model_type]
+    }[model_type.removesuffix("_moe")]
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     text = {"num_hidden_layers": 3, "rope_parameters": rope}
-    if model_type == "qwen3_5":
+    if model_type.endswith("moe"):
+        text |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
+        shared = {"shared_expert_intermediate_size": 32}
+        text |= shared if model_type == "qwen3_5_moe" else {"mlp_only_layers": [1]}
+    if model_type.startswith("qwen3_5"):
         rope |= {"partial_rotary_factor": 0.5}
         text |= {
             "head_dim": 32,
@@ -198,13 +202,101 @@ def qwen_vl(folder, model_type):
     )
 
 
+def glm4v(folder, model_type):
+    markers = ["<|begin_of_image|>", "<|image|>", "<|end_of_image|>"]
+    markers += [marker.replace("image", "video") for marker in markers]
+    tokenizer = make_tokenizer(CHATML + markers, eos_token="<|im_end|>")
+    processor = hf.Glm4vProcessor(
+        hf.Glm4vImageProcessor(patch_size=4, size={"shortest_edge": 512, "longest_edge": 6400}),
+        tokenizer,
+        hf.Glm4vVideoProcessor(),
+        chat_template=template("".join(markers[:3])),
+    )
+    rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+    names = [
+        f"{kind}{part}_token_id" for kind in ("image", "video") for part in ("_start", "", "_end")
+    ]
+    tower = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 96, "image_size": 16}
+    return build(
+        *(folder, model_type, processor),
+        {"head_dim": 16, "rope_parameters": rope | {"mrope_section": [1, 2, 1]}},
+        vision_config=tower | {"depth": 2, "num_heads": 2, "patch_size": 4},
+        **dict(zip(names, tokenizer.convert_tokens_to_ids(markers), strict=True)),
+    )
+
+
+GEMMA4 = {  # the text's options and the tower's, as in the 26B-A4B and in the E2B
+    "gemma4": (
+        {
+            "hidden_size_per_layer_input": 0,
+            "use_bidirectional_attention": "vision",
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 6,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 48,
+        },
+        {"standardize": True},
+    ),
+    "gemma4-small": (
+        {"hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+        {"use_clipped_linears": True},
+    ),
+}
+
+
+def gemma4(folder, model_type):
+    named = {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
+    named |= {"boa_token": "<|audio>", "audio_token": "<|audio|>", "eoa_token": "<audio|>"}
+    tokenizer = make_tokenizer(
+        ["<bos>", "<pad>", "<|turn>", "<turn|>", "<|video|>", *named.values()],
+        like_sentencepiece=True,
+        bos_token="<bos>",
+        eos_token="<turn|>",
+        pad_token="<pad>",
+        extra_special_tokens=named,
+    )
+    processor = hf.Gemma4Processor(
+        hf.Gemma4AudioFeatureExtractor(),
+        hf.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70),
+        tokenizer,
+        hf.Gemma4VideoProcessor(),
+        chat_template=template("<|image|>", "<|turn>", "<turn|>", "<bos>"),
+    )
+    text, tower = GEMMA4[model_type]
+    sizes = {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+    text = (
+        text
+        | sizes
+        | {
+            "sliding_window": 24,
+            "layer_types": SLIDING["layer_types"] * 2,
+            "global_head_dim": 32,
+            "final_logit_softcapping": 5.0,
+            "vocab_size_per_layer_input": len(tokenizer),
+            "pad_token_id": tokenizer.pad_token_id,
+        }
+    )
+    encoder = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
+    encoder |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 160}
+    return build(
+        *(folder, "gemma4", processor, text),
+        vision_config=encoder | tower | {"patch_size": 4, "pooling_kernel_size": 2},
+        image_token_id=tokenizer.image_token_id,
+    )
+
+
 VISION = {
     **dict.fromkeys(["idefics3", "smolvlm"], tiny.idefics3),
     **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"], qwen_vl),
     **dict.fromkeys(["llava", "llava_next"], llava),
     "llava_onevision": onevision,
     "internvl": internvl,
+    **dict.fromkeys(["qwen3_vl_moe", "qwen3_5_moe"], qwen_vl),
     "gemma3": gemma3,
+    **dict.fromkeys(GEMMA4, gemma4),
+    "glm4v": glm4v,
 }
 BUILDERS = {
     name: partial(builder, model_type=name)

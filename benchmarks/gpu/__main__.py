@@ -4,7 +4,7 @@
     TRITON_INTERPRET=1 python -m benchmarks.gpu --toy    # proves the script; its times mean nothing
 
 Each stage has its own process and deadline, and every case's result is written as it ends. So one
-run of ten minutes shows every fault, even if one loses the CUDA context or hangs. The timing needs
+run of ten minutes shows each stage's faults, even if one hangs or loses CUDA. The timing needs
 about 50 GB of GPU memory. The exit status is 1 if a result is wrong, not if it is slow.
 """
 

@@ -16,6 +16,7 @@ from foveal.config.pretrained import load_hf_config
 from foveal.engine.messages import Token
 from foveal.kernels import checks, selection
 from foveal.kernels.precision import Precision
+from foveal.kernels.triton import disk_cache
 
 Cases = Iterator[tuple[str, Callable[[], dict[str, Any] | None]]]
 
@@ -25,6 +26,7 @@ _LOGPROBS = {"logprobs": True, "top_logprobs": 5}
 
 def prepare(is_toy: bool) -> Workbench:
     transformers.logging.set_verbosity_error()
+    disk_cache.use_own_folder()  # as an engine does, so that later stages compile nothing again
     return Workbench(is_toy)
 
 
@@ -76,7 +78,9 @@ def graphs(bench: Workbench) -> Cases:
         options = {"max_tokens": bench.size(40, 3), "repetition_penalty": 1.05} | _LOGPROBS
         batches, answers = bench.size([prompts[2:], prompts, prompts + short], [prompts]), []
         for engine.runner.graphs, engine.async_scheduling in [(None, False), (captured, True)]:
-            answers.append([own for batch in batches for own in generate(engine, batch, **options)])
+            salt = bytes([len(answers)])  # so that the second pass computes everything too
+            salted = ([replace(prompt, salt=salt) for prompt in batch] for batch in batches)
+            answers.append([own for batch in salted for own in generate(engine, batch, **options)])
         options |= {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logit_bias": {5: 1}}
         if torch.cuda.is_available():  # any wait but the one for the results now raises
             torch.cuda.set_sync_debug_mode("error")

@@ -11,6 +11,7 @@ class AttentionSpec:
 
     num_kv_heads: int
     head_dim: int
+    window: int | None = None  # the layer reads only this many tokens, so earlier blocks are freed
 
 
 @dataclass(frozen=True)
@@ -37,3 +38,6 @@ class CacheConfig:
     num_blocks: int
     num_states: int = 0  # for a model with recurrent layers
     num_usual_blocks: int | None = None  # further blocks serve running sequences, not old prefixes
+    window: int | None = None  # of the layers that have one, whose blocks are in a second pool
+    num_window_blocks: int = 0
+    num_usual_window_blocks: int | None = None

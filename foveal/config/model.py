@@ -3,8 +3,8 @@
 The rest of foveal branches on these fields, and never on a model's name.
 """
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
 
 from foveal.config.cache import AttentionSpec, CacheSpec, RecurrentSpec, StateSpec
 
@@ -27,40 +27,53 @@ class Architecture:
     )
     norm_offset: float = 0  # added to each stored norm weight
     use_qk_norm: bool = False  # queries and keys are normalised before RoPE
+    use_v_norm: bool = False  # and so are the values, without a weight
     attn_output_gate: bool = False  # the second half of each head of q_proj gates the output
     is_neox_style: bool = True  # RoPE pairs the two halves of a head, not adjacent dimensions
+    interleaves_rope_table: bool = False  # transformers' table repeats each angle, not each half
     rope_per_layer_type: bool = False  # sliding and full layers have different frequencies
     scale_embeddings: bool = False  # by the square root of the hidden size
+    scales_layer_outputs: bool = False  # each layer multiplies the residual by a stored number
+    full_layers_are_causal: bool = False  # even within an image that is bidirectional
     overflows_float16: bool = False
+    options: tuple[str, ...] = ()  # those of `_UNSUPPORTED_OPTIONS` that it does support
 
 
 _QWEN3 = Architecture(use_qk_norm=True)
+_QWEN3_5 = Architecture(norm_offset=1, use_qk_norm=True, attn_output_gate=True)
+_GLM4 = Architecture(
+    (
+        *("input_layernorm", "post_self_attn_layernorm"),
+        *("post_attention_layernorm", "post_mlp_layernorm"),
+    ),
+    is_neox_style=False,
+    overflows_float16=True,
+)
+_GEMMA = Architecture(
+    (
+        *("input_layernorm", "post_attention_layernorm"),
+        *("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+    ),
+    use_qk_norm=True,
+    rope_per_layer_type=True,
+    scale_embeddings=True,
+)
 ARCHITECTURES = {
     **dict.fromkeys(
         ["llama", "mistral", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text"], Architecture()
     ),
-    "qwen3": _QWEN3,
-    "qwen3_vl_text": _QWEN3,
-    "qwen3_5_text": Architecture(norm_offset=1, use_qk_norm=True, attn_output_gate=True),
+    **dict.fromkeys(["qwen3", "qwen3_vl_text", "qwen3_vl_moe_text"], _QWEN3),
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text"], _QWEN3_5),
     "glm": Architecture(is_neox_style=False),
-    "glm4": Architecture(
-        (
-            *("input_layernorm", "post_self_attn_layernorm"),
-            *("post_attention_layernorm", "post_mlp_layernorm"),
-        ),
-        is_neox_style=False,
-        overflows_float16=True,
-    ),
-    "gemma3_text": Architecture(
-        (
-            *("input_layernorm", "post_attention_layernorm"),
-            *("pre_feedforward_layernorm", "post_feedforward_layernorm"),
-        ),
-        norm_offset=1,
-        use_qk_norm=True,
-        rope_per_layer_type=True,
-        scale_embeddings=True,
-        overflows_float16=True,
+    "glm4": _GLM4,
+    "glm4v_text": replace(_GLM4, interleaves_rope_table=True),
+    "gemma3_text": replace(_GEMMA, norm_offset=1, overflows_float16=True),
+    "gemma4_text": replace(
+        _GEMMA,
+        use_v_norm=True,
+        scales_layer_outputs=True,
+        full_layers_are_causal=True,
+        options=("final_logit_softcapping", "use_bidirectional_attention"),
     ),
 }
 
@@ -90,6 +103,16 @@ class GatedDeltaNetConfig:
         return RecurrentSpec((conv_state, recurrent_state))
 
 
+@dataclass(frozen=True)
+class MoeConfig:
+    """The sizes of a mixture of experts. `ModelConfig.intermediate_size` is any dense MLP's."""
+
+    num_experts: int
+    top_k: int
+    intermediate_size: int
+    has_shared_expert: bool = False
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     hidden_size: int
@@ -101,6 +124,11 @@ class ModelConfig:
     layer_types: tuple[LayerType, ...] = ("full_attention",)
     sliding_window: int | None = None  # of the sliding layers
     linear_attention: GatedDeltaNetConfig | None = None
+    full_attention: AttentionSpec | None = None  # if those layers' heads differ from the others'
+    num_kv_shared_layers: int = 0  # the last ones, which read earlier layers' keys and values
+    experts: MoeConfig | None = None
+    per_layer_input_size: int = 0  # of the embedding that each layer has for each token
+    final_logit_softcapping: float | None = None
     vocab_size: int = 0
     max_positions: int = 0
     rms_norm_eps: float = 1e-6
@@ -111,13 +139,31 @@ class ModelConfig:
     def attention_spec(self) -> AttentionSpec:
         return AttentionSpec(self.num_kv_heads, self.head_dim)
 
+    def for_layer(self, layer_type: LayerType) -> "ModelConfig":
+        """Returns this config with the heads of one kind of layer."""
+        if layer_type != "full_attention" or not (spec := self.full_attention):
+            return self
+        num_kv_heads, dim = spec.num_kv_heads, spec.head_dim
+        return replace(self, num_kv_heads=num_kv_heads, head_dim=dim, num_rotary_pairs=dim // 2)
+
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        """What each layer keeps between steps."""
-        specs: dict[LayerType, CacheSpec] = {}
+        """What each layer keeps between steps, up to those that share another's cache."""
+        specs: dict[LayerType, CacheSpec] = {
+            "full_attention": self.full_attention or self.attention_spec,
+            "sliding_attention": replace(self.attention_spec, window=self.sliding_window),
+        }
         if self.linear_attention:
             specs["linear_attention"] = self.linear_attention.cache_spec
-        return [specs.get(layer_type, self.attention_spec) for layer_type in self.layer_types]
+        num_owners = len(self.layer_types) - self.num_kv_shared_layers
+        return [specs[layer_type] for layer_type in self.layer_types[:num_owners]]
+
+    @property
+    def cache_indices(self) -> list[int]:
+        """Which cache each layer reads. One that has none reads the last of its own kind."""
+        owners = self.layer_types[: len(self.cache_specs)]
+        last = {layer_type: index for index, layer_type in enumerate(owners)}
+        return [*range(len(owners)), *(last[kind] for kind in self.layer_types[len(owners) :])]
 
     @classmethod
     def from_hf_config(cls, hf_config: Any) -> "ModelConfig":
@@ -127,9 +173,12 @@ class ModelConfig:
         activation = getattr(config, "hidden_activation", None) or config.hidden_act
         if activation not in _ACTIVATIONS:
             raise UnsupportedError(f"its activation is {activation}")
+        architecture = ARCHITECTURES[config.model_type]
         for name in _UNSUPPORTED_OPTIONS:
-            if getattr(config, name, None):
+            if getattr(config, name, None) and name not in architecture.options:
                 raise UnsupportedError(f"it sets {name}")
+        if getattr(config, "use_bidirectional_attention", None) == "all":
+            raise UnsupportedError("its attention is not causal")
         # longrope's angles change with a sequence's length, so no prefix could be cached.
         if config.rope_parameters.get("rope_type") == "longrope":
             raise UnsupportedError("its RoPE is of type longrope")
@@ -139,27 +188,60 @@ class ModelConfig:
         slides = sliding_window and hasattr(type(config), "sliding_window")
         usual = ["sliding_attention" if slides else "full_attention"] * config.num_hidden_layers
         layer_types: Any = tuple(getattr(config, "layer_types", None) or usual)
-        heads = config.num_attention_heads
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+        if unknown := set(layer_types) - set(get_args(LayerType)):
+            raise UnsupportedError(f"it has layers of type {unknown.pop()}")
+        specs = _attention_specs(config, layer_types)
+        spec = specs.get("sliding_attention") or specs[layer_types[-1]]
+        full, experts = specs.get("full_attention"), _moe_config(config)
+        shared_size = getattr(config, "shared_expert_intermediate_size", None)
         rotary_fraction = config.rope_parameters.get("partial_rotary_factor", 1)
         return cls(
             hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            num_heads=heads,
-            num_kv_heads=config.num_key_value_heads,
-            head_dim=head_dim,
-            num_rotary_pairs=int(head_dim * rotary_fraction) // 2,
+            intermediate_size=shared_size or config.intermediate_size,
+            num_heads=config.num_attention_heads,
+            num_kv_heads=spec.num_kv_heads,
+            head_dim=spec.head_dim,
+            num_rotary_pairs=int(spec.head_dim * rotary_fraction) // 2,
             layer_types=layer_types,
             sliding_window=sliding_window if "sliding_attention" in layer_types else None,
             linear_attention=_gated_delta_net_config(config)
             if "linear_attention" in layer_types
             else None,
+            full_attention=None if full == spec else full,
+            num_kv_shared_layers=getattr(config, "num_kv_shared_layers", 0),
+            experts=experts,
+            per_layer_input_size=getattr(config, "hidden_size_per_layer_input", 0) or 0,
+            final_logit_softcapping=getattr(config, "final_logit_softcapping", None),
             vocab_size=config.vocab_size,
             max_positions=config.max_position_embeddings,
             rms_norm_eps=config.rms_norm_eps,
             activation=_ACTIVATIONS[activation],
-            architecture=ARCHITECTURES[config.model_type],
+            architecture=architecture,
         )
+
+
+def _attention_specs(config: Any, layer_types: tuple[str, ...]) -> dict[str, AttentionSpec]:
+    """Returns the heads of each kind of layer, which transformers may state layer by layer."""
+    specs: dict[str, AttentionSpec] = {}
+    for index, layer_type in enumerate(layer_types):
+        own = (
+            config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
+        )
+        head_dim = getattr(own, "head_dim", None) or own.hidden_size // own.num_attention_heads
+        spec = AttentionSpec(own.num_key_value_heads, head_dim)
+        if specs.setdefault(layer_type, spec) != spec:
+            raise UnsupportedError(f"its layers of type {layer_type} differ in their heads")
+    return specs
+
+
+def _moe_config(config: Any) -> MoeConfig | None:
+    if not (getattr(config, "num_experts", None) and getattr(config, "enable_moe_block", True)):
+        return None
+    top_k = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", None)
+    if not top_k:
+        raise UnsupportedError(f"its decoder, of type {config.model_type}, has no experts")
+    has_shared_expert = hasattr(config, "shared_expert_intermediate_size")
+    return MoeConfig(config.num_experts, top_k, config.moe_intermediate_size, has_shared_expert)
 
 
 def _gated_delta_net_config(config: Any) -> GatedDeltaNetConfig:

@@ -1,7 +1,13 @@
 """The engine: a scheduler and a model runner, driven one step at a time."""
 
-from foveal.engine.messages import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+from foveal.engine.messages import (
+    EngineCoreOutput,
+    EngineCoreOutputs,
+    EngineCoreRequest,
+    SchedulerStats,
+)
 from foveal.engine.runner.model_runner import ModelRunner, StepInFlight
+from foveal.engine.scheduling.outputs import SchedulerOutput
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.engine.structured_output import StructuredOutputManager
 
@@ -9,7 +15,7 @@ from foveal.engine.structured_output import StructuredOutputManager
 class EngineCore:
     """With `async_scheduling`, it launches each step before it reads the tokens of the last.
 
-    A GPU then never waits for the host, and each call of `step` returns the last one's outputs.
+    A GPU then decodes without waiting for the host, and `step` returns the last one's outputs.
     """
 
     def __init__(
@@ -18,10 +24,11 @@ class EngineCore:
         self.scheduler, self.runner, self._grammars = scheduler, runner, grammars
         self.async_scheduling = runner.kernels.is_asynchronous
         self._in_flight: StepInFlight | None = None
+        self._held: SchedulerOutput | None = None  # scheduled, and launched by the next call
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or self._in_flight is not None
+        return self.scheduler.has_work or bool(self._in_flight or self._held)
 
     def add_request(self, request: EngineCoreRequest) -> None:
         grammar = self._grammars.start_compiling(request.grammar) if request.grammar else None
@@ -31,10 +38,16 @@ class EngineCore:
         self.scheduler.abort_request(request_id)
 
     def step(self) -> EngineCoreOutputs:
-        step = self.scheduler.schedule()
+        if step := self._held:
+            step.requests = [r for r in step.requests if not r.sequence.is_finished]
+            self._held = None
+        elif (step := self.scheduler.schedule()).tiles and self._in_flight:
+            # Launching the encoder takes nearly as long as running it, so tokens are sent first.
+            self._held = step
+            return self.scheduler.report(self._finish(), SchedulerStats())
         launched = self.runner.execute(step, self._in_flight)
         outputs = self._finish()  # before sampling, as a grammar has to know the last token
-        if step.requests:
+        if step.requests or step.tiles:
             self._in_flight = self.runner.sample(launched)
         outputs += self.scheduler.advance(step, launched.launch)
         if not self.async_scheduling:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal.config.cache import BLOCK_SIZE
-from foveal.config.model import GatedDeltaNetConfig, ModelConfig
+from foveal.config.model import GatedDeltaNetConfig, ModelConfig, MoeConfig
 from foveal.kernels.reference import AttentionMetadata, Kernels
 from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Dense, Weight, quantize
@@ -91,8 +91,20 @@ def exercise_decoder(
     yield "the first norm", kernels.fused_add_rms_norm(noise(3, hidden), None, weight, 1e-5)
     yield "the norm", kernels.fused_add_rms_norm(noise(3, hidden), noise(3, hidden), weight, 1e-5)
     yield "the MLP's activation", kernels.act_and_mul(noise(3, 2 * inner), config.activation)
-    yield from _exercise_attention(kernels, config, noise)
-    yield from _exercise_long_context(kernels, config, long_context, noise)
+    for own in dict.fromkeys(map(config.for_layer, config.layer_types)):
+        yield from _exercise_attention(kernels, own, noise)
+        yield from _exercise_long_context(kernels, own, long_context, noise)
+    if config.experts:
+        yield from _exercise_experts(kernels, config.experts, quantization, noise)
+    if config.architecture.scales_layer_outputs:
+        kernels.add_and_scale(residual := noise(3, hidden), noise(3, hidden), 0.5)
+        yield "a layer's scale", residual
+    if config.per_layer_input_size:
+        x, gates = noise(2, 3, config.per_layer_input_size)
+        kernels.apply_gates(x, gates, config.activation)
+        yield "the per-layer input's gate", x
+    if config.final_logit_softcapping:
+        yield "the logits' cap", kernels.soft_cap(4 * noise(2, 32), 3.0)
     if config.linear_attention:
         yield from _exercise_recurrence(kernels, config.linear_attention, noise)
 
@@ -122,6 +134,11 @@ def _exercise_attention(kernels: Kernels, config: ModelConfig, noise: _Noise) ->
             qkv, angles.cos(), angles.sin(), cache, metadata.slot_mapping
         )
         yield f"RoPE in {path}", queries
+        if config.num_kv_shared_layers:
+            yield (
+                f"RoPE alone in {path}",
+                kernels.rotate(queries.clone(), angles.cos(), angles.sin()),
+            )
         weighted = kernels.paged_attention(queries, cache, metadata, dim**-0.5)
         if config.architecture.attn_output_gate:
             kernels.apply_gates(weighted, noise(*weighted.shape), "sigmoid")
@@ -149,6 +166,27 @@ def _exercise_long_context(
             weighted = kernels.paged_attention(queries[-count:], cache, metadata, dim**-0.5)
             # A mean of so many values is near zero, and would pass for right whatever it was.
             yield f"attention in {path}", weighted * length**0.5 / 2
+
+
+def _exercise_experts(
+    kernels: Kernels, config: MoeConfig, quantization: str | None, noise: _Noise
+) -> Results:
+    """Uses the real number of experts, but small ones: a real layer has gigabytes."""
+    count, top_k, num_outputs, num_inputs = config.num_experts, config.top_k, 80, 144
+    linear = kernels.grouped_linear(
+        noise.matrix(count * num_outputs, num_inputs, quantization), count
+    )
+    scales = noise(count).float().abs()
+    for num_tokens in (1, 17 * count // top_k):  # few rows for each expert, and many
+        routing = kernels.route(noise(num_tokens, count + 16), scales, top_k)
+        yield f"the routing of {num_tokens} tokens", routing.weights
+        outputs = linear(noise(num_tokens, num_inputs), routing)
+        yield f"the experts' products for {num_tokens} tokens", outputs
+        shared = noise(num_tokens, num_outputs), noise(num_tokens, 16)
+        combined = kernels.combine_experts(
+            outputs, routing, shared if config.has_shared_expert else None
+        )
+        yield f"the experts' sum for {num_tokens} tokens", combined
 
 
 def _exercise_recurrence(kernels: Kernels, config: GatedDeltaNetConfig, noise: _Noise) -> Results:

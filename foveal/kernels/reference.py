@@ -19,7 +19,18 @@ from foveal.kernels.weights import Weight, dequantize
 
 Linear = Callable[[Tensor], Tensor]
 Step = Callable[[], Tensor]
-Gating = Literal["silu", "sigmoid"]
+Gating = Literal["silu", "sigmoid", "gelu_tanh"]
+
+
+class Routing(NamedTuple):
+    """Which experts each token goes to. Token t's j-th choice is row t * top_k + j of a product."""
+
+    weights: Tensor  # [tokens, top_k] in float32
+    order: Tensor  # [tokens * top_k] the rows, sorted by their expert
+    offsets: Tensor  # [experts + 1] where in `order` each expert's rows begin
+
+
+GroupedLinear = Callable[[Tensor, Routing], Tensor]
 
 
 class KVCache(NamedTuple):
@@ -45,6 +56,9 @@ class AttentionMetadata:
     # [sequences, 2] for recurrent layers: the state to read, or -1 to start from zeros, and the
     # state to write, or -1 to write nothing.
     state_indices: Tensor | None = None
+    # For the caches that have a window, whose blocks are numbered apart.
+    window_slot_mapping: Tensor | None = None
+    window_block_tables: Tensor | None = None
 
     @classmethod
     def causal(
@@ -60,6 +74,13 @@ class AttentionMetadata:
             Segments.of([new for _, new in chunks], device),
             tensor(tables),
         )
+
+    def for_window(self, key_starts: Tensor) -> "AttentionMetadata":
+        """Returns the metadata of a layer whose AttentionSpec has a window."""
+        slots, tables = self.window_slot_mapping, self.window_block_tables
+        assert slots is not None
+        assert tables is not None
+        return AttentionMetadata(slots, key_starts, self.key_ends, self.queries, tables)
 
     def recurrences(self) -> Iterator[tuple[int, int, int, int]]:
         """Yields each sequence's first row, the row after its last, and its two state indices."""
@@ -131,10 +152,64 @@ class Kernels:
     def act_and_mul(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
         """Returns activation(left half) * right half of [tokens, 2 * width]."""
         gate, up = gate_and_up.chunk(2, dim=-1)
-        return (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+        return _activate(gate, activation) * up
 
     def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
-        x *= F.silu(gates) if gating == "silu" else gates.sigmoid()
+        x *= gates.sigmoid() if gating == "sigmoid" else _activate(gates, gating)
+
+    def add_and_scale(self, residual: Tensor, hidden_states: Tensor, scale: float) -> None:
+        """Sets `residual` to the sum of the two, times `scale`."""
+        residual.add_(hidden_states).mul_(scale)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """Returns cap * tanh(logits / cap). It may overwrite `logits`."""
+        return logits.div_(cap).tanh_().mul_(cap)
+
+    def route(self, logits: Tensor, scales: Tensor, top_k: int) -> Routing:
+        """Chooses each token's `top_k` experts, the lower of two that tie.
+
+        A weight is the softmax over the chosen logits, times the expert's entry in `scales`.
+        Columns of `logits` beyond `len(scales)` are padding.
+        """
+        ranked = logits[:, : len(scales)].float().sort(dim=-1, descending=True, stable=True)
+        chosen, experts = (part[:, :top_k] for part in ranked)
+        sorted_experts, order = experts.flatten().sort(stable=True)
+        offsets = torch.searchsorted(
+            sorted_experts, torch.arange(len(scales) + 1, device=self.device)
+        )
+        return Routing(chosen.softmax(-1) * scales[experts], order, offsets)
+
+    def grouped_linear(self, weight: Weight, num_experts: int) -> GroupedLinear:
+        """Like `linear`, for a weight that holds every expert's outputs, one expert after another.
+
+        The function takes a row for each token or for each choice, and gives one for each choice.
+        """
+        matrices = self.place(dequantize(weight)).unflatten(0, (num_experts, -1))
+
+        def apply(x: Tensor, routing: Routing) -> Tensor:
+            out, repeats = (
+                x.new_empty(len(routing.order), matrices.shape[1]),
+                len(routing.order) // len(x),
+            )
+            for matrix, rows in zip(
+                matrices, routing.order.split(routing.offsets.diff().tolist()), strict=True
+            ):
+                out[rows] = F.linear(x[rows // repeats], matrix)
+            return out
+
+        return apply
+
+    def combine_experts(
+        self, outputs: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        """Returns the weighted sum of each token's rows.
+
+        `shared` adds a shared expert's output, times the sigmoid of its gate's first column.
+        """
+        total = (outputs.view(*routing.weights.shape, -1) * routing.weights[..., None]).sum(1)
+        if shared:
+            total += shared[0] * shared[1][:, :1].float().sigmoid()
+        return total.to(outputs.dtype)
 
     def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> KVCache:
         shape = (2, num_blocks * BLOCK_SIZE, spec.num_kv_heads, spec.head_dim)
@@ -148,14 +223,16 @@ class Kernels:
         `qkv` is [tokens, heads + 2 * kv_heads, head_dim]. `cos` and `sin` are [tokens, n]. They
         rotate dimension i with dimension n + i, and leave those past 2 * n unchanged.
         """
-        num_kv_heads, n = cache.keys.shape[1], cos.shape[1]
-        first, second, rest = qkv[:, :-num_kv_heads].tensor_split([n, 2 * n], dim=-1)
-        cos, sin = cos[:, None], sin[:, None]
-        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+        num_kv_heads = cache.keys.shape[1]
+        rotated = _rotate(qkv[:, :-num_kv_heads], cos, sin)
         real = slot_mapping >= 0
         cache.keys[slot_mapping[real]] = rotated[real, -num_kv_heads:].to(self.kv_cache_dtype)
         cache.values[slot_mapping[real]] = qkv[real, -num_kv_heads:].to(self.kv_cache_dtype)
         return rotated[:, :-num_kv_heads].contiguous()
+
+    def rotate(self, queries: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Applies RoPE alone, for a layer that reads another's keys. It may overwrite `queries`."""
+        return _rotate(queries, cos, sin)
 
     def paged_attention(
         self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float
@@ -285,6 +362,16 @@ class Kernels:
     def run_captured(self, work: Callable[[], object]) -> None:
         """Runs torch's work on a step's tensors, such as an all-reduce, so that replays do too."""
         work()
+
+
+def _activate(x: Tensor, activation: Activation) -> Tensor:
+    return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second, rest = heads.tensor_split([cos.shape[1], 2 * cos.shape[1]], dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

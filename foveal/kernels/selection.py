@@ -64,7 +64,9 @@ def _build_checked(
     name: str, device: torch.device, precision: Precision, check: Check
 ) -> tuple[Kernels, Kernels]:
     def attempt() -> tuple[Kernels, Kernels]:
-        check(*(both := _build_both(name, device, precision)))
+        both = _build_both(name, device, precision)
+        if name != "reference":
+            check(*both)
         return both
 
     if name != "triton":

@@ -27,7 +27,6 @@ class InputBatch:
     positions: Tensor  # [axes, tokens] for RoPE. After an image they may differ from the indices.
     max_position: int  # on the first axis. It is known here so that no tensor is read back.
     metadata: AttentionMetadata
-    logits_indices: Tensor  # the rows that a token is sampled from
     image_rows: Tensor | None = None  # the rows that hold image placeholders
     image_embeds: Tensor | None = None  # for those rows, as the VisionEncoder made them
 

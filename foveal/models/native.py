@@ -40,7 +40,11 @@ class NativeLoader:
         return self.weights.num_parameters * itemsize
 
     def estimate_token_activations(self) -> int:
-        return 3 * self.config.intermediate_size + 8 * self.config.hidden_size
+        config, mlp = self.config, 3 * self.config.intermediate_size
+        if experts := config.experts:
+            mlp += experts.top_k * (3 * experts.intermediate_size + config.hidden_size)
+        per_layer_inputs = len(config.layer_types) * config.per_layer_input_size
+        return mlp + 8 * config.hidden_size + 3 * per_layer_inputs
 
     def load(
         self,
@@ -54,6 +58,8 @@ class NativeLoader:
         decoder = Decoder(hf_model, self.config, linears, all_reduce, release_pages)
         encoder = None
         if adapter := self.encoder_config:
+            for name in adapter.unused_modules:
+                setattr(hf_model.model, name, None)
             linears = LinearFactory(encoder_kernels, self._quantization)
             encoder = TransformersEncoder(hf_model, adapter, linears, pause, release_pages)
         release_pages()

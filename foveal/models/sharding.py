@@ -35,6 +35,10 @@ def _expand(items: range, width: int, offset: int = 0) -> range:
     return range(offset + items.start * width, offset + items.stop * width)
 
 
+def _count_runs(width: int) -> int:
+    return width // gcd(width, _COLUMNS_AT_ONCE)
+
+
 @dataclass(frozen=True)
 class Shard:
     whole: ModelConfig
@@ -43,7 +47,14 @@ class Shard:
 
     def __post_init__(self) -> None:
         whole = self.whole
-        counts = {"attention heads": whole.num_heads, "runs of MLP columns": self._num_runs}
+        widths = [
+            whole.intermediate_size,
+            *([whole.experts.intermediate_size] if whole.experts else []),
+        ]
+        counts = {
+            "attention heads": whole.num_heads,
+            "runs of MLP columns": min(map(_count_runs, widths)),
+        }
         counts |= (
             {"recurrent heads": whole.linear_attention.num_heads} if whole.linear_attention else {}
         )
@@ -53,17 +64,32 @@ class Shard:
                 f"--tensor-parallel-size {self.size} is more than the model's {most} {fewest}; use "
                 f"a size from 1 to {most}."
             )
+        # A rank's two kinds of layer need the same number of query heads.
+        if (spec := whole.full_attention) and any(
+            count % self.size and self.size % count
+            for count in (spec.num_kv_heads, whole.num_kv_heads)
+        ):
+            raise ConfigError(
+                f"--tensor-parallel-size {self.size} does not divide this model's layers of "
+                f"{whole.num_kv_heads} and {spec.num_kv_heads} KV heads alike; use a power of two."
+            )
 
     @property
     def config(self) -> ModelConfig:
         """Describes this rank's decoder, an ordinary one with fewer heads and columns."""
-        whole, (keys, heads) = self.whole, self._attention_heads
+        whole, (keys, heads) = self.whole, self._attention_heads(self.whole)
         sizes = replace(whole, num_heads=len(heads), num_kv_heads=len(keys))
+        if spec := whole.full_attention:
+            keys, _ = self._attention_heads(whole.for_layer("full_attention"))
+            sizes = replace(sizes, full_attention=replace(spec, num_kv_heads=len(keys)))
+        if experts := whole.experts:
+            width = len(self._columns(experts.intermediate_size))
+            sizes = replace(sizes, experts=replace(experts, intermediate_size=width))
         if whole.linear_attention:
             keys, heads = self._linear_heads
             linear = replace(whole.linear_attention, num_key_heads=len(keys), num_heads=len(heads))
             sizes = replace(sizes, linear_attention=linear)
-        return replace(sizes, intermediate_size=len(self._columns))
+        return replace(sizes, intermediate_size=len(self._columns(whole.intermediate_size)))
 
     def apply(self, model: Any) -> Any:
         """Cuts the model in place, mostly to views, so that the rest of a weight is never read."""
@@ -72,24 +98,21 @@ class Shard:
             if kind == "linear_attention":
                 self._shard_gated_delta_net(layer.linear_attn)
             else:
-                self._shard_attention(layer.self_attn)
-            self._shard_mlp(layer.mlp)
+                self._shard_attention(layer.self_attn, self.whole.for_layer(kind))
+            for module in layer.modules():
+                if isinstance(down_proj := getattr(module, "down_proj", None), Tensor):
+                    self._shard_experts(module)
+                elif down_proj is not None:
+                    self._shard_mlp(module)
         if self.rank:  # only rank 0's logits are used
             _keep_outputs(model.get_output_embeddings(), range(_COLUMNS_AT_ONCE))
         return model
 
-    @property
-    def _num_runs(self) -> int:
-        return self.whole.intermediate_size // gcd(self.whole.intermediate_size, _COLUMNS_AT_ONCE)
+    def _columns(self, width: int) -> range:
+        return _expand(_part(_count_runs(width), self.rank, self.size), width // _count_runs(width))
 
-    @property
-    def _columns(self) -> range:
-        runs = _part(self._num_runs, self.rank, self.size)
-        return _expand(runs, self.whole.intermediate_size // self._num_runs)
-
-    @property
-    def _attention_heads(self) -> tuple[range, range]:
-        return _heads(self.whole.num_kv_heads, self.whole.num_heads, self.rank, self.size)
+    def _attention_heads(self, config: ModelConfig) -> tuple[range, range]:
+        return _heads(config.num_kv_heads, config.num_heads, self.rank, self.size)
 
     @property
     def _linear_heads(self) -> tuple[range, range]:
@@ -97,13 +120,14 @@ class Shard:
         assert linear
         return _heads(linear.num_key_heads, linear.num_heads, self.rank, self.size)
 
-    def _shard_attention(self, module: Any) -> None:
-        (keys, heads), dim = self._attention_heads, self.whole.head_dim
+    def _shard_attention(self, module: Any, config: ModelConfig) -> None:
+        (keys, heads), dim = self._attention_heads(config), config.head_dim
         _keep_outputs(
             module.q_proj, _expand(heads, dim * (1 + self.whole.architecture.attn_output_gate))
         )
-        for projection in (module.k_proj, module.v_proj):
-            _keep_outputs(projection, _expand(keys, dim))
+        for name in ("k_proj", "v_proj"):
+            if projection := getattr(module, name, None):
+                _keep_outputs(projection, _expand(keys, dim))
         self._keep_inputs(module.o_proj, _expand(heads, dim))
 
     def _shard_gated_delta_net(self, module: Any) -> None:
@@ -124,14 +148,24 @@ class Shard:
         self._keep_inputs(module.out_proj, _expand(heads, value_dim))
 
     def _shard_mlp(self, module: Any) -> None:
-        columns = self._columns
+        columns = self._columns(width := module.down_proj.weight.shape[1])
         if hasattr(module, "gate_up_proj"):
-            ups = _expand(columns, 1, self.whole.intermediate_size)
+            ups = _expand(columns, 1, width)
             _keep_outputs(module.gate_up_proj, columns, ups)
         else:
             _keep_outputs(module.gate_proj, columns)
             _keep_outputs(module.up_proj, columns)
         self._keep_inputs(module.down_proj, columns)
+
+    def _shard_experts(self, module: Any) -> None:
+        """Keeps some columns of every expert, so the ranks' work is equal under any routing."""
+        columns = self._columns(module.down_proj.shape[2])
+        span = slice(columns.start, columns.stop)
+        # This is still a view, with the gates' rows and the ups' on an axis of their own.
+        module.gate_up_proj = nn.Parameter(
+            module.gate_up_proj.unflatten(1, (2, -1))[:, :, span], False
+        )
+        module.down_proj = nn.Parameter(module.down_proj[:, :, span], False)
 
     def _keep_inputs(self, module: Any, columns: range) -> None:
         """Cuts a layer's inputs. The ranks' results are summed, so only rank 0 keeps the bias."""

@@ -22,7 +22,7 @@ if "foveal.engine.worker" in sys.orig_argv:
     from foveal.kernels.cpu import CpuKernels
     attend = CpuKernels.encoder_attention
     def slowly(self, queries, *rest):
-        time.sleep(2 * (queries.shape[1] == 16))
+        time.sleep(2 * (len(queries) == 16))
         return attend(self, queries, *rest)
     CpuKernels.encoder_attention = slowly
 """

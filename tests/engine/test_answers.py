@@ -149,3 +149,18 @@ def test_repetition_penalty_equals_transformers(tiny_model, prompts, plain):
     expected, _ = reference.generate(reference.inputs(CHATS[0]), 30, repetition_penalty=1.5)
     run = Run(make_engine(tiny_model), prompts[:1], max_tokens=30, repetition_penalty=1.5)
     assert [token.id for token in run.tokens[0]] == expected != [token.id for token in plain[0]]
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+def test_tokens_are_sent_before_an_image_is_encoded(tiny_model, prompts, plain, is_aborted):
+    engine = make_engine(tiny_model)
+    engine.async_scheduling = True
+    engine.add_request(EngineCoreRequest(-1, prompts[0], Sampling(max_tokens=2)))
+    engine.step()
+    engine.add_request(EngineCoreRequest(-2, prompts[1], Sampling(max_tokens=1)))
+    assert [output.token.id for output in engine.step().outputs] == [plain[0][0].id]
+    assert not engine.runner.encoder_cache.nbytes
+    if is_aborted:
+        engine.abort_request(-1)
+        engine.abort_request(-2)
+    assert_all_same(Run(engine, prompts[1:2]), plain[1:2])

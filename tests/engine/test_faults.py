@@ -30,6 +30,12 @@ def engine(request, tiny_model):
     return engine
 
 
+def spoil_token(engine, processor, text):
+    table = engine.runner.model.embed_tokens
+    table.weight = table.weight.clone()  # or the mapped file would change
+    table.weight[processor.tokenizer.encode(text)] = torch.nan
+
+
 def check_isolation(tiny_model, engine, prompts, cause):
     expected = Run(make_engine(tiny_model), prompts).tokens
     vars(engine.scheduler.config)["max_num_pixels"] = 10**9  # so the tiles fail in one batch
@@ -62,9 +68,7 @@ def test_a_bad_image(tiny_model, engine, prompts, monkeypatch, spoil, cause):
 
 
 def test_logits_that_are_not_numbers(tiny_model, engine, processor, prompts):
-    model = engine.runner.model
-    model.embed_tokens = model.embed_tokens.clone()  # or the mapped file would change
-    model.embed_tokens[processor.tokenizer.encode("1")] = torch.nan
+    spoil_token(engine, processor, "1")
     check_isolation(tiny_model, engine, prompts, "logits were not finite")
 
 
@@ -117,13 +121,23 @@ def test_a_fault_in_the_middle_of_an_answer(tiny_model, engine, prompts, monkeyp
 def test_a_failed_request_leaves_a_shared_prefix_in_the_cache(engine, processor):
     shared = "The quick brown fox jumps over the lazy dog. " * 8
     good, bad, later = make_prompts(processor, *(ask(shared + end) for end in "?1!"))
-    model = engine.runner.model
-    model.embed_tokens = model.embed_tokens.clone()
-    model.embed_tokens[processor.tokenizer.encode("1")] = torch.nan
+    spoil_token(engine, processor, "1")
     Run(engine, [good])
     failed = Run(engine, [bad])
     assert failed.outputs[0][-1].error
     assert Run(engine, [later]).stats.prefix_hits == failed.stats.prefix_hits > 64
+
+
+@pytest.mark.parametrize("max_tokens", [512, 48], ids=["whole", "chunked"])
+def test_a_nan_does_not_reach_those_who_share_the_text_before_it(tiny_model, processor, max_tokens):
+    """The reference's attention, like Triton's, multiplies later values by zero."""
+    shared = "The quick brown fox jumps over the lazy dog."
+    bad, *good = make_prompts(processor, *(ask(shared + end) for end in ("1" + "?" * 60, "?", "!")))
+    engine = make_engine(tiny_model, kernels="reference", max_num_batched_tokens=max_tokens)
+    engine.async_scheduling = True
+    spoil_token(engine, processor, "1")
+    run = Run(engine, [bad, *good], max_tokens=3)
+    assert [bool(outputs[-1].error) for outputs in run.outputs] == [True, False, False]
 
 
 @pytest.mark.parametrize("stage", ["encoder", "decoder"])

@@ -30,9 +30,10 @@ def test_the_cache_and_the_context_shrink_to_fit_the_memory(tiny_model):
     (roomy, _), (tight, budget) = plan(tiny_model, 8192 * MIB), plan(tiny_model, 16 * MIB)
     assert roomy.max_model_len == 4096
     assert tight.max_model_len <= tight.num_blocks * 16 < 4096
-    assert budget.block_bytes == 16 * BYTES_PER_TOKEN
+    assert budget.layout.block_bytes == 16 * BYTES_PER_TOKEN
     assert (
-        sum(budget.parts(tight.max_model_len).values()) + tight.num_blocks * budget.block_bytes
+        sum(budget.parts(tight.max_model_len).values())
+        + budget.layout.count_bytes(tight.num_blocks)
         <= 16 * MIB
     )
 

@@ -15,7 +15,7 @@ from foveal.kernels.cpu import CpuKernels
 from foveal.kernels.precision import Precision
 from foveal.kernels.reference import AttentionMetadata, Kernels
 from foveal.kernels.segments import Segments
-from foveal.kernels.weights import Dense
+from foveal.kernels.weights import Dense, quantize
 
 CPU, make_metadata = torch.device("cpu"), AttentionMetadata.causal
 TRITON_DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
@@ -117,7 +117,7 @@ def test_activations(kernels, width, scale):
         gates = [
             backend.act_and_mul(scale * noise(3, 2 * width), kind) for kind in ("silu", "gelu_tanh")
         ]
-        for gating in ("silu", "sigmoid"):
+        for gating in ("silu", "sigmoid", "gelu_tanh"):
             gates.append(noise(3, width))
             backend.apply_gates(gates[-1], scale * noise(3, width), gating)
         return [x / scale for x in (*gates, backend.gelu(scale * noise(2, width)))]
@@ -279,6 +279,58 @@ def test_a_mixed_step_launches_only_programs_that_have_work(monkeypatch):
     kernels.paged_attention(torch.empty(8192, 28, 128, dtype=torch.bfloat16), cache, metadata, 1)
     assert grids["prefill"] == (-(-8065 * 7 // 128), 4)
     assert grids["decode"][:2] == (127, 4)
+
+
+def test_gemmas_pointwise_steps(kernels):
+    def compute(backend, noise):
+        backend.add_and_scale(residual := noise(3, 48), noise(3, 48), 0.7)
+        turned = backend.rotate(noise(3, 5, 24), noise(3, 8), noise(3, 8))
+        return residual, turned, backend.soft_cap(9 * noise(2, 32), 3.0)
+
+    agree(kernels, compute)
+
+
+@pytest.mark.parametrize(("num_tokens", "top_k"), [(1, 3), (5, 1), (75, 2)])
+def test_experts(kernels, num_tokens, top_k):
+    """The sizes are no multiples of any block, and the last expert is never chosen."""
+
+    def compute(backend, noise):
+        first, second = noise(7, 40, 72) / 8, noise(7, 72, 40) / 6
+        logits, x, scales = noise(num_tokens, 16), noise(num_tokens, 72), noise(7).float()
+        logits[:, 6], first[6], second[6] = -99, torch.nan, torch.nan
+        shared = noise(num_tokens, 72), noise(num_tokens, 16)
+        if backend is kernels:
+            routing, rows = backend.route(logits, scales, top_k), x
+            for weight in (first, second):
+                rows = backend.grouped_linear(Dense(weight.flatten(0, 1)), 7)(rows, routing)
+            return backend.combine_experts(rows, routing, shared)
+        ranked = logits[:, :7].float().softmax(-1).sort(descending=True, stable=True)
+        shares, chosen = (part[:, :top_k] for part in ranked)
+        weights = shares / shares.sum(1, keepdim=True) * scales[chosen]
+        products = (second.float() @ first.float())[chosen]
+        routed = torch.einsum("tk,tkoi,ti->to", weights, products, x.float())
+        return (routed + shared[0] * shared[1][:, :1].sigmoid()).to(x.dtype)
+
+    agree(kernels, compute)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy
+def test_routing_stays_in_bounds_whatever_the_logits(kernels):
+    logits = torch.tensor([[torch.nan] * 5, [-torch.inf] * 5, [0, 1, torch.inf, torch.nan, 1]])
+    routing = kernels.route(
+        logits.to(kernels.device, kernels.dtype), torch.ones(5, device=kernels.device), 2
+    )
+    assert sorted(routing.order.tolist()) == list(range(6))
+    assert routing.offsets[[0, -1]].tolist() == [0, 6]
+
+
+def test_int8_experts_equal_their_dequantised_weights():
+    weight, x = quantize(Dense(torch.randn(5 * 24, 33)), "int8"), torch.randn(20, 33)
+    results = []
+    for backend in (CpuKernels(CPU, torch.float32), Kernels(CPU, torch.float32)):
+        routing = backend.route(x, torch.ones(5), 2)
+        results.append(backend.grouped_linear(weight, 5)(x, routing))
+    torch.testing.assert_close(*results, atol=2e-3, rtol=0)
 
 
 def test_a_padding_row_writes_nothing(kernels):

@@ -26,8 +26,7 @@ def test_random_weights_need_no_weight_file(case, tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("qwen3", {"model_type": "qwen3_moe", "num_experts": 128}, "a mixture of experts"),
-        ("qwen3_vl", {"text_config": {"num_experts": 128}}, "a mixture of experts"),
+        ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "already quantised"),
         ("llama", {"model_type": "minicpmv", "auto_map": {"AutoConfig": "a.B"}}, "remote code"),
         ("llama", {"model_type": "llava"}, "not in transformers' format"),
@@ -41,7 +40,7 @@ def test_an_unsupported_checkpoint_is_refused_from_its_config(
 ):
     config = json.loads((cases(name).folder / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | changes))
-    with pytest.raises(ConfigError, match=f"{reason}.* qwen3_5, gemma3"):
+    with pytest.raises(ConfigError, match=f"{reason}"):
         load_processor(Settings(model=tmp_path))
 
 

@@ -8,6 +8,7 @@ import threading
 from contextlib import suppress
 from dataclasses import astuple
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar
 
@@ -121,6 +122,8 @@ class _WorkerProcess:
         with suppress(EOFError):
             while not isinstance(reply := self._child.receive(), ConfigError):
                 self._replies.put(reply)
+            if dist.is_initialized():  # rank 0 is waiting in a collective, and not for a reply
+                _stop_engine(f"Rank {self.rank} failed ({reply})")
             self._replies.put(reply)
             return
         _stop_engine(f"Rank {self.rank} was lost ({self._child.close()})")
@@ -135,24 +138,36 @@ class _DataParallelEncoder:
         self._local, self._workers, self._device = local, workers, device
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
-        size, busy = len(self._workers) + 1, self._workers[: len(tiles) - 1]
-        for worker in busy:
-            worker.send(tiles[worker.rank :: size])
+        own, *others = shares = _divide(tiles, len(self._workers) + 1)
+        busy = [
+            (worker, share) for worker, share in zip(self._workers, others, strict=True) if share
+        ]
+        for worker, share in busy:
+            worker.send([tiles[i] for i in share])
         try:
-            by_rank = [self._local.encode(tiles[::size])]
+            results = self._local.encode([tiles[i] for i in own])
         finally:  # unread replies would be taken for those of the next call
-            replies = [worker.receive() for worker in busy]
+            replies = [worker.receive() for worker, _ in busy]
         for reply in replies:
             if isinstance(reply, Exception):
                 raise reply
-            by_rank.append([embeddings.to(self._device) for embeddings in reply])
-        return [by_rank[i % size][i // size] for i in range(len(tiles))]
+            results += [embeddings.to(self._device) for embeddings in reply]
+        by_index = dict(zip(chain.from_iterable(shares), results, strict=True))
+        return [by_index[i] for i in range(len(tiles))]
 
     def merge(self, tile: Tile, parts: list[Tensor]) -> Tensor:
         return self._local.merge(tile, parts)
 
     def encode_blank(self, num_pixels: int) -> None:
         self._local.encode_blank(num_pixels)
+
+
+def _divide(tiles: list[Tile], num_ranks: int) -> list[list[int]]:
+    """Returns each rank's indices, giving the largest tile left to the rank with fewest pixels."""
+    shares: list[list[int]] = [[] for _ in range(num_ranks)]
+    for index in sorted(range(len(tiles)), key=lambda i: -tiles[i].num_pixels):
+        min(shares, key=lambda share: sum(tiles[i].num_pixels for i in share)).append(index)
+    return shares
 
 
 def _smallest(first: Config, *others: Config) -> Config:

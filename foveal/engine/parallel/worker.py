@@ -19,9 +19,9 @@ def main() -> None:
         runner.load()
         rank_zero.send(runner.profile(limits := rank_zero.receive()))
         runner.allocate(cache_config := rank_zero.receive())
-    rank_zero.send(None)
-    join_group(store, rank, runner.size, runner.device)
-    runner.capture_graphs(limits, cache_config)
+        rank_zero.send(None)
+        join_group(store, rank, runner.size, runner.device)
+        runner.capture_graphs(limits, cache_config)
 
     embeds_dtype = runner.encoder_kernels.activation_dtype
     with torch.inference_mode():

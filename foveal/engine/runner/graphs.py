@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,10 @@ from foveal.models.interfaces import InputBatch, LanguageModel, LayerCache, Mode
 
 # Of a row's norm. Padding changes which product cuBLAS chooses, and so the rounding in every layer.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
+_CHANGING = (
+    *("slot_mapping", "key_ends", "block_tables", "state_indices"),
+    *("window_slot_mapping", "window_block_tables"),
+)
 
 
 class DecodeGraphs:
@@ -35,7 +40,7 @@ class DecodeGraphs:
         batch = dummy_batch([1] * sizes[-1], -(-max_model_len // BLOCK_SIZE), kernels.device)
         self._inputs, self._metadata = model.prepare_inputs(batch), batch.metadata
         self._pad_from(0)
-        self._targets_shape: tuple[int, ...] = ()
+        self._shapes: dict[str, torch.Size] = {}
         self._targets: list[Tensor] = []
         # On a GPU each graph would hold its own logits. On a CPU, trimming a vocabulary that is
         # no multiple of 16 takes a torch operation, which a graph cannot capture.
@@ -52,15 +57,13 @@ class DecodeGraphs:
     def replay(self, inputs: ModelInputs, metadata: AttentionMetadata) -> Tensor:
         """Returns the logits of every row."""
         sources, n = _tensors(inputs, metadata), len(metadata.queries.lengths)
-        shape = (len(sources), *metadata.block_tables.shape)
-        if shape != self._targets_shape:  # slicing takes longer than copying, so slices are kept
-            pairs = zip(_tensors(self._inputs, self._metadata), sources, strict=False)
-            self._targets = [buffer[tuple(map(slice, source.shape))] for buffer, source in pairs]
-            self._targets_shape = shape
-        torch._foreach_copy_(self._targets, sources)
-        size = self._sizes[bisect_left(self._sizes, n)]
-        if n < size:
+        shapes = {name: source.shape for name, source in sources.items()}
+        if shapes != self._shapes:  # slicing takes longer than copying, so slices are kept
+            buffers, self._shapes = _tensors(self._inputs, self._metadata), shapes
+            self._targets = [buffers[name][tuple(map(slice, own))] for name, own in shapes.items()]
             self._pad_from(n)
+        torch._foreach_copy_(self._targets, list(sources.values()))
+        size = self._sizes[bisect_left(self._sizes, n)]
         result = self._replays[size]() if n == size else self._replays[size]()[:n]
         return result if self._includes_logits else self._model.compute_logits(result)
 
@@ -81,33 +84,31 @@ class DecodeGraphs:
         device = self._kernels.device
         indices = torch.arange(n, device=device)
         metadata = AttentionMetadata.causal([(i, 1) for i in range(n)], [[0]] * n, device)
-        metadata = replace(metadata, state_indices=torch.stack([indices * 0 - 1, indices], 1))
+        metadata = replace(
+            metadata,
+            state_indices=torch.stack([indices * 0 - 1, indices], 1),
+            window_slot_mapping=metadata.slot_mapping,
+            window_block_tables=metadata.block_tables,
+        )
         token_ids = indices + n + self._vocab_size // 3
-        batch = InputBatch(token_ids, indices, indices[None] + 1, n, metadata, indices)
+        batch = InputBatch(token_ids, indices, indices[None] + 1, n, metadata)
         replayed = self.replay(inputs := self._model.prepare_inputs(batch), metadata).float()
         eager = self._model.compute_logits(self._model.forward(inputs, metadata, self._caches))
         return float(((replayed - eager).norm(dim=1) / eager.float().norm(dim=1)).max())
 
     def _pad_from(self, row: int) -> None:
         """Turns the buffers' later rows into padding, which writes no cache and reads no key."""
-        metadata = self._metadata
-        assert metadata.state_indices is not None
-        metadata.slot_mapping[row:].fill_(-1)
-        metadata.state_indices[row:].fill_(-1)
-        for buffer in (metadata.key_ends, *self._inputs.values()):
-            buffer[row:].zero_()
+        for name, buffer in _tensors(self._inputs, self._metadata).items():
+            if name.endswith(("slot_mapping", "state_indices")):
+                buffer[row:].fill_(-1)
+            elif not name.endswith("block_tables"):
+                buffer[row:].zero_()
 
     def _take_rows(self, n: int) -> AttentionMetadata:
         whole = self._metadata
-        assert whole.state_indices is not None
-        return AttentionMetadata(
-            slot_mapping=whole.slot_mapping[:n],
-            key_starts=whole.key_starts[:n],
-            key_ends=whole.key_ends[:n],
-            queries=Segments([1] * n, whole.queries.start_loc[: n + 1]),
-            block_tables=whole.block_tables[:n],
-            state_indices=whole.state_indices[:n],
-        )
+        rows: dict[str, Any] = {name: tensor[:n] for name, tensor in _tensors({}, whole).items()}
+        queries = Segments([1] * n, whole.queries.start_loc[: n + 1])
+        return AttentionMetadata(key_starts=whole.key_starts[:n], queries=queries, **rows)
 
     def _run(self, n: int) -> Tensor:
         inputs = {name: buffer[:n] for name, buffer in self._inputs.items()}
@@ -115,8 +116,7 @@ class DecodeGraphs:
         return self._model.compute_logits(hidden_states) if self._includes_logits else hidden_states
 
 
-def _tensors(inputs: ModelInputs, metadata: AttentionMetadata) -> list[Tensor]:
-    """Lists the tensors that change from one decode step to the next."""
-    states = [] if metadata.state_indices is None else [metadata.state_indices]
-    paging = [metadata.slot_mapping, metadata.key_ends, metadata.block_tables]
-    return [*inputs.values(), *paging, *states]
+def _tensors(inputs: ModelInputs, metadata: AttentionMetadata) -> dict[str, Tensor]:
+    """Returns the tensors that change from one decode step to the next, by name."""
+    paging = ((name, getattr(metadata, name)) for name in _CHANGING)
+    return inputs | {name: tensor for name, tensor in paging if tensor is not None}

@@ -1,5 +1,6 @@
 """Packs a step's indices into one tensor, so that one copy takes them to a GPU or another rank."""
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -27,7 +28,7 @@ class Sampled(NamedTuple):
     sequences: list[Sequence]  # one for each of its rows
 
 
-NUM_SIZES = 2 * 13  # of the columns that `pack_batch` joins, and of the gaps after them
+NUM_SIZES = 2 * 14  # of the columns that `pack_batch` joins, and of the gaps after them
 
 
 class PackedBatch(NamedTuple):
@@ -40,15 +41,18 @@ class PackedBatch(NamedTuple):
     def unpack(self) -> InputBatch:
         parts = self.values.split_with_sizes(self.sizes)[::2]
         ids, indices, positions, slots, starts, ends, start_loc, tables, states, *rest = parts
-        logits_indices, image_rows = rest[:2]
+        window_slots, window_tables, image_rows = rest[:3]
         metadata = AttentionMetadata(
             *(slots, starts, ends, Segments(self.query_lens, start_loc)),
             block_tables=tables.view(len(self.query_lens), -1),
             state_indices=states.view(-1, 2) if len(states) else None,
+            window_slot_mapping=window_slots if len(window_slots) else None,
+            window_block_tables=window_tables.view(len(self.query_lens), -1)
+            if len(window_slots)
+            else None,
         )
         return InputBatch(
             *(ids, indices, positions.view(-1, len(ids)), self.max_position, metadata),
-            logits_indices=logits_indices,
             image_rows=None if self.image_embeds is None else image_rows,
             image_embeds=self.image_embeds,
         )
@@ -67,8 +71,10 @@ def pack_batch(
     start_loc = np.concatenate([[0], query_lens.cumsum()])
     owners = np.arange(len(requests)).repeat(query_lens)
     indices = np.arange(start_loc[-1]) + (first_indices - start_loc[:-1])[owners]
-    tables = _block_tables(sequences)
-    slots = tables[owners, indices // BLOCK_SIZE] * BLOCK_SIZE + indices % BLOCK_SIZE
+    slots, tables = _page([sequence.blocks for sequence in sequences], owners, indices)
+    window_paging: tuple[Any, Any] = (), ()
+    if sequences[0].window_blocks:
+        window_paging = _page([sequence.window_blocks for sequence in sequences], owners, indices)
     rows = _Rows((indices + shift[owners])[None], indices + 1)
 
     # In most steps, the sequences of the step before each compute the token that it sampled.
@@ -80,7 +86,6 @@ def pack_batch(
         for request in requests:
             rows.add(request, sources, encoder_cache)
 
-    logits_indices = start_loc[1:].compress(samples) - 1
     values, sizes = _join(
         [
             *(
@@ -92,7 +97,7 @@ def pack_batch(
                 rows.key_ends,
                 start_loc,
             ),
-            *(tables, states if states[0] else (), logits_indices, rows.image_rows),
+            *(tables, states if states[0] else (), *window_paging, rows.image_rows),
             *(rows.pending_rows, rows.sampled_rows),
         ],
         device,
@@ -120,9 +125,11 @@ def dummy_batch(query_lens: list[int], table_width: int, device: torch.device) -
         queries=Segments.of(query_lens, device),
         block_tables=full(0, num_seqs, table_width),
         state_indices=full(-1, num_seqs, 2),
+        window_slot_mapping=full(-1, num_tokens),
+        window_block_tables=full(0, num_seqs, table_width),
     )
     zeros = full(0, num_tokens)
-    return InputBatch(zeros, zeros, zeros[None], 0, metadata, metadata.queries.start_loc[1:] - 1)
+    return InputBatch(zeros, zeros, zeros[None], 0, metadata)
 
 
 @dataclass
@@ -165,11 +172,13 @@ class _Rows:
                 self.key_ends[rows] = tile.mm_positions[-1] + 1
 
 
-def _block_tables(sequences: tuple[Sequence, ...]) -> Indices:
-    rows = [sequence.blocks.tobytes() for sequence in sequences]
+def _page(blocks: "list[array[int]]", owners: Indices, indices: Indices) -> tuple[Indices, Indices]:
+    """Returns each token's slot, and the sequences' blocks as one table."""
+    rows = [own.tobytes() for own in blocks]
     width = max(map(len, rows))
     padded = b"".join([row.ljust(width, b"\0") for row in rows])
-    return np.frombuffer(padded, np.int64).reshape(len(rows), -1)
+    tables = np.frombuffer(padded, np.int64).reshape(len(rows), -1)
+    return tables[owners, indices // BLOCK_SIZE] * BLOCK_SIZE + indices % BLOCK_SIZE, tables
 
 
 def _join(columns: list[Any], device: torch.device) -> tuple[Tensor, list[int]]:

@@ -1,6 +1,6 @@
 """Divides a device's memory between the weights, the activations and the caches."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -20,8 +20,32 @@ _SMALL_GPU_LIMITS = SchedulerConfig(128, 2048, 2**21)
 _GPU_LIMITS = SchedulerConfig(128, 8192, 2**23)
 _ROOMY_GPU_BYTES = 16 * 2**30  # left beside the weights
 _LOGITS_COPIES = 10  # in float32, at the sampler's peak
+_MAX_BLOCKS = 2**22
 _SPARE_STATES = 16  # so that some snapshots survive a full batch
 _BYTES_PER_GRAPH_LAYER = 2**18  # a rough allowance for the driver's record of one layer's launches
+
+
+@dataclass
+class CacheLayout:
+    """What the KV cache's blocks cost. Sliding-window layers get fewer than the others."""
+
+    block_bytes: int  # of one block in every layer without a window
+    window: int | None = None
+    window_block_bytes: int = 0
+    min_window_blocks: int = 0  # that let one sequence take full steps
+    # Short requests need as many as the other layers have, and long ones far fewer.
+    window_fraction: float = 0.25
+
+    def count_window_blocks(self, num_blocks: int) -> int:
+        wanted = max(self.min_window_blocks, int(num_blocks * self.window_fraction))
+        return min(num_blocks, wanted) if self.window else 0
+
+    def count_bytes(self, num_blocks: int) -> int:
+        window_bytes = self.count_window_blocks(num_blocks) * self.window_block_bytes
+        return num_blocks * self.block_bytes + window_bytes
+
+    def count_blocks(self, num_bytes: int) -> int:
+        return bisect_right(range(1, _MAX_BLOCKS), num_bytes, key=self.count_bytes)
 
 
 @dataclass
@@ -36,7 +60,7 @@ class MemoryBudget:
     decoder_peak: int
     encoder_bytes_per_pixel: float
     encoder_pixels: Callable[[int], int]  # the most in one step, given the context
-    block_bytes: int  # of one block in every attention layer
+    layout: CacheLayout
     num_states: int
     max_positions: int
     on_gpu: bool
@@ -52,7 +76,7 @@ class MemoryBudget:
     def room(self, context: int) -> int:
         """Returns how many tokens of KV cache fit beside the rest."""
         left = self.available - sum(self.parts(context).values())
-        return left // self.block_bytes * BLOCK_SIZE
+        return self.layout.count_blocks(left) * BLOCK_SIZE
 
     def longest_context(self, limit: int) -> int:
         """Returns the longest context, up to `limit`, for which one request's cache has room."""
@@ -60,7 +84,7 @@ class MemoryBudget:
 
     def describe(self, settings: Settings, limits: SchedulerConfig, config: CacheConfig) -> str:
         context = config.max_model_len
-        parts = self.parts(context) | {"KV cache": config.num_blocks * self.block_bytes}
+        parts = self.parts(context) | {"KV cache": self.layout.count_bytes(config.num_blocks)}
         listed = ", ".join(f"{name} {_size(size)}" for name, size in parts.items())
         lines = (
             f"Memory: {listed}, of {_size(self.available)} available\n"
@@ -76,10 +100,14 @@ class MemoryBudget:
 
 
 def allocate_caches(
-    kernels: Kernels, specs: Sequence[CacheSpec], num_blocks: int, num_states: int
+    kernels: Kernels,
+    specs: Sequence[CacheSpec],
+    num_blocks: int,
+    num_window_blocks: int,
+    num_states: int,
 ) -> list[LayerCache]:
     return [
-        kernels.allocate_kv_cache(spec, num_blocks)
+        kernels.allocate_kv_cache(spec, num_window_blocks if spec.window else num_blocks)
         if isinstance(spec, AttentionSpec)
         else kernels.allocate_states(spec, num_states)
         for spec in specs
@@ -96,8 +124,10 @@ def estimate(
     """Chooses the limits on a step, and estimates its memory from the model's sizes alone."""
     config, on_gpu = model.config, kernels.device.type == "cuda"
     specs, weight_bytes = config.cache_specs, model.estimate_weight_bytes(kernels)
-    block_bytes = _count_bytes(allocate_caches(kernels, specs, num_blocks=1, num_states=0))
-    state_bytes = _count_bytes(allocate_caches(kernels, specs, num_blocks=0, num_states=1))
+    block_bytes, window_block_bytes, state_bytes = (
+        _count_bytes(allocate_caches(kernels, specs, *counts))
+        for counts in [(1, 0, 0), (0, 1, 0), (0, 0, 1)]
+    )
 
     usual, encoder = _CPU_LIMITS, model.encoder_config
     if on_gpu:
@@ -124,23 +154,28 @@ def estimate(
     decoder_peak = max(max_tokens * per_token, max_seqs * per_seq)
     sizes = [] if settings.enforce_eager else kernels.graph_sizes(max_seqs)
     if on_gpu:  # CUDA graphs share one step's buffers
-        launches = len(sizes) * len(specs) * _BYTES_PER_GRAPH_LAYER
+        launches = len(sizes) * len(config.layer_types) * _BYTES_PER_GRAPH_LAYER
         parts["graphs"] = launches + max(sizes, default=0) * per_token
     else:  # each CPU graph keeps the buffers of every layer
-        parts["graphs"] = sum(sizes) * len(specs) * per_token
+        parts["graphs"] = sum(sizes) * len(config.layer_types) * per_token
     num_states = 2 * max_seqs + _SPARE_STATES if state_bytes else 0
     if num_states:
         parts["recurrent states"] = num_states * state_bytes
+    layout = CacheLayout(block_bytes)
+    if window_block_bytes and (window := config.sliding_window):
+        # A step's blocks are taken before those that the last step passed are freed.
+        num_blocks = (window + max_tokens + span) // BLOCK_SIZE + 4
+        layout = CacheLayout(block_bytes, window, window_block_bytes, num_blocks)
     budget = MemoryBudget(
         *(available, parts, decoder_peak, per_pixel, encoder_pixels),
-        *(block_bytes, num_states, config.max_positions, on_gpu),
+        *(layout, num_states, config.max_positions, on_gpu),
     )
     return limits, budget
 
 
 def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
     """Sizes the KV cache from what the budget leaves. Raises ConfigError if that is too little."""
-    block_bytes, wanted = budget.block_bytes, settings.max_model_len or budget.max_positions
+    layout, wanted = budget.layout, settings.max_model_len or budget.max_positions
     if budget.room(2 * BLOCK_SIZE) < 2 * BLOCK_SIZE:
         needed = sum(budget.parts(2 * BLOCK_SIZE).values())
         remedy = "raise --gpu-memory-utilization" if budget.on_gpu else "allow more memory"
@@ -148,6 +183,8 @@ def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
             f"The model needs {_size(needed)} before any KV cache, and {_size(budget.available)} "
             f"is available; {remedy}, lower --max-num-seqs, or use a smaller model."
         )
+    if settings.max_model_len and budget.room(wanted) < wanted:
+        layout.window_fraction = 0  # one long request comes before many short ones
     context = budget.longest_context(min(wanted, settings.kv_cache_tokens or wanted))
     room = budget.room(context)
     for name, asked, most in [
@@ -155,8 +192,9 @@ def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
         ("--max-model-len", settings.max_model_len, budget.longest_context(wanted)),
     ]:
         if asked and asked > most:
+            size = _size(layout.count_bytes(asked // BLOCK_SIZE))
             raise ConfigError(
-                f"{name} {asked} needs a KV cache of {_size(asked * block_bytes / BLOCK_SIZE)}, "
+                f"{name} {asked} needs a KV cache of {size}, "
                 f"more than is left beside the model; use {name} {most * 9 // 10} or less."
             )
 
@@ -165,12 +203,15 @@ def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
     elif budget.on_gpu:
         num_tokens = room
     else:  # a CPU's memory also holds the requests, and other programs
-        usual = max(wanted, _CPU_CACHE_BYTES // block_bytes * BLOCK_SIZE)
+        usual = max(wanted, layout.count_blocks(_CPU_CACHE_BYTES) * BLOCK_SIZE)
         num_tokens = max(min(usual, room // 2), settings.max_model_len or 0)
-    context, num_usual_blocks = min(context, num_tokens), None
+    context, num_blocks = min(context, num_tokens), -(-num_tokens // BLOCK_SIZE)
+    num_usual = num_usual_window = None
     if not (budget.on_gpu or settings.kv_cache_tokens):  # an unwritten block takes no memory
-        num_usual_blocks = max(-(-context // BLOCK_SIZE), _CPU_PREFIX_BYTES // block_bytes)
-    return CacheConfig(context, -(-num_tokens // BLOCK_SIZE), budget.num_states, num_usual_blocks)
+        num_usual = max(-(-context // BLOCK_SIZE), layout.count_blocks(_CPU_PREFIX_BYTES))
+        num_usual_window = layout.count_window_blocks(num_usual)
+    window = layout.window, layout.count_window_blocks(num_blocks), num_usual_window
+    return CacheConfig(context, num_blocks, budget.num_states, num_usual, *window)
 
 
 def _batch_limits(

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +30,7 @@ from foveal.errors import (
 )
 from foveal.kernels import checks, selection
 from foveal.kernels.reference import Kernels
-from foveal.kernels.transfer import Timestamp, download
+from foveal.kernels.transfer import Timestamp, download, upload
 from foveal.models.interfaces import LanguageModel, LayerCache
 from foveal.models.registry import open_model
 from foveal.utils.lru import LruCache
@@ -52,6 +53,8 @@ class StepInFlight:
     logits: Tensor | None = None
     results: Tensor | None = None  # the sampler's
     host_results: Tensor | None = None
+    unsampled: list[Sequence] = field(default_factory=list)  # whose chunks end inside a prompt
+    are_finite: Tensor | None = None  # the logits of those
 
 
 class ModelRunner:
@@ -116,14 +119,19 @@ class ModelRunner:
 
     def allocate(self, config: CacheConfig) -> None:
         self.caches = memory.allocate_caches(
-            self.kernels, self.model.cache_specs, config.num_blocks, config.num_states
+            self.kernels,
+            self.model.cache_specs,
+            config.num_blocks,
+            config.num_window_blocks,
+            config.num_states,
         )
 
     def capture_graphs(self, limits: SchedulerConfig, config: CacheConfig) -> None:
         """Decoding stays eager if the backend has no graphs, or if a replay differs from a step."""
         sizes = self.kernels.graph_sizes(limits.max_num_seqs)
-        if self._settings.enforce_eager or not sizes:
-            self.eager_reason = "--enforce-eager" if sizes else "these kernels have no graphs"
+        reason = "--enforce-eager" if self._settings.enforce_eager else None
+        self.eager_reason = self.agree_on(reason if sizes else "these kernels have no graphs")
+        if self.eager_reason:
             return
         lengths = config.max_model_len, self.config.vocab_size
         try:
@@ -165,6 +173,11 @@ class ModelRunner:
         for i in sorted(errors, reverse=True):
             flight.launch.errors[ready.pop(i).request_id] = _failure(_MODEL_FAILED, errors[i])
         flight.sequences = [request.sequence for request in ready if request.samples]
+        if flight.logits is not None and len(flight.sequences) < len(ready):
+            flight.unsampled = [request.sequence for request in ready if not request.samples]
+            order = upload(np.argsort([not r.samples for r in ready], kind="stable"), self.device)
+            flight.logits, others = flight.logits[order].tensor_split([len(flight.sequences)])
+            flight.are_finite = download(others.amax(1).isfinite())
         return flight
 
     @torch.inference_mode()
@@ -187,7 +200,7 @@ class ModelRunner:
         return flight
 
     def wait(self, flight: StepInFlight) -> RunnerOutput:
-        """Waits for the device to finish a step. This is the only time that the host does."""
+        """Waits for the device to finish a step. A step that only decodes waits nowhere else."""
         started, encoded, ended = flight.times
         ended.wait()
         output = RunnerOutput({}, {}, ended.seconds_since(started), encoded.seconds_since(started))
@@ -198,6 +211,12 @@ class ModelRunner:
                     output.tokens[sequence.request.id] = token
                 else:
                     output.errors[sequence.request.id] = _failure(_LOGITS_NOT_FINITE)
+        if flight.are_finite is not None:
+            for sequence, is_finite in zip(
+                flight.unsampled, flight.are_finite.tolist(), strict=True
+            ):
+                if not is_finite:
+                    output.errors[sequence.request.id] = _failure(_LOGITS_NOT_FINITE)
         if self.encoder_runner and (bad := self.encoder_runner.discard_not_finite(flight.tiles)):
             for request in flight.step.requests:
                 if bad.intersection(request.awaited_tiles):
@@ -205,16 +224,12 @@ class ModelRunner:
         return output
 
     def forward(self, packed: PackedBatch) -> Tensor:
-        """Runs the model, and returns the logits of the rows that are sampled from."""
-        batch = packed.unpack()
-        inputs, rows = self.model.prepare_inputs(batch), batch.logits_indices
+        """Runs the model, and returns the logits of each chunk's last token."""
+        inputs = self.model.prepare_inputs(batch := packed.unpack())
         if self.graphs and self.graphs.covers(batch):
-            logits = self.graphs.replay(inputs, batch.metadata)
-            return logits if len(rows) == len(logits) else logits[rows]
-        hidden_states = self.model.forward(inputs, batch.metadata, self.caches)[rows]
-        if not len(rows):
-            return hidden_states.new_empty(0, self.config.vocab_size)
-        return self.model.compute_logits(hidden_states)
+            return self.graphs.replay(inputs, batch.metadata)
+        hidden_states = self.model.forward(inputs, batch.metadata, self.caches)
+        return self.model.compute_logits(hidden_states[batch.metadata.queries.last_rows])
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         """Returns its input unchanged. The tensor-parallel runners sum it over their ranks."""

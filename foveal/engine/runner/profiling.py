@@ -56,11 +56,11 @@ def _run_decoder(model: LanguageModel, kernels: Kernels, limits: SchedulerConfig
     num_decodes = limits.max_num_seqs - 1
     query_lens = [1] * num_decodes + [limits.max_num_batched_tokens - num_decodes]
     batch = dummy_batch(query_lens, 1, kernels.device)
-    caches = memory.allocate_caches(kernels, model.cache_specs, 1, 1)
+    caches = memory.allocate_caches(kernels, model.cache_specs, 1, 1, 1)
     for tensor in chain.from_iterable(caches):
         tensor.zero_()  # this step reads slots that it never writes
     hidden_states = model.forward(model.prepare_inputs(batch), batch.metadata, caches)
-    logits = model.compute_logits(hidden_states[batch.logits_indices])
+    logits = model.compute_logits(hidden_states[batch.metadata.queries.last_rows])
     sequences = [Sequence(EngineCoreRequest(0, Prompt((0,)), _COSTLIEST), 2) for _ in query_lens]
     num_logprobs = count_logprobs(sequences, logits.shape[1])
     Sampler(kernels, len(sequences)).sample(logits, sequences, num_logprobs)

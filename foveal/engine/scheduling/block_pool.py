@@ -19,7 +19,6 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # cached and free, oldest first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._verified: set[int] = set()  # cached blocks that finite logits were computed from
 
     @property
     def num_free(self) -> int:
@@ -67,18 +66,8 @@ class BlockPool:
         if block_hash not in self._by_hash:
             self._by_hash[block_hash], self._hash_of[block] = block, block_hash
 
-    def mark_verified(self, blocks: Iterable[int]) -> None:
-        self._verified.update(block for block in blocks if block in self._hash_of)
-
-    def evict_suspects(self, blocks: Iterable[int]) -> None:
-        """Evicts a failed sequence's blocks, except those that are verified or in others' use."""
-        for block in blocks:
-            if block not in self._verified and self._ref_counts[block] == 1:
-                self.evict(block)
-
     def evict(self, block: int) -> None:
         if block in self._hash_of:
-            self._verified.discard(block)
             del self._by_hash[self._hash_of.pop(block)]
             if block in self._evictable:
                 del self._evictable[block]

@@ -1,23 +1,30 @@
 """Decides which sequences are running, and so hold KV blocks, and which of them wait."""
 
 from foveal.config.cache import BLOCK_SIZE, CacheConfig
+from foveal.config.scheduler import SchedulerConfig
 from foveal.engine.messages import EngineCoreRequest, SchedulerStats
 from foveal.engine.scheduling.block_pool import BlockPool
 from foveal.engine.scheduling.recurrent_cache import RecurrentCache
 from foveal.engine.scheduling.sequence import Sequence, SequenceGroup
+from foveal.engine.scheduling.window_cache import WindowCache
 from foveal.engine.structured_output import StructuredOutputGrammar
 
 
 class Residency:
     """Admits and preempts sequences so that every request has about as many running."""
 
-    def __init__(self, max_num_seqs: int, config: CacheConfig) -> None:
+    def __init__(self, limits: SchedulerConfig, config: CacheConfig) -> None:
         self.pool = BlockPool(config.num_blocks, config.num_usual_blocks)
         self.states = RecurrentCache(config.num_states) if config.num_states else None
+        self.windows = None
+        if config.window:
+            sizes = config.num_window_blocks, config.num_usual_window_blocks
+            self.windows = WindowCache(config.window, *sizes)
         self.sequences: dict[int, Sequence] = {}  # running or waiting, by their request's id
         self.running: list[Sequence] = []  # oldest first
         self._groups: dict[int, SequenceGroup] = {}  # by parent id, next in line first
-        self._max_num_seqs, self._max_model_len = max_num_seqs, config.max_model_len
+        self._max_num_seqs, self._max_model_len = limits.max_num_seqs, config.max_model_len
+        self._min_chunk = limits.max_bidirectional_tokens  # that a sequence must have room for
 
     @property
     def num_waiting(self) -> int:
@@ -43,26 +50,30 @@ class Residency:
             del self._groups[group.parent_id]
 
     def remove_failed(self, sequence: Sequence) -> None:
-        """Removes a sequence, and evicts what it alone has cached, which may hold NaNs."""
-        self.pool.evict_suspects(sequence.blocks)
+        """Removes a sequence, and evicts any snapshot of its last step, which may hold NaNs."""
         if self.states:
             self.states.evict([h for h in sequence.hashes if not self.pool.find_cached([h])])
         self.remove(sequence)
 
     def commit(self, sequence: Sequence, stop: int) -> None:
-        """Marks the tokens before `stop` as computed, and caches the blocks that they filled."""
-        if (first := sequence.num_computed // BLOCK_SIZE) < stop // BLOCK_SIZE:
-            for i in range(first, stop // BLOCK_SIZE):
-                self.pool.cache_block(sequence.blocks[i], sequence.hashes[i])
+        """Marks the tokens before `stop` as computed."""
         sequence.num_computed = stop
         if self.states:
             self.states.end_chunk(sequence)
 
     def verify(self, sequence: Sequence) -> None:
-        """Records that the sequence's computed tokens gave finite logits."""
+        """Caches a sequence's computed blocks, now that finite logits have come from them.
+
+        No sooner, because one NaN spoils even the earlier tokens of its chunk.
+        """
         num_full = sequence.num_computed // BLOCK_SIZE
-        self.pool.mark_verified(sequence.blocks[sequence.num_verified_blocks : num_full])
+        for i in range(sequence.num_verified_blocks, num_full):
+            self.pool.cache_block(sequence.blocks[i], sequence.hashes[i])
+            if self.windows:
+                self.windows.pool.cache_block(sequence.window_blocks[i], sequence.hashes[i])
         sequence.num_verified_blocks = num_full
+        if self.windows:
+            self.windows.slide(sequence)
 
     def grow_or_preempt(self, stats: SchedulerStats) -> None:
         """Finds a slot for each running sequence's new token, preempting if there is none."""
@@ -72,6 +83,8 @@ class Residency:
                     sequence.blocks.extend(block)
                 else:
                     self._preempt(self._victim(), stats)
+            while self.windows and sequence.blocks and not self._has_window_room(sequence):
+                self._preempt(self._victim(), stats)
 
     def admit_waiting(self, stats: SchedulerStats) -> None:
         """Admits sequences one by one, each from the request that has the fewest running."""
@@ -110,7 +123,7 @@ class Residency:
     def _will_compute(self, index: int, block_hash: bytes) -> bool:
         """Says whether a running sequence will compute this block, so that waiting saves work."""
         return any(
-            s.num_computed // BLOCK_SIZE <= index < len(s.hashes) and s.hashes[index] == block_hash
+            s.num_verified_blocks <= index < len(s.hashes) and s.hashes[index] == block_hash
             for s in self.running
         )
 
@@ -119,6 +132,10 @@ class Residency:
         num_matched = len(cached) * BLOCK_SIZE
         if self.states:
             del cached[self.states.count_resumable(sequence, len(cached)) :]
+        if self.windows:
+            del cached[self.windows.count_resumable(sequence, len(cached)) :]
+            if not self._can_make_window_room(sequence, len(cached)):
+                return False
         # The whole prompt gets its blocks now, so a newer one cannot stop it half-way.
         num_new = sequence.num_blocks_needed - len(cached)
         if (num_missing := self.pool.count_missing(num_new, cached)) > 0:
@@ -130,7 +147,11 @@ class Residency:
         while not (blocks := self.pool.allocate(num_new, cached)):
             self._preempt(self._victim(), stats)
         sequence.blocks.extend(blocks)
-        sequence.num_computed = len(cached) * BLOCK_SIZE
+        sequence.num_computed, sequence.num_verified_blocks = len(cached) * BLOCK_SIZE, len(cached)
+        if self.windows:
+            while self.windows.count_missing(sequence, len(cached), self._min_chunk) > 0:
+                self._preempt(self._victim(), stats)
+            self.windows.admit(sequence, len(cached), self._min_chunk)
         if self.states:
             self.states.admit(sequence, num_matched)
         if sequence.num_cached is None:
@@ -140,6 +161,20 @@ class Residency:
         sequence.group.running.append(sequence.group.waiting.popleft())
         self.running.append(sequence)
         return True
+
+    def _has_window_room(self, sequence: Sequence) -> bool:
+        assert self.windows
+        stop = min(sequence.num_tokens, sequence.num_computed + self._min_chunk)
+        return self.windows.extend(sequence, stop) == stop
+
+    def _can_make_window_room(self, sequence: Sequence, num_cached: int) -> bool:
+        assert self.windows
+        if (num_missing := self.windows.count_missing(sequence, num_cached, self._min_chunk)) <= 0:
+            return True
+        others, pool = self._find_displaceable(sequence.group), self.windows.pool
+        own = {block for h in sequence.hashes[:num_cached] for block in pool.find_cached([h])}
+        held = {block for other in others for block in self.windows.held(other)}
+        return num_missing <= pool.count_unshared(held - own)
 
     def _find_displaceable(self, group: SequenceGroup) -> list[Sequence]:
         """Returns the sequences that other requests could give up and still have no fewer."""
@@ -161,6 +196,8 @@ class Residency:
         self.pool.free(sequence.blocks)
         if self.states:
             self.states.free(sequence)
+        if self.windows:
+            self.windows.free(sequence)
         del sequence.blocks[:]
         sequence.paused_tile = None
         sequence.num_computed = sequence.num_verified_blocks = 0

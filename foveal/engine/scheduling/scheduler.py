@@ -36,7 +36,7 @@ class Scheduler:
         self, config: SchedulerConfig, cache_config: CacheConfig, encoder_cache: LruCache[Any]
     ) -> None:
         self.config, self._max_model_len = config, cache_config.max_model_len
-        self.residency = Residency(config.max_num_seqs, cache_config)
+        self.residency = Residency(config, cache_config)
         self.lanes = Lanes(config, encoder_cache)
         self._encoder_cache = encoder_cache
 
@@ -71,7 +71,7 @@ class Scheduler:
     def advance(self, step: SchedulerOutput, launch: Launch) -> list[EngineCoreOutput]:
         """Counts a launched step's tokens as computed. Returns the outputs of those that failed.
 
-        The step before must have been updated from, because blocks are cached by their tokens.
+        The step before must have been updated from, because snapshots are found by their tokens.
         """
         failures, residency = [], self.residency
         for sequence, _, stop, samples, awaited_tiles, _ in step.requests:
@@ -112,8 +112,11 @@ class Scheduler:
             if request_id in result.errors:
                 outputs.append(self._fail(sequence, result.errors[request_id]))
                 continue
+            if sequence.num_computed // BLOCK_SIZE > sequence.num_verified_blocks:
+                self.residency.verify(sequence)
             if token := result.tokens.get(request_id):
-                reason = self._append_token(sequence, token.id)
+                sequence.append(token.id)
+                reason = self._finish_if_done(sequence, token.id)
                 num_tiles = sequence.prompt.num_encoder_tiles
             else:
                 reason, num_tiles = None, self._count_tiles_done(sequence)
@@ -125,7 +128,9 @@ class Scheduler:
 
     def report(self, outputs: list[EngineCoreOutput], stats: SchedulerStats) -> EngineCoreOutputs:
         residency, pool = self.residency, self.residency.pool
-        load = len(residency.running), residency.num_waiting, 1 - pool.num_free / pool.num_blocks
+        pools = [pool, residency.windows.pool] if residency.windows else [pool]
+        usage = max(1 - pool.num_free / pool.num_blocks for pool in pools)
+        load = len(residency.running), residency.num_waiting, usage
         return EngineCoreOutputs(outputs, stats, *load)
 
     def _schedule_turn(self, step: SchedulerOutput, turn: Turn) -> None:
@@ -156,6 +161,8 @@ class Scheduler:
         stop = min(
             states.next_boundary(sequence) if states else sequence.num_tokens, start + budget
         )
+        if self.residency.windows:
+            stop = self.residency.windows.extend(sequence, stop)
         awaited: list[bytes] = []
         for placed in sequence.prompt.tiles_between(start, stop):
             first, num_earlier = max(start, int(placed.mm_positions[0])), len(awaited)
@@ -206,11 +213,10 @@ class Scheduler:
         self.residency.remove_failed(sequence)
         return EngineCoreOutput(sequence.request.id, error=error)
 
-    def _append_token(self, sequence: Sequence, token_id: int) -> Literal["stop", "length"] | None:
-        """Appends a sampled token. If that ends the sequence, removes it and returns why."""
-        if sequence.num_computed // BLOCK_SIZE > sequence.num_verified_blocks:
-            self.residency.verify(sequence)
-        sequence.append(token_id)
+    def _finish_if_done(
+        self, sequence: Sequence, token_id: int
+    ) -> Literal["stop", "length"] | None:
+        """If its new token ends the sequence, removes it and returns why."""
         is_stop = token_id in sequence.request.stop_token_ids
         if is_stop or len(sequence.token_ids) >= sequence.max_num_tokens:
             self.residency.remove(sequence)

@@ -51,7 +51,8 @@ class Sequence:
         self.num_computed = 0  # tokens whose keys and values are, or will soon be, in `blocks`
         self.num_cached: int | None = None  # prompt tokens found in the prefix cache
         self.blocks = array("q")
-        self.num_verified_blocks = 0  # those that finite logits have been computed from
+        self.window_blocks = array("q")  # for the same tokens, if a layer has a window
+        self.num_verified_blocks = 0  # those that finite logits came from, which may be shared
         self.num_blocks_overtaken = 0  # by smaller sequences, while it did not fit
         self.hashes = list(request.prompt.block_hashes)  # one for each full block of `token_ids`
         self.tiles_queried: set[bytes] = set()  # so that each counts once in the metrics

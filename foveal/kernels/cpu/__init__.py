@@ -12,11 +12,20 @@ from torch import Tensor
 
 from foveal.config.cache import AttentionSpec
 from foveal.config.model import Activation
-from foveal.kernels.cpu import attention, delta, pointwise
+from foveal.kernels.cpu import attention, delta, moe, pointwise
 from foveal.kernels.cpu.graph import Graph
-from foveal.kernels.cpu.linear import DenseLinear, Int8Linear, narrowest
+from foveal.kernels.cpu.linear import DenseExperts, DenseLinear, Int8Experts, Int8Linear, narrowest
 from foveal.kernels.cpu.simd import LANES
-from foveal.kernels.reference import AttentionMetadata, Gating, Kernels, KVCache, Linear, Step
+from foveal.kernels.reference import (
+    AttentionMetadata,
+    Gating,
+    GroupedLinear,
+    Kernels,
+    KVCache,
+    Linear,
+    Routing,
+    Step,
+)
 from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Dense, Int8, Weight
 
@@ -60,9 +69,7 @@ class CpuKernels(Kernels):
         bias = None if bias is None else self.place(bias)
         match weight:
             case Dense(values):
-                is_exact = self.dtype == torch.float32
-                values = narrowest(values) if is_exact else values.to(self.dtype)
-                return DenseLinear(values, bias, self._run)
+                return DenseLinear(self._narrow(values), bias, self._run)
             case Int8():
                 return Int8Linear(weight, bias, self._run)
 
@@ -123,7 +130,42 @@ class CpuKernels(Kernels):
     def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
         if x.shape[1] % LANES:
             return super().apply_gates(x, gates, gating)
-        return self._run(pointwise.apply_gates, x.numpy(), gates.numpy(), gating == "silu")
+        kinds = gating == "silu", gating == "gelu_tanh"
+        return self._run(pointwise.apply_gates, x.numpy(), gates.numpy(), *kinds)
+
+    def add_and_scale(self, residual: Tensor, hidden_states: Tensor, scale: float) -> None:
+        if residual.shape[1] % LANES:
+            return super().add_and_scale(residual, hidden_states, scale)
+        return self._run(pointwise.add_and_scale, residual.numpy(), hidden_states.numpy(), scale)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        if logits.shape[1] % LANES:
+            return super().soft_cap(logits, cap)
+        self._run(pointwise.soft_cap, logits.numpy(), cap)
+        return logits
+
+    def route(self, logits: Tensor, scales: Tensor, top_k: int) -> Routing:
+        order, offsets = (
+            torch.empty(n, dtype=torch.int64) for n in (len(logits) * top_k, len(scales) + 1)
+        )
+        routing = Routing(_empty(len(logits), top_k), order, offsets)
+        self._run(moe.route, *(t.numpy() for t in (logits, scales, *routing)))
+        return routing
+
+    def grouped_linear(self, weight: Weight, num_experts: int) -> GroupedLinear:
+        match weight:
+            case Dense(values):
+                return DenseExperts(self._narrow(values), num_experts, self._run)
+            case Int8():
+                return Int8Experts(weight, num_experts, self._run)
+
+    def combine_experts(
+        self, outputs: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        out = _empty(len(routing.weights), outputs.shape[1])
+        added = [t.numpy() for t in shared] if shared else [_NOTHING_TO_ADD] * 2
+        self._run(moe.combine, outputs.numpy(), routing.weights.numpy(), *added, out.numpy())
+        return out
 
     def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> KVCache:
         empty = partial(torch.empty, spec.num_kv_heads, dtype=_CACHE_STORAGE[self.kv_cache_dtype])
@@ -146,6 +188,10 @@ class CpuKernels(Kernels):
             slot_mapping.numpy(),
             queries.numpy(),
         )
+        return queries
+
+    def rotate(self, queries: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        self._run(attention.rotate, queries.numpy(), cos.numpy(), sin.numpy())
         return queries
 
     def paged_attention(
@@ -263,6 +309,9 @@ class CpuKernels(Kernels):
         if self._graph:
             self._parts += [self._graph.replay, work]
             self._graph = Graph(self._num_threads)
+
+    def _narrow(self, values: Tensor) -> Tensor:
+        return narrowest(values) if self.dtype == torch.float32 else values.to(self.dtype)
 
     def _recur(
         self,

@@ -62,6 +62,17 @@ def rotate_and_cache(
 
 
 @kernel()
+def rotate(x: Any, cos: Any, sin: Any) -> None:
+    n = cos.shape[1]
+    for t in range(x.shape[0]):
+        for h in range(x.shape[1]):
+            for d in range(n):
+                first, second = x[t, h, d], x[t, h, n + d]
+                x[t, h, d] = first * cos[t, d] - second * sin[t, d]
+                x[t, h, n + d] = second * cos[t, d] + first * sin[t, d]
+
+
+@kernel()
 def fill_blocks(
     new_keys: Any,
     new_values: Any,

@@ -67,10 +67,17 @@ def matmul(
     Each element of `pairs` and of `weights` holds the values of two adjacent inputs.
     """
     for item in range(*span(count_items(pairs, weights), task_id, num_tasks)):
-        start, stop, panels = run_item(pairs, weights, zeros, out, item)
-        for panel in panels:
-            column = panel * LANES
-            for line in range(start, stop if column < out.shape[1] else start):
-                at = line * out.shape[1] + column
-                sums = from_integers(load(out, at)) * row_scales[line]
-                store(out, at, sums * load(scales, column) + load(bias, column))
+        run_scaled_item((pairs, row_scales), (weights, scales), bias, zeros, out, item)
+
+
+@helper
+def run_scaled_item(rows: Any, weight: Any, bias: Any, zeros: Any, out: Any, item: int) -> None:
+    """`rows` and `weight` are each their integers and their scales."""
+    (pairs, row_scales), (weights, scales) = rows, weight
+    start, stop, panels = run_item(pairs, weights, zeros, out, item)
+    for panel in panels:
+        column = panel * LANES
+        for line in range(start, stop if column < out.shape[1] else start):
+            at = line * out.shape[1] + column
+            sums = from_integers(load(out, at)) * row_scales[line]
+            store(out, at, sums * load(scales, column) + load(bias, column))

@@ -81,8 +81,23 @@ def act_and_mul(gate_and_up: Any, is_silu: bool, out: Any) -> None:
 
 
 @kernel()
-def apply_gates(x: Any, gates: Any, is_silu: bool) -> None:
+def apply_gates(x: Any, gates: Any, is_silu: bool, is_gelu: bool) -> None:
     for i in range(0, x.size, LANES):
         opening = load(gates, i)
-        damped = load(x, i) / (1.0 + exp(0.0 - opening))
-        store(x, i, damped * opening if is_silu else damped)
+        if is_gelu:
+            store(x, i, load(x, i) * _gelu(opening))
+        else:
+            damped = load(x, i) / (1.0 + exp(0.0 - opening))
+            store(x, i, damped * opening if is_silu else damped)
+
+
+@kernel()
+def add_and_scale(residual: Any, hidden_states: Any, scale: float) -> None:
+    for i in range(0, residual.size, LANES):
+        store(residual, i, (load(residual, i) + load(hidden_states, i)) * scale)
+
+
+@kernel()
+def soft_cap(x: Any, cap: float) -> None:
+    for i in range(0, x.size, LANES):
+        store(x, i, 2 * cap / (1.0 + exp(load(x, i) * (-2 / cap))) - cap)

@@ -1,4 +1,4 @@
-"""The CUDA backend. Matrix products use torch's own kernels."""
+"""The CUDA backend. Plain matrix products use torch's own kernels."""
 
 import torch
 from torch import Tensor
@@ -6,15 +6,25 @@ from triton import cdiv, next_power_of_2
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.config.model import Activation
-from foveal.kernels.reference import AttentionMetadata, Gating, Kernels, KVCache, Step
+from foveal.kernels.reference import (
+    AttentionMetadata,
+    Gating,
+    GroupedLinear,
+    Kernels,
+    KVCache,
+    Routing,
+    Step,
+)
 from foveal.kernels.segments import Segments
-from foveal.kernels.triton import attention, delta, pointwise
+from foveal.kernels.triton import attention, delta, moe, pointwise
 from foveal.kernels.triton.tiling import Gpu, Tiling, padded
+from foveal.kernels.weights import Weight, dequantize
 
 _MAX_SPLITS = 32
 _GATE_COLUMNS = 1024
 _CONVOLVED_COLUMNS = 64
 _STATE_COLUMNS = 16
+_SORTED_ROWS = 1024
 _WINDOW_ROWS = 64  # the most patches in a window of Qwen2.5-VL's encoder
 _ANY_LENGTH = 2**31
 
@@ -63,14 +73,64 @@ class TritonKernels(Kernels):
     def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
         num_tokens, width = x.shape
         pointwise.apply_gates[num_tokens, cdiv(width, _GATE_COLUMNS)](
-            x, gates, width, _GATE_COLUMNS, gating == "silu"
+            x, gates, width, _GATE_COLUMNS, gating
         )
+
+    def add_and_scale(self, residual: Tensor, hidden_states: Tensor, scale: float) -> None:
+        num_tokens, width = residual.shape
+        pointwise.add_and_scale[num_tokens, cdiv(width, _GATE_COLUMNS)](
+            residual, hidden_states, scale, width, _GATE_COLUMNS
+        )
+
+    def route(self, logits: Tensor, scales: Tensor, top_k: int) -> Routing:
+        (num_tokens, width), num_experts = logits.shape, len(scales)
+        choices = logits.new_empty(num_tokens * top_k, dtype=torch.int64)
+        weights = scales.new_empty(num_tokens, top_k)
+        order, offsets = torch.empty_like(choices), choices.new_empty(num_experts + 1)
+        moe.choose_experts[(num_tokens,)](
+            *(logits, scales, weights, choices, width, num_experts, padded(num_experts), top_k),
+            num_warps=1,
+        )
+        moe.sort_rows[(num_experts + 1,)](choices, len(choices), order, offsets, _SORTED_ROWS)
+        return Routing(weights, order, offsets)
+
+    def grouped_linear(self, weight: Weight, num_experts: int) -> GroupedLinear:
+        matrices = self.place(dequantize(weight)).contiguous()
+        num_outputs, num_inputs = len(matrices) // num_experts, matrices.shape[1]
+
+        def apply(x: Tensor, routing: Routing) -> Tensor:
+            num_rows = len(routing.order)
+            out, options = (
+                x.new_empty(num_rows, num_outputs),
+                self._tiling.grouped_matmul(num_rows / num_experts),
+            )
+            num_used = min(num_rows, num_experts)  # and each may leave a block nearly empty
+            num_blocks = num_used + (num_rows - num_used) // options["ROWS"]
+            moe.grouped_matmul[cdiv(num_outputs, options["COLUMNS"]), num_blocks](
+                *(x, matrices, routing.order, routing.offsets, num_rows // len(x), out),
+                *(num_experts, padded(num_experts), num_outputs, num_inputs),
+                **options,
+            )
+            return out
+
+        return apply
+
+    def combine_experts(
+        self, outputs: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        (num_tokens, top_k), width = routing.weights.shape, outputs.shape[1]
+        out, gates_width = outputs.new_empty(num_tokens, width), shared[1].shape[1] if shared else 0
+        moe.combine[num_tokens, cdiv(width, _GATE_COLUMNS)](
+            *(outputs, routing.weights, *(shared or (None, None)), out),
+            *(gates_width, top_k, width, _GATE_COLUMNS),
+        )
+        return out
 
     def act_and_mul(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
         num_tokens, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
         out = gate_and_up.new_empty(num_tokens, width)
         pointwise.act_and_mul[num_tokens, cdiv(width, _GATE_COLUMNS)](
-            gate_and_up, out, width, _GATE_COLUMNS, activation == "silu"
+            gate_and_up, out, width, _GATE_COLUMNS, activation
         )
         return out
 
@@ -90,6 +150,14 @@ class TritonKernels(Kernels):
             PADDED_DIM=next_power_of_2(head_dim),
         )
         return queries
+
+    def rotate(self, queries: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        out, (num_tokens, num_heads, dim) = torch.empty_like(queries), queries.shape
+        pointwise.rotate[(num_tokens,)](
+            *(queries, cos, sin, out, num_heads, dim, cos.shape[1]),
+            *(next_power_of_2(num_heads), next_power_of_2(dim)),
+        )
+        return out
 
     def paged_attention(
         self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float

@@ -47,18 +47,44 @@ def rms_norm_heads(
 
 
 @triton.jit
+def _activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "sigmoid":
+        activated = tl.sigmoid(x)
+    elif KIND == "silu":
+        activated = x * tl.sigmoid(x)
+    else:  # GELU's (1 + tanh(u)) / 2 is the sigmoid of 2u.
+        activated = x * tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    return activated
+
+
+@triton.jit
 def apply_gates(
     x: tl.tensor,
     gates: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    IS_SILU: tl.constexpr,
+    GATING: tl.constexpr,
 ) -> None:
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     opening = tl.load(gates + at, inside, 0.0).to(tl.float32)
-    damped = tl.load(x + at, inside, 0.0).to(tl.float32) * tl.sigmoid(opening)
-    tl.store(x + at, damped * opening if IS_SILU else damped, inside)
+    tl.store(
+        x + at, tl.load(x + at, inside, 0.0).to(tl.float32) * _activate(opening, GATING), inside
+    )
+
+
+@triton.jit
+def add_and_scale(
+    residual: tl.tensor,
+    hidden_states: tl.tensor,
+    scale: float,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    x, added = tl.load(residual + at, inside, 0.0), tl.load(hidden_states + at, inside, 0.0)
+    tl.store(residual + at, (x.to(tl.float32) + added.to(tl.float32)) * scale, inside)
 
 
 @triton.jit
@@ -67,16 +93,52 @@ def act_and_mul(
     out: tl.tensor,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    IS_SILU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * WIDTH
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < WIDTH
     x = tl.load(gate_and_up + 2 * row + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_and_up + 2 * row + WIDTH + columns, inside, 0.0).to(tl.float32)
-    # GELU's (1 + tanh(u)) / 2 is the sigmoid of 2u.
-    inner = x if IS_SILU else x * (1.5957691216057308 + 0.07135481627260025 * x * x)
-    tl.store(out + row + columns, x * tl.sigmoid(inner) * up, inside)
+    tl.store(out + row + columns, _activate(x, ACTIVATION) * up, inside)
+
+
+@triton.jit
+def _rotate(
+    heads: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    dims: tl.tensor,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tl.tensor:
+    """Loads heads [rows, 1], and turns them by one token's angles."""
+    turns, is_first = dims < 2 * PAIRS, dims < PAIRS
+    x = tl.load(heads + dims, dims < DIM, 0.0).to(tl.float32)
+    partner = tl.load(heads + tl.where(is_first, dims + PAIRS, dims - PAIRS), turns, 0.0).to(
+        tl.float32
+    )
+    c = tl.load(cos + dims % PAIRS, turns, 1.0).to(tl.float32)
+    s = tl.load(sin + dims % PAIRS, turns, 0.0).to(tl.float32)
+    return x * c + tl.where(is_first, -partner, partner) * s
+
+
+@triton.jit
+def rotate(
+    queries: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    token, rows = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_HEADS)[:, None]
+    at, dims = (token * HEADS + rows % HEADS) * DIM, tl.arange(0, PADDED_DIM)[None, :]
+    turned = _rotate(queries + at, cos + token * PAIRS, sin + token * PAIRS, dims, DIM, PAIRS)
+    tl.store(out + at + dims, turned, (rows < HEADS) & (dims < DIM))
 
 
 @triton.jit
@@ -100,14 +162,10 @@ def rotate_and_cache(
     rows, dims = tl.arange(0, PADDED_ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
     heads = tl.where(rows < GROUP, kv_head * GROUP + rows, KV_HEADS * GROUP + kv_head)
     source = qkv + token * (GROUP + 2) * KV_HEADS * DIM
-    inside, turns, is_first = dims < DIM, dims < 2 * PAIRS, dims < PAIRS
-
-    x = tl.load(source + heads * DIM + dims, inside, 0.0).to(tl.float32)
-    partners = tl.where(is_first, dims + PAIRS, dims - PAIRS)
-    partner = tl.load(source + heads * DIM + partners, turns, 0.0).to(tl.float32)
-    c = tl.load(cos + token * PAIRS + dims % PAIRS, turns, 1.0).to(tl.float32)
-    s = tl.load(sin + token * PAIRS + dims % PAIRS, turns, 0.0).to(tl.float32)
-    turned = x * c + tl.where(is_first, -partner, partner) * s
+    inside = dims < DIM
+    turned = _rotate(
+        source + heads * DIM, cos + token * PAIRS, sin + token * PAIRS, dims, DIM, PAIRS
+    )
     tl.store(
         queries + (token * KV_HEADS * GROUP + heads) * DIM + dims, turned, inside & (rows < GROUP)
     )

@@ -55,6 +55,14 @@ class Tiling:
         """A chunk has 2**LEVELS tokens."""
         return {"LEVELS": 5 if self.has_tensor_cores else 4, "num_warps": 8, "num_stages": 1}
 
+    def grouped_matmul(self, rows_per_expert: float) -> Options:
+        """A few rows are bound by memory, and want long reads. Many want square blocks."""
+        if not self.has_tensor_cores:
+            sizes = 16, 64, 32
+        else:
+            sizes = (16, 64, 128) if rows_per_expert <= 16 else (64, 128, 64)
+        return dict(zip(("ROWS", "COLUMNS", "DEPTH"), sizes, strict=True)) | {"num_stages": 3}
+
     def _attention(self, head_dim: int) -> Options:
         size = 8192 if self.has_tensor_cores else 1024
         if head_dim % 16:  # its masks take registers too

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal.kernels.reference import Kernels, Linear
+from foveal.kernels.reference import GroupedLinear, Kernels, Linear
 from foveal.kernels.weights import Dense, Weight, concatenate, quantize, select_outputs
 
 
@@ -41,6 +41,11 @@ class LinearFactory:
         biases = [bias for _, bias in projections if bias is not None]
         weight = concatenate([weight for weight, _ in projections])
         return self.kernels.linear(weight, torch.cat(biases) if biases else None)
+
+    def build_grouped(self, values: Tensor) -> GroupedLinear:
+        """Takes the experts' matrices, as [experts, ..., inputs]."""
+        weight, _ = self.from_tensors(values.flatten(0, -2), None)
+        return self.kernels.grouped_linear(weight, len(values))
 
     def fuse(self, *modules: Any) -> Linear:
         return self.build(*map(self.read, modules))

@@ -1,7 +1,5 @@
 """RMS norm, fused with the addition to the residual."""
 
-from typing import Any
-
 from torch import Tensor
 
 from foveal.config.model import ModelConfig
@@ -9,8 +7,8 @@ from foveal.kernels.reference import Kernels
 
 
 class RMSNorm:
-    def __init__(self, module: Any, config: ModelConfig, kernels: Kernels) -> None:
-        self.weight = kernels.place_float32(module.weight) + config.architecture.norm_offset
+    def __init__(self, weight: Tensor, config: ModelConfig, kernels: Kernels) -> None:
+        self.weight = kernels.place_float32(weight) + config.architecture.norm_offset
         self._kernels, self._eps = kernels, config.rms_norm_eps
 
     def __call__(self, residual: Tensor, hidden_states: Tensor | None = None) -> Tensor:

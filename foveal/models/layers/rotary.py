@@ -5,15 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.config.model import LayerType
+from foveal.config.model import LayerType, ModelConfig
 from foveal.models.interfaces import InputBatch
 
 
 class RotaryEmbedding:
     """`layer_type` is given for a model whose kinds of layer have different frequencies."""
 
-    def __init__(self, module: Any, max_positions: int, layer_type: LayerType | None) -> None:
-        self._module, self._max_positions = module, max_positions
+    def __init__(self, module: Any, config: ModelConfig, layer_type: LayerType | None) -> None:
+        self._module, self._max_positions = module, config.max_positions
+        self._is_interleaved = config.architecture.interleaves_rope_table
         self._module_args = (layer_type,) if layer_type else ()
         self._table: Tensor | None = None  # [2, positions, pairs]
 
@@ -29,4 +30,6 @@ class RotaryEmbedding:
 
     def _compute(self, embeds: Tensor, positions: Tensor) -> Tensor:
         cos_and_sin = torch.cat(self._module(embeds, positions, *self._module_args))
-        return cos_and_sin.chunk(2, -1)[0].contiguous()  # transformers repeats them for each half
+        # transformers has each angle twice.
+        once = cos_and_sin[..., ::2] if self._is_interleaved else cos_and_sin.chunk(2, -1)[0]
+        return once.contiguous()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -21,6 +22,7 @@ class VisionAdapter(ABC):
     """Calls the vision part of one family's transformers model, and is its EncoderConfig."""
 
     overflows_float16 = False
+    unused_modules: tuple[str, ...] = ()  # that are dropped from the model, not loaded
     num_float32_copies = 0  # of a layer's input that exist at its peak, whatever the type is
 
     def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
@@ -147,9 +149,9 @@ class QwenVL(VisionAdapter):
 
     @cached_property
     def _processor(self) -> Any:
-        from transformers.models.qwen2_vl.image_processing_qwen2_vl import Qwen2VLImageProcessor
-
-        return load_pretrained(self.checkpoint, Qwen2VLImageProcessor, "image processor")
+        return load_pretrained(
+            self.checkpoint, transformers.Qwen2VLImageProcessor, "image processor"
+        )
 
     def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
         # The tower takes video, so an image is given as several copies of one frame.
@@ -169,8 +171,63 @@ class Qwen25VL(QwenVL):
         return 3 * int(self.hf_config.vision_config.intermediate_size)  # it is gated
 
 
+class Glm4v(QwenVL):
+    def max_tile_pixels(self, max_tokens: int) -> int:
+        # Its limit counts both copies of the frame.
+        return int(min(super().max_tile_pixels(max_tokens), self._processor.size.longest_edge // 2))
+
+    def count_mlp_activations(self) -> int:
+        return 3 * int(self.hf_config.vision_config.out_hidden_size)
+
+
+class Gemma4(VisionAdapter):
+    unused_modules = ("audio_tower", "embed_audio")
+    num_float32_copies = 3  # for its norms
+
+    @property
+    def max_bidirectional_tokens(self) -> int:
+        is_bidirectional = self.hf_config.text_config.use_bidirectional_attention
+        return int(self._processor.max_soft_tokens) if is_bidirectional else 1
+
+    @property
+    def head_dim(self) -> int:
+        return int(self.hf_config.vision_config.head_dim)
+
+    def max_tile_pixels(self, max_tokens: int) -> int:
+        token_side = self._processor.patch_size * self._processor.pooling_kernel_size
+        return int(min(max_tokens, self._processor.max_soft_tokens) * token_side**2)
+
+    def count_mlp_activations(self) -> int:
+        return 3 * int(self.hf_config.vision_config.intermediate_size)
+
+    def blank_inputs(self, num_pixels: int) -> list[dict[str, NDArray[Any]]]:
+        side, pool = self._processor.patch_size, self._processor.pooling_kernel_size
+        positions = np.indices((pool * self._processor.max_soft_tokens, pool)).reshape(2, -1).T
+        pixels = np.zeros((len(positions), 3, side, side), np.uint8)
+        return [{"pixels": pixels, "positions": positions}] * -(-3 * num_pixels // pixels.size)
+
+    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
+        """Batches only tiles of one size, as padding would need a mask."""
+        features: dict[int, Tensor] = {}
+        for size in {len(tile["pixels"]) for tile in tiles}:
+            batch = {i: tile for i, tile in enumerate(tiles) if len(tile["pixels"]) == size}
+            patches = _stack_pixels(list(batch.values())).movedim(2, -1).flatten(2)
+            positions = torch.stack([tile["positions"] for tile in batch.values()])
+            output = model.model.get_image_features(patches, positions, return_dict=True)
+            features |= zip(batch, output.pooler_output, strict=True)
+        return [features[i] for i in range(len(tiles))]
+
+    @cached_property
+    def _processor(self) -> Any:
+        return load_pretrained(
+            self.checkpoint, transformers.Gemma4ImageProcessor, "image processor"
+        )
+
+
 VISION_ADAPTERS: dict[str, type[VisionAdapter]] = {
     "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "glm4v": Glm4v,
     "idefics3": Idefics3,
     "internvl": FixedTiles,
     "llava": Llava,
@@ -179,6 +236,8 @@ VISION_ADAPTERS: dict[str, type[VisionAdapter]] = {
     "qwen2_5_vl": Qwen25VL,
     "qwen2_vl": QwenVL,
     "qwen3_5": QwenVL,
+    "qwen3_5_moe": QwenVL,
     "qwen3_vl": QwenVL,
+    "qwen3_vl_moe": QwenVL,
     "smolvlm": Idefics3,
 }

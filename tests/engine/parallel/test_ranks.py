@@ -20,7 +20,8 @@ def ranks(request, tmp_path_factory):
 
 
 def test_two_ranks_give_transformers_logits(ranks):
-    assert "decode graphs" in ranks.log
+    # The hybrid's shards are too narrow for the CPU's kernels.
+    assert ("decode graphs" in ranks.log) == ("idefics3" in str(ranks.model))
     reference = Reference(ranks.model)
     _, expected = reference.generate(reference.inputs(CHAT), 12)
     (choice,) = ranks.chat(CHAT, logprobs=True, top_logprobs=5).choices

@@ -99,7 +99,7 @@ def plan(load, name, gib, dtypes=(torch.bfloat16,) * 2, **options):
     # The largest image that the context admits may be larger than the one that was tried.
     encode = partial(encoder.encode_blank, budget.encoder_pixels(config.max_model_len))
     peak = max(measure_peak(META, encode), budget.decoder_peak)
-    used = sum(budget.held.values()) + peak + config.num_blocks * budget.block_bytes
+    used = sum(budget.held.values()) + peak + budget.layout.count_bytes(config.num_blocks)
     assert used == pytest.approx(budget.available, rel=0.005)
     return config, budget.describe(settings, limits, config)
 

@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -62,7 +63,7 @@ def answer_alone(request):
     return inputs[len(request.prompt.token_ids) :]
 
 
-@pytest.mark.parametrize("kind", ["causal", "bidirectional", "recurrent"])
+@pytest.mark.parametrize("kind", ["causal", "bidirectional", "recurrent", "windowed"])
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("seed", range(20))
 def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, is_async):
@@ -71,11 +72,14 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, is_
     num_states = 2 * num_seqs + rng.choice([0, 16]) if kind == "recurrent" else 0
     limits = SchedulerConfig(num_seqs, num_seqs + rng.randint(6, 56), num_pixels, 1, 7)
     sizes = CacheConfig(176, rng.randint(11, 30), num_states)
+    if kind == "windowed":
+        sizes = replace(sizes, window=20, num_window_blocks=rng.randint(5, 14))
+    window_cache = [None] * sizes.num_window_blocks * BLOCK_SIZE
     encoded, cache, states = LruCache(0), [None] * sizes.num_blocks * BLOCK_SIZE, {-1: []}
     scheduler = Scheduler(limits, sizes, encoded)
     residency = scheduler.residency
     family = rng.choice([1, 3, 20])  # sequences to a request
-    prompts = [random_prompt(rng, kind == "bidirectional") for _ in range(40)]
+    prompts = [random_prompt(rng, kind in ("bidirectional", "windowed")) for _ in range(40)]
     requests = [
         EngineCoreRequest(
             i, prompt, Sampling(max_tokens=rng.randint(1, 40)), {29}, parent_id=i // family
@@ -122,6 +126,14 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, is_
                 inputs.append(in_flight[0][1].tokens[chunk.request_id].id)
             for i in range(chunk.start, chunk.stop):
                 cache[slots[i]] = inputs[i]
+            if sizes.window:
+                own = [
+                    b * BLOCK_SIZE + i for b in sequence.window_blocks for i in range(BLOCK_SIZE)
+                ]
+                for i in range(max(0, chunk.start + 1 - sizes.window), chunk.stop):
+                    if i >= chunk.start:
+                        window_cache[own[i]] = inputs[: i + 1]
+                    assert window_cache[own[i]] == inputs[: i + 1]
             if chunk.state_indices:  # a state stands for all the inputs that led to it
                 source, target = chunk.state_indices
                 assert (states[source], source != target) == (inputs[: chunk.start], True)
@@ -148,4 +160,18 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, is_
     answers = {i: answer for i, answer in answers.items() if i not in dropped}
     assert answers == {r.id: answer_alone(r) for r in requests if r.id not in dropped}
     assert residency.pool.num_free == sizes.num_blocks
+    assert (residency.windows.pool.num_free if sizes.window else 0) == sizes.num_window_blocks
     assert (residency.states.pool.num_free if residency.states else 0) == num_states
+
+
+def test_a_long_prompt_holds_only_a_window_of_blocks_and_its_end_can_be_resumed():
+    sizes = CacheConfig(4096, 256, window=64, num_window_blocks=10)
+    scheduler = Scheduler(SchedulerConfig(1, 32, 0), sizes, LruCache(0))
+    for length, num_cached in [(3000, 0), (3050, 2992), (1000, 0)]:
+        scheduler.add_request(EngineCoreRequest(0, Prompt((1,) * length), Sampling(max_tokens=1)))
+        while scheduler.has_work:
+            scheduler.advance(step := scheduler.schedule(), Launch())
+            tokens = {0: Token(1)} if step.requests[0].samples else {}
+            (output,) = scheduler.update_from_output(step, RunnerOutput(tokens))
+            assert not step.stats.preemptions
+        assert output.num_cached_tokens == num_cached

@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from foveal.config.model import ARCHITECTURES, GatedDeltaNetConfig, ModelConfig
+from foveal.config.model import ARCHITECTURES, GatedDeltaNetConfig, ModelConfig, MoeConfig
 from foveal.kernels import checks
-from foveal.kernels.triton import TritonKernels, attention, delta, pointwise
+from foveal.kernels.triton import TritonKernels, attention, delta, moe, pointwise
 from foveal.kernels.triton.tiling import Gpu
 
 TYPES = {
@@ -34,12 +34,20 @@ SIZES = (
 HYBRID = {
     "architecture": ARCHITECTURES["qwen3_5_text"],
     "linear_attention": GatedDeltaNetConfig(16, 32, 128, 128, 4),
+    "experts": MoeConfig(256, 8, 512, has_shared_expert=True),
 }
-MODELS = [  # SmolVLM2, Qwen2.5-VL, Gemma 3 and Qwen3.5, each with its encoder's size of head
+GEMMA4 = {
+    "architecture": ARCHITECTURES["gemma4_text"],
+    "activation": "gelu_tanh",
+    "num_kv_shared_layers": 1,
+    "per_layer_input_size": 256,
+}
+MODELS = [  # SmolVLM2, Qwen2.5-VL, Gemma 3, Qwen3.5 and Gemma 4, with their encoders' heads
     (torch.float32, (960, 2560, 15, 5, 64, 32), {}, 80),
     (torch.float16, (3584, 18944, 28, 4, 128, 64), {}, 64),
     (torch.float32, (2560, 10240, 8, 4, 256, 128), {"activation": "gelu_tanh"}, 80),
     (torch.bfloat16, (4096, 12288, 16, 4, 256, 32), HYBRID, 72),
+    (torch.bfloat16, (2816, 2112, 16, 2, 512, 256), GEMMA4, 72),
 ]
 CAPABILITY, built = int(sys.argv[1]), {}
 
@@ -82,7 +90,7 @@ for dtype, sizes, more, encoder_head_dim in MODELS:
     list(checks.exercise_encoder(encoder_head_dim, None, kernels))
 defined = [
     f"{module.__name__}.{name}"
-    for module in (attention, delta, pointwise)
+    for module in (attention, delta, moe, pointwise)
     for name, value in vars(module).items()
     if isinstance(value, triton.JITFunction) and not name.startswith("_")
 ]

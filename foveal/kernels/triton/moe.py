@@ -1,0 +1,125 @@
+"""A mixture of experts: routing, and products that read only the experts that have rows.
+
+No size here depends on the routing, so the launches can be captured in a graph.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def choose_experts(
+    logits: tl.tensor,
+    scales: tl.tensor,
+    weights: tl.tensor,
+    choices: tl.tensor,
+    WIDTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> None:
+    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_EXPERTS)
+    real = experts < EXPERTS
+    scores = tl.load(logits + token * WIDTH + experts, real, 0.0).to(tl.float32)
+    # Real experts outrank padding and those already taken, even if their logits are not finite.
+    left = tl.where(real, tl.where(scores > -1e30, scores, -1e30), float("-inf"))
+    peak, ranks = tl.max(left), tl.full([PADDED_EXPERTS], TOP_K, tl.int32)
+    for rank in range(TOP_K):
+        is_best = experts == tl.argmax(left, 0)
+        ranks, left = tl.where(is_best, rank, ranks), tl.where(is_best, float("-inf"), left)
+    is_chosen = ranks < TOP_K
+    shares = tl.where(is_chosen, tl.exp(scores - peak), 0.0)
+    shares *= tl.load(scales + experts, real, 0.0) / tl.sum(shares)
+    tl.store(weights + token * TOP_K + ranks, shares, is_chosen)
+    tl.store(choices + token * TOP_K + ranks, experts, is_chosen)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def sort_rows(
+    choices: tl.tensor, num_rows: int, order: tl.tensor, offsets: tl.tensor, ROWS: tl.constexpr
+) -> None:
+    """Lists one expert's rows. The program after the last expert's only writes the end."""
+    expert, steps = tl.program_id(0), tl.arange(0, ROWS)
+    at = 0
+    for first in range(0, num_rows, ROWS):
+        chosen = tl.load(choices + first + steps, first + steps < num_rows, expert)
+        at += tl.sum((chosen < expert).to(tl.int32))
+    tl.store(offsets + expert, at)
+    for first in range(0, num_rows, ROWS):
+        is_own = tl.load(choices + first + steps, first + steps < num_rows, -1) == expert
+        tl.store(order + at + tl.cumsum(is_own.to(tl.int32), 0) - 1, first + steps, is_own)
+        at += tl.sum(is_own.to(tl.int32))
+
+
+@triton.jit(do_not_specialize=["repeats"])
+def grouped_matmul(
+    x: tl.tensor,
+    matrices: tl.tensor,
+    order: tl.tensor,
+    offsets: tl.tensor,
+    repeats: int,
+    out: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Multiplies a block of one expert's rows by some of its columns.
+
+    Blocks are numbered through the experts in order. The grid has the most that there could be.
+    """
+    block, experts = tl.program_id(1), tl.arange(0, PADDED_EXPERTS)
+    starts = tl.load(offsets + experts, experts < EXPERTS, 0).to(tl.int32)
+    stops = tl.load(offsets + experts + 1, experts < EXPERTS, 0).to(tl.int32)
+    counts = tl.cdiv(stops - starts, ROWS)
+    is_earlier = tl.cumsum(counts, 0) <= block
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    first = tl.load(offsets + expert) + (block - tl.sum(tl.where(is_earlier, counts, 0))) * ROWS
+    places = first + tl.arange(0, ROWS)
+    real = places < tl.load(offsets + expert + 1)
+    rows = tl.load(order + places, real, 0)[:, None]
+    columns, steps = (
+        tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :],
+        tl.arange(0, DEPTH),
+    )
+
+    # Rows and columns past the end repeat real ones, and are not stored.
+    left = x + rows // repeats * INPUTS + steps[None, :]
+    right = matrices + (expert.to(tl.int64) * OUTPUTS + columns % OUTPUTS) * INPUTS + steps[:, None]
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for k in range(0, INPUTS, DEPTH):
+        a = tl.load(left + k, steps[None, :] < INPUTS - k, 0.0)
+        b = tl.load(right + k, steps[:, None] < INPUTS - k, 0.0)
+        total = tl.dot(a, b, total, input_precision="ieee")
+    tl.store(out + rows * OUTPUTS + columns, total, real[:, None] & (columns < OUTPUTS))
+
+
+@triton.jit
+def combine(
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    shared: tl.tensor,
+    gates: tl.tensor,
+    out: tl.tensor,
+    GATES_WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside, total = columns < WIDTH, tl.zeros([COLUMNS], tl.float32)
+    for j in tl.static_range(TOP_K):
+        row = tl.load(outputs + (token * TOP_K + j) * WIDTH + columns, inside, 0.0)
+        total += row.to(tl.float32) * tl.load(weights + token * TOP_K + j)
+    if shared is not None:
+        gate = tl.sigmoid(tl.load(gates + token * GATES_WIDTH).to(tl.float32))
+        total += tl.load(shared + token * WIDTH + columns, inside, 0.0).to(tl.float32) * gate
+    tl.store(out + token * WIDTH + columns, total, inside)

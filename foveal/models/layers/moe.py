@@ -1,0 +1,88 @@
+"""Mixtures of experts, in Qwen's form and in Gemma's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.config.model import ModelConfig
+from foveal.kernels.reference import Kernels, Linear
+from foveal.kernels.weights import Dense
+from foveal.models.interfaces import AllReduce
+from foveal.models.layers.linear import LinearFactory
+from foveal.models.layers.mlp import MLP
+from foveal.models.layers.norm import RMSNorm
+
+_WHOLE_OUTPUTS = 16  # a CPU would trim any other multiple with torch, which its graphs leave out
+
+
+def _gate(weight: Tensor, kernels: Kernels) -> Linear:
+    """Returns a router's product. It is never quantised, as rounding would change its choices."""
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % _WHOLE_OUTPUTS))
+    return kernels.linear(Dense(padded.detach()))
+
+
+class Experts:
+    """Routes each token, and sums its experts' results. `scales` multiplies each one's weight."""
+
+    def __init__(
+        self,
+        module: Any,
+        router: Tensor,
+        scales: Tensor,
+        config: ModelConfig,
+        linears: LinearFactory,
+    ) -> None:
+        assert config.experts
+        self._kernels, self._activation = linears.kernels, config.activation
+        self._router, self._top_k = _gate(router, self._kernels), config.experts.top_k
+        self._scales = self._kernels.place_float32(scales)
+        self._gate_up_proj = linears.build_grouped(module.gate_up_proj)
+        self._down_proj = linears.build_grouped(module.down_proj)
+
+    def __call__(
+        self, x: Tensor, router_input: Tensor, shared: tuple[Tensor, Tensor] | None = None
+    ) -> Tensor:
+        kernels = self._kernels
+        routing = kernels.route(self._router(router_input), self._scales, self._top_k)
+        inner = kernels.act_and_mul(self._gate_up_proj(x, routing), self._activation)
+        return kernels.combine_experts(self._down_proj(inner, routing), routing, shared)
+
+
+class SparseMoeBlock:
+    """Qwen's experts, which replace the MLP. A shared expert takes every token, through a gate."""
+
+    def __init__(self, module: Any, config: ModelConfig, linears: LinearFactory) -> None:
+        router = module.gate.weight
+        self._experts = Experts(module.experts, router, torch.ones(len(router)), config, linears)
+        self._shared: tuple[MLP, Linear] | None = None
+        if hasattr(module, "shared_expert"):
+            gate = _gate(module.shared_expert_gate.weight, linears.kernels)
+            self._shared = MLP(module.shared_expert, config, linears), gate
+
+    def __call__(self, x: Tensor) -> Tensor:
+        shared = (self._shared[0](x), self._shared[1](x)) if self._shared else None
+        return self._experts(x, x, shared)
+
+
+class ParallelMoeBlock:
+    """Gemma's experts, which run beside the layer's MLP, with norms of their own."""
+
+    def __init__(
+        self, layer: Any, config: ModelConfig, linears: LinearFactory, all_reduce: AllReduce
+    ) -> None:
+        kernels, router, self._all_reduce = linears.kernels, layer.router, all_reduce
+        self._experts = Experts(
+            layer.experts, router.proj.weight, router.per_expert_scale, config, linears
+        )
+        self._router_norm = RMSNorm(
+            router.scale.float() * config.hidden_size**-0.5, config, kernels
+        )
+        self._pre_norm = RMSNorm(layer.pre_feedforward_layernorm_2.weight, config, kernels)
+        self._post_norm = RMSNorm(layer.post_feedforward_layernorm_2.weight, config, kernels)
+        self._post_mlp_norm = RMSNorm(layer.post_feedforward_layernorm_1.weight, config, kernels)
+
+    def __call__(self, residual: Tensor, mlp_output: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the two branches' outputs, which the next norm adds."""
+        output = self._experts(self._pre_norm(residual), self._router_norm(residual))
+        return self._post_mlp_norm(mlp_output), self._post_norm(self._all_reduce(output))
