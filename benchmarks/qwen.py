@@ -18,6 +18,11 @@ SHAPES = {
     "Qwen2.5-VL-3B": ("qwen2_5_vl", (36, 2048, 11008, 16, 2, 128, 151936, 128000), _QWEN2_TOWER),
     "Qwen2.5-VL-7B": ("qwen2_5_vl", (28, 3584, 18944, 28, 4, 128, 152064, 128000), _QWEN2_TOWER),
     "Qwen3-VL-8B": ("qwen3_vl", (36, 4096, 12288, 32, 8, 128, 151936, 262144), _QWEN3_TOWER),
+    "Qwen3-VL-30B-A3B": (
+        "qwen3_vl_moe",
+        (48, 2048, 6144, 32, 4, 128, 151936, 262144),
+        _QWEN3_TOWER,
+    ),
     "Qwen3.5-9B": ("qwen3_5", (32, 4096, 12288, 16, 4, 256, 248320, 262144), _QWEN3_TOWER),
 }
 NARROW = {"hidden_size": 32, "intermediate_size": 64}
@@ -39,13 +44,15 @@ def write_checkpoint(
     tower["out_hidden_size"] = text["hidden_size"]
     if model_type == "qwen2_5_vl":
         tower["fullatt_block_indexes"] = list(range(depth - 1, 0, -8))
-    elif model_type == "qwen3_vl":
+    elif model_type.startswith("qwen3_vl"):
         tower["deepstack_visual_indexes"] = sorted({depth * i // 27 for i in (8, 16, 24)})
     else:
         layers = range(text["num_hidden_layers"], 0, -1)
         text["layer_types"] = [
             "full_attention" if i % 4 == 1 else "linear_attention" for i in layers
         ]
+    if model_type.endswith("moe"):
+        text = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768} | text
     transformers.AutoConfig.for_model(
         model_type,
         text_config=text | {"bos_token_id": None, "eos_token_id": None},

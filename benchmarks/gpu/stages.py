@@ -20,7 +20,8 @@ from foveal.kernels.triton import disk_cache
 
 Cases = Iterator[tuple[str, Callable[[], dict[str, Any] | None]]]
 
-_MODELS = ("Qwen2.5-VL-7B", "Qwen3.5-9B")  # windows in the tower; recurrent layers, heads of 256
+# Windows in the tower; recurrent layers and heads of 256; experts and DeepStack.
+_MODELS = ("Qwen2.5-VL-7B", "Qwen3.5-9B", "Qwen3-VL-30B-A3B")
 _LOGPROBS = {"logprobs": True, "top_logprobs": 5}
 
 
@@ -101,7 +102,7 @@ def requests(bench: Workbench) -> Cases:
     @torch.inference_mode()
     def run(model: str) -> dict[str, Any]:
         prompts = bench.mixed_prompts(checkpoint := bench.checkpoint(model))
-        engine = bench.engine(checkpoint, max_num_batched_tokens=bench.size(1000, 24))
+        engine = bench.engine(checkpoint, max_num_batched_tokens=bench.size(1000, 16))
         answers = generate(engine, prompts, max_tokens=bench.size(40, 3), **_LOGPROBS)
         theirs, pairs = bench.transformers_model(checkpoint), []
         for prompt, answer in zip(prompts, answers, strict=True):

@@ -53,6 +53,8 @@ class Workbench:
             linear = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
             linear |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
             text = qwen.NARROW_TEXT | linear | {"num_hidden_layers": 2, "vocab_size": 64}
+            if name.endswith("A3B"):
+                text |= {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
             tower = qwen.NARROW_TOWER | {"depth": 2}
         return qwen.write_checkpoint(Path(self._folder.name, name), name, text, tower)
 
@@ -71,9 +73,9 @@ class Workbench:
         """A large image with ragged windows, a small one, and a long text."""
         patch = load_hf_config(checkpoint).vision_config.patch_size
         return [
-            qwen.make_prompt(self.rng, 12, self.size((37, 42), (2, 5)), patch),
-            qwen.make_prompt(self.rng, 1, (2, 3), patch),
-            qwen.make_prompt(self.rng, self.size(5000, 35)),
+            qwen.make_prompt(self.rng, 12, self.size((37, 42), (1, 5)), patch),
+            qwen.make_prompt(self.rng, 1, (1, 2), patch),
+            qwen.make_prompt(self.rng, self.size(5000, 18)),
         ]
 
     def transformers_model(self, checkpoint: Checkpoint) -> Any:

@@ -178,11 +178,11 @@ def _exercise_experts(
     )
     scales = noise(count).float().abs()
     for num_tokens in (1, 17 * count // top_k):  # few rows for each expert, and many
-        routing = kernels.route(noise(num_tokens, count + 16), scales, top_k)
+        routing = kernels.route(noise(num_tokens, count), scales, top_k)
         yield f"the routing of {num_tokens} tokens", routing.weights
         outputs = linear(noise(num_tokens, num_inputs), routing)
         yield f"the experts' products for {num_tokens} tokens", outputs
-        shared = noise(num_tokens, num_outputs), noise(num_tokens, 16)
+        shared = noise(num_tokens, num_outputs), noise(num_tokens, 1)
         combined = kernels.combine_experts(
             outputs, routing, shared if config.has_shared_expert else None
         )

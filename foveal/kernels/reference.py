@@ -169,9 +169,8 @@ class Kernels:
         """Chooses each token's `top_k` experts, the lower of two that tie.
 
         A weight is the softmax over the chosen logits, times the expert's entry in `scales`.
-        Columns of `logits` beyond `len(scales)` are padding.
         """
-        ranked = logits[:, : len(scales)].float().sort(dim=-1, descending=True, stable=True)
+        ranked = logits.float().sort(dim=-1, descending=True, stable=True)
         chosen, experts = (part[:, :top_k] for part in ranked)
         sorted_experts, order = experts.flatten().sort(stable=True)
         offsets = torch.searchsorted(
@@ -204,11 +203,11 @@ class Kernels:
     ) -> Tensor:
         """Returns the weighted sum of each token's rows.
 
-        `shared` adds a shared expert's output, times the sigmoid of its gate's first column.
+        `shared` adds a shared expert's output, times the sigmoid of its gate [tokens, 1].
         """
         total = (outputs.view(*routing.weights.shape, -1) * routing.weights[..., None]).sum(1)
         if shared:
-            total += shared[0] * shared[1][:, :1].float().sigmoid()
+            total += shared[0] * shared[1].float().sigmoid()
         return total.to(outputs.dtype)
 
     def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> KVCache:

@@ -72,7 +72,7 @@ def test_the_step_that_a_gpu_profiles_runs_on_every_family_and_changes_no_answer
     seeing, monkeypatch
 ):
     monkeypatch.setattr(platform, "measure_peak", lambda _, work: work() or 1)
-    engine = seeing.engine(max_num_seqs=3, max_num_batched_tokens=40, enforce_eager=True)
+    engine = seeing.engine(max_num_seqs=3, max_num_batched_tokens=80, enforce_eager=True)
     runner = engine.runner
     parts = runner.model, runner.encoder_runner.encoder, runner.kernels
     profiling.measure(runner.budget, Settings(), engine.scheduler.config, *parts)

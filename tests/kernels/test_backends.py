@@ -296,20 +296,20 @@ def test_experts(kernels, num_tokens, top_k):
 
     def compute(backend, noise):
         first, second = noise(7, 40, 72) / 8, noise(7, 72, 40) / 6
-        logits, x, scales = noise(num_tokens, 16), noise(num_tokens, 72), noise(7).float()
+        logits, x, scales = noise(num_tokens, 7), noise(num_tokens, 72), noise(7).float()
         logits[:, 6], first[6], second[6] = -99, torch.nan, torch.nan
-        shared = noise(num_tokens, 72), noise(num_tokens, 16)
+        shared = noise(num_tokens, 72), noise(num_tokens, 1)
         if backend is kernels:
             routing, rows = backend.route(logits, scales, top_k), x
             for weight in (first, second):
                 rows = backend.grouped_linear(Dense(weight.flatten(0, 1)), 7)(rows, routing)
             return backend.combine_experts(rows, routing, shared)
-        ranked = logits[:, :7].float().softmax(-1).sort(descending=True, stable=True)
+        ranked = logits.float().softmax(-1).sort(descending=True, stable=True)
         shares, chosen = (part[:, :top_k] for part in ranked)
         weights = shares / shares.sum(1, keepdim=True) * scales[chosen]
         products = (second.float() @ first.float())[chosen]
         routed = torch.einsum("tk,tkoi,ti->to", weights, products, x.float())
-        return (routed + shared[0] * shared[1][:, :1].sigmoid()).to(x.dtype)
+        return (routed + shared[0] * shared[1].sigmoid()).to(x.dtype)
 
     agree(kernels, compute)
 
@@ -328,7 +328,7 @@ def test_int8_experts_equal_their_dequantised_weights():
     weight, x = quantize(Dense(torch.randn(5 * 24, 33)), "int8"), torch.randn(20, 33)
     results = []
     for backend in (CpuKernels(CPU, torch.float32), Kernels(CPU, torch.float32)):
-        routing = backend.route(x, torch.ones(5), 2)
+        routing = backend.route(x[:, :5].contiguous(), torch.ones(5), 2)
         results.append(backend.grouped_linear(weight, 5)(x, routing))
     torch.testing.assert_close(*results, atol=2e-3, rtol=0)
 

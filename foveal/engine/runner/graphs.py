@@ -42,7 +42,7 @@ class DecodeGraphs:
         self._pad_from(0)
         self._shapes: dict[str, torch.Size] = {}
         self._targets: list[Tensor] = []
-        # On a GPU each graph would hold its own logits. On a CPU, trimming a vocabulary that is
+        # On a GPU each graph would hold its own logits. On a CPU, capping logits whose number is
         # no multiple of 16 takes a torch operation, which a graph cannot capture.
         self._includes_logits = kernels.device.type == "cpu" and vocab_size % 16 == 0
         self._first_rows = {n: self._take_rows(n) for n in sizes}  # graphs hold their addresses

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.kernels.cpu import int8, moe
+from foveal.kernels.cpu import int8, moe, pointwise
 from foveal.kernels.cpu.matmul import PANELS_PER_GROUP, matmul
 from foveal.kernels.cpu.simd import LANES
 from foveal.kernels.reference import Routing
@@ -92,7 +92,9 @@ class PackedLinear(ABC):
         self._multiply(rows, out.numpy())
         if self._num_outputs % LANES == 0:
             return out
-        return out[:, : self._num_outputs].contiguous()
+        trimmed = x.new_empty(len(rows), self._num_outputs)
+        self._run(pointwise.trim, out.numpy(), trimmed.numpy())
+        return trimmed
 
     @abstractmethod
     def _multiply(self, rows: Any, out: Any) -> None: ...

@@ -101,3 +101,11 @@ def add_and_scale(residual: Any, hidden_states: Any, scale: float) -> None:
 def soft_cap(x: Any, cap: float) -> None:
     for i in range(0, x.size, LANES):
         store(x, i, 2 * cap / (1.0 + exp(load(x, i) * (-2 / cap))) - cap)
+
+
+@kernel()
+def trim(x: Any, out: Any) -> None:
+    """Drops the columns that `out` lacks. A graph would not replay torch's copy."""
+    for row in range(len(out)):
+        for i in range(out.shape[1]):
+            out[row, i] = x[row, i]

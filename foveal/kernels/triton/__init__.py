@@ -83,12 +83,12 @@ class TritonKernels(Kernels):
         )
 
     def route(self, logits: Tensor, scales: Tensor, top_k: int) -> Routing:
-        (num_tokens, width), num_experts = logits.shape, len(scales)
+        num_tokens, num_experts = logits.shape
         choices = logits.new_empty(num_tokens * top_k, dtype=torch.int64)
         weights = scales.new_empty(num_tokens, top_k)
         order, offsets = torch.empty_like(choices), choices.new_empty(num_experts + 1)
         moe.choose_experts[(num_tokens,)](
-            *(logits, scales, weights, choices, width, num_experts, padded(num_experts), top_k),
+            *(logits, scales, weights, choices, num_experts, padded(num_experts), top_k),
             num_warps=1,
         )
         moe.sort_rows[(num_experts + 1,)](choices, len(choices), order, offsets, _SORTED_ROWS)
@@ -119,10 +119,10 @@ class TritonKernels(Kernels):
         self, outputs: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
         (num_tokens, top_k), width = routing.weights.shape, outputs.shape[1]
-        out, gates_width = outputs.new_empty(num_tokens, width), shared[1].shape[1] if shared else 0
+        out = outputs.new_empty(num_tokens, width)
         moe.combine[num_tokens, cdiv(width, _GATE_COLUMNS)](
             *(outputs, routing.weights, *(shared or (None, None)), out),
-            *(gates_width, top_k, width, _GATE_COLUMNS),
+            *(top_k, width, _GATE_COLUMNS),
         )
         return out
 

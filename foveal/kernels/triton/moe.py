@@ -15,14 +15,13 @@ def choose_experts(
     scales: tl.tensor,
     weights: tl.tensor,
     choices: tl.tensor,
-    WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> None:
     token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_EXPERTS)
     real = experts < EXPERTS
-    scores = tl.load(logits + token * WIDTH + experts, real, 0.0).to(tl.float32)
+    scores = tl.load(logits + token * EXPERTS + experts, real, 0.0).to(tl.float32)
     # Real experts outrank padding and those already taken, even if their logits are not finite.
     left = tl.where(real, tl.where(scores > -1e30, scores, -1e30), float("-inf"))
     peak, ranks = tl.max(left), tl.full([PADDED_EXPERTS], TOP_K, tl.int32)
@@ -108,7 +107,6 @@ def combine(
     shared: tl.tensor,
     gates: tl.tensor,
     out: tl.tensor,
-    GATES_WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -120,6 +118,6 @@ def combine(
         row = tl.load(outputs + (token * TOP_K + j) * WIDTH + columns, inside, 0.0)
         total += row.to(tl.float32) * tl.load(weights + token * TOP_K + j)
     if shared is not None:
-        gate = tl.sigmoid(tl.load(gates + token * GATES_WIDTH).to(tl.float32))
+        gate = tl.sigmoid(tl.load(gates + token).to(tl.float32))
         total += tl.load(shared + token * WIDTH + columns, inside, 0.0).to(tl.float32) * gate
     tl.store(out + token * WIDTH + columns, total, inside)

@@ -13,13 +13,10 @@ from foveal.models.layers.linear import LinearFactory
 from foveal.models.layers.mlp import MLP
 from foveal.models.layers.norm import RMSNorm
 
-_WHOLE_OUTPUTS = 16  # a CPU would trim any other multiple with torch, which its graphs leave out
-
 
 def _gate(weight: Tensor, kernels: Kernels) -> Linear:
     """Returns a router's product. It is never quantised, as rounding would change its choices."""
-    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % _WHOLE_OUTPUTS))
-    return kernels.linear(Dense(padded.detach()))
+    return kernels.linear(Dense(weight.detach()))
 
 
 class Experts:

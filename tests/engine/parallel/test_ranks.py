@@ -11,17 +11,16 @@ from tests.servers import Server, are_gone, paused, run_foveal, text_of
 CHAT = ask(image(picture(1)), "And:", image(picture(2, (40, 200))), "Compare them.")
 
 
-@pytest.fixture(scope="module", params=["idefics3", "qwen3_5"])
+@pytest.fixture(scope="module", params=["idefics3", "qwen3_5_moe"])
 def ranks(request, tmp_path_factory):
-    """A dense decoder with three KV heads, and a hybrid one."""
+    """A dense decoder with three KV heads, and a hybrid one with experts."""
     folder = zoo.BUILDERS[request.param](tmp_path_factory.mktemp(request.param))
     with Server(folder, "--tensor-parallel-size", 2) as server:
         yield server
 
 
 def test_two_ranks_give_transformers_logits(ranks):
-    # The hybrid's shards are too narrow for the CPU's kernels.
-    assert ("decode graphs" in ranks.log) == ("idefics3" in str(ranks.model))
+    assert "decode graphs" in ranks.log
     reference = Reference(ranks.model)
     _, expected = reference.generate(reference.inputs(CHAT), 12)
     (choice,) = ranks.chat(CHAT, logprobs=True, top_logprobs=5).choices
