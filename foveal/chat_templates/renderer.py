@@ -1,22 +1,17 @@
 """Renders a chat with each message in a form that its template keeps, and checks the result."""
 
-import json
+import re
 from dataclasses import replace
 from itertools import count
 
-from foveal.chat_templates.probe import FIRST_SYSTEM, find_sentinels, probe, sentinel
+from foveal.chat_templates import tool_turns
+from foveal.chat_templates.probe import CallRules, Forms, find_sentinels, form_key, probe, sentinel
+from foveal.chat_templates.response_template import ResponseTemplate
 from foveal.chat_templates.template import Form, Template, join_texts
 from foveal.errors import RequestError, brief, quoted
 from foveal.protocol.chat import Chat, Message
-from foveal.protocol.markers import CALL_END, CALL_START
-
-_TOOLS_NOTE = """You can call these functions:
-{tools}
-
-To call one, answer with:
-<tool_call>
-{{"name": "its name", "arguments": {{...}}}}
-</tool_call>"""
+from foveal.protocol.markers import HERMES, LLAMA, CallFormat
+from foveal.protocol.tools import needs_grammar
 
 # Names that the renderer or transformers sets, which chat_template_kwargs may not.
 _RESERVED = {
@@ -26,24 +21,36 @@ _RESERVED = {
 }
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _joined(first: Message, second: Message) -> Message:
+    # The blank line goes inside a text part, because some templates trim each part.
+    seam = join_texts([*first.parts[-1:], "\n\n", *second.parts[:1]], "")
+    parts = (*first.parts[:-1], *seam, *second.parts[1:])
+    return replace(first, parts=parts, tool_calls=first.tool_calls + second.tool_calls)
+
+
+def _with_system_in_last_user(messages: list[Message]) -> list[Message]:
+    system, *rest = messages
+    users = [i for i, message in enumerate(rest) if message.role == "user"]
+    if system.role != "system" or not users or rest[-1].role == "user":
+        return messages
+    rest[users[-1]] = _joined(replace(system, role="user"), rest[users[-1]])
+    return rest
 
 
 class Renderer:
-    def __init__(self, template: Template, has_call_parser: bool = False) -> None:
-        """Probes the template.
+    def __init__(
+        self, template: Template, response_template: ResponseTemplate | None = None
+    ) -> None:
+        """Probes the template. The response template may explain a call format that is unknown."""
+        self._abilities = probe(template, response_template)
+        self._template = self._abilities.template
+        self.call_rules = self._abilities.calls
 
-        It renders the tools itself only if its call format can be parsed.
-        """
-        self._template = template
-        self._abilities = abilities = probe(template)
-        self.shows_own_tools = abilities.shows_tools and (
-            abilities.calls_in_json_tags or has_call_parser
-        )
-        self._shows_own_calls = abilities.shows_calls and (
-            abilities.calls_in_json_tags or self.shows_own_tools
-        )
+    def call_format(self, chat: Chat) -> CallFormat | None:
+        """Returns the format that the prompt asks for, or None for the response template's."""
+        if self.call_rules and self._tool_forms(chat):
+            return self.call_rules.call_format
+        return HERMES
 
     def render(self, chat: Chat) -> str:
         """Returns the prompt, with one placeholder for each of `chat.images`, in their order."""
@@ -75,43 +82,61 @@ class Renderer:
                 param="chat_template_kwargs",
             )
 
+    def _tool_forms(self, chat: Chat) -> Forms | None:
+        """Returns the forms to use if the template is to show the tools itself.
+
+        It does if calls in its format can be parsed, and enforced where the chat needs that.
+        """
+        rules, choice = self.call_rules, chat.tool_choice
+        if not (rules and rules.is_readable):
+            return None
+        if choice and (call_format := rules.call_format):
+            names = "".join(function.name for function in choice.functions)
+            if not call_format.quotes_name and re.search(r"[<>{}\n]", names):
+                return None
+            if call_format is LLAMA and chat.constraint and not choice.is_required:
+                return None  # its calls could not be told from an answer in JSON
+        elif choice and needs_grammar(chat.constraint, choice):
+            return None
+        return self._abilities.forms_with_tools
+
+    def _own_calls(self, chat: Chat) -> CallRules | None:
+        """Returns the template's rules if it is to show past calls itself."""
+        rules = self.call_rules
+        return rules if rules and rules.call_format is self.call_format(chat) else None
+
     def _arrange(self, chat: Chat) -> list[tuple[Message, Form]]:
-        messages = [self._spell_out_calls(message) for message in chat.messages]
-        if chat.tools and not self.shows_own_tools:
-            note = _TOOLS_NOTE.format(tools="\n".join(_json(t["function"]) for t in chat.tools))
-            messages.insert(0, Message("system", (note,), "tools"))
+        abilities, rules = self._abilities, self._own_calls(chat)
+        tool_forms = self._tool_forms(chat) if chat.tools else None
+        forms, messages = tool_forms or abilities.forms, list(chat.messages)
+        if rules:
+            messages = [tool_turns.rename(message, rules) for message in messages]
+        else:
+            messages = [tool_turns.spell_out_calls(message) for message in messages]
+        if chat.tools and not tool_forms:
+            messages.insert(0, tool_turns.describe_tools(chat.tools))
 
         kept: list[Message] = []
         for message in messages:
-            # A message that the template cannot render in its own role becomes the user's.
-            if message.role != "assistant" and not self._form(message, is_first=not kept):
+            # A message that the template cannot render in its own role becomes the user's. The
+            # template's tool role only fits its own call format.
+            is_shown = form_key(message, is_first=not kept) in forms
+            is_stray = message.role == "tool" and self.call_rules and not rules
+            if message.role != "assistant" and (is_stray or not is_shown):
                 message = replace(message, role="user")
-            if kept and kept[-1].role == message.role and not self._abilities.repeats_roles:
-                before = kept.pop()
-                # The blank line goes inside a text part, because some templates trim each part.
-                seam = join_texts([*before.parts[-1:], "\n\n", *message.parts[:1]], "")
-                parts = (*before.parts[:-1], *seam, *message.parts[1:])
-                calls = before.tool_calls + message.tool_calls
-                message = replace(before, parts=parts, tool_calls=calls)
+            is_result = message.role in ("tool", "observation")
+            may_repeat = abilities.repeats_roles or (is_result and rules and rules.repeats_results)
+            if kept and kept[-1].role == message.role and not may_repeat:
+                message = _joined(kept.pop(), message)
             kept.append(message)
-        return [(m, self._form(m, is_first=i == 0) or "string") for i, m in enumerate(kept)]
-
-    def _form(self, message: Message, is_first: bool) -> Form | None:
-        role = FIRST_SYSTEM if is_first and message.role == "system" else message.role
-        return self._abilities.forms.get((role, bool(message.images)))
-
-    def _spell_out_calls(self, message: Message) -> Message:
-        if message.role == "tool" and not self._shows_own_calls and self._abilities.shows_calls:
-            # The template's tool role only fits its own call format.
-            return replace(message, role="user")
-        if self._shows_own_calls or not message.tool_calls:
-            return message
-        calls = (_json({"name": c.name, "arguments": c.arguments}) for c in message.tool_calls)
-        text = "\n".join(f"{CALL_START}\n{call}\n{CALL_END}" for call in calls)
-        return replace(message, parts=(*message.parts, text), tool_calls=())
+        if rules:
+            kept = list(tool_turns.fit_turns(kept, rules))
+        if abilities.system_needs_last_user:
+            kept = _with_system_in_last_user(kept)
+        return [(m, forms.get(form_key(m, is_first=i == 0), "string")) for i, m in enumerate(kept)]
 
     def _run(self, turns: list[tuple[Message, Form]], chat: Chat) -> str:
-        tools = chat.tools if self.shows_own_tools else ()
+        tools = chat.tools if self._tool_forms(chat) else ()
         try:
             return self._template.run(turns, tools, **chat.template_kwargs)
         except Exception as error:  # it worked in the probe, so this chat is the cause
@@ -125,13 +150,19 @@ class Renderer:
         """Raises if the template drops any message's text.
 
         It renders again with a sentinel in place of each text, since a template may rightly trim or
-        alter the text itself.
+        alter the text itself. A template whose format has no place for text beside a call may drop
+        that, since the model wrote it and the caller only sends it back.
         """
         numbers, owners, probed = count(), {}, []
+        drops_text = self.call_rules and self.call_rules.drops_text
         for message, form in turns:
             parts = list(message.parts)
             for i, part in enumerate(parts):
-                if isinstance(part, str) and part.strip():
+                if (
+                    isinstance(part, str)
+                    and part.strip()
+                    and not (drops_text and message.tool_calls)
+                ):
                     parts[i] = placed = sentinel(next(numbers))
                     owners[placed] = message.param
             probed.append((replace(message, parts=tuple(parts)), form))

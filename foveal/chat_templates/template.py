@@ -46,6 +46,7 @@ class Template:
     variables: Mapping[str, Any]  # bos_token and the like
     placeholder: str | None  # the token that stands for an image; None if the model takes none
     image_text: str = "{}"  # the text around the placeholder
+    takes_tools_in_message: bool = False  # as the `tools` of a first, empty system message
 
     def count_images(self, text: str) -> int:
         return text.count(self.placeholder) if self.placeholder else 0
@@ -53,8 +54,11 @@ class Template:
     def run(
         self, turns: Sequence[tuple[Message, Form]], tools: Sequence[Any] = (), **kwargs: Any
     ) -> str:
+        messages = [self._plain(message, form) for message, form in turns]
+        if tools and self.takes_tools_in_message:
+            messages.insert(0, {"role": "system", "content": "", "tools": list(tools)})
         rendered, _ = render_jinja_template(
-            conversations=[[self._plain(message, form) for message, form in turns]],
+            conversations=[messages],
             tools=list(tools) or None,
             chat_template=self.source,
             add_generation_prompt=True,

@@ -1,7 +1,10 @@
 """Rewrites a JSON schema for llguidance. Whatever the result allows, the original allows too."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
+
+from foveal.protocol.schema import resolve
 
 # Spacing is fixed, because a small model that may write whitespace can do so for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -27,6 +30,28 @@ def prepare(schema: Mapping[str, Any]) -> Schema:
     if not any("$ref" in inner for node in combined for inner in _nodes(node)):
         tidied = _walk(tidied, _closed, is_kept=_is_combined)
     return dict(tidied) | {"x-guidance": _LAYOUT}
+
+
+def extract(node: Any, root: Schema) -> Schema:
+    """Returns a part of a prepared schema as a whole one, with the parts that it refers to."""
+    names: dict[str, str] = {}
+    pointers: list[str] = []
+
+    def relink(inner: Schema) -> Schema:
+        inner = {k: v for k, v in inner.items() if k not in ("$defs", "definitions", "x-guidance")}
+        if resolve(pointer := inner.get("$ref", ""), root) is None:
+            return inner
+        if pointer not in names:
+            names[pointer] = f"d{len(names)}"
+            pointers.append(pointer)
+        return inner | {"$ref": f"#/$defs/{names[pointer]}"}
+
+    whole = _walk(node, relink, skipped=("$defs", "definitions"))
+    parts = {  # `pointers` grows meanwhile
+        names[pointer]: _walk(resolve(pointer, root), relink, skipped=("$defs", "definitions"))
+        for pointer in pointers
+    }
+    return {"anyOf": [whole], "$defs": parts, "x-guidance": _LAYOUT}
 
 
 def _tidy(node: Schema) -> Schema:
@@ -74,16 +99,18 @@ def _walk(
     node: Any,
     change: Callable[[Schema], Schema],
     is_kept: Callable[[Schema], bool] = lambda _: False,
+    skipped: Collection[str] = (),
 ) -> Any:
     """Returns a copy with `change` applied to each subschema. Malformed parts are left to fail."""
+    walk = partial(_walk, change=change, is_kept=is_kept, skipped=skipped)
     if isinstance(node, list):
-        return [_walk(item, change, is_kept) for item in node]
+        return [walk(item) for item in node]
     if not isinstance(node, dict) or is_kept(node):
         return node
     node = dict(node)
     for key in node.keys() & _HOLD_PLAIN:
-        node[key] = _walk(node[key], change, is_kept)
+        node[key] = walk(node[key])
     for key in node.keys() & _HOLD_NAMED:
-        if isinstance(node[key], dict):
-            node[key] = {name: _walk(item, change, is_kept) for name, item in node[key].items()}
+        if isinstance(node[key], dict) and key not in skipped:
+            node[key] = {name: walk(item) for name, item in node[key].items()}
     return change(node)

@@ -2,31 +2,25 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 
+from foveal.chat_templates import response_template as responses
 from foveal.chat_templates.renderer import Renderer
 from foveal.chat_templates.template import Template, find_source
 from foveal.errors import RequestError
 from foveal.processors.base import Family, VisionFamily
 from foveal.processors.tokenizer import Tokenizer
 from foveal.protocol.chat import Chat
-from foveal.protocol.markers import THINK_END
+from foveal.protocol.markers import GEMMA, HERMES, CallFormat
 from foveal.protocol.prompt import Indices, PreparedImage, Prompt
 
 
 def _ids(value: Any) -> set[int]:
     return {i for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)}
-
-
-def _response_template(family: Family) -> dict[str, Any] | None:
-    """Returns transformers' description of this model's tool calls, if it has one."""
-    from transformers.cli.serving.utils import get_response_template
-
-    found = get_response_template(family.tokenizer, family.hf_config)
-    return dict(found) if found and "tool_calls" in found.get("fields", ()) else None
 
 
 class Processor:
@@ -46,14 +40,26 @@ class Processor:
             tokenizer.backend_tokenizer, self._structural_ids(tokenizer, f"{source} {shipped}")
         )
         images = (vision.placeholder, vision.image_text) if vision else (None,)
-        # The response template fits only the checkpoint's own chat template, and only one with
-        # tools.
-        parsing = _response_template(family) if "tools" in source and not chat_template else None
+        added: dict[str, int] = tokenizer.get_added_vocab()
+        described = getattr(tokenizer, "response_template", None)
+        if "tools" in source or GEMMA.start in added:  # the search takes a second to import
+            described = described or responses.find_response_template(family.hf_config.model_type)
         template = Template(source, tokenizer.special_tokens_map, *images)
-        self._renderer = Renderer(template, has_call_parser=parsing is not None)
-        self.response_template = parsing if self._renderer.shows_own_tools else None
+        self._renderer = Renderer(template, described)
+        self.call_rules = rules = self._renderer.call_rules
+        # It reads the template's own calls, unless a parser of JSON does.
+        self.response_template = None
+        if rules and rules.call_format:
+            self.response_template = responses.calls_template(rules.call_format)
+        elif rules and rules.is_readable and described:
+            self.response_template = responses.only_calls(described)
+        self.reasoning_format = responses.find_reasoning_format(described, source, added)
+        self.marker_ids = self._marker_ids(added)
         self._bos: str | None = tokenizer.bos_token
-        self.supports_reasoning = THINK_END in source or THINK_END in tokenizer.get_added_vocab()
+
+    def call_format(self, chat: Chat) -> CallFormat | None:
+        """Returns the format that the prompt asks for, or None for the response template's."""
+        return self._renderer.call_format(chat)
 
     def render(self, chat: Chat) -> str:
         """Returns the prompt's escaped text, with one placeholder for each image."""
@@ -103,6 +109,21 @@ class Processor:
         by_image = np.split(mm_positions, np.cumsum(counts))[:-1] if images else []
         digest = hashlib.sha256(ascii(salt).encode()).digest() if salt else b""
         return Prompt(tuple(token_ids), tuple(images), tuple(by_image), digest)
+
+    def _marker_ids(self, added: Mapping[str, int]) -> frozenset[int]:
+        """Returns the tokens that mark reasoning and calls.
+
+        Parsers and grammars take them for text, even where they are special tokens.
+        """
+        markers = [*HERMES.markers]
+        if self.call_rules and self.call_rules.call_format:
+            markers += self.call_rules.call_format.markers
+        elif self.response_template:
+            markers.append(responses.call_delimiters(self.response_template))
+        if self.reasoning_format:
+            markers += astuple(self.reasoning_format)
+        spelled = "\0".join(markers)
+        return frozenset(i for token, i in added.items() if token in spelled) - self.eos_token_ids
 
     def _structural_ids(self, tokenizer: Any, templates: str) -> set[int]:
         """Returns the tokens that a user may not type: delimiters, image markers, BOS and EOS.

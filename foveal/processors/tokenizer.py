@@ -16,6 +16,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 _ESCAPE = "\ufdd0"
 _BREAK, _LITERAL = _ESCAPE + "\ufdd1", _ESCAPE + "\ufdd2"
 _BYTE_LEVEL_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_NEIGHBOURS = "\ufdd3", "\ufdd4"  # words that no decoder changes, or joins to a token
 
 
 class Tokenizer:
@@ -49,8 +50,11 @@ class Tokenizer:
         firsts = re.escape("".join({word[0] for word in spellings})) or "<"
         self._typed = re.compile(rf"(?=[{firsts}])(?={whole}|(?:{begun})\s*\Z).", re.DOTALL)
         # Trying the decoder also finds a ByteLevel one inside a Sequence.
-        is_byte_level = backend.decoder and backend.decoder.decode(["a\u0120b"]) == "a b"
-        self._alphabet = _BYTE_LEVEL_ALPHABET if is_byte_level else None
+        self._decode = backend.decoder.decode if backend.decoder else " ".join
+        self._is_byte_level = self._decode(["a\u0120b"]) == "a b"
+        self._has_byte_fallback = self._decode(["a", "<0x41>"]) == "aA"
+        self._before = self._decode(_NEIGHBOURS[:1])
+        self._after = self._decode(_NEIGHBOURS).removeprefix(self._before)
 
     def escape(self, text: str) -> str:
         return self._typed.sub(rf"\g<0>{_BREAK}", self.verbatim(text))
@@ -71,12 +75,16 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """Returns a token's bytes, which may be part of a character. Padding ids give none."""
-        # Gemma's runs of spaces are added tokens, but are spelled like its ordinary ones.
-        if token_id in self.special_ids or (token_id in self._added and self._alphabet):
+        if token_id in self.special_ids or (token_id in self._added and self._is_byte_level):
             return str(self._added[token_id].content).encode()
         token: str = self._backend.id_to_token(token_id) or ""
-        if self._alphabet:
-            return bytes(self._alphabet[letter] for letter in token)
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+        if self._is_byte_level or not token:
+            try:
+                return bytes(_BYTE_LEVEL_ALPHABET[letter] for letter in token)
+            except KeyError:  # the decoder leaves such a token as it is
+                return token.encode()
+        if self._has_byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", token):
             return bytes.fromhex(token[3:5])
-        return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+        # Decoders treat a text's first and last tokens specially, so it goes between two others.
+        text: str = self._decode([_NEIGHBOURS[0], token, _NEIGHBOURS[1]])
+        return text.removeprefix(self._before).removesuffix(self._after).encode()

@@ -10,7 +10,6 @@ from typing import Any
 from foveal.config.checkpoint import Checkpoint
 from foveal.processors.processor import Processor
 from foveal.processors.registry import open_family
-from foveal.protocol import markers
 
 
 def load_vocabulary(checkpoint: Checkpoint, chat_template: str | None) -> Any:
@@ -33,7 +32,7 @@ class _Spellings:
         self.eos_token_id = min(processor.eos_token_ids)
         hidden = tokenizer.special_ids | tokenizer.structural_ids | processor.eos_token_ids
         self.special_token_ids = [
-            i for i in hidden if i < len(self.tokens) and self.tokens[i] not in markers.SPELLINGS
+            i for i in hidden if i < len(self.tokens) and i not in processor.marker_ids
         ]
         hidden = frozenset(self.special_token_ids)
         self._ids = {text: i for i, text in enumerate(self.tokens) if text and i not in hidden}

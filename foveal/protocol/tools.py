@@ -1,8 +1,14 @@
 """The functions that a model may call, and whether it has to call one."""
 
+import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from foveal.protocol.constraint import Constraint
+
+SHORT_CALL_ID = "[A-Za-z0-9]{9}"  # what Mistral's templates demand
 
 
 @dataclass(frozen=True)
@@ -18,3 +24,15 @@ class ToolChoice:
     functions: tuple[Function, ...]
     is_required: bool = False
     is_parallel: bool = True
+
+
+def needs_grammar(constraint: Constraint | None, choice: ToolChoice | None) -> bool:
+    is_held = choice and (choice.is_required or any(f.is_strict for f in choice.functions))
+    return bool(constraint or is_held)
+
+
+def short_call_id(call_id: str) -> str:
+    """Returns the id if it is a short one, or else a short one that depends on all of it."""
+    if re.fullmatch(SHORT_CALL_ID, call_id):
+        return call_id
+    return hashlib.sha256(ascii(call_id).encode()).hexdigest()[:9]

@@ -13,14 +13,18 @@ from foveal.grammar.schema import property_names
 from foveal.grammar.writer import Grammar, ReasoningState, write_grammar
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.completion import RawPrompts
-from foveal.protocol.markers import THINK_END, THINK_START
+from foveal.protocol.markers import HERMES, THINK, CallFormat
 from foveal.protocol.sampling import Sampling
+from foveal.protocol.tools import ToolChoice
 from foveal.service.output.detokenizer import OutputParsers
 from foveal.service.output.reasoning_parser import ReasoningParser
 from foveal.service.output.tool_parser import (
+    AllOrNothing,
     HermesToolParser,
     ResponseTemplateToolParser,
+    ShortIds,
     ToolParser,
+    TrailingToolParser,
 )
 from foveal.utils.process import ProcessPool
 
@@ -75,21 +79,45 @@ class StructuredOutput:
     processor: "Processor"
     reasoning: ReasoningState
     answer_prefix: str
+    call_format: CallFormat | None  # None for the response template's
 
     def new_parsers(self) -> OutputParsers:
-        chat, template = self.source, self.processor.response_template
+        chat, tags = self.source, self.processor.reasoning_format
+        # A grammar counts a marker as text, so the answer must keep it.
+        is_parsed = self.grammar or (isinstance(chat, Chat) and (tags or chat.tool_choice))
+        marker_ids = self.processor.marker_ids if is_parsed else frozenset()
+        parsers = OutputParsers(answer_prefix=self.answer_prefix, marker_ids=marker_ids)
         if not isinstance(chat, Chat):
-            return OutputParsers()
-        reasoning_parser = None
-        if self.processor.supports_reasoning:
-            reasoning_parser = ReasoningParser(has_begun=self.reasoning == "begun")
-        if not chat.tool_choice:
-            return OutputParsers(reasoning_parser, answer_prefix=self.answer_prefix)
-        tool_parser: ToolParser = HermesToolParser(is_all_or_nothing=chat.constraint is not None)
-        if template and not self.grammar:
-            tool_parser = ResponseTemplateToolParser(template, chat.tools)
-        max_calls = math.inf if chat.tool_choice.is_parallel else 1
-        return OutputParsers(reasoning_parser, tool_parser, max_calls, self.answer_prefix)
+            return parsers
+        if tags:
+            # A constrained answer ends where its grammar does, with no tag after it.
+            tags = replace(tags, answer_end="") if chat.constraint else tags
+            parsers = replace(
+                parsers, reasoning_parser=ReasoningParser(self.reasoning == "begun", tags)
+            )
+        if choice := chat.tool_choice:
+            max_calls = math.inf if choice.is_parallel else 1
+            parser = self._new_tool_parser(chat, choice)
+            parsers = replace(parsers, tool_parser=parser, max_calls=max_calls)
+        return parsers
+
+    def _new_tool_parser(self, chat: Chat, choice: ToolChoice) -> ToolParser:
+        form, template = self.call_format, self.processor.response_template
+        names = [function.name for function in choice.functions]
+        parser: ToolParser
+        if form is HERMES:
+            parser = HermesToolParser()
+        elif form and form.syntax == "json":
+            parser = TrailingToolParser(form, names)
+        else:
+            assert template
+            is_gemma = form is not None and form.syntax == "gemma"
+            parser = ResponseTemplateToolParser(template, choice.functions, is_gemma)
+        if form and chat.constraint:
+            parser = AllOrNothing(parser, form.bare_starts(names) or [form.start])
+        if (rules := self.processor.call_rules) and rules.needs_short_ids:
+            parser = ShortIds(parser, [call.id for m in chat.messages for call in m.tool_calls])
+        return parser
 
 
 class StructuredOutputBuilder:
@@ -108,29 +136,34 @@ class StructuredOutputBuilder:
         `prompt` is the rendered chat.
         """
         mode: ReasoningState = "never"
-        trimmed = prompt.rstrip()
-        if prompt and self._processor.supports_reasoning and not trimmed.endswith(THINK_END):
-            mode = "begun" if trimmed.endswith(THINK_START) else "maybe"
+        trimmed, tags = prompt.rstrip(), self._processor.reasoning_format if prompt else None
+        if tags and not trimmed.endswith(tags.end):
+            mode = "begun" if trimmed.endswith(tags.start) else "maybe"
         # After "Assistant:" the model expects to begin with a space, so the grammar forces one.
         answer_prefix = " " if prompt.endswith(":") else ""
         tool_choice = source.tool_choice if isinstance(source, Chat) else None
+        form = self._processor.call_format(source) if isinstance(source, Chat) else None
 
-        def write() -> str | None:
-            grammar = write_grammar(source.constraint, tool_choice, mode, answer_prefix)
+        def write() -> Grammar | None:
+            grammar = write_grammar(
+                source.constraint, tool_choice, mode, answer_prefix, form or HERMES, tags or THINK
+            )
             return self._checked(grammar, sampling) if grammar else None
 
         grammar = None
         if source.constraint or tool_choice:
             grammar = await asyncio.get_running_loop().run_in_executor(self._workers, write)
+        if grammar is None:
+            return StructuredOutput(None, source, self._processor, mode, "", form)
         return StructuredOutput(
-            grammar, source, self._processor, mode, answer_prefix if grammar else ""
+            grammar.lark, source, self._processor, mode, answer_prefix, grammar.call_format
         )
 
     def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)
         self._pool.close()
 
-    def _checked(self, grammar: Grammar, sampling: Sampling) -> str:
+    def _checked(self, grammar: Grammar, sampling: Sampling) -> Grammar:
         param = next(iter(grammar.parts))
         if sampling.ignore_eos:
             raise RequestError(
@@ -145,4 +178,4 @@ class StructuredOutputBuilder:
                 param=param,
                 code="invalid_grammar",
             ) from None
-        return grammar.lark
+        return grammar

@@ -69,11 +69,28 @@ def json_object(value: object, param: str) -> dict[str, Any]:
         cause = "holds what JSON cannot, such as NaN or half a character."
         raise RequestError(cause, param=param, code="invalid_value") from None
     if is_deeper(copy, _MAX_DEPTH):
-        raise RequestError(f"is nested over {_MAX_DEPTH} deep. Flatten it.", param=param)
+        raise _too_deep(param)
     return copy
 
 
-def is_deeper(value: dict[str, Any], max_depth: int) -> bool:
+def json_or_text(text: str, param: str) -> Any:
+    """Returns the value that a text holds, or the text itself if it is not JSON."""
+    try:
+        value = load_json(text)
+    except ValueError:
+        return text
+    except RecursionError:
+        raise _too_deep(param) from None
+    if isinstance(value, _CONTAINERS) and is_deeper(value, _MAX_DEPTH):
+        raise _too_deep(param)
+    return value
+
+
+def _too_deep(param: str) -> RequestError:
+    return RequestError(f"is nested over {_MAX_DEPTH} deep. Flatten it.", param=param)
+
+
+def is_deeper(value: dict[str, Any] | list[Any], max_depth: int) -> bool:
     level: list[Any] = [value]
     for _ in range(max_depth):
         inside = (v for item in level for v in (item.values() if isinstance(item, dict) else item))

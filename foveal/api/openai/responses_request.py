@@ -105,7 +105,7 @@ def _read_item(value: object, param: str) -> Message:
     kinds = ("message", "function_call", "function_call_output", "reasoning")
     match validation.choice(item.get("type", "message"), kinds, f"{param}.type"):
         case "function_call":
-            call = read_past_call(string("call_id"), item | {"name": string("name")})
+            call = read_past_call(string("call_id"), item | {"name": string("name")}, param)
             return Message("assistant", (), param, (call,))
         case "function_call_output":
             parts = _read_content(item.get("output"), f"{param}.output")

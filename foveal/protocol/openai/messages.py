@@ -1,8 +1,6 @@
 """Reads OpenAI's chat messages into a Chat."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -116,14 +114,13 @@ def _read_part(value: object, param: str) -> Part:
 
 
 def _read_tool_call(value: Any, param: str) -> ToolCall:
-    function, _ = read_function(value, param)
-    return read_past_call(validation.string(value.get("id") or "", f"{param}.id"), function)
+    function, inner = read_function(value, param)
+    return read_past_call(validation.string(value.get("id") or "", f"{param}.id"), function, inner)
 
 
-def read_past_call(call_id: str, function: Mapping[str, Any]) -> ToolCall:
+def read_past_call(call_id: str, function: Mapping[str, Any], param: str) -> ToolCall:
     arguments = function.get("arguments") or {}
     # Templates expect decoded arguments. Broken JSON from an earlier turn stays as text.
-    if isinstance(arguments, str) and arguments.count("[") + arguments.count("{") < 200:
-        with suppress(ValueError):
-            arguments = json.loads(arguments)
+    if isinstance(arguments, str):
+        arguments = validation.json_or_text(arguments, f"{param}.arguments")
     return ToolCall(call_id, function["name"], arguments)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from foveal.engine.messages import Token
-from foveal.protocol import markers
 from foveal.protocol.outputs import FinishReason, FunctionCall, Logprob, PackedLogprobs, Piece
 from foveal.protocol.sampling import Sampling
 from foveal.service.output.partial_match import split_partial_match
@@ -29,6 +28,7 @@ class OutputParsers:
     tool_parser: ToolParser | None = None
     max_calls: float = math.inf
     answer_prefix: str = ""  # text that a grammar forces first, and that is removed
+    marker_ids: frozenset[int] = frozenset()  # the special tokens that the parsers need to see
 
 
 class IncrementalDetokenizer:
@@ -41,7 +41,7 @@ class IncrementalDetokenizer:
     ) -> None:
         self._index, self._tokenizer, self._stops = index, tokenizer, sampling.stop
         hidden = {None: tokenizer.structural_ids, True: tokenizer.special_ids, False: frozenset()}
-        self._hidden = hidden[sampling.skip_special_tokens]
+        self._hidden = hidden[sampling.skip_special_tokens] - parsers.marker_ids
         self._reasoning_parser, self._tool_parser = parsers.reasoning_parser, parsers.tool_parser
         self._answer_prefix = parsers.answer_prefix
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
@@ -58,8 +58,7 @@ class IncrementalDetokenizer:
         It has a finish reason if one is given or the text ends it.
         """
         data = self._tokenizer.token_bytes(token.id)
-        is_tag = (self._reasoning_parser or self._tool_parser) and data in markers.SPELLINGS
-        if reason == "stop" or (token.id in self._hidden and not is_tag):
+        if reason == "stop" or token.id in self._hidden:
             data = b""
         reasoning, text = "", self._characters.decode(data, final=reason is not None)
         if text and self._answer_prefix:
@@ -75,6 +74,7 @@ class IncrementalDetokenizer:
         calls: list[FunctionCall] = []
         if self._tool_parser:
             text, calls = self._tool_parser.feed(text, is_last=reason is not None)
+            calls = [call for i, call in enumerate(calls, self._num_calls) if i < self._max_calls]
             self._num_calls += len(calls)
             if self._num_calls >= self._max_calls or (self._num_calls and reason == "stop"):
                 reason = "tool_calls"

@@ -1,13 +1,24 @@
 import json
-from types import SimpleNamespace
 
 import pytest
-from transformers.cli.serving.utils import get_response_template
 
-from foveal.service.output.tool_parser import HermesToolParser, ResponseTemplateToolParser
+from foveal.chat_templates.response_template import (
+    calls_template,
+    find_response_template,
+    only_calls,
+)
+from foveal.protocol import markers
+from foveal.protocol.tools import Function
+from foveal.service.output.tool_parser import (
+    AllOrNothing,
+    HermesToolParser,
+    ResponseTemplateToolParser,
+    TrailingToolParser,
+)
 
 PROPERTIES = {"x": {"type": "integer"}, "note": {"type": "string"}}
-TOOLS = [{"type": "function", "function": {"name": "go", "parameters": {"properties": PROPERTIES}}}]
+FUNCTIONS = [Function("go", {"properties": PROPERTIES}, False, "tools[0]")]
+GEMMA = '<|tool_call>call:go{x:1,note:<|"|>2<|"|>}<tool_call|>'
 JSON = '<tool_call>\n{"name": "go", "arguments": {"x": 1, "note": "2"}}\n</tool_call>'
 XML = (
     "<tool_call>\n<function=go>\n<parameter=x>\n1\n</parameter>\n"
@@ -15,15 +26,19 @@ XML = (
 )
 
 
-def parsed(model_type):
-    template = get_response_template(None, SimpleNamespace(model_type=model_type))
-    return lambda: ResponseTemplateToolParser(template, TOOLS)
+def parsed(template, **options):
+    return lambda: ResponseTemplateToolParser(template, FUNCTIONS, **options)
 
 
 FORMATS = pytest.mark.parametrize(
     ("make", "call"),
-    [(HermesToolParser, JSON), (parsed("qwen3"), JSON), (parsed("qwen3_5"), XML)],
-    ids=["tagged", "qwen3", "qwen3_5"],
+    [
+        (HermesToolParser, JSON),
+        (parsed(only_calls(find_response_template("qwen3"))), JSON),
+        (parsed(calls_template(markers.QWEN_XML)), XML),
+        (parsed(calls_template(markers.GEMMA), is_gemma=True), GEMMA),
+    ],
+    ids=["tagged", "qwen3", "qwen3_5", "gemma4"],
 )
 
 
@@ -67,6 +82,27 @@ def test_arguments_come_as_they_were_written():
 
 
 def test_a_call_quoted_in_a_typed_answer_stays_there():
-    text = f'"{JSON}"'
-    assert read(lambda: HermesToolParser(is_all_or_nothing=True), text) == (text, [])
-    assert len(read(lambda: HermesToolParser(is_all_or_nothing=True), JSON)[1]) == 1
+    def make():
+        return AllOrNothing(HermesToolParser(), ["<tool_call>"])
+
+    assert read(make, f'"{JSON}"') == (f'"{JSON}"', [])
+    assert read(make, "<tool") == ("<tool", [])
+    assert len(read(make, JSON)[1]) == 1
+
+
+@pytest.mark.parametrize(
+    ("call_format", "call"),
+    [
+        (markers.MISTRAL, '[TOOL_CALLS][{"name": "go", "arguments": {"x": "[TOOL_CALLS]"}}]'),
+        (markers.LLAMA, '{"name": "go", "parameters": {"x": "[TOOL_CALLS]"}}'),
+        (markers.GLM, 'go \n{"x": "[TOOL_CALLS]"}'),
+    ],
+)
+def test_a_call_that_ends_the_answer(call_format, call):
+    def make():
+        return TrailingToolParser(call_format, ["go"])
+
+    assert read(make, call + "\n") == ("", [("go", '{"x": "[TOOL_CALLS]"}')])
+    assert read(make, call + " Done.") == (" Done.", read(make, call)[1])
+    for text in [*(call[:n] for n in range(1, len(call))), "go\n1", "good \n"]:
+        assert read(make, text) == (text, [])
