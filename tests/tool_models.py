@@ -180,7 +180,8 @@ class ScriptedModel:
         if output.grammar:
             matcher = LLMatcher(self._vocabulary, output.grammar, log_level=0)
             assert not matcher.is_error(), matcher.get_error()
-            if not (matcher.consume_tokens(ids) and matcher.is_accepting()):
+            is_allowed = (matcher.compute_logit_bias()[i] and matcher.consume_token(i) for i in ids)
+            if not (all(is_allowed) and matcher.is_accepting()):
                 return None
         return self._read(ids or self.processor.tokenizer.encode(text), output)
 

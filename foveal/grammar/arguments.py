@@ -40,6 +40,8 @@ _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _URI_CHAR = "([a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})"
+_AUTHORITY = "//([a-zA-Z0-9._~:-]+@)?[a-zA-Z0-9._~-]*(:[0-9]+)?"
+_PATH = f"([a-zA-Z0-9._~+-]{_URI_CHAR}*)"
 # llguidance has these for JSON strings only.
 _FORMATS = {
     "date": _DATE,
@@ -48,8 +50,7 @@ _FORMATS = {
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
     "email": rf"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})+",
-    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:(//{_LABEL}(\.{_LABEL})*(:[0-9]+)?)?"
-    rf"(/?[a-zA-Z0-9]{_URI_CHAR}*|/)?(#{_URI_CHAR}*)?",
+    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:({_AUTHORITY}([/?]{_URI_CHAR}*)?|/?{_PATH}?)(#{_URI_CHAR}*)?",
 }
 
 
@@ -66,8 +67,21 @@ def json_rule(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps(schema, ensure_ascii=False)}"
 
 
-def _containing(texts: Collection[str]) -> str:
-    return f"({ANY} ({' | '.join(map(literal, texts))}) {ANY})"
+def _without(tags: Collection[str]) -> str:
+    """Returns a regex for text that holds none of the tags, each of which has one `<`, first.
+
+    A negation would be simpler, but together with a length limit it exhausts llguidance's lexer.
+    """
+
+    def not_beginning(words: list[str]) -> str:
+        firsts = {word[0]: f"\\x{ord(word[0]):02x}" for word in words}
+        options = [f"[^<{''.join(firsts.values())}][^<]*"]
+        for first, spelled in firsts.items():
+            if all(rests := [word[1:] for word in words if word[0] == first]):
+                options.append(spelled + not_beginning(rests))
+        return f"({'|'.join(options)})?"
+
+    return f"/[^<]*(<{not_beginning([tag[1:] for tag in tags])})*/"
 
 
 class _Writer:
@@ -144,7 +158,9 @@ def _string(node: Schema, forbidden: Collection[str]) -> str:
     from llguidance import regex_to_lark
 
     least, most = _bounds(node, "minLength", "maxLength")
-    terms = [f"/(?s:.{{{least},{'' if most is None else most}}})/"]
+    terms = [_without(forbidden)]
+    if least or most is not None:
+        terms.append(f"/(?s:.{{{least},{'' if most is None else most}}})/")
     if "format" in node:
         if str(node["format"]) not in _FORMATS:
             raise UnwritableError
@@ -155,7 +171,7 @@ def _string(node: Schema, forbidden: Collection[str]) -> str:
         # A pattern may match anywhere, unless it has an anchor for that side.
         before, after = (ANY * (end not in pattern.replace("[^", "")) for end in "^$")
         terms.append(f"({before} /{regex_to_lark(f'(?:{pattern})', 'dw')}/ {after})")
-    return f"({' & '.join(terms)} & ~{_containing(forbidden)})"
+    return f"({' & '.join(terms)})"
 
 
 def _unlisted(key: str, listed: Collection[str]) -> str:

@@ -39,15 +39,13 @@ class _Spellings:
 
     def __call__(self, data: bytes) -> list[int]:
         """Tokenises text that the grammar forces: as usual if that is exact, or else greedily."""
-        try:
-            # A line break goes first, since some tokenizers put a space before a text's first word.
-            ids = self._tokenizer.encode("\n" + self._tokenizer.verbatim(data.decode()))
-        except UnicodeDecodeError:
-            ids = []
-        for start in range(min(3, len(ids))):
-            spelled = [self.tokens[i] if i < len(self.tokens) else b"" for i in ids[start:]]
-            if b"".join(spelled) == data and all(text in self._ids for text in spelled):
-                return ids[start:]
+        text = self._tokenizer.verbatim(data.decode(errors="replace"))
+        # Some tokenizers put a space before a text's first word, which a line break prevents.
+        for ids in map(self._tokenizer.encode, (text, "\n" + text)):
+            for start in range(min(3, len(ids))):
+                spelled = [self.tokens[i] if i < len(self.tokens) else b"" for i in ids[start:]]
+                if b"".join(spelled) == data and all(token in self._ids for token in spelled):
+                    return ids[start:]
         ids = []
         while data:
             size = next((n for n in range(min(len(data), 32), 0, -1) if data[:n] in self._ids), 0)

@@ -178,6 +178,26 @@ def test_whatever_the_grammar_allows_fits_the_schema(models, kind, properties):
 
 @pytest.mark.parametrize("kind", ["xml", "gemma"])
 @pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (
+            {"type": "string", "maxLength": 5000},
+            ["<p>a</p> <| </par <" * 20],
+            ['a\n</parameter>b<|"|>'],
+        ),
+        ({"anyOf": [SMALL, {"type": "integer", "minimum": 100}]}, [5, 100], [6]),
+        ({"type": "object", "additionalProperties": SMALL}, [{}, {"a-b": 1, "c": 2}], [{"a": 6}]),
+        ({"type": "string", "pattern": "b[0-9]"}, ["b1", "ab1c"], ["ab"]),
+    ],
+)
+def test_which_values_a_forced_call_may_have(models, kind, schema, good, bad):
+    fields = {"tools": tools({"properties": {"v": schema}}), "tool_choice": "required"}
+    pieces = [models(kind).answer(written(kind, {"v": v}), [USER], **fields) for v in good + bad]
+    assert [calls_of(piece)[0][1]["v"] for piece in pieces if piece] == good
+
+
+@pytest.mark.parametrize("kind", ["xml", "gemma"])
+@pytest.mark.parametrize(
     "wrong", [{"type": "wide"}, {"type": "string", "maxLength": "a"}, {"$ref": "#/$defs/Gone"}]
 )
 def test_a_faulty_schema_is_refused_by_name(models, kind, wrong):
