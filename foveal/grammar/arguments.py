@@ -117,6 +117,8 @@ class _Writer:
         if not all(isinstance(k, str) and not re.search(bad_key, k) for k in [*listed, *required]):
             raise UnwritableError
         schemas, needed = listed | {k: others for k in required if k not in listed}, set(required)
+        if any(schema is False for schema in schemas.values()):
+            raise UnwritableError
         return [(key, schema, key in needed) for key, schema in schemas.items()], others
 
 

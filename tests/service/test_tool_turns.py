@@ -327,3 +327,11 @@ def test_a_format_with_no_grammar_is_not_shown_when_a_call_is_forced(models):
 )
 def test_only_the_tags_around_a_whole_answer_are_removed(models, said, text):
     assert models("glm vision").answer(said, [USER]).text == text
+
+
+@pytest.mark.parametrize("kind", ["xml", "gemma"])
+def test_a_schema_may_forbid_a_property(models, kind):
+    schema = {"properties": {"a": False, "b": SMALL}, "required": ["b"]}
+    fields = {"tools": tools(schema), "tool_choice": "required", "parallel_tool_calls": False}
+    (piece,) = models(kind).sample(random.Random(0), 1, [USER], **fields)
+    assert calls_of(piece)[0][1].keys() == {"b"}
