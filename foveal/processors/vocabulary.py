@@ -10,7 +10,6 @@ from typing import Any
 from foveal.config.checkpoint import Checkpoint
 from foveal.processors.processor import Processor
 from foveal.processors.registry import open_family
-from foveal.protocol import markers
 
 
 def load_vocabulary(checkpoint: Checkpoint, chat_template: str | None) -> Any:
@@ -33,22 +32,20 @@ class _Spellings:
         self.eos_token_id = min(processor.eos_token_ids)
         hidden = tokenizer.special_ids | tokenizer.structural_ids | processor.eos_token_ids
         self.special_token_ids = [
-            i for i in hidden if i < len(self.tokens) and self.tokens[i] not in markers.SPELLINGS
+            i for i in hidden if i < len(self.tokens) and i not in processor.marker_ids
         ]
         hidden = frozenset(self.special_token_ids)
         self._ids = {text: i for i, text in enumerate(self.tokens) if text and i not in hidden}
 
     def __call__(self, data: bytes) -> list[int]:
         """Tokenises text that the grammar forces: as usual if that is exact, or else greedily."""
-        try:
-            # A line break goes first, since some tokenizers put a space before a text's first word.
-            ids = self._tokenizer.encode("\n" + self._tokenizer.verbatim(data.decode()))
-        except UnicodeDecodeError:
-            ids = []
-        for start in range(min(3, len(ids))):
-            spelled = [self.tokens[i] if i < len(self.tokens) else b"" for i in ids[start:]]
-            if b"".join(spelled) == data and all(text in self._ids for text in spelled):
-                return ids[start:]
+        text = self._tokenizer.verbatim(data.decode(errors="replace"))
+        # Some tokenizers put a space before a text's first word, which a line break prevents.
+        for ids in map(self._tokenizer.encode, (text, "\n" + text)):
+            for start in range(min(3, len(ids))):
+                spelled = [self.tokens[i] if i < len(self.tokens) else b"" for i in ids[start:]]
+                if b"".join(spelled) == data and all(token in self._ids for token in spelled):
+                    return ids[start:]
         ids = []
         while data:
             size = next((n for n in range(min(len(data), 32), 0, -1) if data[:n] in self._ids), 0)
