@@ -19,7 +19,7 @@ from foveal.kernels.cpu import disk_cache
 
 LANES = 16
 
-_INT = ir.IntType(32)
+_SHORT, _INT = ir.IntType(16), ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(_INT, LANES)
 _BYTES = ir.VectorType(ir.IntType(8), 2 * LANES)
@@ -89,13 +89,59 @@ def _read_as(builder: Any, address: Any, vector: Any) -> Any:
     return builder.load(builder.bitcast(address, vector.as_pointer()), align=2, typ=vector)
 
 
-def _read(builder: Any, address: Any, dtype: Any) -> Any:
+def _converts_float16(context: Any) -> bool:
+    """Says whether the CPU does. If not, LLVM calls a library that Numba lacks, and aborts."""
+    triple, _, features = context.codegen().magic_tuple()
+    flags = features.split(",")
+    return triple.startswith(("aarch64", "arm64")) or ("+f16c" in flags and "-avx" not in flags)
+
+
+def _widen_float16(context: Any, builder: Any, bits: Any) -> Any:
+    """Converts sixteen float16, given as their bits, to float32."""
+    if _converts_float16(context):
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+    bits = builder.zext(bits, _INTS)
+    size, sign = builder.and_(bits, _INTS(0x7FFF)), builder.and_(bits, _INTS(0x8000))
+    # The exponent's bias goes from 15 to 127, and that of infinity and NaN from 31 to 255.
+    is_finite = builder.icmp_signed("<", size, _INTS(0x7C00))
+    bias = builder.select(is_finite, _INTS(112 << 23), _INTS(224 << 23))
+    normal = builder.add(builder.shl(size, _INTS(13)), bias)
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(size, _FLOATS), _FLOATS(2**-24)), _INTS)
+    wide = builder.select(builder.icmp_signed("<", size, _INTS(0x400)), subnormal, normal)
+    return builder.bitcast(builder.or_(wide, builder.shl(sign, _INTS(16))), _FLOATS)
+
+
+def _round_to_float16(context: Any, builder: Any, value: Any) -> Any:
+    """Returns the bits of the float16 nearest to a float32. A tie goes to the even one."""
+    if _converts_float16(context):
+        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _SHORT)
+    bits = builder.bitcast(value, _INT)
+    size = builder.and_(bits, _INT(0x7FFFFFFF))
+    sign = builder.and_(builder.lshr(bits, _INT(16)), _INT(0x8000))
+    is_odd = builder.and_(builder.lshr(size, _INT(13)), _INT(1))
+    narrow = builder.lshr(
+        builder.add(builder.add(size, is_odd), _INT(0xFFF - (112 << 23))), _INT(13)
+    )
+    # A float32 from 0.5 to 1 has a subnormal float16's step, so adding 0.5 does the rounding.
+    shifted = builder.fadd(builder.bitcast(size, value.type), value.type(0.5))
+    subnormal = builder.sub(builder.bitcast(shifted, _INT), _INT(126 << 23))
+    for comparison, exponent, special in [
+        ("<", 113, subnormal),  # below 2**-14
+        (">=", 143, _INT(0x7C00)),  # infinity, from 2**16
+        (">", 255, _INT(0x7E00)),  # NaN
+    ]:
+        applies = builder.icmp_signed(comparison, size, _INT(exponent << 23))
+        narrow = builder.select(applies, special, narrow)
+    return builder.trunc(builder.or_(narrow, sign), _SHORT)
+
+
+def _read(context: Any, builder: Any, address: Any, dtype: Any) -> Any:
     """Loads sixteen numbers as float32. NumPy has no bfloat16, so int16 stands for it here."""
     read_as = partial(_read_as, builder, address)
     if dtype == types.float32:
         return read_as(_FLOATS)
     if dtype == types.uint16:
-        return builder.fpext(read_as(ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+        return _widen_float16(context, builder, read_as(ir.VectorType(_SHORT, LANES)))
     # A bfloat16 is the top half of a float32. Lanes i and i + 8 share a word, so one shift and
     # one mask widen all sixteen.
     words = ir.VectorType(_INT, LANES // 2)
@@ -150,7 +196,7 @@ def splat(_: Any, value: Any) -> Any:
 @intrinsic
 def load(_: Any, array: Any, offset: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _read(builder, _address(context, builder, array, *args), array.dtype)
+        return _read(context, builder, _address(context, builder, array, *args), array.dtype)
 
     return _vector(array, types.intp), emit
 
@@ -171,7 +217,7 @@ def as_element(_: Any, array: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if array.dtype == types.float32:
             return args[1]
-        return builder.bitcast(builder.fptrunc(args[1], ir.HalfType()), ir.IntType(16))
+        return _round_to_float16(context, builder, args[1])
 
     return array.dtype(array, types.float32), emit
 
@@ -280,7 +326,7 @@ def add_outer(_: Any, sums: Any, a: Any, rows: Any, i: Any, b: Any, columns: Any
 
         in_pairs = a.dtype == types.int32
         vectors = [
-            _read_as(builder, at, _BYTES) if in_pairs else _read(builder, at, b.dtype)
+            _read_as(builder, at, _BYTES) if in_pairs else _read(context, builder, at, b.dtype)
             for at in addresses(b, *args[4:])
         ]
         add = partial(_add_pairs, context, builder) if in_pairs else partial(_add_product, builder)
