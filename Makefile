@@ -23,6 +23,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-logo
 
 $(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.platform == "win32" and sys.exit("foveal supports Linux and, untested, macOS; on Windows, run it in WSL 2.")'
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("foveal needs Python 3.11 or later; name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	@touch $@

@@ -13,6 +13,7 @@ from foveal.errors import (
 )
 from foveal.protocol.outputs import Logprob, Piece, Reply, Usage
 from foveal.protocol.sampling import Sampling
+from foveal.utils import system
 
 if TYPE_CHECKING:
     from foveal.llm import AsyncModel, Model
@@ -38,6 +39,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # These are imported on first use, so that the engine works where no HTTP library is installed.
     if name in ("AsyncModel", "Model"):
+        system.check_supported()
         from foveal import llm
 
         return getattr(llm, name)

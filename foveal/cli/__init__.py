@@ -10,35 +10,47 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from foveal.cli import describe, doctor, models, render, serve
-from foveal.cli.bench import command as bench
 from foveal.cli.terminal import escaped, guard_stdout
-from foveal.errors import FovealError
-from foveal.utils import memory
-
-_COMMANDS = {
-    "describe-image": describe,
-    "serve": serve,
-    "render": render,
-    "models": models,
-    "bench": bench,
-    "doctor": doctor,
-}
+from foveal.errors import ConfigError, FovealError
+from foveal.utils import memory, system
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    _check_system()
+    from foveal.cli import describe, doctor, models, render, serve
+    from foveal.cli.bench import command as bench
+
+    modules = {
+        "describe-image": describe,
+        "serve": serve,
+        "render": render,
+        "models": models,
+        "bench": bench,
+        "doctor": doctor,
+    }
     parser = argparse.ArgumentParser("foveal", description="A vision-language server.")
     parser.add_argument("--version", action="version", version=f"foveal {version('foveal')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
+    for name, module in modules.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     _run(parser, argv)
 
 
 def describe_image() -> NoReturn:
+    _check_system()
+    from foveal.cli import describe
+
     parser = argparse.ArgumentParser("describe-image", description=describe.__doc__)
     describe.configure(parser)
     _run(parser, None)
+
+
+def _check_system() -> None:
+    """Exits on an unsupported system, where importing the commands would fail."""
+    try:
+        system.check_supported()
+    except ConfigError as error:
+        sys.exit(f"error: {error}")
 
 
 def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> NoReturn:

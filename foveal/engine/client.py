@@ -21,6 +21,7 @@ from foveal.engine.messages import (
 )
 from foveal.engine.watchdog import LoadWatchdog, StepWatchdog
 from foveal.errors import ConfigError, EngineError, UnavailableError
+from foveal.utils import system
 from foveal.utils.process import ChildProcess
 
 logger = logging.getLogger(__name__)
@@ -83,6 +84,7 @@ class EngineCoreClient:
     """Starts the engine's process as soon as it is made, so that both processes import at once."""
 
     def __init__(self, settings: Settings) -> None:
+        system.check_supported()
         self.is_up = False
         self.counts: Counter[str] = Counter()
         self.last_step = EngineCoreOutputs()
