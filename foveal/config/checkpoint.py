@@ -1,120 +1,93 @@
 """Finds a checkpoint's files, downloading the small ones before the weights."""
 
 import json
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from foveal.errors import ConfigError, brief
+from foveal.config import hub
+from foveal.config.adapter import ADAPTER_CONFIG, Adapter
+from foveal.config.files import Header, read_headers, read_json
+from foveal.config.overlay import overlay
+from foveal.errors import ConfigError
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHT_FILES = ["model*.safetensors"]
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's files. With a PEFT adapter, `name` and `folder` are those of its base model."""
+
     name: str
     folder: Path
+    adapter: Adapter | None = None
 
     @classmethod
     def find(cls, name: str) -> "Checkpoint":
         """Takes a local folder, or downloads a hub repository's configs, tokenizer and template."""
-        folder = Path(name).expanduser()
-        if not folder.is_dir():
-            if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-                raise ConfigError(f"The model {name} is not a folder; give a folder or a hub name.")
-            folder = _download(name, _SMALL_FILES)
+        folder, adapter = hub.find_folder(name), None
+        if (folder / ADAPTER_CONFIG).is_file():
+            adapter = Adapter.read(name, folder)
+            name, folder = adapter.find_base()
         if not (folder / "config.json").is_file():
             raise ConfigError(f"{name} has no config.json; give a transformers checkpoint.")
-        return cls(name, folder.absolute())
+        return cls(name, folder, adapter)
 
     def fetch_weights(self) -> None:
-        """Downloads any missing weight files. The hub shows its progress bars on a terminal."""
-        is_local = Path(self.name).expanduser().is_dir()
-        if not (is_local or all(path.is_file() for path in self.weight_files())):
-            _download(self.name, _WEIGHT_FILES, self.folder.name, show_bars=sys.stderr.isatty())
+        """Downloads the weight files that are missing, and none that the index does not name."""
+        if self.adapter:
+            self.adapter.fetch_weights()
+        hub.fetch_files(self.name, self.folder, self._weight_names())
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Returns a config file's contents, or an empty dict if the checkpoint has no such file."""
-        try:
-            return dict(json.loads((self.folder / file).read_bytes()))
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError, TypeError) as error:
-            raise ConfigError(f"{file} of {self.name} is unreadable ({brief(error)}).") from error
+        source = overlay(self.folder, self.adapter.folder).get(file) if self.adapter else None
+        if isinstance(source, str):
+            return dict(json.loads(source))
+        return read_json(source or self.folder / file, self.name)
 
     def weight_files(self) -> list[Path]:
-        shards = self.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-        return [self.folder / file for file in sorted(set(shards) or {"model.safetensors"})]
+        return [self.folder / file for file in self._weight_names()]
 
-    def list_weights(self) -> dict[str, tuple[str, list[int]]]:
+    def list_weights(self) -> Header:
         """Returns each tensor's safetensors type (BF16, F32...) and shape, from the headers."""
-        from safetensors import SafetensorError, safe_open
+        return read_headers(self.weight_files(), self.name)
 
-        weights = {}
-        for path in self.weight_files():
-            try:
-                with safe_open(path, "numpy") as stored:
-                    for name in stored.offset_keys():
-                        tensor = stored.get_slice(name)
-                        weights[name] = tensor.get_dtype(), tensor.get_shape()
-            except (OSError, SafetensorError) as error:
-                raise ConfigError(
-                    f"{path.name} of {self.name} is missing or damaged; download the checkpoint "
-                    "again, with its weights in safetensors format."
-                ) from error
-        return weights
+    @contextmanager
+    def pretrained_folder(self) -> Iterator[Path]:
+        """Yields the folder for `from_pretrained`, in which an adapter's files replace the base's.
 
+        transformers reads one folder, so that is a temporary one of links.
+        """
+        if not self.adapter:
+            yield self.folder
+            return
+        weights = {file: self.folder / file for file in self._weight_names()}
+        with TemporaryDirectory(prefix="foveal-") as temporary:
+            for file, source in (overlay(self.folder, self.adapter.folder) | weights).items():
+                (path := Path(temporary, file)).parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(source, str):
+                    path.write_text(source, "utf-8")
+                else:
+                    path.symlink_to(source)
+            yield Path(temporary)
 
-@contextmanager
-def _hub_timeout() -> Iterator[None]:
-    """Gives the hub's listings its downloads' timeout, or a silent hub would hang the start."""
-    from huggingface_hub import constants, get_session
-
-    def add_timeout(request: Any) -> None:
-        limits, usual = request.extensions["timeout"], constants.HF_HUB_DOWNLOAD_TIMEOUT
-        request.extensions["timeout"] = {stage: limit or usual for stage, limit in limits.items()}
-
-    hooks = get_session().event_hooks["request"]
-    hooks.append(add_timeout)
-    try:
-        yield
-    finally:
-        hooks.remove(add_timeout)
-
-
-def _download(
-    name: str, patterns: list[str], revision: str | None = None, show_bars: bool = False
-) -> Path:
-    from huggingface_hub import constants, errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    try:
-        with _hub_timeout(), nullcontext() if show_bars else disable_progress_bars():
-            folder = snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
-            )
-    except errors.GatedRepoError as error:
-        raise ConfigError(
-            f"The model {name} is gated; accept its terms at https://huggingface.co/{name} and "
-            "set HF_TOKEN."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise ConfigError(
-            f"The model {name} is neither a folder nor on the Hugging Face hub; check the name, "
-            "or set HF_TOKEN if it is private."
-        ) from error
-    except Exception as error:  # the hub's HTTP library and its errors differ between releases
-        if constants.HF_HUB_OFFLINE:
+    def _weight_names(self) -> list[str]:
+        if (self.folder / _WEIGHTS).is_file():  # transformers prefers it to any shards
+            return [_WEIGHTS]
+        weight_map = read_json(self.folder / _INDEX, self.name).get("weight_map", {})
+        if not isinstance(weight_map, dict) or not all(map(_is_shard, weight_map.values())):
             raise ConfigError(
-                f"The model {name} is not in the cache; unset HF_HUB_OFFLINE to download it, or "
-                "give a local folder."
-            ) from error
-        raise ConfigError(
-            f"The model {name} could not be downloaded ({brief(error)}); check the name, the "
-            "network and HF_TOKEN, or give a local folder."
-        ) from error
-    return Path(folder)
+                f"{_INDEX} of {self.name} does not map each weight to a safetensors file in its "
+                "folder; download the checkpoint again."
+            )
+        return sorted(set(weight_map.values())) or [_WEIGHTS]
+
+
+def _is_shard(file: object) -> bool:
+    if not isinstance(file, str) or not file.endswith(".safetensors"):
+        return False
+    return not file.startswith("/") and ".." not in PurePath(file).parts

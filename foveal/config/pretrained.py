@@ -1,12 +1,22 @@
 """Loads a checkpoint's config, tokenizer and processors through transformers."""
 
+import re
 import warnings
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
 
+from foveal.config.adapter import MERGE_IT_YOURSELF
 from foveal.config.checkpoint import Checkpoint
 from foveal.errors import ConfigError, brief
+
+# The entries of config.json that a trainer rewrites, and that do not count as another model.
+_BOOKKEEPING = re.compile(
+    r"_.*|architectures|dtype|use_cache|transformers_version|(bos|eos|pad)_token_id|.*dropout.*"
+    r"|vocab_size"
+)
 
 
 def silence_libraries() -> None:
@@ -17,20 +27,58 @@ def silence_libraries() -> None:
 
 
 def load_hf_config(checkpoint: Checkpoint) -> Any:
+    """Returns the model's config. An adapter may resize the vocabulary, and change no more."""
+    config, adapter = _load_config(checkpoint.folder, checkpoint.name), checkpoint.adapter
+    if adapter and (adapter.folder / "config.json").is_file():
+        own = _load_config(adapter.folder, adapter.name)
+        if changed := next(_differences(config.to_dict(), own.to_dict()), None):
+            raise ConfigError(
+                f"config.json of the adapter {adapter.name} changes {changed} of its base model "
+                f"{checkpoint.name}; {MERGE_IT_YOURSELF}."
+            )
+    if adapter and (vocab_size := adapter.vocab_size()):
+        config.get_text_config().vocab_size = vocab_size
+    return config
+
+
+def _load_config(folder: Path, name: str) -> Any:
     try:
-        return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
-        raise ConfigError(
-            f"config.json of {checkpoint.name} is not valid ({brief(error)})."
-        ) from error
+        raise ConfigError(f"config.json of {name} is not valid ({brief(error)}).") from error
+
+
+def _differences(first: dict[str, Any], second: dict[str, Any]) -> Iterator[str]:
+    """Yields the entries that both configs have, with values that make different models."""
+    for key, value in first.items():
+        other = second.get(key, value)
+        if isinstance(value, dict) and isinstance(other, dict):
+            yield from (f"{key}.{inner}" for inner in _differences(value, other))
+        elif value != other and not _BOOKKEEPING.fullmatch(str(key)):
+            yield key
 
 
 def load_pretrained(checkpoint: Checkpoint, auto_class: Any, what: str) -> Any:
     """Calls `auto_class.from_pretrained`. `what` names the result in an error."""
-    try:
-        return auto_class.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    except Exception as error:
+    name = checkpoint.adapter.name if checkpoint.adapter else checkpoint.name
+    with checkpoint.pretrained_folder() as folder:
+        try:
+            loaded = auto_class.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise ConfigError(
+                f"The {what} of {name} cannot be loaded ({brief(error)}); check that the "
+                "checkpoint is complete."
+            ) from error
+    tokenizer = getattr(loaded, "tokenizer", loaded)
+    if isinstance(tokenizer, transformers.PreTrainedTokenizerBase) and not _keeps_text(tokenizer):
         raise ConfigError(
-            f"The {what} of {checkpoint.name} cannot be loaded ({brief(error)}); check that the "
-            "checkpoint is complete."
-        ) from error
+            f"The tokenizer of {name} has no vocabulary, so a prompt's text would be lost; add "
+            "tokenizer.json and tokenizer_config.json from the original model."
+        )
+    return loaded
+
+
+def _keeps_text(tokenizer: Any) -> bool:
+    """Says whether any letters survive. Given no files, transformers makes an empty tokenizer."""
+    ids = tokenizer.encode("a picture of the sea", add_special_tokens=False)
+    return any(map(str.isalpha, tokenizer.decode(ids, skip_special_tokens=True)))

@@ -15,7 +15,7 @@ import transformers
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.errors import ConfigError, brief
-from foveal.models.vision.families import VISION_ADAPTERS
+from foveal.models.lora import LoraMerger
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -44,7 +44,8 @@ def build_on_meta(hf_config: Any, dtype: torch.dtype) -> Any:
 
 
 def _auto_class(hf_config: Any) -> Any:
-    if hf_config.model_type in VISION_ADAPTERS:
+    """Prefers the class with a vision tower, as some configs also have one for text alone."""
+    if type(hf_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
@@ -54,7 +55,10 @@ def _build(hf_config: Any, dtype: torch.dtype) -> Any:
 
 
 class StoredWeights:
-    """A checkpoint's files. They are mapped, so a weight takes no memory until it is read."""
+    """A checkpoint's files, with its adapter merged in.
+
+    They are mapped, so a weight takes no memory until it is read.
+    """
 
     def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
         self._checkpoint, self._auto_class = checkpoint, _auto_class(hf_config)
@@ -66,14 +70,21 @@ class StoredWeights:
         usual = max(counts, key=counts.__getitem__, default="F32")
         self._unusual = {name for name, (kind, _) in stored.items() if kind != usual}
         self.num_parameters, self.dtype = counts.total(), _DTYPES.get(usual, torch.float32)
+        self._base_dtype, self._files = self.dtype, checkpoint.weight_files()
+        self._merger: LoraMerger | None = None
+        if checkpoint.adapter:
+            self._merger = LoraMerger(checkpoint.adapter, build_on_meta(hf_config, self.dtype))
+            self._files.append(self._merger.path)
+            if 2 * self._merger.num_merged > self.num_parameters:
+                self.dtype = torch.float32
 
     def load(self) -> Any:
         name = self._checkpoint.name
         try:
-            with _kept_in_float32(self._unusual):
+            with _kept_in_float32(self._unusual), self._checkpoint.pretrained_folder() as folder:
                 model, report = self._auto_class.from_pretrained(
-                    self._checkpoint.folder,
-                    dtype=self.dtype,
+                    folder,
+                    dtype=self._base_dtype,
                     trust_remote_code=False,
                     output_loading_info=True,
                 )
@@ -86,7 +97,10 @@ class StoredWeights:
                 f"{name} lacks {len(missing)} of its weights, such as {missing[0]}; download the "
                 "checkpoint again."
             )
-        return model.requires_grad_(False).eval()
+        model.requires_grad_(False).eval()
+        if self._merger:
+            self._merger.apply(model, self.release_pages)
+        return model
 
     def release_pages(self) -> None:
         """Unmaps the files' pages that have been read, or each weight would be held twice.
@@ -95,7 +109,7 @@ class StoredWeights:
         """
         if sys.platform != "linux":
             return
-        files = tuple(f" {path.resolve()}" for path in self._checkpoint.weight_files())
+        files = tuple(f" {path.resolve()}" for path in self._files)
         for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
             if line.endswith(files):
                 start, end = (int(address, 16) for address in line.split()[0].split("-"))

@@ -15,7 +15,7 @@ def test_only_the_weights_get_a_bar_and_only_on_a_terminal(
 ):
     def download(name, allow_patterns, **_):
         hub_bar(total=1, desc=allow_patterns[0]).close()
-        (tmp_path / "config.json").write_text("{}")
+        (tmp_path / allow_patterns[0].replace("*", "config")).write_text("{}")
         return tmp_path
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)

@@ -1,0 +1,38 @@
+"""Reads a checkpoint's JSON files and safetensors headers. An error names the file."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from foveal.errors import ConfigError, brief
+
+Header = dict[str, tuple[str, list[int]]]  # each tensor's safetensors type (BF16, F32...) and shape
+
+
+def read_json(path: Path, owner: str) -> dict[str, Any]:
+    """Returns a config file's contents, or an empty dict if there is no such file."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"{path.name} of {owner} is unreadable ({brief(error)}).") from error
+
+
+def read_headers(paths: Iterable[Path], owner: str) -> Header:
+    from safetensors import SafetensorError, safe_open
+
+    header = {}
+    for path in paths:
+        try:
+            with safe_open(path, "numpy") as stored:
+                for name in stored.offset_keys():
+                    tensor = stored.get_slice(name)
+                    header[name] = tensor.get_dtype(), tensor.get_shape()
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(
+                f"{path.name} of {owner} is missing or damaged; download the checkpoint again, "
+                "with its weights in safetensors format."
+            ) from error
+    return header
