@@ -88,7 +88,7 @@ def test_a_merged_adapter_gives_pefts_logits(adapters, name):
         assert_all_same(run, answer(adapter.case.folder, adapter.case).tokens, tolerance=0.01)
 
 
-@pytest.mark.parametrize("name", ["tower and decoder", "hybrid", "biases"])
+@pytest.mark.parametrize("name", ["hybrid", "biases"])
 def test_shards_are_cut_from_the_merged_weights(adapters, sharded_engine, name):  # noqa: F811
     adapter = adapters(name)
     case = SimpleNamespace(

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.initialization import no_init_weights
 
 from foveal import ConfigError, Settings
+from foveal.models.weights import build_on_meta
 from foveal.service.input_processor import load_processor
 from tests.engines import Reference, Run, make_engine
 from tests.helpers import ROOT, copy_with
@@ -43,6 +44,14 @@ def test_an_unsupported_checkpoint_is_refused_from_its_config(
     (tmp_path / "config.json").write_text(json.dumps(config | changes))
     with pytest.raises(ConfigError, match=f"{reason}.* qwen3_5, gemma3"):
         load_processor(Settings(model=tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind"), [("paligemma", "ForConditionalGeneration"), ("gpt2", "LMHeadModel")]
+)
+def test_a_type_with_no_native_family_is_built_as_transformers_maps_it(model_type, kind):
+    config = transformers.AutoConfig.for_model(model_type)
+    assert type(build_on_meta(config, torch.float32)).__name__.endswith(kind)
 
 
 def test_a_checkpoints_own_code_is_never_run(cases, tmp_path):
