@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -17,7 +18,7 @@ from foveal.config.pretrained import load_pretrained
 from foveal.errors import RequestError
 from foveal.mm.decode import Pixels
 from foveal.protocol.chat import Detail
-from foveal.protocol.prompt import PreparedImage, Tile
+from foveal.protocol.prompt import Indices, PreparedImage, Tile
 
 _MAX_ASPECT_RATIO = 200
 
@@ -48,9 +49,9 @@ class VisionFamily(Family, ABC):
 
     # The supported vision model types, if the config may name any.
     encoder_types: ClassVar[tuple[str, ...]] = ()
-    placeholder: ClassVar[str]  # the token that `preprocess` expands
-    image_text: ClassVar[str] = "{}"  # what a chat template writes around it
-    image_markers: ClassVar[str]  # a regex for every token that an image expands to
+    placeholder: str  # the token that `preprocess` expands
+    image_text = "{}"  # what a chat template writes around it
+    image_markers: str  # a regex for every token that an image expands to
 
     def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
         super().__init__(checkpoint, hf_config)
@@ -81,6 +82,21 @@ class VisionFamily(Family, ABC):
     def detail_among(self, detail: Detail, num_images: int) -> Detail:
         """Returns the detail that an image gets in a prompt with this many images."""
         return detail
+
+    @property
+    def image_token_ids(self) -> list[int]:
+        """The tokens whose embeddings come from the vision encoder."""
+        return [self.hf_config.image_token_id]
+
+    def numbered(self, text: str, number: int) -> str:
+        """Returns an image's text as it is written after `number` other images."""
+        return text
+
+    def find_positions(
+        self, token_ids: list[int], images: Sequence[PreparedImage]
+    ) -> Indices | None:
+        """Returns a whole prompt's RoPE positions, unless its images state their own."""
+        return None
 
     def min_source_side(self, detail: Detail, max_tokens: int | None) -> int:
         """Returns how short a huge photo's sides may be made before `prepare` sees it.

@@ -23,7 +23,7 @@ Indices = NDArray[np.int64]
 class Tile:
     """The unit of encoding, caching and hashing.
 
-    The vision encoder takes a tile's `pixels` in one piece. A tile with `parts` has no pixels, and
+    The vision encoder takes a tile's pixels in one piece. A tile with `parts` has no pixels, and
     its embeddings are assembled from theirs.
     """
 
@@ -49,7 +49,8 @@ class Tile:
 
     @property
     def num_pixels(self) -> int:
-        return 0 if self.parts else self.inputs["pixels"].size // 3
+        """Counts the pixels in its largest input, whatever the model's name for that is."""
+        return 0 if self.parts else max(values.size for values in self.inputs.values()) // 3
 
     @property
     def nbytes(self) -> int:
@@ -111,6 +112,8 @@ class Prompt:
     images: tuple[PreparedImage, ...] = ()
     mm_positions: tuple[Indices, ...] = ()  # for each image
     salt: bytes = b""  # prompts share cached work only under the same salt
+    # RoPE positions, [axes, tokens], from a model that computes its own. None: from the images'.
+    positions: Indices | None = None
 
     def __post_init__(self) -> None:
         for number, (image, mm_positions) in enumerate(
@@ -183,6 +186,8 @@ class Prompt:
 
     @cached_property
     def _positions(self) -> Indices:
+        if self.positions is not None:
+            return self.positions
         pairs = zip((image.positions for image in self.images), self.mm_positions, strict=True)
         grids = [(grid, mm_positions) for grid, mm_positions in pairs if grid is not None]
         # The text after an image continues from the image's largest position.
