@@ -15,7 +15,6 @@ import transformers
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.errors import ConfigError, brief
-from foveal.models.vision.families import VISION_ADAPTERS
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -44,7 +43,7 @@ def build_on_meta(hf_config: Any, dtype: torch.dtype) -> Any:
 
 
 def _auto_class(hf_config: Any) -> Any:
-    if hf_config.model_type in VISION_ADAPTERS:
+    if type(hf_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 

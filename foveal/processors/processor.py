@@ -61,6 +61,8 @@ class Processor:
 
     def expand(self, text: str, expansions: Sequence[str]) -> str:
         first, *rest = text.split(self.vision.placeholder) if self.vision else [text]
+        if self.vision:
+            expansions = [self.vision.numbered(image, i) for i, image in enumerate(expansions)]
         return first + "".join(image + after for image, after in zip(expansions, rest, strict=True))
 
     def encode_chat(self, text: str) -> list[int]:
@@ -81,8 +83,9 @@ class Processor:
             )
 
     def find_mm_positions(self, token_ids: list[int]) -> Indices:
-        image_token = self.family.hf_config.image_token_id if self.vision else -1
-        return np.flatnonzero(np.array(token_ids) == image_token)
+        return np.flatnonzero(
+            np.isin(token_ids, self.vision.image_token_ids if self.vision else [])
+        )
 
     def place(
         self, token_ids: list[int], images: Sequence[PreparedImage], salt: str = ""
@@ -102,7 +105,8 @@ class Processor:
             )
         by_image = np.split(mm_positions, np.cumsum(counts))[:-1] if images else []
         digest = hashlib.sha256(ascii(salt).encode()).digest() if salt else b""
-        return Prompt(tuple(token_ids), tuple(images), tuple(by_image), digest)
+        positions = self.vision.find_positions(token_ids, images) if self.vision else None
+        return Prompt(tuple(token_ids), tuple(images), tuple(by_image), digest, positions)
 
     def _structural_ids(self, tokenizer: Any, templates: str) -> set[int]:
         """Returns the tokens that a user may not type: delimiters, image markers, BOS and EOS.
