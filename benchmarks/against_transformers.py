@@ -1,6 +1,6 @@
 """Time foveal and transformers, turn and turn about, on 640x480 photos that neither has seen.
 
-    python benchmarks/against_transformers.py [--rounds 3]
+    python benchmarks/against_transformers.py [--rounds 3] [--model-impl transformers]
 
 Both compute in float32 at full detail, and the clock starts before the PNG is decoded.
 """
@@ -76,6 +76,7 @@ def run_transformers(model: Any, processor: Any, photo: bytes, detail: str) -> R
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=foveal.Settings().model)
+    parser.add_argument("--model-impl", default="auto", help="foveal's, as in foveal serve")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
@@ -86,7 +87,8 @@ def main() -> None:
     )
     photos = sorted([*SAMPLES.glob("*.png"), *SAMPLES.glob("*.jpg")])
     rounds = []
-    with foveal.Model(foveal.Settings(model=args.model, device="cpu")) as model:
+    settings = foveal.Settings(model=args.model, model_impl=args.model_impl, device="cpu")
+    with foveal.Model(settings) as model:
         for number, detail in enumerate(["low", *["auto"] * args.rounds]):
             photo = new_photo(photos[number % len(photos)])
             theirs = run_transformers(reference, processor, photo, detail)

@@ -1,4 +1,4 @@
-"""List the model families that can be served."""
+"""List the model types that can be served."""
 
 import argparse
 
@@ -9,14 +9,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from foveal.processors.base import VisionFamily
+    from foveal.processors.generic import Generic
     from foveal.processors.native import FAMILIES
 
-    rows = [("Family", "Takes", "model_type in config.json")]
+    rows = [("model_type", "Takes", "Backend", "Family")]
     for family in FAMILIES:
         takes = "images" if issubclass(family, VisionFamily) else "text"
-        rows.append((family.title, takes, ", ".join(family.model_types)))
-    width = max(len(title) for title, _, _ in rows)
-    for title, takes, model_types in rows:
-        print(f"{title:{width}}  {takes:6}  {model_types}")
-    print("\nNot mixtures of experts, quantised weights, or checkpoints that need remote code.")
+        rows += [(name, takes, "native", family.title) for name in family.model_types]
+    rows += [(name, "images", "generic", "") for name in Generic.model_types]
+    width = max(len(name) for name, *_ in rows)
+    for name, takes, backend, title in rows:
+        print(f"{name:{width}}  {takes:6}  {backend:7}  {title}".rstrip())
+    print(
+        "\nmodel_type is in a checkpoint's config.json. Any other that takes images is tried on\n"
+        "the generic backend, and served only if it agrees with its own forward pass. Quantised\n"
+        "weights and checkpoints that need remote code are refused."
+    )
     return 0

@@ -131,6 +131,11 @@ class Settings:
         "auto",
         "dummy makes up random weights and downloads none, for sizing and benchmarks.",
     )
+    model_impl: str = _setting(
+        one_of("auto", "native", "transformers"),
+        "auto",
+        "auto runs a model natively if it can, and otherwise from transformers' own classes.",
+    )
 
     device: str = _setting(
         _DEVICE, "auto", "cpu, cuda or cuda:N. auto takes a GPU if it finds one."

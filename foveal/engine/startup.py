@@ -1,34 +1,61 @@
 """Starts an engine: estimate, load, profile, allocate, capture graphs, and warm up."""
 
+from dataclasses import replace
 from functools import partial
 
 from foveal.config.checkpoint import Checkpoint
+from foveal.config.model import UnsupportedError
 from foveal.config.settings import Settings
 from foveal.engine.core import EngineCore
 from foveal.engine.messages import EngineCoreRequest, Ready
+from foveal.engine.parity import check_parity
 from foveal.engine.runner.model_runner import ModelRunner
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.engine.structured_output import StructuredOutputManager
 from foveal.errors import ConfigError
+from foveal.processors.base import Family
+from foveal.processors.generic import Generic
+from foveal.processors.generic_sample import Sample, make_sample
+from foveal.processors.registry import open_family, unsupported
 from foveal.processors.vocabulary import load_vocabulary
 from foveal.protocol.prompt import Prompt
 from foveal.protocol.sampling import Sampling
 
 
 def start_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[EngineCore, Ready]:
-    runner = _make_runner(settings, checkpoint)
+    family = open_family(checkpoint, settings.model_impl)
+    if not isinstance(family, Generic):
+        return _start(settings, family, None)
+    try:
+        sample = make_sample(family, settings.chat_template)
+        # A graph on a CPU replays no torch operation, and transformers' code may read the device.
+        settings = replace(settings, model_impl="transformers", enforce_eager=True)
+        return _start(settings, family, sample)
+    except UnsupportedError as reason:
+        raise unsupported(checkpoint, reason) from reason
+
+
+def _start(settings: Settings, family: Family, sample: Sample | None) -> tuple[EngineCore, Ready]:
+    grammars = StructuredOutputManager(partial(load_vocabulary, family, settings.chat_template))
+    runner = _make_runner(settings, family.checkpoint)
     scheduler_config = runner.estimate()  # refuses a model that cannot fit, before it is read
     runner.load()
     cache_config = runner.profile(scheduler_config)
+    if sample:
+        check_parity(runner, scheduler_config, grammars, sample)
     runner.allocate(cache_config)
-    runner.capture_graphs(scheduler_config, cache_config)
+    if sample:
+        runner.eager_reason = "the generic backend has no graphs"
+    else:
+        runner.capture_graphs(scheduler_config, cache_config)
 
     scheduler = Scheduler(scheduler_config, cache_config, runner.encoder_cache)
-    grammars = StructuredOutputManager(partial(load_vocabulary, checkpoint, settings.chat_template))
     summary = runner.describe(scheduler_config, cache_config)
+    if sample:
+        summary += "\nThe generic backend runs this model, and agrees with its own forward pass"
     ready = Ready(scheduler_config, cache_config, summary, runner.warning)
     engine = EngineCore(scheduler, runner, grammars)
-    _warm_up(engine, checkpoint)
+    _warm_up(engine, family.checkpoint)
     return engine, ready
 
 

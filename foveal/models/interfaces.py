@@ -1,8 +1,8 @@
 """All that the engine knows of a model. Any model that implements these can be served."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -49,6 +49,17 @@ class LanguageModel(Protocol):
         """
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor: ...
+
+
+@runtime_checkable
+class GenericModel(Protocol):
+    """What a LanguageModel that is transformers' own code adds, for the start-up check."""
+
+    def compute_own_logits(self, inputs: Mapping[str, Any], answer: list[int]) -> Tensor:
+        """Returns the logits before each token of `answer`, computed without the engine.
+
+        `inputs` are what transformers' processor makes of the prompt.
+        """
 
 
 class VisionEncoder(Protocol):

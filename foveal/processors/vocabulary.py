@@ -7,14 +7,13 @@ leaves the spaces of a Metaspace decoder undecoded.
 
 from typing import Any
 
-from foveal.config.checkpoint import Checkpoint
+from foveal.processors.base import Family
 from foveal.processors.processor import Processor
-from foveal.processors.registry import open_family
 from foveal.protocol import markers
 
 
-def load_vocabulary(checkpoint: Checkpoint, chat_template: str | None) -> Any:
-    return guidance_vocabulary(Processor(open_family(checkpoint), chat_template))
+def load_vocabulary(family: Family, chat_template: str | None) -> Any:
+    return guidance_vocabulary(Processor(family, chat_template))
 
 
 def guidance_vocabulary(processor: Processor) -> Any:

@@ -31,8 +31,6 @@ def test_random_weights_need_no_weight_file(case, tmp_path):
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "already quantised"),
         ("llama", {"model_type": "minicpmv", "auto_map": {"AutoConfig": "a.B"}}, "remote code"),
         ("llama", {"model_type": "llava"}, "not in transformers' format"),
-        ("llava", {"vision_config": {"model_type": "pixtral"}}, "encoder is of type pixtral"),
-        ("llava", {"text_config": {"model_type": "phi3"}}, "decoder is of type phi3"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
     ],
 )

@@ -1,0 +1,80 @@
+"""Compares a generic model's answer in the engine with that of its own forward pass."""
+
+from dataclasses import replace
+
+import torch
+
+from foveal.config.cache import BLOCK_SIZE, CacheConfig
+from foveal.config.generic import refusing
+from foveal.config.model import UnsupportedError
+from foveal.config.scheduler import SchedulerConfig
+from foveal.engine.core import EngineCore
+from foveal.engine.messages import EngineCoreRequest, Token
+from foveal.engine.runner.model_runner import ModelRunner
+from foveal.engine.scheduling.scheduler import Scheduler
+from foveal.engine.structured_output import StructuredOutputManager
+from foveal.errors import ConfigError
+from foveal.models.interfaces import GenericModel
+from foveal.processors.generic_sample import Sample
+from foveal.protocol.prompt import Prompt
+from foveal.protocol.sampling import Sampling
+
+_NUM_TOKENS = 3
+_NUM_CHUNKS = 3
+_NUM_STATES = 8
+_SAMPLING = Sampling(max_tokens=_NUM_TOKENS, temperature=0, logprobs=True, top_logprobs=20)
+# Of the logits' standard deviation, by the narrowest type that the model uses.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
+
+
+def check_parity(
+    runner: ModelRunner, limits: SchedulerConfig, grammars: StructuredOutputManager, sample: Sample
+) -> None:
+    """Raises UnsupportedError unless the likeliest tokens' log-probabilities agree.
+
+    It uses small caches of its own, so it is run before the real ones are allocated.
+    """
+    assert isinstance(runner.model, GenericModel)
+    assert runner.encoder_runner
+    with refusing("it cannot encode one image alone"), torch.inference_mode():
+        for placed in sample.prompt.tiles:
+            (embeddings,) = runner.encoder_runner.encoder.encode([placed.tile])
+            runner.encoder_cache.put(placed.key, embeddings)
+    tokens = _answer(runner, limits, grammars, sample.prompt)
+    with refusing("its own forward pass fails"):
+        logits = runner.model.compute_own_logits(sample.inputs, [token.id for token in tokens])
+    logits = logits.float().cpu()
+    top = torch.tensor([token.top_logprobs for token in tokens], dtype=torch.float64)
+    expected = logits.log_softmax(1).gather(1, top[..., 0].long())
+    error = float(((top[..., 1] - expected).abs().mean(1) / logits.std(1)).max())
+    kernels = runner.kernels
+    if not error <= max(_TOLERANCES[kernels.dtype], _TOLERANCES[kernels.kv_cache_dtype]):
+        raise UnsupportedError(
+            f"its logits in the engine are {error:.1%} off those of its own forward pass"
+        )
+
+
+def _answer(
+    runner: ModelRunner, limits: SchedulerConfig, grammars: StructuredOutputManager, prompt: Prompt
+) -> list[Token]:
+    """Answers in chunks and beside another request, so that a layer which mixes them is found."""
+    length = len(prompt.token_ids) + _NUM_TOKENS
+    num_states = _NUM_STATES if runner.budget.num_states else 0
+    caches = CacheConfig(length, length // BLOCK_SIZE + 3, num_states)
+    runner.allocate(caches)
+    budget = min(limits.max_num_batched_tokens, length // _NUM_CHUNKS)
+    limits = replace(limits, max_num_seqs=2, max_num_batched_tokens=max(2, budget))
+    engine = EngineCore(Scheduler(limits, caches, runner.encoder_cache), runner, grammars)
+    engine.add_request(EngineCoreRequest(-1, Prompt(prompt.token_ids[-5:]), _SAMPLING))
+    engine.add_request(EngineCoreRequest(-2, prompt, _SAMPLING))
+    outputs = []
+    while engine.has_work:
+        outputs += engine.step().outputs
+    runner.caches = []
+    for tile in prompt.tiles:
+        runner.encoder_cache.discard(tile.key)
+    for error in (output.error for output in outputs if output.error):
+        if error.code == "out_of_memory":
+            raise ConfigError("Memory ran out in the model's start-up check; use a smaller model.")
+        raise UnsupportedError(f"it fails in the engine: {str(error).rstrip('.')}")
+    return [output.token for output in outputs if output.token and output.request_id == -2]

@@ -1,0 +1,1 @@
+"""The generic backend: transformers' own model, with foveal's attention and linear layers."""

@@ -1,0 +1,77 @@
+"""One step of transformers' decoder over the paged cache."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+from foveal.config.model import UnsupportedError
+from foveal.kernels.reference import AttentionMetadata, Kernels, KVCache
+from foveal.models.generic.survey import Survey
+from foveal.models.interfaces import LayerCache
+
+# No mask function has this name, so transformers builds no mask. The survey has read their rules.
+PAGED_ATTENTION = "foveal_paged"
+
+
+class Step:
+    """Stands in for transformers' Cache while a step's sequences run end to end, as one row."""
+
+    def __init__(
+        self,
+        survey: Survey,
+        kernels: Kernels,
+        token_indices: Tensor,
+        metadata: AttentionMetadata,
+        caches: Sequence[LayerCache],
+    ) -> None:
+        self._kernels, self.metadata = kernels, metadata
+        self._calls = zip(survey.attention, caches, strict=False)
+        self.states = dict(zip(survey.recurrent, caches[len(survey.attention) :], strict=True))
+        self._by_window = {
+            window: replace(metadata, key_starts=(token_indices + 1 - window).clamp_min(0))
+            for window in {call.window for call in survey.attention}
+            if window
+        }
+        # The model has applied its own RoPE, so the kernel is given an angle of zero.
+        self._sin = token_indices.new_zeros(len(token_indices), 1, dtype=kernels.activation_dtype)
+        self._cos = self._sin + 1
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        """Returns only the new keys and values, which `attend` then caches."""
+        return keys, values
+
+    def get_seq_length(self, *_: Any, **__: Any) -> int:
+        raise UnsupportedError("its layers take positions from the cache's length")
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        """Takes [1, heads, tokens, dim], and returns [1, tokens, heads, dim]."""
+        (call, cache), kernels, value_dim = next(self._calls), self._kernels, v.shape[3]
+        if value_dim != k.shape[3]:  # as in latent attention. The cache has one size for both.
+            q, k, v = (F.pad(x, (0, call.spec.head_dim - x.shape[3])) for x in (q, k, v))
+        qkv = torch.cat([q, k, v], 1)[0].transpose(0, 1).to(kernels.activation_dtype).contiguous()
+        metadata = self._by_window[call.window] if call.window else self.metadata
+        cache = KVCache(*cache)
+        queries = kernels.rotate_and_cache(qkv, self._cos, self._sin, cache, metadata.slot_mapping)
+        output = kernels.paged_attention(queries, cache, metadata, scale).view(1, *queries.shape)
+        return output if value_dim == call.spec.head_dim else output[..., :value_dim]
+
+
+def _paged_attention(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: None,
+    foveal_step: Step,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    return foveal_step.attend(q, k, v, float(scaling or q.shape[3] ** -0.5)), None
+
+
+AttentionInterface.register(PAGED_ATTENTION, _paged_attention)

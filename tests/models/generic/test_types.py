@@ -1,0 +1,14 @@
+"""Every type that is listed as generic answers as transformers does."""
+
+import pytest
+
+from foveal.processors.generic import Generic
+from tests.models.generic.compare import assert_equals_transformers
+
+# From GLM's processor.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+
+
+@pytest.mark.parametrize("name", [*Generic.model_types, "pixtral"])
+def test_chunked_and_batched_answers_equal_transformers(shrunk, name):
+    assert_equals_transformers(shrunk(name))
