@@ -40,7 +40,7 @@ def load_processor(settings: Settings) -> "Processor":
     from foveal.processors.processor import Processor
     from foveal.processors.registry import open_family
 
-    family = open_family(checkpoint)
+    family = open_family(checkpoint, settings.model_impl)
     longest = family.model_config.max_positions
     if (settings.max_model_len or 0) > longest:
         raise ConfigError(
