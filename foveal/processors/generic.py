@@ -21,7 +21,8 @@ from foveal.config.generic import (
     refusing,
     run_processor,
 )
-from foveal.errors import RequestError, brief
+from foveal.errors import RequestError, brief, is_out_of_memory
+from foveal.mm.decode import Pixels
 from foveal.processors.base import VisionFamily, not_too_long, resized
 from foveal.processors.generic_positions import RopeIndex
 from foveal.protocol.prompt import Indices, PreparedImage, Tile
@@ -56,7 +57,7 @@ class Generic(VisionFamily):
         with refusing("its processor cannot prepare one image alone"):
             self.image_text = find_image_text(self.processor)
             self._rope_index = RopeIndex.find(hf_config, self.processor)
-            self._smallest = self._process(_blank(_SMALLEST_SIDE), self._one_tile)
+            self._smallest = self._process(_blank(_SMALLEST_SIDE), self.one_tile_options)
             self.image_markers = self._find_markers(self._process(_blank(512), {}).text)
         with refusing("its processor fails on a prompt with two pictures"):
             self._before_number = self._find_numbering()
@@ -85,30 +86,40 @@ class Generic(VisionFamily):
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         most = min(max_tokens, max(_LOW_DETAIL_TOKENS, self.min_tokens)) if is_low else max_tokens
         try:
-            for prepared in self._ever_smaller(not_too_long(image), is_low, most):
-                if prepared.num_embeddings <= most:
-                    return prepared
+            choices = self._ever_smaller(not_too_long(image), is_low, most)
+            return next(prepared for prepared in choices if prepared.num_embeddings <= most)
         except (ValueError, RuntimeError, ArithmeticError, IndexError) as error:
+            if is_out_of_memory(error):
+                raise
             raise RequestError(
                 f"this model's processor cannot take an image of {image.shape[2]}x{image.shape[1]} "
                 f"pixels ({brief(error)}). Resize or crop it.",
                 code="invalid_value",
             ) from error
-        return self._process(resized(image, _SMALLEST_SIDE, _SMALLEST_SIDE), self._one_tile)
 
     def _ever_smaller(self, image: Tensor, is_low: bool, most: int) -> Iterator[PreparedImage]:
-        """Yields the image as it is, then as one tile, and then shrunk towards `most` tokens."""
-        if self._one_tile and not is_low:
+        """Yields the image as it is, as one tile, shrunk towards `most` tokens, and then square.
+
+        The last one is the size that `min_tokens` was measured at.
+        """
+        options = self.one_tile_options
+        if options and not is_low:
             yield self._process(image, {})
-        yield (prepared := self._process(image, self._one_tile))
-        height, width = image.shape[1:]
-        while max(height, width) > _SMALLEST_SIDE:
-            scale = min(0.9, math.sqrt(most / prepared.num_embeddings))
-            height, width = height * scale, width * scale  # type: ignore[assignment]
-            yield (prepared := self._process(resized(image, height, width), self._one_tile))
+        yield (prepared := self._process(image, options))
+        for sides in (
+            np.array(image.shape[1:]),
+            np.full(2, max(*image.shape[1:], 2 * _SMALLEST_SIDE)),
+        ):
+            while sides.min() > _SMALLEST_SIDE:
+                scale = min(0.85, math.sqrt(most / prepared.num_embeddings))
+                sides = np.maximum(sides * scale, _SMALLEST_SIDE)
+                yield (prepared := self._process(resized(image, *sides), options))
+
+    def as_one_tile(self, pixels: Pixels) -> PreparedImage:
+        return self._process(torch.from_numpy(pixels).permute(2, 0, 1), self.one_tile_options)
 
     @cached_property
-    def _one_tile(self) -> dict[str, Any]:
+    def one_tile_options(self) -> dict[str, Any]:
         known = self.processor.image_processor.valid_kwargs.__annotations__
         return {name: value for name, value in _ONE_TILE.items() if name in known}
 
@@ -133,7 +144,7 @@ class Generic(VisionFamily):
 
     def _find_numbering(self) -> str | None:
         """Returns what comes before an image's number, if the processor writes one in its text."""
-        _, texts = self._run([_blank(_SMALLEST_SIDE)] * 2, self._one_tile)
+        _, texts = self._run([_blank(_SMALLEST_SIDE)] * 2, self.one_tile_options)
         return commonprefix(texts) if len(set(texts)) > 1 else None  # noqa: RUF071
 
     def _find_markers(self, expansion: str) -> str:

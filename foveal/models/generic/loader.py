@@ -18,15 +18,15 @@ from foveal.errors import ConfigError
 from foveal.kernels.reference import Kernels, Linear
 from foveal.models.generic.decoder import GenericDecoder
 from foveal.models.generic.encoder import GenericEncoder, GenericEncoderConfig
+from foveal.models.generic.fusion import fuse
 from foveal.models.generic.model import SplitModel
 from foveal.models.generic.modules import find_decoder, place_rest, replace_linear
+from foveal.models.generic.replay import Replayed
 from foveal.models.generic.survey import Survey, survey_decoder
 from foveal.models.interfaces import AllReduce, LanguageModel, VisionEncoder
 from foveal.models.layers.linear import LinearFactory
 from foveal.models.vision.splitter import Splitter
 from foveal.models.weights import build_on_meta, open_weights
-
-_BYTES_BETWEEN_RELEASES = 2**26
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,21 +104,23 @@ class GenericLoader:
             pause()
             return splitter.linear(linear, width, x)
 
-        linears, num_bytes = LinearFactory(kernels, self._quantization), 0
-        for_text = {*find_decoder(hf_model).modules(), hf_model.get_output_embeddings()}
-        for module in self._find_linears(hf_model):
-            if module.weight.dtype != self.stored_dtype:  # the model keeps it in float32
-                continue
-            num_bytes += module.weight.nbytes
-            if module in for_text:
-                linear = linears.fuse(module)
-            else:
-                linear = kernels.encoder_linear(*linears.read(module))
-                linear = partial(encode, linear, module.out_features)
-            replace_linear(module, linear, kernels)
-            if num_bytes > _BYTES_BETWEEN_RELEASES:
+        linears, decoder = LinearFactory(kernels, self._quantization), find_decoder(hf_model)
+        for_text = {*decoder.modules(), hf_model.get_output_embeddings()}
+        # A layer of another type is one that the model keeps in float32.
+        movable = {m for m in self._find_linears(hf_model) if m.weight.dtype == self.stored_dtype}
+        layers = {
+            m for stack in hf_model.modules() if isinstance(stack, nn.ModuleList) for m in stack
+        }
+        for module in hf_model.modules():
+            if module in layers:
                 self._weights.release_pages()
-                num_bytes = 0
+            if module in movable and module in for_text:
+                replace_linear(module, Replayed(linears.fuse(module), kernels), kernels)
+            elif module in movable:
+                linear = kernels.encoder_linear(*linears.read(module))
+                replace_linear(module, partial(encode, linear, module.out_features), kernels)
+            elif module in for_text:
+                fuse(module, movable, linears)
 
 
 def _with_survey(stated: ModelConfig, survey: Survey) -> _SurveyedConfig:

@@ -22,8 +22,8 @@ def set_attention(modules: Iterable[Any], name: str) -> None:
             module.config._attn_implementation_internal = name
 
 
-def replace_linear(module: Any, linear: Linear, kernels: Kernels) -> None:
-    """Makes an nn.Linear call `linear`, and drops its own weights."""
+def replace_linear(module: Any, linear: Linear | None, kernels: Kernels) -> None:
+    """Makes an nn.Linear call `linear`, and drops its own weights. None: it is fused away."""
     module.forward = linear
     # Models read a module's weight to learn which type to compute in.
     module.weight = nn.Parameter(kernels.place(torch.empty(0)), requires_grad=False)

@@ -27,7 +27,7 @@ def make_prompt(processor, parts):
 
 
 def assert_equals_transformers(folder, questions=QUESTIONS, tolerance=2e-4, **settings):
-    """The questions share their steps, and the first takes five. Returns the engine."""
+    """The questions share their steps, and the first takes five."""
     processor = load_processor(Settings(model=folder, **settings))
     texts, prompts = zip(*(make_prompt(processor, parts) for parts in questions), strict=True)
     limits = {"max_num_batched_tokens": len(prompts[0].token_ids) // 5, "max_num_seqs": 3}
@@ -43,4 +43,3 @@ def assert_equals_transformers(folder, questions=QUESTIONS, tolerance=2e-4, **se
             inputs = reference.processor.tokenizer([text], **options)
         assert list(prompt.token_ids) == inputs["input_ids"][0].tolist()
         reference.check(tokens, inputs, tolerance)
-    return engine, prompts, run
