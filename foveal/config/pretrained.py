@@ -10,6 +10,7 @@ import transformers
 
 from foveal.config.adapter import MERGE_IT_YOURSELF
 from foveal.config.checkpoint import Checkpoint
+from foveal.config.files import read_json
 from foveal.errors import ConfigError, brief
 
 # The entries of config.json that a trainer rewrites, and that do not count as another model.
@@ -42,10 +43,21 @@ def load_hf_config(checkpoint: Checkpoint) -> Any:
 
 
 def _load_config(folder: Path, name: str) -> Any:
+    stated = read_json(folder / "config.json", name)
     try:
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # Older checkpoints state the decoder at the top level. For some types, such as GLM-4.1V,
+        # transformers would use its default decoder instead, without a word.
+        is_flat = "num_hidden_layers" in stated and "text_config" not in stated
+        if is_flat and "text_config" in config.sub_configs:
+            outer = ("architectures", "model_type", "quantization_config", *config.sub_configs)
+            text = {key: value for key, value in stated.items() if key not in outer}
+            config = type(config).from_dict(stated | {"text_config": text})
     except Exception as error:
         raise ConfigError(f"config.json of {name} is not valid ({brief(error)}).") from error
+    for level in (config, config.get_text_config()):  # foveal reads quantised weights itself
+        vars(level).pop("quantization_config", None)
+    return config
 
 
 def _differences(first: dict[str, Any], second: dict[str, Any]) -> Iterator[str]:

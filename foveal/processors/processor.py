@@ -31,7 +31,8 @@ class Processor:
         self.vocab_size = family.model_config.vocab_size
         self.generation_config = family.checkpoint.read_json("generation_config.json")
         # The tokenizer's EOS is added because it ends a turn, and fine-tunes often omit it.
-        stated = _ids(self.generation_config.get("eos_token_id")) or _ids(text_config.eos_token_id)
+        stated = _ids(self.generation_config.get("eos_token_id"))
+        stated = stated or _ids(getattr(text_config, "eos_token_id", None))
         self.eos_token_ids = frozenset(stated | _ids(tokenizer.eos_token_id))
         shipped = family.chat_template
         source = find_source(chat_template, shipped, family.template)
