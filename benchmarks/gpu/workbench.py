@@ -20,7 +20,7 @@ from foveal.engine.core import EngineCore
 from foveal.engine.messages import EngineCoreRequest, Token
 from foveal.engine.runner.model_runner import ModelRunner
 from foveal.engine.startup import start_engine
-from foveal.models.weights import RandomWeights
+from foveal.models.loading.weights import RandomWeights
 from foveal.protocol.prompt import Prompt
 
 _TOLERANCE = 0.06  # of the best logit's lead over an even distribution

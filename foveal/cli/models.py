@@ -22,7 +22,8 @@ def run(args: argparse.Namespace) -> int:
         print(f"{name:{width}}  {takes:6}  {backend:7}  {title}".rstrip())
     print(
         "\nmodel_type is in a checkpoint's config.json. Any other that takes images is tried on\n"
-        "the generic backend, and served only if it agrees with its own forward pass. Quantised\n"
-        "weights and checkpoints that need remote code are refused."
+        "the generic backend, and served only if it agrees with its own forward pass.\n"
+        "Weights may be quantised as FP8, AWQ, GPTQ, NVFP4 or compressed-tensors. Checkpoints\n"
+        "that need remote code are refused."
     )
     return 0

@@ -138,7 +138,6 @@ def _reservation(settings: Settings, options: ServerSettings) -> dict[str, int]:
     nodes = _nodes()
     has_gpus = any(node.get("GPU") for node in nodes)
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and has_gpus)
-    on_gpu &= not settings.quantization
     cores = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU") or not on_gpu]
     sizes = range(max(cores, default=1), 1, -1)
     fitting = (n for n in sizes if sum(c // n for c in cores) >= options.data_parallel_size)

@@ -10,7 +10,7 @@ from typing import Any
 
 from foveal.config import hub
 from foveal.config.adapter import ADAPTER_CONFIG, Adapter
-from foveal.config.files import Header, read_headers, read_json
+from foveal.config.files import read_headers, read_json
 from foveal.config.overlay import overlay
 from foveal.errors import ConfigError
 
@@ -52,9 +52,9 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         return [self.folder / file for file in self._weight_names()]
 
-    def list_weights(self) -> Header:
-        """Returns each tensor's safetensors type (BF16, F32...) and shape, from the headers."""
-        return read_headers(self.weight_files(), self.name)
+    def check_weights(self) -> None:
+        """Raises ConfigError, naming the file, unless each one's header agrees with its size."""
+        read_headers(self.weight_files(), self.name)
 
     @contextmanager
     def pretrained_folder(self) -> Iterator[Path]:
@@ -65,9 +65,8 @@ class Checkpoint:
         if not self.adapter:
             yield self.folder
             return
-        weights = {file: self.folder / file for file in self._weight_names()}
         with TemporaryDirectory(prefix="foveal-") as temporary:
-            for file, source in (overlay(self.folder, self.adapter.folder) | weights).items():
+            for file, source in overlay(self.folder, self.adapter.folder).items():
                 (path := Path(temporary, file)).parent.mkdir(parents=True, exist_ok=True)
                 if isinstance(source, str):
                     path.write_text(source, "utf-8")

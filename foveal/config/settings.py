@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,18 @@ _DEVICE = Kind(
     str,
     lambda name: bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", name)),
 )
+_QUANTIZATION = Kind(
+    "int8|int4|fp8",
+    "int8, int4, fp8, or the checkpoint's own format (awq, gptq, compressed-tensors or modelopt)",
+    str,
+    lambda name: bool(
+        re.fullmatch(r"int[48]|fp8|(awq|gptq)(_marlin)?|compressed-tensors|modelopt(_\w+)?", name)
+    ),
+)
+_KV_CACHE_DTYPE = replace(
+    one_of("auto", "float16", "bfloat16", "fp8"),
+    convert=lambda name: "fp8" if name == "fp8_e4m3" else name,
+)
 _HOSTS = Kind(
     "HOST",
     "host names alone, such as images.example.com",
@@ -146,14 +158,20 @@ class Settings:
     dtype: str = _setting(
         one_of("auto", "float32", "bfloat16", "float16"),
         "auto",
-        "auto is float32 on a CPU and 16 bits on a GPU. "
-        "On a CPU, 16 bits only rounds the weights, except that the vision encoder computes in "
-        "bfloat16 on AMX or AVX-512.",
+        "auto is float32 on a CPU and 16 bits on a GPU. On a CPU, float16 only rounds the weights "
+        "and the KV cache, and so does bfloat16 unless the CPU has AVX-512 BF16.",
     )
     quantization: str | None = _setting(
-        one_of("int8"),
+        _QUANTIZATION,
         None,
-        "Round the weights to 8 bits at load, and keep the KV cache in float16. On a CPU only.",
+        "Round a dense checkpoint's weights at load. A quantised one needs no flag, though vLLM's "
+        "name for its format is accepted.",
+    )
+    kv_cache_dtype: str = _setting(
+        _KV_CACHE_DTYPE,
+        "auto",
+        "auto is the type of --dtype, or float16 under --quantization on a CPU. fp8 uses the "
+        "checkpoint's key and value scales, if it has any.",
     )
     kernels: str = _setting(
         one_of("auto", "cpu", "triton", "reference"),
@@ -232,12 +250,6 @@ class Settings:
                 f"--max-num-batched-tokens {tokens} cannot give a token to each of --max-num-seqs "
                 f"{seqs}; use --max-num-batched-tokens {seqs} or --max-num-seqs {tokens}."
             )
-        for name, needed in [("device", "cpu"), ("kernels", "cpu"), ("dtype", "float32")]:
-            if self.quantization and (value := getattr(self, name)) not in ("auto", needed):
-                raise ConfigError(
-                    f"--quantization int8 cannot run with {flag(name)} {value}; use "
-                    f"{flag(name)} {needed}."
-                )
         if self.allow_private_media and self.allowed_media_domains:
             raise ConfigError(
                 "--allow-private-media allows every host and --allowed-media-domains only some; "

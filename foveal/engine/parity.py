@@ -23,8 +23,6 @@ _NUM_TOKENS = 3
 _NUM_CHUNKS = 3
 _NUM_STATES = 8
 _SAMPLING = Sampling(max_tokens=_NUM_TOKENS, temperature=0, logprobs=True, top_logprobs=20)
-# Of the logits' standard deviation, by the narrowest type that the model uses.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
 
 
 def check_parity(
@@ -47,8 +45,7 @@ def check_parity(
     top = torch.tensor([token.top_logprobs for token in tokens], dtype=torch.float64)
     expected = logits.log_softmax(1).gather(1, top[..., 0].long())
     error = float(((top[..., 1] - expected).abs().mean(1) / logits.std(1)).max())
-    kernels = runner.kernels
-    if not error <= max(_TOLERANCES[kernels.dtype], _TOLERANCES[kernels.kv_cache_dtype]):
+    if not error <= runner.precision.tolerance:
         raise UnsupportedError(
             f"its logits in the engine are {error:.1%} off those of its own forward pass"
         )

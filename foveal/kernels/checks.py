@@ -1,6 +1,6 @@
 """Runs each of a backend's paths against the reference, at the sizes that it is compiled for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,15 +9,22 @@ from torch import Tensor
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.config.model import GatedDeltaNetConfig, ModelConfig, MoeConfig
-from foveal.kernels.reference import AttentionMetadata, Kernels
+from foveal.config.quantization import Scheme
+from foveal.kernels.quantization import quantize
+from foveal.kernels.reference import AttentionMetadata, Kernels, KVScales
 from foveal.kernels.segments import Segments
-from foveal.kernels.weights import Dense, Weight, quantize
+from foveal.kernels.weights import Dense, Weight, select_outputs
 
 Results = Iterator[tuple[str, Tensor]]
 Chunks = list[tuple[int, int]]  # each sequence's tokens already cached, and its new tokens
 
-_TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-_QUANTIZED_TOLERANCE = 2e-3  # quantised products round their activations too
+_TOLERANCES = {
+    torch.float32: 2e-4,
+    torch.float16: 2e-2,
+    torch.bfloat16: 1e-1,
+    torch.float8_e4m3fn: 0.2,
+}
+_KV_SCALES = KVScales(0.5, 0.25)
 _NUM_BLOCKS = 5  # that the short steps write
 _LONG_CONTEXT = 4100  # so that a lone decode's keys are split as finely as they ever are
 _STEPS: dict[str, Chunks] = {
@@ -29,24 +36,32 @@ _STEPS: dict[str, Chunks] = {
 }
 
 
-def check_decoder(kernels: Kernels, config: ModelConfig, quantization: str | None = None) -> None:
+def check_decoder(kernels: Kernels, config: ModelConfig, schemes: Sequence[Scheme] = ()) -> None:
     """Raises ArithmeticError unless all that this decoder calls equals the reference."""
     length = min(_LONG_CONTEXT, kernels.max_checked_context)
-    _compare(kernels, partial(exercise_decoder, config, length, quantization), quantization)
+    # The two may round a key to different neighbours.
+    tolerance = _TOLERANCES[kernels.kv_cache_dtype]
+    _compare(kernels, partial(exercise_decoder, config, length), tolerance)
+    for scheme in schemes:
+        check_scheme(kernels, scheme, config.experts)
 
 
-def check_encoder(kernels: Kernels, head_dim: int, quantization: str | None = None) -> None:
+def check_scheme(kernels: Kernels, scheme: Scheme, experts: MoeConfig | None = None) -> None:
+    """Does the same for the products of packed weights, which the reference dequantises."""
+    is_rounded = kernels.is_approximate or scheme.is_rotated
+    tolerance = _TOLERANCES[torch.bfloat16] if is_rounded else 0
+    _compare(kernels, partial(exercise_products, scheme, experts), tolerance)
+
+
+def check_encoder(kernels: Kernels, head_dim: int) -> None:
     """Does the same for a vision encoder with heads of this size."""
-    _compare(kernels, partial(exercise_encoder, head_dim, quantization), quantization)
+    tolerance = _TOLERANCES[torch.float16] if kernels.is_approximate else 0
+    _compare(kernels, partial(exercise_encoder, head_dim), tolerance)
 
 
-def _compare(
-    kernels: Kernels, exercise: Callable[[Kernels], Results], quantization: str | None
-) -> None:
+def _compare(kernels: Kernels, exercise: Callable[[Kernels], Results], tolerance: float) -> None:
     reference = Kernels(kernels.device, kernels.activation_dtype, kernels.kv_cache_dtype)
-    # A backend that computes in float32 may still have rounded its weights, keys and values.
-    tolerance = max(_TOLERANCES[kernels.dtype], _TOLERANCES[kernels.kv_cache_dtype])
-    tolerance += _QUANTIZED_TOLERANCE if quantization else 0
+    tolerance = max(tolerance, _TOLERANCES[kernels.dtype])
     for (path, result), (_, expected) in zip(exercise(kernels), exercise(reference), strict=True):
         if not torch.allclose(result, expected, rtol=tolerance, atol=tolerance):
             raise ArithmeticError(f"{path} differs from the reference")
@@ -62,14 +77,30 @@ class _Noise:
         values = torch.randn(sizes, generator=self._generator)
         return values.to(self._kernels.device, self._kernels.activation_dtype)
 
-    def matrix(self, num_outputs: int, num_inputs: int, quantization: str | None) -> Weight:
-        values = self(num_outputs, num_inputs) / num_inputs**0.5
-        return quantize(Dense(values.bfloat16()), quantization)
+    def matrix(self, num_outputs: int, num_inputs: int, scheme: Scheme | None = None) -> Weight:
+        """Its outputs and inputs differ in size, so that a scale in the wrong place shows."""
+        sizes = torch.rand(num_outputs, 1, generator=self._generator) + torch.linspace(
+            0, 1, num_inputs
+        )
+        values = torch.randn(sizes.shape, generator=self._generator) * sizes / num_inputs**0.5
+        return quantize(values, scheme) if scheme else Dense(values.bfloat16())
 
 
-def exercise_encoder(head_dim: int, quantization: str | None, kernels: Kernels) -> Results:
+def exercise_products(
+    scheme: Scheme | None, experts: MoeConfig | None, kernels: Kernels
+) -> Results:
+    noise, kind = _Noise(kernels), f"{scheme.title} " if scheme else ""
+    num_inputs = 2 * max(256, scheme.group_size if scheme else 0) + 64  # a short last group
+    linear = kernels.linear(noise.matrix(80, num_inputs, scheme), noise(80))
+    for num_rows in (1, 2, 3, 9, 70):
+        yield f"the {kind}product of {num_rows} rows", linear(noise(num_rows, num_inputs))
+    if experts:
+        yield from _exercise_experts(kernels, experts, scheme, noise)
+
+
+def exercise_encoder(head_dim: int, kernels: Kernels) -> Results:
     noise = _Noise(kernels)
-    linear = kernels.encoder_linear(noise.matrix(16, 32, quantization), noise(16))
+    linear = kernels.encoder_linear(noise.matrix(16, 32), noise(16))
     yield "the encoder's matrix product", linear(noise(20, 32))
     yield "layer norm", kernels.layer_norm(noise(3, 96), noise(96), noise(96), 1e-5)
     yield "GELU", kernels.gelu(noise(3, 96))
@@ -80,13 +111,9 @@ def exercise_encoder(head_dim: int, quantization: str | None, kernels: Kernels) 
         yield f"the encoder's attention over {max(lengths)} patches", attended
 
 
-def exercise_decoder(
-    config: ModelConfig, long_context: int, quantization: str | None, kernels: Kernels
-) -> Results:
+def exercise_decoder(config: ModelConfig, long_context: int, kernels: Kernels) -> Results:
     hidden, inner, noise = config.hidden_size, config.intermediate_size, _Noise(kernels)
-    linear = kernels.linear(noise.matrix(80, hidden, quantization), noise(80))
-    for num_rows in (1, 2, 9):
-        yield f"the matrix product of {num_rows} rows", linear(noise(num_rows, hidden))
+    yield from exercise_products(None, config.experts, kernels)
     weight = noise(hidden).float()
     yield "the first norm", kernels.fused_add_rms_norm(noise(3, hidden), None, weight, 1e-5)
     yield "the norm", kernels.fused_add_rms_norm(noise(3, hidden), noise(3, hidden), weight, 1e-5)
@@ -94,8 +121,6 @@ def exercise_decoder(
     for own in dict.fromkeys(map(config.for_layer, config.layer_types)):
         yield from _exercise_attention(kernels, own, noise)
         yield from _exercise_long_context(kernels, own, long_context, noise)
-    if config.experts:
-        yield from _exercise_experts(kernels, config.experts, quantization, noise)
     if config.architecture.scales_layer_outputs:
         kernels.add_and_scale(residual := noise(3, hidden), noise(3, hidden), 0.5)
         yield "a layer's scale", residual
@@ -131,7 +156,7 @@ def _exercise_attention(kernels: Kernels, config: ModelConfig, noise: _Noise) ->
             kernels.rms_norm_heads(qkv, noise(num_turned, dim).float() / 2, 1e-5)
         angles = noise(len(qkv), config.num_rotary_pairs)
         queries = kernels.rotate_and_cache(
-            qkv, angles.cos(), angles.sin(), cache, metadata.slot_mapping
+            qkv, angles.cos(), angles.sin(), cache, metadata.slot_mapping, _KV_SCALES
         )
         yield f"RoPE in {path}", queries
         if config.num_kv_shared_layers:
@@ -139,13 +164,13 @@ def _exercise_attention(kernels: Kernels, config: ModelConfig, noise: _Noise) ->
                 f"RoPE alone in {path}",
                 kernels.rotate(queries.clone(), angles.cos(), angles.sin()),
             )
-        weighted = kernels.paged_attention(queries, cache, metadata, dim**-0.5)
+        weighted = kernels.paged_attention(queries, cache, metadata, dim**-0.5, _KV_SCALES)
         if config.architecture.attn_output_gate:
             kernels.apply_gates(weighted, noise(*weighted.shape), "sigmoid")
         yield f"attention in {path}", weighted[:num_real]
         if config.sliding_window:
             metadata = replace(metadata, key_starts=(metadata.key_ends - 18).clamp_min(0))
-            weighted = kernels.paged_attention(queries, cache, metadata, dim**-0.5)
+            weighted = kernels.paged_attention(queries, cache, metadata, dim**-0.5, _KV_SCALES)
             yield f"sliding attention in {path}", weighted[:num_real]
 
 
@@ -169,12 +194,14 @@ def _exercise_long_context(
 
 
 def _exercise_experts(
-    kernels: Kernels, config: MoeConfig, quantization: str | None, noise: _Noise
+    kernels: Kernels, config: MoeConfig, scheme: Scheme | None, noise: _Noise
 ) -> Results:
     """Uses the real number of experts, but small ones: a real layer has gigabytes."""
     count, top_k, num_outputs, num_inputs = config.num_experts, config.top_k, 80, 144
+    whole = noise.matrix(count * num_outputs, num_inputs, scheme)
+    firsts = range(0, count * num_outputs, num_outputs)
     linear = kernels.grouped_linear(
-        noise.matrix(count * num_outputs, num_inputs, quantization), count
+        [select_outputs(whole, slice(i, i + num_outputs)) for i in firsts]
     )
     scales = noise(count).float().abs()
     for num_tokens in (1, 17 * count // top_k):  # few rows for each expert, and many

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -29,6 +29,13 @@ class Routing(NamedTuple):
     order: Tensor  # [tokens * top_k] the rows, sorted by their expert
     offsets: Tensor  # [experts + 1] where in `order` each expert's rows begin
 
+    @classmethod
+    def of(cls, experts: Tensor, weights: Tensor, num_experts: int) -> "Routing":
+        """Sorts choices [tokens, top_k] that have been made."""
+        sorted_experts, order = experts.flatten().sort(stable=True)
+        firsts = torch.arange(num_experts + 1, device=experts.device)
+        return cls(weights.float().contiguous(), order, torch.searchsorted(sorted_experts, firsts))
+
 
 GroupedLinear = Callable[[Tensor, Routing], Tensor]
 
@@ -38,6 +45,16 @@ class KVCache(NamedTuple):
 
     keys: Tensor
     values: Tensor
+
+
+class KVScales(NamedTuple):
+    """What a layer's keys and values are divided by, so that they fit a cache of fp8."""
+
+    keys: float
+    values: float
+
+
+UNSCALED = KVScales(1.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -98,12 +115,18 @@ class Kernels:
     max_checked_context = sys.maxsize  # in the start-up check, for a backend that is very slow
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, kv_cache_dtype: torch.dtype | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        kv_cache_dtype: torch.dtype | None = None,
+        is_approximate: bool = False,
     ) -> None:
+        """A backend that `is_approximate` may compute in fewer bits than `dtype` has."""
         self.device = device
         self.dtype = dtype
         self.activation_dtype = dtype
         self.kv_cache_dtype = kv_cache_dtype or dtype
+        self.is_approximate = is_approximate
 
     def place(self, weight: Tensor) -> Tensor:
         """Rounds a weight to `dtype`, and returns it on the device in the activations' type."""
@@ -172,18 +195,14 @@ class Kernels:
         """
         ranked = logits.float().sort(dim=-1, descending=True, stable=True)
         chosen, experts = (part[:, :top_k] for part in ranked)
-        sorted_experts, order = experts.flatten().sort(stable=True)
-        offsets = torch.searchsorted(
-            sorted_experts, torch.arange(len(scales) + 1, device=self.device)
-        )
-        return Routing(chosen.softmax(-1) * scales[experts], order, offsets)
+        return Routing.of(experts, chosen.softmax(-1) * scales[experts], len(scales))
 
-    def grouped_linear(self, weight: Weight, num_experts: int) -> GroupedLinear:
-        """Like `linear`, for a weight that holds every expert's outputs, one expert after another.
+    def grouped_linear(self, weights: Sequence[Weight]) -> GroupedLinear:
+        """Like `linear`, for the experts' weights, which have one scheme and shape.
 
         The function takes a row for each token or for each choice, and gives one for each choice.
         """
-        matrices = self.place(dequantize(weight)).unflatten(0, (num_experts, -1))
+        matrices = torch.stack([self.place(dequantize(weight)) for weight in weights])
 
         def apply(x: Tensor, routing: Routing) -> Tensor:
             out, repeats = (
@@ -215,7 +234,13 @@ class Kernels:
         return KVCache(*torch.empty(shape, dtype=self.kv_cache_dtype, device=self.device))
 
     def rotate_and_cache(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slot_mapping: Tensor
+        self,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: KVCache,
+        slot_mapping: Tensor,
+        kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
         """Applies RoPE, writes the keys and values to their slots, and returns the queries.
 
@@ -225,8 +250,11 @@ class Kernels:
         num_kv_heads = cache.keys.shape[1]
         rotated = _rotate(qkv[:, :-num_kv_heads], cos, sin)
         real = slot_mapping >= 0
-        cache.keys[slot_mapping[real]] = rotated[real, -num_kv_heads:].to(self.kv_cache_dtype)
-        cache.values[slot_mapping[real]] = qkv[real, -num_kv_heads:].to(self.kv_cache_dtype)
+        for stored, heads, scale in zip(cache, (rotated, qkv), kv_scales, strict=True):
+            new = heads[real, -num_kv_heads:].float() / scale
+            if stored.dtype == torch.float8_e4m3fn:
+                new = new.clamp(-448, 448)
+            stored[slot_mapping[real]] = new.to(stored.dtype)
         return rotated[:, :-num_kv_heads].contiguous()
 
     def rotate(self, queries: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -234,7 +262,12 @@ class Kernels:
         return _rotate(queries, cos, sin)
 
     def paged_attention(
-        self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
         """Attends [tokens, heads, head_dim] over the cache, giving [tokens, heads * head_dim]."""
         out = torch.empty_like(queries)
@@ -245,7 +278,8 @@ class Kernels:
             ends = metadata.key_ends[start:stop, None]
             index = torch.arange(int(starts.min()), int(ends.max()), device=self.device)
             slots = table[index // BLOCK_SIZE] * BLOCK_SIZE + index % BLOCK_SIZE
-            heads = (queries[start:stop], cache.keys[slots], cache.values[slots])
+            cached = (own[slots].float() * by for own, by in zip(cache, kv_scales, strict=True))
+            heads = (queries[start:stop], *cached)
             q, k, v = (part.to(queries.dtype).transpose(0, 1)[None] for part in heads)
             mask = (index >= starts) & (index < ends)
             weighted = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)

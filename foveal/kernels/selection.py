@@ -33,7 +33,7 @@ def build(name: str, device: torch.device, precision: Precision) -> Kernels:
         from foveal.kernels.triton import TritonKernels
 
         backend = TritonKernels
-    return backend(device, precision.dtype, precision.kv_cache_dtype)
+    return backend(device, precision.dtype, precision.kv_cache_dtype, precision.is_approximate)
 
 
 def select(
@@ -45,8 +45,8 @@ def select(
         kernels, encoder_kernels = _build_checked(name, device, precision, check)
     except Exception as error:
         failure = f"The {name} kernels failed their start-up check ({brief(error)})"
-        if asked != "auto" or precision.quantization:  # the reference would unpack the weights
-            remedy = "leave --quantization out" if precision.quantization else "use --kernels auto"
+        if asked != "auto" or precision.schemes:  # the reference would unpack the weights
+            remedy = "use unquantised weights" if precision.schemes else "use --kernels auto"
             raise ConfigError(f"{failure}; {remedy}, or run foveal doctor.") from error
         warning = f"{failure}; serving on the slower reference kernels."
         return *_build_both("reference", device, precision), warning

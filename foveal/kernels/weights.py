@@ -1,59 +1,220 @@
 """The formats of a linear layer's weight, and the operations that every format supports.
 
 The format belongs to each weight and not to the backend, because a quantised checkpoint leaves
-some of its layers dense. The first axis of every tensor here runs over the layer's outputs.
+some of its layers dense. Every checkpoint's layout is read into the one layout of `Quantized`.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-_ROWS_AT_ONCE = 512  # when quantising, so that no float32 copy of a whole matrix is made
+from foveal.config.quantization import BITS, Scheme, WeightFormat
+
+ROTATED_BLOCK = 64
+# Without them, inputs that share an offset would add up to an outlier in a block's first column.
+ROTATION_SIGNS = tuple(1 - 2 * (0x9E3779B97F4A7C15 >> i & 1) for i in range(ROTATED_BLOCK))
+_FP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_GROUP_MULTIPLE = 16
+_PER_OUTPUT = ("codes", "scales", "zeros", "output_scales")
 
 
 class Dense(NamedTuple):
     values: Tensor  # [outputs, inputs] in any floating-point type
 
-
-class Int8(NamedTuple):
-    values: Tensor  # [outputs, inputs]
-    scales: Tensor  # [outputs] in float32
-
-
-Weight = Dense | Int8
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
 
 
-def quantize(weight: Dense, quantization: str | None) -> Weight:
-    """Rounds a weight as `--quantization` asks. int8 maps each output's largest value to 127."""
-    if quantization is None:
-        return weight
-    rounded = torch.empty_like(weight.values, dtype=torch.int8)
-    scales = torch.empty(len(rounded), dtype=torch.float32, device=rounded.device)
-    for start in range(0, len(rounded), _ROWS_AT_ONCE):
-        span = slice(start, start + _ROWS_AT_ONCE)
-        rows = weight.values[span].float()
-        scales[span] = rows.abs().amax(1).clamp_min(1e-30) / 127
-        rounded[span] = (rows / scales[span, None]).round()
-    return Int8(rounded, scales)
+@dataclass(frozen=True)
+class Quantized:
+    """Stands for (code - zero) * scale * output_scale. Columns beyond the inputs meet zeros."""
+
+    format: WeightFormat
+    codes: (
+        Tensor  # [outputs, bytes] of uint8. Two 4-bit codes share a byte, the first in its low half
+    )
+    scales: Tensor  # [outputs, groups] in any floating-point type
+    group_size: int  # a multiple of 8, unless there is one group. The last may be shorter
+    num_inputs: int
+    zeros: Tensor | None = None  # [outputs, groups] of uint8, in the integer formats
+    output_scales: Tensor | None = None  # [outputs] in float32
+    columns: Tensor | None = None  # [depth] the input that each column meets; `num_inputs` for none
+    is_rotated: bool = False  # the inputs go through `rotation` first, in blocks
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.num_inputs
+
+    @property
+    def depth(self) -> int:
+        """The number of columns."""
+        return self.codes.shape[1] * 8 // BITS[self.format]
+
+    @property
+    def scheme(self) -> Scheme:
+        dtype = str(self.scales.dtype).removeprefix("torch.")
+        return Scheme(
+            self.format, self.group_size, dtype, self.columns is not None, self.is_rotated
+        )
+
+
+Weight = Dense | Quantized
+
+
+@cache
+def rotation(device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Returns a signed Hadamard matrix. It spreads an outlier over its block, and is orthogonal."""
+    matrix, butterfly = torch.ones(1, 1), torch.tensor([[1.0, 1], [1, -1]])
+    while len(matrix) < ROTATED_BLOCK:
+        matrix = torch.kron(butterfly, matrix)
+    signed: Tensor = torch.tensor(ROTATION_SIGNS)[:, None] * matrix / ROTATED_BLOCK**0.5
+    return signed.to(device, dtype)
+
+
+def rotate_blocks(x: Tensor, inverse: bool = False) -> Tensor:
+    """Pads rows to whole blocks, and rotates each block."""
+    padded, matrix = F.pad(x, (0, -x.shape[-1] % ROTATED_BLOCK)), rotation(x.device, x.dtype)
+    return (padded.view(-1, ROTATED_BLOCK) @ (matrix.T if inverse else matrix)).view(padded.shape)
+
+
+def unpack_codes(codes: Tensor, bits: int) -> Tensor:
+    """Returns a byte for each code."""
+    return codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+
+
+def pack_codes(codes: Tensor, bits: int) -> Tensor:
+    return codes if bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4
 
 
 def dequantize(weight: Weight) -> Tensor:
     """Returns the matrix that a weight stands for, which every fast kernel is checked against."""
-    match weight:
-        case Dense(values):
-            return values
-        case Int8(values, scales):
-            return values * scales[:, None]
+    if isinstance(weight, Dense):
+        return weight.values
+    codes = unpack_codes(weight.codes, BITS[weight.format])
+    groups = torch.arange(weight.depth, device=codes.device) // weight.group_size
+    if weight.zeros is not None:
+        values = codes.float() - weight.zeros[:, groups]
+    elif weight.format == "fp8":
+        values = codes.view(torch.float8_e4m3fn).float()
+    else:
+        sizes = torch.tensor(_FP4_SIZES, device=codes.device)
+        values = torch.cat([sizes, -sizes])[codes.int()]
+    values *= weight.scales.float()[:, groups]
+    if weight.output_scales is not None:
+        values *= weight.output_scales[:, None]
+    if weight.is_rotated:
+        values = rotate_blocks(values, inverse=True)
+    if weight.columns is not None:
+        ordered = values.new_zeros(len(values), weight.num_inputs + 1)
+        values = ordered.index_add_(1, weight.columns, values)
+    return values[:, : weight.num_inputs]
 
 
-def select_outputs(weight: Weight, outputs: Tensor) -> Weight:
+def select_outputs(weight: Weight, outputs: Tensor | slice) -> Weight:
     """Returns the weight of the given outputs, in the given order."""
-    return type(weight)(*(tensor[outputs] for tensor in weight))
+    if isinstance(weight, Dense):
+        return Dense(weight.values[outputs])
+    return replace(weight, **{name: rows[outputs] for name, rows in _per_output(weight).items()})
+
+
+def select_inputs(weight: Weight, inputs: range) -> Weight:
+    """Returns the weight of some adjacent inputs, for a tensor-parallel rank."""
+    start, stop = inputs.start, inputs.stop
+    if isinstance(weight, Dense):
+        return Dense(weight.values[:, start:stop])
+    assert not weight.is_rotated
+    size, per_byte = weight.group_size, 8 // BITS[weight.format]
+    if weight.columns is not None:
+        is_kept = (weight.columns >= start) & (weight.columns < stop)
+        kept = is_kept.nonzero()[:, 0]
+        narrow = replace(weight, num_inputs=len(inputs))
+        return _regroup(narrow, kept, kept // size, weight.columns[kept] - start)
+    is_one_group = start // size == (stop - 1) // size
+    first = start - start % (per_byte if is_one_group else size)
+    groups = slice(start // size, -(-stop // size))
+    codes = weight.codes[:, first // per_byte : -(-stop // per_byte)]
+    columns = torch.arange(codes.shape[1] * per_byte, dtype=torch.int32) + first - start
+    return replace(
+        weight,
+        codes=codes,
+        scales=weight.scales[:, groups],
+        zeros=None if weight.zeros is None else weight.zeros[:, groups],
+        group_size=len(columns) if is_one_group else size,
+        num_inputs=len(inputs),
+        # A group that the start cuts is kept whole, and its other columns meet no input.
+        columns=None if first == start else columns.where(columns >= 0, len(inputs)),
+    )
+
+
+def sort_by_group(weight: Quantized, groups: Tensor) -> Quantized:
+    """Orders the columns by the group that each input belongs to, which act-order scatters."""
+    groups, inputs = groups.sort(stable=True)
+    return _regroup(weight, inputs, groups, inputs)
+
+
+def _regroup(weight: Quantized, kept: Tensor, groups: Tensor, inputs: Tensor) -> Quantized:
+    """Keeps some columns, given in the order of their groups, and pads the groups to one size."""
+    counts = groups.bincount(minlength=weight.scales.shape[1])
+    size = -(-int(counts.max()) // _GROUP_MULTIPLE) * _GROUP_MULTIPLE
+    places = groups * size + torch.arange(len(kept)) - (counts.cumsum(0) - counts)[groups]
+    sources = torch.zeros(len(counts) * size, dtype=torch.int64)
+    columns = torch.full_like(sources, weight.num_inputs, dtype=torch.int32)
+    sources[places], columns[places] = kept, inputs.int()
+    bits = BITS[weight.format]
+    codes = pack_codes(unpack_codes(weight.codes, bits).index_select(1, sources), bits)
+    return replace(weight, codes=codes, group_size=size, columns=columns)
+
+
+def align(weights: Sequence[Quantized]) -> list[Quantized]:
+    """Gives experts' weights one depth, where act-order left a rank more of some than others."""
+    if all(weight.columns is None for weight in weights):
+        return list(weights)
+    size = max(weight.group_size for weight in weights)
+
+    def pad(values: Tensor, weight: Quantized, per_element: int, filler: int) -> Tensor:
+        num_groups, own = weight.scales.shape[1], weight.group_size // per_element
+        whole = F.pad(values, (0, num_groups * own - values.shape[-1]), value=filler)
+        groups = F.pad(whole.unflatten(-1, (-1, own)), (0, size // per_element - own), value=filler)
+        return groups.flatten(-2)
+
+    def widen(weight: Quantized) -> Quantized:
+        in_order = torch.arange(weight.depth, dtype=torch.int32).clamp_max(weight.num_inputs)
+        columns = in_order if weight.columns is None else weight.columns
+        return replace(
+            weight,
+            codes=pad(weight.codes, weight, 8 // BITS[weight.format], 0),
+            columns=pad(columns, weight, 1, weight.num_inputs),
+            group_size=size,
+        )
+
+    return list(map(widen, weights))
+
+
+def are_alike(first: Weight, second: Weight) -> bool:
+    """Says whether `concatenate` can join two weights of the same inputs."""
+    if isinstance(first, Dense) or isinstance(second, Dense):
+        return type(first) is type(second)
+    if (first.scheme, first.depth) != (second.scheme, second.depth):
+        return False
+    return first.columns is None or torch.equal(first.columns, second.columns)  # type: ignore[arg-type]
 
 
 def concatenate(weights: Sequence[Weight]) -> Weight:
-    """Joins weights of one format along their outputs. A single weight is not copied."""
-    first, *others = weights
-    return type(first)(*map(torch.cat, zip(*weights, strict=True))) if others else first
+    """Joins weights that are alike along their outputs. A single weight is not copied."""
+    first = weights[0]
+    if len(weights) == 1:
+        return first
+    if isinstance(first, Dense):
+        return Dense(torch.cat(list(map(dequantize, weights))))
+    joined = {name: torch.cat([getattr(w, name) for w in weights]) for name in _per_output(first)}
+    return replace(first, **joined)  # type: ignore[arg-type]
+
+
+def _per_output(weight: Quantized) -> dict[str, Any]:
+    return {name: rows for name in _PER_OUTPUT if (rows := getattr(weight, name)) is not None}

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from foveal.config.cache import CacheSpec
 from foveal.config.model import LayerType, ModelConfig
 from foveal.kernels.reference import AttentionMetadata
 from foveal.models.interfaces import AllReduce, InputBatch, LayerCache, ModelInputs
-from foveal.models.layers.attention import LayerInputs
+from foveal.models.layers.attention import LayerInputs, share_kv_scales
 from foveal.models.layers.decoder_layer import DecoderLayer
 from foveal.models.layers.embedding import Embedding
 from foveal.models.layers.linear import LinearFactory
@@ -41,10 +41,11 @@ class Decoder:
         table, head = source.embed_tokens.weight, hf_model.get_output_embeddings()
         scale = config.hidden_size**0.5 if config.architecture.scale_embeddings else 1
         self.embed_tokens = Embedding(table, scale, kernels)
-        head_weight = self.embed_tokens.weight if head.weight is table else head.weight
-        self._lm_head = linears.build(linears.from_tensors(head_weight, head.bias))
+        if head.weight is table:  # a GPU then holds it once
+            head.weight = nn.Parameter(self.embed_tokens.weight, requires_grad=False)
+        self._lm_head = linears.sensitive.fuse(head)
         hf_model.set_output_embeddings(None)
-        del source.embed_tokens, table, head, head_weight
+        del source.embed_tokens, table, head
         self._per_layer = None
         if config.per_layer_input_size:
             self._per_layer = PerLayerEmbedding(source, config, linears)
@@ -58,6 +59,7 @@ class Decoder:
             key: RotaryEmbedding(rotary, config, key) for key in self._rope_keys.values()
         }
         self._norm = RMSNorm(source.norm.weight, config, kernels)
+        share_kv_scales(source.layers, self._cache_indices)
         self._layers = []
         for layer_type in config.layer_types:
             release_pages()

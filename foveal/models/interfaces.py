@@ -9,6 +9,7 @@ from torch import Tensor
 
 from foveal.config.cache import CacheSpec
 from foveal.config.model import ModelConfig
+from foveal.config.quantization import Scheme
 from foveal.kernels.reference import AttentionMetadata, Kernels
 from foveal.protocol.prompt import Tile
 
@@ -98,6 +99,8 @@ class ModelLoader(Protocol):
 
     config: ModelConfig
     stored_dtype: torch.dtype
+    at_load: Scheme | None  # what `--quantization` rounds the decoder's dense weights to
+    schemes: list[Scheme]  # of all the weights that will be packed, the commonest first
 
     @property
     def encoder_config(self) -> EncoderConfig | None: ...

@@ -1,6 +1,7 @@
 """Loads a checkpoint into foveal's own decoder, with transformers' vision tower beside it."""
 
 from collections.abc import Callable
+from typing import Any
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.model import ModelConfig
@@ -10,10 +11,11 @@ from foveal.kernels.reference import Kernels
 from foveal.models.decoder import Decoder
 from foveal.models.interfaces import AllReduce, LanguageModel, VisionEncoder
 from foveal.models.layers.linear import LinearFactory
+from foveal.models.loading.weights import open_weights
 from foveal.models.sharding import Shard, ShardedWeights
+from foveal.models.sizes import count_weight_bytes, list_schemes
 from foveal.models.vision.encoder import TransformersEncoder
 from foveal.models.vision.families import VISION_ADAPTERS
-from foveal.models.weights import WeightSource, build_on_meta, open_weights
 
 
 class NativeLoader:
@@ -23,21 +25,17 @@ class NativeLoader:
         hf_config = load_hf_config(checkpoint)
         adapter = VISION_ADAPTERS.get(hf_config.model_type)
         self.encoder_config = adapter(checkpoint, hf_config) if adapter else None
-        self._quantization = settings.quantization
         self.config = ModelConfig.from_hf_config(hf_config)
-        self.weights: WeightSource = open_weights(checkpoint, hf_config, settings.load_format)
+        self.weights, self.at_load = open_weights(checkpoint, hf_config, settings)
         self.stored_dtype = self.weights.dtype
         if settings.tensor_parallel_size > 1:
             shard = Shard(self.config, rank, settings.tensor_parallel_size)
-            meta_model = build_on_meta(hf_config, self.stored_dtype)
-            self.config, self.weights = (
-                shard.config,
-                ShardedWeights(self.weights, shard, meta_model),
-            )
+            self.config, self.weights = shard.config, ShardedWeights(self.weights, shard)
+        self._drop_unused(self.weights.meta_model)
+        self.schemes = list_schemes(self.weights, self.at_load)
 
     def estimate_weight_bytes(self, kernels: Kernels) -> int:
-        itemsize = LinearFactory(kernels, self._quantization).itemsize(self.stored_dtype)
-        return self.weights.num_parameters * itemsize
+        return count_weight_bytes(self.weights, self.at_load, kernels)
 
     def estimate_token_activations(self) -> int:
         config, mlp = self.config, 3 * self.config.intermediate_size
@@ -54,13 +52,16 @@ class NativeLoader:
         pause: Callable[[], None],
     ) -> tuple[LanguageModel, VisionEncoder | None]:
         hf_model, release_pages = self.weights.load(), self.weights.release_pages
-        linears = LinearFactory(kernels, self._quantization)
+        linears = LinearFactory(kernels, self.at_load)
         decoder = Decoder(hf_model, self.config, linears, all_reduce, release_pages)
         encoder = None
         if adapter := self.encoder_config:
-            for name in adapter.unused_modules:
-                setattr(hf_model.model, name, None)
-            linears = LinearFactory(encoder_kernels, self._quantization)
+            self._drop_unused(hf_model)
+            linears = LinearFactory(encoder_kernels, self.at_load).sensitive
             encoder = TransformersEncoder(hf_model, adapter, linears, pause, release_pages)
         release_pages()
         return decoder, encoder
+
+    def _drop_unused(self, hf_model: Any) -> None:
+        for name in self.encoder_config.unused_modules if self.encoder_config else ():
+            setattr(hf_model.model, name, None)

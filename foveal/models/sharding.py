@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from foveal.config.model import ModelConfig
 from foveal.errors import ConfigError
-from foveal.models.weights import WeightSource
+from foveal.models.loading import lazy
+from foveal.models.loading.weights import WeightSource
 
 _COLUMNS_AT_ONCE = 16  # so that a shard of the MLP still fills the kernels' vectors
 
@@ -161,6 +162,8 @@ class Shard:
         """Keeps some columns of every expert, so the ranks' work is equal under any routing."""
         columns = self._columns(module.down_proj.shape[2])
         span = slice(columns.start, columns.stop)
+        lazy.cut(module, "gate_up_proj", lambda weight: weight.select_outputs(columns))
+        lazy.cut(module, "down_proj", lambda weight: weight.select_inputs(columns))
         # This is still a view, with the gates' rows and the ups' on an axis of their own.
         module.gate_up_proj = nn.Parameter(
             module.gate_up_proj.unflatten(1, (2, -1))[:, :, span], False
@@ -169,6 +172,7 @@ class Shard:
 
     def _keep_inputs(self, module: Any, columns: range) -> None:
         """Cuts a layer's inputs. The ranks' results are summed, so only rank 0 keeps the bias."""
+        lazy.cut(module, "weight", lambda weight: weight.select_inputs(columns))
         module.weight = nn.Parameter(module.weight[:, columns.start : columns.stop], False)
         module.bias = None if self.rank else module.bias
 
@@ -179,17 +183,18 @@ def _rows(values: Tensor, *spans: range) -> nn.Parameter:
 
 
 def _keep_outputs(module: Any, *spans: range) -> None:
+    lazy.cut(module, "weight", lambda weight: weight.select_outputs(*spans))
     module.weight = _rows(module.weight, *spans)
     if getattr(module, "bias", None) is not None:
         module.bias = _rows(module.bias, *spans)
 
 
 class ShardedWeights:
-    """One rank's weights. `meta_model` has no data, and is cut first to count them."""
+    """One rank's weights."""
 
-    def __init__(self, whole: WeightSource, shard: Shard, meta_model: Any) -> None:
+    def __init__(self, whole: WeightSource, shard: Shard) -> None:
         self._whole, self._shard = whole, shard
-        self.dtype, self.num_parameters = whole.dtype, int(shard.apply(meta_model).num_parameters())
+        self.dtype, self.meta_model = whole.dtype, shard.apply(whole.meta_model)
 
     def load(self) -> Any:
         return self._shard.apply(self._whole.load())

@@ -47,16 +47,13 @@ def open_family(checkpoint: Checkpoint, model_impl: str = "auto") -> Family:
 
 def unsupported(checkpoint: Checkpoint, reason: UnsupportedError) -> ConfigError:
     return ConfigError(
-        f"The model {checkpoint.name} is not supported, as {reason}; use an unquantised checkpoint "
+        f"The model {checkpoint.name} is not supported, as {reason}; use a checkpoint "
         "of a type that foveal models lists, such as these native types: "
         f"{', '.join(_BY_MODEL_TYPE)}."
     )
 
 
 def _check_format(stated: dict[str, Any], native: type[Family] | None, is_known: bool) -> None:
-    levels = [stated, *(value for value in stated.values() if isinstance(value, dict))]
-    if any(level.get(name) for level in levels for name in ("quantization_config", "quantization")):
-        raise UnsupportedError("its weights are already quantised")
     model_type = stated.get("model_type")
     if not is_known and stated.get("auto_map"):
         raise UnsupportedError(f"its type {model_type} needs remote code, which is never run")

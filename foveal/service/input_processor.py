@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, TypeVar
 
 from foveal.config.checkpoint import Checkpoint
+from foveal.config.quantization import read_quantization
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError, RequestError
 from foveal.mm.fetch import Charge
@@ -36,6 +37,7 @@ _BYTES_PER_CHAR = 512  # that tokenising takes, in scripts with several tokens t
 def load_processor(settings: Settings) -> "Processor":
     """Imports the model libraries, and downloads everything but the weights."""
     checkpoint = Checkpoint.find(settings.model)
+    read_quantization(checkpoint, settings.quantization)
 
     from foveal.processors.processor import Processor
     from foveal.processors.registry import open_family

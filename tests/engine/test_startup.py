@@ -8,8 +8,8 @@ from foveal import ConfigError, Settings
 from foveal.config.checkpoint import Checkpoint
 from foveal.engine.runner import memory, platform, profiling
 from foveal.kernels.reference import Kernels
+from foveal.models.loading.weights import StoredWeights
 from foveal.models.registry import open_model
-from foveal.models.weights import StoredWeights
 from tests.engines import Run, assert_all_same, make_engine
 
 MIB = 2**20

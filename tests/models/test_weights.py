@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.initialization import no_init_weights
 
 from foveal import ConfigError, Settings
-from foveal.models.weights import build_on_meta
+from foveal.models.loading.weights import build_on_meta
 from foveal.service.input_processor import load_processor
 from tests.engines import Reference, Run, make_engine
 from tests.helpers import ROOT, copy_with

@@ -72,15 +72,16 @@ class ModelRunner:
         self.config = config = self._loader.config
         self.device = platform.claim_device(settings, rank)
         encoder = self._loader.encoder_config
-        self._precision = platform.choose_precision(
+        self.precision = platform.choose_precision(
             settings,
             self.device,
             self._loader.stored_dtype,
             config.architecture.overflows_float16,
             encoder is not None and encoder.overflows_float16,
+            self._loader.schemes,
         )
         self.kernels, self.encoder_kernels, self.warning = selection.select(
-            settings.kernels, self.device, self._precision, self._check_kernels
+            settings.kernels, self.device, self.precision, self._check_kernels
         )
         self.encoder_cache: LruCache[Tensor] = LruCache(settings.encoder_cache_bytes)
         self.encoder_runner: EncoderRunner | None = None
@@ -145,7 +146,7 @@ class ModelRunner:
 
     def describe(self, limits: SchedulerConfig, config: CacheConfig) -> str:
         """Returns the start-up lines that say where the model runs and how memory is divided."""
-        where = platform.describe(self.device, self._precision)
+        where = platform.describe(self.device, self.precision)
         line = f"Running on {where}, {self.kernels.name} kernels"
         line += ", decode graphs" if self.graphs else f", eager decode ({self.eager_reason})"
         line += ", with random weights" * (self._settings.load_format == "dummy")
@@ -240,9 +241,9 @@ class ModelRunner:
         return objection
 
     def _check_kernels(self, kernels: Kernels, encoder_kernels: Kernels) -> None:
-        checks.check_decoder(kernels, self.config, self._precision.quantization)
+        checks.check_decoder(kernels, self.config, self.precision.schemes)
         if encoder := self._loader.encoder_config:
-            checks.check_encoder(encoder_kernels, encoder.head_dim, self._precision.quantization)
+            checks.check_encoder(encoder_kernels, encoder.head_dim)
 
     def _has_tiles(self, request: ScheduledRequest, flight: StepInFlight) -> bool:
         """Says whether a request can be computed, and records why if it cannot."""

@@ -1,14 +1,21 @@
 """Chooses the device and the number formats, and measures the device's memory."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
+from foveal.config.quantization import Scheme
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError
 from foveal.kernels.precision import Precision
 from foveal.utils import cgroups, memory
+
+_KV_CACHE_DTYPES = {
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "fp8": torch.float8_e4m3fn,
+}
 
 
 def choose_device(name: str) -> torch.device:
@@ -31,10 +38,6 @@ def claim_device(settings: Settings, rank: int) -> torch.device:
         if size > 1:
             torch.set_num_threads(max(1, torch.get_num_threads() // size))
         return first
-    if settings.quantization:
-        raise ConfigError(
-            "--quantization int8 runs on a CPU only; leave it out, or use --device cpu."
-        )
     if (most := torch.cuda.device_count() - first.index) < size:
         raise ConfigError(
             f"--tensor-parallel-size {size} needs as many GPUs, and torch sees {most} from "
@@ -50,14 +53,17 @@ def choose_precision(
     stored: torch.dtype,
     overflows_float16: bool = False,
     encoder_overflows_float16: bool = False,
+    schemes: Sequence[Scheme] = (),
 ) -> Precision:
     dtype = choose_dtype(settings.dtype, device, stored, overflows_float16)
-    # --quantization int8 asks for speed, and a float16 cache halves what a long context costs.
-    kv_cache_dtype = torch.float16 if settings.quantization == "int8" else None
+    is_approximate = any(scheme.is_rotated for scheme in schemes)
+    kv_cache_dtype = _KV_CACHE_DTYPES.get(settings.kv_cache_dtype)
+    if not kv_cache_dtype and is_approximate and dtype == torch.float32 and device.type == "cpu":
+        kv_cache_dtype = torch.float16  # it halves what a long context costs
     encoder_dtype = None
     if encoder_overflows_float16 and dtype == torch.float16 and device.type == "cuda":
         encoder_dtype = choose_dtype("auto", device, stored, overflows_float16=True)
-    return Precision(dtype, settings.quantization, kv_cache_dtype, encoder_dtype)
+    return Precision(dtype, tuple(schemes), kv_cache_dtype, encoder_dtype, is_approximate)
 
 
 def choose_dtype(
@@ -80,12 +86,12 @@ def choose_dtype(
 
 def describe(device: torch.device, precision: Precision) -> str:
     def name(dtype: torch.dtype) -> str:
-        return str(dtype).removeprefix("torch.")
+        return "fp8" if dtype.itemsize == 1 else str(dtype).removeprefix("torch.")
 
     threads = f" ({torch.get_num_threads()} threads)" if device.type == "cpu" else ""
     words = [f"{device}{threads} in {name(precision.dtype)}"]
-    if precision.quantization:
-        words.append(f"{precision.quantization} weights")
+    if precision.schemes:
+        words.append(f"{' and '.join(dict.fromkeys(s.title for s in precision.schemes))} weights")
     if precision.kv_cache_dtype:
         words.append(f"{name(precision.kv_cache_dtype)} KV cache")
     if precision.encoder_dtype:

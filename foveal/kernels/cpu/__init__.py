@@ -1,6 +1,6 @@
-"""The CPU backend: float32 arithmetic on 16-bit weights, compiled by Numba for this CPU."""
+"""The CPU backend, which Numba compiles for this CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import gcd, inf
 from typing import Any
@@ -12,28 +12,29 @@ from torch import Tensor
 
 from foveal.config.cache import AttentionSpec
 from foveal.config.model import Activation
-from foveal.kernels.cpu import attention, delta, moe, pointwise
+from foveal.kernels.cpu import attention, delta, encoder_attention, moe, pointwise, target
+from foveal.kernels.cpu.formats import LANES, storage_of
 from foveal.kernels.cpu.graph import Graph
-from foveal.kernels.cpu.linear import DenseExperts, DenseLinear, Int8Experts, Int8Linear, narrowest
-from foveal.kernels.cpu.simd import LANES
+from foveal.kernels.cpu.linear import PackedLinear
+from foveal.kernels.cpu.tile import WIDTH
 from foveal.kernels.reference import (
+    UNSCALED,
     AttentionMetadata,
     Gating,
     GroupedLinear,
     Kernels,
     KVCache,
+    KVScales,
     Linear,
     Routing,
     Step,
 )
 from foveal.kernels.segments import Segments
-from foveal.kernels.weights import Dense, Int8, Weight
+from foveal.kernels.weights import Dense, Weight
 
 _NOTHING_TO_ADD = np.empty((0, 0), np.float32)
-_FEW_ROWS = 8
+_FEW_ROWS = 16
 _TASKS_PER_THREAD = 16
-# How each type of KV cache is stored. Numba has no float16, so the kernels get its bits.
-_CACHE_STORAGE = {torch.float32: torch.float32, torch.float16: torch.uint16}
 
 
 def _empty(*shape: int) -> Tensor:
@@ -41,19 +42,24 @@ def _empty(*shape: int) -> Tensor:
 
 
 def has_bfloat16() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    return target.has("avx512bf16")
 
 
 class CpuKernels(Kernels):
-    """Computes in float32 whatever `dtype` is. Widths that are no multiple of 16 use torch."""
+    """Activations are float32, though a product may round them. Odd widths use torch."""
 
     name = "cpu"
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, kv_cache_dtype: torch.dtype | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        kv_cache_dtype: torch.dtype | None = None,
+        is_approximate: bool = False,
     ) -> None:
-        super().__init__(device, dtype, kv_cache_dtype or torch.float32)
+        super().__init__(device, dtype, kv_cache_dtype, is_approximate)
         self.activation_dtype = torch.float32
+        self._uses_bfloat16 = has_bfloat16() and (dtype == torch.bfloat16 or is_approximate)
         # Starting Numba's pool resets the OpenMP thread count that it shares with torch.
         threads = torch.get_num_threads()
         self._num_threads = min(threads, numba.config.NUMBA_NUM_THREADS)
@@ -66,26 +72,21 @@ class CpuKernels(Kernels):
         return min(stored.itemsize, self.dtype.itemsize)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        bias = None if bias is None else self.place(bias)
-        match weight:
-            case Dense(values):
-                return DenseLinear(self._narrow(values), bias, self._run)
-            case Int8():
-                return Int8Linear(weight, bias, self._run)
+        return self._pack([weight], None if bias is None else self.place(bias))
 
     def encoder_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        if self.dtype != torch.bfloat16 or not has_bfloat16():
-            return self.linear(weight, bias)
-        native = Kernels(self.device, self.dtype).linear(weight, bias)  # oneDNN's AMX or AVX-512
-        return lambda x: native(x.bfloat16()).float()
+        if self.dtype == torch.bfloat16 and isinstance(weight, Dense) and target.has("amx-bf16"):
+            native = Kernels(self.device, self.dtype).linear(weight, bias)  # oneDNN's
+            return lambda x: native(x.bfloat16()).float()
+        return self.linear(weight, bias)
 
     def dtype_warning(self) -> str | None:
         if self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and has_bfloat16()):
             return None
         name = str(self.dtype).removeprefix("torch.")
         return (
-            f"--dtype {name} only rounds the weights, as its arithmetic would be slower than "
-            "float32 on this CPU; for speed use --quantization int8."
+            f"--dtype {name} only rounds the weights and the KV cache, as its arithmetic would be "
+            "slower than float32 on this CPU; for speed use --quantization int8."
         )
 
     def fused_add_rms_norm(
@@ -95,9 +96,8 @@ class CpuKernels(Kernels):
             return super().fused_add_rms_norm(residual, hidden_states, weight, eps)
         out = torch.empty_like(residual)
         added = _NOTHING_TO_ADD if hidden_states is None else hidden_states.numpy()
-        self._run(
-            pointwise.fused_add_rms_norm, residual.numpy(), added, weight.numpy(), eps, out.numpy()
-        )
+        arguments = residual.numpy(), added, weight.numpy(), eps, out.numpy()
+        self._run(pointwise.fused_add_rms_norm, *arguments, num_rows=len(out), is_light=True)
         return out
 
     def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
@@ -124,7 +124,8 @@ class CpuKernels(Kernels):
         if width % (2 * LANES):
             return super().act_and_mul(gate_and_up, activation)
         out = _empty(num_tokens, width // 2)
-        self._run(pointwise.act_and_mul, gate_and_up.numpy(), activation == "silu", out.numpy())
+        arguments = gate_and_up.numpy(), activation == "silu", out.numpy()
+        self._run(pointwise.act_and_mul, *arguments, num_rows=num_tokens, is_light=True)
         return out
 
     def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
@@ -152,12 +153,8 @@ class CpuKernels(Kernels):
         self._run(moe.route, *(t.numpy() for t in (logits, scales, *routing)))
         return routing
 
-    def grouped_linear(self, weight: Weight, num_experts: int) -> GroupedLinear:
-        match weight:
-            case Dense(values):
-                return DenseExperts(self._narrow(values), num_experts, self._run)
-            case Int8():
-                return Int8Experts(weight, num_experts, self._run)
+    def grouped_linear(self, weights: Sequence[Weight]) -> GroupedLinear:
+        return self._pack(weights, None)
 
     def combine_experts(
         self, outputs: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None
@@ -168,12 +165,18 @@ class CpuKernels(Kernels):
         return out
 
     def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> KVCache:
-        empty = partial(torch.empty, spec.num_kv_heads, dtype=_CACHE_STORAGE[self.kv_cache_dtype])
+        empty = partial(torch.empty, spec.num_kv_heads, dtype=storage_of(self.kv_cache_dtype))
         values = empty(-(-spec.head_dim // LANES), num_blocks, LANES, LANES)
         return KVCache(empty(num_blocks, spec.head_dim, LANES), values)
 
     def rotate_and_cache(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slot_mapping: Tensor
+        self,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: KVCache,
+        slot_mapping: Tensor,
+        kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
         keys, values = cache.keys.numpy(), cache.values.numpy()
         num_tokens, num_heads, head_dim = qkv.shape
@@ -185,8 +188,11 @@ class CpuKernels(Kernels):
             sin.numpy(),
             keys,
             values,
+            *kv_scales,
             slot_mapping.numpy(),
             queries.numpy(),
+            num_rows=num_tokens,
+            is_light=True,
         )
         return queries
 
@@ -195,7 +201,12 @@ class CpuKernels(Kernels):
         return queries
 
     def paged_attention(
-        self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
         out = torch.empty_like(queries)
         # One decode request has too few heads to occupy the threads, so its keys are split too.
@@ -213,7 +224,8 @@ class CpuKernels(Kernels):
             metadata.key_ends.numpy(),
             metadata.queries.start_loc.numpy(),
             metadata.block_tables.numpy(),
-            scale,
+            scale * kv_scales.keys,
+            kv_scales.values,
             parts.numpy(),
             log_totals,
             num_rows=len(queries),
@@ -231,21 +243,22 @@ class CpuKernels(Kernels):
         key_segments: Segments,
         scale: float,
     ) -> Tensor:
-        """Lays the keys out as a paged cache, in which each segment is a sequence."""
-        lengths = np.array(key_segments.lengths)
-        counts = -(-lengths // LANES)
-        first_blocks = counts.cumsum() - counts
-        shifts = first_blocks * LANES - key_segments.start_loc.numpy()[:-1]
-        slot_mapping = torch.from_numpy(np.arange(len(keys)) + shifts.repeat(lengths))
-        cache = self.allocate_kv_cache(AttentionSpec(*keys.shape[1:]), int(counts.sum()))
-        arrays = (t.contiguous().numpy() for t in (keys, values, *cache, slot_mapping))
-        self._run(attention.fill_blocks, *arrays, num_rows=len(keys))
-        tables = torch.from_numpy(first_blocks[:, None] + np.arange(counts.max()))
-        ends = torch.from_numpy(lengths.repeat(query_segments.lengths))
-        metadata = AttentionMetadata(slot_mapping, ends * 0, ends, query_segments, tables)
-        return self.paged_attention(queries.contiguous(), cache, metadata, scale).view(
-            queries.shape
+        (num_heads, dim), start_loc = keys.shape[1:], key_segments.start_loc.numpy()
+        places = np.cumsum([0, *(length + length % 2 for length in key_segments.lengths)])
+        dtype, out = np.int16 if self._uses_bfloat16 else np.float32, _empty(*queries.shape)
+        laid_keys = np.empty((num_heads, places[-1], dim + dim % 2), dtype)
+        # Rows that are a power of two apart would evict each other from the cache.
+        laid_values = np.empty((num_heads, dim, places[-1] // 64 * 64 + 96), dtype)
+        q, k, v = (x.contiguous().numpy() for x in (queries, keys, values))
+        laid = laid_keys, laid_values
+        self._run(encoder_attention.lay_out, k, v, start_loc, places, *laid, num_rows=len(k))
+        self._run(
+            encoder_attention.attend,
+            *(q, query_segments.start_loc.numpy(), query_segments.blocks(WIDTH).numpy()),
+            *(*laid, start_loc, places, scale, out.numpy()),
+            num_rows=len(q),
         )
+        return out
 
     def causal_conv1d(
         self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: AttentionMetadata
@@ -310,8 +323,10 @@ class CpuKernels(Kernels):
             self._parts += [self._graph.replay, work]
             self._graph = Graph(self._num_threads)
 
-    def _narrow(self, values: Tensor) -> Tensor:
-        return narrowest(values) if self.dtype == torch.float32 else values.to(self.dtype)
+    def _pack(self, weights: Sequence[Weight], bias: Tensor | None) -> PackedLinear:
+        is_dense = isinstance(weights[0], Dense)
+        in_pairs = self._uses_bfloat16 and (self.dtype == torch.bfloat16 or not is_dense)
+        return PackedLinear(weights, bias, self.dtype, in_pairs, self._run)
 
     def _recur(
         self,
@@ -328,15 +343,19 @@ class CpuKernels(Kernels):
         self._run(function, *arrays, num_rows=num_rows)
         return out
 
-    def _run(self, function: Any, *args: Any, num_rows: int = 0) -> None:
-        """Runs a kernel, and adds it to any graph being captured. `num_rows` makes it parallel."""
-        # A few rows are bound by memory, which is fastest with one long read for each thread.
-        num_tasks = self._num_threads * (1 if num_rows <= _FEW_ROWS else _TASKS_PER_THREAD)
+    def _run(self, function: Any, *args: Any, num_rows: int = 0, is_light: bool = False) -> None:
+        """Runs a kernel, and adds it to any graph being captured.
+
+        `num_rows` is for a kernel that takes tasks. One that `is_light` shares out only many rows.
+        """
+        num_tasks = self._num_threads * _TASKS_PER_THREAD
+        if num_rows <= _FEW_ROWS:  # memory is fastest with one long read for each thread
+            num_tasks = 1 if is_light or not num_rows else self._num_threads
         if self._graph:
-            self._graph.add(function, *args, num_tasks=num_tasks if num_rows else 1)
-        if num_rows:
+            self._graph.add(function, *args, num_tasks=num_tasks)
+        if num_tasks > 1:
             alone = Graph(self._num_threads)
             alone.add(function, *args, num_tasks=num_tasks)
             alone.replay()
         else:
-            function(*args)
+            function(*args, *((0, 1) if num_rows or is_light else ()))

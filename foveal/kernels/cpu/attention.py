@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from foveal.kernels.cpu.matmul import six_offsets
 from foveal.kernels.cpu.simd import (
     LANES,
     add_outer,
@@ -35,21 +34,45 @@ _ROWS_PER_ITEM = 48
 
 
 @helper
-def _write(keys: Any, values: Any, slot: int, head: int, key: Any, value: Any) -> None:
+def six_offsets(first: int, last: int, stride: int) -> tuple[int, ...]:
+    """Returns the offsets of six rows, repeating the last row for any beyond it."""
+    return (
+        first * stride,
+        min(first + 1, last) * stride,
+        min(first + 2, last) * stride,
+        min(first + 3, last) * stride,
+        min(first + 4, last) * stride,
+        min(first + 5, last) * stride,
+    )
+
+
+@helper
+def _write(keys: Any, values: Any, slot: int, key: Any, value: Any, scales: Any) -> None:
     block, offset = slot // LANES, slot % LANES
+    key_factor, value_factor = np.float32(1 / scales[0]), np.float32(1 / scales[1])
     for d in range(len(key)):
-        keys[head, block, d, offset] = as_element(keys, key[d])
+        keys[block, d, offset] = as_element(keys, key[d] * key_factor)
     for d in range(len(value)):
-        values[head, d >> 4, block, offset, d & 15] = as_element(values, value[d])
+        values[d >> 4, block, offset, d & 15] = as_element(values, value[d] * value_factor)
 
 
 @kernel()
 def rotate_and_cache(
-    qkv: Any, cos: Any, sin: Any, keys: Any, values: Any, slot_mapping: Any, queries: Any
+    qkv: Any,
+    cos: Any,
+    sin: Any,
+    keys: Any,
+    values: Any,
+    key_scale: float,
+    value_scale: float,
+    slot_mapping: Any,
+    queries: Any,
+    task_id: int,
+    num_tasks: int,
 ) -> None:
     num_heads, num_kv_heads, n = queries.shape[1], len(keys), cos.shape[1]
-    key = np.empty(qkv.shape[2], np.float32)
-    for t in range(qkv.shape[0]):
+    key, scales = np.empty(qkv.shape[2], np.float32), (key_scale, value_scale)
+    for t in range(*span(len(qkv), task_id, num_tasks)):
         for h in range(num_heads + num_kv_heads):
             source, turned = qkv[t, h], queries[t, h] if h < num_heads else key
             for d in range(n):
@@ -58,7 +81,8 @@ def rotate_and_cache(
             for d in range(2 * n, len(source)):
                 turned[d] = source[d]
             if h >= num_heads and slot_mapping[t] >= 0:
-                _write(keys, values, slot_mapping[t], h - num_heads, key, qkv[t, h + num_kv_heads])
+                own, value = h - num_heads, qkv[t, h + num_kv_heads]
+                _write(keys[own], values[own], slot_mapping[t], key, value, scales)
 
 
 @kernel()
@@ -70,21 +94,6 @@ def rotate(x: Any, cos: Any, sin: Any) -> None:
                 first, second = x[t, h, d], x[t, h, n + d]
                 x[t, h, d] = first * cos[t, d] - second * sin[t, d]
                 x[t, h, n + d] = second * cos[t, d] + first * sin[t, d]
-
-
-@kernel()
-def fill_blocks(
-    new_keys: Any,
-    new_values: Any,
-    keys: Any,
-    values: Any,
-    slot_mapping: Any,
-    task_id: int,
-    num_tasks: int,
-) -> None:
-    for t in range(*span(len(slot_mapping), task_id, num_tasks)):
-        for h in range(len(keys)):
-            _write(keys, values, slot_mapping[t], h, new_keys[t, h], new_values[t, h])
 
 
 @helper
@@ -154,7 +163,10 @@ def _attend_rows(
 ) -> None:
     """Computes attention for some rows of one sequence and KV head, over one part of the keys."""
     (keys, values), (key_starts, key_ends, block_tables) = cache, metadata
-    (seq, head, first, num_rows, part, scale), (q, scores, weighted, totals) = item, scratch
+    (seq, head, first, num_rows, part, scale, value_scale), (q, scores, weighted, totals) = (
+        item,
+        scratch,
+    )
     dim, group = queries.shape[2], queries.shape[1] // len(keys)
     low, high = 1 << 62, 0
     for r in range(num_rows):
@@ -182,8 +194,9 @@ def _attend_rows(
         _sum_values(scores, num_rows, high - low, values[head], blocks, weighted, three + three)
     for r in range(num_rows):
         t, h = (first + r) // group, head * group + (first + r) % group
+        factor = np.float32(value_scale) / totals[r]
         for d in range(dim):
-            parts[part, t, h, d] = weighted[r, d] / totals[r]
+            parts[part, t, h, d] = weighted[r, d] * factor
 
 
 @kernel()
@@ -196,6 +209,7 @@ def paged_attention(
     query_start_loc: Any,
     block_tables: Any,
     scale: float,
+    value_scale: float,
     parts: Any,
     log_totals: Any,
     task_id: int,
@@ -219,7 +233,8 @@ def paged_attention(
             for first in range(query_start_loc[seq] * group, stop, _ROWS_PER_ITEM):
                 for part in range(len(parts)):
                     if count % num_tasks == task_id:
-                        item = (seq, head, first, min(_ROWS_PER_ITEM, stop - first), part, scale)
+                        num_rows = min(_ROWS_PER_ITEM, stop - first)
+                        item = (seq, head, first, num_rows, part, scale, value_scale)
                         _attend_rows(queries, cache, metadata, item, scratch, parts, log_totals)
                     count += 1
 

@@ -6,6 +6,8 @@ Numba's own cache raises on a torn file, and would run damaged machine code.
 import hashlib
 import pickle
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from numba.core.caching import IndexDataCacheFile
@@ -34,8 +36,17 @@ class _CheckedFiles(IndexDataCacheFile):
         return {}
 
 
+@cache
+def _stamp() -> bytes:
+    """Covers all the kernels' source. Numba looks only at a kernel's file, and not its helpers'."""
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.glob("*.py")), folder.parent / "weights.py"]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest()
+
+
 def enable(dispatcher: Any) -> None:
     """Caches a jitted function's machine code, if any folder is writable."""
     with suppress(RuntimeError):
         dispatcher.enable_caching()
         dispatcher._cache._cache_file.__class__ = _CheckedFiles
+        dispatcher._cache._cache_file._source_stamp = _stamp()

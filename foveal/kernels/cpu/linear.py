@@ -1,7 +1,7 @@
-"""Linear layers, with their weights packed for the matrix products."""
+"""Linear layers and experts, with their weights packed for the matrix products."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,152 +9,151 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.kernels.cpu import int8, moe, pointwise
-from foveal.kernels.cpu.matmul import PANELS_PER_GROUP, matmul
-from foveal.kernels.cpu.simd import LANES
+from foveal.config.quantization import BITS
+from foveal.kernels.cpu import rows
+from foveal.kernels.cpu.formats import LANES, STORAGE, storage_of
+from foveal.kernels.cpu.matmul import FEW_ROWS, matmul
+from foveal.kernels.cpu.tile import PANELS, WIDTH, largest_rounded_input
 from foveal.kernels.reference import Routing
-from foveal.kernels.weights import Int8
+from foveal.kernels.weights import Dense, Quantized, Weight
 
 Run = Callable[..., None]  # calls a kernel with these arguments, on this many rows
 
-_GROUP = LANES * PANELS_PER_GROUP
-_ROWS_AT_ONCE = 8 * _GROUP  # when packing int8, so that no second copy of a whole matrix is made
+_INPUTS_AT_ONCE = 8  # a word of the narrowest format
+_USUAL_GROUP = 256
+_NO_ORDER, _NO_GROUPS = np.empty(0, np.int64), np.empty((0, 0), np.float32)
 
 
-def narrowest(weight: Tensor) -> Tensor:
-    """Returns the weight in 16 bits if that is exact, as it is in many float32 checkpoints."""
-    if weight.dtype == torch.float32:
-        for dtype in (torch.bfloat16, torch.float16):
-            if torch.equal(narrow := weight.to(dtype), weight):
-                return narrow
-    return weight
+def narrowest(matrices: list[Tensor]) -> torch.dtype:
+    """Returns a 16-bit type if that holds them exactly, as it does many float32 checkpoints."""
+    for dtype in (matrices[0].dtype, torch.bfloat16, torch.float16):
+        is_exact = (m.dtype == dtype or torch.equal(m.to(dtype), m) for m in matrices)
+        if dtype.itemsize == 2 and all(is_exact):
+            return dtype
+    return torch.float32
 
 
-def _in_whole_groups(values: Tensor) -> Tensor:
-    missing = -len(values) % _GROUP
-    return torch.cat([values, values.new_zeros(missing, *values.shape[1:])]) if missing else values
+def _in_panels(matrices: Sequence[Tensor], prepare: Callable[[Tensor], Tensor]) -> Tensor:
+    """Packs [outputs, n] as [experts, panels, n, 16], one at a time and with no other copy."""
+    num_outputs, width = (first := prepare(matrices[0])).shape
+    num_whole, num_spare = divmod(num_outputs, LANES)
+    packed = first.new_empty(len(matrices), -(-num_outputs // WIDTH) * PANELS, width, LANES)
+    packed[:, num_whole:] = 0
+    for expert, panels in enumerate(packed):
+        matrix = prepare(matrices[expert]) if expert else first
+        panels[:num_whole] = matrix[: num_whole * LANES].unflatten(0, (num_whole, LANES)).mT
+        if num_spare:
+            panels[num_whole, :, :num_spare] = matrix[-num_spare:].T
+    return packed
 
 
-def _pack(weight: Tensor) -> Any:
-    """Packs [outputs, inputs] as [panels, inputs, LANES], in the form that `simd.load` widens."""
-    weight, depth = _in_whole_groups(weight), weight.shape[1]
-    if weight.dtype == torch.bfloat16:
-        paired = weight.reshape(-1, 2, LANES // 2, depth).permute(0, 3, 2, 1)
-        return paired.contiguous().view(-1, depth, LANES).view(torch.int16).numpy()
-    panels = weight.reshape(-1, LANES, depth).transpose(1, 2).contiguous().numpy()
-    return panels.view(np.uint16) if weight.dtype == torch.float16 else panels
+def _as_words(matrix: Tensor, num_columns: int) -> Tensor:
+    if matrix.shape[1] < num_columns or matrix.storage_offset() * matrix.itemsize % 4:
+        matrix = F.pad(matrix, (0, num_columns - matrix.shape[1])).clone()
+    return matrix.contiguous().view(torch.int32)
 
 
-def _pack_int8(values: Tensor) -> Any:
-    """Packs as `_pack` does, with two adjacent inputs in each element."""
-    num_panels = -(-len(values) // _GROUP) * PANELS_PER_GROUP
-    panels = np.empty((num_panels, -(-values.shape[1] // 2), LANES), np.int16)
-    for start in range(0, len(values), _ROWS_AT_ONCE):
-        rows = F.pad(values[start : start + _ROWS_AT_ONCE], (0, values.shape[1] % 2))
-        packed = _pack(rows.contiguous().view(torch.int16))
-        panels[start // LANES :][: len(packed)] = packed
-    return panels
+def _with_short_groups(weight: Quantized) -> Quantized:
+    """Repeats an output's only scale, since a product is cut into blocks of whole groups."""
+    if weight.scales.shape[1] > 1 or weight.is_rotated:
+        return weight
+    shape = len(weight.scales), -(-weight.depth // _USUAL_GROUP)
+    zeros = None if weight.zeros is None else weight.zeros.expand(shape)
+    return replace(weight, scales=weight.scales.expand(shape), zeros=zeros, group_size=_USUAL_GROUP)
 
 
-def _pack_each(pack: Callable[[Tensor], Any], values: Tensor, num_experts: int) -> Any:
-    """Packs one expert at a time, so that no second copy of them all is made."""
-    first, *others = values.chunk(num_experts)
-    panels = np.empty((num_experts, *(packed := pack(first)).shape), packed.dtype)
-    panels[0] = packed
-    for expert, matrix in enumerate(others, 1):
-        panels[expert] = pack(matrix)
-    return panels
+class PackedLinear:
+    """Holds one weight for each expert, or a single one. `dtype` is that of dense weights."""
 
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        uses_bfloat16: bool,
+        run: Run,
+    ) -> None:
+        self._run, self._uses_bfloat16, count = run, uses_bfloat16, len(weights)
+        self._num_outputs, self._num_inputs = weights[0].shape
+        self._format, self._is_rotated = "dense", False
+        self._columns = np.empty((count, 0), np.int32)
+        self._scales = np.empty((count, 0, 0, LANES), np.float32)
+        self._zeros = np.empty((count, 0, 0, LANES), np.uint8)
+        padding = -self._num_outputs % WIDTH
+        self._output_scales = np.ones((count, self._num_outputs + padding), np.float32)
+        self._bias = F.pad(
+            torch.zeros(self._num_outputs) if bias is None else bias, (0, padding)
+        ).numpy()
+        if dense := [weight.values for weight in weights if isinstance(weight, Dense)]:
+            self._pack_dense(dense, narrowest(dense) if dtype == torch.float32 else dtype)
+        else:
+            self._pack_codes([_with_short_groups(w) for w in weights if isinstance(w, Quantized)])
 
-def _round(rows: Any, run: Run) -> tuple[Any, Any]:
-    """Returns rows as pairs of int16, and their scales."""
-    n = len(rows)
-    pairs, scales = np.empty((n, -(-rows.shape[1] // 2)), np.int32), np.empty(n, np.float32)
-    run(int8.round_rows, rows, pairs.view(np.int16), scales, num_rows=n)
-    return pairs, scales
-
-
-class PackedLinear(ABC):
-    """Checks the input and pads the output. Each weight format supplies its own product."""
-
-    def __init__(self, shape: torch.Size, bias: Tensor | None, run: Run) -> None:
-        self._run = run
-        self._num_outputs, self._num_inputs = shape
-        self._bias = _in_whole_groups(torch.zeros(shape[0]) if bias is None else bias).numpy()
-
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, routing: Routing | None = None) -> Tensor:
         if x.ndim != 2:
-            return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
-        rows = np.ascontiguousarray(x.numpy())
-        if rows.shape[1] != self._num_inputs or rows.dtype != np.float32:
+            return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], self._num_outputs)
+        inputs = np.ascontiguousarray(x.numpy())
+        if inputs.shape[1] != self._num_inputs or inputs.dtype != np.float32:
             raise ValueError(f"expected {self._num_inputs} float32 inputs, not {x.shape[1]}")
-        out = x.new_empty(len(rows), self._num_outputs + -self._num_outputs % LANES)
-        self._multiply(rows, out.numpy())
-        if self._num_outputs % LANES == 0:
-            return out
-        trimmed = x.new_empty(len(rows), self._num_outputs)
-        self._run(pointwise.trim, out.numpy(), trimmed.numpy())
-        return trimmed
-
-    @abstractmethod
-    def _multiply(self, rows: Any, out: Any) -> None: ...
-
-
-class DenseLinear(PackedLinear):
-    def __init__(self, values: Tensor, bias: Tensor | None, run: Run) -> None:
-        super().__init__(values.shape, bias, run)
-        self._panels = _pack(values)
-
-    def _multiply(self, rows: Any, out: Any) -> None:
-        self._run(matmul, rows, self._panels, self._bias, out, num_rows=len(rows))
-
-
-class Int8Linear(PackedLinear):
-    def __init__(self, weight: Int8, bias: Tensor | None, run: Run) -> None:
-        super().__init__(weight.values.shape, bias, run)
-        scales = _in_whole_groups(weight.scales).numpy()
-        self._operands = _pack_int8(weight.values), scales, self._bias, np.zeros_like(self._bias)
-
-    def _multiply(self, rows: Any, out: Any) -> None:
-        self._run(int8.matmul, *_round(rows, self._run), *self._operands, out, num_rows=len(rows))
-
-
-class PackedExperts(ABC):
-    """Sorts the rows by their expert around a product, which each weight format supplies."""
-
-    def __init__(self, num_outputs: int, run: Run) -> None:
-        self._run, self._num_outputs = run, num_outputs
-        self._zeros = _in_whole_groups(torch.zeros(num_outputs)).numpy()
-
-    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
-        order, num_tokens = routing.order.numpy(), len(routing.weights)
-        rows = np.empty((len(order), x.shape[1]), np.float32)
-        products = np.empty((len(order), len(self._zeros)), np.float32)
-        out = x.new_empty(len(order), self._num_outputs)
-        self._run(moe.gather, x.numpy(), order, rows, num_rows=num_tokens)
-        self._multiply(rows, routing.offsets.numpy(), products, num_tokens)
-        self._run(moe.scatter, products, order, out.numpy(), num_rows=num_tokens)
+        order, offsets, num_tokens = _NO_ORDER, np.array([0, len(inputs)]), len(inputs)
+        if routing:
+            order, offsets = routing.order.numpy(), routing.offsets.numpy()
+            num_tokens = len(routing.weights)
+        out = x.new_empty(len(order) or len(inputs), self._num_outputs)
+        self._run(
+            matmul,
+            *self._prepare(inputs, order, offsets, num_tokens),
+            *(self._words, self._scales, self._zeros, self._output_scales, self._bias),
+            *(self._group_size, order, offsets, out.numpy()),
+            num_rows=num_tokens or 1,
+        )
         return out
 
-    @abstractmethod
-    def _multiply(self, rows: Any, offsets: Any, out: Any, num_tokens: int) -> None: ...
+    def _prepare(self, x: Any, order: Any, offsets: Any, num_tokens: int) -> tuple[Any, Any, Any]:
+        """Returns the fields of `tile.Rows`."""
+        shape, light = (
+            (len(order) or len(x), self._depth),
+            {"num_rows": num_tokens, "is_light": True},
+        )
+        if self._is_rotated:
+            scales, sums = np.empty((2, shape[0], self._scales.shape[2]), np.float32)
+            rounding = largest_rounded_input(self._format), self._format == "int4"
+            rounded = np.empty(shape, np.int8), scales, sums
+            self._run(
+                rows.rotate_and_round, x, order, self._group_size, *rounding, *rounded, **light
+            )
+            return rounded
+        # Rounding codes to bfloat16 costs more than it saves, unless many rows share the work.
+        in_pairs = self._uses_bfloat16 and (self._format == "dense" or num_tokens > FEW_ROWS)
+        if in_pairs or len(order) or self._columns.size or x.shape != shape:
+            source, x = x, np.empty(shape, np.int16 if in_pairs else np.float32)
+            self._run(rows.gather, source, order, offsets, self._columns, x, **light)
+        return x, _NO_GROUPS, _NO_GROUPS
 
+    def _pack_dense(self, matrices: list[Tensor], dtype: torch.dtype) -> None:
+        self._depth = depth = self._num_inputs + -self._num_inputs % 2
+        self._group_size = _INPUTS_AT_ONCE
+        words = _in_panels(matrices, lambda matrix: _as_words(matrix.to(dtype), depth))
+        self._words = words.view(storage_of(dtype)).numpy()
 
-class DenseExperts(PackedExperts):
-    def __init__(self, values: Tensor, num_experts: int, run: Run) -> None:
-        super().__init__(len(values) // num_experts, run)
-        self._panels = _pack_each(_pack, values, num_experts)
-
-    def _multiply(self, rows: Any, offsets: Any, out: Any, num_tokens: int) -> None:
-        self._run(moe.matmul, rows, offsets, self._panels, self._zeros, out, num_rows=num_tokens)
-
-
-class Int8Experts(PackedExperts):
-    def __init__(self, weight: Int8, num_experts: int, run: Run) -> None:
-        super().__init__(len(weight.values) // num_experts, run)
-        scales = _pack_each(lambda own: _in_whole_groups(own).numpy(), weight.scales, num_experts)
-        self._operands = _pack_each(_pack_int8, weight.values, num_experts), scales, self._zeros
-
-    def _multiply(self, rows: Any, offsets: Any, out: Any, num_tokens: int) -> None:
-        rounded = _round(rows, self._run)
-        self._run(moe.int8_matmul, *rounded, offsets, *self._operands, out, num_rows=num_tokens)
+    def _pack_codes(self, weights: list[Quantized]) -> None:
+        first = weights[0]
+        self._format, self._is_rotated = first.format, first.is_rotated
+        self._depth, self._group_size = (
+            first.depth + -first.depth % _INPUTS_AT_ONCE,
+            first.group_size,
+        )
+        num_bytes = self._depth * BITS[first.format] // 8
+        words = _in_panels([w.codes for w in weights], lambda codes: _as_words(codes, num_bytes))
+        self._words = words.view(STORAGE[first.format]).numpy()
+        signed = getattr(torch, f"int{8 * first.scales.itemsize}")
+        scales = _in_panels([w.scales for w in weights], lambda own: own.view(signed))
+        self._scales = scales.view(storage_of(first.scales.dtype)).numpy()
+        if zeros := [w.zeros for w in weights if w.zeros is not None]:
+            self._zeros = _in_panels(zeros, lambda own: own).numpy()
+        if columns := [w.columns for w in weights if w.columns is not None]:
+            padding = 0, self._depth - first.depth
+            self._columns = F.pad(torch.stack(columns), padding, value=self._num_inputs).numpy()
+        for target, weight in zip(self._output_scales, weights, strict=True):
+            if weight.output_scales is not None:
+                target[: self._num_outputs] = weight.output_scales.numpy()

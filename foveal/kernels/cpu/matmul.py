@@ -1,107 +1,120 @@
-"""Matrix products on weights packed in panels of sixteen outputs: [panels, inputs, 16].
-
-Every output is summed in the same order whatever the number of rows, so a token's result does
-not depend on what it was batched with.
-"""
+"""Matrix products on packed weights. A plain layer is a mixture with one expert."""
 
 from typing import Any
 
-from foveal.kernels.cpu.simd import LANES, add_outer, helper, kernel, load, prefetch, span, store
+import numpy as np
+from numba import types
+from numba.extending import overload
 
-PANELS_PER_GROUP = 4
-_ROWS_PER_ITEM = 96
+from foveal.kernels.cpu.simd import LANES, helper, kernel, load, scratch, span, store
+from foveal.kernels.cpu.tile import HEIGHT, MAX_SUMS, PANELS, WIDTH, Panels, Rows, multiply, widen
 
-
-@helper
-def _one_row(x: Any, weights: Any, bias: Any, out: Any, row: int, panels: Any) -> None:
-    """Multiplies one row by four panels.
-
-    The CPU prefetches four sequential reads better than we do.
-    """
-    depth, size, (a, b, c, d) = x.shape[1], x.shape[1] * LANES, panels
-    starts = (a * size, b * size, c * size, d * size)
-    sums = (load(bias, a * 16), load(bias, b * 16), load(bias, c * 16), load(bias, d * 16))
-    for k in range(depth):
-        sums = add_outer(sums, x, (row * depth,), k, weights, starts, k * LANES)
-    for i in range(4):
-        if panels[i] * LANES < out.shape[1]:
-            store(out, row * out.shape[1] + panels[i] * LANES, sums[i])
+FEW_ROWS = 16  # for which a weight is unpacked as it is read, and not into a block
+_TALLEST = 8 if MAX_SUMS >= 16 else 4
+_BAND_ROWS = 192
+_BLOCK_BYTES = 2048  # of each row, for which four panels stay in the cache
 
 
-@helper
-def _two_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panels: Any) -> None:
-    depth, size = x.shape[1], x.shape[1] * LANES
-    rows, starts = (row * depth, (row + 1) * depth), (panels[0] * size, panels[1] * size)
-    left, right = load(bias, panels[0] * LANES), load(bias, panels[1] * LANES)
-    sums = (left, right, left, right)
-    for k in range(depth):
-        sums = add_outer(sums, x, rows, k, weights, starts, k * LANES)
-    for i in range(4):
-        if panels[i % 2] * LANES < out.shape[1]:
-            store(out, (row + i // 2) * out.shape[1] + panels[i % 2] * LANES, sums[i])
+def _for_many_rows(weight: Any, block: Any, start: int, stop: int) -> Any:
+    """Returns the panels that a large product reads: a widened copy, or the weight's own."""
+    raise TypeError("_for_many_rows() exists only inside a kernel")
+
+
+@overload(_for_many_rows, jit_options={"forceinline": True, "_nrt": False}, strict=False)
+def _choose_panels(weight: Any, block: Any, start: Any, stop: Any) -> Any:
+    def copied(weight: Any, block: Any, start: int, stop: int) -> Any:
+        widen(block, weight, start, stop)
+        return Panels(block, weight.scales, weight.zeros, 0, 0, 1, start)
+
+    return (lambda weight, block, start, stop: weight) if block.dtype == types.int8 else copied
 
 
 @helper
-def six_offsets(first: int, last: int, stride: int) -> tuple[int, ...]:
-    """Returns the offsets of six rows, repeating the last row for any beyond it."""
-    return (
-        first * stride,
-        min(first + 1, last) * stride,
-        min(first + 2, last) * stride,
-        min(first + 3, last) * stride,
-        min(first + 4, last) * stride,
-        min(first + 5, last) * stride,
-    )
+def _multiply_band(x: Any, first: int, stop: int, weight: Any, block: Any, totals: Any) -> None:
+    """Sets `totals` to the product of some rows and four panels."""
+    depth, step = x.values.shape[1], block.shape[1] * 4 // x.values.itemsize
+    if stop - first <= _TALLEST // 2:
+        step = depth
+    for start in range(0, depth, step):
+        inputs, adds = (start, min(start + step, depth)), start > 0
+        if stop - first > FEW_ROWS:
+            panels = _for_many_rows(weight, block, start, inputs[1])
+            for row in range(first, stop, HEIGHT):
+                multiply(HEIGHT, totals[row - first :], adds, x, (row, stop), panels, inputs)
+            continue
+        for row in range(first, stop, _TALLEST):
+            own, rows = totals[row - first :], (row, stop)
+            if stop - row == 1:
+                multiply(1, own, adds, x, rows, weight, inputs)
+            elif stop - row == 2:
+                multiply(2, own, adds, x, rows, weight, inputs)
+            elif _TALLEST == 4 or stop - row <= 4:
+                multiply(4, own, adds, x, rows, weight, inputs)
+            else:
+                multiply(_TALLEST, own, adds, x, rows, weight, inputs)
 
 
 @helper
-def _six_rows(x: Any, weights: Any, bias: Any, out: Any, row: int, panel: int) -> None:
-    """Multiplies six rows by one panel, with sums in twelve of AVX2's sixteen registers."""
-    depth, size, last = x.shape[1], x.shape[1] * LANES, x.shape[0] - 1
-    rows, start = six_offsets(row, last, depth), load(bias, panel * LANES)
-    sums = (start, start, start, start, start, start)
-    for k in range(depth):
-        prefetch(weights, (panel + 1) * size + k * LANES)
-        sums = add_outer(sums, x, rows, k, weights, (panel * size,), k * LANES)
-    targets = six_offsets(row, last, out.shape[1])
-    for i in range(6):
-        store(out, targets[i] + panel * LANES, sums[i])
+def _write_row(totals: Any, weight: Any, output_scales: Any, bias: Any, out: Any) -> None:
+    for p in range(PANELS):
+        at = (weight.first + p * weight.gap) * LANES
+        values = load(totals, p * LANES) * load(output_scales, at) + load(bias, at)
+        if at + LANES <= len(out):
+            store(out, at, values)
+        else:
+            store(totals, 0, values)
+            for i in range(len(out) - at):
+                out[at + i] = totals[i]
 
 
 @helper
-def count_items(x: Any, weights: Any) -> int:
-    return -(-len(x) // _ROWS_PER_ITEM) * (len(weights) // PANELS_PER_GROUP)
-
-
-@helper
-def run_item(x: Any, weights: Any, bias: Any, out: Any, item: int) -> tuple[int, int, Any]:
-    """Multiplies a band of rows, which stays in L2, by a group of panels that each stay in L1.
-
-    Returns where the band starts and stops, and the panels.
-    """
-    num_rows, num_groups = x.shape[0], weights.shape[0] // PANELS_PER_GROUP
-    num_bands = (num_rows + _ROWS_PER_ITEM - 1) // _ROWS_PER_ITEM
-    band, group = item // num_groups, item % num_groups
-    # One or two rows are bound by memory, so each of the four reads continues in the next item.
-    first, gap = (group, num_groups) if num_rows <= 2 else (group * PANELS_PER_GROUP, 1)
-    panels = (first, first + gap, first + 2 * gap, first + 3 * gap)
-    # Bands are multiples of six and nearly equal, so that the threads finish together.
-    start = (num_rows * band // num_bands + 5) // 6 * 6
-    stop = min((num_rows * (band + 1) // num_bands + 5) // 6 * 6, num_rows)
-    spare = (stop - start) % 6
-    for panel in panels:
-        for row in range(start, stop - 2 if panel * LANES < out.shape[1] else start, 6):
-            _six_rows(x, weights, bias, out, row, panel)
-    if spare == 1:
-        _one_row(x, weights, bias, out, stop - 1, panels)
-    elif spare == 2:
-        _two_rows(x, weights, bias, out, stop - 2, panels[:2])
-        _two_rows(x, weights, bias, out, stop - 2, panels[2:])
-    return start, stop, panels
+def _count_bands(offsets: Any, expert: int) -> int:
+    return int(-((offsets[expert] - offsets[expert + 1]) // _BAND_ROWS))
 
 
 @kernel()
-def matmul(x: Any, weights: Any, bias: Any, out: Any, task_id: int, num_tasks: int) -> None:
-    """Computes out = x @ weights + bias, with weights padded to groups and `out` to panels."""
-    for item in range(*span(count_items(x, weights), task_id, num_tasks)):
-        run_item(x, weights, bias, out, item)
+def matmul(
+    values: Any,
+    row_scales: Any,
+    row_sums: Any,
+    words: Any,
+    scales: Any,
+    zeros: Any,
+    output_scales: Any,
+    bias: Any,
+    group_size: int,
+    order: Any,
+    offsets: Any,
+    out: Any,
+    task_id: int,
+    num_tasks: int,
+) -> None:
+    """Multiplies each expert's rows, which begin at its entry in `offsets`, by its weight.
+
+    The weight's arrays have a leading axis of experts. Row i's result goes to `out[order[i]]`.
+    """
+    x, num_tiles = Rows(values, row_scales, row_sums), words.shape[1] // PANELS
+    num_groups = max(1, _BLOCK_BYTES // (group_size * values.itemsize))
+    sizes = (PANELS, num_groups * group_size * values.itemsize // 4, 4 * LANES // values.itemsize)
+    block = scratch(sizes, values.dtype)
+    totals = scratch((min(len(values), _BAND_ROWS) + 2 * HEIGHT, WIDTH), np.float32)
+    num_items = 0
+    for expert in range(len(words)):
+        num_items += _count_bands(offsets, expert) * num_tiles
+    start, stop = span(num_items, task_id, num_tasks)
+
+    for expert in range(len(words)):
+        low, high, num_bands = offsets[expert], offsets[expert + 1], _count_bands(offsets, expert)
+        for item in range(max(start, 0), min(stop, num_bands * num_tiles)):
+            band, tile = divmod(item, num_tiles)
+            # Bands are whole tiles high and nearly equal, so that the threads finish together.
+            above, below = span(-((low - high) // HEIGHT), band, num_bands)
+            first, last = low + above * HEIGHT, min(low + below * HEIGHT, high)
+            # A few rows are bound by memory, so each of the four reads goes on in the next item.
+            panel, gap = (tile, num_tiles) if high - low <= FEW_ROWS else (tile * PANELS, 1)
+            weight = Panels(words[expert], scales[expert], zeros[expert], group_size, panel, gap, 0)
+            _multiply_band(x, first, last, weight, block, totals)
+            for row in range(first, last):
+                target = out[order[row] if len(order) else row]
+                _write_row(totals[row - first], weight, output_scales[expert], bias, target)
+        start, stop = start - num_bands * num_tiles, stop - num_bands * num_tiles

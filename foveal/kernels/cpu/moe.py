@@ -1,15 +1,10 @@
-"""A mixture of experts: routing, and products that read only the experts that have rows.
-
-The rows are gathered in the order of their experts, so each expert has an ordinary product.
-"""
+"""A mixture of experts' routing, and the sum of their results."""
 
 from typing import Any
 
 import numpy as np
 
-from foveal.kernels.cpu.int8 import run_scaled_item
-from foveal.kernels.cpu.matmul import count_items, run_item
-from foveal.kernels.cpu.simd import helper, kernel, span
+from foveal.kernels.cpu.simd import helper, kernel
 
 
 @kernel()
@@ -35,70 +30,6 @@ def route(logits: Any, scales: Any, weights: Any, order: Any, offsets: Any) -> N
     for i in range(len(order)):
         order[offsets[experts[i] + 1] - counts[experts[i]]] = i
         counts[experts[i]] -= 1
-
-
-@kernel()
-def gather(x: Any, order: Any, out: Any, task_id: int, num_tasks: int) -> None:
-    repeats = len(order) // len(x)
-    for i in range(*span(len(order), task_id, num_tasks)):
-        _copy(x[order[i] // repeats], out[i])
-
-
-@kernel()
-def scatter(rows: Any, order: Any, out: Any, task_id: int, num_tasks: int) -> None:
-    """Undoes the sorting, and drops the columns that pad `rows`."""
-    for i in range(*span(len(order), task_id, num_tasks)):
-        _copy(rows[i], out[order[i]])
-
-
-@helper
-def _copy(source: Any, target: Any) -> None:
-    for i in range(len(target)):
-        target[i] = source[i]
-
-
-@helper
-def _task_items(x: Any, offsets: Any, weights: Any, task_id: int, num_tasks: int) -> Any:
-    """Returns the start and stop of a task's items, among those of all the experts."""
-    total = 0
-    for expert in range(len(weights)):
-        total += count_items(x[offsets[expert] : offsets[expert + 1]], weights[expert])
-    return span(total, task_id, num_tasks)
-
-
-@kernel()
-def matmul(
-    x: Any, offsets: Any, weights: Any, zeros: Any, out: Any, task_id: int, num_tasks: int
-) -> None:
-    start, stop = _task_items(x, offsets, weights, task_id, num_tasks)
-    for expert in range(len(weights)):
-        low, high = offsets[expert], offsets[expert + 1]
-        count = count_items(x[low:high], weights[expert])
-        for item in range(max(start, 0), min(stop, count)):
-            run_item(x[low:high], weights[expert], zeros, out[low:high], item)
-        start, stop = start - count, stop - count
-
-
-@kernel()
-def int8_matmul(
-    pairs: Any,
-    row_scales: Any,
-    offsets: Any,
-    weights: Any,
-    scales: Any,
-    zeros: Any,
-    out: Any,
-    task_id: int,
-    num_tasks: int,
-) -> None:
-    start, stop = _task_items(pairs, offsets, weights, task_id, num_tasks)
-    for expert in range(len(weights)):
-        low, high = offsets[expert], offsets[expert + 1]
-        rows, own = (pairs[low:high], row_scales[low:high]), (weights[expert], scales[expert])
-        count = count_items(rows[0], weights[expert])
-        for item in range(max(start, 0), min(stop, count)):
-            run_scaled_item(rows, own, zeros, zeros, out[low:high], item)
-        start, stop = start - count, stop - count
 
 
 @kernel()

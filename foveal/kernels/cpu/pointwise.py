@@ -9,11 +9,17 @@ from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, lane_sum, load, 
 
 @kernel()
 def fused_add_rms_norm(
-    residual: Any, hidden_states: Any, weight: Any, eps: float, out: Any
+    residual: Any,
+    hidden_states: Any,
+    weight: Any,
+    eps: float,
+    out: Any,
+    task_id: int,
+    num_tasks: int,
 ) -> None:
     """Adds and normalises. Empty `hidden_states` add nothing. The width is a multiple of LANES."""
-    width = residual.shape[1]
-    for row in range(0, residual.size, width):
+    width, (start, stop) = out.shape[1], span(len(out), task_id, num_tasks)
+    for row in range(start * width, stop * width, width):
         squares = splat(0.0)
         for i in range(row, row + width, LANES):
             x = load(residual, i)
@@ -71,9 +77,9 @@ def gelu(x: Any, task_id: int, num_tasks: int) -> None:
 
 
 @kernel()
-def act_and_mul(gate_and_up: Any, is_silu: bool, out: Any) -> None:
-    width = out.shape[1]
-    for row in range(0, out.size, width):
+def act_and_mul(gate_and_up: Any, is_silu: bool, out: Any, task_id: int, num_tasks: int) -> None:
+    width, (start, stop) = out.shape[1], span(len(out), task_id, num_tasks)
+    for row in range(start * width, stop * width, width):
         for i in range(0, width, LANES):
             x = load(gate_and_up, 2 * row + i)
             active = x / (1.0 + exp(0.0 - x)) if is_silu else _gelu(x)
@@ -101,11 +107,3 @@ def add_and_scale(residual: Any, hidden_states: Any, scale: float) -> None:
 def soft_cap(x: Any, cap: float) -> None:
     for i in range(0, x.size, LANES):
         store(x, i, 2 * cap / (1.0 + exp(load(x, i) * (-2 / cap))) - cap)
-
-
-@kernel()
-def trim(x: Any, out: Any) -> None:
-    """Drops the columns that `out` lacks. A graph would not replay torch's copy."""
-    for row in range(len(out)):
-        for i in range(out.shape[1]):
-            out[row, i] = x[row, i]

@@ -1,4 +1,6 @@
-"""The CUDA backend. Plain matrix products use torch's own kernels."""
+"""The CUDA backend. Plain products with dense weights use torch's own kernels."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -7,18 +9,22 @@ from triton import cdiv, next_power_of_2
 from foveal.config.cache import BLOCK_SIZE
 from foveal.config.model import Activation
 from foveal.kernels.reference import (
+    UNSCALED,
     AttentionMetadata,
     Gating,
     GroupedLinear,
     Kernels,
     KVCache,
+    KVScales,
+    Linear,
     Routing,
     Step,
 )
 from foveal.kernels.segments import Segments
 from foveal.kernels.triton import attention, delta, moe, pointwise
+from foveal.kernels.triton.linear import PackedLinear, as_bytes
 from foveal.kernels.triton.tiling import Gpu, Tiling, padded
-from foveal.kernels.weights import Weight, dequantize
+from foveal.kernels.weights import Dense, Weight
 
 _MAX_SPLITS = 32
 _GATE_COLUMNS = 1024
@@ -36,9 +42,13 @@ class TritonKernels(Kernels):
     is_asynchronous = True
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, kv_cache_dtype: torch.dtype | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        kv_cache_dtype: torch.dtype | None = None,
+        is_approximate: bool = False,
     ) -> None:
-        super().__init__(device, dtype, kv_cache_dtype)
+        super().__init__(device, dtype, kv_cache_dtype, is_approximate)
         on_gpu = device.type == "cuda"
         self._tiling = Tiling(Gpu.of(device), dtype)
         if not on_gpu:  # the interpreter takes milliseconds for each token
@@ -94,26 +104,13 @@ class TritonKernels(Kernels):
         moe.sort_rows[(num_experts + 1,)](choices, len(choices), order, offsets, _SORTED_ROWS)
         return Routing(weights, order, offsets)
 
-    def grouped_linear(self, weight: Weight, num_experts: int) -> GroupedLinear:
-        matrices = self.place(dequantize(weight)).contiguous()
-        num_outputs, num_inputs = len(matrices) // num_experts, matrices.shape[1]
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        if isinstance(weight, Dense):
+            return super().linear(weight, bias)
+        return PackedLinear([weight], bias, self, self._tiling)
 
-        def apply(x: Tensor, routing: Routing) -> Tensor:
-            num_rows = len(routing.order)
-            out, options = (
-                x.new_empty(num_rows, num_outputs),
-                self._tiling.grouped_matmul(num_rows / num_experts),
-            )
-            num_used = min(num_rows, num_experts)  # and each may leave a block nearly empty
-            num_blocks = num_used + (num_rows - num_used) // options["ROWS"]
-            moe.grouped_matmul[cdiv(num_outputs, options["COLUMNS"]), num_blocks](
-                *(x, matrices, routing.order, routing.offsets, num_rows // len(x), out),
-                *(num_experts, padded(num_experts), num_outputs, num_inputs),
-                **options,
-            )
-            return out
-
-        return apply
+    def grouped_linear(self, weights: Sequence[Weight]) -> GroupedLinear:
+        return PackedLinear(weights, None, self, self._tiling)
 
     def combine_experts(
         self, outputs: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None
@@ -135,13 +132,19 @@ class TritonKernels(Kernels):
         return out
 
     def rotate_and_cache(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slot_mapping: Tensor
+        self,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        cache: KVCache,
+        slot_mapping: Tensor,
+        kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
         num_tokens, num_kv_heads, head_dim = len(qkv), *cache.keys.shape[1:]
         num_heads = qkv.shape[1] - 2 * num_kv_heads
         queries = qkv.new_empty(num_tokens, num_heads, head_dim)
         pointwise.rotate_and_cache[num_tokens, num_kv_heads](
-            *(qkv, cos, sin, slot_mapping, queries, cache.keys, cache.values),
+            *(qkv, cos, sin, slot_mapping, queries, *map(as_bytes, cache), *kv_scales),
             KV_HEADS=num_kv_heads,
             GROUP=num_heads // num_kv_heads,
             DIM=head_dim,
@@ -160,7 +163,12 @@ class TritonKernels(Kernels):
         return out
 
     def paged_attention(
-        self, queries: Tensor, cache: KVCache, metadata: AttentionMetadata, scale: float
+        self,
+        queries: Tensor,
+        cache: KVCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
         (num_heads, head_dim), num_kv_heads = queries.shape[1:], cache.keys.shape[1]
         group, segments, out = (
@@ -169,8 +177,9 @@ class TritonKernels(Kernels):
             torch.empty_like(queries),
         )
         inputs = (
-            *(queries, cache.keys, cache.values, metadata.key_starts, metadata.key_ends),
-            *(segments.start_loc, metadata.block_tables, metadata.block_tables.shape[1], scale),
+            *(queries, *map(as_bytes, cache), metadata.key_starts, metadata.key_ends),
+            *(segments.start_loc, metadata.block_tables, metadata.block_tables.shape[1]),
+            *(scale * kv_scales.keys, kv_scales.values),
         )
         sizes = {"KV_HEADS": num_kv_heads, "GROUP": group, "PAGE": BLOCK_SIZE}
         if num_seqs := segments.decode_span:

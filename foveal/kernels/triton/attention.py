@@ -11,6 +11,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from foveal.kernels.triton.formats import load_as
+
 
 @triton.jit
 def _scan(
@@ -43,7 +45,7 @@ def _scan(
         else:
             slots = tl.load(table + index // PAGE, real, 0) * PAGE + index % PAGE
         inside = real[:, None] & (dims < DIM)
-        k = tl.load(keys + slots[:, None] * key_stride + dims, inside, 0.0)
+        k = load_as(keys + slots[:, None] * key_stride + dims, inside, q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * 1.4426950408889634)
         seen = real[None, :]
         if starts is not None:
@@ -51,7 +53,7 @@ def _scan(
         scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        v = tl.load(values + slots[:, None] * value_stride + dims, inside, 0.0)
+        v = load_as(values + slots[:, None] * value_stride + dims, inside, q.dtype)
         weighted = tl.dot(weights.to(v.dtype), v, weighted * fade[:, None], input_precision="ieee")
         total, peak = total * fade + tl.sum(weights, 1), new_peak
     total = tl.maximum(total, 1e-30)
@@ -69,6 +71,7 @@ def prefill(
     block_tables: tl.tensor,
     table_width: int,
     scale: float,
+    value_scale: float,
     blocks: tl.tensor,
     out: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -99,7 +102,7 @@ def prefill(
     weighted, _ = _scan(
         q, k, v, table, starts, ends, low, high, scale, stride, stride, DIM, PAGE, KEYS
     )
-    tl.store(out + at, weighted, (wanted < num_rows) & (dims < DIM))
+    tl.store(out + at, weighted * value_scale, (wanted < num_rows) & (dims < DIM))
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -113,6 +116,7 @@ def decode(
     block_tables: tl.tensor,
     table_width: int,
     scale: float,
+    value_scale: float,
     partial: tl.tensor,
     log_totals: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -141,7 +145,7 @@ def decode(
         q, k, v, table, start, end, low, high, scale, stride, stride, DIM, PAGE, KEYS
     )
     places = (seq * KV_HEADS * GROUP + heads) * num_splits + split
-    tl.store(partial + places[:, None] * DIM + dims, weighted, inside)
+    tl.store(partial + places[:, None] * DIM + dims, weighted * value_scale, inside)
     tl.store(log_totals + places, logs, rows < GROUP)
 
 

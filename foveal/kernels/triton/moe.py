@@ -1,4 +1,4 @@
-"""A mixture of experts: routing, and products that read only the experts that have rows.
+"""A mixture of experts: routing, and the sum of the experts' results.
 
 No size here depends on the routing, so the launches can be captured in a graph.
 """
@@ -50,54 +50,6 @@ def sort_rows(
         is_own = tl.load(choices + first + steps, first + steps < num_rows, -1) == expert
         tl.store(order + at + tl.cumsum(is_own.to(tl.int32), 0) - 1, first + steps, is_own)
         at += tl.sum(is_own.to(tl.int32))
-
-
-@triton.jit(do_not_specialize=["repeats"])
-def grouped_matmul(
-    x: tl.tensor,
-    matrices: tl.tensor,
-    order: tl.tensor,
-    offsets: tl.tensor,
-    repeats: int,
-    out: tl.tensor,
-    EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """Multiplies a block of one expert's rows by some of its columns.
-
-    Blocks are numbered through the experts in order. The grid has the most that there could be.
-    """
-    block, experts = tl.program_id(1), tl.arange(0, PADDED_EXPERTS)
-    starts = tl.load(offsets + experts, experts < EXPERTS, 0).to(tl.int32)
-    stops = tl.load(offsets + experts + 1, experts < EXPERTS, 0).to(tl.int32)
-    counts = tl.cdiv(stops - starts, ROWS)
-    is_earlier = tl.cumsum(counts, 0) <= block
-    expert = tl.sum(is_earlier.to(tl.int32))
-    if expert >= EXPERTS:
-        return
-    first = tl.load(offsets + expert) + (block - tl.sum(tl.where(is_earlier, counts, 0))) * ROWS
-    places = first + tl.arange(0, ROWS)
-    real = places < tl.load(offsets + expert + 1)
-    rows = tl.load(order + places, real, 0)[:, None]
-    columns, steps = (
-        tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :],
-        tl.arange(0, DEPTH),
-    )
-
-    # Rows and columns past the end repeat real ones, and are not stored.
-    left = x + rows // repeats * INPUTS + steps[None, :]
-    right = matrices + (expert.to(tl.int64) * OUTPUTS + columns % OUTPUTS) * INPUTS + steps[:, None]
-    total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for k in range(0, INPUTS, DEPTH):
-        a = tl.load(left + k, steps[None, :] < INPUTS - k, 0.0)
-        b = tl.load(right + k, steps[:, None] < INPUTS - k, 0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
-    tl.store(out + rows * OUTPUTS + columns, total, real[:, None] & (columns < OUTPUTS))
 
 
 @triton.jit

@@ -5,6 +5,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from foveal.kernels.triton.formats import store_rounded
+
 
 @triton.jit
 def fused_add_rms_norm(
@@ -150,6 +152,8 @@ def rotate_and_cache(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scale: float,
+    value_scale: float,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -172,6 +176,6 @@ def rotate_and_cache(
 
     slot = tl.load(slot_mapping + token)
     target, written = (slot * KV_HEADS + kv_head) * DIM + dims, inside & (slot >= 0)
-    tl.store(keys + target + 0 * rows, turned, written & (rows == GROUP))
+    store_rounded(keys + target + 0 * rows, turned / key_scale, written & (rows == GROUP))
     value = tl.load(source + ((GROUP + 1) * KV_HEADS + kv_head) * DIM + dims, inside, 0.0)
-    tl.store(values + target, value, written)
+    store_rounded(values + target, value.to(tl.float32) / value_scale, written)

@@ -55,13 +55,20 @@ class Tiling:
         """A chunk has 2**LEVELS tokens."""
         return {"LEVELS": 5 if self.has_tensor_cores else 4, "num_warps": 8, "num_stages": 1}
 
-    def grouped_matmul(self, rows_per_expert: float) -> Options:
+    def matmul(self, rows_per_expert: float, is_packed: bool) -> Options:
         """A few rows are bound by memory, and want long reads. Many want square blocks."""
         if not self.has_tensor_cores:
-            sizes = 16, 64, 32
+            sizes = 16, 64, 32, 4
+        elif rows_per_expert <= 16:
+            sizes = (16, 32, 256, 4) if is_packed else (16, 64, 128, 4)
         else:
-            sizes = (16, 64, 128) if rows_per_expert <= 16 else (64, 128, 64)
-        return dict(zip(("ROWS", "COLUMNS", "DEPTH"), sizes, strict=True)) | {"num_stages": 3}
+            sizes = (
+                (128, 128, 64, 8)
+                if is_packed and rows_per_expert > 64
+                else (64, 128, 64, 4 + 4 * is_packed)
+            )
+        names = "ROWS", "COLUMNS", "DEPTH", "num_warps"
+        return dict(zip(names, sizes, strict=True)) | {"num_stages": 3}
 
     def _attention(self, head_dim: int) -> Options:
         size = 8192 if self.has_tensor_cores else 1024

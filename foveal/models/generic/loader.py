@@ -18,6 +18,7 @@ from foveal.errors import ConfigError
 from foveal.kernels.reference import Kernels, Linear
 from foveal.models.generic.decoder import GenericDecoder
 from foveal.models.generic.encoder import GenericEncoder, GenericEncoderConfig
+from foveal.models.generic.experts import replace_experts
 from foveal.models.generic.fusion import fuse
 from foveal.models.generic.model import SplitModel
 from foveal.models.generic.modules import find_decoder, place_rest, replace_linear
@@ -25,8 +26,10 @@ from foveal.models.generic.replay import Replayed
 from foveal.models.generic.survey import Survey, survey_decoder
 from foveal.models.interfaces import AllReduce, LanguageModel, VisionEncoder
 from foveal.models.layers.linear import LinearFactory
+from foveal.models.loading import lazy
+from foveal.models.loading.weights import build_on_meta, open_weights
+from foveal.models.sizes import count_weight_bytes, list_schemes
 from foveal.models.vision.splitter import Splitter
-from foveal.models.weights import build_on_meta, open_weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,30 +51,27 @@ class GenericLoader:
                 "leave --tensor-parallel-size out, or use --data-parallel-size."
             )
         hf_config = load_hf_config(checkpoint)
-        stated, self._quantization = read_model_config(hf_config), settings.quantization
+        stated = read_model_config(hf_config)
         with refusing("its decoder cannot be run apart from the rest of it"):
             hollow = build_on_meta(load_hf_config(checkpoint), torch.float32)
             self._survey = survey_decoder(find_decoder(hollow))
         self.config: ModelConfig = _with_survey(stated, self._survey)
-        self._num_linear_parameters = sum(m.weight.numel() for m in self._find_linears(hollow))
-        table = hollow.get_input_embeddings().weight
-        self._num_tied = table.numel() * bool(hollow.all_tied_weights_keys)
-        if self._quantization and any(
-            "experts" in name and weight.ndim == 3 for name, weight in hollow.named_parameters()
+        self.encoder_config = GenericEncoderConfig(checkpoint, hf_config)
+        self._weights, self.at_load = open_weights(checkpoint, hf_config, settings)
+        self.stored_dtype = self._weights.dtype
+        self.schemes = list_schemes(self._weights, self.at_load)
+        if self.schemes and any(
+            "experts" in path and weight.ndim == 3 and not lazy.has_usual_experts(module)
+            for path, module in hollow.named_modules()
+            for weight in module.parameters(recurse=False)
         ):
             raise ConfigError(
-                f"{checkpoint.name} runs on the generic backend, which cannot quantise experts; "
-                "leave --quantization out."
+                f"{checkpoint.name} has experts of a form that the generic backend cannot keep "
+                "quantised; use its original checkpoint, without --quantization."
             )
-        self.encoder_config = GenericEncoderConfig(checkpoint, hf_config)
-        self._weights = open_weights(checkpoint, hf_config, settings.load_format)
-        self.stored_dtype = self._weights.dtype
 
     def estimate_weight_bytes(self, kernels: Kernels) -> int:
-        itemsize = LinearFactory(kernels, self._quantization).itemsize(self.stored_dtype)
-        num_others = self._weights.num_parameters + self._num_tied - self._num_linear_parameters
-        other_bytes = max(0, num_others) * kernels.activation_dtype.itemsize
-        return self._num_linear_parameters * itemsize + other_bytes
+        return count_weight_bytes(self._weights, self.at_load, kernels, widens_others=True)
 
     def estimate_token_activations(self) -> int:
         return 4 * self.config.intermediate_size + 16 * self.config.hidden_size
@@ -85,6 +85,8 @@ class GenericLoader:
     ) -> tuple[LanguageModel, VisionEncoder | None]:
         hf_model, splitter = self._weights.load(), Splitter(kernels, pause)
         self._replace_linears(hf_model, kernels, splitter, pause)
+        for unreplaced in list(lazy.find_all(hf_model)):
+            lazy.unpack(*unreplaced)
         place_rest(hf_model, kernels, self.stored_dtype, self._weights.release_pages)
         self._weights.release_pages()
         model = SplitModel(hf_model, kernels, self._survey.output_type)
@@ -104,8 +106,9 @@ class GenericLoader:
             pause()
             return splitter.linear(linear, width, x)
 
-        linears, decoder = LinearFactory(kernels, self._quantization), find_decoder(hf_model)
-        for_text = {*decoder.modules(), hf_model.get_output_embeddings()}
+        linears, decoder = LinearFactory(kernels, self.at_load), find_decoder(hf_model)
+        head = hf_model.get_output_embeddings()
+        for_text = {*decoder.modules(), head}
         # A layer of another type is one that the model keeps in float32.
         movable = {m for m in self._find_linears(hf_model) if m.weight.dtype == self.stored_dtype}
         layers = {
@@ -115,10 +118,13 @@ class GenericLoader:
             if module in layers:
                 self._weights.release_pages()
             if module in movable and module in for_text:
-                replace_linear(module, Replayed(linears.fuse(module), kernels), kernels)
+                linear = (linears.sensitive if module is head else linears).fuse(module)
+                replace_linear(module, Replayed(linear, kernels), kernels)
             elif module in movable:
-                linear = kernels.encoder_linear(*linears.read(module))
+                linear = kernels.encoder_linear(*linears.sensitive.read(module))
                 replace_linear(module, partial(encode, linear, module.out_features), kernels)
+            elif lazy.has_usual_experts(module):
+                replace_experts(module, linears if module in for_text else linears.sensitive)
             elif module in for_text:
                 fuse(module, movable, linears)
 

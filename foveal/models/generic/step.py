@@ -12,6 +12,7 @@ from foveal.config.model import UnsupportedError
 from foveal.kernels.reference import AttentionMetadata, Kernels, KVCache
 from foveal.models.generic.survey import Survey
 from foveal.models.interfaces import LayerCache
+from foveal.models.layers.attention import read_kv_scales
 
 # No mask function has this name, so transformers builds no mask. The survey has read their rules.
 PAGED_ATTENTION = "foveal_paged"
@@ -47,16 +48,21 @@ class Step:
     def get_seq_length(self, *_: Any, **__: Any) -> int:
         raise UnsupportedError("its layers take positions from the cache's length")
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, module: Any) -> Tensor:
         """Takes [1, heads, tokens, dim], and returns [1, tokens, heads, dim]."""
         (call, cache), kernels, value_dim = next(self._calls), self._kernels, v.shape[3]
         if value_dim != k.shape[3]:  # as in latent attention. The cache has one size for both.
             q, k, v = (F.pad(x, (0, call.spec.head_dim - x.shape[3])) for x in (q, k, v))
         qkv = torch.cat([q, k, v], 1)[0].transpose(0, 1).to(kernels.activation_dtype).contiguous()
         metadata = self._by_window[call.spec.window] if call.spec.window else self.metadata
-        cache = KVCache(*cache)
-        queries = kernels.rotate_and_cache(qkv, self._cos, self._sin, cache, metadata.slot_mapping)
-        output = kernels.paged_attention(queries, cache, metadata, scale).view(1, *queries.shape)
+        cache, scales, slots = (
+            KVCache(*cache),
+            read_kv_scales(module, kernels),
+            metadata.slot_mapping,
+        )
+        queries = kernels.rotate_and_cache(qkv, self._cos, self._sin, cache, slots, scales)
+        output = kernels.paged_attention(queries, cache, metadata, scale, scales)
+        output = output.view(1, *queries.shape)
         return output if value_dim == call.spec.head_dim else output[..., :value_dim]
 
 
@@ -70,7 +76,7 @@ def _paged_attention(
     scaling: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    return foveal_step.attend(q, k, v, float(scaling or q.shape[3] ** -0.5)), None
+    return foveal_step.attend(q, k, v, float(scaling or q.shape[3] ** -0.5), module), None
 
 
 AttentionInterface.register(PAGED_ATTENTION, _paged_attention)

@@ -1,12 +1,13 @@
 """Self-attention over the paged KV cache."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from foveal.config.model import ModelConfig
-from foveal.kernels.reference import AttentionMetadata, KVCache
+from foveal.kernels.reference import UNSCALED, AttentionMetadata, Kernels, KVCache, KVScales
 from foveal.models.interfaces import LayerCache
 from foveal.models.layers.linear import LinearFactory, Projection
 from foveal.models.layers.norm import RMSNorm
@@ -18,6 +19,20 @@ class LayerInputs(NamedTuple):
     cos: Tensor
     sin: Tensor
     metadata: AttentionMetadata
+
+
+def read_kv_scales(module: Any, kernels: Kernels) -> KVScales:
+    """Returns the checkpoint's scales for an attention module, if its cache is of fp8."""
+    is_scaled = kernels.kv_cache_dtype == torch.float8_e4m3fn
+    return getattr(module, "foveal_kv_scales", UNSCALED) if is_scaled else UNSCALED
+
+
+def share_kv_scales(layers: Sequence[Any], cache_indices: list[int]) -> None:
+    """Gives a layer that reads another's cache the scales that it was written with."""
+    for index, owner in enumerate(cache_indices):
+        if index != owner:
+            scales = getattr(layers[owner].self_attn, "foveal_kv_scales", UNSCALED)
+            layers[index].self_attn.foveal_kv_scales = scales
 
 
 class Attention:
@@ -37,6 +52,7 @@ class Attention:
             projections += [_to_neox_order(k, config), v]
         self._qkv_proj = linears.build(*projections)
         self._o_proj = linears.fuse(module.o_proj)
+        self._kv_scales = read_kv_scales(module, self._kernels)
         self._head_norms = self._read_head_norms(module) if architecture.use_qk_norm else None
 
     def __call__(self, x: Tensor, inputs: LayerInputs, cache: LayerCache) -> Tensor:
@@ -45,10 +61,12 @@ class Attention:
         if self._head_norms is not None:
             kernels.rms_norm_heads(qkv, self._head_norms, self._config.rms_norm_eps)
         if self._has_keys:
-            queries = kernels.rotate_and_cache(qkv, cos, sin, kv_cache, metadata.slot_mapping)
+            queries = kernels.rotate_and_cache(
+                qkv, cos, sin, kv_cache, metadata.slot_mapping, self._kv_scales
+            )
         else:
             queries = kernels.rotate(qkv, cos, sin)
-        output = kernels.paged_attention(queries, kv_cache, metadata, self._scale)
+        output = kernels.paged_attention(queries, kv_cache, metadata, self._scale, self._kv_scales)
         if self._gate_proj:
             kernels.apply_gates(output, self._gate_proj(x), "sigmoid")
         return self._o_proj(output)
@@ -81,5 +99,5 @@ def _to_neox_order(projection: Projection, config: ModelConfig) -> Projection:
         return projection
     rotary_dim, head_dim = 2 * config.num_rotary_pairs, config.head_dim
     order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head_dim)]
-    outputs = torch.arange(len(projection.weight.values)).view(-1, head_dim)
+    outputs = torch.arange(projection.weight.shape[0]).view(-1, head_dim)
     return projection.select(outputs[:, order].flatten())

@@ -6,17 +6,11 @@ import torch
 from torch import Tensor
 
 from foveal.config.model import ModelConfig
-from foveal.kernels.reference import Kernels, Linear
-from foveal.kernels.weights import Dense
+from foveal.kernels.reference import Linear
 from foveal.models.interfaces import AllReduce
 from foveal.models.layers.linear import LinearFactory
 from foveal.models.layers.mlp import MLP
 from foveal.models.layers.norm import RMSNorm
-
-
-def _gate(weight: Tensor, kernels: Kernels) -> Linear:
-    """Returns a router's product. It is never quantised, as rounding would change its choices."""
-    return kernels.linear(Dense(weight.detach()))
 
 
 class Experts:
@@ -25,17 +19,17 @@ class Experts:
     def __init__(
         self,
         module: Any,
-        router: Tensor,
+        router: Any,
         scales: Tensor,
         config: ModelConfig,
         linears: LinearFactory,
     ) -> None:
         assert config.experts
         self._kernels, self._activation = linears.kernels, config.activation
-        self._router, self._top_k = _gate(router, self._kernels), config.experts.top_k
+        self._router, self._top_k = linears.exact.fuse(router), config.experts.top_k
         self._scales = self._kernels.place_float32(scales)
-        self._gate_up_proj = linears.build_grouped(module.gate_up_proj)
-        self._down_proj = linears.build_grouped(module.down_proj)
+        self._gate_up_proj = linears.build_grouped(module, "gate_up_proj")
+        self._down_proj = linears.build_grouped(module, "down_proj")
 
     def __call__(
         self, x: Tensor, router_input: Tensor, shared: tuple[Tensor, Tensor] | None = None
@@ -50,11 +44,11 @@ class SparseMoeBlock:
     """Qwen's experts, which replace the MLP. A shared expert takes every token, through a gate."""
 
     def __init__(self, module: Any, config: ModelConfig, linears: LinearFactory) -> None:
-        router = module.gate.weight
-        self._experts = Experts(module.experts, router, torch.ones(len(router)), config, linears)
+        scales = torch.ones(len(module.gate.weight))
+        self._experts = Experts(module.experts, module.gate, scales, config, linears)
         self._shared: tuple[MLP, Linear] | None = None
         if hasattr(module, "shared_expert"):
-            gate = _gate(module.shared_expert_gate.weight, linears.kernels)
+            gate = linears.exact.fuse(module.shared_expert_gate)
             self._shared = MLP(module.shared_expert, config, linears), gate
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -70,7 +64,7 @@ class ParallelMoeBlock:
     ) -> None:
         kernels, router, self._all_reduce = linears.kernels, layer.router, all_reduce
         self._experts = Experts(
-            layer.experts, router.proj.weight, router.per_expert_scale, config, linears
+            layer.experts, router.proj, router.per_expert_scale, config, linears
         )
         self._router_norm = RMSNorm(
             router.scale.float() * config.hidden_size**-0.5, config, kernels

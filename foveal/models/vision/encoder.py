@@ -174,7 +174,11 @@ class TransformersEncoder:
 
 def _check_finite(weight: Tensor, name: str) -> None:
     """Refuses a corrupt weight. Warming the encoder up instead would take seconds on a CPU."""
-    if weight.numel() and not all(bound.isfinite() for bound in weight.aminmax()):
+    if (
+        weight.numel()
+        and not weight.is_meta
+        and not all(bound.isfinite() for bound in weight.aminmax())
+    ):
         raise ConfigError(
             f"The weight {name} is not finite, so the checkpoint is corrupt; download it again."
         )

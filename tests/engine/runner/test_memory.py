@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks import qwen
 from foveal import ConfigError, Settings
 from foveal.engine.runner import memory, platform, profiling
+from foveal.models.loading.weights import build_on_meta
 from foveal.models.registry import open_model
-from foveal.models.weights import build_on_meta
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 

@@ -9,13 +9,12 @@ from typing import Any, NoReturn
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from foveal.config.adapter import ADAPTER_WEIGHTS, MERGE_IT_YOURSELF, Adapter
 from foveal.config.files import read_headers
 from foveal.errors import ConfigError
-from foveal.models.deferred import defer
+from foveal.models.loading.deferred import defer
+from foveal.models.loading.names import Renamer
 
 # What PEFT's wrappers add to a name. Trainers that save a plain state dict leave more of it in.
 _WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save(\.default)?)\.")
@@ -45,16 +44,16 @@ class LoraMerger:
         if not self._shapes:
             raise ConfigError(f"{ADAPTER_WEIGHTS} of {adapter.name} is empty; save it again.")
         self._updates: dict[str, _Update] = {}
-        self._state = state = meta_model.state_dict()
+        renamer = Renamer(meta_model)
+        self._state = state = renamer.state
         self._vocab_size = meta_model.config.get_text_config().vocab_size
-        rename = _renamer(meta_model, state)
         # PEFT may also save the module that one in modules_to_save replaces, and never runs it.
         for key in (key for key in self._shapes if ".original_module." not in key):
             name, role, saved_as = _WRAPPERS.sub("", key), "saved", ""
             if lora := _LORA_KEY.fullmatch(name):
                 saved_as, role = lora["module"], "bias" if lora["bias"] else lora["role"]
                 name = f"{saved_as}.{'bias' if lora['bias'] else 'weight'}"
-            if (target := rename(name)) not in state:
+            if not (target := name if name in state else renamer.rename(name)):
                 self._refuse(f"has {key}, and its base model has no {name} to merge that into")
             update = self._updates.setdefault(target, _Update())
             other = update.keys.setdefault(role, key)
@@ -133,27 +132,6 @@ class LoraMerger:
 def _is_table(module: Any) -> bool:
     """Says whether a module's weight is [inputs, outputs], as an embedding's is."""
     return isinstance(module, nn.Embedding)
-
-
-def _renamer(model: Any, state: dict[str, Tensor]) -> Callable[[str], str]:
-    """Returns a function from a tensor's name in any release of transformers to its name now."""
-    transforms = get_model_conversion_mapping(model)
-    renamings = [one for one in transforms if isinstance(one, WeightRenaming)]
-    converters = [one for one in transforms if isinstance(one, WeightConverter)]
-    decoder = next(name for name, module in model.named_modules() if module is model.get_decoder())
-
-    def rename(name: str) -> str:
-        if name in state:
-            return name
-        new, converted = rename_source_key(
-            name, renamings, converters, model.base_model_prefix, state
-        )
-        if converted:  # its values are rearranged too, as when experts are stacked
-            return name
-        # AutoModelForCausalLM loads some vision models' decoder alone, under the name `model`.
-        return str(new) if new in state else re.sub(r"^model\.", f"{decoder}.", name)
-
-    return rename
 
 
 def _merge(

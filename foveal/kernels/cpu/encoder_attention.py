@@ -1,0 +1,156 @@
+"""Attention within whole segments, as two matrix products with an online softmax between them.
+
+Both products are transposed: 64 queries are the outputs, and the keys and then the values'
+dimensions are the rows. So the softmax never sums across a vector, and heads of any size fit.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from foveal.kernels.cpu.simd import (
+    LANES,
+    as_element,
+    exp,
+    helper,
+    kernel,
+    larger,
+    load,
+    scratch,
+    span,
+    splat,
+    store,
+)
+from foveal.kernels.cpu.tile import HEIGHT, PANELS, WIDTH, Panels, Rows, multiply, store_inputs
+
+_KEYS_AT_ONCE = 96
+_TRANSPOSED_AT_ONCE = 32
+
+
+@kernel()
+def lay_out(
+    keys: Any,
+    values: Any,
+    start_loc: Any,
+    places: Any,
+    laid_keys: Any,
+    laid_values: Any,
+    task_id: int,
+    num_tasks: int,
+) -> None:
+    """Writes keys as [heads, tokens, dim] and values as [heads, dim, tokens].
+
+    A segment begins at its entry in `places`. Those are even, as is the padded dim, because
+    bfloat16 is multiplied in pairs.
+    """
+    num_heads, dim = keys.shape[1:]
+    for item in range(*span((len(places) - 1) * num_heads, task_id, num_tasks)):
+        segment, head = divmod(item, num_heads)
+        first, stop = start_loc[segment], start_loc[segment + 1]
+        shift = places[segment] - first
+        laid_values[head, :, places[segment + 1] - 1] = 0
+        for start in range(first, stop, _TRANSPOSED_AT_ONCE):
+            end = min(start + _TRANSPOSED_AT_ONCE, stop)
+            for token in range(start, end):
+                source, target = keys[token, head], laid_keys[head, token + shift]
+                target[-1] = 0
+                for d in range(dim):
+                    target[d] = as_element(target, source[d])
+            for d in range(dim):
+                target = laid_values[head, d, start + shift : end + shift]
+                for i in range(len(target)):
+                    target[i] = as_element(target, values[start + i, head, d])
+
+
+@helper
+def _weigh(scores: Any, count: int, state: Any, weighted: Any, weights: Any) -> None:
+    """Turns scores into `weights`, and fades what earlier keys have added if the peak rises."""
+    scores[count] = -np.inf  # the partner of an odd last key
+    for p in range(PANELS):
+        at = p * LANES
+        before = peaks = load(state, at)
+        for key in range(count):
+            peaks = larger(peaks, load(scores, key * WIDTH + at))
+        fade = exp(before - peaks)
+        total = load(state, WIDTH + at) * fade
+        for key in range(0, count, 2):
+            first = exp(load(scores, key * WIDTH + at) - peaks)
+            second = exp(load(scores, (key + 1) * WIDTH + at) - peaks)
+            store_inputs(weights[p], key * LANES, first, second)
+            total = total + (first + second)
+        store(state, at, peaks)
+        store(state, WIDTH + at, total)
+        for row in range(at, weighted.size, WIDTH):
+            store(weighted, row, load(weighted, row) * fade)
+
+
+@kernel()
+def attend(
+    queries: Any,
+    query_start_loc: Any,
+    blocks: Any,
+    keys: Any,
+    values: Any,
+    key_start_loc: Any,
+    places: Any,
+    scale: float,
+    out: Any,
+    task_id: int,
+    num_tasks: int,
+) -> None:
+    """`blocks` lists each 64 queries' segment, and the first of them within it."""
+    dim, depth, per_word = queries.shape[2], keys.shape[2], 4 // keys.itemsize
+    scores = scratch((max(_KEYS_AT_ONCE, depth) + HEIGHT, WIDTH), np.float32)
+    weighted, state = scratch((dim + HEIGHT, WIDTH), np.float32), scratch((2, WIDTH), np.float32)
+    laid = scratch((PANELS, depth // per_word, LANES * per_word), keys.dtype)
+    weights = scratch((PANELS, _KEYS_AT_ONCE // per_word, LANES * per_word), keys.dtype)
+    for item in range(*span(len(keys) * len(blocks), task_id, num_tasks)):
+        head, block = divmod(item, len(blocks))
+        segment = blocks[block, 0]
+        first = query_start_loc[segment] + blocks[block, 1]
+        num_queries = min(WIDTH, query_start_loc[segment + 1] - first)
+        scores[:depth] = 0
+        for i in range(num_queries):
+            for d in range(dim):
+                scores[d, i] = queries[first + i, head, d] * np.float32(scale)
+        for p in range(PANELS):
+            for d in range(0, depth, 2):
+                at = d * WIDTH + p * LANES
+                store_inputs(laid[p], d * LANES, load(scores, at), load(scores, at + WIDTH))
+
+        state[0], state[1], weighted[:] = -1e30, 0, 0
+        low = places[segment]
+        high = low + key_start_loc[segment + 1] - key_start_loc[segment]
+        _scan(keys[head], values[head], low, high, laid, scores, weights, state, weighted)
+        for p in range(0, WIDTH, LANES):
+            factor = splat(1.0) / load(state, WIDTH + p)
+            for row in range(p, dim * WIDTH, WIDTH):
+                store(weighted, row, load(weighted, row) * factor)
+        for i in range(num_queries):
+            for d in range(dim):
+                out[first + i, head, d] = weighted[d, i]
+
+
+@helper
+def _scan(
+    keys: Any,
+    values: Any,
+    low: int,
+    high: int,
+    queries: Any,
+    scores: Any,
+    weights: Any,
+    state: Any,
+    weighted: Any,
+) -> None:
+    """`state` holds each query's highest score, and then the total of its weights."""
+    key_rows, value_rows = Rows(keys, state, state), Rows(values, state, state)
+    laid, dims = Panels(queries, state, state, 0, 0, 1, 0), (0, keys.shape[1])
+    for start in range(low, high, _KEYS_AT_ONCE):
+        stop = min(start + _KEYS_AT_ONCE, high)
+        for key in range(start, stop, HEIGHT):
+            multiply(HEIGHT, scores[key - start :], False, key_rows, (key, stop), laid, dims)
+        _weigh(scores, stop - start, state, weighted, weights)
+        panels, tokens = Panels(weights, state, state, 0, 0, 1, start), (start, stop + stop % 2)
+        for d in range(0, len(values), HEIGHT):
+            multiply(HEIGHT, weighted[d:], True, value_rows, (d, len(values)), panels, tokens)

@@ -1,0 +1,178 @@
+"""Emits LLVM's code for converting between float32 and the narrow number formats.
+
+NumPy and Numba lack most of those formats, so an array's integer type says which one it holds.
+"""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from foveal.kernels.cpu.target import has
+
+LANES = 16
+
+BYTE, SHORT, INT = ir.IntType(8), ir.IntType(16), ir.IntType(32)
+FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT, LANES)
+_SHORTS, _PAIRS = ir.VectorType(SHORT, LANES), ir.VectorType(SHORT, 2 * LANES)
+
+STORAGE = {
+    "float32": torch.float32,
+    "bfloat16": torch.int16,
+    "float16": torch.uint16,
+    "fp8": torch.int8,
+    "int8": torch.uint8,
+    "int4": torch.int32,
+    "fp4": torch.uint32,
+}
+_FORMATS = {
+    getattr(types, str(kind).removeprefix("torch.")): name for name, kind in STORAGE.items()
+}
+# The bits of each small floating-point number, and those of its exponent.
+_MINIFLOATS = {"float16": (16, 5), "fp8": (8, 4), "fp4": (4, 2)}
+
+
+def storage_of(dtype: torch.dtype) -> torch.dtype:
+    return STORAGE["fp8" if dtype == torch.float8_e4m3fn else str(dtype).removeprefix("torch.")]
+
+
+def format_of(array_type: Any) -> str:
+    return _FORMATS[array_type.dtype]
+
+
+def unit_of(name: str) -> float:
+    """Returns what `unpack` leaves a format's numbers to be multiplied by."""
+    return float(2 ** (16 - 2 ** (_MINIFLOATS[name][1] - 1))) if name in _MINIFLOATS else 1
+
+
+def call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
+    return builder.call(function, args)
+
+
+def pick(builder: Any, lanes: Any, first: Any, second: Any = None) -> Any:
+    mask = ir.VectorType(INT, len(lanes))(list(lanes))
+    return builder.shuffle_vector(first, first if second is None else second, mask)
+
+
+def broadcast(builder: Any, value: Any) -> Any:
+    single = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, INT(0))
+    return pick(builder, [0] * LANES, single)
+
+
+def read_as(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(address, kind.as_pointer()), align=1, typ=kind)
+
+
+def write(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+
+
+def read(builder: Any, address: Any, name: str) -> Any:
+    """Loads sixteen adjacent numbers as float32."""
+    if name == "float32":
+        return read_as(builder, address, FLOATS)
+    if name == "bfloat16":  # the top half of a float32
+        bits = builder.zext(read_as(builder, address, _SHORTS), INTS)
+        return builder.bitcast(builder.shl(bits, INTS(16)), FLOATS)
+    if name == "float16":
+        return _widen_float16(builder, read_as(builder, address, _SHORTS))
+    codes = read_as(builder, address, ir.VectorType(BYTE, LANES))
+    if name == "int8":
+        return builder.uitofp(codes, FLOATS)
+    halves = _as_float16(builder, builder.zext(codes, _SHORTS), name, 0)
+    return builder.fmul(_widen_float16(builder, halves), FLOATS(unit_of(name)))
+
+
+def unpack(builder: Any, words: Any, name: str) -> list[Any]:
+    """Widens the numbers in each lane's 32 bits. Returns a vector for each, the lowest first."""
+    if name == "float32":
+        return [builder.bitcast(words, FLOATS)]
+    if name == "bfloat16":
+        halves = builder.shl(words, INTS(16)), builder.and_(words, INTS(-65536))
+        return [builder.bitcast(half, FLOATS) for half in halves]
+    if name.endswith("4") and has("avx512f"):  # one instruction looks all sixteen values up
+        table = _compute(builder, INTS(list(range(LANES))), name)[0]
+        shifted = (builder.lshr(words, INTS(shift)) for shift in range(0, 32, 4))
+        return [call(builder, "x86.avx512.permvar.sf.512", FLOATS, table, s) for s in shifted]
+    return _compute(builder, words, name)
+
+
+def _compute(builder: Any, words: Any, name: str) -> list[Any]:
+    if name in _MINIFLOATS:
+        pairs, shifts = builder.bitcast(words, _PAIRS), range(0, 16, _MINIFLOATS[name][0])
+        halves = [_as_float16(builder, pairs, name, shift) for shift in shifts]
+        lanes = [range(first, 2 * LANES, 2) for first in (0, 1)]
+        return [_widen_float16(builder, pick(builder, own, h)) for own in lanes for h in halves]
+    bits = int(name[-1])
+    shifted = (builder.lshr(words, INTS(shift)) for shift in range(0, 32, bits))
+    return [builder.sitofp(builder.and_(s, INTS(2**bits - 1)), FLOATS) for s in shifted]
+
+
+def _as_float16(builder: Any, shorts: Any, name: str, shift: int) -> Any:
+    """Moves the sign, exponent and mantissa of the number at `shift` to a float16's places."""
+    (bits, exponent_bits), constant = _MINIFLOATS[name], shorts.type
+    gap = 5 - exponent_bits
+    moved = builder.ashr(builder.shl(shorts, constant(16 - bits - shift)), constant(gap))
+    return builder.and_(moved, constant(-0x8000 | (2 ** (bits - 1) - 1) << (16 - bits - gap)))
+
+
+def _widen_float16(builder: Any, bits: Any) -> Any:
+    # Without the instruction, LLVM would call a library that Numba lacks, and abort.
+    if has("f16c") or has("arm"):
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+    bits = builder.zext(bits, INTS)
+    size, sign = builder.and_(bits, INTS(0x7FFF)), builder.and_(bits, INTS(0x8000))
+    # The exponent's bias goes from 15 to 127, and that of infinity and NaN from 31 to 255.
+    is_finite = builder.icmp_signed("<", size, INTS(0x7C00))
+    bias = builder.select(is_finite, INTS(112 << 23), INTS(224 << 23))
+    normal = builder.add(builder.shl(size, INTS(13)), bias)
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(size, FLOATS), FLOATS(2**-24)), INTS)
+    wide = builder.select(builder.icmp_signed("<", size, INTS(0x400)), subnormal, normal)
+    return builder.bitcast(builder.or_(wide, builder.shl(sign, INTS(16))), FLOATS)
+
+
+def round_to_bfloat16(builder: Any, value: Any) -> Any:
+    """Returns 32 bits for a number or for each lane, whose top half is the nearest bfloat16."""
+    kind = INTS if value.type == FLOATS else INT
+    bits = builder.bitcast(value, kind)
+    is_odd = builder.and_(builder.lshr(bits, kind(16)), kind(1))
+    return builder.add(builder.add(bits, is_odd), kind(0x7FFF))
+
+
+def pair_up(builder: Any, first: Any, second: Any) -> Any:
+    """Rounds two vectors to bfloat16, and puts each lane's two numbers in one word."""
+    low, high = (round_to_bfloat16(builder, vector) for vector in (first, second))
+    return builder.or_(builder.lshr(low, INTS(16)), builder.and_(high, INTS(-65536)))
+
+
+def narrow(builder: Any, value: Any, name: str) -> Any:
+    """Returns the bits nearest to one float32. A tie goes to the even one, and fp8 saturates."""
+    if name == "float32":
+        return value
+    if name == "bfloat16":
+        return builder.trunc(builder.lshr(round_to_bfloat16(builder, value), INT(16)), SHORT)
+    if name == "float16" and (has("f16c") or has("arm")):
+        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), SHORT)
+    num_bits, exponent_bits = _MINIFLOATS[name]
+    dropped, rebias = 24 - num_bits + exponent_bits, 128 - 2 ** (exponent_bits - 1)
+    bits = builder.bitcast(value, INT)
+    size = builder.and_(bits, INT(0x7FFFFFFF))
+    is_odd = builder.and_(builder.lshr(size, INT(dropped)), INT(1))
+    half_up = INT(2 ** (dropped - 1) - 1 - (rebias << 23))
+    result = builder.lshr(builder.add(builder.add(size, is_odd), half_up), INT(dropped))
+    # Adding a number whose last bit is worth a subnormal's step does the rounding.
+    magic = INT((rebias + dropped + 1) << 23)
+    shifted = builder.fadd(*(builder.bitcast(x, value.type) for x in (size, magic)))
+    specials = [("<", (rebias + 1) << 23, builder.sub(builder.bitcast(shifted, INT), magic))]
+    if name == "fp8":
+        specials.append((">", 0x43E00000, INT(0x7E)))  # 448
+    else:
+        specials += [(">=", 143 << 23, INT(0x7C00)), (">", 255 << 23, INT(0x7E00))]  # inf and NaN
+    for comparison, bound, special in specials:
+        result = builder.select(builder.icmp_signed(comparison, size, INT(bound)), special, result)
+    sign = builder.shl(builder.lshr(bits, INT(31)), INT(num_bits - 1))
+    return builder.trunc(builder.or_(result, sign), ir.IntType(num_bits))

@@ -1,0 +1,136 @@
+"""Prepares the rows of a product: in the weight's order of inputs, and in the arithmetic's type."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from foveal.kernels.cpu import formats
+from foveal.kernels.cpu.formats import BYTE, FLOATS, INTS
+from foveal.kernels.cpu.simd import (
+    LANES,
+    address,
+    as_element,
+    helper,
+    kernel,
+    lane_max,
+    lane_sum,
+    larger,
+    load,
+    scratch,
+    span,
+    splat,
+    store,
+    vector,
+)
+from foveal.kernels.weights import ROTATED_BLOCK, ROTATION_SIGNS
+
+_FACTORS = np.array(ROTATION_SIGNS, np.float32) / np.float32(ROTATED_BLOCK**0.5)
+_ROUNDER = 1.5 * 2**23  # a float32 this large has no fraction
+
+
+@helper
+def _source(x: Any, order: Any, row: int) -> Any:
+    """Returns the index in `x` of a sorted row. `x` has a row for each token or each choice."""
+    return order[row] // (len(order) // len(x)) if len(order) else row
+
+
+@helper
+def _copy_padded(source: Any, target: Any) -> None:
+    for i in range(len(source)):
+        target[i] = as_element(target, source[i])
+    for i in range(len(source), len(target)):
+        target[i] = 0
+
+
+@kernel()
+def gather(
+    x: Any, order: Any, offsets: Any, columns: Any, out: Any, task_id: int, num_tasks: int
+) -> None:
+    """Sorts the rows by their expert, and their inputs by its `columns`, where those are given."""
+    start, stop = span(len(out), task_id, num_tasks)
+    for expert in range(len(columns)):
+        for row in range(max(start, offsets[expert]), min(stop, offsets[expert + 1])):
+            source, target = x[_source(x, order, row)], out[row]
+            if not columns.shape[1]:
+                _copy_padded(source, target)
+            for i, column in enumerate(columns[expert]):
+                target[i] = as_element(target, source[column]) if column < len(source) else 0
+
+
+@intrinsic
+def _transform_lanes(_: Any, value: Any) -> Any:
+    """Multiplies a vector by the Hadamard matrix of its size."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = args[0]
+        for gap in (1, 2, 4, 8):
+            partners = formats.pick(builder, [lane ^ gap for lane in range(LANES)], result)
+            signs = FLOATS([-1.0 if lane & gap else 1.0 for lane in range(LANES)])
+            result = formats.call(builder, f"fmuladd.v{LANES}f32", FLOATS, result, signs, partners)
+        return result
+
+    return vector(vector), emit
+
+
+@intrinsic
+def _store_bytes(_: Any, array: Any, offset: Any, value: Any, splits: Any) -> Any:
+    """Stores whole numbers as int8. If it `splits`, each eight's even lanes come before its odd."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        octets = builder.trunc(builder.fptosi(args[2], INTS), ir.VectorType(BYTE, LANES))
+        lanes = [first + i for first in (0, 1, 8, 9) for i in (0, 2, 4, 6)]
+        chosen = builder.select(args[3], formats.pick(builder, lanes, octets), octets)
+        formats.write(builder, address(context, builder, array, args[0], args[1]), chosen)
+
+    return types.void(array, types.intp, vector, types.boolean), emit
+
+
+@helper
+def _rotate_block(source: Any, at: int, target: Any, to: int) -> Any:
+    """Applies `foveal.kernels.weights.rotation`, and returns each lane's largest magnitude."""
+    a, b = load(source, at) * load(_FACTORS, 0), load(source, at + 16) * load(_FACTORS, 16)
+    c, d = load(source, at + 32) * load(_FACTORS, 32), load(source, at + 48) * load(_FACTORS, 48)
+    a, b, c, d = a + b, a - b, c + d, c - d
+    peaks = splat(0.0)
+    for i, part in enumerate((a + c, b + d, a - c, b - d)):
+        turned = _transform_lanes(part)
+        store(target, to + i * LANES, turned)
+        peaks = larger(peaks, larger(turned, 0.0 - turned))
+    return peaks
+
+
+@kernel()
+def rotate_and_round(
+    x: Any,
+    order: Any,
+    group_size: int,
+    largest: int,
+    splits: bool,
+    out: Any,
+    scales: Any,
+    sums: Any,
+    task_id: int,
+    num_tasks: int,
+) -> None:
+    """Rounds each group of each row to int8. A value that is not finite makes its sum NaN."""
+    depth, rotated = out.shape[1], scratch((group_size,), np.float32)
+    padded = np.empty(depth, np.float32)
+    for row in range(*span(len(out), task_id, num_tasks)):
+        source = x[_source(x, order, row)]
+        if len(source) < depth:
+            _copy_padded(source, padded)
+            source = padded
+        for group, start in enumerate(range(0, depth, group_size)):
+            size, peaks, total = min(group_size, depth - start), splat(1e-30), splat(0.0)
+            for i in range(0, size, ROTATED_BLOCK):
+                peaks = larger(peaks, _rotate_block(source, start + i, rotated, i))
+            scales[row, group] = scale = lane_max(peaks) / np.float32(largest)
+            factor = np.float32(1) / scale
+            for i in range(0, size, LANES):
+                whole = load(rotated, i) * factor + _ROUNDER - _ROUNDER
+                _store_bytes(out, row * depth + start + i, whole, splits)
+                total = total + whole
+            sums[row, group] = lane_sum(total)

@@ -1,0 +1,81 @@
+"""Rounds a dense weight to a scheme, with no calibration."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foveal.config.quantization import BITS, Scheme
+from foveal.kernels.weights import (
+    ROTATED_BLOCK,
+    Quantized,
+    pack_codes,
+    rotate_blocks,
+)
+
+_ELEMENTS_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}  # so that no float32 copy of a matrix is made
+_LARGEST = {"int8": 127, "fp8": 448, "fp4": 6}
+# Sixteen levels serve a bell curve best if they stop a little short of its extremes.
+_INT4_REACH = 0.93
+_FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5)
+
+
+def quantize(values: Tensor, scheme: Scheme, device: torch.device | None = None) -> Quantized:
+    """Returns [outputs, inputs] in `scheme`, computed on `device` and left there."""
+    device, (num_outputs, num_inputs) = device or values.device, values.shape
+    multiple = ROTATED_BLOCK if scheme.is_rotated else 8
+    depth = num_inputs + -num_inputs % multiple
+    size, scale_dtype = scheme.group_size or depth, getattr(torch, scheme.scale_dtype)
+
+    def empty(width: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        return torch.empty(num_outputs, width, dtype=dtype, device=device)
+
+    num_groups, bits = -(-depth // size), BITS[scheme.format]
+    codes, scales = empty(depth * bits // 8), empty(num_groups, scale_dtype)
+    zeros = empty(num_groups) if scheme.has_zeros else None
+    weight = Quantized(scheme.format, codes, scales, size, num_inputs, zeros)
+    if scheme.format == "fp4":  # its groups' scales are FP8, whose range is too short alone
+        peaks = values.abs().amax(1).to(device, torch.float32).clamp_min(1e-20)
+        weight = replace(weight, output_scales=peaks / (_LARGEST["fp4"] * _LARGEST["fp8"]))
+    if scheme.has_columns:
+        weight = replace(
+            weight, columns=torch.arange(depth, dtype=torch.int32).flip(0).clamp_max(num_inputs)
+        )
+
+    step = max(1, _ELEMENTS_AT_ONCE.get(torch.device(device).type, values.numel()) // depth)
+    for span in (slice(start, start + step) for start in range(0, num_outputs, step)):
+        rows = F.pad(values[span].to(device).float(), (0, depth - num_inputs))
+        if weight.output_scales is not None:
+            rows = rows / weight.output_scales[span, None]
+        if scheme.is_rotated:
+            rows = rotate_blocks(rows)
+        elif scheme.has_columns:
+            rows = rows.flip(1)
+        groups = F.pad(rows, (0, -depth % size)).view(len(rows), num_groups, size)
+        rounded, scales[span], zero = _round(groups, scheme, scale_dtype)
+        codes[span] = pack_codes(rounded.flatten(1)[:, :depth], bits)
+        if zeros is not None:
+            zeros[span] = zero
+    return replace(weight, is_rotated=scheme.is_rotated)
+
+
+def _round(groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns a byte for each of [rows, groups, size], and each group's scale and zero."""
+    low, high = groups.amin(2), groups.amax(2)
+    if scheme.format == "int4":
+        low, high = low.clamp_max(0), high.clamp_min(0)
+        ideal = (high - low) * (_INT4_REACH / 15)
+    else:
+        ideal = high.maximum(-low) / _LARGEST[scheme.format]
+    scales = ideal.clamp_min(max(torch.finfo(dtype).tiny, 1e-30)).to(dtype)
+    steps, zeros = groups / scales.float()[..., None], torch.full_like(low, 128)
+    if scheme.format == "fp8":
+        return steps.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8), scales, zeros
+    if scheme.format == "fp4":
+        sizes = torch.bucketize(steps.abs(), steps.new_tensor(_FP4_MIDPOINTS))
+        return (sizes + 8 * (steps < 0)).byte(), scales, zeros
+    if scheme.format == "int4":
+        zeros = (7.5 - (low + high) / (2 * scales)).round().clamp(0, 15)
+    top = 2 ** BITS[scheme.format] - 1
+    return steps.add_(zeros[..., None] + 0.5).clamp_(0, top).byte(), scales, zeros
