@@ -11,8 +11,9 @@ import transformers
 from benchmarks import qwen
 from benchmarks.gpu.timing import Timing
 from benchmarks.gpu.workbench import Workbench, compare, generate, until_they_part
-from foveal.config.model import ModelConfig
+from foveal.config.model import ModelConfig, MoeConfig
 from foveal.config.pretrained import load_hf_config
+from foveal.config.quantization import AT_LOAD, NVFP4, Scheme
 from foveal.engine.messages import Token
 from foveal.kernels import checks, selection
 from foveal.kernels.precision import Precision
@@ -22,6 +23,12 @@ Cases = Iterator[tuple[str, Callable[[], dict[str, Any] | None]]]
 
 # Windows in the tower; recurrent layers and heads of 256; experts and DeepStack.
 _MODELS = ("Qwen2.5-VL-7B", "Qwen3.5-9B", "Qwen3-VL-30B-A3B")
+_SCHEMES = (
+    NVFP4,
+    Scheme("fp8", 128),
+    Scheme("int4", 128, "float16", has_columns=True),
+    *AT_LOAD.values(),
+)
 _LOGPROBS = {"logprobs": True, "top_logprobs": 5}
 
 
@@ -50,6 +57,12 @@ def kernels(bench: Workbench) -> Cases:
         for head_dim in bench.size((64, 72, 80), (16,)):
             check = partial(checks.check_encoder, backend, head_dim)
             yield f"an encoder's heads of {head_dim} in {dtype}", check
+    for scheme in bench.size(_SCHEMES, _SCHEMES[:1]):
+        check = partial(checks.check_scheme, backend, scheme, MoeConfig(8, 2, 16))
+        yield f"{scheme.title} weights in groups of {scheme.group_size}", check
+    precision = Precision(backend.dtype, kv_cache_dtype=torch.float8_e4m3fn)
+    narrow = selection.build("triton", bench.device, precision)
+    yield "an fp8 KV cache", partial(checks.check_decoder, narrow, config)
 
 
 def eager(bench: Workbench) -> Cases:

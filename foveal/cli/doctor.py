@@ -11,13 +11,23 @@ from importlib.metadata import version
 from pathlib import Path
 from platform import platform as describe_system
 from platform import python_version
+from typing import TYPE_CHECKING
 
 from foveal.cli.flags import add_flags, read_settings
 from foveal.config.model import ModelConfig
+from foveal.config.quantization import AT_LOAD, NVFP4, Scheme
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError, brief
 from foveal.utils import cgroups
 
+if TYPE_CHECKING:
+    from foveal.kernels.reference import Kernels
+
+_FORMATS = {
+    **AT_LOAD,
+    "AWQ and GPTQ": Scheme("int4", 128, "float16", has_columns=True),
+    "NVFP4": NVFP4,
+}
 _DEFAULT_CONFIG = ModelConfig(
     hidden_size=576,
     intermediate_size=1536,
@@ -30,7 +40,7 @@ _REINSTALL = "Reinstall foveal in a new virtual environment."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, Settings, ("device", "dtype", "kernels"))
+    add_flags(parser, Settings, ("device", "dtype", "kv_cache_dtype", "kernels"))
     parser.set_defaults(run=run)
 
 
@@ -42,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
         ("model cache", _model_cache, "Set HF_HOME to a writable folder with 2 GiB free."),
         ("device", _device, _REINSTALL),
         ("kernels", _kernels, "Triton needs gcc and Python's headers; the cpu kernels need numba."),
+        ("weight formats", _weight_formats, "Only unquantised weights can be served until then."),
     ]
     print(f"foveal {version('foveal')}, Python {python_version()}, {describe_system()}")
     num_faults = 0
@@ -108,17 +119,32 @@ def _device(settings: Settings) -> str:
     )
 
 
-def _kernels(settings: Settings) -> str:
+def _build_kernels(settings: Settings) -> "Kernels":
     import torch
 
     from foveal.engine.runner import platform
-    from foveal.kernels import checks, selection
+    from foveal.kernels import selection
 
     device = platform.choose_device(settings.device)
     precision = platform.choose_precision(settings, device, torch.bfloat16)
-    name = selection.choose_name(settings.kernels, device)
-    checks.check_decoder(kernels := selection.build(name, device, precision), _DEFAULT_CONFIG)
+    return selection.build(selection.choose_name(settings.kernels, device), device, precision)
+
+
+def _weight_formats(settings: Settings) -> str:
+    from foveal.kernels import checks
+
+    kernels = _build_kernels(settings)
+    for scheme in _FORMATS.values():
+        checks.check_scheme(kernels, scheme)
+    return f"{', '.join(_FORMATS)}, each equal to its dequantised weights"
+
+
+def _kernels(settings: Settings) -> str:
+    from foveal.kernels import checks
+
+    checks.check_decoder(kernels := _build_kernels(settings), _DEFAULT_CONFIG)
     checks.check_encoder(kernels, _DEFAULT_CONFIG.head_dim)
+    name = kernels.name
     if name == "cpu" and sys.platform == "linux":
         import numba
 

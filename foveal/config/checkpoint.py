@@ -1,6 +1,7 @@
 """Finds a checkpoint's files, downloading the small ones before the weights."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from foveal.config.overlay import overlay
 from foveal.errors import ConfigError
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+DOWNLOAD_INSTEAD = "download the original checkpoint, or its FP8, AWQ, GPTQ or NVFP4 one"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Checkpoint:
     @classmethod
     def find(cls, name: str) -> "Checkpoint":
         """Takes a local folder, or downloads a hub repository's configs, tokenizer and template."""
+        _refuse_gguf(name)
         folder, adapter = hub.find_folder(name), None
         if (folder / ADAPTER_CONFIG).is_file():
             adapter = Adapter.read(name, folder)
@@ -84,6 +87,20 @@ class Checkpoint:
                 "folder; download the checkpoint again."
             )
         return sorted(set(weight_map.values())) or [_WEIGHTS]
+
+
+def _refuse_gguf(name: str) -> None:
+    """Knows a file or a hub repository by its name, and a folder by having no other weights."""
+    if (folder := Path(name).expanduser()).is_dir():
+        suffixes = {path.suffix.lower() for path in folder.iterdir()}
+        is_gguf = ".gguf" in suffixes and ".safetensors" not in suffixes
+    else:
+        is_gguf = bool(re.search(r"[-_.]gguf(:.*)?$", name, re.IGNORECASE))
+    if is_gguf:
+        raise ConfigError(
+            f"{name} is in GGUF, llama.cpp's format, which foveal does not read; "
+            f"{DOWNLOAD_INSTEAD}."
+        )
 
 
 def _is_shard(file: object) -> bool:

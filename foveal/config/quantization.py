@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from foveal.config.checkpoint import Checkpoint
+from foveal.config.checkpoint import DOWNLOAD_INSTEAD, Checkpoint
 from foveal.errors import ConfigError, brief
 
 WeightFormat = Literal["int8", "fp8", "int4", "fp4"]
 BITS: dict[WeightFormat, int] = {"int8": 8, "fp8": 8, "int4": 4, "fp4": 4}
-
-_DOWNLOAD_INSTEAD = "download the original checkpoint, or its FP8, AWQ, GPTQ or NVFP4 one"
 
 
 class Scheme(NamedTuple):
@@ -86,7 +84,7 @@ def read_quantization(
         config = _read(checkpoint)
     except _UnreadableError as what:
         raise ConfigError(
-            f"{name} is quantised with {what}, which foveal does not read; {_DOWNLOAD_INSTEAD}."
+            f"{name} is quantised with {what}, which foveal does not read; {DOWNLOAD_INSTEAD}."
         ) from None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ConfigError(

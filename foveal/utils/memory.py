@@ -17,6 +17,12 @@ def return_freed_memory() -> None:
     _set({_MMAP_THRESHOLD: 512 << 10})
 
 
+def trim() -> None:
+    """Returns the holes that freed blocks have left between those still in use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def leave_out_triton() -> None:
     """Blocks the import of Triton, which torchvision would load at a cost of 75 MB."""
     sys.modules.setdefault("triton", None)  # type: ignore[arg-type]

@@ -111,14 +111,6 @@ def test_a_model_that_overflows_is_never_given_float16(monkeypatch, capability, 
 
 
 @pytest.mark.parametrize(
-    "other", [{"kernels": "reference"}, {"device": "cuda"}, {"dtype": "float16"}]
-)
-def test_int8_is_refused_where_it_cannot_apply(other):
-    with pytest.raises(ConfigError, match=f"int8 cannot run with --{next(iter(other))}"):
-        Settings(quantization="int8", **other)
-
-
-@pytest.mark.parametrize(
     ("weight", "cause"),
     [
         ("model.text_model.layers.1.mlp.down_proj.weight", "logits were not finite.*corrupt"),

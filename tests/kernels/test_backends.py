@@ -9,16 +9,23 @@ import torch
 
 from foveal import ConfigError
 from foveal.config.cache import AttentionSpec
-from foveal.config.model import GatedDeltaNetConfig, ModelConfig
+from foveal.config.model import GatedDeltaNetConfig, ModelConfig, MoeConfig
+from foveal.config.quantization import AT_LOAD, NVFP4, Scheme
 from foveal.kernels import checks, selection
 from foveal.kernels.cpu import CpuKernels
 from foveal.kernels.precision import Precision
-from foveal.kernels.reference import AttentionMetadata, Kernels
+from foveal.kernels.reference import AttentionMetadata, Kernels, KVScales
 from foveal.kernels.segments import Segments
-from foveal.kernels.weights import Dense, quantize
+from foveal.kernels.weights import Dense
 
 CPU, make_metadata = torch.device("cpu"), AttentionMetadata.causal
 TRITON_DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
+SCHEMES = [
+    AT_LOAD["int8"],
+    Scheme("fp8", 128),
+    Scheme("int4", 32, "float16", has_columns=True),
+    NVFP4,
+]
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 
 
@@ -302,7 +309,7 @@ def test_experts(kernels, num_tokens, top_k):
         if backend is kernels:
             routing, rows = backend.route(logits, scales, top_k), x
             for weight in (first, second):
-                rows = backend.grouped_linear(Dense(weight.flatten(0, 1)), 7)(rows, routing)
+                rows = backend.grouped_linear(list(map(Dense, weight)))(rows, routing)
             return backend.combine_experts(rows, routing, shared)
         ranked = logits.float().softmax(-1).sort(descending=True, stable=True)
         shares, chosen = (part[:, :top_k] for part in ranked)
@@ -324,13 +331,43 @@ def test_routing_stays_in_bounds_whatever_the_logits(kernels):
     assert routing.offsets[[0, -1]].tolist() == [0, 6]
 
 
-def test_int8_experts_equal_their_dequantised_weights():
-    weight, x = quantize(Dense(torch.randn(5 * 24, 33)), "int8"), torch.randn(20, 33)
-    results = []
-    for backend in (CpuKernels(CPU, torch.float32), Kernels(CPU, torch.float32)):
-        routing = backend.route(x[:, :5].contiguous(), torch.ones(5), 2)
-        results.append(backend.grouped_linear(weight, 5)(x, routing))
-    torch.testing.assert_close(*results, atol=2e-3, rtol=0)
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_packed_weights_and_experts_equal_their_dequantised_ones(kernels, scheme):
+    if kernels.dtype == torch.float16 and scheme != NVFP4:
+        pytest.skip("the interpreter is slow, and bfloat16 takes the same path")
+    checks.check_scheme(kernels, scheme, MoeConfig(3, 2, 16))
+
+
+def test_a_scale_in_the_wrong_group_is_caught_at_start_up():
+    class Careless(Kernels):
+        def linear(self, weight, bias=None):
+            return super().linear(replace(weight, scales=weight.scales.roll(1, 1)), bias)
+
+    with pytest.raises(ArithmeticError, match="the int4 product"):
+        checks.check_scheme(Careless(CPU, torch.bfloat16), AT_LOAD["int4"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("name", ["cpu", pytest.param("triton", marks=LINUX)])
+def test_a_narrow_cache_rounds_as_torch_does(monkeypatch, name, dtype):
+    """Each token attends to itself alone. The values are each fp8, the ties and some too large."""
+    if name == "triton":
+        teach_the_interpreter_bfloat16(monkeypatch)
+    device = TRITON_DEVICE if name == "triton" else CPU
+    kernels = selection.build(name, device, Precision(torch.float32, kv_cache_dtype=dtype))
+    exact = torch.arange(256).byte().view(torch.float8_e4m3fn).float().nan_to_num(1000)
+    values = torch.stack([exact, (exact + exact.roll(1)) / 2, exact * 1.0321]).view(6, 1, 128)
+    metadata, scales = make_metadata([(0, 6)], [[0]], device), KVScales(4.0, 2.0)
+    metadata.key_starts.copy_(metadata.key_ends - 1)
+    cache, zeros = (
+        kernels.allocate_kv_cache(AttentionSpec(1, 128), 1),
+        torch.zeros(6, 1, device=device),
+    )
+    qkv = torch.cat([values * 0, values, 2 * values], 1).to(device)
+    queries = kernels.rotate_and_cache(qkv, zeros + 1, zeros, cache, metadata.slot_mapping, scales)
+    out = kernels.paged_attention(queries, cache, metadata, 1.0, scales).cpu()
+    bound = torch.finfo(dtype).max
+    torch.testing.assert_close(out, 2 * values[:, 0].clamp(-bound, bound).to(dtype).float())
 
 
 def test_a_padding_row_writes_nothing(kernels):
@@ -367,26 +404,26 @@ CONFIG = ModelConfig(
 )
 
 
-def check(kernels, encoder_kernels, quantization=None):
-    checks.check_decoder(kernels, CONFIG, quantization)
-    checks.check_encoder(encoder_kernels, 16, quantization)
+def check(kernels, encoder_kernels):
+    checks.check_decoder(kernels, CONFIG)
+    checks.check_encoder(encoder_kernels, 16)
 
 
 def test_losing_a_few_keys_of_a_long_context_is_caught_even_in_bfloat16():
     class Forgetful(Kernels):
-        def paged_attention(self, queries, cache, metadata, scale):
+        def paged_attention(self, queries, cache, metadata, *scales):
             metadata = replace(metadata, key_ends=metadata.key_ends.clamp_max(4000))
-            return super().paged_attention(queries, cache, metadata, scale)
+            return super().paged_attention(queries, cache, metadata, *scales)
 
     with pytest.raises(ArithmeticError, match="a long decode"):
         checks.check_decoder(Forgetful(CPU, torch.bfloat16), CONFIG)
 
 
 def test_wrong_numbers_over_a_cached_prefix_are_caught_at_start_up(monkeypatch):
-    def forgetful(self, queries, cache, metadata, scale):
+    def forgetful(self, queries, cache, metadata, *scales):
         if metadata.key_ends[-1] > metadata.queries.max_length:  # there is a cached prefix
             metadata = replace(metadata, key_starts=metadata.key_ends - 1)
-        return attend(self, queries, cache, metadata, scale)
+        return attend(self, queries, cache, metadata, *scales)
 
     attend = CpuKernels.paged_attention
     monkeypatch.setattr(CpuKernels, "paged_attention", forgetful)

@@ -1,45 +1,60 @@
-from functools import partial
-
 import pytest
 import torch
 
-from foveal.kernels import selection
-from foveal.kernels.precision import Precision
-from foveal.kernels.weights import Dense, concatenate, dequantize, quantize, select_outputs
-from tests.kernels.test_backends import CONFIG, CPU, check
+from foveal.config.quantization import AT_LOAD, NVFP4, Scheme
+from foveal.kernels.quantization import quantize
+from foveal.kernels.weights import (
+    align,
+    concatenate,
+    dequantize,
+    rotate_blocks,
+    select_inputs,
+    select_outputs,
+)
 
-FORMATS = pytest.mark.parametrize("quantization", [None, "int8"])
+STORED = [
+    Scheme("fp8"),
+    Scheme("int8", 32, "float16"),
+    Scheme("int4"),
+    Scheme("int4", 32, "float16", has_columns=True),
+    NVFP4,
+]
 
 
-def test_int8_is_within_half_a_step_of_each_value():
-    values = torch.randn(700, 30) * torch.rand(700, 1)
-    error = (dequantize(quantize(Dense(values), "int8")) - values).abs()
-    assert (error <= values.abs().amax(1, keepdim=True) / 127 * 0.501).all()
+@pytest.mark.parametrize(("name", "most"), [("int8", 0.009), ("fp8", 0.03), ("int4", 0.09)])
+def test_rounding_loses_little_even_beside_outliers(name, most):
+    values = torch.randn(700, 300) * torch.rand(700, 1)
+    values[:, ::50] *= 30
+    error = dequantize(weight := quantize(values, AT_LOAD[name])) - values
+    assert 0 < error.norm() / values.norm() < most
+    stored = (weight.codes, weight.scales, weight.zeros)
+    held = sum(tensor.nbytes for tensor in stored if tensor is not None)
+    assert held == pytest.approx(AT_LOAD[name].count_bytes(700, 300), rel=0.07)
 
 
-@FORMATS
-def test_selecting_and_joining_outputs_loses_nothing(quantization):
-    weights = [quantize(Dense(scale * torch.randn(6, 5)), quantization) for scale in (1, 100)]
+def test_a_rotation_is_undone_and_spreads_an_offset():
+    x = torch.randn(3, 128)
+    torch.testing.assert_close(rotate_blocks(rotate_blocks(x), inverse=True), x)
+    assert rotate_blocks(torch.ones(1, 64)).abs().max() < 3
+
+
+@pytest.mark.parametrize("scheme", [*STORED, AT_LOAD["int4"]], ids=str)
+def test_selecting_and_joining_outputs_loses_nothing(scheme):
+    weights = [quantize(scale * torch.randn(6, 70), scheme) for scale in (1, 100)]
     outputs = torch.tensor([7, 0, 11, 3])
     chosen = select_outputs(concatenate(weights), outputs)
-    assert type(chosen) is type(weights[0])
-    assert torch.equal(dequantize(chosen), torch.cat(list(map(dequantize, weights)))[outputs])
-
-
-@FORMATS
-@pytest.mark.parametrize("kv_cache_dtype", [torch.float32, torch.float16])
-def test_the_weights_format_and_the_caches_type_are_independent(quantization, kv_cache_dtype):
-    precision = Precision(torch.float32, quantization, kv_cache_dtype)
-    kernels, *_ = selection.select("cpu", CPU, precision, partial(check, quantization=quantization))
-    keys, _ = kernels.allocate_kv_cache(CONFIG.attention_spec, 1)
-    assert keys.itemsize == kv_cache_dtype.itemsize
-
-
-def test_one_backend_runs_dense_and_quantised_weights_side_by_side():
-    kernels, dense = (
-        selection.build("cpu", CPU, Precision(torch.float32)),
-        Dense(torch.randn(8, 16)),
+    torch.testing.assert_close(
+        dequantize(chosen), torch.cat(list(map(dequantize, weights)))[outputs]
     )
-    exact, rounded = (kernels.linear(w)(torch.eye(16)).T for w in (dense, quantize(dense, "int8")))
-    assert torch.equal(exact, dense.values)
-    assert 0 < (rounded - exact).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("scheme", STORED, ids=str)
+@pytest.mark.parametrize(
+    "inputs", [range(32, 96), range(16, 100), range(37, 43), range(1)], ids=str
+)
+def test_any_run_of_inputs_can_be_selected(scheme, inputs):
+    weight = quantize(torch.randn(5, 100), scheme)
+    parts = [select_inputs(weight, own) for own in (inputs, range(100))]
+    assert torch.equal(dequantize(parts[0]), dequantize(weight)[:, inputs.start : inputs.stop])
+    if scheme.has_columns:
+        assert all(map(torch.equal, map(dequantize, align(parts)), map(dequantize, parts)))

@@ -92,6 +92,22 @@ def test_int8_stays_near(case):
     assert 0 < abs(ours[best] - exact[best]) < 0.3
 
 
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [
+        ({"quantization": "int4"}, 1),
+        ({"quantization": "fp8"}, 0.4),
+        ({"quantization": "int8", "dtype": "bfloat16", "kv_cache_dtype": "fp8_e4m3"}, 0.4),
+    ],
+    ids=str,
+)
+def test_each_rounding_stays_near(cases, settings, most):
+    case = cases("qwen3_vl")
+    run = Run(case.engine(**settings), case.prompts[1:2], max_tokens=1, top_logprobs=20)
+    ours, best = dict(run.tokens[0][0].top_logprobs), case.plain[1][0]
+    assert 1e-4 < abs(ours[best.id] - best.logprob) < most
+
+
 def test_another_image_under_the_same_text_is_seen(seeing):
     chats = [ask(image(picture(seed)), "Describe this image.") for seed in (1, 2)]
     engine = seeing.engine()

@@ -66,9 +66,10 @@ def test_a_rank_loads_its_shard_and_no_more(cases):
     first, second = (case.loader(rank, tensor_parallel_size=2).weights for rank in (0, 1))
     whole = case.loader()
     # Both have the embeddings.
-    total = whole.weights.num_parameters + whole.config.vocab_size * whole.config.hidden_size
-    assert total < first.num_parameters + second.num_parameters < 1.02 * total
-    assert second.load().num_parameters() == second.num_parameters
+    counts = [own.meta_model.num_parameters() for own in (whole.weights, first, second)]
+    total = counts[0] + whole.config.vocab_size * whole.config.hidden_size
+    assert total < counts[1] + counts[2] < 1.02 * total
+    assert second.load().num_parameters() == counts[2]
 
 
 def test_too_many_ranks_are_refused_with_the_sizes_that_work(cases):

@@ -17,7 +17,9 @@ from foveal.kernels.cpu.simd import (
     LANES,
     add_outer,
     as_element,
-    exp,
+    softmax_weight,
+    store_sums,
+    zero_sums,
     helper,
     kernel,
     lane_max,
@@ -25,12 +27,16 @@ from foveal.kernels.cpu.simd import (
     larger,
     load,
     prefetch,
+    scratch,
     span,
     splat,
     store,
 )
+from foveal.kernels.cpu.tile import MAX_SUMS
 
 _ROWS_PER_ITEM = 48
+_COLUMNS = MAX_SUMS // 6  # the vectors that six rows are multiplied by at once
+_THREE_ROWS = 3 * _COLUMNS
 
 
 @helper
@@ -97,19 +103,31 @@ def rotate(x: Any, cos: Any, sin: Any) -> None:
 
 
 @helper
+def _some_blocks(blocks: Any, first: int, size: int) -> Any:
+    """Returns the offsets of `_COLUMNS` blocks, repeating the last for any beyond it."""
+    last = len(blocks) - 1
+    return (
+        blocks[min(first, last)] * size,
+        blocks[min(first + 1, last)] * size,
+        blocks[min(first + 2, last)] * size,
+        blocks[min(first + 3, last)] * size,
+    )[:_COLUMNS]
+
+
+@helper
 def _score(q: Any, num_rows: int, keys: Any, blocks: Any, scores: Any, zeros: Any) -> None:
-    """Computes the scores of queries against blocks of keys, `len(zeros)` rows at a time."""
-    dim = keys.shape[1]
-    for i in range(len(blocks)):
-        here = blocks[i] * dim * LANES
-        ahead = blocks[min(i + 1, len(blocks) - 1)] * dim * LANES
-        for row in range(0, num_rows, len(zeros)):
+    """Computes the scores of queries against blocks of keys, with a sum for each of `zeros`."""
+    dim, height = keys.shape[1], len(zeros) // _COLUMNS
+    for i in range(0, len(blocks), _COLUMNS):
+        here = _some_blocks(blocks, i, dim * LANES)
+        ahead = _some_blocks(blocks, i + _COLUMNS, dim * LANES)
+        for row in range(0, num_rows, height):
             rows, sums = six_offsets(row, num_rows - 1, dim), zeros
             for d in range(dim):
-                prefetch(keys, ahead + d * LANES)
-                sums = add_outer(sums, q, rows, d, keys, (here,), d * LANES)
-            for r in range(len(zeros)):
-                store(scores, (row + r) * scores.shape[1] + i * LANES, sums[r])
+                for c in range(_COLUMNS if num_rows <= 6 else 0):
+                    prefetch(keys, ahead[c] + d * LANES)
+                sums = add_outer(sums, q, rows, d, keys, here, d * LANES)
+            store_sums(scores, row * scores.shape[1] + i * LANES, sums, here)
 
 
 @helper
@@ -126,7 +144,7 @@ def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
         peaks = larger(peaks, load(row, i))
     peak = lane_max(peaks)
     for i in range(0, length, LANES):
-        weights = exp(load(row, i) - peak)
+        weights = softmax_weight(load(row, i) - peak, False)
         store(row, i, weights)
         total = total + weights
     return peak, lane_sum(total)
@@ -136,36 +154,30 @@ def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
 def _sum_values(
     weights: Any, num_rows: int, length: int, values: Any, blocks: Any, weighted: Any, zeros: Any
 ) -> None:
-    num_slices, num_blocks, size = values.shape[0], values.shape[1], LANES * LANES
-    for part in range(num_slices):
-        for row in range(0, num_rows, len(zeros)):
+    num_strips, size, height = len(values), LANES * LANES, len(zeros) // _COLUMNS
+    for strip in range(0, num_strips, _COLUMNS):
+        strips = six_offsets(strip, num_strips - 1, values.shape[1] * size)[:_COLUMNS]
+        for row in range(0, num_rows, height):
             rows, sums = six_offsets(row, num_rows - 1, weights.shape[1]), zeros
             for i in range(len(blocks)):
-                here = (part * num_blocks + blocks[i]) * size
-                # Near the end of one 16-wide strip of values, the start of the next is prefetched.
-                later = i + 4 if i + 4 < len(blocks) else min(i + 4 - len(blocks), i)
-                ahead = ((part + (later <= i)) * num_blocks + blocks[later]) * size
-                at, count = i * LANES, length - i * LANES
-                if count >= LANES:  # a fixed count, which LLVM unrolls
-                    for t in range(LANES):
-                        prefetch(values, ahead + t * LANES)
-                        sums = add_outer(sums, weights, rows, at + t, values, (here,), t * LANES)
-                else:
-                    for t in range(count):
-                        sums = add_outer(sums, weights, rows, at + t, values, (here,), t * LANES)
-            for r in range(len(zeros)):
-                store(weighted, (row + r) * weighted.shape[1] + part * LANES, sums[r])
+                here, ahead = blocks[i] * size, blocks[min(i + 2, len(blocks) - 1)] * size
+                for t in range(min(LANES, length - i * LANES)):
+                    for c in range(_COLUMNS if num_rows <= 6 else 0):
+                        prefetch(values, strips[c] + ahead + t * LANES)
+                    at = i * LANES + t
+                    sums = add_outer(sums, weights, rows, at, values, strips, here + t * LANES)
+            store_sums(weighted, row * weighted.shape[1] + strip * LANES, sums, strips)
 
 
 @helper
 def _attend_rows(
-    queries: Any, cache: Any, metadata: Any, item: Any, scratch: Any, parts: Any, log_totals: Any
+    queries: Any, cache: Any, metadata: Any, item: Any, buffers: Any, parts: Any, log_totals: Any
 ) -> None:
     """Computes attention for some rows of one sequence and KV head, over one part of the keys."""
     (keys, values), (key_starts, key_ends, block_tables) = cache, metadata
     (seq, head, first, num_rows, part, scale, value_scale), (q, scores, weighted, totals) = (
         item,
-        scratch,
+        buffers,
     )
     dim, group = queries.shape[2], queries.shape[1] // len(keys)
     low, high = 1 << 62, 0
@@ -173,12 +185,12 @@ def _attend_rows(
         t, h = (first + r) // group, head * group + (first + r) % group
         low, high = min(low, key_starts[t] // LANES * LANES), max(high, key_ends[t])
         for d in range(dim):
-            q[r, d] = queries[t, h, d] * np.float32(scale)
+            q[r, d] = queries[t, h, d] * np.float32(scale / np.log(2))
     size = -((low - high) // (LANES * len(parts))) * LANES
     low, high = min(low + part * size, high), min(low + (part + 1) * size, high)
     blocks = block_tables[seq, low // LANES : low // LANES - (low - high) // LANES]
 
-    three = (splat(0.0), splat(0.0), splat(0.0))
+    three = zero_sums(_THREE_ROWS)
     if num_rows <= 3:
         _score(q, num_rows, keys[head], blocks, scores, three)
     else:
@@ -187,7 +199,7 @@ def _attend_rows(
         t, h = (first + r) // group, head * group + (first + r) % group
         start, end = key_starts[t] - low, key_ends[t] - low
         peak, totals[r] = _exponentiate(scores[r], start, end, len(blocks) * LANES)
-        log_totals[part, t, h] = peak + np.log(totals[r])
+        log_totals[part, t, h] = peak * np.log(2) + np.log(totals[r])
     if num_rows <= 3:
         _sum_values(scores, num_rows, high - low, values[head], blocks, weighted, three)
     else:
@@ -221,10 +233,10 @@ def paged_attention(
     """
     cache, metadata = (keys, values), (key_starts, key_ends, block_tables)
     group, count = queries.shape[1] // len(keys), 0
-    scratch = (
+    buffers = (
         np.empty((_ROWS_PER_ITEM, queries.shape[2]), np.float32),
-        np.empty((_ROWS_PER_ITEM, (block_tables.shape[1] + 1) * LANES), np.float32),
-        np.empty((_ROWS_PER_ITEM, values.shape[1] * LANES), np.float32),
+        scratch((_ROWS_PER_ITEM, (block_tables.shape[1] + _COLUMNS + 1) * LANES), np.float32),
+        scratch((_ROWS_PER_ITEM, (values.shape[1] + _COLUMNS) * LANES), np.float32),
         np.empty(_ROWS_PER_ITEM, np.float32),
     )
     for seq in range(len(block_tables)):
@@ -235,7 +247,7 @@ def paged_attention(
                     if count % num_tasks == task_id:
                         num_rows = min(_ROWS_PER_ITEM, stop - first)
                         item = (seq, head, first, num_rows, part, scale, value_scale)
-                        _attend_rows(queries, cache, metadata, item, scratch, parts, log_totals)
+                        _attend_rows(queries, cache, metadata, item, buffers, parts, log_totals)
                     count += 1
 
 

@@ -11,19 +11,19 @@ import numpy as np
 from foveal.kernels.cpu.simd import (
     LANES,
     as_element,
-    exp,
     helper,
     kernel,
     larger,
     load,
     scratch,
+    softmax_weight,
     span,
     splat,
     store,
 )
 from foveal.kernels.cpu.tile import HEIGHT, PANELS, WIDTH, Panels, Rows, multiply, store_inputs
 
-_KEYS_AT_ONCE = 96
+_KEYS_AT_ONCE = 132
 _TRANSPOSED_AT_ONCE = 32
 
 
@@ -65,18 +65,19 @@ def lay_out(
 @helper
 def _weigh(scores: Any, count: int, state: Any, weighted: Any, weights: Any) -> None:
     """Turns scores into `weights`, and fades what earlier keys have added if the peak rises."""
-    scores[count] = -np.inf  # the partner of an odd last key
-    for p in range(PANELS):
-        at = p * LANES
-        before = peaks = load(state, at)
-        for key in range(count):
-            peaks = larger(peaks, load(scores, key * WIDTH + at))
-        fade = exp(before - peaks)
+    scores[count], is_rough = -np.inf, weights.itemsize == 2  # for an odd last key's partner
+    a, b, c, d = load(state, 0), load(state, 16), load(state, 32), load(state, 48)
+    for at in range(0, count * WIDTH, WIDTH):
+        a, b = larger(a, load(scores, at)), larger(b, load(scores, at + 16))
+        c, d = larger(c, load(scores, at + 32)), larger(d, load(scores, at + 48))
+    for p, peaks in enumerate((a, b, c, d)):
+        at, panel = p * LANES, weights[p]
+        fade = softmax_weight(load(state, at) - peaks, False)
         total = load(state, WIDTH + at) * fade
         for key in range(0, count, 2):
-            first = exp(load(scores, key * WIDTH + at) - peaks)
-            second = exp(load(scores, (key + 1) * WIDTH + at) - peaks)
-            store_inputs(weights[p], key * LANES, first, second)
+            first = softmax_weight(load(scores, key * WIDTH + at) - peaks, is_rough)
+            second = softmax_weight(load(scores, (key + 1) * WIDTH + at) - peaks, is_rough)
+            store_inputs(panel, key * LANES, first, second)
             total = total + (first + second)
         store(state, at, peaks)
         store(state, WIDTH + at, total)
@@ -112,7 +113,7 @@ def attend(
         scores[:depth] = 0
         for i in range(num_queries):
             for d in range(dim):
-                scores[d, i] = queries[first + i, head, d] * np.float32(scale)
+                scores[d, i] = queries[first + i, head, d] * np.float32(scale / np.log(2))
         for p in range(PANELS):
             for d in range(0, depth, 2):
                 at = d * WIDTH + p * LANES

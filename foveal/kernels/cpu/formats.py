@@ -135,18 +135,11 @@ def _widen_float16(builder: Any, bits: Any) -> Any:
     return builder.bitcast(builder.or_(wide, builder.shl(sign, INTS(16))), FLOATS)
 
 
-def round_to_bfloat16(builder: Any, value: Any) -> Any:
-    """Returns 32 bits for a number or for each lane, whose top half is the nearest bfloat16."""
-    kind = INTS if value.type == FLOATS else INT
-    bits = builder.bitcast(value, kind)
-    is_odd = builder.and_(builder.lshr(bits, kind(16)), kind(1))
-    return builder.add(builder.add(bits, is_odd), kind(0x7FFF))
-
-
 def pair_up(builder: Any, first: Any, second: Any) -> Any:
     """Rounds two vectors to bfloat16, and puts each lane's two numbers in one word."""
-    low, high = (round_to_bfloat16(builder, vector) for vector in (first, second))
-    return builder.or_(builder.lshr(low, INTS(16)), builder.and_(high, INTS(-65536)))
+    rounded = call(builder, "x86.avx512bf16.cvtne2ps2bf16.512", _PAIRS, second, first)
+    lanes = [lane + half for lane in range(LANES) for half in (0, LANES)]
+    return builder.bitcast(pick(builder, lanes, rounded), INTS)
 
 
 def narrow(builder: Any, value: Any, name: str) -> Any:
@@ -154,7 +147,10 @@ def narrow(builder: Any, value: Any, name: str) -> Any:
     if name == "float32":
         return value
     if name == "bfloat16":
-        return builder.trunc(builder.lshr(round_to_bfloat16(builder, value), INT(16)), SHORT)
+        bits = builder.bitcast(value, INT)
+        is_odd = builder.and_(builder.lshr(bits, INT(16)), INT(1))
+        rounded = builder.add(builder.add(bits, is_odd), INT(0x7FFF))
+        return builder.trunc(builder.lshr(rounded, INT(16)), SHORT)
     if name == "float16" and (has("f16c") or has("arm")):
         return builder.bitcast(builder.fptrunc(value, ir.HalfType()), SHORT)
     num_bits, exponent_bits = _MINIFLOATS[name]

@@ -20,6 +20,7 @@ from foveal.kernels.cpu.formats import FLOATS, INT, INTS, broadcast, format_of
 
 LANES = formats.LANES
 _CACHE_LINE = 64
+_SHIFTER = 1.5 * 2**23 + 127  # a float32 this large has no fraction, so adding it rounds
 
 
 def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
@@ -168,45 +169,59 @@ def scratch(shape: Any, dtype: Any) -> Any:
     return whole[start : start + size].reshape(shape)
 
 
+def _define_reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """Halves a vector until one lane is left. LLVM's own reductions go lane by lane."""
+
+    @intrinsic
+    def reduce(_: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            result = args[0]
+            for half in (8, 4, 2, 1):
+                parts = (formats.pick(builder, range(i, i + half), result) for i in (0, half))
+                result = combine(builder, *parts)
+            return builder.extract_element(result, INT(0))
+
+        return types.float32(vector), emit
+
+    return reduce
+
+
+lane_sum = _define_reduction(lambda b, x, y: b.fadd(x, y))
+lane_max = _define_reduction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+
+
 @intrinsic
-def lane_sum(_: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        zero = ir.FloatType()(0)
-        return _call(builder, "vector.reduce.fadd", zero, args[0], returns=zero.type)
-
-    return types.float32(vector), emit
-
-
-@intrinsic
-def lane_max(_: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, "vector.reduce.fmax", args[0], returns=ir.FloatType())
-
-    return types.float32(vector), emit
-
-
-@intrinsic
-def _split_power(_: Any, value: Any) -> Any:
-    """Returns the nearest whole number n to each lane, and 2**n, which is 0 for -127."""
+def _power_of_two(_: Any, shifted: Any) -> Any:
+    """Takes n + `_SHIFTER`, whose last bits are n's biased exponent. It gives 0 for -127."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        whole = _call(builder, "rint", args[0])
-        exponent = builder.add(builder.fptosi(whole, INTS), INTS(127))
-        power = builder.bitcast(builder.shl(exponent, INTS(23)), FLOATS)
-        return context.make_tuple(builder, signature.return_type, [whole, power])
+        return builder.bitcast(builder.shl(builder.bitcast(args[0], INTS), INTS(23)), FLOATS)
 
-    return types.UniTuple(vector, 2)(vector), emit
+    return vector(vector), emit
 
 
 @helper
 def exp(x: Any) -> Any:
     """Computes e**x to float32 precision, as 2**n times a Taylor series. NaN stays NaN."""
     x = larger(-88.0, smaller(88.0, x))
-    whole, power = _split_power(x * 1.4426950408889634)
+    shifted = x * 1.4426950408889634 + _SHIFTER
+    whole = shifted - _SHIFTER
     # ln 2 in two parts, so that the first product is exact.
     r = x - whole * 0.693359375 + whole * 2.1219444005469057e-4
     tail = 1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))
-    return power * (1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * tail))))
+    return _power_of_two(shifted) * (1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * tail))))
+
+
+@helper
+def softmax_weight(x: Any, is_rough: bool) -> Any:
+    """Computes 2**x for x up to 0, to float32 precision or, if it `is_rough`, to bfloat16's."""
+    x = larger(-127.0, x)
+    shifted = x + _SHIFTER
+    r = x - (shifted - _SHIFTER)
+    tail = splat(0.0555041087)
+    if not is_rough:
+        tail = tail + r * (0.0096181291 + r * (0.0013333558 + r * 0.000154035304))
+    return _power_of_two(shifted) * (1.0 + r * (0.6931471806 + r * (0.240226507 + r * tail)))
 
 
 @intrinsic
@@ -230,3 +245,28 @@ def add_outer(_: Any, sums: Any, a: Any, rows: Any, i: Any, b: Any, columns: Any
         return context.make_tuple(builder, sums, after)
 
     return sums(sums, a, rows, types.intp, b, columns, types.intp), emit
+
+
+@intrinsic(prefer_literal=True)
+def zero_sums(_: Any, count: Any) -> Any:
+    """Returns a tuple of vectors of zeros, for `add_outer` to begin with."""
+    kind = types.UniTuple(vector, count.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.make_tuple(builder, kind, [FLOATS(0)] * len(kind))
+
+    return kind(count), emit
+
+
+@intrinsic
+def store_sums(_: Any, array: Any, offset: Any, sums: Any, columns: Any) -> Any:
+    """Writes the block that `add_outer` has summed into a matrix."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        width = builder.extract_value(context.make_array(array)(context, builder, args[0]).shape, 1)
+        for i, own in enumerate(cgutils.unpack_tuple(builder, args[2])):
+            row, column = (width.type(n) for n in (i // len(columns), i % len(columns) * LANES))
+            at = builder.add(args[1], builder.add(builder.mul(row, width), column))
+            formats.write(builder, address(context, builder, array, args[0], at), own)
+
+    return types.void(array, types.intp, sums, columns), emit

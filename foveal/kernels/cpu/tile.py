@@ -289,7 +289,10 @@ def widen(_: Any, block: Any, weight: Any, start: Any, stop: Any) -> Any:
         )
         reader = _WeightReader(builder, _Fields(context, builder, weight, args[1]), range(PANELS))
         first = builder.udiv(args[2], _INDEX(_per_word(reader.format)))
-        with reader.groups(*args[2:]) as (_, low, high), reader.words(low, high, True) as (index, words):
+        with (
+            reader.groups(*args[2:]) as (_, low, high),
+            reader.words(low, high, True) as (index, words),
+        ):
             for p, own in enumerate(words):
                 operands = reader.operands(own, p, format_of(block))
                 panel = builder.gep(data, [builder.mul(stride, _INDEX(p))])

@@ -1,7 +1,7 @@
 """Loads a checkpoint into transformers' own model, and puts it on foveal's kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -34,7 +34,7 @@ from foveal.models.vision.splitter import Splitter
 
 @dataclass(frozen=True, kw_only=True)
 class _SurveyedConfig(ModelConfig):
-    survey: Survey
+    survey: Survey = field(compare=False)
 
     @property
     def cache_specs(self) -> list[CacheSpec]:

@@ -27,6 +27,7 @@ from foveal.models.loading import lazy
 from foveal.models.loading.lazy import LazyWeight
 from foveal.models.loading.lora import LoraMerger
 from foveal.models.loading.tensors import SortedTensors
+from foveal.utils import memory
 
 
 class WeightSource(Protocol):
@@ -152,6 +153,7 @@ class StoredWeights:
                 start, end = (int(address, 16) for address in line.split()[0].split("-"))
                 span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
                 ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
+        memory.trim()
 
 
 @contextmanager

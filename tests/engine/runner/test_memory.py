@@ -1,5 +1,7 @@
 """The memory plan for whole models on simulated cards, whose tensors have sizes and no data."""
 
+import copy
+import json
 import sys
 import weakref
 from functools import cache, partial
@@ -61,10 +63,16 @@ def load(tmp_path_factory):
     from foveal.kernels.triton import TritonKernels
 
     @cache
-    def load(name, dtype, encoder_dtype):
+    def load(name, dtype, encoder_dtype, is_awq=False):
         checkpoint = qwen.write_checkpoint(tmp_path_factory.mktemp("model"), name)
+        if is_awq:
+            stated = {"quant_method": "awq", "bits": 4, "group_size": 128}
+            config = checkpoint.read_json("config.json") | {"quantization_config": stated}
+            (checkpoint.folder / "config.json").write_text(json.dumps(config))
         loader = open_model(Settings(load_format="dummy"), checkpoint)
         loader.weights.load = partial(build_on_meta, loader.encoder_config.hf_config, dtype)
+        if is_awq:
+            loader.weights.load = partial(copy.deepcopy, loader.weights.meta_model)
         backends = [TritonKernels(META, own) for own in (dtype, encoder_dtype)]
         return loader, backends, loader.load(*backends, lambda x: x, lambda: None)
 
@@ -78,6 +86,10 @@ def load(tmp_path_factory):
         patch.setattr("foveal.models.vision.encoder._check_finite", lambda *_: None)
         # On a GPU it holds no scores, as it would here.
         patch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda q, *_, **__: q + 0)
+        patch.setattr(
+            "foveal.models.loading.weights._fill",
+            lambda weight: torch.empty_like(weight, device=META),
+        )
         patch.setattr(platform, "measure_peak", measure_peak)
         yield load
 
@@ -123,6 +135,13 @@ def test_a_card_is_filled_and_serves_the_longest_context_that_fits(
     assert config.max_model_len >= min_context
     assert config.num_blocks * 16 >= max(min_tokens, config.max_model_len)
     assert (f"so it is served with {config.max_model_len:,}" in summary) == (gib < 48)
+
+
+def test_an_8b_model_in_four_bits_fits_a_card_of_12_gib(load):
+    config, summary = plan(load, "Qwen3-VL-8B", 12, (torch.bfloat16, torch.bfloat16, True))
+    print(summary)
+    assert config.max_model_len >= 8192
+    assert "weights 6.8 GiB" in summary
 
 
 def test_a_t4_runs_a_3b_model_with_its_encoder_in_float32(load, monkeypatch):

@@ -15,8 +15,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from foveal.config.model import ARCHITECTURES, GatedDeltaNetConfig, ModelConfig, MoeConfig
+from foveal.config.quantization import NVFP4, Scheme
 from foveal.kernels import checks
-from foveal.kernels.triton import TritonKernels, attention, delta, moe, pointwise
+from foveal.kernels.triton import TritonKernels, attention, delta, matmul, moe, pointwise
 from foveal.kernels.triton.tiling import Gpu
 
 TYPES = {
@@ -24,6 +25,8 @@ TYPES = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.int64: "*i64",
+    torch.int32: "*i32",
+    torch.uint8: "*u8",
     int: "i32",
     float: "fp32",
 }
@@ -67,7 +70,7 @@ def compile_instead(kernel, *args, grid, warmup, **named):
             signature[parameter.name] = TYPES[type(value)]
             if type(value) is int and value % 16 == 0 and not parameter.do_not_specialize:
                 aligned[i,] = [["tt.divisibility", 16]]
-    key = f"{kernel.__module__}.{kernel.__name__} {next(iter(signature.values()))} {constants}"
+    key = f"{kernel.__module__}.{kernel.__name__} {set(signature.values())} {constants}"
     if key in built:
         return
     target = GPUTarget("cuda", CAPABILITY, 32)
@@ -86,12 +89,24 @@ for dtype, sizes, more, encoder_head_dim in MODELS:
     lacks_it = CAPABILITY < 80 and dtype == torch.bfloat16
     kernels = TritonKernels(torch.device("cpu"), torch.float16 if lacks_it else dtype)
     shape = ModelConfig(**dict(zip(SIZES, sizes, strict=True)), **more)
-    list(checks.exercise_decoder(shape, 100, None, kernels))
-    list(checks.exercise_encoder(encoder_head_dim, None, kernels))
+    list(checks.exercise_decoder(shape, 100, kernels))
+    list(checks.exercise_encoder(encoder_head_dim, kernels))
+kernels = TritonKernels(torch.device("cpu"), kernels.dtype, torch.float8_e4m3fn)
+list(
+    checks.exercise_decoder(
+        ModelConfig(**dict(zip(SIZES, MODELS[1][1], strict=True))), 100, kernels
+    )
+)
+for scheme in (Scheme("fp8", 128), Scheme("int4", 128, "float16", has_columns=True), NVFP4):
+    list(
+        checks.exercise_products(scheme, MoeConfig(8, 2, 16) if scheme == NVFP4 else None, kernels)
+    )
 defined = [
     f"{module.__name__}.{name}"
-    for module in (attention, delta, moe, pointwise)
+    for module in (attention, delta, matmul, moe, pointwise)
     for name, value in vars(module).items()
-    if isinstance(value, triton.JITFunction) and not name.startswith("_")
+    if isinstance(value, triton.JITFunction)
+    and value.__module__ == module.__name__
+    and not name.startswith("_")
 ]
 print(json.dumps({"built": built, "defined": defined}))

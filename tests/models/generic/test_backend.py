@@ -80,7 +80,7 @@ def test_the_estimate_counts_a_tied_head_and_the_real_caches(shrunk):
     ("name", "settings", "advice"),
     [
         ("mistral3", {"tensor_parallel_size": 2}, "cannot divide a model"),
-        ("aria", {"quantization": "int8"}, "cannot quantise experts"),
+        ("aria", {"quantization": "int8"}, "cannot keep quantised"),
         ("mistral3", {"model_impl": "native"}, "its model_type is mistral3; use --model-impl auto"),
         ("pixtral", {"model_impl": "native"}, "of type pixtral; use --model-impl auto"),
     ],

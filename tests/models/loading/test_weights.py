@@ -28,7 +28,6 @@ def test_random_weights_need_no_weight_file(case, tmp_path):
     ("name", "changes", "reason"),
     [
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "already quantised"),
         ("llama", {"model_type": "minicpmv", "auto_map": {"AutoConfig": "a.B"}}, "remote code"),
         ("llama", {"model_type": "llava"}, "not in transformers' format"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),

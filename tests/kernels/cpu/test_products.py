@@ -1,0 +1,73 @@
+"""The CPU's products in each arithmetic, also as compiled for CPUs with fewer instructions."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from foveal.config.quantization import AT_LOAD, NVFP4, Scheme
+from foveal.kernels import cpu, selection
+from foveal.kernels.precision import Precision
+from foveal.kernels.quantization import quantize
+from foveal.kernels.weights import Dense, dequantize
+from tests.kernels.test_backends import check
+
+CPU = torch.device("cpu")
+SCHEMES = {**AT_LOAD, "awq": Scheme("int4", 32, "float16", has_columns=True), "nvfp4": NVFP4}
+
+
+def make_linear(weight, bias=None):
+    return cpu.CpuKernels(CPU, torch.float32).linear(weight, bias)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_product_equals_that_of_the_dequantised_weight(name):
+    """One input is a hundred times the others. The rotated schemes round the inputs too."""
+    weight, bias = quantize(torch.randn(150, 1100), SCHEMES[name]), torch.randn(150)
+    linear, x = (
+        make_linear(weight, bias),
+        torch.randn(200, 1100).index_fill(1, torch.tensor(0), 100),
+    )
+    whole, expected = linear(x), x @ dequantize(weight).T + bias
+    assert (whole - expected).norm() / expected.norm() < (0.015 if weight.is_rotated else 2e-6)
+    for num_rows in (1, 2, 3, 8, 9, 17):
+        assert torch.equal(linear(x[:num_rows]), whole[:num_rows]), "a row depends on its batch"
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_zeros_stay_zeros_and_faults_stay_faults(name):
+    x = torch.zeros(4, 35)
+    x[1, 3], x[2, 34], x[3, 0] = torch.nan, torch.nan, torch.inf
+    out = make_linear(quantize(torch.randn(16, 35), SCHEMES[name]))(x)
+    assert not out[0].any()
+    assert not out[1:].isfinite().any()
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 extensions")
+@pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma,+f16c"], ids=["plainest", "avx2"])
+def test_they_are_right_on_an_older_cpu(tmp_path, features):
+    older = {
+        "NUMBA_CPU_NAME": "x86-64",
+        "NUMBA_CPU_FEATURES": features,
+        "NUMBA_CACHE_DIR": str(tmp_path),
+    }
+    chosen = "dequantised and (int8 or nvfp4)"
+    command = [sys.executable, "-m", "pytest", "-n0", __file__, "-k", chosen]
+    done = subprocess.run(command, env=os.environ | older, capture_output=True)
+    assert b"2 passed" in done.stdout, done.stdout.decode()
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_bfloat16_arithmetic_is_used_only_where_it_is_quick(monkeypatch, is_native):
+    if is_native and not cpu.has_bfloat16():
+        pytest.skip("this CPU has no bfloat16 instructions")
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: is_native)
+    kernels, _, warning = selection.select("cpu", CPU, Precision(torch.bfloat16), check)
+    x = torch.randn(40, 32)
+    for weight in (Dense(torch.eye(32)), quantize(448 * torch.eye(32), Scheme("fp8"))):
+        out = kernels.linear(weight)(x) / dequantize(weight)[0, 0]
+        torch.testing.assert_close(out, x.bfloat16().float() if is_native else x)
+    assert warning is None if is_native else "only rounds the weights" in warning
