@@ -1,28 +1,26 @@
-"""What int8, a cap on image tokens and low detail each cost in accuracy, against the exact default.
+"""What each faster mode and weight format costs in accuracy, against the exact default.
 
-    python -m benchmarks.accuracy
+    python -m benchmarks.accuracy [--only WORD] [NAME=FOLDER ...]
 
 Each variant is made to write the exact mode's own answers about photos, charts and pages of text,
-and its predictions are compared token by token. It also reads six words from each page unaided.
-The exit status is 1 if int8 agrees on under 97% of top tokens, or has a mean KL over 0.005.
+and its predictions are compared token by token. A folder is a quantised copy of the model. The
+exit status is 1 if int8 or bfloat16 agrees on under 97% of top tokens, or has a mean KL over 0.005.
 """
 
 import argparse
 import random
 import sys
-from collections import defaultdict
-from unittest.mock import patch
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 import transformers
 from PIL import Image, ImageDraw, ImageFont
 
 from foveal import Sampling, Settings
-from foveal.engine.core import EngineCore
-from foveal.engine.messages import EngineCoreRequest, Token
-from foveal.engine.runner import model_runner, platform
-from foveal.engine.scheduling.sequence import Sequence
+from foveal.config.checkpoint import Checkpoint
+from foveal.config.quantization import AT_LOAD
+from foveal.engine.messages import EngineCoreRequest
+from foveal.engine.runner import platform
 from foveal.engine.startup import start_engine
 from foveal.protocol.prompt import Prompt
 from foveal.service.input_processor import load_processor
@@ -31,12 +29,17 @@ from tests.helpers import SAMPLES, ask, image
 
 WORDS = """harbour lantern meadow copper violin orchard pebble saddle timber walnut
 blanket furnace glacier hammock kettle mustard parcel ribbon thistle velvet""".split()  # noqa: SIM905
-VARIANTS = {  # quantisation, detail and max_image_tokens
-    "exact": (None, "auto", None),
-    "--quantization int8": ("int8", "auto", None),
-    "--max-image-tokens 320": (None, "auto", 320),
-    "detail low": (None, "low", None),
+VARIANTS = {  # the settings, and then the request's detail and max_image_tokens
+    "--dtype bfloat16": ({"dtype": "bfloat16"}, "auto", None),
+    **{f"--quantization {name}": ({"quantization": name}, "auto", None) for name in AT_LOAD},
+    **{
+        f"--kv-cache-dtype {name}": ({"kv_cache_dtype": name}, "auto", None)
+        for name in ("float16", "bfloat16", "fp8")
+    },
+    "--max-image-tokens 320": ({}, "auto", 320),
+    "detail low": ({}, "low", None),
 }
+HELD_TO_THE_RULE = ("--dtype bfloat16", "--quantization int8")
 NUM_TOKENS = 130
 
 
@@ -52,7 +55,7 @@ def chart(rng: random.Random) -> Image.Image:
     return picture
 
 
-def page(rng: random.Random) -> tuple[Image.Image, list[str]]:
+def page(rng: random.Random) -> Image.Image:
     """A list whose print gets smaller line by line."""
     picture, words = Image.new("RGB", (1280, 960), "white"), rng.sample(WORDS, 6)
     for i, (word, size) in enumerate(zip(words, (48, 36, 28, 22, 17, 13), strict=True)):
@@ -60,81 +63,82 @@ def page(rng: random.Random) -> tuple[Image.Image, list[str]]:
         ImageDraw.Draw(picture).text(
             (60, 80 + 130 * i), line, "black", ImageFont.load_default(size)
         )
-    return picture, words
+    return picture
 
 
-def questions() -> list[tuple[Image.Image, str, list[str]]]:
+def questions() -> list[tuple[Image.Image, str]]:
     rng = random.Random(0)
     photos = [Image.open(path) for path in sorted([*SAMPLES.glob("*.png"), *SAMPLES.glob("*.jpg")])]
     return [
-        *(
-            (p.convert("RGB").resize((640, 480)), "Describe this image in detail.", [])
-            for p in photos
-        ),
-        *((chart(rng), "Describe this chart in detail.", []) for _ in range(3)),
-        *((p, "Transcribe all of the text.", words) for p, words in (page(rng) for _ in range(3))),
+        *((p.convert("RGB").resize((640, 480)), "Describe this image in detail.") for p in photos),
+        *((chart(rng), "Describe this chart in detail.") for _ in range(3)),
+        *((page(rng), "Transcribe all of the text.") for _ in range(3)),
     ]
 
 
-def answer(
-    engine: EngineCore,
-    prompt: Prompt,
-    stop_ids: frozenset[int],
-    forced: list[int] | None = None,
-) -> tuple[list[int], torch.Tensor]:
-    """The tokens, and each one's log-probabilities over the vocabulary."""
-    ids, rows = [], []
+class Answerer:
+    """One variant's engine. Those whose encoders agree on a tile share their embeddings."""
 
-    def choose(logits: torch.Tensor, _: list[Sequence]) -> list[Token]:
-        rows.append(logits[0].log_softmax(-1))
-        ids.append(forced[len(ids)] if forced else int(logits.argmax()))
-        return [Token(ids[-1])]
+    embeddings: ClassVar[dict[bytes, Any]] = {}
 
-    engine.add_request(EngineCoreRequest(0, prompt, Sampling(max_tokens=NUM_TOKENS), stop_ids))
-    with patch.object(model_runner, "sample", choose):
+    def __init__(self, settings: Settings, sample: Prompt, stop_ids: frozenset[int]) -> None:
+        self._engine, _ = start_engine(settings, Checkpoint.find(settings.model))
+        self._stop_ids, runner = stop_ids, self._engine.runner
+        with torch.inference_mode():
+            (encoded,) = runner.encoder_runner.encoder.encode([sample.tiles[0].tile])
+        shared = self.embeddings.setdefault(encoded.numpy().tobytes(), vars(runner.encoder_cache))
+        runner.encoder_cache.__dict__ = shared
+
+    def answer(self, prompt: Prompt, forced: list[int] | None) -> tuple[list[int], torch.Tensor]:
+        """Returns the tokens, and each one's log-probabilities over the vocabulary."""
+        engine, ids, rows = self._engine, [], []
+
+        def choose(logits: torch.Tensor, *_: object) -> torch.Tensor:
+            rows.append(logits[0].log_softmax(-1))
+            ids.append(forced[len(ids)] if forced else int(logits.argmax()))
+            return torch.tensor([[ids[-1], 0.0]])
+
+        engine.runner.sampler.sample = choose
+        sampling = Sampling(max_tokens=NUM_TOKENS)
+        engine.add_request(EngineCoreRequest(0, prompt, sampling, self._stop_ids))
         while engine.has_work:
             engine.step()
-    return ids, torch.stack(rows)
+        return ids, torch.stack(rows)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.accuracy", description=__doc__.split("\n")[0]
+    )
+    parser.add_argument("folders", nargs="*", metavar="NAME=FOLDER")
     parser.add_argument("--model", default=Settings().model)
-    model = parser.parse_args().model
+    parser.add_argument("--only", default="", metavar="WORD", help="that the variants' names have")
+    args = parser.parse_args()
+    variants = {name: variant for name, variant in VARIANTS.items() if args.only in name}
+    for name, _, folder in (one.partition("=") for one in args.folders):
+        variants[name] = {"model": folder}, "auto", None
     transformers.logging.disable_progress_bar()
     platform.tune_process()
-    processor = load_processor(Settings(model=model))
-    checkpoint, stops = processor.family.checkpoint, processor.eos_token_ids
-    checkpoint.fetch_weights()
-    engines = {
-        kind: start_engine(Settings(model=model, device="cpu", quantization=kind), checkpoint)[0]
-        for kind in (None, "int8")
-    }
+    processor = load_processor(Settings(model=args.model))
+    processor.family.checkpoint.fetch_weights()
 
-    found: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in VARIANTS}
-    for picture, question, words in questions():
-        exact_ids, exact = None, None
-        for name, (kind, detail, cap) in VARIANTS.items():
-            chat = ask(image(picture, detail), question)
-            (prompt,) = make_prompts(processor, chat, max_image_tokens=cap)
-            ids, logprobs = answer(engines[kind], prompt, stops, exact_ids)
-            if exact is None:
-                exact_ids, exact = ids, logprobs
-            found[name]["same"] += (logprobs.argmax(-1) == exact.argmax(-1)).tolist()
-            found[name]["kl"] += (exact.exp() * (exact - logprobs)).sum(-1).tolist()
-            if words:
-                said = processor.family.tokenizer.decode(answer(engines[kind], prompt, stops)[0])
-                found[name]["read"] += [word in said.lower() for word in words]
+    def run(settings: dict[str, str], detail: str, cap: int | None, forced: list[Any]) -> list[Any]:
+        chats = [ask(image(picture, detail), question) for picture, question in questions()]
+        prompts = make_prompts(processor, *chats, max_image_tokens=cap)
+        own = Settings(**{"model": args.model, "device": "cpu"} | settings)
+        answerer = Answerer(own, prompts[0], processor.eos_token_ids)
+        return list(map(answerer.answer, prompts, forced))
 
-    print(f"{len(found['exact']['same']):,} answer tokens")
-    print(f"{'':24}{'same top':>10}{'mean KL':>10}{'words read':>12}")
-    for name, own in found.items():
-        print(
-            f"{name:24}{np.mean(own['same']):10.1%}"
-            f"{np.mean(own['kl']):10.4f}{sum(own['read']):6} of {len(own['read'])}"
-        )
-    int8 = found["--quantization int8"]
-    return int(np.mean(int8["same"]) < 0.97 or np.mean(int8["kl"]) > 0.005)
+    exact_ids, exact_rows = zip(*run({}, "auto", None, [None] * len(questions())), strict=True)
+    exact, is_faulty = torch.cat(exact_rows), False
+    print(f"{len(exact):,} answer tokens\n{'':28}{'same top':>10}{'mean KL':>10}")
+    for name, variant in variants.items():
+        logprobs = torch.cat([rows for _, rows in run(*variant, exact_ids)])
+        same = (logprobs.argmax(-1) == exact.argmax(-1)).float().mean()
+        divergence = (exact.exp() * (exact - logprobs)).sum(-1).mean()
+        print(f"{name:28}{same:10.1%}{divergence:10.5f}", flush=True)
+        is_faulty |= name in HELD_TO_THE_RULE and bool(same < 0.97 or divergence > 0.005)
+    return int(is_faulty)
 
 
 if __name__ == "__main__":

@@ -127,7 +127,9 @@ WORKLOADS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.race", description=__doc__.split("\n")[0])
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.race", description=__doc__.split("\n")[0]
+    )
     parser.add_argument("servers", nargs="+", metavar="NAME=URL")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--first", type=int, metavar="N", help="run only the first N workloads")

@@ -63,6 +63,8 @@ class Metrics(Collector):
             for field, name, text in [
                 ("prompt_tokens", "prompt_tokens", "Prompt tokens of answered requests."),
                 ("completion_tokens", "generation_tokens", "Tokens generated."),
+                ("draft_tokens", "spec_decode_num_draft_tokens", "Draft tokens verified."),
+                ("accepted_tokens", "spec_decode_num_accepted_tokens", "Draft tokens accepted."),
                 ("num_images", "mm_cache_queries", "Images looked up in the image cache."),
                 ("num_images_cached", "mm_cache_hits", "Images found in the image cache."),
             ]

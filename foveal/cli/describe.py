@@ -23,7 +23,7 @@ PROMPT_SETTINGS = (
 _ENGINE_SETTINGS = (
     *("device", "dtype", "kernels", "enforce_eager", "max_model_len", "max_num_batched_tokens"),
     *("kv_cache_tokens", "gpu_memory_utilization", "engine_timeout", "load_format", "quantization"),
-    "kv_cache_dtype",
+    *("kv_cache_dtype", "num_speculative_tokens"),
 )
 _DEFAULT_MAX_TOKENS = 512  # a small model can repeat itself until the context is full
 _DEFAULT_CONCURRENCY = 16

@@ -152,4 +152,5 @@ def _kernels(settings: Settings) -> str:
             raise ConfigError(
                 "they work, but decoding is slow without OpenMP. Install it: apt install libgomp1"
             )
-    return f"{name}, equal to the reference"
+    faster = " or ".join(kernels.faster_flags())
+    return f"{name}, equal to the reference" + f"; for more speed, use {faster}" * bool(faster)

@@ -10,6 +10,9 @@ class SchedulerConfig:
     max_num_pixels: int  # that one encoder takes in a step. It always takes at least one tile.
     num_encoders: int = 1  # one on each rank
     max_bidirectional_tokens: int = 1  # the longest span that has to be computed in one step
+    max_draft_tokens: int = 0  # for one sequence in one step
+    max_draft_rows: int = 0  # of a step that has drafts, with its sequences' own
+    row_cost: float = 1  # what a row adds to a decode step, as a fraction of a lone row's time
 
     @property
     def max_small_seqs(self) -> int:

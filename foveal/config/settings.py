@@ -80,6 +80,7 @@ COUNT = Kind("N", "a whole number above 0", _whole, lambda n: n > 0)
 SIZE = Kind("SIZE", "a size such as 1000000 or 64MiB", _size, lambda n: n > 0)
 SECONDS = Kind("SECONDS", "a number of seconds above 0", float, lambda s: 0 < s < math.inf)
 SWITCH = Kind("", "true or false", _switch)
+_COUNT_OR_NONE = Kind("N", "a whole number", _whole, lambda n: n >= 0)
 _FRACTION = Kind("FRACTION", "above 0 and at most 1", float, lambda f: 0 < f <= 1)
 _PORT = Kind("PORT", "a port from 0 to 65535", _whole, lambda n: 0 <= n < 65536)
 _GRACE = Kind("SECONDS", "a number of seconds", float, lambda s: 0 <= s < math.inf)
@@ -180,6 +181,11 @@ class Settings:
     )
     enforce_eager: bool = _setting(
         SWITCH, False, "Decode without capturing graphs, on a GPU or a CPU."
+    )
+    num_speculative_tokens: int = _setting(
+        _COUNT_OR_NONE,
+        7,
+        "Most draft tokens to verify for an answer in one step; 0 turns speculation off.",
     )
     max_model_len: int | None = _setting(
         COUNT, None, "Most tokens in a prompt and its answer. Default: the model's, if it fits."

@@ -16,6 +16,7 @@ class EngineCore:
     """With `async_scheduling`, it launches each step before it reads the tokens of the last.
 
     A GPU then decodes without waiting for the host, and `step` returns the last one's outputs.
+    Drafts need the last token, so steps are waited for while a request has a prediction.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class EngineCore:
         if step.requests or step.tiles:
             self._in_flight = self.runner.sample(launched)
         outputs += self.scheduler.advance(step, launched.launch)
-        if not self.async_scheduling:
+        if not self.async_scheduling or step.num_draft_tokens or self.scheduler.has_predictions:
             outputs += self._finish()
         return self.scheduler.report(outputs, step.stats)
 
@@ -58,4 +59,9 @@ class EngineCore:
         in_flight, self._in_flight = self._in_flight, None
         if not in_flight:
             return []
-        return self.scheduler.update_from_output(in_flight.step, self.runner.wait(in_flight))
+        outputs = self.scheduler.update_from_output(in_flight.step, self.runner.wait(in_flight))
+        while step := self.scheduler.accept_drafts(in_flight.step):
+            in_flight = self.runner.sample(self.runner.resume(step, in_flight))
+            outputs += self.scheduler.advance(step, in_flight.launch)
+            outputs += self.scheduler.update_from_output(step, self.runner.wait(in_flight))
+        return outputs

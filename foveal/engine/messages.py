@@ -21,6 +21,7 @@ class EngineCoreRequest:
     seed: str | None = None
     grammar: str | None = None  # in llguidance's Lark, and known to compile
     parent_id: int | None = None  # the same for all the sequences of one caller's request
+    prediction: tuple[int, ...] = ()  # tokens that the answer is expected to contain
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class EngineCoreOutput(NamedTuple):
     num_cached_tokens: int = 0
     num_tiles_done: int = 0
     encoder_seconds: float = 0
+    num_draft_tokens: int = 0  # that the step tried, in its first output for the request
+    was_drafted: bool = False
 
     @property
     def is_last(self) -> bool:

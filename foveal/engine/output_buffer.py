@@ -24,8 +24,9 @@ class OutputBuffer:
         self._due = 0.0
 
     def put(self, step: EngineCoreOutputs) -> None:
-        decoding = {o.request_id for o in step.outputs if o.token and not o.is_last}
-        is_steady = decoding == self._decoding and 0 < len(decoding) == len(step.outputs)
+        going_on = [o.request_id for o in step.outputs if o.token and not o.is_last]
+        decoding = set(going_on)
+        is_steady = decoding == self._decoding and 0 < len(going_on) == len(step.outputs)
         is_quiet = step.stats == SchedulerStats() and not step.num_waiting
         earlier = self._buffered.outputs if self._buffered else []
         self._buffered, self._decoding = replace(step, outputs=earlier + step.outputs), decoding

@@ -149,6 +149,10 @@ class Kernels:
         """Like `linear`, for the vision encoder, whose inputs always have many rows."""
         return self.linear(weight, bias)
 
+    def faster_flags(self) -> list[str]:
+        """Returns the flags that trade a little of float32's accuracy for speed, fastest first."""
+        return []
+
     def dtype_warning(self) -> str | None:
         """Returns a warning for the user if `dtype` gives no speed-up on this device."""
         return None

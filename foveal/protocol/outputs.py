@@ -61,6 +61,8 @@ class Usage:
     completion_tokens: int
     cached_tokens: int
     image_tokens: int
+    accepted_prediction_tokens: int | None = None  # None without a prediction
+    rejected_prediction_tokens: int | None = None
 
 
 @dataclass(frozen=True)

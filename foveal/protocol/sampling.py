@@ -30,6 +30,20 @@ def _biases(value: object, param: str) -> dict[int, float]:
     return biases
 
 
+def _prediction(value: object, param: str) -> str:
+    """Takes the text, or OpenAI's object that holds it."""
+    if isinstance(value, str):
+        return value
+    given = validation.mapping(value, param)
+    validation.choice(given.get("type"), ("content",), f"{param}.type")
+    if isinstance(content := given.get("content"), str):
+        return content
+    return "".join(
+        validation.string(validation.mapping(part, own).get("text"), f"{own}.text")
+        for part, own in validation.items(content, f"{param}.content")
+    )
+
+
 _CHECKS: dict[str, Any] = {
     "max_tokens": partial(validation.integer, low=1),
     "temperature": partial(validation.number, low=0, high=100),
@@ -48,6 +62,7 @@ _CHECKS: dict[str, Any] = {
     "logprobs": validation.boolean,
     "top_logprobs": partial(validation.integer, low=0, high=20),
     "skip_special_tokens": validation.boolean,
+    "prediction": _prediction,
 }
 FIELD_NAMES = tuple(_CHECKS)
 
@@ -73,6 +88,7 @@ class Sampling:
     logprobs: bool = False
     top_logprobs: int = 0
     skip_special_tokens: bool | None = None
+    prediction: str | None = None  # text that the answer may repeat, which then comes sooner
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():

@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 _DOWNLOADS_AT_ONCE = 16  # of one request, so that it cannot take them all
 _MAX_CONTEXTS_COUNTED = 4  # counting stops once the images or the text fill this many contexts
 _WINDOW_CHARS = 32_768
+_MAX_CHARS_PER_TOKEN = 8  # on average over a long text
 _TOKENS_PER_CUT = 64  # the most that cutting a text in two could add to its count
 _BYTES_PER_CHAR = 512  # that tokenising takes, in scripts with several tokens to a character
 
@@ -127,6 +128,13 @@ class InputProcessor:
             prompts = [await self._build_one(one, raw, max_model_len) for one in raw.prompts]
         trace.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         return prompts
+
+    async def encode_prediction(self, text: str, max_model_len: int) -> tuple[int, ...]:
+        """Keeps what an answer could hold. Special tokens stay so, as the model may write them."""
+        self._check_text_length(len(text), "prediction")
+        tokenizer, vocab_size = self.processor.tokenizer, self.processor.vocab_size
+        text = tokenizer.verbatim(text[: _MAX_CHARS_PER_TOKEN * max_model_len])
+        return tuple(i for i in await self._encode(tokenizer.encode, text) if i < vocab_size)
 
     async def aclose(self) -> None:
         await self._sources.aclose()

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from foveal.engine.client import EngineCoreClient
@@ -131,12 +132,19 @@ class Job:
             rendered = source
         text = rendered.text if isinstance(rendered, RenderedPrompt) else ""
         structured_output = await self._structured_outputs.build(source, text, sampling)
+        prediction: tuple[int, ...] = ()
+        if sampling.prediction is not None:
+            prediction = await self._inputs.encode_prediction(
+                sampling.prediction, self._max_model_len
+            )
+            self.charge(_BYTES_PER_TOKEN * len(prediction))
+            sampling, self.trace.has_prediction = replace(sampling, prediction=None), True
         has_images = isinstance(rendered, RenderedPrompt) and bool(rendered.images)
         build = partial(self._build_prompts, rendered)
         prompts = await self._engine_queue.enter(build, has_images, self.trace)
         try:
             num_tiles = prompts[0].num_encoder_tiles
-            self._submit(prompts, sampling, structured_output)
+            self._submit(prompts, sampling, structured_output, prediction)
             del prompts, rendered, build
             await self._receive_outputs(num_tiles, sampling.n)
         finally:
@@ -153,7 +161,11 @@ class Job:
         return prompts
 
     def _submit(
-        self, prompts: list[Prompt], sampling: Sampling, structured_output: StructuredOutput
+        self,
+        prompts: list[Prompt],
+        sampling: Sampling,
+        structured_output: StructuredOutput,
+        prediction: tuple[int, ...],
     ) -> None:
         processor, grammar = self._inputs.processor, structured_output.grammar
         eos = () if sampling.ignore_eos else processor.eos_token_ids
@@ -164,7 +176,7 @@ class Job:
             for choice in range(sampling.n):
                 seed = None if sampling.seed is None else f"{sampling.seed} {choice}"
                 own = next(_request_ids), prompt, sampling, stop_ids, seed
-                request = EngineCoreRequest(*own, grammar, parent_id)
+                request = EngineCoreRequest(*own, grammar, parent_id, prediction)
                 self._unfinished[request.id] = IncrementalDetokenizer(
                     len(requests), processor.tokenizer, sampling, structured_output.new_parsers()
                 )
@@ -192,6 +204,8 @@ class Job:
                     trace.seconds.setdefault("first_token", trace.elapsed)
             if output.token and (detokenizer := self._unfinished.get(output.request_id)):
                 trace.completion_tokens += 1
+                trace.draft_tokens += output.num_draft_tokens
+                trace.accepted_tokens += output.was_drafted
                 piece = detokenizer.add(output.token, output.finish_reason)
                 self._deliver(output.request_id, piece)
                 trace.reasoning_tokens += detokenizer.is_reasoning

@@ -20,6 +20,9 @@ class Trace:
     reasoning_tokens: int = 0
     cached_tokens: int = 0
     image_tokens: int = 0
+    has_prediction: bool = False
+    draft_tokens: int = 0
+    accepted_tokens: int = 0  # of those
     finish_reasons: list[str] = field(default_factory=list)
 
     @property
@@ -28,9 +31,10 @@ class Trace:
 
     @property
     def usage(self) -> Usage:
-        return Usage(
-            self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.image_tokens
-        )
+        counts = self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.image_tokens
+        if not self.has_prediction:
+            return Usage(*counts)
+        return Usage(*counts, self.accepted_tokens, self.draft_tokens - self.accepted_tokens)
 
     def add(self, stage: str, seconds: float) -> None:
         self.seconds[stage] = self.seconds.get(stage, 0) + seconds

@@ -17,6 +17,10 @@ def envelope(id_prefix: str, kind: str, model: str) -> Json:
 
 
 def usage_json(usage: Usage) -> Json:
+    drafts = {
+        "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+        "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+    }
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
@@ -25,6 +29,7 @@ def usage_json(usage: Usage) -> Json:
             "cached_tokens": usage.cached_tokens,
             "image_tokens": usage.image_tokens,
         },
+        **({} if None in drafts.values() else {"completion_tokens_details": drafts}),
     }
 
 

@@ -63,8 +63,12 @@ def pack_batch(
     encoder_cache: LruCache[Tensor],
     sampled: Sampled | None,
     device: torch.device,
+    token_ids: list[int] | None = None,
 ) -> PackedBatch:
-    sequences, starts, stops, samples, _, states = zip(*requests, strict=True)
+    """`token_ids` replaces the sequences' own tokens, in a step that only decodes."""
+    sequences, starts, stops, samples, _, states, drafts = zip(*requests, strict=True)
+    if any(drafts):
+        return _pack_drafts(requests, encoder_cache, device)
     shifts = [sequence.prompt.position_shift for sequence in sequences]
     first_indices, query_lens, shift = np.array([starts, stops, shifts])
     query_lens -= first_indices
@@ -81,6 +85,8 @@ def pack_batch(
     is_same_batch = sampled is not None and sampled.sequences == list(sequences)
     if is_steady := is_same_batch and all(samples) and len(indices) == len(requests):
         rows.token_ids = [0] * len(indices)
+    elif token_ids:
+        rows.token_ids = token_ids
     else:
         sources = dict(zip(sampled.sequences, count())) if sampled else {}
         for request in requests:
@@ -109,6 +115,20 @@ def pack_batch(
         ids[pending_rows] = sampled.results[sampled_rows, 0].long()
     embeds = torch.cat(rows.image_embeds) if rows.image_rows else None
     return PackedBatch(values, sizes, query_lens.tolist(), int(rows.positions[0].max()), embeds)
+
+
+def _pack_drafts(
+    requests: list[ScheduledRequest], encoder_cache: LruCache[Tensor], device: torch.device
+) -> PackedBatch:
+    """Makes each draft token a sequence of its own with the same blocks, so that graphs fit."""
+    rows, token_ids = [], []
+    for sequence, start, *_, draft in requests:
+        token_ids += [sequence.token_ids[start], *draft]
+        rows += [
+            ScheduledRequest(sequence, start + i, start + i + 1, True)
+            for i in range(1 + len(draft))
+        ]
+    return pack_batch(rows, encoder_cache, None, device, token_ids)
 
 
 def dummy_batch(query_lens: list[int], table_width: int, device: torch.device) -> InputBatch:

@@ -15,9 +15,10 @@ from foveal.models.interfaces import LayerCache, ModelLoader
 
 _CPU_CACHE_BYTES = 2**30
 _CPU_PREFIX_BYTES = 2**28
-_CPU_LIMITS = SchedulerConfig(32, 512, 0)
-_SMALL_GPU_LIMITS = SchedulerConfig(128, 2048, 2**21)
-_GPU_LIMITS = SchedulerConfig(128, 8192, 2**23)
+_CPU_LIMITS = SchedulerConfig(32, 512, 0, max_draft_rows=8, row_cost=0.22)
+_SMALL_GPU_LIMITS = SchedulerConfig(128, 2048, 2**21, max_draft_rows=64, row_cost=0.05)
+_GPU_LIMITS = SchedulerConfig(128, 8192, 2**23, max_draft_rows=64, row_cost=0.05)
+_EXPERTS_ROW_COST = 0.6  # each row reads experts of its own
 _ROOMY_GPU_BYTES = 16 * 2**30  # left beside the weights
 _LOGITS_COPIES = 10  # in float32, at the sampler's peak
 _MAX_BLOCKS = 2**22
@@ -137,8 +138,13 @@ def estimate(
     if state_bytes:  # each sequence has two states, and all get a quarter of what the weights leave
         usual_seqs = max(1, min(usual_seqs, (available - weight_bytes) // (8 * state_bytes)))
     max_seqs, max_tokens = _batch_limits(settings, usual_seqs, usual.max_num_batched_tokens, span)
+    # A recurrent state could not be taken back to before a rejected token.
+    max_drafts = 0 if state_bytes else settings.num_speculative_tokens
     limits = SchedulerConfig(
-        max_seqs, max_tokens, usual.max_num_pixels, settings.tensor_parallel_size, span
+        *(max_seqs, max_tokens, usual.max_num_pixels, settings.tensor_parallel_size, span),
+        max_draft_tokens=max_drafts,
+        max_draft_rows=min(usual.max_draft_rows, max_seqs) if max_drafts else 0,
+        row_cost=max(usual.row_cost, _EXPERTS_ROW_COST if config.experts else 0),
     )
 
     def encoder_pixels(context: int) -> int:

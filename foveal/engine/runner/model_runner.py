@@ -1,6 +1,7 @@
 """Owns one device's model, caches and graphs, and executes the scheduler's steps on them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,6 +56,7 @@ class StepInFlight:
     host_results: Tensor | None = None
     unsampled: list[Sequence] = field(default_factory=list)  # whose chunks end inside a prompt
     are_finite: Tensor | None = None  # the logits of those
+    draft_logits: dict[Sequence, Tensor] = field(default_factory=dict)  # a row for each token left
 
 
 class ModelRunner:
@@ -150,6 +152,8 @@ class ModelRunner:
         line = f"Running on {where}, {self.kernels.name} kernels"
         line += ", decode graphs" if self.graphs else f", eager decode ({self.eager_reason})"
         line += ", with random weights" * (self._settings.load_format == "dummy")
+        if flag := platform.suggest_faster(self._settings, self.kernels, self.precision):
+            line += f"\n{flag}"
         return f"{line}\n{self.budget.describe(self._settings, limits, config)}"
 
     @torch.inference_mode()
@@ -174,11 +178,21 @@ class ModelRunner:
         for i in sorted(errors, reverse=True):
             flight.launch.errors[ready.pop(i).request_id] = _failure(_MODEL_FAILED, errors[i])
         flight.sequences = [request.sequence for request in ready if request.samples]
+        if step.num_draft_tokens and flight.logits is not None:
+            _take_first_rows(flight, flight.logits.split([1 + len(r.draft) for r in ready]))
         if flight.logits is not None and len(flight.sequences) < len(ready):
             flight.unsampled = [request.sequence for request in ready if not request.samples]
             order = upload(np.argsort([not r.samples for r in ready], kind="stable"), self.device)
             flight.logits, others = flight.logits[order].tensor_split([len(flight.sequences)])
             flight.are_finite = download(others.amax(1).isfinite())
+        return flight
+
+    @torch.inference_mode()
+    def resume(self, step: SchedulerOutput, previous: StepInFlight) -> StepInFlight:
+        """Stands in for `execute` with draft tokens that were accepted, whose logits it has."""
+        flight = StepInFlight(step, [Timestamp(self.device)] * 2)
+        flight.sequences = [request.sequence for request in step.requests]
+        _take_first_rows(flight, [previous.draft_logits[sequence] for sequence in flight.sequences])
         return flight
 
     @torch.inference_mode()
@@ -255,6 +269,13 @@ class ModelRunner:
         else:
             flight.launch.deferred.add(request.request_id)
         return False
+
+
+def _take_first_rows(flight: StepInFlight, logits: Iterable[Tensor]) -> None:
+    """Sets each sequence's first row to be sampled, and keeps the rest for later."""
+    by_sequence = dict(zip(flight.sequences, logits, strict=True))
+    flight.logits = torch.cat([rows[:1] for rows in by_sequence.values()])
+    flight.draft_logits = {sequence: rows[1:] for sequence, rows in by_sequence.items()}
 
 
 def _failure(what: str, cause: Exception | None = None) -> FovealError:

@@ -9,6 +9,7 @@ from foveal.config.quantization import Scheme
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError
 from foveal.kernels.precision import Precision
+from foveal.kernels.reference import Kernels
 from foveal.utils import cgroups, memory
 
 _KV_CACHE_DTYPES = {
@@ -97,6 +98,13 @@ def describe(device: torch.device, precision: Precision) -> str:
     if precision.encoder_dtype:
         words.append(f"{name(precision.encoder_dtype)} vision encoder")
     return ", ".join(words)
+
+
+def suggest_faster(settings: Settings, kernels: Kernels, precision: Precision) -> str | None:
+    """Returns a line about this CPU's faster modes, for someone who has chosen none."""
+    if settings.dtype != "auto" or precision.schemes or not (flags := kernels.faster_flags()):
+        return None
+    return f"Answers are exact; for nearly the same ones sooner, use {' or '.join(flags)}"
 
 
 def available_memory(settings: Settings, device: torch.device) -> int:

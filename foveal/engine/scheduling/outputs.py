@@ -22,10 +22,15 @@ class ScheduledRequest(NamedTuple):
     samples: bool  # these tokens reach the sequence's end, so a new one is sampled
     awaited_tiles: tuple[bytes, ...] = ()  # the keys of the tiles that this step encodes for it
     state_indices: tuple[int, int] | None = None  # the recurrent states to read and to write
+    draft: tuple[int, ...] = ()  # guesses at the sampled token and those after it
 
     @property
     def request_id(self) -> int:
         return self.sequence.request.id
+
+    def next_row(self) -> "ScheduledRequest":
+        """Returns the request that computes the first draft token."""
+        return self._replace(start=self.stop, stop=self.stop + 1, draft=self.draft[1:])
 
     @property
     def tiles(self) -> list[PlacedTile]:
@@ -39,7 +44,9 @@ class SchedulerOutput:
     merges: dict[bytes, PlacedTile] = field(default_factory=dict)  # to assemble from parts next
     paused_tiles: set[bytes] = field(default_factory=set)  # half encoded, and still wanted
     num_tokens: int = 0
+    num_draft_tokens: int = 0
     num_pixels: int = 0
+    is_verifying: bool = False  # its logits are those of an earlier step's draft tokens
     turn: Turn | None = None  # that the step's time is charged to
     stats: SchedulerStats = field(default_factory=SchedulerStats)
 

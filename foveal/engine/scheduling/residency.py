@@ -86,6 +86,14 @@ class Residency:
             while self.windows and sequence.blocks and not self._has_window_room(sequence):
                 self._preempt(self._victim(), stats)
 
+    def reserve_ahead(self, sequence: Sequence, count: int) -> int:
+        """Finds slots for up to `count` draft tokens, without preempting. Returns how many."""
+        stop = sequence.num_tokens + count
+        if (num_wanted := -(-stop // BLOCK_SIZE) - len(sequence.blocks)) > 0:
+            sequence.blocks.extend(self.pool.allocate(num_wanted) or ())
+        stop = min(stop, len(sequence.blocks) * BLOCK_SIZE)
+        return (self.windows.extend(sequence, stop) if self.windows else stop) - sequence.num_tokens
+
     def admit_waiting(self, stats: SchedulerStats) -> None:
         """Admits sequences one by one, each from the request that has the fewest running."""
         candidates = [group for group in self._groups.values() if group.waiting]

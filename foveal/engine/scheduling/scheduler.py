@@ -21,6 +21,7 @@ from foveal.engine.scheduling.lanes import Lanes, Turn
 from foveal.engine.scheduling.outputs import Launch, RunnerOutput, ScheduledRequest, SchedulerOutput
 from foveal.engine.scheduling.residency import Residency
 from foveal.engine.scheduling.sequence import Sequence
+from foveal.engine.scheduling.speculation import choose_lengths
 from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.errors import FovealError
 from foveal.protocol.prompt import PlacedTile
@@ -44,6 +45,13 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.residency.sequences)
 
+    @property
+    def has_predictions(self) -> bool:
+        """Whether the next step could draft from a prediction, if it knew this one's tokens."""
+        running = self.residency.running
+        has_room = len(running) < self.config.max_draft_rows
+        return has_room and any(sequence.request.prediction for sequence in running)
+
     def add_request(
         self, request: EngineCoreRequest, grammar: StructuredOutputGrammar | None = None
     ) -> None:
@@ -66,7 +74,19 @@ class Scheduler:
             self._schedule_turn(step, turn)
             if step.requests:
                 break
+        if 0 < step.num_tokens == len(step.requests) < self.config.max_draft_rows:
+            self._add_drafts(step)
         return step
+
+    def accept_drafts(self, step: SchedulerOutput) -> SchedulerOutput | None:
+        """Returns the rows whose draft token has just been sampled, as a step that has been run."""
+        accepted = [
+            request.next_row()
+            for request in step.requests
+            if request.draft and not request.sequence.is_finished
+            if request.sequence.token_ids[request.stop :] == [request.draft[0]]
+        ]
+        return SchedulerOutput(accepted, is_verifying=True) if accepted else None
 
     def advance(self, step: SchedulerOutput, launch: Launch) -> list[EngineCoreOutput]:
         """Counts a launched step's tokens as computed. Returns the outputs of those that failed.
@@ -74,7 +94,7 @@ class Scheduler:
         The step before must have been updated from, because snapshots are found by their tokens.
         """
         failures, residency = [], self.residency
-        for sequence, _, stop, samples, awaited_tiles, _ in step.requests:
+        for sequence, _, stop, samples, awaited_tiles, *_ in step.requests:
             if sequence.is_finished:  # by the step before, so this one's work for it is dropped
                 continue
             request = sequence.request
@@ -102,7 +122,7 @@ class Scheduler:
         if step.turn:
             self.lanes.charge(step.turn, result.seconds)
         outputs = []
-        for sequence, _, _, _, awaited_tiles, _ in step.requests:
+        for sequence, _, _, _, awaited_tiles, _, draft in step.requests:
             request_id, seconds = sequence.request.id, 0.0
             if awaited_tiles:
                 fraction = len(step.tiles.keys() & awaited_tiles) / (len(step.tiles) or 1)
@@ -121,9 +141,15 @@ class Scheduler:
             else:
                 reason, num_tiles = None, self._count_tiles_done(sequence)
             num_cached = sequence.num_cached or 0
-            outputs.append(
-                EngineCoreOutput(request_id, token, reason, None, num_cached, num_tiles, seconds)
+            output = EngineCoreOutput(
+                request_id, token, reason, None, num_cached, num_tiles, seconds
             )
+            if draft and token:
+                num_tried = 0 if step.is_verifying else len(draft)
+                output = output._replace(
+                    num_draft_tokens=num_tried, was_drafted=token.id == draft[0]
+                )
+            outputs.append(output)
         return outputs
 
     def report(self, outputs: list[EngineCoreOutput], stats: SchedulerStats) -> EngineCoreOutputs:
@@ -154,6 +180,21 @@ class Scheduler:
                 large_tokens_left -= self._schedule_chunk(step, sequence, budget)
             else:
                 self._schedule_chunk(step, sequence, max_tokens - step.num_tokens)
+
+    def _add_drafts(self, step: SchedulerOutput) -> None:
+        """Drafts for a step that only decodes, from tokens that are all known."""
+        sequences = [request.sequence for request in step.requests]
+        if not all(s.num_outputs and s.num_computed + 1 == len(s.token_ids) for s in sequences):
+            return
+        most, config = self.config.max_draft_tokens, self.config
+        drafts = [
+            s.drafter.propose(s.token_ids, min(most, s.max_num_tokens - s.num_tokens - 1))
+            for s in sequences
+        ]
+        for i, length in enumerate(choose_lengths(drafts, config.row_cost, config.max_draft_rows)):
+            if length and (room := self.residency.reserve_ahead(sequences[i], length)):
+                step.requests[i] = step.requests[i]._replace(draft=drafts[i].token_ids[:room])
+                step.num_draft_tokens += room
 
     def _schedule_chunk(self, step: SchedulerOutput, sequence: Sequence, budget: int) -> int:
         """Adds as many of a sequence's uncomputed tokens as both budgets allow, and counts them."""

@@ -3,9 +3,11 @@
 import itertools
 from array import array
 from collections import deque
+from functools import cached_property
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.engine.messages import EngineCoreRequest
+from foveal.engine.scheduling.speculation import Drafter
 from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.protocol.prompt import PlacedTile
 
@@ -57,6 +59,10 @@ class Sequence:
         self.hashes = list(request.prompt.block_hashes)  # one for each full block of `token_ids`
         self.tiles_queried: set[bytes] = set()  # so that each counts once in the metrics
         self.paused_tile: bytes | None = None  # the key of a tile that is half encoded for it
+
+    @cached_property
+    def drafter(self) -> Drafter:
+        return Drafter(self.token_ids, self.request.prediction)
 
     @property
     def output_ids(self) -> list[int]:

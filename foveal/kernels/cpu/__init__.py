@@ -80,6 +80,9 @@ class CpuKernels(Kernels):
             return lambda x: native(x.bfloat16()).float()
         return self.linear(weight, bias)
 
+    def faster_flags(self) -> list[str]:
+        return ["--quantization int8", *["--dtype bfloat16"] * has_bfloat16()]
+
     def dtype_warning(self) -> str | None:
         if self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and has_bfloat16()):
             return None
@@ -209,9 +212,11 @@ class CpuKernels(Kernels):
         kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
         out = torch.empty_like(queries)
-        # One decode request has too few heads to occupy the threads, so its keys are split too.
-        num_items, threads = len(queries) * len(cache.keys), self._num_threads
-        is_small = metadata.queries.max_length == 1 and num_items < 4 * threads
+        # One decode request has too few heads to occupy the threads, so its keys are split too. A
+        # few rows are split alike, so that a draft token's logits are those of a lone step.
+        num_items, threads = len(cache.keys), self._num_threads
+        is_few = metadata.queries.max_length == 1 and len(queries) <= _FEW_ROWS
+        is_small = is_few and num_items < 4 * threads
         num_parts = min(8, threads // gcd(threads, num_items)) if is_small else 1
         parts = out[None] if num_parts == 1 else _empty(num_parts, *out.shape)
         log_totals = np.empty(parts.shape[:3], np.float32)

@@ -17,9 +17,6 @@ from foveal.kernels.cpu.simd import (
     LANES,
     add_outer,
     as_element,
-    softmax_weight,
-    store_sums,
-    zero_sums,
     helper,
     kernel,
     lane_max,
@@ -28,9 +25,12 @@ from foveal.kernels.cpu.simd import (
     load,
     prefetch,
     scratch,
+    softmax_weight,
     span,
     splat,
     store,
+    store_sums,
+    zero_sums,
 )
 from foveal.kernels.cpu.tile import MAX_SUMS
 
