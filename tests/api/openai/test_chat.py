@@ -300,3 +300,25 @@ def test_any_bytes_are_answered_or_refused(server, noise, kind, at):
     file = encoded(picture(), kind)
     for data in (file[:at] + noise, file[:at] + noise + file[at + len(noise) :]):
         assert_no_server_error(server, json.dumps(server.body(ask(image(data)), max_tokens=1)))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prediction_is_counted_in_the_usage_and_changes_no_text(server, stream):
+    fields = {"max_tokens": 60, "ignore_eos": False}
+    fields["structured_outputs"] = {"regex": "( the| fox| sea| cat){70}"}
+    plain = server.post(HELLO, **fields).json()
+    text = plain["choices"][0]["message"]["content"]
+    parts = [{"type": "text", "text": part} for part in (text[:50], "?", text[50:])]
+    fields |= {"prediction": {"type": "content", "content": parts}, "stop": text[-12:] + "!"}
+    if stream:
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        *chunks, reply = events_of(server.post(HELLO, **fields, **options))
+        said = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+    else:
+        said = (reply := server.post(HELLO, **fields).json())["choices"][0]["message"]["content"]
+    assert said == text
+    assert "completion_tokens_details" not in plain["usage"]
+    counts = reply["usage"]["completion_tokens_details"]
+    assert 0 < counts["accepted_prediction_tokens"] < reply["usage"]["completion_tokens"]
+    assert counts["rejected_prediction_tokens"] > 0
+    assert server.refusal(HELLO, prediction={"type": "file"})["param"] == "prediction.type"
