@@ -11,7 +11,7 @@ from foveal.errors import (
     RequestError,
     UnavailableError,
 )
-from foveal.protocol.outputs import Logprob, Piece, Reply, Usage
+from foveal.protocol.outputs import FunctionCall, Logprob, Piece, Reply, Usage
 from foveal.protocol.sampling import Sampling
 from foveal.utils import system
 
@@ -23,6 +23,7 @@ __all__ = [
     "ConfigError",
     "EngineError",
     "FovealError",
+    "FunctionCall",
     "Logprob",
     "Model",
     "OverloadedError",

@@ -14,16 +14,17 @@ from foveal.config.settings import DEFAULT_MODEL, DEFAULT_PROMPT, Settings
 from foveal.errors import UnavailableError
 from foveal.protocol.chat import Chat, Detail, ImagePart, Message, is_link
 from foveal.protocol.constraint import read_schema
-from foveal.protocol.openai.messages import read_chat, read_detail
+from foveal.protocol.openai.messages import read_chat, read_detail, with_extra_fields
 from foveal.protocol.outputs import Piece, Reply, join
 from foveal.protocol.sampling import Sampling
 from foveal.service.core import Service
 from foveal.service.trace import Trace
-from foveal.utils.validation import string
+from foveal.utils.validation import present, string
 
 Messages = Sequence[Mapping[str, Any]]
 ImageInput = str | os.PathLike[str] | bytes | Image
 Schema = Mapping[str, Any]
+Tools = Sequence[Mapping[str, Any]]
 Result = TypeVar("Result")
 
 
@@ -43,6 +44,13 @@ def _unpacked(piece: Piece) -> Piece:
 
 def _with_schema(chat: Chat, schema: Schema | None) -> Chat:
     return chat if schema is None else replace(chat, constraint=read_schema(schema, "schema"))
+
+
+def _read(messages: Messages, schema: Schema | None, *options: object) -> Chat:
+    names = ("tools", "tool_choice", "max_image_tokens", "chat_template_kwargs")
+    return _with_schema(
+        read_chat({"messages": messages, **dict(zip(names, options, strict=True))}), schema
+    )
 
 
 class AsyncModel:
@@ -70,30 +78,53 @@ class AsyncModel:
         *,
         detail: Detail = "auto",
         schema: Schema | None = None,
+        max_image_tokens: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Reply:
         """Asks about one image: a path, a link, a file's bytes or a Pillow image."""
-        return await self._reply(question_about(image, prompt, detail), sampling, schema)
+        extras = {
+            "max_image_tokens": max_image_tokens,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        chat = with_extra_fields(question_about(image, prompt, detail), present(extras, ""))
+        return await self._reply(_with_schema(chat, schema), sampling)
 
     async def chat(
-        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
+        self,
+        messages: Messages,
+        sampling: Sampling | None = None,
+        *,
+        schema: Schema | None = None,
+        tools: Tools | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        max_image_tokens: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Reply:
         """Answers OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
-        return await self._reply(read_chat({"messages": messages}), sampling, schema)
+        chat = _read(messages, schema, tools, tool_choice, max_image_tokens, chat_template_kwargs)
+        return await self._reply(chat, sampling)
 
     async def stream(
-        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
+        self,
+        messages: Messages,
+        sampling: Sampling | None = None,
+        *,
+        schema: Schema | None = None,
+        tools: Tools | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        max_image_tokens: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[Piece, None]:
         """Answers like `chat`, in pieces. Closing the generator stops the work."""
+        chat = _read(messages, schema, tools, tool_choice, max_image_tokens, chat_template_kwargs)
         with self._open_service().admit(Trace()) as job:
-            await job.start(
-                _with_schema(read_chat({"messages": messages}), schema), sampling or Sampling()
-            )
+            await job.start(chat, sampling or Sampling())
             while piece := await job.next_piece():
                 yield _unpacked(piece)
 
-    async def _reply(self, chat: Chat, sampling: Sampling | None, schema: Schema | None) -> Reply:
+    async def _reply(self, chat: Chat, sampling: Sampling | None) -> Reply:
         with self._open_service().admit(Trace()) as job:
-            pieces = await job.generate(_with_schema(chat, schema), sampling or Sampling())
+            pieces = await job.generate(chat, sampling or Sampling())
         return Reply(join(map(_unpacked, pieces)), job.trace.usage)
 
     def _open_service(self) -> Service:
@@ -133,26 +164,70 @@ class Model:
         *,
         detail: Detail = "auto",
         schema: Schema | None = None,
+        max_image_tokens: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Reply:
         """Asks about one image: a path, a link, a file's bytes or a Pillow image."""
         self._check_open()
         return self._wait(
-            self._model.describe(image, prompt, sampling, detail=detail, schema=schema)
+            self._model.describe(
+                image,
+                prompt,
+                sampling,
+                detail=detail,
+                schema=schema,
+                max_image_tokens=max_image_tokens,
+                chat_template_kwargs=chat_template_kwargs,
+            )
         )
 
     def chat(
-        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
+        self,
+        messages: Messages,
+        sampling: Sampling | None = None,
+        *,
+        schema: Schema | None = None,
+        tools: Tools | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        max_image_tokens: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Reply:
         """Answers OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
         self._check_open()
-        return self._wait(self._model.chat(messages, sampling, schema=schema))
+        return self._wait(
+            self._model.chat(
+                messages,
+                sampling,
+                schema=schema,
+                tools=tools,
+                tool_choice=tool_choice,
+                max_image_tokens=max_image_tokens,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+        )
 
     def stream(
-        self, messages: Messages, sampling: Sampling | None = None, *, schema: Schema | None = None
+        self,
+        messages: Messages,
+        sampling: Sampling | None = None,
+        *,
+        schema: Schema | None = None,
+        tools: Tools | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        max_image_tokens: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[Piece, None, None]:
         """Answers like `chat`, in pieces. Closing the generator stops the work."""
         self._check_open()
-        pieces = self._model.stream(messages, sampling, schema=schema)
+        pieces = self._model.stream(
+            messages,
+            sampling,
+            schema=schema,
+            tools=tools,
+            tool_choice=tool_choice,
+            max_image_tokens=max_image_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         while piece := self._wait(anext(pieces, None)):
             try:
                 yield piece

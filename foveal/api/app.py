@@ -8,14 +8,15 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from foveal.api import page
+from foveal.api import openapi, page
 from foveal.api.body import BodyParser
 from foveal.api.errors import error_body, error_response, json_response
 from foveal.api.exchange import Exchange
 from foveal.api.metrics import Metrics
 from foveal.api.middleware import Observe, RequireKey
-from foveal.api.openai.requests import check_model
 from foveal.api.registry import WIRE_FORMATS
+from foveal.api.store import ConversationStore
+from foveal.api.wire_format import check_model
 from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError, RequestError
 from foveal.service.admission import loading
@@ -23,19 +24,20 @@ from foveal.service.backend import Backend
 
 
 def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
-    model, created = settings.served_model_name or backend.settings.model, int(time.time())
-    metrics = Metrics(model)
+    names, created = settings.served_model_name or (backend.settings.model,), int(time.time())
+    metrics = Metrics(names[0])
+    store = ConversationStore(settings.response_store_bytes, settings.response_store_seconds)
     parser = BodyParser(settings.max_json_depth, backend.settings.max_text_chars)
     app = FastAPI(openapi_url=None)
 
-    def model_card() -> dict[str, Any]:
+    def model_card(model: str) -> dict[str, Any]:
         if not backend.max_model_len:
             raise loading()
         card = {"id": model, "object": "model", "created": created, "owned_by": "foveal"}
         return card | {"max_model_len": backend.max_model_len}
 
     async def exchange(request: Request) -> Response:
-        return Exchange(backend, settings, parser, model, request.scope["route"].path)
+        return Exchange(backend, settings, parser, store, names, request.scope["route"].path)
 
     for wire_format in WIRE_FORMATS:
         for path in wire_format.routes:
@@ -43,12 +45,16 @@ def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [model_card()]})
+        return json_response({"object": "list", "data": list(map(model_card, names))})
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        check_model(name, model)
-        return json_response(model_card())
+        check_model(name, names)
+        return json_response(model_card(name or names[0]))
+
+    @app.get("/openapi.json")
+    async def describe() -> Response:
+        return json_response(openapi.describe(has_key=bool(settings.api_key)))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -71,7 +77,7 @@ def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
     app.exception_handler(HTTPException)(_refuse_route)
     # The last one added runs first. CORS precedes the key, since a preflight request has no key.
     if settings.api_key:
-        app.add_middleware(RequireKey, key=settings.api_key)
+        app.add_middleware(RequireKey, keys=settings.api_key)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -80,7 +86,9 @@ def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
-    app.add_middleware(Observe, record=metrics.record)
+    is_quiet = settings.uvicorn_log_level in ("warning", "error", "critical")
+    logs_requests = not (is_quiet or settings.disable_log_requests)
+    app.add_middleware(Observe, record=metrics.record, logs_requests=logs_requests)
     return app
 
 

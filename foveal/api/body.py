@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -11,7 +12,7 @@ from fastapi import Request
 
 from foveal.api.wire_format import Json, Parsed
 from foveal.config.settings import ServerSettings
-from foveal.errors import RequestError
+from foveal.errors import RequestError, quoted
 from foveal.mm.fetch import Charge
 from foveal.utils.validation import is_deeper, load_json
 
@@ -33,13 +34,18 @@ async def read_body(request: Request, settings: ServerSettings, charge: Charge) 
         raise too_large
     body, chunks, started = bytearray(), request.stream(), time.monotonic()
 
+    unpacker, num_received = _open_unpacker(request.headers.get("content-encoding", "")), 0
+
     def patience() -> float:
-        lag = time.monotonic() - started - len(body) / _MIN_BYTES_PER_SECOND
+        lag = time.monotonic() - started - num_received / _MIN_BYTES_PER_SECOND
         return settings.client_timeout - max(0, lag)
 
     try:
         while chunk := await asyncio.wait_for(anext(chunks, b""), patience()):
-            if len(body) + len(chunk) > limit:
+            num_received += len(chunk)
+            if unpacker:  # one byte over the limit is enough to refuse it
+                chunk = await asyncio.to_thread(unpacker.decompress, chunk, limit - len(body) + 1)
+            if max(num_received, len(body) + len(chunk)) > limit:
                 raise too_large
             charge(len(chunk))
             body += chunk
@@ -49,9 +55,27 @@ async def read_body(request: Request, settings: ServerSettings, charge: Charge) 
             f"a second, for {settings.client_timeout:g} s (--client-timeout). Send it again.",
             code="request_timeout",
         ) from None
+    except zlib.error:
+        raise _damaged() from None
     finally:
         await chunks.aclose()
+    if unpacker and (not unpacker.eof or unpacker.unused_data):
+        raise _damaged()
     return body
+
+
+def _open_unpacker(encoding: str) -> "zlib._Decompress | None":
+    names = ("", "identity", "gzip", "x-gzip")
+    if (name := encoding.strip().lower()) not in names:
+        raise RequestError(
+            f"The request's Content-Encoding, {quoted(encoding)}, is not supported. Use gzip.",
+            code="invalid_json",
+        )
+    return zlib.decompressobj(zlib.MAX_WBITS | 16) if "gzip" in name else None
+
+
+def _damaged() -> RequestError:
+    return RequestError("The request's body is not one whole gzip stream.", code="invalid_json")
 
 
 class BodyParser:

@@ -7,6 +7,7 @@ import asyncio
 import logging
 import resource
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,19 +20,26 @@ logger = logging.getLogger(__name__)
 _WANTED_FILES = 65_536
 _RESERVED_FILES = 512  # for downloads, pipes and files
 _MIN_IDLE_SECONDS = 0.25  # that a new connection has for its request, even when there is no room
+_MAX_CROWDED_HANDSHAKE_SECONDS = 2
 _POLL_SECONDS = 0.02
 
 
 class Connections:
     """`make_protocol` returns one of uvicorn's HTTP protocols."""
 
-    def __init__(self, make_protocol: Callable[[], Any], client_timeout: float) -> None:
+    def __init__(
+        self,
+        make_protocol: Callable[[], Any],
+        client_timeout: float,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         self.make_protocol, self.client_timeout = make_protocol, client_timeout
         self.num_open = 0
         self.idle_since: dict[_Connection, float] = {}  # those with no request, oldest first
         num_files = _raise_open_file_limit()
         self._max_open = num_files - min(_RESERVED_FILES, num_files // 2)
         self._has_warned = False
+        self._tls, self._handshakes = tls, dict[asyncio.Task[None], float]()  # by their start
 
     async def accept_forever(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -44,10 +52,22 @@ class Connections:
             except (OSError, MemoryError):  # something else has used up the descriptors or memory
                 await self._make_room()
                 continue
-            while self.num_open >= self._max_open:
+            while self.num_open + len(self._handshakes) >= self._max_open:
                 await self._make_room()
-            with suppress(OSError, MemoryError):
-                await loop.connect_accepted_socket(lambda: _Connection(self), client)
+            if self._tls:  # a slow handshake must not hold up the next client
+                self._handshakes[task := asyncio.create_task(self._connect(client))] = (
+                    time.monotonic()
+                )
+                task.add_done_callback(self._handshakes.pop)
+            else:
+                await self._connect(client)
+
+    async def _connect(self, client: socket.socket) -> None:
+        loop, timeout = asyncio.get_running_loop(), self.client_timeout if self._tls else None
+        with suppress(OSError, MemoryError):
+            await loop.connect_accepted_socket(
+                lambda: _Connection(self), client, ssl=self._tls, ssl_handshake_timeout=timeout
+            )
 
     async def _make_room(self) -> None:
         """Closes the connection that has been idle for longest, or else waits a moment."""
@@ -63,6 +83,9 @@ class Connections:
             oldest.transport.abort()
             await asyncio.sleep(0)
         else:
+            for task, started in list(self._handshakes.items())[:1]:
+                if time.monotonic() - started > _MAX_CROWDED_HANDSHAKE_SECONDS:
+                    task.cancel()
             await asyncio.sleep(_POLL_SECONDS)
 
 

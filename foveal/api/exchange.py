@@ -1,6 +1,7 @@
 """Runs one POST from admission to its last byte, and aborts its work if the client leaves."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import aclosing
 
 from fastapi import Request, Response
@@ -12,7 +13,8 @@ from foveal.api.body import BodyParser, read_body
 from foveal.api.errors import error_body
 from foveal.api.json_writer import json_chunks
 from foveal.api.registry import wire_format_of
-from foveal.api.wire_format import Events, Json, RequestContext
+from foveal.api.store import ConversationStore
+from foveal.api.wire_format import Events, Json, RequestContext, check_model
 from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError
 from foveal.service.backend import Backend, RequestHandle
@@ -28,10 +30,17 @@ class Exchange(Response):
     """A response that does the work itself, so that one `with` block covers the request's life."""
 
     def __init__(
-        self, backend: Backend, settings: ServerSettings, parser: BodyParser, model: str, path: str
+        self,
+        backend: Backend,
+        settings: ServerSettings,
+        parser: BodyParser,
+        store: ConversationStore,
+        names: Sequence[str],
+        path: str,
     ) -> None:
         super().__init__()
-        self._backend, self._settings, self._model, self._path = backend, settings, model, path
+        self._backend, self._settings, self._names, self._path = backend, settings, names, path
+        self._store = store
         self._parser, self._wire_format = parser, wire_format_of(path)
         self._route = self._wire_format.routes[path]
         self._sent_last_event = False  # a client that hangs up after it has not left early
@@ -58,7 +67,11 @@ class Exchange(Response):
 
     async def _read(self, request: Request, handle: RequestHandle) -> object:
         body = await read_body(request, self._settings, handle.charge)
-        return await self._parser.parse(body, lambda fields: self._route.read(fields, self._model))
+        return await self._parser.parse(body, self._read_fields)
+
+    def _read_fields(self, fields: Json) -> object:
+        check_model(fields.get("model"), self._names)
+        return self._route.read(fields)
 
     async def _respond(
         self, request: Request, handle: RequestHandle, parsed: object, send: Send
@@ -70,7 +83,8 @@ class Exchange(Response):
                 await asyncio.sleep(0)  # `send` lets others run only if the socket is full
 
         limits = self._backend.max_model_len, self._settings.keep_alive_interval
-        result = await self._route.respond(RequestContext(handle, self._model, *limits), parsed)
+        context = RequestContext(handle, self._names[0], *limits, self._store)
+        result = await self._route.respond(context, parsed)
         try:
             if isinstance(result, dict):
                 await _send_whole(result, send_in_time)

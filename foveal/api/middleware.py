@@ -5,7 +5,7 @@ import hmac
 import logging
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -27,8 +27,10 @@ _CLIENT_LEFT = 499  # nginx's status for it
 class Observe:
     """Gives each request an id and a trace, and logs one line when it ends."""
 
-    def __init__(self, app: ASGIApp, record: Callable[[Trace, int, str], None]) -> None:
-        self._app, self._record = app, record
+    def __init__(
+        self, app: ASGIApp, record: Callable[[Trace, int, str], None], logs_requests: bool
+    ) -> None:
+        self._app, self._record, self._logs_requests = app, record, logs_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -43,7 +45,11 @@ class Observe:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                names = b"x-request-id", b"request-id"  # OpenAI's, and Anthropic's
+                message["headers"] = [
+                    *message["headers"],
+                    *((n, request_id.encode()) for n in names),
+                ]
             await send(message)
 
         try:
@@ -61,37 +67,47 @@ class Observe:
         finally:
             if scope["path"] not in _POLLED_PATHS:
                 ending = state["trace"], status or _CLIENT_LEFT, state["outcome"]
-                self._log(scope, request_id, *ending)
+                if self._logs_requests:
+                    self._log(scope, request_id, *ending)
                 self._record(*ending)
 
     def _log(self, scope: Scope, request_id: str, trace: Trace, status: int, outcome: str) -> None:
-        words = [scope["method"], ascii(scope["path"][:100])[1:-1], str(status), f"id={request_id}"]
+        head = {
+            "method": scope["method"],
+            "path": ascii(scope["path"][:100])[1:-1],
+            "status": status,
+        }
+        fields: dict[str, object] = {"id": request_id}
         if outcome := outcome or ",".join(sorted(set(trace.finish_reasons))):
-            words.append(f"outcome={outcome}")
+            fields["outcome"] = outcome
         if trace.prompt_tokens:
-            words.append(
-                f"images={trace.num_images} prompt={trace.prompt_tokens} "
-                f"cached={trace.cached_tokens} completion={trace.completion_tokens}"
-            )
+            fields |= {"images": trace.num_images, "prompt": trace.prompt_tokens}
+            fields |= {"cached": trace.cached_tokens, "completion": trace.completion_tokens}
         stages = trace.seconds | {"total": trace.elapsed}
-        logger.info(" ".join([*words, *(f"{name}={value:.3f}s" for name, value in stages.items())]))
+        words = [*map(str, head.values()), *(f"{name}={value}" for name, value in fields.items())]
+        words += (f"{name}={value:.3f}s" for name, value in stages.items())
+        seconds = {"seconds": {name: round(value, 3) for name, value in stages.items()}}
+        logger.info(" ".join(words), extra={"fields": head | fields | seconds})
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        # Digests are compared, so that the time taken does not reveal the key's length.
-        self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        # Digests are compared, so that the time taken does not reveal a key's length.
+        self._app, self._digests = app, [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._is_allowed(scope):
             return await self._app(scope, receive, send)
         error = RequestError(
-            "The API key is missing or wrong. Send the header Authorization: Bearer KEY.",
+            "The API key is missing or wrong. Send the header Authorization: Bearer KEY, or "
+            "x-api-key: KEY.",
             code="invalid_api_key",
         )
         return await error_response(error, scope["path"])(scope, receive, send)
 
     def _is_allowed(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in offered]
+        return any(hmac.compare_digest(one, own) for one in digests for own in self._digests)

@@ -1,9 +1,10 @@
 """The wire formats that the server speaks."""
 
+from foveal.api.anthropic import ANTHROPIC
 from foveal.api.openai import OPENAI
 from foveal.api.wire_format import WireFormat
 
-WIRE_FORMATS = [OPENAI]
+WIRE_FORMATS = [OPENAI, ANTHROPIC]
 
 
 def wire_format_of(path: str) -> WireFormat:

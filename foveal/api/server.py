@@ -6,6 +6,7 @@ import gc
 import logging
 import signal
 import socket
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +17,7 @@ import uvicorn
 from foveal.api.app import create_app
 from foveal.api.connections import Connections
 from foveal.config.settings import ServerSettings
-from foveal.errors import ConfigError
+from foveal.errors import ConfigError, brief
 from foveal.service.backend import Backend
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class _Uvicorn(uvicorn.Server):
 
 async def serve(backend: Backend, options: ServerSettings) -> None:
     """Serves until a signal. Raises if the backend cannot start, or if its engine keeps failing."""
-    listener = _listen(options.host, options.port)
+    tls, listener = _load_certificate(options), _listen(options.host, options.port)
     config = uvicorn.Config(
         create_app(backend, options),
         lifespan="off",
@@ -46,7 +47,7 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
     server = _Uvicorn(config)
     config.load()
     protocol = partial(config.http_protocol_class, config, server.server_state, {})  # type: ignore[call-arg]
-    connections = Connections(protocol, options.client_timeout)
+    connections = Connections(protocol, options.client_timeout, tls)
     # Both start now, so that /health/live answers while the model loads.
     http = asyncio.create_task(server.serve(sockets=[]))
     accepting = asyncio.create_task(connections.accept_forever(listener))
@@ -73,7 +74,7 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
         gc.enable()
         for line in starting.result().splitlines():
             logger.info(line)
-        logger.info("foveal is ready at %s", _url(options.host, listener))
+        logger.info("foveal is ready at %s", _url(options, listener))
         await finishes(asyncio.create_task(backend.watch()))
         await finishes(asyncio.create_task(backend.drain(options.shutdown_grace)))
     finally:
@@ -82,6 +83,20 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
         accepting.cancel()
         server.should_exit = True
         await http
+
+
+def _load_certificate(options: ServerSettings) -> ssl.SSLContext | None:
+    if not options.ssl_certfile:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")
+    except OSError as error:
+        raise ConfigError(
+            f"--ssl-certfile and --ssl-keyfile cannot be used ({brief(error)}); give a PEM "
+            "certificate and its unencrypted key."
+        ) from None
+    return context
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -106,5 +121,6 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _url(host: str, listener: socket.socket) -> str:
-    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+def _url(options: ServerSettings, listener: socket.socket) -> str:
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    return f"{'https' if options.ssl_certfile else 'http'}://{host}:{listener.getsockname()[1]}"

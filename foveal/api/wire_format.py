@@ -1,11 +1,13 @@
 """What a wire format supplies: routes that parse and format, and the shape of its errors."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from foveal.errors import FovealError
+from foveal.api.store import ConversationStore
+from foveal.errors import FovealError, RequestError, quoted
 from foveal.service.backend import RequestHandle
+from foveal.utils import validation
 
 Parsed = TypeVar("Parsed")
 Json = dict[str, Any]
@@ -20,13 +22,14 @@ class RequestContext:
     model: str  # its served name
     max_model_len: int
     keep_alive: float  # seconds of silence after which a stream sends a comment
+    store: ConversationStore
 
 
 @dataclass(frozen=True)
 class Route(Generic[Parsed]):
     """A path's two steps. They are apart so that the body can be freed before the reply is made."""
 
-    read: Callable[[Json, str], Parsed]  # given the body and the served name; it runs in a thread
+    read: Callable[[Json], Parsed]  # it runs in a thread
     respond: Callable[[RequestContext, Parsed], Awaitable[Json | Events]]
 
 
@@ -36,3 +39,12 @@ class WireFormat:
     error_body: Callable[[FovealError, int], Json]  # given the HTTP status too
     last_event: str  # clients may hang up as soon as they have read it
     error_event_name: str | None = None  # of the event that ends a failed stream
+
+
+def check_model(name: object, served: Sequence[str]) -> None:
+    if name is not None and (asked := validation.string(name, "model")) not in (*served, ""):
+        raise RequestError(
+            f"{quoted(asked)} is not served here. Use {served[0]!r}.",
+            param="model",
+            code="model_not_found",
+        )

@@ -1,8 +1,10 @@
 """Renders a chat with each message in a form that its template keeps, and checks the result."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 from foveal.chat_templates import tool_turns
 from foveal.chat_templates.probe import CallRules, Forms, find_sentinels, form_key, probe, sentinel
@@ -137,8 +139,14 @@ class Renderer:
 
     def _run(self, turns: list[tuple[Message, Form]], chat: Chat) -> str:
         tools = chat.tools if self._tool_forms(chat) else ()
+        kwargs = {**chat.template_kwargs, "add_generation_prompt": chat.ending == "new turn"}
+        kwargs["continue_final_message"] = chat.ending == "open turn"
+        if chat.reasoning_effort:
+            with suppress(Exception):  # a template may know only some of OpenAI's levels
+                effort: dict[str, Any] = {"reasoning_effort": chat.reasoning_effort}
+                return self._template.run(turns, tools, **effort | kwargs)
         try:
-            return self._template.run(turns, tools, **chat.template_kwargs)
+            return self._template.run(turns, tools, **kwargs)
         except Exception as error:  # it worked in the probe, so this chat is the cause
             raise RequestError(
                 f"the model's chat template refused these messages ({brief(error)}).",

@@ -26,7 +26,8 @@ def find_source(override: str | None, shipped: str | Mapping[str, str] | None, f
         return Path(override).expanduser().read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ConfigError(
-            f"--chat-template {override} cannot be read; give a UTF-8 Jinja file."
+            f"--chat-template {override} cannot be read; give a UTF-8 Jinja file, or leave it out "
+            "for the checkpoint's own."
         ) from error
 
 
@@ -61,9 +62,8 @@ class Template:
             conversations=[messages],
             tools=list(tools) or None,
             chat_template=self.source,
-            add_generation_prompt=True,
             image_text=self.image_text.format(self.placeholder),  # for the bundled templates
-            **{**self.variables, **kwargs},
+            **{"add_generation_prompt": True, **self.variables, **kwargs},
         )
         return str(rendered[0])
 
@@ -72,6 +72,8 @@ class Template:
         if form == "joined parts":
             parts = join_texts(parts, "\n")
         plain: dict[str, Any] = {"role": message.role, **message.extras}
+        if "reasoning_content" in plain:  # templates know it by either name
+            plain["reasoning"] = plain["reasoning_content"]
         if form == "string":
             image = self.image_text.format(self.placeholder).strip()
             plain["content"] = "\n".join(p if isinstance(p, str) else image for p in parts)

@@ -11,18 +11,22 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from foveal.cli.terminal import escaped, guard_stdout
+from foveal.cli.vllm_flags import join_dotted
 from foveal.errors import ConfigError, FovealError
 from foveal.utils import memory, system
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     _check_system()
-    from foveal.cli import describe, doctor, models, render, serve
+    from foveal.cli import describe, doctor, models, pull, render, serve
+    from foveal.cli.batch import run_batch
     from foveal.cli.bench import command as bench
 
     modules = {
         "describe-image": describe,
         "serve": serve,
+        "run-batch": run_batch,
+        "pull": pull,
         "render": render,
         "models": models,
         "bench": bench,
@@ -82,7 +86,7 @@ def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Na
     """Parses the arguments. Flags may use underscores, as in vLLM, and files may follow a flag."""
     end = words.index("--") if "--" in words else len(words)
     flags = (re.sub(r"^--[\w-]+(?==|$)", lambda m: m[0].replace("_", "-"), w) for w in words[:end])
-    args, rest = parser.parse_known_args([*flags, *words[end:]])
+    args, rest = parser.parse_known_args([*join_dotted(list(flags)), *words[end:]])
     if hasattr(args, "images") and not any(word.startswith("-") for word in rest):
         args.images += rest
     elif rest:

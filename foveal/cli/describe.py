@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foveal.cli.flags import add_flags, option, read_settings
-from foveal.config.settings import COUNT, DEFAULT_PROMPT, Settings, flag, one_of
+from foveal.config.kinds import COUNT, one_of
+from foveal.config.settings import DEFAULT_PROMPT, Settings, flag
 from foveal.errors import ConfigError, RequestError
 from foveal.utils import validation
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 PROMPT_SETTINGS = (
     *("model", "chat_template", "max_image_tokens", "max_image_bytes", "max_image_pixels"),
-    "media_timeout",
+    *("media_timeout", "revision", "mm_processor_kwargs", "default_chat_template_kwargs"),
 )
 _ENGINE_SETTINGS = (
     *("device", "dtype", "kernels", "enforce_eager", "max_model_len", "max_num_batched_tokens"),

@@ -6,7 +6,11 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
-from foveal.config.settings import SWITCH, flag, variable
+from foveal.config.kinds import SWITCH
+from foveal.config.settings import flag, variable
+from foveal.errors import ConfigError
+
+_SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"], "quantization": ["-q"]}
 
 
 def describe_setting(setting: Any) -> str:
@@ -24,12 +28,24 @@ def add_flags(parser: argparse.ArgumentParser, settings: Any, only: Collection[s
             options = {"action": argparse.BooleanOptionalAction}
         elif isinstance(setting.default, tuple):
             options |= {"action": "extend", "nargs": "+"}
-        parser.add_argument(flag(setting.name), help=describe_setting(setting), **options)
+        elif kind.takes_several:
+            options["nargs"] = "+"
+        names = [*(() if only else _SHORT.get(setting.name, ())), flag(setting.name)]
+        parser.add_argument(*names, help=describe_setting(setting), **options)
     parser.epilog = "A setting such as --max-model-len is also read from FOVEAL_MAX_MODEL_LEN."
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MODEL] [options]"
+    parser.add_argument("model_name", nargs="?", metavar="MODEL", help="The same as --model.")
 
 
 def read_settings(args: argparse.Namespace, settings: Any) -> Any:
     """Builds settings from a command's flags, or else from those flags' variables."""
+    if model := getattr(args, "model_name", None):
+        if args.model not in (None, model):
+            raise ConfigError("MODEL and --model name two models; give one of them.")
+        args.model = model
     values = {}
     for setting in fields(settings):
         name = setting.name

@@ -27,7 +27,7 @@ from foveal.errors import ConfigError, brief
 logger = logging.getLogger(__name__)
 
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}  # the front logs each request
-_SERVES_OWN = {"host", "port", "ray_address"}
+_SERVES_OWN = {"host", "port", "ray_address", "ssl_certfile", "ssl_keyfile", "log_format"}
 _SPARE_REQUESTS = 16  # so that a full replica, and not Ray, refuses the request
 
 

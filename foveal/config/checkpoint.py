@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,6 +13,7 @@ from foveal.config import hub
 from foveal.config.adapter import ADAPTER_CONFIG, Adapter
 from foveal.config.files import read_headers, read_json
 from foveal.config.overlay import overlay
+from foveal.config.settings import Settings
 from foveal.errors import ConfigError
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -26,12 +27,22 @@ class Checkpoint:
     name: str
     folder: Path
     adapter: Adapter | None = None
+    hf_overrides: Mapping[str, Any] = field(default_factory=dict)  # of its config
+    image_limits: Mapping[str, int] = field(default_factory=dict)  # for its image processor
 
     @classmethod
-    def find(cls, name: str) -> "Checkpoint":
+    def of(cls, settings: Settings) -> "Checkpoint":
+        found = cls.find(settings.model, settings.revision)
+        overrides, limits = settings.hf_overrides or {}, settings.mm_processor_kwargs or {}
+        return replace(found, hf_overrides=overrides, image_limits=limits)
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
         """Takes a local folder, or downloads a hub repository's configs, tokenizer and template."""
         _refuse_gguf(name)
-        folder, adapter = hub.find_folder(name), None
+        if revision and Path(name).expanduser().is_dir():
+            raise ConfigError(f"--revision is for a model on the hub, and {name} is a folder.")
+        folder, adapter = hub.find_folder(name, revision), None
         if (folder / ADAPTER_CONFIG).is_file():
             adapter = Adapter.read(name, folder)
             name, folder = adapter.find_base()

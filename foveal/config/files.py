@@ -1,7 +1,7 @@
 """Reads a checkpoint's JSON files and safetensors headers. An error names the file."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,15 @@ def read_json(path: Path, owner: str) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"{path.name} of {owner} is unreadable ({brief(error)}).") from error
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `base` with `changes` made at any depth."""
+    result = dict(base)
+    for key, value in changes.items():
+        are_objects = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if are_objects else value
+    return result
 
 
 def read_headers(paths: Iterable[Path], owner: str) -> Header:

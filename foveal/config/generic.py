@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from foveal.config.model import ModelConfig, UnsupportedError
+from foveal.config.model import ModelConfig, UnsupportedError, read_max_positions
 from foveal.errors import FovealError, brief, is_out_of_memory
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "mlp", "moe", "linear_attention", "conv")
@@ -45,7 +45,7 @@ def read_model_config(hf_config: Any) -> ModelConfig:
             head_dim=config.hidden_size // config.num_attention_heads,
             num_rotary_pairs=1,
             vocab_size=config.vocab_size,
-            max_positions=config.max_position_embeddings,
+            max_positions=read_max_positions(config),
         )
 
 

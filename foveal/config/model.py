@@ -213,11 +213,19 @@ class ModelConfig:
             per_layer_input_size=getattr(config, "hidden_size_per_layer_input", 0) or 0,
             final_logit_softcapping=getattr(config, "final_logit_softcapping", None),
             vocab_size=config.vocab_size,
-            max_positions=config.max_position_embeddings,
+            max_positions=read_max_positions(config),
             rms_norm_eps=config.rms_norm_eps,
             activation=_ACTIVATIONS[activation],
             architecture=architecture,
         )
+
+
+def read_max_positions(config: Any) -> int:
+    """Returns a decoder's context, which YaRN may stretch beyond what the config first stated."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    is_stretched = rope.get("rope_type") == "yarn" and rope.get("factor")
+    length = rope.get("original_max_position_embeddings", 0) * rope["factor"] if is_stretched else 0
+    return int(max(config.max_position_embeddings, length))
 
 
 def _attention_specs(config: Any, layer_types: tuple[str, ...]) -> dict[str, AttentionSpec]:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ import transformers
 
 from foveal.config.adapter import MERGE_IT_YOURSELF
 from foveal.config.checkpoint import Checkpoint
-from foveal.config.files import read_json
+from foveal.config.files import merged, read_json
+from foveal.config.image_limits import with_limits
 from foveal.errors import ConfigError, brief
 
 # The entries of config.json that a trainer rewrites, and that do not count as another model.
@@ -39,7 +40,20 @@ def load_hf_config(checkpoint: Checkpoint) -> Any:
             )
     if adapter and (vocab_size := adapter.vocab_size()):
         config.get_text_config().vocab_size = vocab_size
-    return config
+    return _overridden(config, checkpoint.hf_overrides) if checkpoint.hf_overrides else config
+
+
+def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
+    """Applies `--hf-overrides`. An entry that only the decoder has may stand at the top level."""
+    entries, changes = config.to_dict(), dict(overrides)
+    if "rope_scaling" in changes:  # its older name
+        changes["rope_parameters"] = changes.pop("rope_scaling")
+    for name in changes.keys() & entries.get("text_config", {}).keys() - entries.keys():
+        changes = merged({"text_config": {name: changes.pop(name)}}, changes)
+    try:
+        return type(config).from_dict(merged(entries, changes))
+    except Exception as error:
+        raise ConfigError(f"--hf-overrides makes no valid config ({brief(error)}).") from error
 
 
 def _load_config(folder: Path, name: str) -> Any:
@@ -81,6 +95,10 @@ def load_pretrained(checkpoint: Checkpoint, auto_class: Any, what: str) -> Any:
                 f"The {what} of {name} cannot be loaded ({brief(error)}); check that the "
                 "checkpoint is complete."
             ) from error
+    if checkpoint.image_limits and hasattr(loaded, "image_processor"):
+        loaded.image_processor, _ = with_limits(loaded.image_processor, checkpoint.image_limits)
+    elif checkpoint.image_limits and isinstance(loaded, transformers.ImageProcessingMixin):
+        loaded, _ = with_limits(loaded, checkpoint.image_limits)
     tokenizer = getattr(loaded, "tokenizer", loaded)
     if isinstance(tokenizer, transformers.PreTrainedTokenizerBase) and not _keeps_text(tokenizer):
         raise ConfigError(

@@ -1,19 +1,55 @@
 """Declares every setting once. Its flag, FOVEAL_* variable and docs row are made from here."""
 
-import json
-import math
-import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
+from dataclasses import dataclass, field, fields
 from typing import Any
 
+from foveal.config.kinds import (
+    CONTEXT,
+    COUNT,
+    COUNT_OR_NONE,
+    DEVICE,
+    DTYPE,
+    FILE,
+    FOLDER,
+    FRACTION,
+    GENERATION_CONFIG,
+    GRACE,
+    HOSTS,
+    IMAGE_LIMITS,
+    IMAGES,
+    INTEGER,
+    JSON_OBJECT,
+    KV_CACHE_DTYPE,
+    ORIGINS,
+    PORT,
+    QUANTIZATION,
+    SECONDS,
+    SIZE,
+    SIZE_OR_NONE,
+    SWITCH,
+    USUAL_IMAGE_COUNT,
+    Kind,
+    one_of,
+    several,
+    text,
+)
 from foveal.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_PROMPT = "Describe this image."
 
-_UNITS = {"": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+# vLLM's names for the formats that foveal parses, each with foveal's own name for that format.
+REASONING_PARSERS = {
+    **dict.fromkeys(["qwen3", "deepseek_r1", "glm45", "minicpmv"], "think"),
+    "gemma4": "gemma",
+}
+TOOL_CALL_PARSERS = {
+    "hermes": "hermes",
+    **dict.fromkeys(["qwen3_coder", "qwen3_xml"], "xml"),
+    "gemma4": "gemma",
+    "mistral": "mistral",
+    "llama3_json": "llama",
+}
 
 
 def flag(name: str) -> str:
@@ -24,103 +60,11 @@ def variable(name: str) -> str:
     return "FOVEAL_" + name.upper()
 
 
-@dataclass(frozen=True)
-class Kind:
-    """A kind of value. `convert` takes text or the value itself, and may raise ValueError."""
-
-    metavar: str
-    wanted: str
-    convert: Callable[[Any], Any]
-    accepts: Callable[[Any], bool] = lambda _: True
-
-    def read(self, value: Any, where: str) -> Any:
-        try:
-            if self.accepts(converted := self.convert(value)):
-                return converted
-        except (ValueError, TypeError, KeyError):
-            pass
-        raise ConfigError(f"{where} must be {self.wanted}, not {value!r}.")
-
-
-def _whole(value: Any) -> int:
-    return int(str(value))
-
-
-def _size(value: Any) -> int:
-    match = re.fullmatch(r"([\d.]+) *([a-z]*)", str(value).strip().lower())
-    if not match:
-        raise ValueError
-    return int(float(match[1]) * _UNITS[match[2]])
-
-
-def _switch(value: Any) -> bool:
-    words = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-    return words[str(value).lower()]
-
-
-def _names(value: Any) -> tuple[str, ...]:
-    words = [value] if isinstance(value, str) else value
-    return tuple(name for word in words for name in word.replace(",", " ").split())
-
-
-def _image_count(value: Any) -> int:
-    text = str(value).strip()
-    return _whole(json.loads(text)["image"] if text[:1] == "{" else text.removeprefix("image="))
-
-
-def one_of(*options: str) -> Kind:
-    return Kind("|".join(options), "one of " + ", ".join(options), str, options.__contains__)
-
-
-def _text(metavar: str) -> Kind:
-    return Kind(metavar, "some text", str, bool)
-
-
-COUNT = Kind("N", "a whole number above 0", _whole, lambda n: n > 0)
-SIZE = Kind("SIZE", "a size such as 1000000 or 64MiB", _size, lambda n: n > 0)
-SECONDS = Kind("SECONDS", "a number of seconds above 0", float, lambda s: 0 < s < math.inf)
-SWITCH = Kind("", "true or false", _switch)
-_COUNT_OR_NONE = Kind("N", "a whole number", _whole, lambda n: n >= 0)
-_FRACTION = Kind("FRACTION", "above 0 and at most 1", float, lambda f: 0 < f <= 1)
-_PORT = Kind("PORT", "a port from 0 to 65535", _whole, lambda n: 0 <= n < 65536)
-_GRACE = Kind("SECONDS", "a number of seconds", float, lambda s: 0 <= s < math.inf)
-_IMAGES = Kind("N", 'a count such as 4, image=4 or {"image": 4}', _image_count, lambda n: n >= 0)
-_FOLDER = Kind("FOLDER", "a folder that exists", str, lambda path: Path(path).is_dir())
-_DEVICE = Kind(
-    "DEVICE",
-    "auto, cpu, cuda or cuda:N",
-    str,
-    lambda name: bool(re.fullmatch(r"auto|cpu|cuda(:\d+)?", name)),
-)
-_QUANTIZATION = Kind(
-    "int8|int4|fp8",
-    "int8, int4, fp8, or the checkpoint's own format (awq, gptq, compressed-tensors or modelopt)",
-    str,
-    lambda name: bool(
-        re.fullmatch(r"int[48]|fp8|(awq|gptq)(_marlin)?|compressed-tensors|modelopt(_\w+)?", name)
-    ),
-)
-_KV_CACHE_DTYPE = replace(
-    one_of("auto", "float16", "bfloat16", "fp8"),
-    convert=lambda name: "fp8" if name == "fp8_e4m3" else name,
-)
-_HOSTS = Kind(
-    "HOST",
-    "host names alone, such as images.example.com",
-    _names,
-    lambda hosts: not any("/" in h or "*" in h or h.count(":") == 1 for h in hosts),
-)
-_ORIGINS = Kind(
-    "ORIGIN",
-    "origins such as https://example.com, or *",
-    _names,
-    lambda origins: all(origin in ("*", "null") or "://" in origin for origin in origins),
-)
-
-
 def _setting(kind: Kind, default: Any, description: str) -> Any:
     value = default if default is None else kind.convert(default)
-    return field(default=value, metadata={"kind": kind, "help": description, "shown": default})
+    metadata = {"kind": kind, "help": description, "shown": default}
+    # Settings stay hashable, though a few are mappings.
+    return field(default=value, metadata=metadata, hash=kind.metavar != "JSON")
 
 
 def _read_fields(settings: Any) -> None:
@@ -135,9 +79,37 @@ def _read_fields(settings: Any) -> None:
 class Settings:
     """How a model is loaded and what it accepts. `None` leaves the choice to foveal."""
 
-    model: str = _setting(_text("MODEL"), DEFAULT_MODEL, "A Hugging Face name or a local folder.")
+    model: str = _setting(text("MODEL"), DEFAULT_MODEL, "A Hugging Face name or a local folder.")
+    revision: str | None = _setting(
+        text("REVISION"), None, "The branch, tag or commit of a model on the hub."
+    )
+    hf_overrides: dict[str, Any] | None = _setting(
+        JSON_OBJECT, None, "Entries that replace those of the checkpoint's config.json."
+    )
     chat_template: str | None = _setting(
-        _text("FILE"), None, "A Jinja file, or the template itself, in place of the checkpoint's."
+        text("FILE"), None, "A Jinja file, or the template itself, in place of the checkpoint's."
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = _setting(
+        JSON_OBJECT, None, "Variables for the template, which a request's own replace."
+    )
+    reasoning_parser: str | None = _setting(
+        one_of(*REASONING_PARSERS), None, "The tags that the model thinks in. Default: its own."
+    )
+    tool_call_parser: str | None = _setting(
+        one_of(*TOOL_CALL_PARSERS),
+        None,
+        "Stop the start unless this is the format of the model's tool calls.",
+    )
+    generation_config: str = _setting(
+        GENERATION_CONFIG,
+        "auto",
+        "Where the sampling defaults come from: the checkpoint, nowhere (vllm), or a folder.",
+    )
+    override_generation_config: dict[str, Any] | None = _setting(
+        JSON_OBJECT, None, "Sampling defaults that replace those, and max_new_tokens as a cap."
+    )
+    seed: int | None = _setting(
+        INTEGER, None, "Give requests without a seed the same draws in every run, by their order."
     )
     load_format: str = _setting(
         one_of("auto", "safetensors", "dummy"),
@@ -150,26 +122,24 @@ class Settings:
         "auto runs a model natively if it can, and otherwise from transformers' own classes.",
     )
 
-    device: str = _setting(
-        _DEVICE, "auto", "cpu, cuda or cuda:N. auto takes a GPU if it finds one."
-    )
+    device: str = _setting(DEVICE, "auto", "cpu, cuda or cuda:N. auto takes a GPU if it finds one.")
     tensor_parallel_size: int = _setting(
         COUNT, 1, "Divide the model among this many GPUs of one machine, from --device on."
     )
     dtype: str = _setting(
-        one_of("auto", "float32", "bfloat16", "float16"),
+        DTYPE,
         "auto",
         "auto is float32 on a CPU and 16 bits on a GPU. On a CPU, float16 only rounds the weights "
         "and the KV cache, and so does bfloat16 unless the CPU has AVX-512 BF16.",
     )
     quantization: str | None = _setting(
-        _QUANTIZATION,
+        QUANTIZATION,
         None,
         "Round a dense checkpoint's weights at load. A quantised one needs no flag, though vLLM's "
         "name for its format is accepted.",
     )
     kv_cache_dtype: str = _setting(
-        _KV_CACHE_DTYPE,
+        KV_CACHE_DTYPE,
         "auto",
         "auto is the type of --dtype, or float16 under --quantization on a CPU. fp8 uses the "
         "checkpoint's key and value scales, if it has any.",
@@ -183,12 +153,12 @@ class Settings:
         SWITCH, False, "Decode without capturing graphs, on a GPU or a CPU."
     )
     num_speculative_tokens: int = _setting(
-        _COUNT_OR_NONE,
+        COUNT_OR_NONE,
         7,
         "Most draft tokens to verify for an answer in one step; 0 turns speculation off.",
     )
     max_model_len: int | None = _setting(
-        COUNT, None, "Most tokens in a prompt and its answer. Default: the model's, if it fits."
+        CONTEXT, None, "Most tokens in a prompt and its answer. Default: the model's, if it fits."
     )
     max_num_seqs: int | None = _setting(
         COUNT, None, "Most answers decoded at once. Default: 32 on a CPU, 128 on a GPU."
@@ -206,10 +176,15 @@ class Settings:
         "1 GiB, with up to 256 MiB of cached prefixes. Each is raised to fit one full context.",
     )
     gpu_memory_utilization: float | None = _setting(
-        _FRACTION, None, "The fraction of the GPU's memory to use. Default: 0.9."
+        FRACTION, None, "The fraction of the GPU's memory to use. Default: 0.9."
+    )
+    enable_prefix_caching: bool = _setting(
+        SWITCH, True, "Reuse the keys and the images' embeddings of earlier requests."
     )
     encoder_cache_bytes: int = _setting(SIZE, "256MiB", "Size of the cache of tiles' embeddings.")
-    image_cache_bytes: int = _setting(SIZE, "128MiB", "Size of the cache of preprocessed images.")
+    image_cache_bytes: int = _setting(
+        SIZE_OR_NONE, "128MiB", "Size of the cache of preprocessed images."
+    )
     engine_timeout: float = _setting(
         SECONDS,
         300,
@@ -220,10 +195,10 @@ class Settings:
         SWITCH, False, "Fetch images from private, loopback and link-local addresses."
     )
     allowed_media_domains: tuple[str, ...] = _setting(
-        _HOSTS, (), "Fetch images from these hosts only, private or not."
+        HOSTS, (), "Fetch images from these hosts only, private or not."
     )
     allowed_local_media_path: str | None = _setting(
-        _FOLDER, None, "Read file: URLs under this folder."
+        FOLDER, None, "Read file: URLs under this folder."
     )
     media_timeout: float = _setting(SECONDS, 30, "Deadline for one image's whole download.")
 
@@ -232,7 +207,12 @@ class Settings:
     max_image_tokens: int | None = _setting(
         COUNT, None, "Shrink any image that would cost more tokens than this."
     )
-    limit_mm_per_prompt: int = _setting(_IMAGES, 128, "Most images in a request.")
+    mm_processor_kwargs: dict[str, int] | None = _setting(
+        IMAGE_LIMITS, None, "The image processor's min_pixels, max_pixels, size or max_soft_tokens."
+    )
+    limit_mm_per_prompt: int = _setting(
+        IMAGES, USUAL_IMAGE_COUNT, "Most images in a request. With 0, no vision tower is loaded."
+    )
     max_text_chars: int = _setting(COUNT, 2_000_000, "Most characters of text in a request.")
     max_queued_requests: int = _setting(COUNT, 2048, "Most requests open at once.")
     max_queued_bytes: int = _setting(
@@ -267,18 +247,33 @@ class Settings:
 class ServerSettings:
     """The settings that `foveal serve` adds."""
 
-    host: str = _setting(_text("HOST"), "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
-    port: int = _setting(_PORT, 8000, "The port to listen on; 0 takes a free one.")
-    served_model_name: str | None = _setting(
-        _text("NAME"), None, "The model's name in requests. Default: MODEL as given."
-    )
-    api_key: str | None = _setting(
-        _text("KEY"),
+    host: str = _setting(text("HOST"), "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
+    port: int = _setting(PORT, 8000, "The port to listen on; 0 takes a free one.")
+    ssl_certfile: str | None = _setting(FILE, None, "Serve HTTPS with this certificate chain.")
+    ssl_keyfile: str | None = _setting(FILE, None, "Its private key, unless that file has it.")
+    served_model_name: tuple[str, ...] | None = _setting(
+        several("NAME"),
         None,
-        "Require this bearer token everywhere but the health checks and the page.",
+        "The model's names in requests. Replies have the first. Default: MODEL as given.",
     )
+    api_key: tuple[str, ...] | None = _setting(
+        several("KEY"),
+        None,
+        "Require one of these keys everywhere but the health checks and the page.",
+    )
+    log_format: str = _setting(one_of("text", "json"), "text", "json is one object on each line.")
+    disable_log_requests: bool = _setting(SWITCH, False, "Log no line for each request.")
+    uvicorn_log_level: str = _setting(
+        one_of("trace", "debug", "info", "warning", "error", "critical"),
+        "info",
+        "Above info, no line is logged for a request. Below it, uvicorn's own are shown too.",
+    )
+    response_store_bytes: int = _setting(
+        SIZE_OR_NONE, "256MiB", "Memory for the conversations that previous_response_id continues."
+    )
+    response_store_seconds: float = _setting(SECONDS, 3600, "How long each of those is kept.")
     allowed_origins: tuple[str, ...] = _setting(
-        _ORIGINS, (), "Let web pages from these origins call the server (CORS); * for any."
+        ORIGINS, (), "Let web pages from these origins call the server (CORS); * for any."
     )
     max_body_bytes: int = _setting(SIZE, "128MiB", "Largest request body.")
     max_json_depth: int = _setting(COUNT, 64, "Deepest nesting in a request body.")
@@ -288,13 +283,13 @@ class ServerSettings:
     client_timeout: float = _setting(
         SECONDS, 60, "Drop a client that keeps its request, or its reading, waiting this long."
     )
-    shutdown_grace: float = _setting(_GRACE, 25, "Time that open requests get after SIGTERM.")
+    shutdown_grace: float = _setting(GRACE, 25, "Time that open requests get after SIGTERM.")
 
     data_parallel_size: int = _setting(
         COUNT, 1, "Run this many replicas on Ray Serve, which foveal[ray] installs."
     )
     ray_address: str | None = _setting(
-        _text("ADDRESS"), None, "Run the replicas on this Ray cluster: auto, or HOST:PORT."
+        text("ADDRESS"), None, "Run the replicas on this Ray cluster: auto, or HOST:PORT."
     )
     cpus_per_replica: int | None = _setting(
         COUNT, None, "Cores that Ray reserves for a replica. Default: all of them, divided evenly."
@@ -302,3 +297,13 @@ class ServerSettings:
 
     def __post_init__(self) -> None:
         _read_fields(self)
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ConfigError("--ssl-keyfile needs its certificate; add --ssl-certfile.")
+        if self.cpus_per_replica and not self.has_replicas:
+            raise ConfigError(
+                "--cpus-per-replica needs --data-parallel-size or --ray-address; add one."
+            )
+
+    @property
+    def has_replicas(self) -> bool:
+        return self.data_parallel_size > 1 or bool(self.ray_address)

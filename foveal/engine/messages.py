@@ -10,6 +10,14 @@ from foveal.protocol.prompt import Prompt
 from foveal.protocol.sampling import Sampling
 
 
+class ThinkingBudget(NamedTuple):
+    """After `num_tokens` of reasoning, the tokens that end it are forced."""
+
+    num_tokens: int
+    start_ids: tuple[int, ...]  # none if the prompt has begun the reasoning
+    end_ids: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class EngineCoreRequest:
     """Asks for one sequence. Each of a chat's `n` choices is a request of its own here."""
@@ -22,6 +30,8 @@ class EngineCoreRequest:
     grammar: str | None = None  # in llguidance's Lark, and known to compile
     parent_id: int | None = None  # the same for all the sequences of one caller's request
     prediction: tuple[int, ...] = ()  # tokens that the answer is expected to contain
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    thinking_budget: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True)

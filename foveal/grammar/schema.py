@@ -23,12 +23,12 @@ Schema = dict[str, Any]
 
 
 def prepare(schema: Mapping[str, Any]) -> Schema:
-    tidied = _walk(dict(schema), _tidy)
+    tidied = walk(dict(schema), _tidy)
     # Objects stay open where schemas combine, since one may require a property that another does
     # not list. A reference from there could lead anywhere, so then all of them stay open.
     combined = filter(_is_combined, _nodes(tidied))
     if not any("$ref" in inner for node in combined for inner in _nodes(node)):
-        tidied = _walk(tidied, _closed, is_kept=_is_combined)
+        tidied = walk(tidied, _closed, is_kept=_is_combined)
     return dict(tidied) | {"x-guidance": _LAYOUT}
 
 
@@ -46,9 +46,9 @@ def extract(node: Any, root: Schema) -> Schema:
             pointers.append(pointer)
         return inner | {"$ref": f"#/$defs/{names[pointer]}"}
 
-    whole = _walk(node, relink, skipped=("$defs", "definitions"))
+    whole = walk(node, relink, skipped=("$defs", "definitions"))
     parts = {  # `pointers` grows meanwhile
-        names[pointer]: _walk(resolve(pointer, root), relink, skipped=("$defs", "definitions"))
+        names[pointer]: walk(resolve(pointer, root), relink, skipped=("$defs", "definitions"))
         for pointer in pointers
     }
     return {"anyOf": [whole], "$defs": parts, "x-guidance": _LAYOUT}
@@ -82,7 +82,7 @@ def _nodes(schema: Mapping[str, Any]) -> list[Schema]:
         nodes.append(node)
         return node
 
-    _walk(dict(schema), note)
+    walk(dict(schema), note)
     return nodes
 
 
@@ -95,22 +95,22 @@ def _closed(node: Schema) -> Schema:
     return {"type": "object"} | node | {"additionalProperties": False} if is_covered else node
 
 
-def _walk(
+def walk(
     node: Any,
     change: Callable[[Schema], Schema],
     is_kept: Callable[[Schema], bool] = lambda _: False,
     skipped: Collection[str] = (),
 ) -> Any:
     """Returns a copy with `change` applied to each subschema. Malformed parts are left to fail."""
-    walk = partial(_walk, change=change, is_kept=is_kept, skipped=skipped)
+    inner = partial(walk, change=change, is_kept=is_kept, skipped=skipped)
     if isinstance(node, list):
-        return [walk(item) for item in node]
+        return [inner(item) for item in node]
     if not isinstance(node, dict) or is_kept(node):
         return node
     node = dict(node)
     for key in node.keys() & _HOLD_PLAIN:
-        node[key] = walk(node[key])
+        node[key] = inner(node[key])
     for key in node.keys() & _HOLD_NAMED:
         if isinstance(node[key], dict) and key not in skipped:
-            node[key] = {name: walk(item) for name, item in node[key].items()}
+            node[key] = {name: inner(item) for name, item in node[key].items()}
     return change(node)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from foveal.errors import RequestError, brief
 from foveal.grammar.arguments import (
     ANY,
     GemmaWriter,
@@ -108,9 +109,25 @@ def _constrained(constraint: Constraint) -> str:
         return json_rule(prepare(constraint.value))
     if constraint.kind == "regex":
         return f"/{regex_to_lark(constraint.value, 'd')}/"
+    if constraint.kind == "grammar":
+        return f"%lark {{\n{_as_lark(constraint)}\n}}"
     # The choices form one lexeme, so that one may be a prefix of another.
     spelled = ("".join(f"\\x{{{ord(c):x}}}" for c in choice) for choice in constraint.value)
     return f"/({'|'.join(spelled)})/"
+
+
+def _as_lark(constraint: Constraint) -> str:
+    """Takes Lark, or the GBNF that vLLM's xgrammar and llama.cpp read."""
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    try:
+        return any_to_lark(constraint.value)
+    except Exception as error:
+        raise RequestError(
+            f"is neither Lark with a start rule nor GBNF with a root ({brief(error)}).",
+            param=constraint.param,
+            code="invalid_grammar",
+        ) from None
 
 
 def _parameters(function: Function, tool_choice: ToolChoice) -> Mapping[str, Any]:

@@ -23,7 +23,9 @@ class NativeLoader:
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int) -> None:
         hf_config = load_hf_config(checkpoint)
-        adapter = VISION_ADAPTERS.get(hf_config.model_type)
+        adapter = (
+            VISION_ADAPTERS.get(hf_config.model_type) if settings.limit_mm_per_prompt else None
+        )
         self.encoder_config = adapter(checkpoint, hf_config) if adapter else None
         self.config = ModelConfig.from_hf_config(hf_config)
         self.weights, self.at_load = open_weights(checkpoint, hf_config, settings)
@@ -63,5 +65,10 @@ class NativeLoader:
         return decoder, encoder
 
     def _drop_unused(self, hf_model: Any) -> None:
-        for name in self.encoder_config.unused_modules if self.encoder_config else ():
-            setattr(hf_model.model, name, None)
+        """Removes the towers that will not run, so that they are neither read nor counted."""
+        base, decoder = hf_model.base_model, hf_model.get_decoder()
+        towers = (
+            [] if base is decoder else [n for n, m in base.named_children() if m is not decoder]
+        )
+        for name in self.encoder_config.unused_modules if self.encoder_config else towers:
+            setattr(base, name, None)

@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from foveal.config.checkpoint import Checkpoint
+from foveal.config.image_limits import with_limits
 from foveal.config.model import ModelConfig, UnsupportedError
 from foveal.config.pretrained import load_pretrained
 from foveal.errors import RequestError
@@ -79,6 +81,12 @@ class VisionFamily(Family, ABC):
     def min_tokens(self) -> int:
         """The number of tokens in the smallest image."""
 
+    @property
+    def tile_pixels(self) -> int | None:
+        """The pixels of the tile that `min_tokens` stands for, if tiles have one size."""
+        side = getattr(self.hf_config.vision_config, "image_size", None)
+        return int(np.broadcast_to(side, 2).prod()) if side else None
+
     def detail_among(self, detail: Detail, num_images: int) -> Detail:
         """Returns the detail that an image gets in a prompt with this many images."""
         return detail
@@ -108,6 +116,41 @@ class VisionFamily(Family, ABC):
     @abstractmethod
     def max_pixels(self, is_low: bool, max_tokens: int) -> int:
         """Returns the largest area that `preprocess` first resizes an image to."""
+
+    def with_limits(self, limits: Mapping[str, int], param: str) -> tuple[Self, int | None]:
+        """Returns the family under `mm_processor_kwargs`, and any cap on tokens that they mean.
+
+        No limit rises above the server's, for which the engine has planned its memory.
+        """
+        own = self.processor.image_processor
+        images, left = with_limits(own, limits)
+        if getattr(images, "max_soft_tokens", 0) > getattr(own, "max_soft_tokens", 0):
+            raise RequestError(
+                f"max_soft_tokens is at most {own.max_soft_tokens} here. Lower it, or raise it in "
+                "the server's --mm-processor-kwargs.",
+                param=param,
+                code="invalid_value",
+            )
+        if longest := dict(getattr(own, "size", None) or {}).get("longest_edge"):
+            images, _ = with_limits(
+                images, {"longest_edge": min(longest, images.size["longest_edge"])}
+            )
+        cap = None
+        if left and (tile_pixels := self.tile_pixels):
+            if "max_pixels" in left:
+                cap = self.min_tokens * max(1, left.pop("max_pixels") // tile_pixels)
+            if left.get("min_pixels", math.inf) <= tile_pixels:  # any image is enlarged to a tile
+                del left["min_pixels"]
+        for name in left:
+            raise RequestError(
+                f"this model's image processor has no {name}. Use max_image_tokens.",
+                param=param,
+                code="unsupported_parameter",
+            )
+        limited = copy(self)
+        limited.processor = copy(self.processor)
+        limited.processor.image_processor = images
+        return limited, cap
 
     def prepare(self, pixels: Pixels, detail: Detail, max_tokens: int | None) -> PreparedImage:
         if max_tokens and max_tokens < self.min_tokens:

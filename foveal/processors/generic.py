@@ -67,6 +67,10 @@ class Generic(VisionFamily):
         return self._smallest.num_embeddings
 
     @property
+    def tile_pixels(self) -> None:
+        return None
+
+    @property
     def image_token_ids(self) -> list[int]:
         return self._image_token_ids
 

@@ -11,11 +11,12 @@ import numpy as np
 from foveal.chat_templates import response_template as responses
 from foveal.chat_templates.renderer import Renderer
 from foveal.chat_templates.template import Template, find_source
-from foveal.errors import RequestError
+from foveal.config.settings import REASONING_PARSERS, TOOL_CALL_PARSERS
+from foveal.errors import ConfigError, RequestError
 from foveal.processors.base import Family, VisionFamily
 from foveal.processors.tokenizer import Tokenizer
 from foveal.protocol.chat import Chat
-from foveal.protocol.markers import GEMMA, HERMES, CallFormat
+from foveal.protocol.markers import CALL_FORMATS, GEMMA, HERMES, REASONING_FORMATS, CallFormat
 from foveal.protocol.prompt import Indices, PreparedImage, Prompt
 
 
@@ -24,7 +25,9 @@ def _ids(value: Any) -> set[int]:
 
 
 class Processor:
-    def __init__(self, family: Family, chat_template: str | None = None) -> None:
+    def __init__(
+        self, family: Family, chat_template: str | None = None, reasoning_parser: str | None = None
+    ) -> None:
         self.family = family
         self.vision = vision = family if isinstance(family, VisionFamily) else None
         text_config, tokenizer = family.hf_config.get_text_config(), family.tokenizer
@@ -55,8 +58,21 @@ class Processor:
         elif rules and rules.is_readable and described:
             self.response_template = responses.only_calls(described)
         self.reasoning_format = responses.find_reasoning_format(described, source, added)
+        if asked := REASONING_FORMATS.get(REASONING_PARSERS.get(reasoning_parser or "", "")):
+            is_found = self.reasoning_format and self.reasoning_format.end == asked.end
+            self.reasoning_format = self.reasoning_format if is_found else asked
         self.marker_ids = self._marker_ids(added)
         self._bos: str | None = tokenizer.bos_token
+
+    def check_tool_call_parser(self, name: str | None) -> None:
+        """Refuses another format than the one that the prompt will ask the model for."""
+        rules = self.call_rules
+        own = (rules.call_format if rules and rules.is_readable else HERMES) or HERMES
+        if name and own not in CALL_FORMATS[TOOL_CALL_PARSERS[name]]:
+            raise ConfigError(
+                f"--tool-call-parser {name} does not fit the calls that this model's chat template "
+                "asks for; leave it out, as the format is found from the template."
+            )
 
     def call_format(self, chat: Chat) -> CallFormat | None:
         """Returns the format that the prompt asks for, or None for the response template's."""

@@ -13,6 +13,8 @@ from foveal.protocol.constraint import Constraint
 from foveal.protocol.tools import ToolChoice
 
 Detail = Literal["auto", "low", "high"]
+# What the prompt ends with: the start of an answer, a message to go on with, or a whole message.
+Ending = Literal["new turn", "open turn", "closed turn"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,9 @@ class Chat:
     constraint: Constraint | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_image_tokens: int | None = None
+    image_limits: Mapping[str, int] = field(default_factory=dict)  # from mm_processor_kwargs
+    reasoning_effort: str | None = None
+    ending: Ending = "new turn"
     cache_salt: str = ""
     param: str = "messages"  # the messages' field name, for errors
 

@@ -1,4 +1,4 @@
-"""The form that an answer must take: JSON of a schema, one of some choices, or a regex's match."""
+"""The form that an answer must take: JSON of a schema, a choice, or a regex's or grammar's text."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,7 +17,7 @@ _KEYWORDS = {
 
 @dataclass(frozen=True)
 class Constraint:
-    kind: Literal["json", "choice", "regex"]
+    kind: Literal["json", "choice", "regex", "grammar"]
     value: Any
     param: str  # its field's name, for errors
     description: str = ""  # shown to the model

@@ -113,3 +113,13 @@ GLM = CallFormat(
     separator="<|assistant|>",
     is_start_implied=True,
 )
+
+# By the names that `--reasoning-parser` and `--tool-call-parser` lead to.
+REASONING_FORMATS = {"think": THINK, "gemma": ReasoningFormat("<|channel>thought", "<channel|>")}
+CALL_FORMATS = {
+    "hermes": (HERMES,),
+    "xml": (QWEN_XML,),
+    "gemma": (GEMMA,),
+    "mistral": (MISTRAL, MISTRAL_SENTENCEPIECE),
+    "llama": (LLAMA,),
+}

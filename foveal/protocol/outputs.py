@@ -1,10 +1,10 @@
 """What a backend returns. A whole reply is the join of the pieces that a stream sends."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "tool_calls"]
+FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,10 @@ class Piece:
     logprobs: tuple[Logprob, ...] = ()
     tool_calls: tuple[FunctionCall, ...] = ()
     reasoning: str = ""  # what the model wrote between its reasoning tags
+    stop_reason: str | None = field(default=None, compare=False)  # the stop string that ended it
+    token_ids: tuple[int, ...] = ()  # with `return_token_ids`
+    prompt_token_ids: tuple[int, ...] = ()  # likewise, in a choice's first piece
+    prompt_text: str | None = None  # with `return_prompt_text`, in a choice's first piece
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,10 @@ class Reply:
     @property
     def reasoning(self) -> str:
         return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> tuple[FunctionCall, ...]:
+        return self.choices[0].tool_calls
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -112,6 +120,10 @@ def join(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
             tuple(logprob for piece in parts for logprob in piece.logprobs),
             tuple(call for piece in parts for call in piece.tool_calls),
             "".join(piece.reasoning for piece in parts),
+            parts[-1].stop_reason,
+            tuple(token_id for piece in parts for token_id in piece.token_ids),
+            parts[0].prompt_token_ids,
+            parts[0].prompt_text,
         )
         for index, parts in sorted(by_choice.items())
     )

@@ -1,7 +1,7 @@
 """The options that choose each token, and that end an answer."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -44,6 +44,35 @@ def _prediction(value: object, param: str) -> str:
     )
 
 
+def _bad_words(value: object, param: str) -> tuple[str, ...]:
+    words = tuple(validation.string(*item) for item in validation.items(value, param))
+    if len(words) > 1000 or not all(0 < len(word.strip()) <= 1000 for word in words):
+        raise RequestError("takes at most 1,000 words of 1 to 1,000 characters.", param=param)
+    return words
+
+
+def _seed(value: object, param: str) -> int | None:
+    seed = validation.integer(value, param, -(2**63), 2**64 - 1)
+    return None if seed == -1 else seed
+
+
+def _repetition_detection(value: object, param: str) -> dict[str, int] | None:
+    given = validation.present(value, param)
+    sizes = {
+        name: validation.integer(given.get(name, 0), f"{param}.{name}", 0, 10_000)
+        for name in ("min_pattern_size", "max_pattern_size", "min_count")
+    }
+    shortest, longest, count = sizes.values()
+    if given.keys() - sizes.keys() or shortest > longest or bool(longest) != (count >= 2):
+        raise RequestError(
+            "takes a max_pattern_size in tokens, a min_count of 2 or more, and perhaps a "
+            "min_pattern_size.",
+            param=param,
+            code="invalid_value",
+        )
+    return sizes if longest else None
+
+
 _CHECKS: dict[str, Any] = {
     "max_tokens": partial(validation.integer, low=1),
     "temperature": partial(validation.number, low=0, high=100),
@@ -54,7 +83,7 @@ _CHECKS: dict[str, Any] = {
     "presence_penalty": partial(validation.number, low=-2, high=2),
     "frequency_penalty": partial(validation.number, low=-2, high=2),
     "logit_bias": _biases,
-    "seed": partial(validation.integer, low=-(2**63), high=2**64 - 1),
+    "seed": _seed,
     "n": partial(validation.integer, low=1, high=128),
     "stop": _stop_strings,
     "stop_token_ids": _token_ids,
@@ -63,6 +92,17 @@ _CHECKS: dict[str, Any] = {
     "top_logprobs": partial(validation.integer, low=0, high=20),
     "skip_special_tokens": validation.boolean,
     "prediction": _prediction,
+    "min_tokens": partial(validation.integer, low=0),
+    "bad_words": _bad_words,
+    "no_repeat_ngram_size": partial(validation.integer, low=0, high=10_000),
+    "no_repeat_window": partial(validation.integer, low=1),
+    "no_repeat_exempt_ids": _token_ids,
+    "repetition_detection": _repetition_detection,
+    "thinking_token_budget": partial(validation.integer, low=-1),
+    "include_reasoning": validation.boolean,
+    "include_stop_str_in_output": validation.boolean,
+    "return_token_ids": validation.boolean,
+    "return_prompt_text": validation.boolean,
 }
 FIELD_NAMES = tuple(_CHECKS)
 
@@ -89,6 +129,17 @@ class Sampling:
     top_logprobs: int = 0
     skip_special_tokens: bool | None = None
     prediction: str | None = None  # text that the answer may repeat, which then comes sooner
+    min_tokens: int = 0
+    bad_words: Sequence[str] = ()
+    no_repeat_ngram_size: int = 0
+    no_repeat_window: int | None = None  # of the answer's last tokens; None takes the prompt too
+    no_repeat_exempt_ids: Sequence[int] = ()
+    repetition_detection: Mapping[str, int] | None = None
+    thinking_token_budget: int = -1  # for no limit
+    include_reasoning: bool = True
+    include_stop_str_in_output: bool = False
+    return_token_ids: bool = False
+    return_prompt_text: bool = False
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -97,22 +148,5 @@ class Sampling:
                 object.__setattr__(self, name, check(value, name))
         if self.top_logprobs and not self.logprobs:
             raise RequestError("needs logprobs set to true.", param="top_logprobs")
-
-
-def with_defaults(sampling: Sampling, generation_config: Mapping[str, Any]) -> Sampling:
-    """Fills the fields that the caller left unset from the checkpoint's generation config."""
-    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    defaults = {"temperature": 1.0} | {
-        name: generation_config[name] for name in names if generation_config.get(name) is not None
-    }
-    # A greedy checkpoint stays greedy, unless the caller set a field that only sampling uses.
-    asks_for_variety = (
-        sampling.n > 1
-        or sampling.top_p not in (None, 1)
-        or (sampling.top_k or 0) > 0
-        or sampling.min_p
-    )
-    if not generation_config.get("do_sample") and not asks_for_variety:
-        defaults["temperature"] = 0.0
-    unset: dict[str, Any] = {k: v for k, v in defaults.items() if getattr(sampling, k) is None}
-    return replace(sampling, **unset)
+        if self.max_tokens and self.min_tokens > self.max_tokens:
+            raise RequestError("is above max_tokens. Lower it.", param="min_tokens")

@@ -11,6 +11,7 @@ from foveal.engine.client import EngineCoreClient
 from foveal.errors import EngineError, FovealError, UnavailableError
 from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
 from foveal.service.backend import Status
+from foveal.service.defaults import SamplingDefaults
 from foveal.service.engine_queue import EngineQueue
 from foveal.service.input_processor import InputProcessor, load_processor
 from foveal.service.job import Job
@@ -38,6 +39,7 @@ class Service:
         self._engine = EngineCoreClient(self.settings)
         try:
             processor = await asyncio.to_thread(load_processor, self.settings)
+            self._defaults = SamplingDefaults(self.settings, processor.generation_config)
             if self.settings.load_format != "dummy":
                 await asyncio.to_thread(processor.family.checkpoint.fetch_weights)
             ready = await self._engine.load(processor.family.checkpoint)
@@ -71,7 +73,9 @@ class Service:
         if error := self.refusal():
             raise error
         stages = self._inputs, self._structured_outputs, self._engine, self._engine_queue
-        with self._queue.hold(Job(trace, self._queue, *stages, self.max_model_len)) as job:
+        with self._queue.hold(
+            Job(trace, self._queue, *stages, self._defaults, self.max_model_len)
+        ) as job:
             yield job
 
     async def status(self) -> Status | None:

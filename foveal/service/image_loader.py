@@ -1,7 +1,7 @@
 """Turns an image's file into tiles, through the image cache, a decoder and the model's family."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -29,15 +29,23 @@ class ImageLoader:
         return await self._workers.run(partial(self._decoders.count_pages, file))
 
     async def prepare(
-        self, part: ImagePart, max_tokens: int | None, cache_salt: str, trace: Trace
+        self,
+        part: ImagePart,
+        max_tokens: int | None,
+        limits: Mapping[str, int],
+        cache_salt: str,
+        trace: Trace,
     ) -> PreparedImage:
         """Preprocesses an image whose source has been loaded, once there is memory for it."""
         file = part.source
         assert isinstance(file, MediaFile)
-        key = file.digest, part.page, part.detail == "low", max_tokens, hash(cache_salt)
+        sizes = part.detail == "low", max_tokens, frozenset(limits.items())
+        key = file.digest, part.page, sizes, hash(cache_salt)
         if image := self._find(key, trace):
             return image
-        what = file, part.page, self._family.min_source_side(part.detail, max_tokens)
+        family, cap = self._family.with_limits(limits, "") if limits else (self._family, None)
+        max_tokens = min(filter(None, (max_tokens, cap)), default=None)
+        what = file, part.page, family.min_source_side(part.detail, max_tokens)
 
         def decode_and_preprocess() -> PreparedImage:
             if image := self._find(key, trace):  # another request has made it meanwhile
@@ -45,7 +53,7 @@ class ImageLoader:
             with trace.timing("decode"):
                 pixels = self._decoders.decode(*what)
             with trace.timing("preprocess"):
-                image = self._family.prepare(pixels, part.detail, max_tokens)
+                image = family.prepare(pixels, part.detail, max_tokens)
             with self._cache_lock:
                 self._cache.put(key, image)
                 self._cache.trim()

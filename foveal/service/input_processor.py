@@ -1,7 +1,8 @@
 """Turns a chat into a checked Prompt. A caller's mistakes in text or images are found here."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import uuid
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -37,7 +38,7 @@ _BYTES_PER_CHAR = 512  # that tokenising takes, in scripts with several tokens t
 
 def load_processor(settings: Settings) -> "Processor":
     """Imports the model libraries, and downloads everything but the weights."""
-    checkpoint = Checkpoint.find(settings.model)
+    checkpoint = Checkpoint.of(settings)
     read_quantization(checkpoint, settings.quantization)
 
     from foveal.processors.processor import Processor
@@ -50,7 +51,12 @@ def load_processor(settings: Settings) -> "Processor":
             f"--max-model-len {settings.max_model_len} is longer than the model's context; "
             f"use --max-model-len {longest} or less."
         )
-    processor = Processor(family, settings.chat_template)
+    processor = Processor(family, settings.chat_template, settings.reasoning_parser)
+    processor.check_tool_call_parser(settings.tool_call_parser)
+    try:
+        _check_image_limits(processor, checkpoint.image_limits, "--mm-processor-kwargs")
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
     cap, least = settings.max_image_tokens, processor.vision.min_tokens if processor.vision else 0
     if cap and cap < least:
         raise ConfigError(
@@ -60,6 +66,11 @@ def load_processor(settings: Settings) -> "Processor":
     return processor
 
 
+def _check_image_limits(processor: "Processor", limits: Mapping[str, int], param: str) -> None:
+    if limits and processor.vision:
+        processor.vision.with_limits(limits, param)
+
+
 @dataclass(frozen=True)
 class RenderedPrompt:
     """A rendered chat and its image files, which is all that a queued request needs to keep."""
@@ -67,6 +78,7 @@ class RenderedPrompt:
     text: str
     images: tuple[ImagePart, ...]  # with MediaFiles as their sources
     max_image_tokens: int | None
+    image_limits: Mapping[str, int]
     cache_salt: str
     param: str
 
@@ -75,12 +87,14 @@ class InputProcessor:
     def __init__(self, settings: Settings, processor: "Processor") -> None:
         self.processor = processor
         self._settings = settings
+        self._image_limits = settings.mm_processor_kwargs or {}
         self._sources = Sources(settings)
         self._workers = WorkerPool(settings.max_preprocess_bytes)
         self._images = processor.vision and ImageLoader(settings, processor.vision, self._workers)
 
     async def render(self, chat: Chat, charge: Charge, trace: Trace) -> RenderedPrompt:
         self._check_image_count(len(chat.images), chat.param)
+        _check_image_limits(self.processor, chat.image_limits, "mm_processor_kwargs")
         chat = await self._with_pages(chat, charge, trace)
         text, images = await asyncio.to_thread(self._apply_template, chat), chat.images
 
@@ -92,9 +106,8 @@ class InputProcessor:
             with trace.timing("fetch"):
                 images = await _for_each(fetch, images, _DOWNLOADS_AT_ONCE)
         caps = [cap for cap in (chat.max_image_tokens, self._settings.max_image_tokens) if cap]
-        return RenderedPrompt(
-            text, tuple(images), min(caps, default=None), chat.cache_salt, chat.param
-        )
+        sizes = min(caps, default=None), {**self._image_limits, **chat.image_limits}
+        return RenderedPrompt(text, tuple(images), *sizes, chat.cache_salt, chat.param)
 
     async def tokenize(self, rendered: RenderedPrompt, trace: Trace) -> Tokenized:
         tokenized, _ = await self._tokenize(rendered, 0, trace)
@@ -135,6 +148,18 @@ class InputProcessor:
         tokenizer, vocab_size = self.processor.tokenizer, self.processor.vocab_size
         text = tokenizer.verbatim(text[: _MAX_CHARS_PER_TOKEN * max_model_len])
         return tuple(i for i in await self._encode(tokenizer.encode, text) if i < vocab_size)
+
+    async def encode_bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """Returns each word's tokens, both at the start of a line and after a space."""
+        tokenizer = self.processor.tokenizer
+
+        def encode(_: str) -> tuple[tuple[int, ...], ...]:
+            spellings = (space + word.lstrip() for word in words for space in ("", " "))
+            return tuple(
+                filter(None, (tuple(tokenizer.encode(tokenizer.verbatim(s))) for s in spellings))
+            )
+
+        return await self._encode(encode, "".join(words)) if words else ()
 
     async def aclose(self) -> None:
         await self._sources.aclose()
@@ -178,13 +203,19 @@ class InputProcessor:
 
     def _apply_template(self, chat: Chat) -> str:
         self._check_text_length(chat.count_characters(), chat.param)
-        return self.processor.render(with_schema_in_prompt(chat))
+        kwargs = {**(self._settings.default_chat_template_kwargs or {}), **chat.template_kwargs}
+        if chat.reasoning_effort:
+            kwargs["enable_thinking"] = chat.template_kwargs.get(
+                "enable_thinking", chat.reasoning_effort != "none"
+            )
+        return self.processor.render(with_schema_in_prompt(replace(chat, template_kwargs=kwargs)))
 
     def _check_text_length(self, length: int, param: str) -> None:
         if length > (limit := self._settings.max_text_chars):
             raise RequestError(
-                f"there are {length:,} characters of text; the limit is {limit:,} "
-                "(--max-text-chars). Send less, and send images as image_url parts.",
+                f"there are {length:,} characters of text, and this model's maximum context "
+                f"length is limited to {limit:,} of them (--max-text-chars). Send less, and send "
+                "images as image_url parts.",
                 param=param,
                 code="context_length_exceeded",
             )
@@ -203,6 +234,8 @@ class InputProcessor:
 
     def _place(self, ids: list[int], images: list[PreparedImage], salt: str, param: str) -> Prompt:
         self.processor.check_token_ids(ids, param)  # a tokenizer may know more than its model
+        if not self._settings.enable_prefix_caching:
+            salt = uuid.uuid4().hex
         try:
             return self.processor.place(ids, images, salt)
         except RequestError as error:
@@ -221,13 +254,13 @@ class InputProcessor:
             assert family
             part = replace(part, detail=family.detail_among(part.detail, len(rendered.images)))
             image = await self._images.prepare(
-                part, rendered.max_image_tokens, rendered.cache_salt, trace
+                part, rendered.max_image_tokens, rendered.image_limits, rendered.cache_salt, trace
             )
             total += image.num_embeddings
             if 0 < _MAX_CONTEXTS_COUNTED * keep_tokens < total:
                 raise RequestError(
-                    f"the images up to this one make {total:,} tokens; the limit is "
-                    f'{keep_tokens:,}. Send fewer images, or set detail to "low".',
+                    f"the images up to this one make {total:,} tokens; {_context(keep_tokens)}. "
+                    'Send fewer images, or set detail to "low".',
                     code="context_length_exceeded",
                 )
             return image if total < keep_tokens else replace(image, tiles=()), image.num_embeddings
@@ -255,8 +288,8 @@ class InputProcessor:
                 break
         if count >= limit:
             raise RequestError(
-                f"the prompt's text has at least {count:,} tokens; the limit is {limit:,}, "
-                "including the answer. Send less text.",
+                f"the prompt's text has at least {count:,} tokens; {_context(limit)}. Send less "
+                "text.",
                 param=param,
                 code="context_length_exceeded",
             )
@@ -283,6 +316,11 @@ async def _for_each(
             task.cancel()
 
 
+def _context(limit: int) -> str:
+    """Agent frameworks look for these words, and some for the plain number, to shorten a chat."""
+    return f"this model's maximum context length is {limit} tokens, including the answer"
+
+
 def _too_long(trace: Trace, limit: int, param: str) -> RequestError:
     from_images, remedy = "", "Send less text"
     if count := trace.num_images:
@@ -290,8 +328,7 @@ def _too_long(trace: Trace, limit: int, param: str) -> RequestError:
     if 2 * trace.image_tokens > trace.prompt_tokens:
         remedy = 'Send fewer images, or set detail to "low"'
     return RequestError(
-        f"the prompt has {trace.prompt_tokens:,} tokens{from_images}; the limit is {limit:,}, "
-        f"including the answer. {remedy}.",
+        f"the prompt has {trace.prompt_tokens:,} tokens{from_images}; {_context(limit)}. {remedy}.",
         param=param,
         code="context_length_exceeded",
     )

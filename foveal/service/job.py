@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -14,13 +15,14 @@ from foveal.protocol.chat import Chat
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.prompt import Prompt
-from foveal.protocol.sampling import Sampling, with_defaults
+from foveal.protocol.sampling import Sampling
 from foveal.service.admission import AdmissionQueue
 from foveal.service.backend import Source
+from foveal.service.defaults import SamplingDefaults
 from foveal.service.engine_queue import EngineQueue
 from foveal.service.input_processor import InputProcessor, RenderedPrompt
 from foveal.service.output.detokenizer import IncrementalDetokenizer
-from foveal.service.structured_output import StructuredOutput, StructuredOutputBuilder
+from foveal.service.structured_output import StructuredOutput, StructuredOutputBuilder, Unenforced
 from foveal.service.trace import Trace
 
 logger = logging.getLogger(__name__)
@@ -42,6 +44,7 @@ class Job:
         structured_outputs: StructuredOutputBuilder,
         engine: EngineCoreClient,
         engine_queue: EngineQueue,
+        defaults: SamplingDefaults,
         max_model_len: int,
     ) -> None:
         self.trace = trace
@@ -49,12 +52,13 @@ class Job:
         self.on_progress: Callable[[int, int], None] | None = None  # tiles done, and in all
         self._queue, self._inputs, self._structured_outputs = queue, inputs, structured_outputs
         self._engine, self._engine_queue = engine, engine_queue
-        self._max_model_len = max_model_len
+        self._defaults, self._max_model_len = defaults, max_model_len
         self._task: asyncio.Task[None] | None = None
         self._error: FovealError | None = None
         self._checked = asyncio.Event()
         self._unread: asyncio.Queue[Piece | None] = asyncio.Queue()
         self._unfinished: dict[int, IncrementalDetokenizer] = {}  # by the engine's request id
+        self._texts: dict[int, list[str]] = defaultdict(list)  # of choices that will be verified
         self._engine_outputs: asyncio.Queue[EngineCoreOutput] = asyncio.Queue()
 
     @property
@@ -118,11 +122,11 @@ class Job:
             self.fail(EngineError(f"The request failed unexpectedly ({brief(error)})."))
 
     def _resolve(self, sampling: Sampling) -> Sampling:
-        """Checks the token ids against the vocabulary, and fills in the checkpoint's defaults."""
+        """Checks the token ids against the vocabulary, and fills in the server's defaults."""
         processor = self._inputs.processor
         for name in ("logit_bias", "stop_token_ids"):
             processor.check_token_ids(getattr(sampling, name) or (), name)
-        return with_defaults(sampling, processor.generation_config)
+        return self._defaults.fill(sampling)
 
     async def _process(self, source: Source, sampling: Sampling) -> None:
         rendered: RenderedPrompt | RawPrompts
@@ -132,23 +136,43 @@ class Job:
             rendered = source
         text = rendered.text if isinstance(rendered, RenderedPrompt) else ""
         structured_output = await self._structured_outputs.build(source, text, sampling)
-        prediction: tuple[int, ...] = ()
-        if sampling.prediction is not None:
-            prediction = await self._inputs.encode_prediction(
-                sampling.prediction, self._max_model_len
-            )
-            self.charge(_BYTES_PER_TOKEN * len(prediction))
-            sampling, self.trace.has_prediction = replace(sampling, prediction=None), True
+        request = await self._prepare_request(source, sampling, structured_output)
         has_images = isinstance(rendered, RenderedPrompt) and bool(rendered.images)
         build = partial(self._build_prompts, rendered)
         prompts = await self._engine_queue.enter(build, has_images, self.trace)
         try:
             num_tiles = prompts[0].num_encoder_tiles
-            self._submit(prompts, sampling, structured_output, prediction)
-            del prompts, rendered, build
-            await self._receive_outputs(num_tiles, sampling.n)
+            self._submit(prompts, request, sampling, structured_output)
+            self._echo(prompts, sampling, text)
+            del prompts, rendered, build, text
+            await self._receive_outputs(num_tiles, sampling.n, structured_output)
         finally:
             self._engine_queue.leave()
+
+    async def _prepare_request(
+        self, source: Source, sampling: Sampling, structured_output: StructuredOutput
+    ) -> Callable[..., EngineCoreRequest]:
+        """Returns a maker of the engine's requests, with all that their choices share filled in."""
+        inputs, prediction = self._inputs, tuple[int, ...]()
+        if sampling.prediction is not None:
+            prediction = await inputs.encode_prediction(sampling.prediction, self._max_model_len)
+            self.charge(_BYTES_PER_TOKEN * len(prediction))
+            self.trace.has_prediction = True
+        eos = () if sampling.ignore_eos else inputs.processor.eos_token_ids
+        # Not every template can turn thinking off, but any model's can be ended at once.
+        thinks = not isinstance(source, Chat) or source.reasoning_effort != "none"
+        return partial(
+            EngineCoreRequest,
+            sampling=replace(sampling, prediction=None, bad_words=()),
+            stop_token_ids=frozenset([*eos, *sampling.stop_token_ids]),
+            grammar=structured_output.grammar,
+            parent_id=next(_request_ids),
+            prediction=prediction,
+            bad_words=await inputs.encode_bad_words(sampling.bad_words),
+            thinking_budget=structured_output.thinking_budget(
+                sampling.thinking_token_budget * thinks
+            ),
+        )
 
     async def _build_prompts(self, rendered: RenderedPrompt | RawPrompts) -> list[Prompt]:
         """Makes the last of the checks, after which a stream may begin."""
@@ -163,28 +187,38 @@ class Job:
     def _submit(
         self,
         prompts: list[Prompt],
+        make_request: Callable[..., EngineCoreRequest],
         sampling: Sampling,
         structured_output: StructuredOutput,
-        prediction: tuple[int, ...],
     ) -> None:
-        processor, grammar = self._inputs.processor, structured_output.grammar
-        eos = () if sampling.ignore_eos else processor.eos_token_ids
-        stop_ids = frozenset([*eos, *sampling.stop_token_ids])
         requests: list[EngineCoreRequest] = []
-        parent_id = next(_request_ids)
+        tokenizer = self._inputs.processor.tokenizer
         for prompt in prompts:
             for choice in range(sampling.n):
                 seed = None if sampling.seed is None else f"{sampling.seed} {choice}"
-                own = next(_request_ids), prompt, sampling, stop_ids, seed
-                request = EngineCoreRequest(*own, grammar, parent_id, prediction)
+                request = make_request(next(_request_ids), prompt, seed=seed)
                 self._unfinished[request.id] = IncrementalDetokenizer(
-                    len(requests), processor.tokenizer, sampling, structured_output.new_parsers()
+                    len(requests), tokenizer, sampling, structured_output.new_parsers()
                 )
                 requests.append(request)
         self._engine.submit(requests, self._engine_outputs.put_nowait)
         self.is_submitted = True
 
-    async def _receive_outputs(self, num_tiles: int, num_choices: int) -> None:
+    def _echo(self, prompts: list[Prompt], sampling: Sampling, text: str) -> None:
+        """Begins each choice with its prompt's tokens or text, if they were asked for."""
+        if sampling.return_token_ids or sampling.return_prompt_text:
+            shown = (
+                self._inputs.processor.tokenizer.unescape(text)
+                if sampling.return_prompt_text
+                else None
+            )
+            for index in range(len(prompts) * sampling.n):
+                ids = prompts[index // sampling.n].token_ids if sampling.return_token_ids else ()
+                self._unread.put_nowait(Piece(index, "", prompt_token_ids=ids, prompt_text=shown))
+
+    async def _receive_outputs(
+        self, num_tiles: int, num_choices: int, structured_output: StructuredOutput
+    ) -> None:
         # A prompt's progress and cache hits are taken from its first choice, until its first token.
         trace, prefilling = self.trace, set(list(self._unfinished)[::num_choices])
         self._report_progress(0, num_tiles)
@@ -207,8 +241,20 @@ class Job:
                 trace.draft_tokens += output.num_draft_tokens
                 trace.accepted_tokens += output.was_drafted
                 piece = detokenizer.add(output.token, output.finish_reason)
+                if structured_output.unenforced:
+                    await self._verify(piece, structured_output.unenforced)
                 self._deliver(output.request_id, piece)
                 trace.reasoning_tokens += detokenizer.is_reasoning
+
+    async def _verify(self, piece: Piece, unenforced: Unenforced) -> None:
+        """Checks each call, and each answer that is whole, before its end is sent."""
+        for call in piece.tool_calls:
+            if schema := unenforced.get(call.name):
+                await self._structured_outputs.verify(schema, call.arguments)
+        self._texts[piece.index].append(piece.text)
+        is_whole = piece.finish_reason == "stop" and piece.stop_reason is None
+        if is_whole and (schema := unenforced.get(None)):
+            await self._structured_outputs.verify(schema, "".join(self._texts.pop(piece.index)))
 
     def _report_progress(self, num_done: int, num_tiles: int) -> None:
         if self.on_progress and num_tiles:

@@ -4,15 +4,19 @@ import asyncio
 import json
 import math
 import re
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from foveal.errors import RequestError
-from foveal.grammar.schema import property_names
+from foveal.engine.messages import ThinkingBudget
+from foveal.errors import EngineError, RequestError
+from foveal.grammar.schema import Schema, property_names
 from foveal.grammar.writer import Grammar, ReasoningState, write_grammar
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.completion import RawPrompts
+from foveal.protocol.constraint import Constraint
 from foveal.protocol.markers import HERMES, THINK, CallFormat
 from foveal.protocol.sampling import Sampling
 from foveal.protocol.tools import ToolChoice
@@ -30,6 +34,10 @@ from foveal.utils.process import ProcessPool
 
 if TYPE_CHECKING:
     from foveal.processors.processor import Processor
+
+Result = TypeVar("Result")
+# The schemas that a grammar holds to only in part: the answer's under None, and tools' by name.
+Unenforced = dict[str | None, Schema]
 
 _COMPILE_SECONDS = 10
 
@@ -62,6 +70,9 @@ def with_schema_in_prompt(chat: Chat) -> Chat:
     if not (note := f"{constraint.description}\n{note}".strip()):
         return chat
     *before, last = chat.messages
+    if chat.ending == "open turn" and before:
+        shown = with_schema_in_prompt(replace(chat, messages=tuple(before), ending="new turn"))
+        return replace(chat, messages=(*shown.messages, last))
     if last.role != "user":
         return replace(chat, messages=(*chat.messages, Message("user", (note,), constraint.param)))
     parts = last.parts
@@ -80,6 +91,15 @@ class StructuredOutput:
     reasoning: ReasoningState
     answer_prefix: str
     call_format: CallFormat | None  # None for the response template's
+    unenforced: Unenforced = field(default_factory=dict)
+
+    def thinking_budget(self, num_tokens: int) -> ThinkingBudget | None:
+        """Returns None if there is no limit, or no reasoning to limit."""
+        tags, encode = self.processor.reasoning_format, self.processor.tokenizer.encode
+        if num_tokens < 0 or not tags or self.reasoning == "never":
+            return None
+        start = () if self.reasoning == "begun" else tuple(encode(tags.start))
+        return ThinkingBudget(num_tokens, start, tuple(encode(tags.end)))
 
     def new_parsers(self) -> OutputParsers:
         chat, tags = self.source, self.processor.reasoning_format
@@ -139,29 +159,86 @@ class StructuredOutputBuilder:
         trimmed, tags = prompt.rstrip(), self._processor.reasoning_format if prompt else None
         if tags and not trimmed.endswith(tags.end):
             mode = "begun" if trimmed.endswith(tags.start) else "maybe"
+        if tags and isinstance(source, Chat) and source.ending == "open turn":
+            said = "".join(part for part in source.messages[-1].parts if isinstance(part, str))
+            mode = "begun" if said.rfind(tags.start) > said.rfind(tags.end) else "never"
         # After "Assistant:" the model expects to begin with a space, so the grammar forces one.
         answer_prefix = " " if prompt.endswith(":") else ""
         tool_choice = source.tool_choice if isinstance(source, Chat) else None
         form = self._processor.call_format(source) if isinstance(source, Chat) else None
 
-        def write() -> Grammar | None:
+        def write(constraint: Constraint | None, choice: ToolChoice | None) -> Grammar | None:
             grammar = write_grammar(
-                source.constraint, tool_choice, mode, answer_prefix, form or HERMES, tags or THINK
+                constraint, choice, mode, answer_prefix, form or HERMES, tags or THINK
             )
             return self._checked(grammar, sampling) if grammar else None
 
-        grammar = None
+        def write_or_loosen() -> tuple[Grammar | None, Unenforced]:
+            try:
+                return write(source.constraint, tool_choice), {}
+            except RequestError as error:
+                if error.code != "invalid_grammar":
+                    raise
+            constraint, choice, unenforced = self._loosen(source.constraint, tool_choice)
+            return write(constraint, choice), unenforced
+
+        grammar, unenforced = None, Unenforced()
         if source.constraint or tool_choice:
-            grammar = await asyncio.get_running_loop().run_in_executor(self._workers, write)
+            try:
+                grammar, unenforced = await self._in_worker(write_or_loosen)
+            except EOFError:
+                param = source.constraint.param if source.constraint else "tools"
+                raise RequestError(
+                    "is too large or too deeply nested to compile. Simplify it.",
+                    param=param,
+                    code="invalid_grammar",
+                ) from None
         if grammar is None:
             return StructuredOutput(None, source, self._processor, mode, "", form)
-        return StructuredOutput(
-            grammar.lark, source, self._processor, mode, answer_prefix, grammar.call_format
-        )
+        own = mode, answer_prefix, grammar.call_format, unenforced
+        return StructuredOutput(grammar.lark, source, self._processor, *own)
+
+    async def verify(self, schema: Schema, text: str) -> None:
+        """Raises unless a finished answer, or a call's arguments, fit the whole of their schema."""
+        try:
+            broken = await self._in_worker(partial(self._pool.call, "find_violation", schema, text))
+        except EOFError:
+            broken = "a keyword that could not be checked in time"
+        if broken:
+            raise EngineError(
+                f"The answer breaks {broken}, which cannot be enforced while decoding. Ask again, "
+                "or spell that rule out in the prompt.",
+                code="schema_violation",
+            )
 
     def close(self) -> None:
         self._workers.shutdown(wait=False, cancel_futures=True)
         self._pool.close()
+
+    async def _in_worker(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+
+    def _loosen(
+        self, constraint: Constraint | None, choice: ToolChoice | None
+    ) -> tuple[Constraint | None, ToolChoice | None, Unenforced]:
+        unenforced = Unenforced()
+
+        def loosen(name: str | None, schema: Mapping[str, Any], param: str) -> Any:
+            if (loose := self._pool.call("loosen", schema, param)) != schema:
+                unenforced[name] = dict(schema)
+            return loose
+
+        if constraint and constraint.kind == "json":
+            constraint = replace(constraint, value=loosen(None, constraint.value, constraint.param))
+        if choice:
+            functions = tuple(
+                replace(f, parameters=loosen(f.name, f.parameters, f.param))
+                if f.is_strict or choice.is_required
+                else f
+                for f in choice.functions
+            )
+            choice = replace(choice, functions=functions)
+        return constraint, choice, unenforced
 
     def _checked(self, grammar: Grammar, sampling: Sampling) -> Grammar:
         param = next(iter(grammar.parts))
@@ -170,12 +247,5 @@ class StructuredOutputBuilder:
                 f"cannot be used with {param}, which decides where the answer ends.",
                 param="ignore_eos",
             )
-        try:
-            self._pool.call(grammar)
-        except EOFError:
-            raise RequestError(
-                "is too large or too deeply nested to compile. Simplify it.",
-                param=param,
-                code="invalid_grammar",
-            ) from None
+        self._pool.call("check", grammar)
         return grammar

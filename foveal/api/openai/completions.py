@@ -1,9 +1,7 @@
 """POST /v1/completions: reads raw prompts, and formats the reply whole or as events."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Mapping
-from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -14,31 +12,42 @@ from foveal.api.wire_format import Events, Json, RequestContext
 from foveal.errors import RequestError
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.openai.constraints import read_constraint
-from foveal.protocol.outputs import Logprob, Piece, Reply, join
+from foveal.protocol.outputs import Logprob, Piece, Reply
 from foveal.utils import validation
 
 _REFUSED: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
     "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "include_reasoning": (True,),
+    "reasoning_effort": ("none",),
+    "return_prompt_text": (False,),
+    "thinking_token_budget": (-1,),
     "messages": (),
     "prompt_embeds": (),
     "suffix": ("",),
     "tools": ([],),
 }
 _MAX_TEXT_CHOICES = 1024
-_envelope = partial(replies.envelope, "cmpl", "text_completion")
 
 
 async def respond(context: RequestContext, request: CompletionRequest) -> Json | Events:
-    if request.stream:
-        await context.handle.start(request.source, request.sampling)
-        return _events(context, request)
-    pieces = await context.handle.generate(request.source, request.sampling)
-    choices = await asyncio.to_thread(join, pieces)
-    return _whole(Reply(choices, context.handle.trace.usage), context.model)
+    envelope = replies.envelope("cmpl", "text_completion", context.model, request)
+
+    def whole(reply: Reply) -> Json:
+        return envelope | {"choices": [_choice(Counter(), choice) for choice in reply.choices]}
+
+    def stream() -> Events:
+        offsets = Counter[int]()
+        return replies.events(
+            context, request, envelope, [], lambda piece: {"choices": [_choice(offsets, piece)]}
+        )
+
+    return await replies.respond(context, request, whole, stream)
 
 
-def read_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
-    given = {"max_tokens": 16} | accepted_fields(body, served_model, _REFUSED)  # OpenAI's default
+def read_request(body: Mapping[str, Any]) -> CompletionRequest:
+    given = {"max_tokens": 16} | accepted_fields(body, _REFUSED)  # OpenAI's default
     # On this route it is a count.
     if "logprobs" in given and not isinstance(given["logprobs"], bool):
         count = validation.integer(given["logprobs"], "logprobs", 0, 20)
@@ -102,19 +111,6 @@ def _choice(offsets: Counter[int], piece: Piece) -> Json:
         "text": piece.text,
         "logprobs": logprobs,
         "finish_reason": piece.finish_reason,
+        **replies.vllms_fields(piece),
+        **replies.prompt_fields(piece),
     }
-
-
-def _whole(reply: Reply, model: str) -> Json:
-    choices = [_choice(Counter(), choice) for choice in reply.choices]
-    return _envelope(model) | {"choices": choices, "usage": replies.usage_json(reply.usage)}
-
-
-def _events(context: RequestContext, request: CompletionRequest) -> Events:
-    return replies.events(
-        context,
-        _envelope(context.model),
-        [],
-        partial(_choice, Counter()),
-        include_usage=request.include_usage,
-    )

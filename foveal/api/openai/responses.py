@@ -5,24 +5,29 @@ import itertools
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import replace
 
 from foveal.api import sse
 from foveal.api.json_writer import LazyList, RawJson, to_json
 from foveal.api.openai.replies import logprob_json
 from foveal.api.openai.requests import CompletionRequest
-from foveal.api.openai.responses_request import read_request
+from foveal.api.openai.responses_request import read_request, resolve
 from foveal.api.wire_format import Events, Json, RequestContext
 from foveal.errors import FovealError
+from foveal.protocol.chat import Chat, Message
+from foveal.protocol.openai.messages import read_past_call
 from foveal.protocol.outputs import FunctionCall, Logprob, Piece
 
 Event = tuple[str, Json]
 
+_CUT_SHORT = {"length": "max_output_tokens", "repetition": "repetition"}
 # The request's fields that a response repeats, with their defaults.
 _ECHOED: Json = {
     "instructions": None,
     "max_output_tokens": None,
     "metadata": {},
     "parallel_tool_calls": True,
+    "previous_response_id": None,
     "temperature": None,
     "text": {"format": {"type": "text"}},
     "tool_choice": "auto",
@@ -31,23 +36,41 @@ _ECHOED: Json = {
 }
 
 
-def read_with_echo(body: Json, served_model: str) -> tuple[CompletionRequest, Json]:
+def read_with_echo(body: Json) -> tuple[CompletionRequest, Json]:
     """Returns the request, and those of its fields that the response repeats."""
-    request = read_request(body, served_model)
+    request = read_request(body)
     echo = {
         name: usual if body.get(name) is None else body[name] for name, usual in _ECHOED.items()
     }
-    return request, {name: RawJson(to_json(value)) for name, value in echo.items()}
+    echo = {name: RawJson(to_json(value)) for name, value in echo.items()}
+    return request, echo | {"store": body.get("store") is not False}
 
 
 async def respond(context: RequestContext, parsed: tuple[CompletionRequest, Json]) -> Json | Events:
-    request, echo = parsed
-    builder = ResponseBuilder(context, echo)
+    (request, echo), store = parsed, context.store
+    assert isinstance(request.source, Chat)
+    messages = await asyncio.to_thread(resolve, request.source.messages, store)
+    # Instructions are not carried over to the next response.
+    kept = tuple(message for message in messages if message.param != "instructions")
+    is_stored = echo["store"] and await asyncio.to_thread(store.has_room_for, kept)
+    builder = ResponseBuilder(context, echo | {"store": is_stored}, kept)
+    chat = replace(request.source, messages=messages)
     if request.stream:
-        await context.handle.start(request.source, request.sampling)
+        await context.handle.start(chat, request.sampling)
         return builder.events()
-    pieces = await context.handle.generate(request.source, request.sampling)
+    pieces = await context.handle.generate(chat, request.sampling)
     return await asyncio.to_thread(builder.whole, pieces)
+
+
+def _as_message(item: Json) -> Message:
+    """Returns an output item as a later request would send it back."""
+    param = "previous_response_id"
+    if item["type"] == "function_call":
+        return Message("assistant", (), param, (read_past_call(item["call_id"], item, param),))
+    text = item["content"][0]["text"]
+    if item["type"] == "reasoning":
+        return Message("assistant", (), param, extras={"reasoning_content": text})
+    return Message("assistant", (text,) if text else (), param)
 
 
 def _new_id(prefix: str) -> str:
@@ -57,8 +80,10 @@ def _new_id(prefix: str) -> str:
 class ResponseBuilder:
     """Builds a response from pieces. Its events share its state, so each is serialised at once."""
 
-    def __init__(self, context: RequestContext, echo: Json) -> None:
-        self._context = context
+    def __init__(
+        self, context: RequestContext, echo: Json, conversation: tuple[Message, ...]
+    ) -> None:
+        self._context, self._conversation = context, conversation
         self._output: list[Json] = []
         self._open: Json | None = None  # the message or reasoning item being written
         self._logprobs: list[Logprob] = []  # of tokens whose text has not been sent yet
@@ -69,9 +94,8 @@ class ResponseBuilder:
             "model": context.model,
             "status": "in_progress",
             "output": self._output,
-            **dict.fromkeys(["error", "incomplete_details", "previous_response_id", "usage"]),
+            **dict.fromkeys(["error", "incomplete_details", "usage"]),
             **echo,
-            "store": False,
             "truncation": "disabled",
         }
 
@@ -117,12 +141,20 @@ class ResponseBuilder:
             return
         if not self._output:  # clients expect a message, if only an empty one
             yield from self._begin("message")
-        status = "incomplete" if piece.finish_reason == "length" else "completed"
+        status = "incomplete" if piece.finish_reason in _CUT_SHORT else "completed"
         yield from self._close(status)
         self._json |= {"status": status, "usage": self._usage()}
         if status == "incomplete":
-            self._json["incomplete_details"] = {"reason": "max_output_tokens"}
+            self._json["incomplete_details"] = {"reason": _CUT_SHORT[piece.finish_reason]}
+        if self._json["store"]:
+            self._store()
         yield status, {"response": self._json}
+
+    def _store(self) -> None:
+        said = {item["id"]: _as_message(item) for item in self._output}
+        self._context.store.put(self._json["id"], (*self._conversation, *said.values()))
+        for key, message in said.items():  # for an item_reference
+            self._context.store.put(key, (message,))
 
     def _write(self, kind: str, text: str) -> Iterator[Event]:
         if not self._open or self._open["type"] != kind:

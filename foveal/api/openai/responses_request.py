@@ -1,15 +1,17 @@
 """Reads a request to the Responses API as a chat."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from foveal.api.openai.requests import CompletionRequest, accepted_fields, with_sampling
+from foveal.api.store import ConversationStore
 from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, ImagePart, Message, Part
 from foveal.protocol.openai.constraints import read_constraint, read_format
 from foveal.protocol.openai.messages import (
     read_detail,
+    read_effort,
     read_file,
     read_past_call,
     with_extra_fields,
@@ -17,9 +19,26 @@ from foveal.protocol.openai.messages import (
 from foveal.protocol.openai.tools import read_tools
 from foveal.utils import validation
 
-_STATEFUL = "nothing is stored between requests. Send the whole conversation as input."
+_REFERENCE = "reference"  # the role of a message that stands for stored ones
+_MAX_MESSAGES = 20_000
+_CONTENT_FIELDS = (
+    *("content", "output", "text", "image", "images", "image_url", "input_image"),
+    *("file", "file_data", "file_url", "file_id"),
+)
+_ITEM_CONTENT = {
+    "message": ["content"],
+    "function_call": [],
+    "function_call_output": ["output"],
+    "reasoning": ["content"],
+    "item_reference": [],
+}
 _REFUSED: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
     "add_special_tokens": (False,),
+    "continue_final_message": (False,),
+    "request_id": (),
+    "return_prompt_text": (False,),
+    "return_token_ids": (False,),
     "background": (False,),
     "context_management": ([],),
     "max_tool_calls": (),
@@ -34,21 +53,27 @@ _INCLUDES = (_LOGPROBS, "reasoning.encrypted_content")  # reasoning is always se
 _TEXT_PARTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
-def read_request(body: Mapping[str, Any], served_model: str) -> CompletionRequest:
-    given = accepted_fields(body, served_model, _REFUSED)
-    for name in given.keys() & {"previous_response_id", "conversation"}:
-        raise RequestError(_STATEFUL, param=name, code="unsupported_parameter")
+def read_request(body: Mapping[str, Any]) -> CompletionRequest:
+    """The chat has a message for each item, until `resolve` has been through it."""
+    given = accepted_fields(body, _REFUSED)
+    if "conversation" in given:
+        raise RequestError(
+            "is not supported. Use previous_response_id.",
+            param="conversation",
+            code="unsupported_parameter",
+        )
     text = validation.present(given.get("text", {}), "text")
     reasoning = validation.present(given.get("reasoning", {}), "reasoning")
-    for param, value, neutral in [
-        ("text.verbosity", text.get("verbosity"), "medium"),
-        ("reasoning.effort", reasoning.get("effort"), "none"),
-        ("reasoning.summary", reasoning.get("summary"), "auto"),
-    ]:
-        if value not in (None, neutral):
-            raise RequestError(
-                "is not supported. Leave it out.", param=param, code="unsupported_parameter"
-            )
+    if text.get("verbosity") not in (None, "medium"):
+        raise RequestError(
+            "is not supported. Leave it out.", param="text.verbosity", code="unsupported_parameter"
+        )
+    # The whole reasoning is sent in place of a summary of any length.
+    validation.choice(
+        reasoning.get("summary", "auto"), ("auto", "concise", "detailed"), "reasoning.summary"
+    )
+    if effort := read_effort(reasoning.get("effort"), "reasoning.effort"):
+        given["reasoning_effort"] = effort
     constraint, other = (
         read_format(text.get("format"), "text.format", False),
         read_constraint(given),
@@ -74,24 +99,61 @@ def _read_input(given: Mapping[str, Any]) -> tuple[Message, ...]:
     messages: list[Message] = []
     if instructions := validation.string(given.get("instructions", ""), "instructions"):
         messages.append(Message("system", (instructions,), "instructions"))
-    items = given.get("input")
+    if (name := "previous_response_id") in given:
+        messages.append(_reference(validation.string(given[name], name), name))
+    items = given.get("input", [] if name in given else None)
     if isinstance(items, str):
         return (*messages, Message("user", (items,), "input"))
     if not isinstance(items, list):
         raise validation.wrong(items, "a string or a list of items", "input")
-    for item in validation.items(items, "input"):
-        message = _read_item(*item)
-        # One assistant turn comes as several items (reasoning, text, calls), which are joined.
-        last = messages[-1] if messages else None
-        if last and last.role == message.role == "assistant" and not (last.parts and message.parts):
-            parts, calls = last.parts + message.parts, last.tool_calls + message.tool_calls
-            extras = {**last.extras, **message.extras}
-            messages[-1] = replace(last, parts=parts, tool_calls=calls, extras=extras)
-        else:
-            messages.append(message)
+    messages += [_read_item(*item) for item in validation.items(items, "input")]
     if not messages:
         raise RequestError("is empty. Send at least one message.", param="input")
     return tuple(messages)
+
+
+def _reference(key: str, param: str) -> Message:
+    return Message(_REFERENCE, (key,), param)
+
+
+def resolve(items: Iterable[Message], store: ConversationStore) -> tuple[Message, ...]:
+    """Puts the stored messages in place of each reference to them, and joins each turn's items."""
+    messages: list[Message] = []
+    for item in items:
+        if (found := store.get(str(item.parts[0])) if item.role == _REFERENCE else (item,)) is None:
+            raise RequestError(
+                "is not stored here, or no longer. Send the whole conversation as input.",
+                param=item.param,
+                code="previous_response_not_found",
+            )
+        if len(messages) + len(found) > _MAX_MESSAGES:
+            raise RequestError(
+                f"makes over {_MAX_MESSAGES:,} messages. Send fewer.", param=item.param
+            )
+        for message in found:
+            # One assistant turn comes as several items (reasoning, text, calls).
+            last = messages[-1] if messages else None
+            if (
+                last
+                and last.role == message.role == "assistant"
+                and not (last.parts and message.parts)
+            ):
+                parts, calls = last.parts + message.parts, last.tool_calls + message.tool_calls
+                extras = {**last.extras, **message.extras}
+                messages[-1] = replace(last, parts=parts, tool_calls=calls, extras=extras)
+            else:
+                messages.append(message)
+    return tuple(messages)
+
+
+def _refuse_strays(given: Mapping[str, Any], used: Collection[str], param: str) -> None:
+    """Refuses content in a field that is not read, where an image would otherwise be lost."""
+    for name in _CONTENT_FIELDS:
+        if name not in used and given.get(name):
+            raise RequestError(
+                "is not read here. Send it as a part of its own, in a message's content.",
+                param=f"{param}.{name}",
+            )
 
 
 def _read_item(value: object, param: str) -> Message:
@@ -100,10 +162,13 @@ def _read_item(value: object, param: str) -> Message:
     def string(name: str) -> str:
         return validation.string(item.get(name), f"{param}.{name}")
 
-    if item.get("type") == "item_reference":
-        raise RequestError(_STATEFUL, param=param, code="unsupported_parameter")
-    kinds = ("message", "function_call", "function_call_output", "reasoning")
-    match validation.choice(item.get("type", "message"), kinds, f"{param}.type"):
+    is_reference = item.keys() == {"id"}  # whose type may be left out
+    kind = item.get("type", "item_reference" if is_reference else "message")
+    kind = validation.choice(kind, tuple(_ITEM_CONTENT), f"{param}.type")
+    _refuse_strays(item, _ITEM_CONTENT[kind], param)
+    match kind:
+        case "item_reference":
+            return _reference(string("id"), param)
         case "function_call":
             call = read_past_call(string("call_id"), item | {"name": string("name")}, param)
             return Message("assistant", (), param, (call,))
@@ -111,16 +176,23 @@ def _read_item(value: object, param: str) -> Message:
             parts = _read_content(item.get("output"), f"{param}.output")
             return Message("tool", parts, param, extras={"tool_call_id": string("call_id")})
         case "reasoning":
-            said = validation.items(item.get("content", ()), f"{param}.content")
-            texts = [
-                validation.string(validation.mapping(*p).get("text"), f"{p[1]}.text") for p in said
-            ]
-            return Message("assistant", (), param, extras={"reasoning_content": "".join(texts)})
+            whole, summary = (
+                _read_texts(item.get(n, ()), f"{param}.{n}") for n in ("content", "summary")
+            )
+            return Message("assistant", (), param, extras={"reasoning_content": whole or summary})
     roles = ("system", "developer", "user", "assistant")
     role = validation.choice(item.get("role"), roles, f"{param}.role").replace(
         "developer", "system"
     )
     return Message(role, _read_content(item.get("content"), f"{param}.content"), param)
+
+
+def _read_texts(value: object, param: str) -> str:
+    texts = []
+    for item, own in validation.items(value, param):
+        _refuse_strays(part := validation.mapping(item, own), ["text"], own)
+        texts.append(validation.string(part.get("text"), f"{own}.text"))
+    return "".join(texts)
 
 
 def _read_content(value: object, param: str) -> tuple[Part, ...]:
@@ -136,6 +208,9 @@ def _part(value: object, param: str) -> Part:
     part = validation.present(value, param)
     kinds = (*_TEXT_PARTS, "input_image", "input_file")
     kind = validation.choice(part.get("type"), kinds, f"{param}.type")
+    files = ["file_data" if "file_data" in part else "file_url", "file_id"]
+    used = {"input_file": files, "input_image": ["image_url", "file_id"]}.get(kind, ["text"])
+    _refuse_strays(part, used, param)
     if name := _TEXT_PARTS.get(kind):
         return validation.string(part.get(name), f"{param}.{name}")
     if kind == "input_file" or ("file_id" in part and "image_url" not in part):

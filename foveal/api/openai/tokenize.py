@@ -6,9 +6,9 @@ from foveal.api.openai.requests import CompletionRequest
 from foveal.api.wire_format import Json, RequestContext
 
 
-def read_request(body: Json, served_model: str) -> CompletionRequest:
+def read_request(body: Json) -> CompletionRequest:
     route = chat if body.get("prompt") is None else completions
-    request: CompletionRequest = route.read_request(body, served_model)
+    request: CompletionRequest = route.read_request(body)
     return request
 
 

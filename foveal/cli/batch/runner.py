@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from foveal.cli.batch.inputs import STDIN, identity, may_have_pages
+from foveal.cli.batch.journal import Row
 from foveal.cli.batch.opener import Opened, Opener
 from foveal.cli.batch.progress import Progress
 from foveal.cli.batch.question import Answer, Asker, Question, Watcher
-from foveal.cli.batch.results import Results, Row
+from foveal.cli.batch.results import Results
 from foveal.cli.batch.sidecars import Sidecars
 from foveal.errors import (
     ConfigError,

@@ -9,7 +9,8 @@ from typing import Any
 
 from foveal.cli.flags import option
 from foveal.cli.terminal import for_stdout
-from foveal.config.settings import COUNT, DEFAULT_PROMPT, SECONDS, Kind, flag, one_of
+from foveal.config.kinds import COUNT, SECONDS, Kind, one_of
+from foveal.config.settings import DEFAULT_PROMPT, flag
 from foveal.errors import ConfigError
 
 _IMAGE_SIZE = Kind(

@@ -3,6 +3,7 @@
 import math
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from foveal.engine.messages import Token
 from foveal.engine.runner.draws import Draws
 from foveal.engine.runner.penalties import Penalties, has_penalty
+from foveal.engine.runner.token_rules import TokenRules, has_rules
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.engine.structured_output import fill_bitmask
 from foveal.kernels.reference import Kernels
@@ -27,6 +29,7 @@ class _Batch:
         self.serials, self._device = [sequence.serial for sequence in sequences], device
         settings = [sequence.request.sampling for sequence in sequences]
         self.is_penalised = any(map(has_penalty, settings))
+        self.ruled = [i for i, sequence in enumerate(sequences) if has_rules(sequence.request)]
         self.constrained = [i for i, sequence in enumerate(sequences) if sequence.grammar]
         self.drawn = [i for i, s in enumerate(settings) if (s.temperature or 0) >= _GREEDY_BELOW]
         self.constrained_rows, self.drawn_rows = map(self._upload, (self.constrained, self.drawn))
@@ -48,6 +51,7 @@ class Sampler:
     def __init__(self, kernels: Kernels, max_num_seqs: int) -> None:
         self._kernels, self._penalties = kernels, Penalties(max_num_seqs, kernels.device)
         self._batch: _Batch | None = None
+        self._rules: WeakKeyDictionary[Sequence, TokenRules] = WeakKeyDictionary()
 
     def sample(self, logits: Tensor, sequences: list[Sequence], num_logprobs: int | None) -> Tensor:
         """Returns a row for each sequence, which `read_tokens` takes once it is on the host.
@@ -93,20 +97,35 @@ class Sampler:
         return results
 
     def _adjust(self, logits: Tensor, sequences: list[Sequence], batch: _Batch) -> Tensor:
-        """Applies the biases, the penalties and the grammars, to a copy if there are any."""
-        if batch.biased is None and not (batch.is_penalised or batch.constrained):
+        """Applies the biases, penalties, rules and grammars, to a copy if there are any."""
+        if batch.biased is None and not (batch.is_penalised or batch.constrained or batch.ruled):
             return logits
         scores = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         if batch.biased is not None and batch.biases is not None:
             scores.view(-1).index_add_(0, batch.biased, batch.biases)
         if batch.is_penalised:
             self._penalties.apply(scores)
+        if batch.ruled:
+            self._apply_rules(scores, sequences, batch.ruled)
         if batch.constrained_rows is not None:
             bitmask = _fill_bitmask([sequences[i] for i in batch.constrained], scores.shape[1])
             self._kernels.apply_token_bitmask(
                 scores, batch.constrained_rows, upload(bitmask, scores.device)
             )
         return scores
+
+    def _apply_rules(self, scores: Tensor, sequences: list[Sequence], rows: list[int]) -> None:
+        biases: dict[int, float] = {}
+        for row in rows:
+            if (sequence := sequences[row]) not in self._rules:
+                self._rules[sequence] = TokenRules(sequence.request)
+            own = self._rules[sequence].next_biases(sequence.token_ids).items()
+            biases |= {row * scores.shape[1] + i: bias for i, bias in own if i < scores.shape[1]}
+        if biases:
+            places, values = np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
+            scores.view(-1).index_add_(
+                0, upload(places, scores.device), upload(values, scores.device)
+            )
 
 
 def count_logprobs(sequences: list[Sequence], vocab_size: int) -> int | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+from foveal.config.image_limits import read_limits
 from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, Detail, ImagePart, ImageSource, Message, Part, ToolCall
 from foveal.protocol.openai.constraints import read_constraint
@@ -20,7 +21,32 @@ def read_chat(request: Mapping[str, Any]) -> Chat:
     if not messages:
         raise RequestError("is empty. Send at least one message.", param="messages")
     chat = Chat(tuple(messages), *read_tools(given, nested=True), read_constraint(given))
-    return with_extra_fields(chat, given)
+    return with_extra_fields(_with_ending(chat, given), given)
+
+
+def _with_ending(chat: Chat, given: Mapping[str, Any]) -> Chat:
+    continues = validation.boolean(given.get(name := "continue_final_message", False), name)
+    begins = validation.boolean(given.get(other := "add_generation_prompt", not continues), other)
+    if continues and begins:
+        raise RequestError(f"cannot be used with {other}. Set that to false.", param=name)
+    if continues:
+        return continuing(chat)
+    return chat if begins else replace(chat, ending="closed turn")
+
+
+def continuing(chat: Chat) -> Chat:
+    """Returns a chat whose answer goes on from its last message."""
+    *before, last = chat.messages
+    if before and last.role == "assistant" and not (last.parts or last.tool_calls):
+        return replace(chat, messages=tuple(before))
+    if last.tool_calls or not (last.parts and isinstance(last.parts[-1], str)):
+        raise RequestError("has to end with text, for the answer to go on from.", param=last.param)
+    return replace(chat, ending="open turn")
+
+
+def read_effort(value: object, param: str) -> str | None:
+    levels = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+    return None if value is None else validation.choice(value, levels, param)
 
 
 def with_extra_fields(chat: Chat, given: Mapping[str, Any]) -> Chat:
@@ -30,6 +56,8 @@ def with_extra_fields(chat: Chat, given: Mapping[str, Any]) -> Chat:
         chat,
         template_kwargs=validation.mapping(kwargs, "chat_template_kwargs"),
         max_image_tokens=None if cap is None else validation.integer(cap, "max_image_tokens", 1),
+        image_limits=read_limits(given.get(name := "mm_processor_kwargs", {}), name),
+        reasoning_effort=read_effort(given.get(name := "reasoning_effort"), name),
         cache_salt=validation.string(given.get("cache_salt", ""), "cache_salt"),
     )
 
@@ -51,7 +79,8 @@ def read_file(value: object, param: str) -> ImagePart:
 
 def read_detail(value: object, param: str) -> Detail:
     detail = "auto" if value is None else value
-    return cast(Detail, validation.choice(detail, ("auto", "low", "high"), param))
+    detail = validation.choice(detail, ("auto", "low", "high", "original"), param)
+    return cast(Detail, detail.replace("original", "high"))
 
 
 def _read_message(value: object, param: str) -> Message:
@@ -61,8 +90,8 @@ def _read_message(value: object, param: str) -> Message:
     for name, remedy in [("audio", "Send text"), ("function_call", "Use tool_calls")]:
         if name in message:
             raise RequestError(f"is not supported. {remedy}.", param=f"{param}.{name}")
-    if "images" in message:  # Ollama's field; ignoring it would lose the images
-        raise RequestError("send images as image_url parts of content.", param=f"{param}.images")
+    for name in message.keys() & {"images", "image", "image_url"}:  # as Ollama's clients send
+        raise RequestError("send images as image_url parts of content.", param=f"{param}.{name}")
 
     content = message.get("content")
     if content is None and role in ("assistant", "tool"):
@@ -74,6 +103,10 @@ def _read_message(value: object, param: str) -> Message:
     else:
         raise validation.wrong(content, "a string or a list of parts", f"{param}.content")
 
+    if "reasoning" in message:  # vLLM's newer name
+        message.setdefault(
+            "reasoning_content", validation.string(message["reasoning"], f"{param}.reasoning")
+        )
     calls = validation.items(message.get("tool_calls", ()), f"{param}.tool_calls")
     extras: dict[str, str] = {
         name: validation.string(message[name], f"{param}.{name}")

@@ -14,6 +14,7 @@ from foveal.protocol.outputs import FinishReason, FunctionCall, Logprob, PackedL
 from foveal.protocol.sampling import Sampling
 from foveal.service.output.partial_match import split_partial_match
 from foveal.service.output.reasoning_parser import ReasoningParser
+from foveal.service.output.repetition import RepetitionDetector
 from foveal.service.output.tool_parser import ToolParser
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ class IncrementalDetokenizer:
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._pending = ""
         self._max_calls, self._num_calls = parsers.max_calls, 0
+        self._sampling, self._num_tokens, loops = sampling, 0, sampling.repetition_detection
+        self._repetition = RepetitionDetector(**loops) if loops else None
 
     @property
     def is_reasoning(self) -> bool:
@@ -57,6 +60,10 @@ class IncrementalDetokenizer:
 
         It has a finish reason if one is given or the text ends it.
         """
+        sampling, self._num_tokens = self._sampling, self._num_tokens + 1
+        is_looping = self._repetition and self._repetition.add(token.id)
+        if is_looping and self._num_tokens >= sampling.min_tokens:
+            reason = reason or "repetition"
         data = self._tokenizer.token_bytes(token.id)
         if reason == "stop" or token.id in self._hidden:
             data = b""
@@ -65,9 +72,11 @@ class IncrementalDetokenizer:
             text, self._answer_prefix = text.removeprefix(self._answer_prefix), ""
         if self._reasoning_parser:  # stop strings and tool calls are looked for in the answer alone
             reasoning, text = self._reasoning_parser.feed(text, is_last=reason is not None)
-        text = self._pending + text
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            text, reason = text[: min(found)], "stop"
+        text, stop = self._pending + text, None
+        stops = self._stops if self._num_tokens > sampling.min_tokens else ()
+        if found := [(text.index(stop), stop) for stop in stops if stop in text]:
+            at, stop = min(found)
+            text, reason = text[: at + len(stop) * sampling.include_stop_str_in_output], "stop"
         elif reason is None:
             text, self._pending = split_partial_match(text, self._stops)
 
@@ -83,7 +92,9 @@ class IncrementalDetokenizer:
         if token.logprob is not None:
             top = PackedLogprobs((*self._spell(i), value) for i, value in token.top_logprobs)
             logprobs = (Logprob(*self._spell(token.id), token.logprob, top or ()),)
-        return Piece(self._index, text, reason, logprobs, tuple(calls), reasoning)
+        reasoning = reasoning if sampling.include_reasoning else ""
+        token_ids = (token.id,) if sampling.return_token_ids else ()
+        return Piece(self._index, text, reason, logprobs, tuple(calls), reasoning, stop, token_ids)
 
     def _spell(self, token_id: int) -> tuple[str, bytes]:
         data = self._tokenizer.token_bytes(token_id)

@@ -1,0 +1,24 @@
+"""Download a model into the cache without loading it, as when building an image."""
+
+import argparse
+
+from foveal.cli.flags import add_flags, add_model, read_settings
+from foveal.config.settings import Settings
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    add_flags(parser, Settings, ("model", "revision"))
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from foveal.config.checkpoint import Checkpoint
+    from foveal.config.quantization import read_quantization
+
+    checkpoint = Checkpoint.of(read_settings(args, Settings))
+    read_quantization(checkpoint)
+    checkpoint.fetch_weights()
+    checkpoint.check_weights()
+    print(checkpoint.adapter.folder if checkpoint.adapter else checkpoint.folder)
+    return 0

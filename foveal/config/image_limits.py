@@ -1,0 +1,49 @@
+"""Reads `mm_processor_kwargs`, and applies its limits to transformers' image processor."""
+
+from collections.abc import Mapping
+from copy import copy
+from typing import Any
+
+from foveal.errors import RequestError, quoted
+from foveal.utils import validation
+
+_EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+_SOFT_TOKENS = (70, 140, 280, 560, 1120)  # the budgets that Gemma 4's processor allows
+
+
+def read_limits(value: object, param: str) -> dict[str, int]:
+    """Returns one flat mapping, which has any `size` by the names of its edges."""
+    given = validation.present(value, param)
+    given |= validation.present(given.pop("images_kwargs", {}), f"{param}.images_kwargs")
+    given |= validation.present(given.pop("size", {}), f"{param}.size")
+    for name in given.keys() - {*_EDGES, *_EDGES.values(), "max_soft_tokens"}:
+        raise RequestError(
+            f"{quoted(name)} is not supported. Use min_pixels, max_pixels, size or "
+            "max_soft_tokens.",
+            param=param,
+            code="unsupported_parameter",
+        )
+    if given.get("max_soft_tokens", _SOFT_TOKENS[0]) not in _SOFT_TOKENS:
+        wanted = ", ".join(map(str, _SOFT_TOKENS))
+        raise RequestError(
+            f"max_soft_tokens must be one of {wanted}.", param=param, code="invalid_value"
+        )
+    return {name: validation.integer(n, f"{param}.{name}", 1, 2**31) for name, n in given.items()}
+
+
+def with_limits(images: Any, limits: Mapping[str, int]) -> tuple[Any, dict[str, int]]:
+    """Returns a copy of an image processor with these limits, and the limits that it lacks."""
+    images, left = copy(images), dict(limits)
+    if "max_soft_tokens" in left and hasattr(images, "max_soft_tokens"):
+        images.max_soft_tokens = left.pop("max_soft_tokens")
+    if size := getattr(images, "size", None):
+        edges = {name: n for name, n in dict(size).items() if n}
+        # Qwen's processor and its like state their areas under the names of edges.
+        counts_pixels = hasattr(images, "merge_size") and edges.keys() == set(_EDGES.values())
+        for name in list(left):
+            if (edge := _EDGES.get(name, name) if counts_pixels else name) in edges:
+                edges[edge] = left.pop(name)
+        if counts_pixels:
+            edges["shortest_edge"] = min(edges.values())
+        images.size = type(size)(**edges)
+    return images, left

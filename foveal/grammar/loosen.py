@@ -1,0 +1,80 @@
+"""Takes out of a JSON schema what cannot be enforced while decoding, to be checked afterwards."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from foveal.grammar.schema import Schema, walk
+
+_NEVER_ENFORCED = {
+    *("not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas"),
+    *("contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
+    *("unevaluatedItems", "unevaluatedProperties"),
+}
+_SOMETIMES_ENFORCED = {"minProperties", "maxProperties", "multipleOf", "patternProperties"}
+_PATTERN_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+
+
+def loosenings(schema: Schema) -> Iterator[Schema]:
+    """Yields the schema with ever more left out."""
+    for change in (_without_conditions, _without_overlaps):
+        yield (schema := walk(schema, change))
+
+
+def _without_conditions(node: Schema) -> Schema:
+    kept = {key: value for key, value in node.items() if key not in _NEVER_ENFORCED}
+    for branch in (node.get("then"), node.get("else")):  # which may require properties of its own
+        added, listed = (
+            isinstance(branch, dict) and branch.get("properties"),
+            kept.get("properties"),
+        )
+        if isinstance(added, dict) and isinstance(listed, dict):
+            kept["properties"] = listed | {k: v for k, v in added.items() if k not in listed}
+    if isinstance(pattern := kept.get("pattern"), str):
+        kept["pattern"] = _without_lookarounds(pattern)
+    return kept
+
+
+def _without_overlaps(node: Schema) -> Schema:
+    kept = {key: value for key, value in node.items() if key not in _SOMETIMES_ENFORCED}
+    if "patternProperties" in node:
+        kept.pop("additionalProperties", None)
+    if "oneOf" in kept and "anyOf" not in kept:
+        kept["anyOf"] = kept.pop("oneOf")
+    return kept
+
+
+def _without_lookarounds(pattern: str) -> str:
+    """Drops look-arounds and word boundaries, and lets a back-reference match anything."""
+    kept, depth = [], 0  # of the groups that are open within a look-around
+    for part in _PATTERN_PART.findall(pattern):
+        if depth or part.startswith("(?"):
+            depth += part.startswith("(") - (part == ")")
+        elif part not in (r"\b", r"\B"):
+            kept.append(".*" if re.fullmatch(r"\\[1-9]", part) else part)
+    return "".join(kept)
+
+
+def find_culprit(schema: Schema, compiles: Callable[[Schema], bool]) -> str | None:
+    """Returns the path of the deepest keyword without which the schema would compile."""
+    for holder, key, path in _keywords(schema, "#"):
+        value = holder.pop(key)
+        is_cause = compiles(schema)
+        holder[key] = value
+        if is_cause:
+            return path
+    return None
+
+
+def _keywords(node: Any, path: str) -> Iterator[tuple[Schema, str, str]]:
+    children = (
+        node.items()
+        if isinstance(node, dict)
+        else enumerate(node)
+        if isinstance(node, list)
+        else ()
+    )
+    for key, child in list(children):
+        yield from _keywords(child, f"{path}/{key}")
+        if isinstance(key, str):
+            yield node, key, f"{path}/{key}"
