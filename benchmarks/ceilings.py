@@ -1,64 +1,72 @@
-"""How near the CPU's own limits the default model runs, and where a decode step's time goes.
+"""How near the CPU's own limits a first token and a decode step come, in one mode.
 
-    python -m benchmarks.ceilings [--quantization int8]
+    python -m benchmarks.ceilings [--model FOLDER] [--dtype bfloat16] [--quantization int8]
 
 The limits are measured in turn with the work, since a shared machine's speed drifts.
 """
 
 import argparse
-import cProfile
 import math
-import pstats
 import statistics
+import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from timeit import repeat, timeit
+from timeit import timeit
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 
-from benchmarks.gpu import count_step_weights
+from benchmarks.race import new_photo
 from foveal import Sampling, Settings
 from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.runner import platform
 from foveal.engine.startup import start_engine
-from foveal.models.layers.linear import LinearFactory
+from foveal.kernels.cpu import CpuKernels
 from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
-from tests.helpers import ask, image, picture
+from tests.helpers import ask, image
 
-NUM_ROUNDS, NUM_STEPS, CONTEXT, ROWS, SIDE = 9, 20, 800, 1024, 3072
-
-
-def tile_operations(vision: Any) -> int:
-    """Counts the operations in the encoder's layers, which are 99% of a tile's."""
-    patches, width = (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
-    per_patch = 4 * width * (2 * width + vision.intermediate_size + patches)
-    return vision.num_hidden_layers * patches * per_patch
+NUM_ROUNDS, NUM_STEPS, ROWS, SIDE = 3, 30, 1024, 3072
 
 
-def fastest_product(quantization: str | None) -> tuple[str, Callable[[], object]]:
-    """Returns the quickest of torch's large products in this precision, and its name.
-
-    On AMD CPUs `x @ w.T` reaches under half of oneDNN's rate, so it alone is no limit.
-    """
+def onednn_product(settings: Settings) -> Callable[[], object]:
+    """Returns oneDNN's product on a prepacked weight, in the arithmetic that this mode uses."""
     x, weight = torch.randn(ROWS, SIDE), torch.randn(SIDE, SIDE)
-    if quantization:
+    if settings.quantization in ("int8", "int4"):
         x, weight = (x * 20 + 64).clamp(0, 127).byte(), (weight * 20).char()
         packed = torch.ops.onednn.qlinear_prepack(weight, list(x.shape))
         scaling = torch.ones(SIDE), torch.zeros(SIDE, dtype=torch.int64)
         options = None, 1.0, 0, torch.float32, "none", [], ""
-        product = partial(torch.ops.onednn.qlinear_pointwise, x, 1.0, 0, packed, *scaling, *options)
-        return "oneDNN's 8-bit product", product
+        return partial(torch.ops.onednn.qlinear_pointwise, x, 1.0, 0, packed, *scaling, *options)
+    if settings.dtype == "bfloat16" or settings.quantization:
+        x, weight = x.bfloat16(), weight.bfloat16()
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, ROWS)
-    products = {
-        "x @ w.T": lambda: x @ weight.T,
-        "oneDNN's float32 product": partial(
-            torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""
-        ),
-    }
-    return min(products.items(), key=lambda named: min(repeat(named[1], number=1, repeat=5)))
+    return partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], "")
+
+
+class Meter:
+    """Times each kernel, and counts the products' operations and the bytes of their weights."""
+
+    def __init__(self) -> None:
+        self.seconds, self.operations, self.weight_bytes = Counter[str](), 0, 0
+
+    def watch(self, work: Callable[[], object]) -> float:
+        def run(kernels: CpuKernels, function: Any, *args: Any, **options: Any) -> None:
+            started = time.perf_counter()
+            original(kernels, function, *args, **options)
+            self.seconds[function.__name__] += time.perf_counter() - started
+            if function.__name__ == "matmul":
+                self.operations += 2 * args[0].size * args[-1].shape[1]
+                self.weight_bytes += sum(array.nbytes for array in args[3:6])
+            elif function.__name__ == "attend":
+                self.operations += 4 * args[0].size * int(args[5][-1]) // (len(args[5]) - 1)
+
+        original = CpuKernels._run
+        with patch.object(CpuKernels, "_run", run):
+            return timeit(work, number=1)
 
 
 def report(name: str, unit: str, rates: list[tuple[float, float]]) -> None:
@@ -69,54 +77,50 @@ def report(name: str, unit: str, rates: list[tuple[float, float]]) -> None:
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.ceilings", description=__doc__.split("\n")[0]
+    )
+    parser.add_argument("--model", default=Settings().model)
+    parser.add_argument("--dtype", default="auto")
     parser.add_argument("--quantization")
-    settings = Settings(device="cpu", quantization=parser.parse_args().quantization)
+    fixed = {"device": "cpu", "max_model_len": 4096, "num_speculative_tokens": 0}
+    settings = Settings(**vars(parser.parse_args()), **fixed)
     transformers.logging.disable_progress_bar()
     platform.tune_process()
     processor = load_processor(settings)
     processor.family.checkpoint.fetch_weights()
-    engine, _ = start_engine(settings, processor.family.checkpoint)
-    engine.runner.encoder_runner.slicer.seconds = math.inf
-    photo, text = make_prompts(processor, ask(image(picture(), "low")), ask("a " * CONTEXT))
+    engine, ready = start_engine(settings, processor.family.checkpoint)
+    runner, block, multiply = engine.runner, torch.ones(2**27), onednn_product(settings)
+    runner.encoder_runner.slicer.seconds = math.inf
+    print(ready.summary.split(", of ")[0])
 
-    operations = tile_operations(processor.family.hf_config.vision_config)
-    encode = partial(engine.runner.encoder_runner.encoder.encode, [photo.tiles[0].tile])
-    name, multiply = fastest_product(settings.quantization)
-    rates = [
-        (
-            operations / timeit(encode, number=1),
-            10 * 2 * ROWS * SIDE**2 / timeit(multiply, number=10),
+    def first_token() -> None:
+        while not any(output.token for output in engine.step().outputs):
+            pass
+
+    def peak() -> float:
+        return 8 * 2 * ROWS * SIDE**2 / timeit(multiply, number=8)
+
+    products, reads, spent = [], [], Counter[str]()
+    for number in range(NUM_ROUNDS):
+        (prompt,) = make_prompts(processor, ask(image(new_photo()), "Describe this image."))
+        engine.add_request(EngineCoreRequest(number, prompt, Sampling()))
+        before, seconds = peak(), (meter := Meter()).watch(first_token)
+        products.append((meter.operations / seconds, (before + peak()) / 2))
+        spent += meter.seconds + Counter({"Python and torch": seconds - meter.seconds.total()})
+        with patch.object(runner, "graphs", None):  # whose kernels could not be watched
+            (meter := Meter()).watch(engine.step)
+        fraction = len(prompt.token_ids) / ready.cache_config.num_blocks / 16
+        num_bytes = meter.weight_bytes + fraction * sum(
+            t.nbytes for own in runner.caches for t in own
         )
-        for _ in range(NUM_ROUNDS)
-    ]
-    report(f"The encoder, against {name}", "G operations/s", rates)
-
-    model_config, kernels = engine.runner.config, engine.runner.kernels
-    cache = kernels.allocate_kv_cache(model_config.attention_spec, CONTEXT // 16)
-    num_bytes = count_step_weights(model_config) * LinearFactory(
-        kernels, settings.quantization
-    ).itemsize(torch.bfloat16)
-    num_bytes += len(model_config.layer_types) * sum(half.nbytes for half in cache)
-    block = torch.ones(2**27)
-    engine.add_request(EngineCoreRequest(0, text, Sampling()))
-    timeit(engine.step, number=5)
-    rates = [
-        (
-            NUM_STEPS * num_bytes / timeit(engine.step, number=NUM_STEPS),
-            5 * block.nbytes / timeit(block.sum, number=5),
-        )
-        for _ in range(NUM_ROUNDS)
-    ]
-    report("Decoding, against torch's sum of 512 MiB", "GB/s", rates)
-
-    with cProfile.Profile() as profile:
-        timeit(engine.step, number=100)
-    stats = pstats.Stats(profile)
-    own = (row for (path, *_), row in stats.stats.items() if path.endswith("kernels/cpu/graph.py"))
-    native = sum(row[2] for row in own)
-    rest = stats.total_tt - native
-    print(f"A profiled step: kernels {10 * native:.1f} ms, Python {10 * rest:.1f} ms")
+        for _ in range(3):
+            ours = NUM_STEPS * num_bytes / timeit(engine.step, number=NUM_STEPS)
+            reads.append((ours, 10 * block.nbytes / timeit(block.sum, number=10)))
+        engine.abort_request(number)
+    report("A whole first token, against oneDNN's product", "G operations/s", products)
+    print("  ", ", ".join(f"{name} {s / spent.total():.0%}" for name, s in spent.most_common(6)))
+    report("Decoding, against torch's sum of 512 MiB", "GB/s", reads)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Rounds a dense weight to a scheme, with no calibration."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -15,14 +16,35 @@ from foveal.kernels.weights import (
 )
 
 _ELEMENTS_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}  # so that no float32 copy of a matrix is made
+_SAMPLED_ROWS = 512
 _LARGEST = {"int8": 127, "fp8": 448, "fp4": 6}
 # Sixteen levels serve a bell curve best if they stop a little short of its extremes.
 _INT4_REACH = 0.93
 _FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5)
 
 
-def quantize(values: Tensor, scheme: Scheme, device: torch.device | None = None) -> Quantized:
-    """Returns [outputs, inputs] in `scheme`, computed on `device` and left there."""
+def measure_inputs(matrices: Sequence[Tensor]) -> Tensor:
+    """Returns the input scales that even out these matrices' columns by half.
+
+    An input that is often large tends to have small weights, which a rotation would otherwise
+    give as much error as the largest.
+    """
+    stride = max(1, sum(map(len, matrices)) // _SAMPLED_ROWS)
+    rows = torch.cat([matrix[::stride].float() for matrix in matrices])
+    sizes = F.normalize(rows, dim=1).norm(dim=0)
+    return (sizes / sizes.mean()).nan_to_num(1).clamp_min(1e-2).sqrt().bfloat16().float()
+
+
+def quantize(
+    values: Tensor,
+    scheme: Scheme,
+    device: torch.device | None = None,
+    input_scales: Tensor | None = None,
+) -> Quantized:
+    """Returns [outputs, inputs] in `scheme`, computed on `device` and left there.
+
+    Weights that will share a product have to be given the same `input_scales`, if it rotates.
+    """
     device, (num_outputs, num_inputs) = device or values.device, values.shape
     multiple = ROTATED_BLOCK if scheme.is_rotated else 8
     depth = num_inputs + -num_inputs % multiple
@@ -38,6 +60,9 @@ def quantize(values: Tensor, scheme: Scheme, device: torch.device | None = None)
     if scheme.format == "fp4":  # its groups' scales are FP8, whose range is too short alone
         peaks = values.abs().amax(1).to(device, torch.float32).clamp_min(1e-20)
         weight = replace(weight, output_scales=peaks / (_LARGEST["fp4"] * _LARGEST["fp8"]))
+    if scheme.is_rotated:
+        own = measure_inputs([values]) if input_scales is None else input_scales
+        weight = replace(weight, input_scales=own.to(device))
     if scheme.has_columns:
         weight = replace(
             weight, columns=torch.arange(depth, dtype=torch.int32).flip(0).clamp_max(num_inputs)
@@ -48,8 +73,8 @@ def quantize(values: Tensor, scheme: Scheme, device: torch.device | None = None)
         rows = F.pad(values[span].to(device).float(), (0, depth - num_inputs))
         if weight.output_scales is not None:
             rows = rows / weight.output_scales[span, None]
-        if scheme.is_rotated:
-            rows = rotate_blocks(rows)
+        if weight.input_scales is not None:
+            rows = rotate_blocks(rows[:, :num_inputs] / weight.input_scales)
         elif scheme.has_columns:
             rows = rows.flip(1)
         groups = F.pad(rows, (0, -depth % size)).view(len(rows), num_groups, size)
@@ -57,7 +82,7 @@ def quantize(values: Tensor, scheme: Scheme, device: torch.device | None = None)
         codes[span] = pack_codes(rounded.flatten(1)[:, :depth], bits)
         if zeros is not None:
             zeros[span] = zero
-    return replace(weight, is_rotated=scheme.is_rotated)
+    return weight
 
 
 def _round(groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

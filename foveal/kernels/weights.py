@@ -45,7 +45,7 @@ class Quantized:
     zeros: Tensor | None = None  # [outputs, groups] of uint8, in the integer formats
     output_scales: Tensor | None = None  # [outputs] in float32
     columns: Tensor | None = None  # [depth] the input that each column meets; `num_inputs` for none
-    is_rotated: bool = False  # the inputs go through `rotation` first, in blocks
+    input_scales: Tensor | None = None  # [inputs] which are then put through `rotate_blocks`
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -55,6 +55,10 @@ class Quantized:
     def depth(self) -> int:
         """The number of columns."""
         return self.codes.shape[1] * 8 // BITS[self.format]
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.input_scales is not None
 
     @property
     def scheme(self) -> Scheme:
@@ -79,7 +83,8 @@ def rotation(device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor
 
 def rotate_blocks(x: Tensor, inverse: bool = False) -> Tensor:
     """Pads rows to whole blocks, and rotates each block."""
-    padded, matrix = F.pad(x, (0, -x.shape[-1] % ROTATED_BLOCK)), rotation(x.device, x.dtype)
+    missing, matrix = -x.shape[-1] % ROTATED_BLOCK, rotation(x.device, x.dtype)
+    padded = F.pad(x, (0, missing)) if missing else x.contiguous()
     return (padded.view(-1, ROTATED_BLOCK) @ (matrix.T if inverse else matrix)).view(padded.shape)
 
 
@@ -108,8 +113,8 @@ def dequantize(weight: Weight) -> Tensor:
     values *= weight.scales.float()[:, groups]
     if weight.output_scales is not None:
         values *= weight.output_scales[:, None]
-    if weight.is_rotated:
-        values = rotate_blocks(values, inverse=True)
+    if weight.input_scales is not None:
+        return rotate_blocks(values, inverse=True)[:, : weight.num_inputs] * weight.input_scales
     if weight.columns is not None:
         ordered = values.new_zeros(len(values), weight.num_inputs + 1)
         values = ordered.index_add_(1, weight.columns, values)
@@ -202,7 +207,8 @@ def are_alike(first: Weight, second: Weight) -> bool:
         return type(first) is type(second)
     if (first.scheme, first.depth) != (second.scheme, second.depth):
         return False
-    return first.columns is None or torch.equal(first.columns, second.columns)  # type: ignore[arg-type]
+    pairs = (first.columns, second.columns), (first.input_scales, second.input_scales)
+    return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs)
 
 
 def concatenate(weights: Sequence[Weight]) -> Weight:

@@ -32,6 +32,12 @@ def test_rounding_loses_little_even_beside_outliers(name, most):
     assert held == pytest.approx(AT_LOAD[name].count_bytes(700, 300), rel=0.07)
 
 
+def test_an_input_with_small_weights_gets_a_small_part_of_the_error():
+    values = torch.randn(600, 128) * torch.tensor([0.02, 1]).repeat(64)
+    errors = (dequantize(quantize(values, AT_LOAD["int4"])) - values).norm(dim=0)
+    assert errors[0::2].mean() < errors[1::2].mean() / 4
+
+
 def test_a_rotation_is_undone_and_spreads_an_offset():
     x = torch.randn(3, 128)
     torch.testing.assert_close(rotate_blocks(rotate_blocks(x), inverse=True), x)
@@ -40,7 +46,8 @@ def test_a_rotation_is_undone_and_spreads_an_offset():
 
 @pytest.mark.parametrize("scheme", [*STORED, AT_LOAD["int4"]], ids=str)
 def test_selecting_and_joining_outputs_loses_nothing(scheme):
-    weights = [quantize(scale * torch.randn(6, 70), scheme) for scale in (1, 100)]
+    shared = torch.rand(70) + 0.5
+    weights = [quantize(size * torch.randn(6, 70), scheme, None, shared) for size in (1, 100)]
     outputs = torch.tensor([7, 0, 11, 3])
     chosen = select_outputs(concatenate(weights), outputs)
     torch.testing.assert_close(

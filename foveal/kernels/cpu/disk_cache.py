@@ -39,8 +39,7 @@ class _CheckedFiles(IndexDataCacheFile):
 @cache
 def _stamp() -> bytes:
     """Covers all the kernels' source. Numba looks only at a kernel's file, and not its helpers'."""
-    folder = Path(__file__).parent
-    sources = [*sorted(folder.glob("*.py")), folder.parent / "weights.py"]
+    sources = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest()
 
 

@@ -15,7 +15,7 @@ from foveal.kernels.cpu.formats import LANES, STORAGE, storage_of
 from foveal.kernels.cpu.matmul import FEW_ROWS, matmul
 from foveal.kernels.cpu.tile import PANELS, WIDTH, largest_rounded_input
 from foveal.kernels.reference import Routing
-from foveal.kernels.weights import Dense, Quantized, Weight
+from foveal.kernels.weights import Dense, Quantized, Weight, rotation
 
 Run = Callable[..., None]  # calls a kernel with these arguments, on this many rows
 
@@ -120,7 +120,14 @@ class PackedLinear:
             rounding = largest_rounded_input(self._format), self._format == "int4"
             rounded = np.empty(shape, np.int8), scales, sums
             self._run(
-                rows.rotate_and_round, x, order, self._group_size, *rounding, *rounded, **light
+                rows.rotate_and_round,
+                x,
+                order,
+                self._factors,
+                self._group_size,
+                *rounding,
+                *rounded,
+                **light,
             )
             return rounded
         # Rounding codes to bfloat16 costs more than it saves, unless many rows share the work.
@@ -151,6 +158,10 @@ class PackedLinear:
         self._scales = scales.view(storage_of(first.scales.dtype)).numpy()
         if zeros := [w.zeros for w in weights if w.zeros is not None]:
             self._zeros = _in_panels(zeros, lambda own: own).numpy()
+        if first.input_scales is not None:  # they are folded into the rotation's own signs
+            factors = F.pad(first.input_scales, (0, self._depth - self._num_inputs))
+            signs = rotation(factors.device)[:, 0]
+            self._factors = (factors.view(-1, len(signs)) * signs).flatten().numpy()
         if columns := [w.columns for w in weights if w.columns is not None]:
             padding = 0, self._depth - first.depth
             self._columns = F.pad(torch.stack(columns), padding, value=self._num_inputs).numpy()

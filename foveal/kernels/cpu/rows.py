@@ -25,9 +25,8 @@ from foveal.kernels.cpu.simd import (
     store,
     vector,
 )
-from foveal.kernels.weights import ROTATED_BLOCK, ROTATION_SIGNS
+from foveal.kernels.weights import ROTATED_BLOCK
 
-_FACTORS = np.array(ROTATION_SIGNS, np.float32) / np.float32(ROTATED_BLOCK**0.5)
 _ROUNDER = 1.5 * 2**23  # a float32 this large has no fraction
 
 
@@ -89,10 +88,11 @@ def _store_bytes(_: Any, array: Any, offset: Any, value: Any, splits: Any) -> An
 
 
 @helper
-def _rotate_block(source: Any, at: int, target: Any, to: int) -> Any:
-    """Applies `foveal.kernels.weights.rotation`, and returns each lane's largest magnitude."""
-    a, b = load(source, at) * load(_FACTORS, 0), load(source, at + 16) * load(_FACTORS, 16)
-    c, d = load(source, at + 32) * load(_FACTORS, 32), load(source, at + 48) * load(_FACTORS, 48)
+def _rotate_block(source: Any, factors: Any, at: int, target: Any, to: int) -> Any:
+    """Applies the factors and Hadamard's matrix, and returns each lane's largest magnitude."""
+    a, b = load(source, at) * load(factors, at), load(source, at + 16) * load(factors, at + 16)
+    c = load(source, at + 32) * load(factors, at + 32)
+    d = load(source, at + 48) * load(factors, at + 48)
     a, b, c, d = a + b, a - b, c + d, c - d
     peaks = splat(0.0)
     for i, part in enumerate((a + c, b + d, a - c, b - d)):
@@ -106,6 +106,7 @@ def _rotate_block(source: Any, at: int, target: Any, to: int) -> Any:
 def rotate_and_round(
     x: Any,
     order: Any,
+    factors: Any,
     group_size: int,
     largest: int,
     splits: bool,
@@ -126,7 +127,7 @@ def rotate_and_round(
         for group, start in enumerate(range(0, depth, group_size)):
             size, peaks, total = min(group_size, depth - start), splat(1e-30), splat(0.0)
             for i in range(0, size, ROTATED_BLOCK):
-                peaks = larger(peaks, _rotate_block(source, start + i, rotated, i))
+                peaks = larger(peaks, _rotate_block(source, factors, start + i, rotated, i))
             scales[row, group] = scale = lane_max(peaks) / np.float32(largest)
             factor = np.float32(1) / scale
             for i in range(0, size, LANES):

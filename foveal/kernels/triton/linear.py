@@ -51,12 +51,13 @@ class PackedLinear:
                 first.group_size,
             )
         self._tensors = *tensors, None if bias is None else kernels.place(bias)
-        self._is_rotated = not isinstance(first, Dense) and first.is_rotated
+        scales = None if isinstance(first, Dense) else first.input_scales
+        self._input_scales = None if scales is None else kernels.place(scales)
 
     def __call__(self, x: Tensor, routing: Routing | None = None) -> Tensor:
         if x.ndim != 2:
             return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], self._num_outputs)
-        x = rotate_blocks(x) if self._is_rotated else x.contiguous()
+        x = x.contiguous() if self._input_scales is None else rotate_blocks(x * self._input_scales)
         num_rows, count = len(routing.order) if routing else len(x), self._num_experts
         options = self._tiling.matmul(num_rows / count, is_packed=self._format != "dense")
         num_used = min(num_rows, count)  # and each may leave a block nearly empty

@@ -34,7 +34,10 @@ def fuse(module: Any, movable: set[Any], linears: LinearFactory) -> None:
             replace_linear(part, None, kernels)
         movable.difference_update(parts)
     elif (parts := _find_parts(module, _QKV, movable)) and len({p.in_features for p in parts}) == 1:
-        shared = _SharedInput(Replayed(linears.fuse(*parts), kernels), parts)
+        qkv = linears.build(
+            linears.read(parts[0]), *map(linears.for_keys_and_values.read, parts[1:])
+        )
+        shared = _SharedInput(Replayed(qkv, kernels), parts)
         for index, part in enumerate(parts):
             replace_linear(part, partial(shared.output, index), kernels)
         movable.difference_update(parts)

@@ -1,6 +1,6 @@
 """Reads linear layers out of transformers' modules, fuses them, and hands them to the kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from foveal.config.quantization import AT_LOAD, Scheme
-from foveal.kernels.quantization import quantize
+from foveal.config.quantization import AT_LOAD, BITS, Scheme
+from foveal.kernels.quantization import measure_inputs, quantize
 from foveal.kernels.reference import GroupedLinear, Kernels, Linear
 from foveal.kernels.weights import (
     Dense,
@@ -28,15 +28,21 @@ class Projection(NamedTuple):
 
     weight: Weight
     bias: Tensor | None
+    scheme: Scheme | None  # that a dense weight is to be rounded to
 
     def select(self, outputs: Tensor) -> "Projection":
         bias = None if self.bias is None else self.bias[outputs]
-        return Projection(select_outputs(self.weight, outputs), bias)
+        return self._replace(weight=select_outputs(self.weight, outputs), bias=bias)
 
 
 def sensitive(scheme: Scheme | None) -> Scheme | None:
     """Returns the scheme for the output head and the vision tower, which need more bits."""
     return scheme and AT_LOAD["int8"]
+
+
+def for_keys_and_values(scheme: Scheme | None) -> Scheme | None:
+    """Those two are small, and at four bits they would cause nearly half of a model's error."""
+    return sensitive(scheme) if scheme and BITS[scheme.format] < 8 else scheme
 
 
 @dataclass(frozen=True)
@@ -55,13 +61,14 @@ class LinearFactory:
         """For a router, whose choices rounding would change."""
         return replace(self, scheme=None)
 
+    @property
+    def for_keys_and_values(self) -> "LinearFactory":
+        return replace(self, scheme=for_keys_and_values(self.scheme))
+
     def read(self, module: Any) -> Projection:
         parts = lazy.find(module)
         weight = parts[0][0].read() if parts else Dense(module.weight.detach())
-        return Projection(self._round(weight), getattr(module, "bias", None))
-
-    def from_tensors(self, values: Tensor, bias: Tensor | None) -> Projection:
-        return Projection(self._round(Dense(values.detach())), bias)
+        return Projection(weight, getattr(module, "bias", None), self.scheme)
 
     def fuse(self, *modules: Any) -> Linear:
         return self.build(*map(self.read, modules))
@@ -71,29 +78,57 @@ class LinearFactory:
 
         Those in different formats stay apart, and their outputs are joined.
         """
-        weights, biases = zip(*projections, strict=True)
-        have_bias = {bias is not None for bias in biases}
-        if len(have_bias) > 1 or not all(are_alike(weights[0], other) for other in weights[1:]):
-            return self._side_by_side([self.kernels.linear(*one) for one in projections])
-        return self.kernels.linear(
-            concatenate(weights), torch.cat(biases) if any(have_bias) else None
-        )
+        runs: list[list[Projection]] = []
+        for own in self._round(projections):
+            last = runs[-1][-1] if runs else None
+            if (
+                last
+                and are_alike(last.weight, own.weight)
+                and (last.bias is None) == (own.bias is None)
+            ):
+                runs[-1].append(own)
+            else:
+                runs.append([own])
+        products = []
+        for run in runs:
+            biases = [own.bias for own in run if own.bias is not None]
+            weight = concatenate([own.weight for own in run])
+            products.append(self.kernels.linear(weight, torch.cat(biases) if biases else None))
+        return self._side_by_side(products) if products[1:] else products[0]
+
+    def build_for_encoder(self, projection: Projection) -> Linear:
+        ((weight, bias, _),) = self._round([projection])
+        return self.kernels.encoder_linear(weight, bias)
 
     def build_grouped(self, module: Any, name: str) -> GroupedLinear:
         """Takes one of a module's stacks of experts, [experts, ..., inputs]."""
         if parts := lazy.find(module, name):
-            experts = [[self._round(part.read()) for part in own] for own in parts]
+            weights = [part.read() for own in parts for part in own]
         else:
-            stack = getattr(module, name).detach()
-            experts = [[self._round(Dense(matrix.flatten(0, -2)))] for matrix in stack]
-        if all(are_alike(own[0], own[-1]) for own in experts):
-            return self._stack([concatenate(experts.pop(0)) for _ in range(len(experts))])
-        return self._side_by_side([self._stack(weights) for weights in zip(*experts, strict=True)])
+            weights = [Dense(matrix.flatten(0, -2)) for matrix in getattr(module, name).detach()]
+        weights = [
+            own.weight for own in self._round([Projection(w, None, self.scheme) for w in weights])
+        ]
+        if not parts or len(parts[0]) == 1:
+            return self._stack(weights)
+        gates, ups = weights[0::2], weights[1::2]
+        if all(map(are_alike, gates, ups)):
+            return self._stack(list(map(concatenate, zip(gates, ups, strict=True))))
+        return self._side_by_side([self._stack(gates), self._stack(ups)])
 
-    def _round(self, weight: Weight) -> Weight:
-        if self.scheme and isinstance(weight, Dense):
-            return quantize(weight.values, self.scheme, self.kernels.device)
-        return weight
+    def _round(self, projections: Sequence[Projection]) -> Iterator[Projection]:
+        """Rounds the dense ones that have a scheme, with the same scales for their inputs."""
+        rotated = [
+            weight.values
+            for weight, _, scheme in projections
+            if isinstance(weight, Dense) and scheme and scheme.is_rotated
+        ]
+        device = self.kernels.device
+        scales = measure_inputs(rotated).to(device) if rotated else None
+        for own in projections:
+            if own.scheme and isinstance(own.weight, Dense):
+                own = own._replace(weight=quantize(own.weight.values, own.scheme, device, scales))
+            yield own
 
     def _stack(self, weights: Sequence[Weight]) -> GroupedLinear:
         packed = [weight for weight in weights if isinstance(weight, Quantized)]

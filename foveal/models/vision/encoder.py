@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from foveal.errors import ConfigError
 from foveal.kernels.segments import Segments
 from foveal.kernels.transfer import upload
+from foveal.kernels.weights import Dense
 from foveal.models.layers.linear import LinearFactory
 from foveal.models.vision.families import TileInputs, VisionAdapter
 from foveal.models.vision.splitter import Splitter
@@ -80,8 +81,8 @@ def _patch_embedding(convolution: Any, linears: LinearFactory) -> Operation:
     The result has its channels last in memory. Otherwise the tower's residual would stay
     transposed, and be copied before every norm.
     """
-    projection = linears.from_tensors(convolution.weight.flatten(1), convolution.bias)
-    linear, sides = linears.kernels.encoder_linear(*projection), convolution.kernel_size
+    projection = linears.read(convolution)._replace(weight=Dense(convolution.weight.flatten(1)))
+    linear, sides = linears.build_for_encoder(projection), convolution.kernel_size
 
     def apply(images: Tensor) -> Tensor:
         for axis, side in enumerate(sides, 2):
@@ -95,7 +96,7 @@ def _replacement(module: Any, linears: LinearFactory, splitter: Splitter) -> Ope
     """Returns the kernel that does this module's work, if there is one."""
     kernels = linears.kernels
     if type(module) is nn.Linear:
-        linear = kernels.encoder_linear(*linears.read(module))
+        linear = linears.build_for_encoder(linears.read(module))
         return partial(splitter.linear, linear, module.out_features)
     if type(module) in (nn.Conv2d, nn.Conv3d):
         is_padded = module.padding != "valid" and any(module.padding)
