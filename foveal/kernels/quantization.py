@@ -31,7 +31,7 @@ def measure_inputs(matrices: Sequence[Tensor]) -> Tensor:
     """
     stride = max(1, sum(map(len, matrices)) // _SAMPLED_ROWS)
     rows = torch.cat([matrix[::stride].float() for matrix in matrices])
-    sizes = F.normalize(rows, dim=1).norm(dim=0)
+    sizes: Tensor = F.normalize(rows, dim=1).norm(dim=0)
     return (sizes / sizes.mean()).nan_to_num(1).clamp_min(1e-2).sqrt().bfloat16().float()
 
 
