@@ -26,7 +26,7 @@ def run_foveal(*args, env=None, **options):
 
 
 class Server:
-    def __init__(self, *args, env=None, api_key="none"):
+    def __init__(self, *args, env=None, api_key="none", tls=True):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         command = [*FOVEAL, "serve", *map(str, args), "--port", "0", "--device", "cpu"]
@@ -40,10 +40,12 @@ class Server:
         except BaseException:
             self.process.kill()
             raise
-        self.url = re.search(r"is ready at (\S+)", self.log)[1]
+        self.url = re.search(r"is ready at ([^\s\"]+)", self.log)[1]
         headers = {"Authorization": f"Bearer {api_key}"}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
-        self.client = self.client_for(self.url, api_key)
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=120, trust_env=False, verify=tls
+        )
+        self.client = self.client_for(self.url, api_key, tls)
         self.model = self.client.models.list().data[0].id
 
     def __enter__(self):
@@ -57,8 +59,8 @@ class Server:
         self._folder.cleanup()
 
     @staticmethod
-    def client_for(url, api_key="none"):
-        direct = openai.DefaultHttpxClient(trust_env=False)
+    def client_for(url, api_key="none", tls=True):
+        direct = openai.DefaultHttpxClient(trust_env=False, verify=tls)
         return openai.OpenAI(
             base_url=f"{url}/v1", api_key=api_key, max_retries=0, http_client=direct
         )

@@ -1,13 +1,17 @@
 """The manual says what the code does. `python -m tests.test_docs` rewrites the settings' tables."""
 
+import argparse
 import re
 from dataclasses import fields
 
 import pytest
 
 from foveal.api.openai.requests import UNSUPPORTED
+from foveal.cli import serve
 from foveal.cli.flags import describe_setting
+from foveal.cli.vllm_flags import NO_EFFECT_OPTIONS, NO_EFFECT_SWITCHES, REFUSED
 from foveal.config.settings import ServerSettings, Settings, flag
+from tests.api.openai.test_vllm_fields import FIELDS
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -50,14 +54,16 @@ def test_every_error_code_is_explained():
 
 
 def test_what_is_said_of_vllms_flags_and_fields_is_so():
-    page = (ROOT / "docs/from-vllm.md").read_text()
-    ours = {flag(setting.name) for kind in (Settings, ServerSettings) for setting in fields(kind)}
-    carried = re.findall(r"`(--[\w-]+)`", page.split("## Flags")[1].split("|")[0])
-    firsts = " ".join(re.findall(r"(?m)^\| (`.*?) \|", page))
-    assert len(carried) > 10
-    assert set(carried) <= ours
-    assert not ours & set(re.findall(r"`(--[\w-]+)`", firsts))
-    assert set(re.findall(r"`(\w+)`", firsts)) <= UNSUPPORTED.keys()
+    rows = re.findall(r"(?m)^\| (`.*?) \| (.*?) \|", (ROOT / "docs/from-vllm.md").read_text())
+    said = {name: fate for names, fate in rows for name in re.findall(r"`(.*?)`", names)}
+    serve.configure(parser := argparse.ArgumentParser())
+    fates = dict.fromkeys([*re.findall(r"--[\w-]+", parser.format_help()), *FIELDS], "Honoured")
+    fates["--disable-uvicorn-access-log"] = "Honoured"
+    idle = [*NO_EFFECT_SWITCHES, *NO_EFFECT_OPTIONS, "spaces_between_special_tokens"]
+    unusual = dict.fromkeys([*idle, "user", "session_id"], "No effect")
+    refused = [*REFUSED, *UNSUPPORTED.keys() & FIELDS.keys(), "add_special_tokens"]
+    unusual |= dict.fromkeys(refused, "Refused")
+    assert said == {name: fates.get(name) for name in said} | unusual
 
 
 def test_every_metric_is_explained(server):

@@ -15,7 +15,7 @@ CHAT = ask(image(picture()), "Why?")
 
 def test_every_public_name_is_documented():
     page = (ROOT / "docs/python.md").read_text()
-    assert len(foveal.__all__) == 14
+    assert len(foveal.__all__) == 15
     assert all(getattr(foveal, name) and f"`{name}" in page for name in foveal.__all__)
 
 
@@ -39,6 +39,13 @@ def test_the_sync_api_answers_as_the_server_does(tiny_model, server, tmp_path):
         schema = {"enum": [{"a": 1}]}
         assert model.describe(png, schema=schema).text == '{"a": 1}'
         assert "".join(piece.text for piece in model.stream(CHAT, schema=schema)) == '{"a": 1}'
+        empty = {"type": "object", "properties": {}}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": empty}}]
+        (call,) = model.chat(CHAT, tools=tools, tool_choice="required").tool_calls[:1]
+        assert (call.name, call.arguments) == ("f", "{}")
+        assert model.describe(png, sampling=SHORT, max_image_tokens=4).usage.image_tokens == 4
+        with pytest.raises(foveal.RequestError, match="chat_template_kwargs"):
+            next(model.stream(CHAT, chat_template_kwargs={"messages": []}))
         with pytest.raises(foveal.RequestError, match="--allow-private-media"):
             model.chat(ask(image(url)))  # a message may be a stranger's
 

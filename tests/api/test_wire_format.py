@@ -15,7 +15,7 @@ from foveal.service.core import Service
 from tests.helpers import ask
 
 
-def read(body, _served_model):
+def read(body):
     if "say" not in body:
         raise RequestError("Say something.")
     return Chat((Message("user", (body["say"],)),))

@@ -15,6 +15,7 @@ import yaml
 
 from foveal import ConfigError
 from foveal.cluster import build_app
+from tests.api.anthropic.test_messages import LOOK, client_for
 from tests.helpers import ROOT, ask, image, picture, say, wait_until
 from tests.servers import Server, are_gone, error_of, paused, run_foveal, text_of
 
@@ -93,6 +94,18 @@ class TestTwoNodes:
         for name in ("choices", "tokens", "images", "max_model_len"):
             assert ours.get(name) == theirs.get(name)
         assert ours.keys() & {"choices", "tokens"}
+
+    def test_anthropics_client_and_stored_responses_work(self, front, server):
+        def answers(one):
+            asked = {"model": "tiny", "input": "Hi.", "max_output_tokens": 8}
+            first = one.client.responses.create(**asked)
+            yield one.client.responses.create(**asked, previous_response_id=first.id).output_text
+            with client_for(one, KEY) as client:
+                yield client.messages.count_tokens(model="tiny", messages=LOOK).input_tokens
+                with client.messages.stream(model="tiny", messages=LOOK, max_tokens=8) as stream:
+                    yield stream.get_final_text()
+
+        assert list(answers(front)) == list(answers(server))
 
     def test_a_stream_has_every_piece_and_its_usage(self, front, server):
         fields = {"max_tokens": 300, "logprobs": True, "stream_options": {"include_usage": True}}

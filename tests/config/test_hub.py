@@ -1,9 +1,12 @@
+import argparse
 import json
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
-from foveal import ConfigError
+from foveal import ConfigError, Settings
+from foveal.cli import pull
 from foveal.config.checkpoint import Checkpoint
 from tests.config.hub import running_hub
 
@@ -120,3 +123,14 @@ def test_an_adapter_brings_its_base_model_at_the_revision_that_it_names(hub, tmp
     (checkpoint := Checkpoint.find("someone/lora")).fetch_weights()
     assert checkpoint.read_json("config.json") == {"v": 0}
     assert weights_from(hub) == ["adapter_model.safetensors", "model.safetensors"]
+
+
+def test_pull_fetches_a_revision_that_then_opens_offline(hub, tiny_model, monkeypatch, capsys):
+    hub.add(NAME, Path(tiny_model), "v2")
+    pull.configure(parser := argparse.ArgumentParser())
+    assert pull.run(parser.parse_args([NAME, "--revision", "v2"])) == 0
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    checkpoint = Checkpoint.of(Settings(model=NAME, revision="v2"))
+    assert capsys.readouterr().out == f"{checkpoint.folder}\n"
+    (weights,) = checkpoint.weight_files()
+    assert weights.read_bytes() == Path(tiny_model, "model.safetensors").read_bytes()

@@ -148,9 +148,10 @@ def test_logprobs_are_included_when_asked_for(server):
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]"),
         ({"input": None}, "input"),
         ({"input": "word " * 5000}, "input"),
-        ({"store": True}, "store"),
         ({"background": True}, "background"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
+        ({"reasoning": {"effort": "much"}}, "reasoning.effort"),
+        ({"input": [{"role": "user", "content": [IMAGE | TEXT]}]}, "input[0].content[0].image_url"),
+        ({"input": [{"type": "reasoning", "content": [IMAGE]}]}, "input[0].content[0].image_url"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         (
             {"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}},
@@ -168,6 +169,25 @@ def test_logprobs_are_included_when_asked_for(server):
 )
 def test_a_refusal_names_the_part_as_it_was_sent(server, fields, param):
     assert error_of(post(server, **fields), 400)["param"] == param
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stored_response_is_continued_without_its_instructions(server, stream):
+    def create(**fields):
+        reply = server.client.responses.create(model="tiny", max_output_tokens=12, **fields)
+        return list(reply)[-1].response if fields.get("stream") else reply
+
+    first, then = create(input=LOOK, instructions="Be brief.", stream=stream), ask(TEXT)
+    expected = create(input=[*LOOK, {"role": "assistant", "content": first.output_text}, *then])
+    reference = {"type": "item_reference", "id": first.output[0].id}
+    for reply in [
+        create(input=then, previous_response_id=first.id),
+        create(input=[*LOOK, reference, *then]),
+    ]:
+        assert reply.output_text == expected.output_text
+        assert reply.usage.input_tokens == expected.usage.input_tokens
+    unstored = post(server, previous_response_id=create(input=LOOK, store=False).id)
+    assert error_of(unstored, 400)["code"] == "previous_response_not_found"
 
 
 def test_a_number_that_json_cannot_hold_is_refused(server):

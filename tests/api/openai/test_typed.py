@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from typing import Literal
 
 import jsonschema
@@ -12,6 +13,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.helpers import ask, image, picture
+from tests.servers import error_of
 
 LOOK = ask(image(picture(), "low"), "Read it.")
 FREE = {"ignore_eos": False, "max_tokens": 600}
@@ -94,6 +96,32 @@ def test_the_model_is_shown_the_schema_unless_the_prompt_has_it(server):
 
     assert times_shown("Which button, at what x?") == 1
     assert times_shown(json.dumps(Click.model_json_schema(), indent=2)) == 1
+
+
+def test_a_decimal_is_written_though_its_pattern_looks_ahead(server):
+    class Price(BaseModel):
+        amount: Decimal = Field(max_digits=4, decimal_places=2)
+
+    schema = Price.model_json_schema(mode="serialization")
+    loose = server.post(LOOK, response_format=held_to(schema), ignore_eos=False, max_tokens=9)
+    assert loose.json()["choices"][0]["message"]["content"].strip().startswith('{"am')
+
+
+def test_what_cannot_be_enforced_is_checked_afterwards(server):
+    def post(**more):
+        schema = {"type": "array", "items": {"const": 1}, "uniqueItems": True} | more
+        return server.post(LOOK, response_format=held_to(schema), **FREE)
+
+    assert post(minItems=1, maxItems=1).json()["choices"][0]["message"]["content"].strip() == "[1]"
+    error = error_of(post(minItems=2, maxItems=2), 500)
+    assert error["code"] == "schema_violation"
+    assert "uniqueItems" in error["message"]
+
+
+def test_a_refusal_names_the_keyword_and_its_path(server):
+    schema = {"type": "object", "properties": {"a": {"type": "string", "pattern": "("}}}
+    error = server.refusal(LOOK, response_format=held_to(schema), **FREE)
+    assert "#/properties/a/pattern" in error["message"]
 
 
 def chain(length):
