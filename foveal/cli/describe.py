@@ -17,9 +17,15 @@ if TYPE_CHECKING:
     from foveal.cli.client import Target
     from foveal.protocol.chat import Detail
 
+_PROCESSOR_SETTINGS = (
+    "chat_template",
+    "revision",
+    "mm_processor_kwargs",
+    "default_chat_template_kwargs",
+)
 PROMPT_SETTINGS = (
-    *("model", "chat_template", "max_image_tokens", "max_image_bytes", "max_image_pixels"),
-    *("media_timeout", "revision", "mm_processor_kwargs", "default_chat_template_kwargs"),
+    *("model", "max_image_tokens", "max_image_bytes", "max_image_pixels", "media_timeout"),
+    *_PROCESSOR_SETTINGS,
 )
 _ENGINE_SETTINGS = (
     *("device", "dtype", "kernels", "enforce_eager", "max_model_len", "max_num_batched_tokens"),
@@ -130,7 +136,7 @@ def _read_server(args: argparse.Namespace) -> "Target | None":
         if args.api_key or args.server is not None:
             raise ConfigError("--api-key goes with --server, which takes a URL.")
         return None
-    for name in ("chat_template", *_ENGINE_SETTINGS):
+    for name in (*_PROCESSOR_SETTINGS, *_ENGINE_SETTINGS):
         if getattr(args, name) is not None:
             raise ConfigError(f"{flag(name)} cannot be used with --server; set it on the server.")
     return Target(url, args.model, option(args, "api_key", ""))

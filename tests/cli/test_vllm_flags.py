@@ -10,7 +10,7 @@ import pytest
 import trustme
 
 from tests.api.anthropic.test_messages import client_for
-from tests.helpers import ask, image, picture
+from tests.helpers import ask, image, picture, wait_until
 from tests.servers import Server, run_foveal
 
 HELLO = ask("Hello.")
@@ -91,9 +91,10 @@ def test_the_flags_take_effect(thinker):
 
 def test_the_log_is_json_and_lists_the_idle_flags(thinker):
     thinker.say(HELLO)
+    wait_until(lambda: "completion=12" in thinker.log)
     entries = [json.loads(line) for line in thinker.log.splitlines()]
     assert entries[0]["message"].endswith("no effect here: --async-scheduling")
-    assert any(entry.get("completion_tokens") == 12 for entry in entries)
+    assert any(entry.get("completion") == 12 for entry in entries)
 
 
 def test_the_template_gets_defaults_past_reasoning_and_the_effort(thinker):

@@ -124,11 +124,13 @@ def test_the_clients_helpers_work(server):
 
 
 def test_thinking_text_and_calls_are_items_of_their_own():
-    context = RequestContext(SimpleNamespace(trace=Trace()), "m", 99, 5)
+    context = RequestContext(SimpleNamespace(trace=Trace()), "m", 99, 5, None)
     call = FunctionCall("c1", "go", "{}")
     pieces = [Piece(0, "", reasoning="H"), Piece(0, "A", reasoning="m"), Piece(0, "B")]
-    _, echo = read_with_echo({"input": "Hi."}, "m")
-    whole = ResponseBuilder(context, echo).whole([*pieces, Piece(0, "", "tool_calls", (), (call,))])
+    _, echo = read_with_echo({"input": "Hi."})
+    whole = ResponseBuilder(context, echo | {"store": False}, ()).whole(
+        [*pieces, Piece(0, "", "tool_calls", (), (call,))]
+    )
     thought, message, made = Response.model_validate_json("".join(json_chunks(whole))).output
     assert (thought.content[0].text, message.content[0].text, made.call_id) == ("Hm", "AB", "c1")
 

@@ -141,7 +141,7 @@ def chain(length):
         ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
-        ({"structured_outputs": {"grammar": "root ::= a"}}, "structured_outputs"),
+        ({"structured_outputs": {"grammar": "root ::= a"}}, "structured_outputs.grammar"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "Drag"}}}, "tool_choice"),
         ({"tools": TOOLS * 2}, "tools[2].function.name"),
     ],
