@@ -75,3 +75,33 @@ def wait_until(condition, timeout=120):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+def pdf_of(*objects):
+    """A PDF of these objects, numbered from 1. The first is its catalog."""
+    body, offsets = b"%PDF-1.7\n", []
+    for number, text in enumerate(objects, 1):
+        offsets.append(len(body))
+        body += f"{number} 0 obj\n{text}\nendobj\n".encode("latin-1")
+    table = "".join(f"{offset:010} 00000 n \n" for offset in offsets)
+    size = len(objects) + 1
+    trailer = f"trailer\n<< /Size {size} /Root 1 0 R >>\nstartxref\n{len(body)}\n%%EOF"
+    return body + f"xref\n0 {size}\n0000000000 65535 f \n{table}{trailer}".encode()
+
+
+def pdf_stream(content, entries=""):
+    return f"<< /Length {len(content)} {entries} >>\nstream\n{content}\nendstream"
+
+
+HELVETICA = "/Resources << /Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >> >>"
+
+
+def text_pdf(*texts):
+    """A page for each text."""
+    kids = " ".join(f"{3 + 2 * index} 0 R" for index in range(len(texts)))
+    objects = ["<< /Type /Catalog /Pages 2 0 R >>"]
+    objects += [f"<< /Type /Pages /Count {len(texts)} /Kids [{kids}] /MediaBox [0 0 200 100] >>"]
+    for text in texts:
+        objects += [f"<< /Type /Page /Parent 2 0 R /Contents {len(objects) + 2} 0 R {HELVETICA} >>"]
+        objects += [pdf_stream(f"BT /F 12 Tf 10 50 Td ({text}) Tj ET")]
+    return pdf_of(*objects)

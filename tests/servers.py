@@ -1,5 +1,6 @@
 """Real servers on loopback: foveal as a user starts it, and a small picture host."""
 
+import json
 import os
 import re
 import subprocess
@@ -167,7 +168,7 @@ def site(respond, tls=None):
                     self.wfile.write(chunk)
 
         def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
+            self.body = self.rfile.read(int(self.headers["Content-Length"]))
             self.do_GET()
 
         def log_message(self, *_):
@@ -181,3 +182,21 @@ def site(respond, tls=None):
             yield f"http://127.0.0.1:{host.server_port}"
         finally:
             host.shutdown()
+
+
+@contextmanager
+def scripted(answer, model="some/model"):
+    """A chat server whose `answer(body)` gives a text and a finish reason. It lists the bodies."""
+    bodies = []
+
+    def respond(handler):
+        if handler.command == "GET":
+            return 200, {}, json.dumps({"data": [{"id": model}]}).encode()
+        bodies.append(body := json.loads(handler.body))
+        text, reason = answer(body)
+        usage = {"prompt_tokens": 1, "completion_tokens": body["max_tokens"]}
+        chunk = {"choices": [{"delta": {"content": text}, "finish_reason": reason}], "usage": usage}
+        return 200, {"Content-Type": "text/event-stream"}, f"data: {json.dumps(chunk)}\n\n".encode()
+
+    with site(respond) as url:
+        yield url, bodies

@@ -18,12 +18,14 @@ from foveal.utils import memory, system
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     _check_system()
-    from foveal.cli import describe, doctor, models, pull, render, serve
+    from foveal.cli import chat, convert, describe, doctor, models, pull, render, serve
     from foveal.cli.batch import run_batch
     from foveal.cli.bench import command as bench
 
     modules = {
         "describe-image": describe,
+        "convert": convert,
+        "chat": chat,
         "serve": serve,
         "run-batch": run_batch,
         "pull": pull,

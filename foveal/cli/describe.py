@@ -6,48 +6,24 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from foveal.cli.flags import add_flags, option, read_settings
-from foveal.config.kinds import COUNT, one_of
-from foveal.config.settings import DEFAULT_PROMPT, Settings, flag
+from foveal.cli import asking
+from foveal.cli.flags import option, read_settings
+from foveal.config.kinds import COUNT
+from foveal.config.settings import DEFAULT_PROMPT, DESCRIPTION_PROMPT, Settings
 from foveal.errors import ConfigError, RequestError
 from foveal.utils import validation
 
 if TYPE_CHECKING:
     from foveal.cli.batch.sidecars import Sidecars
-    from foveal.cli.client import Target
-    from foveal.protocol.chat import Detail
+    from foveal.cli.batch.table import Table
 
-_PROCESSOR_SETTINGS = (
-    "chat_template",
-    "revision",
-    "mm_processor_kwargs",
-    "default_chat_template_kwargs",
-)
-PROMPT_SETTINGS = (
-    *("model", "max_image_tokens", "max_image_bytes", "max_image_pixels", "media_timeout"),
-    *_PROCESSOR_SETTINGS,
-)
-_ENGINE_SETTINGS = (
-    *("device", "dtype", "kernels", "enforce_eager", "max_model_len", "max_num_batched_tokens"),
-    *("kv_cache_tokens", "gpu_memory_utilization", "engine_timeout", "load_format", "quantization"),
-    *("kv_cache_dtype", "num_speculative_tokens"),
-)
 _DEFAULT_MAX_TOKENS = 512  # a small model can repeat itself until the context is full
 _DEFAULT_CONCURRENCY = 16
 
 
 def add_question(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-p", "--prompt", help=f'What to ask. Default: "{DEFAULT_PROMPT}"')
-    parser.add_argument(
-        "--detail",
-        metavar="low|high|auto",
-        help="low shows the model one small tile, which is many times quicker. Default: auto.",
-    )
-
-
-def read_detail(args: argparse.Namespace) -> "Detail":
-    detail: Detail = one_of("low", "high", "auto").read(option(args, "detail", "auto"), "--detail")
-    return detail
+    parser.add_argument("-p", "--prompt", help=f'What to ask. Default: "{DESCRIPTION_PROMPT}"')
+    asking.add_detail(parser)
 
 
 def check_input(source: str) -> None:
@@ -66,16 +42,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("images", nargs="+", metavar="IMAGE", help="An image, a PDF, a folder, a link, or -.")
     add_question(parser)
+    add("--prompt-file", metavar="FILE", help="Read the prompt from this file.")
+    add("--together", action="store_true", help="Ask one question about all of the images.")
     add("--max-tokens", metavar="N", help=f"Longest answer. Default: {_DEFAULT_MAX_TOKENS}.")
     add("--schema", metavar="FILE", help="A JSON schema that every answer is held to.")
     add("--pages", metavar="1-3,7", help="The pages of each PDF or TIFF. Default: all.")
     add("-o", "--output", metavar="FILE", help="Add a JSON line for each item; skip those it has.")
+    add("--retry-cut", action="store_true", help="Ask again where --output has a cut answer.")
+    add("--csv", metavar="FILE", help="Write a table for a spreadsheet, with a row for each item.")
     add("--sidecar", action="store_true", help="Write NAME.txt beside each image that has none.")
     add("--overwrite", action="store_true", help="With --sidecar, replace the existing ones too.")
     add("--concurrency", metavar="N", help=f"Items at once. Default: {_DEFAULT_CONCURRENCY}.")
-    add("--server", metavar="URL", help="Ask a running server, and load no model.")
-    add("--api-key", metavar="KEY", help="That server's key.")
-    add_flags(parser, Settings, PROMPT_SETTINGS + _ENGINE_SETTINGS)
+    asking.add_system_and_sampling(parser)
+    asking.add_model_or_server(parser)
     parser.set_defaults(run=run)
 
 
@@ -85,28 +64,65 @@ def run(args: argparse.Namespace) -> int:
     from foveal.cli.batch.question import Question
     from foveal.cli.loop import run_to_end
 
-    settings, first = read_settings(args, Settings), args.images[0]
+    settings, first, prompt = read_settings(args, Settings), args.images[0], _read_prompt(args)
+    max_tokens = option(args, "max_tokens", "")
     question = Question(
-        option(args, "prompt", DEFAULT_PROMPT),
-        read_detail(args),
-        COUNT.read(option(args, "max_tokens", _DEFAULT_MAX_TOKENS), "--max-tokens"),
+        (DEFAULT_PROMPT if args.schema else DESCRIPTION_PROMPT) if prompt is None else prompt,
+        asking.read_detail(args),
+        COUNT.read(max_tokens or _DEFAULT_MAX_TOKENS, "--max-tokens"),
         settings.max_image_tokens,
         None if args.schema is None else _read_schema(args.schema),
+        args.system,
+        asking.read_sampling(args),
     )
-    if args.output == "":
-        raise ConfigError("--output is empty; give a file, or -.")
+    has_outputs = _check_outputs(args)
     is_one = len(args.images) == 1 and not os.path.isdir(os.path.expanduser(first))
-    is_lone = is_one and args.output is None and not args.sidecar
+    is_lone = is_one and not has_outputs
     if is_lone or STDIN in args.images:
         check_input(first if is_lone else STDIN)
     if not (sources := find_sources(args.images)):
         raise ConfigError(f"There are no images or PDFs in {', '.join(args.images)}.")
-    pages = Pages() if args.pages is None else Pages.read(args.pages)
-    concurrency = COUNT.read(option(args, "concurrency", _DEFAULT_CONCURRENCY), "--concurrency")
-    outputs = args.output, _read_sidecars(args, sources)
-    server = _read_server(args)
-    command = Command(sources, is_lone, question, settings, server, pages, *outputs, concurrency)
+    command = Command(
+        sources=sources,
+        is_lone=is_lone,
+        is_together=args.together,
+        question=question,
+        has_default_prompt=prompt is None,
+        has_default_length=not max_tokens,
+        settings=settings,
+        server=asking.read_server(args),
+        pages=Pages() if args.pages is None else Pages.read(args.pages),
+        output=args.output,
+        retries_cut=args.retry_cut,
+        sidecars=_read_sidecars(args, sources),
+        table=_read_table(args, sources, question.schema),
+        concurrency=COUNT.read(option(args, "concurrency", _DEFAULT_CONCURRENCY), "--concurrency"),
+    )
     return run_to_end(command.run())
+
+
+def _read_prompt(args: argparse.Namespace) -> str | None:
+    if args.prompt_file is None:
+        return args.prompt if args.prompt is not None else option(args, "prompt", "") or None
+    if args.prompt is not None:
+        raise ConfigError("--prompt and --prompt-file both give the prompt; leave one out.")
+    if not (text := asking.read_text(args.prompt_file, "--prompt-file")):
+        raise ConfigError(f"--prompt-file {args.prompt_file} is empty; write the prompt in it.")
+    return text
+
+
+def _check_outputs(args: argparse.Namespace) -> bool:
+    """Says whether the answers go anywhere but to standard output, as text."""
+    if args.output == "":
+        raise ConfigError("--output is empty; give a file, or -.")
+    if args.retry_cut and args.output in (None, "-"):
+        raise ConfigError("--retry-cut needs the earlier run's results; add --output FILE.")
+    if (args.output or "").lower().endswith(".csv") and args.csv is None:
+        print("note: --output writes JSON lines. For a spreadsheet, use --csv.", file=sys.stderr)
+    has_outputs = args.output is not None or args.csv is not None or args.sidecar
+    if has_outputs and args.together:
+        raise ConfigError("--together prints one answer; leave out --output, --csv and --sidecar.")
+    return bool(has_outputs)
 
 
 def _read_schema(path: str) -> dict[str, Any]:
@@ -129,14 +145,14 @@ def _read_sidecars(args: argparse.Namespace, sources: list[str]) -> "Sidecars | 
     return Sidecars(sources, args.overwrite) if args.sidecar else None
 
 
-def _read_server(args: argparse.Namespace) -> "Target | None":
-    from foveal.cli.client import Target
+def _read_table(
+    args: argparse.Namespace, sources: list[str], schema: dict[str, Any] | None
+) -> "Table | None":
+    from foveal.cli.batch.inputs import identity
+    from foveal.cli.batch.table import Table
 
-    if not (url := option(args, "server", "")):
-        if args.api_key or args.server is not None:
-            raise ConfigError("--api-key goes with --server, which takes a URL.")
+    if args.csv is None:
         return None
-    for name in (*_PROCESSOR_SETTINGS, *_ENGINE_SETTINGS):
-        if getattr(args, name) is not None:
-            raise ConfigError(f"{flag(name)} cannot be used with --server; set it on the server.")
-    return Target(url, args.model, option(args, "api_key", ""))
+    if args.csv == "-" or identity(args.csv) in map(identity, [args.output or "-", *sources]):
+        raise ConfigError("--csv needs a file of its own; give another name.")
+    return Table(args.csv, sources, schema)

@@ -7,10 +7,11 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foveal.cli.describe import PROMPT_SETTINGS, add_question, check_input, read_detail
+from foveal.cli.asking import PROMPT_SETTINGS, read_detail
+from foveal.cli.describe import add_question, check_input
 from foveal.cli.flags import add_flags, option, read_settings
 from foveal.cli.terminal import for_stdout
-from foveal.config.settings import DEFAULT_PROMPT, Settings
+from foveal.config.settings import DESCRIPTION_PROMPT, Settings
 from foveal.errors import ConfigError, RequestError, brief
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ def _read_chat(args: argparse.Namespace) -> "Chat":
         return Chat((Message("user", (args.prompt,)),))
     check_input(args.input)
     image = sys.stdin.buffer.read() if args.input == "-" else args.input
-    chat = question_about(image, option(args, "prompt", DEFAULT_PROMPT), read_detail(args))
+    chat = question_about(image, option(args, "prompt", DESCRIPTION_PROMPT), read_detail(args))
     source = chat.images[0].source
     try:
         data = source.read_bytes() if isinstance(source, Path) and source.is_file() else source

@@ -16,7 +16,7 @@ from foveal.utils import memory, process
 from foveal.utils.lru import LruCache
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
-Task = Literal["count", "measure", "decode"]
+Task = Literal["count", "measure", "decode", "text"]
 
 _MAX_OPEN_BYTES = 256 << 20
 _MAX_IDLE_SECONDS = 5  # after which open documents are closed
@@ -71,6 +71,8 @@ class Decoder:
             if digest:
                 self._documents.put(digest, _OpenDocument(reader, len(data) + _READER_BYTES))
                 self._documents.trim(keep={digest})
+        if task == "text":
+            return reader.read_text(*args) if isinstance(reader, PdfReader) else ""
         if task != "decode":
             return reader.count_pages() if task == "count" else reader.measure(*args)
         is_open_tiff = digest and isinstance(reader, ImageReader)

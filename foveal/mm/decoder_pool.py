@@ -37,6 +37,10 @@ class DecoderPool:
         has_pages = formats.identify(file.data, is_document=True) in _DOCUMENT_KINDS
         return int(self._call("count", file, True)) if has_pages else 1
 
+    def read_text(self, file: MediaFile, page: int | None) -> str:
+        """Returns a page's text layer, which only a PDF has."""
+        return str(self._call("text", file, True, page)) if page else ""
+
     def close(self) -> None:
         self._pool.close()
 

@@ -1,6 +1,7 @@
 """Draws a PDF's pages, with pdfium."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -40,6 +41,12 @@ class PdfReader:
         with _explaining_errors(), closing(self._document[page - 1]) as opened:
             image: Image.Image = opened.render(scale=self._scale(opened)).to_pil().convert("RGB")
             return image
+
+    def read_text(self, page: int) -> str:
+        """Returns the text layer in one line, with the words that line breaks had split joined."""
+        with _explaining_errors(), closing(self._document[page - 1]) as opened:
+            text = opened.get_textpage().get_text_bounded()
+        return " ".join(re.sub("[\x02\ufffe]", "", text).split())
 
     def _scale(self, page: Any) -> float:
         width, height = (max(side, 1) for side in page.get_size())

@@ -1,1 +1,1 @@
-"""Asks one question about many images and pages, and keeps the answers."""
+"""What the commands that ask about many files share."""

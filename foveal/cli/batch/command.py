@@ -1,113 +1,101 @@
-"""Runs describe-image. A single image's answer is streamed, and anything more is a batch."""
+"""Runs describe-image. A single answer is streamed, and anything more is a batch."""
 
-import asyncio
 import sys
-from contextlib import AsyncExitStack, aclosing, closing
-from dataclasses import dataclass
+from contextlib import ExitStack, aclosing, closing
+from dataclasses import dataclass, replace
 
+from foveal.cli.batch.asker import Asker, Picture, explained
+from foveal.cli.batch.askers import open_asker
 from foveal.cli.batch.inputs import Pages, identity
-from foveal.cli.batch.local import LocalAsker
 from foveal.cli.batch.opener import Opened, Opener
+from foveal.cli.batch.printer import Printer
 from foveal.cli.batch.progress import Progress, name_of, show_status
-from foveal.cli.batch.question import Asker, Question, Watcher
+from foveal.cli.batch.question import Question
 from foveal.cli.batch.results import Key, Results
-from foveal.cli.batch.runner import Runner, explained, limit_of
-from foveal.cli.batch.served import ServedAsker
+from foveal.cli.batch.runner import Runner
 from foveal.cli.batch.sidecars import Sidecars
+from foveal.cli.batch.table import Table
 from foveal.cli.client import Target
-from foveal.cli.terminal import for_stdout
-from foveal.config.settings import Settings
+from foveal.config.settings import DEFAULT_PROMPT, Settings
 from foveal.errors import RequestError
-from foveal.protocol.chat import MediaFile
-from foveal.protocol.outputs import Piece
 
 
 @dataclass(frozen=True)
 class Command:
     sources: list[str]
     is_lone: bool  # one file or link was named, and its answer goes to standard output
+    is_together: bool
     question: Question
+    has_default_prompt: bool
+    has_default_length: bool
     settings: Settings
     server: Target | None
     pages: Pages
     output: str | None
+    retries_cut: bool
     sidecars: Sidecars | None
+    table: Table | None
     concurrency: int
 
     async def run(self) -> int:
         """Answers about every source, and returns the exit status."""
-        progress = Progress(len(self.sources))
         async with aclosing(Opener(self.settings, self.pages)) as opener:
             try:
+                if self.is_together:
+                    return await self._stream(opener, await opener.open_all(self.sources))
                 first = await opener.open(self.sources[0]) if self.is_lone else None
-                is_streamed = first is not None and first.pages == [None]
-                if is_streamed and 1 not in self.pages:
+                if not (first and first.pages == [None]):
+                    return await self._batch(opener, first)
+                if 1 not in self.pages:
                     raise RequestError("it has 1 page, which --pages does not select.")
-                on_status = show_status if is_streamed else progress.set_status
-                asker: Asker = (
-                    ServedAsker(self.server, self.question, opener.decoders)
-                    if self.server
-                    else LocalAsker(self.settings, self.question, on_status)
-                )
-                async with aclosing(asker):
-                    model = await asker.name_model()
-                    if first and is_streamed:
-                        return await self._stream(asker, first.file)
-                    return await self._batch(
-                        Runner(asker, opener, self.question, progress), model, first
-                    )
+                return await self._stream(opener, [Picture(first.file)])
             except RequestError as error:
                 cause, name = explained(error), name_of(self.sources[0])
-                raise RequestError(cause if cause[:2] == "--" else f"{name}: {cause}") from None
+                is_named = self.is_together or cause[:2] == "--"
+                raise RequestError(cause if is_named else f"{name}: {cause}") from None
             finally:
                 show_status("")
 
-    async def _stream(self, asker: Asker, file: MediaFile) -> int:
-        has_begun = False
-
-        def show(piece: Piece) -> None:
-            nonlocal has_begun
-            if not has_begun:
-                show_status("Thinking" if piece.reasoning and not piece.text else "")
-            text = piece.text if has_begun else piece.text.lstrip()
-            has_begun = has_begun or bool(text)
-            print(for_stdout(text), end="", flush=True)
-
-        def show_tiles(done: int, total: int) -> None:
-            show_status(f"Looking at tile {done + 1} of {total}" if done < total else "")
-
-        try:
-            answer = await asker.ask(file, None, Watcher(show, show_tiles))
-        finally:
-            if has_begun:
-                print(flush=True)
+    async def _stream(self, opener: Opener, pictures: list[Picture]) -> int:
+        async with aclosing(open_asker(self.settings, self.server, opener, show_status)) as asker:
+            await asker.name_model()
+            answer = await Printer().ask(asker, self.question.as_request(pictures))
         if answer.finish_reason != "length":
             return 0
-        limit = limit_of(answer, self.question)
+        limit = self.question.limit_of(answer)
         print(f"[cut off after {answer.completion_tokens} tokens by {limit}]", file=sys.stderr)
         return int(self.question.schema is not None)  # incomplete JSON is a failure
 
-    async def _batch(self, runner: Runner, model: str, first: Opened | None) -> int:
-        named = set(map(identity, self.sources))
-
-        def is_retried(key: Key) -> bool:
-            return key[0] in named and (key[1] is None or key[1] in self.pages)
-
-        async def keep_drawing() -> None:
-            while True:
-                runner.progress.draw()
-                await asyncio.sleep(1)
-
-        async with AsyncExitStack() as stack:
-            if self.output:
-                results = Results(self.output, self.question.as_asked(model), is_retried)
-                runner.results = stack.enter_context(closing(results))
-            runner.sidecars = self.sidecars
-            stack.callback(asyncio.create_task(keep_drawing()).cancel)
-            await runner.run(self.sources, self.concurrency, first)
-        show_status("")
+    async def _batch(self, opener: Opener, first: Opened | None) -> int:
+        progress = Progress(len(self.sources))
+        asker: Asker = open_asker(self.settings, self.server, opener, progress.set_status)
+        runner = Runner(asker, opener, self.question, progress, self.sidecars, self.table)
+        async with aclosing(asker):
+            model = await asker.name_model()
+            with ExitStack() as stack:
+                if self.output:
+                    runner.results = stack.enter_context(closing(self._resume(self.output, model)))
+                    runner.question = replace(self.question, prompt=runner.results.asked["prompt"])
+                    runner.lengthens_cut = self.has_default_length
+                if self.table:
+                    for row in runner.results.rows() if runner.results else ():
+                        self.table.add(row)
+                    stack.callback(self.table.write)
+                with progress.ticking():
+                    await runner.run(self.sources, self.concurrency, first)
         counts = runner.counts
         cut = f" ({counts['cut off']} cut off at the length limit)" if counts["cut off"] else ""
         others = [f", {counts[name]} {name}" for name in ("done before", "failed") if counts[name]]
         print(f"{counts['answered']} answered{cut}{''.join(others)}.", file=sys.stderr)
         return int(counts["failed"] > 0)
+
+    def _resume(self, path: str, model: str) -> Results:
+        named = set(map(identity, self.sources))
+
+        def is_named(key: Key) -> bool:
+            return key[0] in named and (key[1] is None or key[1] in self.pages)
+
+        # A file that was begun with the plain prompt as the default goes on with it.
+        other_prompt = DEFAULT_PROMPT if self.has_default_prompt else None
+        asked = self.question.as_asked(model)
+        return Results(path, asked, other_prompt, is_named, self.retries_cut)

@@ -37,20 +37,36 @@ class Journal:
             with self._reporting():
                 self._file = _locked(Path(path))
 
-    def resume(self, is_kept: Callable[[Row], bool]) -> Iterator[tuple[int, Row]]:
-        """Yields each kept row with its offset, and then removes the others and a torn line."""
-        if self.path == "-" or not Path(self.path).is_file():
+    def rows(self) -> Iterator[Row]:
+        if self._has_past():
+            with self._reporting():
+                yield from (row for _, row in self._read())
+
+    def resume(self, is_kept: Callable[[int, Row], bool]) -> Iterator[tuple[int, Row]]:
+        """Yields each kept row with its offset, and then removes the others and a torn line.
+
+        `is_kept` gets a row's index too.
+        """
+
+        def kept() -> Iterator[tuple[bytes, Row]]:
+            return (pair for index, pair in enumerate(self._read()) if is_kept(index, pair[1]))
+
+        if not self._has_past():
             return
         size, is_whole = 0, True
         with self._reporting():
-            for line, row in self._read():
-                if is_kept(row):
-                    yield size, row
-                    size, is_whole = size + len(line), line.endswith(b"\n")
+            for line, row in kept():
+                yield size, row
+                size, is_whole = size + len(line), line.endswith(b"\n")
             if size < os.path.getsize(self.path):
-                self._replace(line for line, row in self._read() if is_kept(row))
+                self._replace(line for line, _ in kept())
             if not is_whole:
-                self._file.write(b"\n")
+                self.add(b"\n")
+
+    def row_at(self, offset: int) -> Row:
+        with self._reporting(), open(self.path, "rb") as file:
+            file.seek(offset)
+            return dict(json.loads(file.readline()))
 
     def add(self, line: bytes) -> None:
         with self._reporting():
@@ -61,6 +77,9 @@ class Journal:
         if self.path != "-":
             with self._reporting():
                 self._file.close()
+
+    def _has_past(self) -> bool:
+        return self.path != "-" and Path(self.path).is_file()
 
     def _read(self) -> Iterator[tuple[bytes, Row]]:
         with open(self.path, "rb") as file:

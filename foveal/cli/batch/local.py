@@ -1,36 +1,45 @@
 """Asks a model that the command loads itself, once there is a first question."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-from foveal.cli.batch.question import Answer, Question, Watcher
+from foveal.cli.batch.asker import Answer, Picture, Request, Watcher, map_pictures
 from foveal.config.settings import Settings
 from foveal.protocol.chat import MediaFile
 from foveal.protocol.openai.messages import read_chat
-from foveal.protocol.sampling import Sampling
+from foveal.protocol.sampling import FIELD_NAMES, Sampling
 from foveal.service.core import Service
 from foveal.service.trace import Trace
 
 
 class LocalAsker:
-    def __init__(
-        self, settings: Settings, question: Question, on_status: Callable[[str], None]
-    ) -> None:
-        self._service, self._question, self._on_status = Service(settings), question, on_status
+    def __init__(self, settings: Settings, on_status: Callable[[str], None]) -> None:
+        self._service, self._on_status = Service(settings), on_status
         self._starting: asyncio.Task[None] | None = None
 
     async def name_model(self) -> str:
         return self._service.settings.model
 
-    async def ask(self, file: MediaFile, page: int | None, watcher: Watcher) -> Answer:
+    async def start(self) -> None:
         self._starting = self._starting or asyncio.create_task(self._start())
         await self._starting
-        chat = read_chat(self._question.as_request(file))
-        chat = chat.map_images(lambda image: [replace(image, page=page)])
+
+    async def ask(self, request: Request, watcher: Watcher) -> Answer:
+        await self.start()
+        pages: deque[int | None] = deque()
+
+        def take(picture: Picture) -> MediaFile:
+            pages.append(picture.page)
+            return picture.file
+
+        chat = read_chat(map_pictures(request, take))
+        chat = chat.map_images(lambda image: [replace(image, page=pages.popleft())])
+        sampling = Sampling(**{name: request[name] for name in FIELD_NAMES if name in request})
         with self._service.admit(Trace()) as job:
             job.on_progress, text = watcher.on_tiles, ""
-            await job.start(chat, Sampling(max_tokens=self._question.max_tokens))
+            await job.start(chat, sampling)
             while piece := await job.next_piece():
                 text += piece.text
                 watcher.on_piece(piece)

@@ -2,10 +2,13 @@
 
 import asyncio
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from foveal.cli.batch.asker import Picture, explained
 from foveal.cli.batch.inputs import STDIN, Pages
+from foveal.cli.batch.progress import name_of
 from foveal.config.settings import Settings
 from foveal.errors import RequestError
 from foveal.mm import formats
@@ -41,6 +44,17 @@ class Opener:
                 f"it has {count} page{'s' * (count != 1)}, and --pages selects none."
             )
         return Opened(file, wanted)
+
+    async def open_all(self, sources: Iterable[str]) -> list[Picture]:
+        """Returns every image and page. An error names its source."""
+        pictures = []
+        for source in sources:
+            try:
+                opened = await self.open(source)
+            except RequestError as error:
+                raise RequestError(f"{name_of(source)}: {explained(error)}") from None
+            pictures += [Picture(opened.file, page) for page in opened.pages]
+        return pictures
 
     async def aclose(self) -> None:
         await self._sources.aclose()

@@ -1,7 +1,10 @@
 """Shows a run's progress: a bar on a terminal, or an occasional line in a log."""
 
+import asyncio
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -42,6 +45,22 @@ class Progress:
         """Shows a text in place of the bar, and restarts the clock so that loading is not timed."""
         self._status, self._started = text, time.monotonic()
         self.draw()
+
+    @contextmanager
+    def ticking(self) -> Iterator[None]:
+        """Keeps the bar's clock moving between items, and clears the bar at the end."""
+
+        async def keep_drawing() -> None:
+            while True:
+                self.draw()
+                await asyncio.sleep(1)
+
+        task = asyncio.create_task(keep_drawing())
+        try:
+            yield
+        finally:
+            task.cancel()
+            show_status("")
 
     def draw(self) -> None:
         show_status(self._status or self._meter())

@@ -1,13 +1,22 @@
-"""The question that a run asks, its answers, and the interface of whatever answers it."""
+"""The question that describe-image asks about each item."""
 
 import hashlib
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
-from foveal.protocol.chat import Detail, MediaFile
-from foveal.protocol.outputs import Piece
+from foveal.cli.batch.asker import Answer, Picture, Request, user_message
+from foveal.config.settings import DESCRIPTION_PROMPT
+from foveal.protocol.chat import Detail
+
+# These keep a small model's description from going round in circles. Another prompt may want
+# repetition, as in reading a table. docs/performance.md has the measurements.
+DESCRIPTION_SAMPLING = {
+    "no_repeat_ngram_size": 5,
+    "no_repeat_window": 512,
+    "frequency_penalty": 0.2,
+}
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,8 @@ class Question:
     max_tokens: int
     max_image_tokens: int | None = None
     schema: dict[str, Any] | None = None
+    system: str | None = None
+    sampling: dict[str, Any] = field(default_factory=dict)
 
     def as_asked(self, model: str) -> dict[str, Any]:
         """Returns the options that must match for a results file to be resumed.
@@ -25,46 +36,20 @@ class Question:
         """
         schema = self.schema and hashlib.sha256(json.dumps(self.schema).encode()).hexdigest()[:16]
         asked = {"model": model, "prompt": self.prompt, "detail": self.detail}
-        more = {"max_image_tokens": self.max_image_tokens, "schema": schema}
-        return asked | {name: value for name, value in more.items() if value}
+        more = {"max_image_tokens": self.max_image_tokens, "schema": schema, "system": self.system}
+        return asked | {name: value for name, value in more.items() if value} | self.sampling
 
-    def as_request(self, image: object) -> dict[str, Any]:
-        image_part = {"type": "image_url", "image_url": {"url": image, "detail": self.detail}}
-        content = [image_part, {"type": "text", "text": self.prompt}]
-        request: dict[str, Any] = {"messages": [{"role": "user", "content": content}]}
+    def as_request(self, pictures: Iterable[Picture]) -> Request:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        request: Request = {"messages": [*system, user_message(pictures, self.prompt, self.detail)]}
         if self.max_image_tokens:
             request["max_image_tokens"] = self.max_image_tokens
         if self.schema is not None:
             stated = {"name": "answer", "schema": self.schema}
             request["response_format"] = {"type": "json_schema", "json_schema": stated}
-        return request | {"max_tokens": self.max_tokens}
+        elif self.prompt == DESCRIPTION_PROMPT:
+            request |= DESCRIPTION_SAMPLING
+        return request | self.sampling | {"max_tokens": self.max_tokens}
 
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    finish_reason: str
-    prompt_tokens: int
-    completion_tokens: int
-
-    @property
-    def usage(self) -> dict[str, int]:
-        counts = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens}
-        return counts | {"total_tokens": sum(counts.values())}
-
-
-@dataclass(frozen=True)
-class Watcher:
-    """Callbacks that follow one answer's progress."""
-
-    on_piece: Callable[[Piece], None] = lambda _: None
-    on_tiles: Callable[[int, int], None] | None = None  # those done, and in all
-
-
-class Asker(Protocol):
-    async def name_model(self) -> str: ...
-
-    async def ask(self, file: MediaFile, page: int | None, watcher: Watcher) -> Answer:
-        """Asks about an image, or about that page of a document."""
-
-    async def aclose(self) -> None: ...
+    def limit_of(self, cut: Answer) -> str:
+        return "--max-tokens" if cut.completion_tokens == self.max_tokens else "--max-model-len"

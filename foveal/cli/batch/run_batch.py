@@ -72,7 +72,7 @@ def _is_row(row: Row) -> bool:
 def _resume(journal: Journal, requests: dict[str, BatchRequest]) -> int:
     """Takes the answered requests out of `requests`, and counts them. Errors are tried again."""
     done = set()
-    for _, row in journal.resume(lambda row: not row["error"]):
+    for _, row in journal.resume(lambda _, row: not row["error"]):
         if row["id"] not in requests:
             raise ConfigError(
                 f"{journal.path} holds an answer for the custom_id {row['custom_id']!r:.80}, whose "

@@ -3,12 +3,11 @@
 import asyncio
 import base64
 import io
-from typing import Any
 
 import httpx
 from PIL import Image
 
-from foveal.cli.batch.question import Answer, Question, Watcher
+from foveal.cli.batch.asker import Answer, Picture, Request, Watcher, map_pictures
 from foveal.cli.client import Json, Target, connect, first_model, refusal, stream_chat
 from foveal.errors import (
     EngineError,
@@ -19,7 +18,6 @@ from foveal.errors import (
     brief,
 )
 from foveal.mm.decoder_pool import DecoderPool
-from foveal.protocol.chat import MediaFile
 from foveal.protocol.outputs import Piece
 
 _SILENCE = 600  # seconds without data, after which the server counts as lost
@@ -31,8 +29,8 @@ _ERRORS: dict[int, type[FovealError]] = {
 
 
 class ServedAsker:
-    def __init__(self, target: Target, question: Question, decoders: DecoderPool) -> None:
-        self._question, self._decoders = question, decoders
+    def __init__(self, target: Target, decoders: DecoderPool) -> None:
+        self._decoders = decoders
         self._client, self._model = connect(target), target.model
 
     async def name_model(self) -> str:
@@ -40,8 +38,11 @@ class ServedAsker:
         self._model = self._model or listed
         return self._model
 
-    async def ask(self, file: MediaFile, page: int | None, watcher: Watcher) -> Answer:
-        body = await asyncio.to_thread(self._body, file, page)
+    async def start(self) -> None:
+        await self.name_model()
+
+    async def ask(self, request: Request, watcher: Watcher) -> Answer:
+        body = await asyncio.to_thread(map_pictures, request | {"model": self._model}, self._as_url)
         texts: list[str] = []
         reasons: list[str] = []
         usage: dict[str, int] = {}
@@ -68,14 +69,13 @@ class ServedAsker:
     async def aclose(self) -> None:
         await self._client.aclose()
 
-    def _body(self, file: MediaFile, page: int | None) -> dict[str, Any]:
-        data = file.data
-        if page:  # rendered here, or the whole document would be sent for each page
-            image = Image.fromarray(self._decoders.decode(file, page))
+    def _as_url(self, picture: Picture) -> str:
+        data = picture.file.data
+        if picture.page:  # rendered here, or the whole document would be sent for each page
+            image = Image.fromarray(self._decoders.decode(picture.file, picture.page))
             image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
             data = buffer.getvalue()
-        url = "data:image/png;base64," + base64.b64encode(data).decode()
-        return self._question.as_request(url) | {"model": self._model}
+        return "data:image/png;base64," + base64.b64encode(data).decode()
 
 
 def _refused(response: httpx.Response) -> FovealError:

@@ -33,14 +33,23 @@ class Sidecars:
         inode = _inode(self._path(source, page))
         return self._may_overwrite or inode is None or inode in self._written_for
 
-    def write(self, source: str, page: int | None, text: str) -> None:
+    def read(self, source: str, page: int | None) -> str | None:
+        with suppress(OSError):
+            return self._path(source, page).read_text("utf-8-sig", "replace").strip()
+        return None
+
+    def write(
+        self, source: str, page: int | None, text: str, in_place_of: str | None = None
+    ) -> None:
         """Writes atomically, because a later run would take half a caption for a whole one."""
         path = self._path(source, page)
         temporary = path.with_name(f".foveal-{os.getpid()}.txt")
         if (inode := _inode(path)) and (other := self._written_for.get(inode)):
             raise RequestError(f"{path.name} already holds the answer about {other}. Rename one.")
         try:
-            if self.is_wanted(source, page):
+            if self.is_wanted(source, page) or (
+                in_place_of and self.read(source, page) == in_place_of
+            ):
                 temporary.write_text(text + "\n", "utf-8")
                 temporary.replace(path)
                 self._written_for[_inode(path)] = Path(source).name

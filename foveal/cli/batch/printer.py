@@ -1,0 +1,30 @@
+"""Prints one answer as it comes."""
+
+from foveal.cli.batch.asker import Answer, Asker, Request, Watcher
+from foveal.cli.batch.progress import show_status
+from foveal.cli.terminal import for_stdout
+from foveal.protocol.outputs import Piece
+
+
+class Printer:
+    def __init__(self) -> None:
+        self.text = ""  # all that has been shown, even of an answer that was stopped
+
+    async def ask(self, asker: Asker, request: Request) -> Answer:
+        try:
+            return await asker.ask(request, Watcher(self._show, _show_tiles))
+        finally:
+            if self.text:
+                print(flush=True)
+            show_status("")
+
+    def _show(self, piece: Piece) -> None:
+        if not self.text:
+            show_status("Thinking" if piece.reasoning and not piece.text else "")
+        text = piece.text if self.text else piece.text.lstrip()
+        self.text += text
+        print(for_stdout(text), end="", flush=True)
+
+
+def _show_tiles(done: int, total: int) -> None:
+    show_status(f"Looking at tile {done + 1} of {total}" if done < total else "")

@@ -1,0 +1,59 @@
+"""Turn PDFs, scans and photos of pages into Markdown. The same command resumes after a kill."""
+
+import argparse
+from dataclasses import replace
+
+from foveal.cli import asking
+from foveal.cli.describe import check_input
+from foveal.cli.flags import option, read_settings
+from foveal.config.kinds import COUNT, one_of
+from foveal.config.settings import DEFAULT_MODEL, Settings
+from foveal.errors import ConfigError
+
+MODEL = "ibm-granite/granite-docling-258M"
+_DEFAULT_MAX_TOKENS = 4096
+_DEFAULT_CONCURRENCY = 4
+_FORMS = one_of("markdown", "html", "json", md="markdown")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s FILE... [-o OUTPUT] [options]"
+    add = parser.add_argument
+    add("images", nargs="+", metavar="FILE", help="A PDF, an image, a folder, a link, or -.")
+    add(
+        "-o",
+        "--output",
+        help="A .md, .html or .json file for all the pages, or a folder for a file from each "
+        "input. Default: standard output.",
+    )
+    add("--to", metavar=_FORMS.metavar, help="Default: as the output's name says, or markdown.")
+    add("--pages", metavar="1-3,7", help="The pages of each PDF or TIFF. Default: all.")
+    add("-p", "--prompt", help="What to ask about a page, for a model that has its own words.")
+    add("--max-tokens", metavar="N", help=f"For a page. Default: {_DEFAULT_MAX_TOKENS}.")
+    add("--concurrency", metavar="N", help=f"Pages at once. Default: {_DEFAULT_CONCURRENCY}.")
+    asking.add_model_or_server(parser)
+    for action in parser._actions:
+        action.help = action.help and action.help.replace(DEFAULT_MODEL, MODEL)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from foveal.cli.batch.inputs import Pages
+    from foveal.cli.convert.command import Command
+    from foveal.cli.convert.plan import make_plan
+    from foveal.cli.loop import run_to_end
+
+    if len(args.images) == 1:
+        check_input(args.images[0])
+    if args.output == "":
+        raise ConfigError("--output is empty; give a file or a folder.")
+    command = Command(
+        settings=replace(read_settings(args, Settings), model=option(args, "model", MODEL)),
+        server=asking.read_server(args),
+        pages=Pages() if args.pages is None else Pages.read(args.pages),
+        prompt=args.prompt,
+        max_tokens=COUNT.read(option(args, "max_tokens", _DEFAULT_MAX_TOKENS), "--max-tokens"),
+        concurrency=COUNT.read(option(args, "concurrency", _DEFAULT_CONCURRENCY), "--concurrency"),
+        plan=make_plan(args.images, args.output, args.to and _FORMS.read(args.to, "--to")),
+    )
+    return run_to_end(command.run())

@@ -1,0 +1,82 @@
+"""Turns what a model wrote about each page into Markdown, HTML or Docling's JSON."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from docling_core.types.doc import DoclingDocument
+
+_FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
+_PLACE = r"(?:<loc_\d+>){4}"
+
+
+class Section(NamedTuple):
+    text: str  # DocTags or Markdown
+    mark: str | None = None  # tells the reader what is missing here
+
+
+def render(sections: Iterable[Section], form: str, name: str) -> Iterator[str]:
+    """Yields the document in pieces. Only JSON needs all of its pages at once."""
+    return _RENDERERS[form](sections, name)
+
+
+def _is_doctags(text: str) -> bool:
+    return bool(re.match(rf"\s*(<doctag>|(<\w+>)+{_PLACE})", text))
+
+
+def _as_doctags(section: Section) -> str:
+    """Keeps text that is outside any element or in one that was cut, which Docling would drop."""
+    text = re.sub(r"</?doctag>", "", section.text).strip()
+    if not _is_doctags(section.text):
+        text = _paragraph(text) if text else ""
+    elif not re.search(r"</\w+>$|<page_break>$", text):
+        begun = [*re.finditer(rf"<(\w+)>{_PLACE}", text)]
+        if begun and (closer := f"</{begun[-1][1]}>") not in text[begun[-1].end() :]:
+            text += closer
+        for kind in ("ordered_list", "unordered_list"):
+            text += f"</{kind}>" * (text.count(f"<{kind}>") > text.count(f"</{kind}>"))
+    return f"<doctag>{text}{_paragraph(section.mark) if section.mark else ''}</doctag>"
+
+
+def _paragraph(text: str) -> str:
+    return f"<text><loc_0><loc_0><loc_500><loc_500>{text}</text>"
+
+
+def _load(sections: Iterable[Section], name: str) -> "DoclingDocument":
+    from docling_core.types.doc import DoclingDocument, DocTagsDocument, DocTagsPage
+
+    pages = [DocTagsPage(tokens=_as_doctags(section)) for section in sections]
+    return DoclingDocument.load_from_doctags(DocTagsDocument(pages=pages), document_name=name)
+
+
+def _markdown(sections: Iterable[Section], name: str) -> Iterator[str]:
+    gap = ""
+    for section in sections:
+        if _is_doctags(text := section.text.strip()):
+            text = _load([Section(text)], name).export_to_markdown()
+        elif fenced := _FENCED.fullmatch(text):
+            text = fenced[1]
+        for block in filter(None, [text, section.mark and f"> **{section.mark}**"]):
+            yield f"{gap}{block}\n"
+            gap = "\n"
+
+
+def _html(sections: Iterable[Section], name: str) -> Iterator[str]:
+    yield _load([], name).export_to_html().partition("<body>")[0] + "<body>"
+    for section in sections:
+        body = _load([section], name).export_to_html().partition("<body>")[2]
+        yield body.rpartition("</body>")[0]
+    yield "</body>\n</html>\n"
+
+
+def _json(sections: Iterable[Section], name: str) -> Iterator[str]:
+    yield json.dumps(_load(sections, name).export_to_dict(), ensure_ascii=False) + "\n"
+
+
+_RENDERERS: dict[str, Callable[[Iterable[Section], str], Iterator[str]]] = {
+    "markdown": _markdown,
+    "html": _html,
+    "json": _json,
+}

@@ -1,0 +1,42 @@
+"""Writes a command's output files whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from foveal.errors import ConfigError
+
+
+def check_writable(path: str | Path, flag: str) -> None:
+    """Finds a wrong path before the work that would be written there."""
+    target = Path(path).resolve()
+    if target.is_dir():
+        cause = "it is a folder"
+    elif not target.parent.is_dir():
+        cause = "its folder does not exist"
+    elif not os.access(target.parent, os.W_OK):
+        cause = "its folder is read-only"
+    elif target.exists() and not target.is_file():
+        cause = "it is not a regular file"
+    else:
+        return
+    raise ConfigError(f"{flag} {path} cannot be written ({cause}).")
+
+
+@contextmanager
+def replacing(path: str | Path, flag: str, encoding: str = "utf-8") -> Iterator[TextIO]:
+    target = Path(path).resolve()
+    temporary = target.with_name(f".{target.name}.new")
+    try:
+        with temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+            yield file
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
+    except OSError as error:
+        raise ConfigError(f"{flag} {path} cannot be written ({error.strerror}).") from None
+    finally:
+        temporary.unlink(missing_ok=True)

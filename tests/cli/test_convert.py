@@ -1,0 +1,151 @@
+"""foveal convert, with a scripted server that answers by each page's text layer."""
+
+import json
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from foveal.cli.convert.documents import Section, render
+from tests.helpers import encoded, picture, text_pdf, wait_until
+from tests.servers import FOVEAL, run_foveal, scripted
+
+AT = "<loc_1><loc_1><loc_9><loc_9>"
+RICH = (
+    f"<doctag><section_header_level_1>{AT}Costs</section_header_level_1>"
+    f"<unordered_list><list_item>{AT}tea</list_item></unordered_list>"
+    f"<otsl>{AT}<ched>Item<ched>Price<nl><fcel>Tea<fcel>2<nl></otsl>"
+    f"<formula>{AT}x^2</formula></doctag>"
+)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.pdf").write_bytes(text_pdf("one", "two", "three"))
+
+
+def layer(body):
+    return body.get("prediction", {}).get("content", "a scan")
+
+
+def copy(body):
+    return f"<doctag><text>{AT}{layer(body)}</text></doctag>", "stop"
+
+
+def convert(answer, *args, model="some/docling"):
+    with scripted(answer, model) as (url, bodies):
+        done = run_foveal("convert", *args, "--server", url, text=True)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done, bodies
+
+
+def test_the_structure_survives_in_each_form():
+    markdown, html, data = (
+        "".join(render([Section(RICH), Section("", "[Lost.]")], form, "a"))
+        for form in ("markdown", "html", "json")
+    )
+    assert " ".join(markdown.split()) == (
+        "## Costs - tea | Item | Price | |--------|---------| | Tea | 2 | $$x^2$$ > **[Lost.]**"
+    )
+    assert all(part in html for part in ("<h2>Costs</h2>", "<td>Tea</td>", "<math", "[Lost.]"))
+    assert html.count("<body>") == html.count("</body>") == 1
+    assert [text["text"] for text in json.loads(data)["texts"]] == [
+        "Costs",
+        "tea",
+        "x^2",
+        "[Lost.]",
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"<doctag><text>{AT}Kept",
+        f"<doctag><unordered_list><list_item>{AT}Kept",
+        f"<doctag><otsl>{AT}<fcel>Kept<nl><fcel>",
+        "```markdown\nKept\n```",
+    ],
+)
+def test_a_cut_or_fenced_page_keeps_its_words_without_markup(text):
+    markdown = "".join(render([Section(text)], "markdown", "a"))
+    assert "".join(filter(str.isalpha, markdown)) == "Kept"
+
+
+def test_pages_come_in_order_and_nothing_is_left_behind():
+    done, _ = convert(copy, "a.pdf", "-o", "a.md", "--pages", "1,3")
+    assert (done.returncode, done.stderr) == (0, "2 pages converted.\n")
+    assert Path("a.md").read_text() == "one\n\nthree\n"
+    assert sorted(path.name for path in Path().iterdir()) == ["a.md", "a.pdf"]
+
+
+def test_a_folder_gives_a_file_for_each_and_a_bad_one_fails_alone():
+    Path("in/deep").mkdir(parents=True)
+    files = {"a.pdf": text_pdf("one"), "a.png": encoded(picture()), "bad.pdf": b"%PDF-1.7"}
+    for name, data in (files | {"deep/b.pdf": text_pdf("two")}).items():
+        Path("in", name).write_bytes(data)
+    done, _ = convert(copy, "in", "-o", "out")
+    texts = {str(path): path.read_text() for path in Path("out").rglob("*.md")}
+    assert texts == {"out/a.pdf.md": "one\n", "out/a.png.md": "a scan\n", "out/deep/b.md": "two\n"}
+    assert done.returncode == 1
+    assert "in/bad.pdf: the PDF is truncated" in done.stderr
+    assert convert(copy, "in", "-o", "out")[1] == []
+
+
+def test_a_bad_page_is_tried_in_another_way_and_then_marked():
+    def answer(body):
+        is_first = "repetition_penalty" not in body
+        if layer(body) == "two" or (layer(body) == "one" and is_first):
+            return f"<doctag><text>{AT}half", "repetition" if is_first else "length"
+        return copy(body)
+
+    done, bodies = convert(answer, "a.pdf", "-o", "a.md")
+    assert sorted(map(layer, bodies)) == ["one", "one", "three", "two", "two"]
+    one, half, mark, three = Path("a.md").read_text().split("\n\n")
+    assert (done.returncode, one, half, three) == (1, "one", "half", "three\n")
+    assert "a.pdf, page 2: its text was cut off" in mark
+    done, bodies = convert(copy, "a.pdf", "-o", "a.md")
+    assert (done.returncode, list(map(layer, bodies))) == (0, ["two"])
+    assert Path("a.md").read_text() == "one\n\ntwo\n\nthree\n"
+
+
+def test_a_killed_run_does_no_page_again():
+    is_over = threading.Event()
+
+    def stall(body):
+        is_over.wait(0 if layer(body) == "one" else 60)
+        return copy(body)
+
+    with scripted(stall, "some/docling") as (url, bodies):
+        flags = ["-o", "a.md", "--server", url, "--concurrency", "1"]
+        with subprocess.Popen([*FOVEAL, "convert", "a.pdf", *flags]) as process:
+            wait_until(lambda: len(bodies) == 2)
+            process.kill()
+        is_over.set()
+    done, bodies = convert(copy, "a.pdf", "-o", "a.md")
+    assert sorted(map(layer, bodies)) == ["three", "two"]
+    assert done.stderr == "2 pages converted, 1 done before.\n"
+
+
+def test_a_model_that_writes_markdown_is_asked_for_that():
+    done, bodies = convert(lambda body: (f"# {layer(body)}", "stop"), "a.pdf", model="other")
+    assert done.stdout == "# one\n\n# two\n\n# three\n"
+    assert "Markdown" in bodies[0]["messages"][0]["content"][1]["text"]
+    done, bodies = convert(copy, "a.pdf", "-o", "a.html", model="other")
+    assert (done.returncode, bodies) == (1, [])
+    assert "HTML is made from DocTags" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["-o", "a.pdf"], "has to end in .md"),
+        (["-o", "a.md", "--to", "html"], "has to end in .html"),
+        (["-o", "no/a.md"], "its folder does not exist"),
+    ],
+)
+def test_a_wrong_output_is_refused_before_any_work(flags, words):
+    done, bodies = convert(copy, "a.pdf", *flags)
+    assert (done.returncode, bodies) == (1, [])
+    assert words in done.stderr
