@@ -80,7 +80,7 @@ class Workbench:
 
     def transformers_model(self, checkpoint: Checkpoint) -> Any:
         """Returns transformers' model with the same random weights as an engine gets."""
-        model = RandomWeights(load_hf_config(checkpoint)).load().to(self.device)
+        model = RandomWeights(load_hf_config(checkpoint), None).load().to(self.device)
         for weight in model.parameters():  # RoPE's buffers stay in float32
             weight.data = weight.data.to(getattr(torch, self.dtype))
         return model

@@ -124,6 +124,8 @@ class Generic(VisionFamily):
 
     @cached_property
     def one_tile_options(self) -> dict[str, Any]:
+        if self.hf_config.model_type == "deepseek_ocr2":  # its processor would then miscount
+            return {}
         known = self.processor.image_processor.valid_kwargs.__annotations__
         return {name: value for name, value in _ONE_TILE.items() if name in known}
 

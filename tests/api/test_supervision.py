@@ -158,10 +158,10 @@ import sys
 if "foveal.engine.worker" in sys.orig_argv:
     from foveal.kernels.cpu import CpuKernels
 
-    def attend(self, queries, cache, metadata, scale, working=CpuKernels.paged_attention):
+    def attend(self, queries, cache, metadata, *scales, working=CpuKernels.paged_attention):
         if 1 < metadata.queries.max_length < metadata.key_ends.max():
             raise RuntimeError("gcc could not link the cached-prefix kernel")
-        return working(self, queries, cache, metadata, scale)
+        return working(self, queries, cache, metadata, *scales)
 
     CpuKernels.paged_attention = attend
 """

@@ -129,7 +129,7 @@ def test_a_busy_port_is_named(tiny_model):
 def test_an_unsupported_model_is_refused_with_what_works(tiny_model, tmp_path):
     folder = copy_with(tiny_model, tmp_path / "model", "config.json", model_type="mixtral")
     offered = failure("serve", folder, "--port", 0).split("types: ")[1].rstrip(".").split(", ")
-    assert set(offered) == set(zoo.BUILDERS)
+    assert set(offered) == {name.partition("-")[0] for name in zoo.BUILDERS}
     assert set(offered) <= set(re.findall(r"\w+", run_foveal("models", text=True).stdout))
 
 

@@ -90,7 +90,11 @@ class TestTwoNodes:
         ],
     )
     def test_every_route_gives_the_body_of_one_process(self, front, server, path, body):
-        ours, theirs = (one.http.post(path, json=body).json() for one in (front, server))
+        theirs = server.http.post(path, json=body).json()
+        # The last digits of a logprob depend on what else was in its step.
+        ours = front.http.post(path, json=body).json(
+            parse_float=lambda n: pytest.approx(float(n), abs=1e-4)
+        )
         for name in ("choices", "tokens", "images", "max_model_len"):
             assert ours.get(name) == theirs.get(name)
         assert ours.keys() & {"choices", "tokens"}

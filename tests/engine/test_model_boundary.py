@@ -19,7 +19,7 @@ class CommonestToken:
     """Attends evenly to one-hot tokens, and so predicts the commonest one so far."""
 
     config, cache_specs, stored_dtype = CONFIG, CONFIG.cache_specs, torch.float32
-    encoder_config = None
+    encoder_config, schemes = None, ()
 
     def estimate_weight_bytes(self, kernels):
         return 0

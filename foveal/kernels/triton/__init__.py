@@ -196,7 +196,7 @@ class TritonKernels(Kernels):
                 *(head_dim, padded(head_dim), _MAX_SPLITS),
             )
         if segments.max_length > 1:
-            options = self._tiling.prefill_attention(head_dim)
+            options = self._tiling.prefill_attention(head_dim, is_fp8=cache.keys.itemsize == 1)
             blocks = segments.blocks(options["ROWS"], rows_per_token=group, min_length=2)
             attention.prefill[len(blocks), num_kv_heads](*inputs, blocks, out, **sizes, **options)
         return out.flatten(1)

@@ -49,13 +49,18 @@ def rms_norm_heads(
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.sigmoid(tl.where(x < -80.0, -80.0, x))  # so that its exponential stays finite
+
+
+@triton.jit
 def _activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "sigmoid":
-        activated = tl.sigmoid(x)
+        activated = _sigmoid(x)
     elif KIND == "silu":
-        activated = x * tl.sigmoid(x)
+        activated = x * _sigmoid(x)
     else:  # GELU's (1 + tanh(u)) / 2 is the sigmoid of 2u.
-        activated = x * tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+        activated = x * _sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
     return activated
 
 

@@ -45,11 +45,16 @@ class Tiling:
     def decode_attention(self, head_dim: int, group: int) -> Options:
         return self._attention(head_dim) | {"ROWS": padded(group)}
 
-    def prefill_attention(self, head_dim: int, max_rows: int = 128) -> Options:
+    def prefill_attention(
+        self, head_dim: int, max_rows: int = 128, is_fp8: bool = False
+    ) -> Options:
         size = 16384 if self.has_tensor_cores else 2048
         rows = max(16, min(max_rows, size // padded(head_dim)))
         is_narrow = self.has_tensor_cores and rows * padded(head_dim) < size
-        return self._attention(head_dim) | {"ROWS": rows, "num_warps": 4 if is_narrow else 8}
+        options = self._attention(head_dim) | {"ROWS": rows, "num_warps": 4 if is_narrow else 8}
+        if is_fp8:  # keys and values are widened in registers
+            options["KEYS"] = max(16, options["KEYS"] // 4)
+        return options
 
     def delta_chunks(self) -> Options:
         """A chunk has 2**LEVELS tokens."""

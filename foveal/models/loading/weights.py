@@ -188,6 +188,10 @@ class RandomWeights:
         for name, weight in self._with_packed_weights(model).named_parameters():
             if not weight.is_meta:
                 _fill(weight, is_scale=weight.ndim == 1 and name.endswith("weight"))
+        for name, stored in model.state_dict(keep_vars=True).items():
+            is_buffer = not isinstance(stored, nn.Parameter) and stored.is_floating_point()
+            if is_buffer and stored.ndim == 1:  # such as Gemma 4's, which begin as empty memory
+                _fill(stored, is_scale=not name.endswith("bias"))
         return model
 
     def release_pages(self) -> None:

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from foveal import ConfigError, Settings
 from foveal.config.checkpoint import Checkpoint
-from foveal.models import lora
+from foveal.models.loading import lora
 from foveal.models.registry import open_model
 from foveal.service.input_processor import load_processor
 from tests.engines import Reference, Run, assert_all_same, make_engine, make_prompts

@@ -189,7 +189,8 @@ def test_random_weights_have_the_checkpoints_format_and_the_start_names_it(cases
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_loading_takes_little_more_than_the_files_and_the_plan_knows_it(cases, tmp_path):
-    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8}
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 16}
+    sizes["num_key_value_heads"] = 1  # so that the KV cache is small beside the weights
     config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=512, **sizes)
     with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)

@@ -20,6 +20,7 @@ def test_random_weights_need_no_weight_file(case, tmp_path):
     folder = tmp_path / "model"
     shutil.copytree(case.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
     run = Run(make_engine(folder, load_format="dummy"), case.prompts[:2], max_tokens=3)
+    assert [outputs[-1].error for outputs in run.outputs] == [None] * 2
     assert [outputs[-1].finish_reason for outputs in run.outputs] == ["length"] * 2
     assert run.tokens[0][0].top_logprobs != run.tokens[1][0].top_logprobs
 
@@ -90,7 +91,7 @@ platform.tune_process()
 make_engine(sys.argv[1])  # so that the libraries and kernels are counted before, not during
 Path("/proc/self/clear_refs").write_text("5")
 before = kibibytes("VmRSS")
-make_engine(sys.argv[2])
+make_engine(sys.argv[2], kv_cache_tokens=64, enforce_eager=True)
 print(1024 * (kibibytes("VmHWM") - before))
 """
 
