@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,7 @@ from PIL.Image import Image
 
 from foveal.config.settings import DEFAULT_MODEL, DEFAULT_PROMPT, Settings
 from foveal.errors import UnavailableError
+from foveal.mm import formats
 from foveal.protocol.chat import Chat, Detail, ImagePart, Message, is_link
 from foveal.protocol.constraint import read_schema
 from foveal.protocol.openai.messages import read_chat, read_detail, with_extra_fields
@@ -34,7 +36,17 @@ def question_about(image: ImageInput, prompt: str, detail: Detail) -> Chat:
     source = image if is_linked or isinstance(image, bytes | Image) else Path(image).expanduser()
     name = str(source) if isinstance(source, Path) else "image"
     part = ImagePart(source, read_detail(detail, "detail"), name[:200], trusted=True)  # type: ignore[arg-type]
+    part = replace(part, is_video=_is_video(source))
     return Chat((Message("user", (part, string(prompt, "prompt"))),))
+
+
+def _is_video(source: object) -> bool:
+    if isinstance(source, bytes):
+        return formats.is_video(source)
+    if isinstance(source, str) and source[:5].lower() == "data:":
+        return source[5:11].lower() == "video/"
+    name = re.split("[?#]", source)[0] if isinstance(source, str) else str(source)
+    return Path(name).suffix.lower() in formats.VIDEO_SUFFIXES
 
 
 def _unpacked(piece: Piece) -> Piece:

@@ -9,6 +9,7 @@ import warnings
 from contextlib import aclosing, nullcontext
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -43,12 +44,12 @@ def make_engine(folder, **settings):
     return engine
 
 
-def make_prompts(processor, *chats, **fields):
+def make_prompts(processor, *chats, max_model_len=100_000, **fields):
     async def build():
         async with aclosing(InputProcessor(Settings(), processor)) as prompts:
             parsed = [read_chat({"messages": chat} | fields) for chat in chats]
             rendered = [await prompts.render(chat, lambda _: None, Trace()) for chat in parsed]
-            return [await prompts.build(one, 100_000, Trace()) for one in rendered]
+            return [await prompts.build(one, max_model_len, Trace()) for one in rendered]
 
     return asyncio.run(build())
 
@@ -106,7 +107,16 @@ class Reference:
         def plain(part):
             if part["type"] == "text":
                 return part
-            data = base64.b64decode(part["image_url"]["url"].partition(",")[2])
+            data = base64.b64decode(part[part["type"]]["url"].partition(",")[2])
+            if part["type"] == "video_url":
+                import av
+
+                with av.open(io.BytesIO(data)) as container:
+                    frames = [f.to_ndarray(format="rgb24") for f in container.decode(video=0)]
+                    fps = float(container.streams.video[0].average_rate)
+                facts = {"total_num_frames": len(frames), "fps": fps, "duration": len(frames) / fps}
+                options.update(video_metadata=[facts], do_sample_frames=True)
+                return {"type": "video", "video": np.stack(frames)}
             return {"type": "image", "image": Image.open(io.BytesIO(data))}
 
         def content(parts):

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import shutil
+import tempfile
 import time
 from pathlib import Path
 
@@ -105,3 +106,26 @@ def text_pdf(*texts):
         objects += [f"<< /Type /Page /Parent 2 0 R /Contents {len(objects) + 2} 0 R {HELVETICA} >>"]
         objects += [pdf_stream(f"BT /F 12 Tf 10 50 Td ({text}) Tj ET")]
     return pdf_of(*objects)
+
+
+def video(count, kind="mp4", codec="libx264", stamps=None, draw=picture, rotation=0, **options):
+    """`draw(n)` for each frame, at ten a second unless `stamps` gives their tenths."""
+    import av
+
+    with tempfile.NamedTemporaryFile() as file:
+        with av.open(file.name, "w", format=kind, options=options) as container:
+            stream = container.add_stream(codec, rate=10)
+            stream.width, stream.height = draw(0).size
+            stream.gop_size = 7
+            if rotation:
+                stream.set_display_rotation(rotation)
+            for number, stamp in enumerate(stamps or range(count)):
+                frame = av.VideoFrame.from_image(draw(number))
+                frame.pts = stamp
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+        return file.read()
+
+
+def video_part(data):
+    return {"type": "video_url", "video_url": {"url": data_url(data)}}

@@ -27,10 +27,10 @@ def run_foveal(*args, env=None, **options):
 
 
 class Server:
-    def __init__(self, *args, env=None, api_key="none", tls=True):
+    def __init__(self, *args, env=None, api_key="none", tls=True, port=0):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        command = [*FOVEAL, "serve", *map(str, args), "--port", "0", "--device", "cpu"]
+        command = [*FOVEAL, "serve", *map(str, args), "--port", str(port), "--device", "cpu"]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 command, stdout=log, stderr=log, env=os.environ | (env or {})

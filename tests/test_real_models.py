@@ -12,7 +12,7 @@ from PIL import Image
 
 from foveal import Settings
 from tests.engines import Reference
-from tests.helpers import SAMPLES, ask, image
+from tests.helpers import SAMPLES, ask, image, video, video_part
 from tests.servers import Server
 
 MODEL = Settings().model
@@ -90,3 +90,11 @@ def test_smollm2_equals_transformers():
         check_against_transformers(server, Reference(name), messages)
         raw = server.client.completions.create(model=name, prompt="The capital of France is")
         assert raw.choices[0].text.startswith(" Paris")
+
+
+@pytest.mark.large
+def test_smolvlm2_sees_a_video_as_in_transformers():
+    name, cat = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct", photo("cat.png")
+    clip = video(30, draw=lambda n: cat.crop((4 * n, 20, 4 * n + 320, 260)))
+    with Server(name) as server:
+        check_against_transformers(server, Reference(name), ask(video_part(clip), "What is this?"))

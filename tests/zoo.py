@@ -46,8 +46,9 @@ TEXT_OPTIONS = {
 }
 
 
-def template(image, start="<|im_start|>", end="<|im_end|>", first=""):
-    parts = f"{{% for p in m.content %}}{{{{ {image!r} if p.type == 'image' else p.text }}}}"
+def template(image, start="<|im_start|>", end="<|im_end|>", first="", video=""):
+    shown = f"{image!r} if p.type == 'image' else {video!r} if p.type == 'video' else p.text"
+    parts = f"{{% for p in m.content %}}{{{{ {shown} }}}}"
     turn = f"{start}{{{{ m.role }}}}\n{parts}{{% endfor %}}{end}\n"
     return f"{first}{{% for m in messages %}}{turn}{{% endfor %}}{start}assistant\n"
 
@@ -167,8 +168,14 @@ def qwen_vl(folder, model_type):
     processor = getattr(hf, f"{name}Processor")(
         hf.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 256, "longest_edge": 3200}),
         tokenizer,
-        hf.Qwen3VLVideoProcessor() if name == "Qwen3VL" else hf.Qwen2VLVideoProcessor(),
-        chat_template=template("".join(markers[:3])),
+        hf.Qwen3VLVideoProcessor(patch_size=4, size={"shortest_edge": 256, "longest_edge": 9000})
+        if name == "Qwen3VL"
+        else hf.Qwen2VLVideoProcessor(
+            patch_size=4, size={"shortest_edge": 256, "longest_edge": 1600}
+        ),
+        chat_template=template(
+            "".join(markers[:3]), video="<|vision_start|><|video_pad|><|vision_end|>"
+        ),
     )
     tower = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 96}
     tower = {

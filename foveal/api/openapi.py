@@ -98,6 +98,11 @@ _MESSAGE = _object(
             "image_url",
             image_url=_either(STRING, _object("url", url=STRING, detail=_DETAIL)),
         ),
+        _tagged(
+            "video_url",
+            "video_url",
+            video_url=_either(STRING, _object("url", url=STRING, detail=_DETAIL)),
+        ),
         _tagged("file", "file", file=_object(file_data=STRING, detail=_DETAIL)),
     ),
     tool_calls=_list(_CALL),

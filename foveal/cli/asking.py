@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _PROCESSOR_SETTINGS = (
     *("chat_template", "revision", "mm_processor_kwargs", "default_chat_template_kwargs"),
+    "media_io_kwargs",
 )
 PROMPT_SETTINGS = (
     *("model", "max_image_tokens", "max_image_bytes", "max_image_pixels", "media_timeout"),

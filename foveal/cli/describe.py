@@ -40,7 +40,12 @@ def check_input(source: str) -> None:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s IMAGE... [-p PROMPT] [options]"
     add = parser.add_argument
-    add("images", nargs="+", metavar="IMAGE", help="An image, a PDF, a folder, a link, or -.")
+    add(
+        "images",
+        nargs="+",
+        metavar="IMAGE",
+        help="An image, a PDF, a video, a folder, a link, or -.",
+    )
     add_question(parser)
     add("--prompt-file", metavar="FILE", help="Read the prompt from this file.")
     add("--together", action="store_true", help="Ask one question about all of the images.")

@@ -52,7 +52,8 @@ def read_settings(args: argparse.Namespace, settings: Any) -> Any:
         if getattr(args, name, None) is not None:
             values[name] = getattr(args, name)
         elif hasattr(args, name) and (text := os.environ.get(variable(name))):
-            values[name] = setting.metadata["kind"].read(text, variable(name))
+            setting.metadata["kind"].read(text, variable(name))  # so that an error names it
+            values[name] = text
     return settings(**values)
 
 

@@ -71,7 +71,7 @@ def translate(args: argparse.Namespace) -> list[str]:
         if given(name) not in (None, neutral):
             raise ConfigError(f"{name} is not supported; {remedy}.")
     if args.language_model_only:
-        args.limit_mm_per_prompt = 0
+        args.limit_mm_per_prompt = args.limit_videos_per_prompt = 0
     if (size := args.mm_processor_cache_gb) is not None:
         args.image_cache_bytes = int(_GIB.read(size, "--mm-processor-cache-gb") * 2**30)
     if args.disable_uvicorn_access_log or args.enable_log_requests is False:

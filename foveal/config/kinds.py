@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.config.image_limits import read_limits
+from foveal.config.video_options import read_video_options
 from foveal.errors import ConfigError, RequestError
 
 USUAL_IMAGE_COUNT = 128
@@ -72,18 +73,25 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _image_count(value: Any) -> int:
-    """Takes a count, or vLLM's count for each modality. No video or audio is taken at all."""
+def read_counts(value: Any) -> dict[str, int]:
+    """Takes a count of images, or vLLM's count for each modality. No audio is taken at all."""
     if isinstance(value, Mapping) or str(value).lstrip().startswith("{"):
         counts = _json_object(value)
     elif "=" in str(value):
         counts = dict(pair.strip().split("=") for pair in value.split(","))
     else:
-        return _whole(value)
+        return {"image": _whole(value)}
     if not counts.keys() <= {"image", "video", "audio"}:
         raise KeyError
-    read = {k: _whole(n["count"] if isinstance(n, dict) else n) for k, n in counts.items()}
-    return read.get("image", USUAL_IMAGE_COUNT)
+    return {k: _whole(n["count"] if isinstance(n, dict) else n) for k, n in counts.items()}
+
+
+def _image_count(value: Any) -> int:
+    return read_counts(value).get("image", USUAL_IMAGE_COUNT)
+
+
+def _media_options(value: Any) -> dict[str, Any]:
+    return {"video": read_video_options(_json_object(value), "")}
 
 
 def one_of(*options: str, **aliases: str) -> Kind:
@@ -123,6 +131,7 @@ IMAGE_LIMITS = Kind(
     "a JSON object of min_pixels, max_pixels, size or max_soft_tokens",
     lambda value: read_limits(_json_object(value), ""),
 )
+MEDIA_OPTIONS = Kind("JSON", 'a JSON object such as {"video": {"fps": 1}}', _media_options)
 FILE = Kind("FILE", "a file that exists", str, lambda path: Path(path).is_file())
 GENERATION_CONFIG = Kind(
     "auto|vllm|FOLDER",

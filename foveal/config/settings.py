@@ -20,6 +20,7 @@ from foveal.config.kinds import (
     INTEGER,
     JSON_OBJECT,
     KV_CACHE_DTYPE,
+    MEDIA_OPTIONS,
     ORIGINS,
     PORT,
     QUANTIZATION,
@@ -30,6 +31,7 @@ from foveal.config.kinds import (
     USUAL_IMAGE_COUNT,
     Kind,
     one_of,
+    read_counts,
     several,
     text,
 )
@@ -203,7 +205,9 @@ class Settings:
     )
     media_timeout: float = _setting(SECONDS, 30, "Deadline for one image's whole download.")
 
-    max_image_bytes: int = _setting(SIZE, "80MiB", "Largest image file.")
+    max_image_bytes: int = _setting(
+        SIZE, "80MiB", "Largest file of an image, a document or a video."
+    )
     max_image_pixels: int = _setting(COUNT, 210_000_000, "Most pixels in an image.")
     max_image_tokens: int | None = _setting(
         COUNT, None, "Shrink any image that would cost more tokens than this."
@@ -212,7 +216,13 @@ class Settings:
         IMAGE_LIMITS, None, "The image processor's min_pixels, max_pixels, size or max_soft_tokens."
     )
     limit_mm_per_prompt: int = _setting(
-        IMAGES, USUAL_IMAGE_COUNT, "Most images in a request. With 0, no vision tower is loaded."
+        IMAGES,
+        USUAL_IMAGE_COUNT,
+        "Most images in a request; JSON may count videos too. With 0, no vision tower is loaded.",
+    )
+    limit_videos_per_prompt: int = _setting(COUNT_OR_NONE, 8, "Most videos in a request.")
+    media_io_kwargs: dict[str, Any] | None = _setting(
+        MEDIA_OPTIONS, None, "The fps or num_frames at which a video is sampled."
     )
     max_text_chars: int = _setting(COUNT, 2_000_000, "Most characters of text in a request.")
     max_queued_requests: int = _setting(COUNT, 2048, "Most requests open at once.")
@@ -224,7 +234,10 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
+        limits = self.limit_mm_per_prompt
         _read_fields(self)
+        if (num_videos := read_counts(limits).get("video")) is not None:
+            object.__setattr__(self, "limit_videos_per_prompt", num_videos)
         context, cache = self.max_model_len, self.kv_cache_tokens
         if context and cache and cache < context:
             raise ConfigError(

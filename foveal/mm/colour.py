@@ -1,4 +1,4 @@
-"""Converts an image to what a person would see: upright, on white, in 8-bit sRGB."""
+"""Converts an image to what a person would see: upright, unsquashed, opaque, in 8-bit sRGB."""
 
 import io
 from collections.abc import Callable
@@ -8,6 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
+from foveal.mm import hdr
+from foveal.mm.background import choose_background
+
+_MAX_STRETCH = 4.5
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -25,11 +29,14 @@ _KEY_TO_8_BITS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def as_seen(image: Image.Image, reduce_by: int = 1) -> Image.Image:
+def as_seen(
+    image: Image.Image, reduce_by: int = 1, code_points: tuple[int, int] = (0, 0)
+) -> Image.Image:
     """Returns the current frame as RGB. That may be `image` itself, which is never modified."""
     stored_as = next((str(tile.args) for tile in getattr(image, "tile", ())), "")
     image.load()
     turn, profile = _turn(image), image.info.get("icc_profile")
+    stretch = [new / old for new, old in zip(with_square_pixels(image), image.size, strict=True)]
     if stored_as in _KEY_TO_8_BITS and "transparency" in image.info:
         key = _KEY_TO_8_BITS[stored_as](image.info["transparency"])
         image = image.copy()
@@ -44,11 +51,36 @@ def as_seen(image: Image.Image, reduce_by: int = 1) -> Image.Image:
         alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
     elif reduce_by > 1 and image.mode in ("RGB", "CMYK", "L"):  # so that no whole copy is made
         image, reduce_by = image.reduce(reduce_by), 1
-    image = _to_srgb(image, profile)
+    image = hdr.to_srgb(
+        _to_srgb(image, None if hdr.is_hdr(code_points[1]) else profile), *code_points
+    )
     if alpha:
-        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+        background = Image.new("RGB", image.size, choose_background(image, alpha))
+        image = Image.composite(image, background, alpha)
     image = image.reduce(reduce_by) if reduce_by > 1 else image
+    if stretch != [1, 1]:
+        image = image.resize((round(image.width * stretch[0]), round(image.height * stretch[1])))
     return image if turn is None else image.transpose(turn)
+
+
+def with_square_pixels(image: Image.Image) -> tuple[int, int]:
+    """Returns the size with the coarser axis stretched, where the file's two resolutions differ.
+
+    Other formats than TIFF are believed only about a large difference, as they often carry junk.
+    """
+    info = image.info
+    stated = info.get("dpi") or info.get("resolution") or info.get("aspect")
+    try:
+        across, down = map(float, stated or info["jfif_density"])
+        ratio = across / down
+    except (KeyError, TypeError, ValueError, ZeroDivisionError):
+        return image.size
+    least = 1.02 if image.format == "TIFF" else 1.4
+    if least < ratio <= _MAX_STRETCH:
+        return image.width, round(image.height * ratio)
+    if 1 / _MAX_STRETCH <= ratio < 1 / least:
+        return round(image.width / ratio), image.height
+    return image.size
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

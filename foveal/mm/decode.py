@@ -12,12 +12,15 @@ from PIL import Image
 from foveal.mm import formats
 from foveal.mm.images import ImageReader
 from foveal.mm.pdf import PdfReader
+from foveal.mm.video import VideoReader
 from foveal.utils import memory, process
 from foveal.utils.lru import LruCache
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
-Task = Literal["count", "measure", "decode", "text"]
+Task = Literal["count", "measure", "decode", "text", "survey"]
+Reader = ImageReader | PdfReader | VideoReader
 
+AS_VIDEO = b" as a video"  # follows a digest, since a GIF may be opened in either way
 _MAX_OPEN_BYTES = 256 << 20
 _MAX_IDLE_SECONDS = 5  # after which open documents are closed
 _READER_BYTES = 16 << 20  # that a reader may keep beside its file, such as fonts or a TIFF's page
@@ -36,7 +39,7 @@ def open_file(data: bytes, max_pixels: int, is_document: bool) -> ImageReader | 
 
 @dataclass(frozen=True)
 class _OpenDocument:
-    reader: ImageReader | PdfReader
+    reader: Reader
     nbytes: int
 
 
@@ -67,10 +70,17 @@ class Decoder:
         elif data is None:
             return None
         else:
-            reader = open_file(data, max_pixels, digest is not None)
+            is_video = digest and digest.endswith(AS_VIDEO)
+            reader = (
+                VideoReader(data, max_pixels)
+                if is_video
+                else open_file(data, max_pixels, bool(digest))
+            )
             if digest:
                 self._documents.put(digest, _OpenDocument(reader, len(data) + _READER_BYTES))
                 self._documents.trim(keep={digest})
+        if task == "survey" and isinstance(reader, VideoReader):
+            return reader.facts
         if task == "text":
             return reader.read_text(*args) if isinstance(reader, PdfReader) else ""
         if task != "decode":

@@ -3,10 +3,17 @@
 import re
 import zlib
 from collections.abc import Iterator
+from typing import Literal
+
+from PIL.ExifTags import Base
 
 from foveal.errors import RequestError
 
-SUPPORTED = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC"
+SUPPORTED = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC, JPEG 2000 or JPEG XL"
+VIDEO_SUFFIXES = {
+    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts"),
+    *(".mpg", ".mpeg", ".flv", ".wmv", ".ogv"),
+}
 
 # Pillow's name for each format, by how its files begin.
 _SIGNATURES = {
@@ -18,14 +25,31 @@ _SIGNATURES = {
     "TIFF": rb"II[*+]\0|MM\0[*+]",
     "AVIF": rb"....ftyp(....){0,6}avi[fs]",
     "HEIF": rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)",
+    "JPEG2000": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
+    "JXL": rb"\0\0\0\x0cJXL |\xff\x0a",
 }
+# FFmpeg's name for each container that holds its own video. Playlists are not among them.
+_CONTAINERS = {
+    "mov": rb"....(ftyp|moov|mdat|wide|free)",
+    "matroska": rb"\x1aE\xdf\xa3",
+    "avi": rb"RIFF....AVI ",
+    "mpegts": rb"(G.{187}){3}|(....G.{187}){3}",
+    "mpeg": rb"\0\0\x01\xba",
+    "flv": rb"FLV\x01",
+    "asf": rb"0&\xb2u\x8ef\xcf\x11",
+    "ogg": rb"OggS",
+    "gif": _SIGNATURES["GIF"],
+}
+_RAW = rb"II\*\0....CR|IIR[OS]|MMOR|IIU\0|FUJIFILMCCD-RAW|FOVb|II.{4}HEAPCCDR|\0MRM|....ftypcrx "
+_RAW_PHOTOMETRICS = (32803, 34892)  # a colour filter array, and linear raw
 _HTML = "an HTML page, not an image. Use the file's direct link"
+_PLAYLIST = "a playlist, which refers to other files. Send the video itself"
 _MISTAKES = {
     rb"\s*<(!doctype html|html|head|body)": _HTML,
     rb"\s*(<[?!].*)?<svg": "an SVG drawing, which has no pixels. Convert it to PNG",
     rb"\s*<.*<(html|head|body|title|meta|script|div|p)\b": _HTML,
     rb"%PDF": "a PDF, not an image. Send it as a file part",
-    rb"....ftyp": "a video, not an image. Send its frames as JPEG",
+    rb"\s*(#EXTM3U|ffconcat|\[playlist]|(<\?.*)?<MPD)": _PLAYLIST,
     rb"data:|iVBORw0KGgo|/9j/": "base64 text: the image was encoded twice. Encode it once",
 }
 
@@ -34,17 +58,73 @@ def identify(data: bytes, is_document: bool = False) -> str:
     """Returns Pillow's name for the format, judging by the bytes alone."""
     if not data:
         raise RequestError("the image is empty (0 bytes). Send its data.", code="invalid_image")
+    if _is_raw(data):
+        raise RequestError(
+            "the data is a camera's raw file, which has to be developed. Export it as JPEG.",
+            code="invalid_image",
+        )
     if name := _image_format(data):
         return name
+    if is_video(data):
+        raise RequestError(
+            "the data is a video, not an image. Send it as a video_url part.", code="invalid_image"
+        )
     if is_document and b"%PDF-" in data[:1024]:  # PDF readers allow that much before the header
         return "PDF"
     what = _mistake(data) or f"in an unknown format. Send {'PDF, ' * is_document}{SUPPORTED}"
     raise RequestError(f"the data is {what}.", code="invalid_image")
 
 
+def is_video(data: bytes) -> bool:
+    return bool(_container(data)) and not (_image_format(data) or _is_raw(data))
+
+
+def find_container(data: bytes) -> str:
+    """Returns FFmpeg's name for a video's format, judging by the bytes alone."""
+    if (name := _container(data)) and (name == "gif" or is_video(data)):
+        if name == "mov" and re.search(rb"dref\0{7}.\0\0..(url |urn |alis)\0{4}", data, re.S):
+            what = "a video that refers to other files. Export it as one file"
+        else:
+            return name
+    elif _image_format(data):
+        what = "an image, not a video. Send it as an image_url part"
+    else:
+        usual = "in an unknown format. Send MP4, MOV, WebM, MKV or AVI"
+        what = (_mistake(data) or usual) if data else "empty (0 bytes). Send the video"
+    raise RequestError(f"the data is {what}.", code="invalid_video")
+
+
+def _container(data: bytes) -> str | None:
+    return next((n for n, mark in _CONTAINERS.items() if re.match(mark, data[:1024], re.S)), None)
+
+
+def _is_raw(data: bytes) -> bool:
+    """Most raw files are TIFFs whose first page is a thumbnail, which Pillow would gladly read."""
+    if re.match(_RAW, data[:32], re.S):
+        return True
+    if not data.startswith((b"II*\0", b"MM\0*")):
+        return False
+    order: Literal["little", "big"] = "little" if data[:2] == b"II" else "big"
+
+    def number(at: int, size: int) -> int:
+        return int.from_bytes(data[at : at + size], order)
+
+    first = number(4, 4)
+    entries = range(first + 2, first + 2 + 12 * min(number(first, 2), 512), 12)
+    tags = {number(at, 2): number(at + 8, 2 if number(at + 2, 2) == 3 else 4) for at in entries}
+    is_thumbnail = tags.get(Base.NewSubfileType, 0) & 1 and Base.SubIFDs in tags
+    is_marked = Base.DNGVersion in tags or Base.DNGPrivateData in tags
+    return (
+        bool(is_thumbnail or is_marked)
+        or tags.get(Base.PhotometricInterpretation) in _RAW_PHOTOMETRICS
+    )
+
+
 def is_recognised(data: bytes) -> bool:
     """Says whether `identify` can name the data, as an image or as a common mistake."""
-    return bool(not data or _image_format(data) or _mistake(data))
+    return bool(
+        not data or _image_format(data) or _container(data) or _mistake(data) or _is_raw(data)
+    )
 
 
 def _image_format(data: bytes) -> str | None:

@@ -1,6 +1,7 @@
 """Reads every format but PDF, with Pillow. A huge photo is read at a reduced size."""
 
 import io
+import math
 import mmap
 import re
 import warnings
@@ -11,8 +12,8 @@ from typing import Any, TypeVar
 from PIL import Image, ImageSequence, TiffImagePlugin
 
 from foveal.errors import RequestError, is_out_of_memory
-from foveal.mm import formats
-from foveal.mm.colour import as_seen
+from foveal.mm import formats, hdr, jpeg_xl
+from foveal.mm.colour import as_seen, with_square_pixels
 
 Result = TypeVar("Result")
 
@@ -33,6 +34,7 @@ class ImageReader:
             import pi_heif
 
             pi_heif.register_heif_opener()
+        jpeg_xl.register()
         # Pillow's own reader garbles 16-bit colour that is stored one channel at a time.
         TiffImagePlugin.READ_LIBTIFF = True
 
@@ -61,11 +63,11 @@ class ImageReader:
     def _seek(self, page: int) -> Any:
         if page > 1 or (self._kind == "TIFF" and self._image.tell()):
             self._image.seek(self._frames[page - 1])
-        check_size(self._image, self._max_pixels)
+        check_size(with_square_pixels(self._image), self._max_pixels)
         return self._image
 
     def _measure(self, image: Any, min_side: int | None) -> tuple[int, int]:
-        num_stored = image.width * image.height
+        num_stored = math.prod(with_square_pixels(image))
         num_pixels = num_stored // _reduction(image.size, min_side) ** 2
         if self._kind == "JPEG":  # a progressive one keeps all of its coefficients
             self._working_bytes = 8 * num_pixels + 6 * num_stored * ("progressive" in image.info)
@@ -82,7 +84,9 @@ class ImageReader:
             image.draft(None, (width // factor, image.height // factor))
         if self._kind == "TIFF":
             image.tile = [_in_native_order(tile) for tile in image.tile]
-        return as_seen(image, factor * image.width // width)
+        return as_seen(
+            image, factor * image.width // width, hdr.find_code_points(image, self._data)
+        )
 
     def _attempt(self, work: Callable[[], Result]) -> Result:
         """Runs the work, and again without the file's metadata if that fails."""
@@ -107,8 +111,8 @@ class ImageReader:
         return self._attempt(work)
 
 
-def check_size(image: Image.Image, max_pixels: int) -> None:
-    width, height = image.size
+def check_size(size: tuple[int, int], max_pixels: int) -> None:
+    width, height = size
     if width * height > max_pixels:
         limit = f"{max_pixels:,} pixels (--max-image-pixels)"
     elif max(width, height) > _MAX_SIDE:

@@ -13,7 +13,7 @@ from PIL.Image import Image
 from foveal.config.settings import Settings
 from foveal.errors import RequestError, is_out_of_memory, quoted
 from foveal.mm import formats
-from foveal.mm.colour import as_seen
+from foveal.mm.colour import as_seen, with_square_pixels
 from foveal.mm.fetch import Charge, Fetcher, too_many_bytes
 from foveal.mm.images import check_size
 from foveal.mm.network import Guard, Resolver, resolve
@@ -112,7 +112,7 @@ def _read_file(path: Path, limit: int) -> bytes:
 
 
 def _uncompressed(image: Image, max_pixels: int) -> bytes:
-    check_size(image, max_pixels)
+    check_size(with_square_pixels(image), max_pixels)
     buffer = io.BytesIO()
     try:
         as_seen(image).save(buffer, "BMP")

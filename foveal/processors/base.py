@@ -22,7 +22,7 @@ from foveal.mm.decode import Pixels
 from foveal.protocol.chat import Detail
 from foveal.protocol.prompt import Indices, PreparedImage, Tile
 
-_MAX_ASPECT_RATIO = 200
+MAX_ASPECT_RATIO = 200
 
 
 class Family:
@@ -153,14 +153,16 @@ class VisionFamily(Family, ABC):
         return limited, cap
 
     def prepare(self, pixels: Pixels, detail: Detail, max_tokens: int | None) -> PreparedImage:
+        self.check_max_tokens(max_tokens)
+        return self.preprocess(as_tensor(pixels), detail == "low", max_tokens or 2**31)
+
+    def check_max_tokens(self, max_tokens: int | None) -> None:
         if max_tokens and max_tokens < self.min_tokens:
             raise RequestError(
                 f"an image costs this model at least {self.min_tokens} tokens. Raise "
                 "max_image_tokens to that.",
                 code="invalid_value",
             )
-        image = torch.from_numpy(pixels).permute(2, 0, 1)
-        return self.preprocess(image, detail == "low", max_tokens or 2**31)
 
     @abstractmethod
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
@@ -191,6 +193,10 @@ class VisionFamily(Family, ABC):
         return Tile.of({"pixels": pixels.to(torch.uint8), **scaling, **inputs}, num_embeddings)
 
 
+def as_tensor(pixels: Pixels) -> Tensor:
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
 def resized(image: Tensor, height: float, width: float) -> Tensor:
     size = [max(1, int(height)), max(1, int(width))]
     return resize(image, size, InterpolationMode.BICUBIC)  # type: ignore[no-any-return]
@@ -199,5 +205,5 @@ def resized(image: Tensor, height: float, width: float) -> Tensor:
 def not_too_long(image: Tensor) -> Tensor:
     """Limits the aspect ratio, for processors that refuse a sliver or enlarge it to gigabytes."""
     height, width = image.shape[1:]
-    longest = _MAX_ASPECT_RATIO * min(height, width)
+    longest = MAX_ASPECT_RATIO * min(height, width)
     return resized(image, min(height, longest), min(width, longest))

@@ -31,6 +31,10 @@ class QwenVL(VisionFamily):
     def min_tokens(self) -> int:
         return 1
 
+    @property
+    def image_token_ids(self) -> list[int]:
+        return [self.hf_config.image_token_id, self.hf_config.video_token_id]
+
     def max_pixels(self, is_low: bool, max_tokens: int) -> int:
         stated = self.processor.image_processor
         most = min(max_tokens, _LOW_DETAIL_TOKENS) if is_low else max_tokens
@@ -49,7 +53,7 @@ class QwenVL(VisionFamily):
         if rows * columns <= most:
             made = self.process(image, temporal_patch_size=1, size=self._size_limits)
         else:
-            rows, columns = _largest_grid(image.shape[1] / image.shape[2], most)
+            rows, columns = largest_grid(image.shape[1] / image.shape[2], most)
             image = resized(image, rows * cell, columns * cell)
             made = self.process(image, temporal_patch_size=1, do_resize=False)
         patches = made["pixel_values"].view(-1, 3, stated.patch_size, stated.patch_size)
@@ -89,6 +93,6 @@ class Glm4v(QwenVL):
         return smart_resize(1, *image.shape[1:], 1, cell, *self._size_limits.values())
 
 
-def _largest_grid(height_by_width: float, max_cells: int) -> tuple[int, int]:
+def largest_grid(height_by_width: float, max_cells: int) -> tuple[int, int]:
     rows = min(max(1, int(math.sqrt(max_cells * height_by_width))), max_cells)
     return rows, min(max(1, int(math.sqrt(max_cells / height_by_width))), max_cells // rows)

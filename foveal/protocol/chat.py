@@ -11,6 +11,7 @@ from PIL.Image import Image
 
 from foveal.protocol.constraint import Constraint
 from foveal.protocol.tools import ToolChoice
+from foveal.protocol.video import Clip
 
 Detail = Literal["auto", "low", "high"]
 # What the prompt ends with: the start of an answer, a message to go on with, or a whole message.
@@ -40,6 +41,8 @@ class ImagePart:
     trusted: bool = False  # the user's own link, to be opened without the network guards
     is_document: bool = False  # it stands for each of its pages
     page: int | None = None  # of a document, from 1
+    is_video: bool = False  # it stands for its clips, and the text between them
+    clip: Clip | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_image_tokens: int | None = None
     image_limits: Mapping[str, int] = field(default_factory=dict)  # from mm_processor_kwargs
+    video_options: Mapping[str, float] = field(default_factory=dict)  # from media_io_kwargs
+    wants_preview: bool = False  # of its first image, from /tokenize
     reasoning_effort: str | None = None
     ending: Ending = "new turn"
     cache_salt: str = ""
@@ -94,8 +99,8 @@ class Chat:
         """Returns the chat as the user's own, whose links and files are opened unguarded."""
         return self.map_images(lambda image: [replace(image, trusted=True)])
 
-    def map_images(self, change: Callable[[ImagePart], Sequence[ImagePart]]) -> "Chat":
-        """Returns the chat with each image replaced, in order, by those that `change` returns."""
+    def map_images(self, change: Callable[[ImagePart], Sequence[Part]]) -> "Chat":
+        """Returns the chat with each image replaced, in order, by the parts from `change`."""
 
         def changed(message: Message) -> Message:
             parts = ([part] if isinstance(part, str) else change(part) for part in message.parts)

@@ -99,12 +99,14 @@ class Tokenized:
     token_ids: list[int]
     image_tokens: list[int]
     image_starts: Sequence[int] = ()  # the index of each image's first token
+    preview: str | None = None  # a small JPEG of the first image, as a data URL
 
     def as_json(self) -> dict[str, object]:
         pairs = zip(self.image_tokens, self.image_starts, strict=True)
         images = [{"tokens": count, "start": start} for count, start in pairs]
         ids = self.token_ids
-        return {"count": len(ids), "images": images, "prompt": self.text, "tokens": ids}
+        preview = {"preview": self.preview} if self.preview else {}
+        return {"count": len(ids), "images": images, "prompt": self.text, "tokens": ids, **preview}
 
 
 def join(pieces: Iterable[Piece]) -> tuple[Piece, ...]:

@@ -14,7 +14,7 @@ from foveal.config.settings import Settings
 from foveal.errors import ConfigError, RequestError
 from foveal.mm.fetch import Charge
 from foveal.mm.sources import Sources
-from foveal.protocol.chat import Chat, ImagePart, MediaFile
+from foveal.protocol.chat import Chat, ImagePart, MediaFile, Part
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.outputs import Tokenized
 from foveal.protocol.prompt import PreparedImage, Prompt
@@ -81,6 +81,7 @@ class RenderedPrompt:
     image_limits: Mapping[str, int]
     cache_salt: str
     param: str
+    wants_preview: bool
 
 
 class InputProcessor:
@@ -93,9 +94,12 @@ class InputProcessor:
         self._images = processor.vision and ImageLoader(settings, processor.vision, self._workers)
 
     async def render(self, chat: Chat, charge: Charge, trace: Trace) -> RenderedPrompt:
-        self._check_image_count(len(chat.images), chat.param)
+        self._check_counts(chat.images, chat.param)
         _check_image_limits(self.processor, chat.image_limits, "mm_processor_kwargs")
+        caps = [cap for cap in (chat.max_image_tokens, self._settings.max_image_tokens) if cap]
+        sizes = min(caps, default=None), {**self._image_limits, **chat.image_limits}
         chat = await self._with_pages(chat, charge, trace)
+        chat = await self._with_clips(chat, sizes, charge, trace)
         text, images = await asyncio.to_thread(self._apply_template, chat), chat.images
 
         async def fetch(image: ImagePart) -> ImagePart:
@@ -105,12 +109,14 @@ class InputProcessor:
         if images:
             with trace.timing("fetch"):
                 images = await _for_each(fetch, images, _DOWNLOADS_AT_ONCE)
-        caps = [cap for cap in (chat.max_image_tokens, self._settings.max_image_tokens) if cap]
-        sizes = min(caps, default=None), {**self._image_limits, **chat.image_limits}
-        return RenderedPrompt(text, tuple(images), *sizes, chat.cache_salt, chat.param)
+        return RenderedPrompt(
+            text, tuple(images), *sizes, chat.cache_salt, chat.param, chat.wants_preview
+        )
 
     async def tokenize(self, rendered: RenderedPrompt, trace: Trace) -> Tokenized:
         tokenized, _ = await self._tokenize(rendered, 0, trace)
+        if self._images and rendered.wants_preview and rendered.images:
+            tokenized = replace(tokenized, preview=await self._images.preview(rendered.images[0]))
         text = self.processor.tokenizer.unescape(tokenized.text)
         mm_positions = self.processor.find_mm_positions(tokenized.token_ids)
         firsts = [0, *accumulate(tokenized.image_tokens)][:-1]
@@ -180,8 +186,7 @@ class InputProcessor:
         with trace.timing("fetch"):
             opened = await _for_each(open_one, documents, _DOWNLOADS_AT_ONCE)
         num_pages = sum(count for _, count in opened)
-        count = len(chat.images) - len(documents) + num_pages
-        self._check_image_count(count, chat.param, num_pages)
+        self._check_counts([i for i in chat.images if not i.is_document], chat.param, num_pages)
 
         def pages(image: ImagePart) -> list[ImagePart]:
             if not image.is_document:
@@ -191,8 +196,37 @@ class InputProcessor:
 
         return chat.map_images(pages)
 
-    def _check_image_count(self, count: int, param: str, num_pages: int = 0) -> None:
-        if count > (limit := self._settings.limit_mm_per_prompt):
+    async def _with_clips(
+        self, chat: Chat, sizes: tuple[int | None, Mapping[str, int]], charge: Charge, trace: Trace
+    ) -> Chat:
+        """Fetches each video, and returns the chat with its texts and clips in its place."""
+        loader, videos = self._images, [image for image in chat.images if image.is_video]
+        if not (loader and videos):
+            return chat
+        options = chat.video_options or (self._settings.media_io_kwargs or {}).get("video", {})
+
+        async def lay_out(video: ImagePart) -> list[Part]:
+            video = replace(video, source=await self._sources.load(video, charge))
+            return await loader.lay_out_video(video, options, *sizes)
+
+        with trace.timing("fetch"):
+            layouts = await _for_each(lay_out, videos, _DOWNLOADS_AT_ONCE)
+        return chat.map_images(lambda image: layouts.pop(0) if image.is_video else [image])
+
+    def _check_counts(self, images: Sequence[ImagePart], param: str, num_pages: int = 0) -> None:
+        num_videos, settings = sum(image.is_video for image in images), self._settings
+        if num_videos > (
+            limit := settings.limit_videos_per_prompt * bool(settings.limit_mm_per_prompt)
+        ):
+            raise RequestError(
+                f"there are {num_videos} videos; the limit is {limit} (--limit-mm-per-prompt). "
+                "Send fewer.",
+                param=param,
+                code="too_many_images",
+            )
+        if (count := len(images) - num_videos + num_pages) > (
+            limit := self._settings.limit_mm_per_prompt
+        ):
             pages = f", {num_pages} of them pages" if num_pages else ""
             raise RequestError(
                 f"there are {count} images{pages}; the limit is {limit} (--limit-mm-per-prompt). "
@@ -245,7 +279,16 @@ class InputProcessor:
         self, rendered: RenderedPrompt, keep_tokens: int, trace: Trace
     ) -> tuple[Tokenized, list[PreparedImage]]:
         """Preprocesses the images and tokenises. Past `keep_tokens`, images are only counted."""
-        total = 0
+        total, least = 0, self.processor.vision.min_tokens if self.processor.vision else 0
+        context = keep_tokens or self.processor.family.model_config.max_positions
+        clips = [part.clip for part in rendered.images if part.clip]
+        if (count := sum(clip.num_tokens or least for clip in clips)) >= context:
+            raise RequestError(
+                f"the video's frames make at least {count:,} tokens; {_context(context)}. Lower "
+                'num_frames or fps in media_io_kwargs, or set detail to "low".',
+                param=rendered.param,
+                code="context_length_exceeded",
+            )
 
         async def prepare(part: ImagePart) -> tuple[PreparedImage, int]:
             nonlocal total

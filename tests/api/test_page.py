@@ -1,15 +1,17 @@
 """The page at the root, in a real Chromium."""
 
 import base64
+import io
 import json
 import os
 import shutil
 import subprocess
 
+import pillow_heif
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.helpers import ask, document, encoded, image, picture, say
+from tests.helpers import ask, document, encoded, image, picture, say, video
 from tests.servers import Server, paused
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Debian's chromium")
@@ -76,7 +78,7 @@ def shorten(page, length):
 
 
 @pytest.mark.parametrize("kind", ["drop", "paste"])
-def test_a_picture_is_asked_about_twice(page, locked, kind):
+def test_a_picture_is_asked_about_twice(page, locked, kind, tmp_path):
     shown = picture(len(kind))
     shorten(page, 12)
     give(page, kind, encoded(shown))
@@ -95,14 +97,17 @@ def test_a_picture_is_asked_about_twice(page, locked, kind):
     expect(command := first.locator(".curl pre")).to_contain_text("curl")
     assert KEY not in command.text_content()
     env = os.environ | {"FOVEAL_API_KEY": KEY, "no_proxy": "*"}
-    done = subprocess.run("sh", input=command.text_content().encode(), env=env, capture_output=True)
+    (tmp_path / "a").write_bytes(encoded(shown))
+    script = command.text_content().encode()
+    assert len(script) < 600
+    done = subprocess.run("sh", input=script, env=env, capture_output=True, cwd=tmp_path)
     assert done.stdout.endswith(b"data: [DONE]\n\n")
 
 
 def test_a_pdfs_pages_are_counted(page):
     shorten(page, 2)
     give(page, "drop", document([picture(1), picture(2)]), "application/pdf")
-    expect(turn(page, "Read.").locator("figcaption")).to_contain_text("2 images, 56 tokens")
+    expect(turn(page, "Read.").locator("figcaption")).to_contain_text("2 pages, 56 tokens")
 
 
 def answer_with(page, text, ending):
@@ -138,3 +143,100 @@ def test_an_answer_can_be_stopped(page, locked):
         page.keyboard.type("Hello.\n")
         page.get_by_role("button", name="Stop").press("Enter")
         expect(page.locator(".cost")).to_have_text("Stopped.")
+    shorten(page, 2)
+    expect(turn(page, "Again.").locator(".prompt pre")).to_contain_text("Hello.")
+
+
+def attach(page, files):
+    listed = [{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()]
+    page.locator("#files").set_input_files(listed)
+    expect(page.locator("#pending li")).to_have_count(len(files))
+    expect(page.locator("#pending")).not_to_contain_text("Counting")
+
+
+def test_each_file_has_its_preview_its_name_and_its_own_cost(page):
+    pillow_heif.from_pillow(picture()).save(heic := io.BytesIO())
+    files = {
+        "pages.tif": document([picture(1), picture(2), picture(3)], "TIFF"),
+        "IMG_20240101_a_long_name_from_a_phone.HEIC": heic.getvalue(),
+        "clip.mp4": video(20),
+    }
+    shorten(page, 2)
+    attach(page, files)
+    expect(page.locator("#pending .name")).to_have_text(list(files))
+    last = turn(page, "These?")
+    costs = ["3 pages, 84 tokens", "28 tokens", "2 parts, 8 tokens"]
+    assert [
+        text.split(" tokens")[0] + " tokens" for text in last.locator(".note").all_inner_texts()
+    ] == costs
+    assert (
+        last.locator("img").evaluate_all("all => all.map(img => img.naturalWidth > 0)")
+        == [True] * 3
+    )
+
+
+def test_the_damaged_one_of_several_files_is_named(page):
+    attach(page, {"good.png": encoded(picture()), "cut.png": encoded(picture())[:200]})
+    expect(page.locator("#pending .failed .note")).to_contain_text("cut.png: the PNG file is")
+    expect(turn(page, "These?").locator(".cost")).to_contain_text("cut.png: the PNG file is")
+
+
+def test_removing_a_picture_cancels_its_count(page):
+    page.route("**/tokenize", lambda _: None)
+    with page.expect_request("**/tokenize"):
+        give(page, "drop", encoded(picture()))
+    with page.expect_event("requestfailed") as failed:
+        page.get_by_role("button", name="Remove a").click()
+    assert failed.value.url.endswith("/tokenize")
+
+
+def test_a_chat_outlives_a_reload_and_its_answer_can_be_copied(page):
+    shorten(page, 6)
+    give(page, "drop", encoded(picture()))
+    answer = turn(page, "First?").locator(".answer").text_content()
+    page.reload()
+    expect(page.locator("#model")).not_to_be_empty()
+    assert page.locator(".answer").text_content() == answer
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.locator(".copy").click()
+    expect(page.locator(".copy")).to_have_text("Copied")
+    assert page.evaluate("navigator.clipboard.readText()") == answer.strip()
+    page.get_by_label("Question").focus()
+    expect(turn(page, "Second?").locator(".prompt pre")).to_contain_text("First?")
+
+
+def test_a_reader_who_scrolls_up_stays_there_and_sees_the_thinking(page):
+    deltas = [{"reasoning_content": "Hm."}, {"content": "line\n" * 99}]
+    usage = {
+        "prompt_tokens": 1,
+        "completion_tokens": 1,
+        "prompt_tokens_details": {"cached_tokens": 0},
+    }
+    events = [json.dumps({"choices": [{"delta": delta}], "usage": usage}) for delta in deltas]
+    body, held = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]), []
+    page.route("**/v1/chat/*", lambda route: route.fulfill(body=body))
+    turn(page, "One.").get_by_text("Thinking").click()
+    expect(page.get_by_text("Hm.")).to_be_visible()
+    page.route("**/v1/chat/*", lambda route: held.append(route))
+    page.get_by_label("Question").fill("Two.")
+    page.keyboard.press("Enter")
+    expect(page.locator(".cost").last).to_contain_text("Looking")
+    expect(page.get_by_role("button", name="New chat")).to_be_in_viewport()
+    page.evaluate("scrollBy(0, -40)")
+    place = page.evaluate("scrollY")
+    held[0].fulfill(body=body)
+    expect(page.locator("article").last).to_have_attribute("aria-busy", "false")
+    assert page.evaluate("scrollY") == place > 0
+
+
+def test_the_draft_is_kept_while_the_server_is_down_and_sent_after_its_restart(browser, tiny_model):
+    with browser.new_context() as context:
+        with Server(tiny_model) as server:
+            (page := context.new_page()).goto(server.url)
+            expect(page.locator("#model")).to_have_text(server.model)
+        expect(turn(page, "Hello.").locator(".cost")).to_contain_text("cannot be reached")
+        expect(page.get_by_label("Question")).to_have_value("Hello.")
+        with Server(tiny_model, port=server.url.rpartition(":")[2]):
+            shorten(page, 2)
+            page.keyboard.press("Enter")
+            expect(page.locator(".cost")).to_contain_text("2 written")

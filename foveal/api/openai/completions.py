@@ -23,6 +23,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": ("none",),
     "return_prompt_text": (False,),
     "thinking_token_budget": (-1,),
+    "media_io_kwargs": ({},),
     "messages": (),
     "prompt_embeds": (),
     "suffix": ("",),

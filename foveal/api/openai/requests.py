@@ -31,7 +31,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "length_penalty": (1,),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
-    "media_io_kwargs": ({},),
     "mm_payload": ("tensors",),
     "modalities": (["text"],),
     "priority": (0,),

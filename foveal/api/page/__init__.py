@@ -4,10 +4,11 @@ from importlib.resources import files
 
 from fastapi import Request, Response
 
+_SCRIPTS = ("page", "chat", "dom", "pending", "server", "turn")
 _FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
 }
 PATHS = tuple(_FILES)
 _HEADERS = {

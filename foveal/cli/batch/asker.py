@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from foveal.errors import ConfigError, EngineError, FovealError, OverloadedError, UnavailableError
+from foveal.mm.formats import is_video
 from foveal.protocol.chat import Detail, MediaFile
 from foveal.protocol.outputs import Piece
 
@@ -59,7 +60,8 @@ class Asker(Protocol):
 
 
 def user_message(pictures: Iterable[Picture], text: str, detail: Detail) -> dict[str, Any]:
-    images = [{"type": "image_url", "image_url": {"url": p, "detail": detail}} for p in pictures]
+    kinds = ((p, "video_url" if is_video(p.file.data) else "image_url") for p in pictures)
+    images = [{"type": kind, kind: {"url": p, "detail": detail}} for p, kind in kinds]
     return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
 
 

@@ -13,7 +13,14 @@ from foveal.protocol.chat import is_link
 STDIN = "-"
 SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp"),
-    *(".tif", ".tiff", ".avif", ".heic", ".heif", ".pdf"),
+    *(".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".pdf"),
+    *(".jp2", ".j2k", ".jpx", ".jpf", ".jxl"),
+}
+# The folders of thumbnails, snapshots and deleted files that storage boxes and systems leave.
+_LITTER = {
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@transcode", "@tmp"),
+    *("@__thumb", "@sharebin", "$recycle.bin", "recycler", "system volume information"),
+    *("__macosx", "lost+found", "network trash folder", "temporary items", "~snapshot"),
 }
 
 
@@ -42,7 +49,7 @@ def _walk(top: str) -> Iterator[str]:
     seen: set[str] = set()  # symbolic links may form a loop
     for folder, folders, names in os.walk(top, onerror=unreadable.append, followlinks=True):
         seen.add(identity(folder))
-        shown = (name for name in folders if not name.startswith("."))
+        shown = (n for n in folders if not n.startswith(".") and n.lower() not in _LITTER)
         folders[:] = sorted(n for n in shown if identity(os.path.join(folder, n)) not in seen)
         for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
             # A broken link is kept, to be reported. A pipe is skipped, as reading it would never

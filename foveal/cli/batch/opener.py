@@ -35,6 +35,8 @@ class Opener:
         elif not is_link(source):
             place = Path(source)
         file = await self._sources.load(ImagePart(place, trusted=True), lambda _: None)
+        if formats.is_video(file.data):
+            return Opened(file, [None])
         count = await asyncio.to_thread(self.decoders.count_pages, file)
         if count == 1 and formats.identify(file.data, is_document=True) != "PDF":
             return Opened(file, [None])

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from foveal.cli.batch.inputs import SUFFIXES
+from foveal.mm.formats import VIDEO_SUFFIXES
 from foveal.protocol.chat import is_link
 
 # A word as a terminal writes a dragged-in path: in quotes, or with its spaces escaped.
@@ -32,7 +33,7 @@ def split_message(line: str) -> Typed:
         word = found[0].rstrip(_PUNCTUATION)
         source = unquoted(word)
         path = re.split("[?#]", source)[0] if is_link(source) else source
-        if os.path.splitext(path)[1].lower() not in SUFFIXES:
+        if os.path.splitext(path)[1].lower() not in SUFFIXES | VIDEO_SUFFIXES - {".ts"}:
             return found[0]
         if "/" in source or not found.start() or os.path.exists(source):
             sources.append(source if is_link(source) else os.path.expanduser(source))

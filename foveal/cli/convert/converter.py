@@ -19,6 +19,7 @@ from foveal.cli.files import replacing
 from foveal.cli.loop import first_error
 from foveal.cli.terminal import for_stdout
 from foveal.errors import RequestError
+from foveal.mm.formats import is_video
 
 
 class _Place(NamedTuple):
@@ -57,6 +58,8 @@ class Converter:
     async def _begin_source(self, source: str, tasks: asyncio.TaskGroup) -> list[_Place]:
         try:
             opened = await self.opener.open(source)
+            if is_video(opened.file.data):
+                raise RequestError("it is a video, which has no pages. Use describe-image.")
         except RequestError as error:
             self._count(place := _Place(source, None, None, explained(error)), place.fault)
             return [place]

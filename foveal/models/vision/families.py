@@ -156,8 +156,9 @@ class QwenVL(VisionAdapter):
     def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
         # The tower takes video, so an image is given as several copies of one frame.
         num_frames = self.hf_config.vision_config.temporal_patch_size
-        patches = torch.cat([tile["pixels"] for tile in tiles])
-        frames = torch.stack([patches] * num_frames, 2).flatten(1)
+        steps = (t["pixels"] if t["pixels"].ndim == 5 else t["pixels"][:, None] for t in tiles)
+        patches = torch.cat([step.expand(-1, num_frames, -1, -1, -1) for step in steps])
+        frames = patches.transpose(1, 2).flatten(1)
         grids = torch.stack([tile["grid"] for tile in tiles])
         output = model.model.get_image_features(frames, grids, return_dict=True)
         levels = [output.pooler_output, *output.get("deepstack_features", ())]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from foveal.config.image_limits import read_limits
+from foveal.config.video_options import read_video_options
 from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, Detail, ImagePart, ImageSource, Message, Part, ToolCall
 from foveal.protocol.openai.constraints import read_constraint
@@ -57,6 +58,7 @@ def with_extra_fields(chat: Chat, given: Mapping[str, Any]) -> Chat:
         template_kwargs=validation.mapping(kwargs, "chat_template_kwargs"),
         max_image_tokens=None if cap is None else validation.integer(cap, "max_image_tokens", 1),
         image_limits=read_limits(given.get(name := "mm_processor_kwargs", {}), name),
+        video_options=read_video_options(given.get(name := "media_io_kwargs", {}), name),
         reasoning_effort=read_effort(given.get(name := "reasoning_effort"), name),
         cache_salt=validation.string(given.get("cache_salt", ""), "cache_salt"),
     )
@@ -126,24 +128,26 @@ def _read_part(value: object, param: str) -> Part:
     if isinstance(value, str):
         return value
     part = validation.mapping(value, param)
-    kinds = ("text", "image_url", "file", "refusal")
+    kinds = ("text", "image_url", "video_url", "file", "refusal")
     kind = validation.choice(part.get("type"), kinds, f"{param}.type")
-    for other in kinds[:3]:
+    for other in kinds[:4]:
         if other != kind and part.get(other):
             raise RequestError(f"has {other} in a {kind} part. Send two parts.", param=param)
     param = f"{param}.{kind}"
     if kind == "file":
         return read_file(part.get(kind), param)
-    if kind != "image_url":
+    if kind not in ("image_url", "video_url"):
         return validation.string(part.get(kind), param)
-    image = part.get("image_url")
+    image = part.get(kind)
     if not isinstance(image, Mapping):
         image = {"url": image}
     source = image.get("url")
     if not isinstance(source, ImageSource):
         raise validation.wrong(source, "a link or a data URL", f"{param}.url")
     detail = part.get("detail") if image.get("detail") is None else image["detail"]
-    return ImagePart(source, read_detail(detail, f"{param}.detail"), param)
+    return ImagePart(
+        source, read_detail(detail, f"{param}.detail"), param, is_video=kind == "video_url"
+    )
 
 
 def _read_tool_call(value: Any, param: str) -> ToolCall:

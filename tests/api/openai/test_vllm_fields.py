@@ -45,7 +45,7 @@ FIELDS = {
     "logprobs": False,
     "max_completion_tokens": 5,
     "max_tokens": 5,
-    "media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}},
+    "media_io_kwargs": {"video": {"fps": 1}},
     "messages": ask("Another."),
     "min_p": 0.5,
     "min_tokens": 2,

@@ -1,0 +1,178 @@
+"""Lays a video out as text and clips, in the way that each model's own processor does."""
+
+from collections.abc import Iterator, Mapping
+from datetime import timedelta
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveal.config.video_options import MAX_SAMPLED_FRAMES
+from foveal.processors.base import MAX_ASPECT_RATIO, VisionFamily, resized
+from foveal.processors.qwen_vl import largest_grid
+from foveal.protocol.prompt import PreparedImage
+from foveal.protocol.video import Clip, VideoFacts
+
+Options = Mapping[str, float]  # fps and num_frames
+_USUAL_FPS, _USUAL_STILLS = 2, 16
+
+
+class Stills:
+    """For a model that knows no video: a few frames as images, each after its time."""
+
+    def __init__(self, family: VisionFamily) -> None:
+        self.family = family
+
+    def lay_out(
+        self, facts: VideoFacts, options: Options, is_low: bool, max_tokens: int
+    ) -> Iterator[str | Clip]:
+        usual = {} if options else {"fps": 1, "num_frames": _USUAL_STILLS}
+        count = _count_frames(facts, usual or options)
+        for index in ((np.arange(count) + 0.5) * facts.num_frames / count).astype(int).tolist():
+            yield from (f"Frame at {index / facts.fps:.1f} s:", Clip((index,)))
+
+    def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
+        """Whatever the request's detail, a frame is one small tile."""
+        return self.family.preprocess(next(frames), True, max_tokens)
+
+    @property
+    def _stated(self) -> Any:
+        return self.family.processor.video_processor
+
+    def _sample(self, facts: VideoFacts, **options: Any) -> list[int]:
+        from transformers.video_utils import VideoMetadata
+
+        metadata = VideoMetadata(facts.num_frames, fps=facts.fps, duration=facts.seconds)
+        return [int(index) for index in self._stated.sample_frames(metadata, **options)]
+
+    def _resize(self, frames: Tensor, **options: Any) -> Any:
+        """Runs the checkpoint's video processor, but stops before it normalises the pixels."""
+        kept = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False}
+        return self._stated([frames], input_data_format="channels_first", **kept, **options)
+
+
+class SmolVlmVideo(Stills):
+    def lay_out(
+        self, facts: VideoFacts, options: Options, is_low: bool, max_tokens: int
+    ) -> Iterator[str | Clip]:
+        from num2words import num2words
+        from transformers.models.smolvlm import video_processing_smolvlm as texts
+
+        if options:  # its own num_frames is only a limit
+            count = _count_frames(facts, options)
+            options = {"num_frames": count, "fps": options.get("fps", count / facts.seconds)}
+        indices, length = self._sample(facts, **options), timedelta(seconds=int(facts.seconds))
+        text = texts.DEFAULT_VIDEO_INTRO.format(
+            frame_count=num2words(len(indices)), video_duration=length
+        )
+        for index in indices:
+            stamp = "{:02d}:{:02d}".format(*divmod(int(index / facts.fps), 60))
+            yield from (
+                text + texts.FRAME_TIMESTAMP_MESSAGE.format(timestamp=stamp),
+                Clip((index,)),
+            )
+            text = ""
+        yield texts.DEFAULT_MEDIA_OUTTRO
+
+    def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
+        pixels = self._resize(next(frames)[None], do_pad=False)["pixel_values"][0][0]
+        text = self.family.processor.replace_image_token({"rows": [[0]], "cols": [[0]]}, 0)
+        return PreparedImage(text, (self.family.tile(pixels, self.family.min_tokens),))
+
+
+class QwenVideo(Stills):
+    """Qwen2-VL and 2.5: one clip, with a tile for each step of a few frames."""
+
+    def lay_out(
+        self, facts: VideoFacts, options: Options, is_low: bool, max_tokens: int
+    ) -> Iterator[str | Clip]:
+        depth = self._stated.temporal_patch_size
+        if facts.num_frames < depth:
+            indices = [0]
+        elif "num_frames" in options:
+            count = max(depth, _count_frames(facts, options) // depth * depth)
+            indices = self._sample(facts, num_frames=count)
+        else:
+            indices = self._sample(facts, fps=options.get("fps", self._stated.fps or _USUAL_FPS))
+        sampled_fps = len(indices) / facts.num_frames * facts.fps
+        indices += indices[-1:] * (-len(indices) % depth)
+        size = self._choose_size(facts, len(indices), is_low, max_tokens)
+        yield from self._clips(facts, indices, size, depth / sampled_fps)
+
+    def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
+        assert clip.size
+        depth, side, tiles = self._stated.temporal_patch_size, self._stated.patch_size, []
+        rows, columns = (length // self._cell for length in clip.size)
+        while step := [resized(frame, *clip.size) for frame in islice(frames, depth)]:
+            made = self._resize(torch.stack(step), do_resize=False)
+            patches = made["pixel_values_videos"].view(-1, 3, depth, side, side).transpose(1, 2)
+            tiles.append(self.family.tile(patches, rows * columns, grid=made["video_grid_thw"][0]))
+        positions = np.indices((len(tiles), rows, columns)).reshape(3, -1)
+        positions[0] = positions[0].astype(np.float32) * np.float32(clip.positions_per_step)
+        text = self.family.processor.video_token * clip.num_tokens
+        return PreparedImage(text, tuple(tiles), positions)
+
+    @property
+    def _cell(self) -> int:
+        return int(self._stated.patch_size * self._stated.merge_size)
+
+    def _choose_size(
+        self, facts: VideoFacts, count: int, is_low: bool, max_tokens: int
+    ) -> tuple[int, int]:
+        """Asks the processor, with frames that have no data. A step is no larger than an image."""
+        longest = MAX_ASPECT_RATIO * min(facts.height, facts.width)
+        height, width = min(facts.height, longest), min(facts.width, longest)
+        frames = torch.empty(count, 3, height, width, device="meta")
+        _, *grid = self._resize(frames)["video_grid_thw"][0].tolist()
+        rows, columns = (length // self._stated.merge_size for length in grid)
+        if rows * columns > (most := self.family.max_pixels(is_low, max_tokens) // self._cell**2):
+            rows, columns = largest_grid(height / width, most)
+        return rows * self._cell, columns * self._cell
+
+    def _clips(
+        self, facts: VideoFacts, indices: list[int], size: tuple[int, int], step_seconds: float
+    ) -> Iterator[str | Clip]:
+        rate = getattr(self.family.hf_config.vision_config, "tokens_per_second", None)
+        yield self._clip(indices, size, rate * step_seconds if rate else 1)
+
+    def _clip(self, indices: list[int], size: tuple[int, int], positions_per_step: float) -> Clip:
+        num_steps = len(indices) // self._stated.temporal_patch_size
+        num_tokens = num_steps * size[0] * size[1] // self._cell**2
+        return Clip(tuple(indices), num_tokens, size, positions_per_step)
+
+
+class StampedQwenVideo(QwenVideo):
+    """Qwen3-VL and 3.5: a clip for each step, after its time in text."""
+
+    def _clips(
+        self, facts: VideoFacts, indices: list[int], size: tuple[int, int], step_seconds: float
+    ) -> Iterator[str | Clip]:
+        depth = self._stated.temporal_patch_size
+        for step in (indices[start : start + depth] for start in range(0, len(indices), depth)):
+            seconds = (step[0] / facts.fps + step[-1] / facts.fps) / 2
+            yield from (f"<{seconds:.1f} seconds>", self._clip(step, size, 1))
+
+
+def _count_frames(facts: VideoFacts, options: Options) -> int:
+    """Returns the fewest that any of the options allows."""
+    by_rate = round(options["fps"] * facts.seconds) if "fps" in options else facts.num_frames
+    return int(
+        max(1, min(by_rate, facts.num_frames, options.get("num_frames", MAX_SAMPLED_FRAMES)))
+    )
+
+
+_LAYOUTS: dict[str, type[Stills]] = {
+    "smolvlm": SmolVlmVideo,
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl"], QwenVideo),
+    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], StampedQwenVideo),
+}
+
+
+def find_layout(family: VisionFamily) -> Stills:
+    model_type = family.hf_config.model_type
+    is_native = model_type in family.model_types and getattr(
+        family.processor, "video_processor", None
+    )
+    return (_LAYOUTS.get(model_type, Stills) if is_native else Stills)(family)
