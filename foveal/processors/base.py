@@ -181,9 +181,9 @@ class VisionFamily(Family, ABC):
             **options,
         )
 
-    def tile(self, pixels: Tensor, num_embeddings: int, **inputs: Any) -> Tile:
+    def tile(self, pixels: Tensor, num_embeddings: int, made_by: Any = None, **inputs: Any) -> Tile:
         """Makes a tile of `pixels` [..., 3, height, width], with the values that normalise them."""
-        stated = self.processor.image_processor
+        stated = made_by or self.processor.image_processor
         factor = np.float32(1 / stated.rescale_factor if stated.do_rescale else 1)
         mean, std = (stated.image_mean, stated.image_std) if stated.do_normalize else (0, 1)
         scaling = {

@@ -79,7 +79,9 @@ class SmolVlmVideo(Stills):
     def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
         pixels = self._resize(next(frames)[None], do_pad=False)["pixel_values"][0][0]
         text = self.family.processor.replace_image_token({"rows": [[0]], "cols": [[0]]}, 0)
-        return PreparedImage(text, (self.family.tile(pixels, self.family.min_tokens),))
+        return PreparedImage(
+            text, (self.family.tile(pixels, self.family.min_tokens, self._stated),)
+        )
 
 
 class QwenVideo(Stills):
@@ -108,7 +110,11 @@ class QwenVideo(Stills):
         while step := [resized(frame, *clip.size) for frame in islice(frames, depth)]:
             made = self._resize(torch.stack(step), do_resize=False)
             patches = made["pixel_values_videos"].view(-1, 3, depth, side, side).transpose(1, 2)
-            tiles.append(self.family.tile(patches, rows * columns, grid=made["video_grid_thw"][0]))
+            tiles.append(
+                self.family.tile(
+                    patches, rows * columns, self._stated, grid=made["video_grid_thw"][0]
+                )
+            )
         positions = np.indices((len(tiles), rows, columns)).reshape(3, -1)
         positions[0] = positions[0].astype(np.float32) * np.float32(clip.positions_per_step)
         text = self.family.processor.video_token * clip.num_tokens

@@ -143,6 +143,7 @@ def test_an_answer_can_be_stopped(page, locked):
         page.keyboard.type("Hello.\n")
         page.get_by_role("button", name="Stop").press("Enter")
         expect(page.locator(".cost")).to_have_text("Stopped.")
+        expect(page.get_by_role("button", name="Ask")).to_be_visible()
     shorten(page, 2)
     expect(turn(page, "Again.").locator(".prompt pre")).to_contain_text("Hello.")
 

@@ -1,15 +1,18 @@
 import os
 import pty
 import subprocess
+import termios
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from foveal.cli.chat.attachments import split_message
 from tests.helpers import ask, encoded, image, picture, say, wait_until
-from tests.servers import FOVEAL, run_foveal
+from tests.servers import FOVEAL, paused, run_foveal
 
 PNG = encoded(picture())
 
@@ -65,18 +68,23 @@ def test_ctrl_c_stops_the_answer_and_the_up_key_brings_the_line_back(tiny_model,
         wait_until(lambda: words in shown[start:])
 
     env = os.environ | {"XDG_STATE_HOME": str(tmp_path), "PROMPT_TOOLKIT_NO_CPR": "1"}
-    command = ["setsid", "--ctty", *FOVEAL, "chat", tiny_model, "--repetition-penalty", "0.01"]
+    command = ["setsid", "--ctty", *FOVEAL, "chat", tiny_model, "--max-tokens", "5"]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=env) as process:
         try:
             os.close(theirs)
             threading.Thread(target=watch, daemon=True).start()
             type_until(b"", b">")
-            for keys in (b"Hello.\r", b"\x1b[A\r"):
-                start = len(shown)
-                type_until(keys, b"Hello.")
-                wait_until(lambda start=start: len(shown) > start + 400)
+            children = psutil.Process(process.pid).children()
+            (engine,) = [c for c in children if "foveal.engine.worker" in c.cmdline()]
+            with paused(engine):
+                type_until(b"Hello.\r", b"\x1b[?2004l")
+                wait_until(lambda: termios.tcgetattr(ours)[3] & termios.ISIG)
+                time.sleep(0.5)  # for the line to become a request
                 type_until(b"\x03", b"[stopped]")
                 wait_until(lambda: b">" in shown.rpartition(b"[stopped]")[2])
+            type_until(b"\x1b[A", b"Hello.")
+            type_until(b"\r", b"\x1b[?2004h")  # the next prompt, after an answer
+            assert b"error" not in shown
             os.write(ours, b"\x04")
             assert process.wait(60) == 0
         finally:

@@ -56,6 +56,7 @@ async function ask() {
 
 $("#ask").onsubmit = (event) => {
   event.preventDefault();
+  $("#question").focus();
   if (running) running.abort();
   else ask();
 };

@@ -19,7 +19,24 @@ class Section(NamedTuple):
 
 def render(sections: Iterable[Section], form: str, name: str) -> Iterator[str]:
     """Yields the document in pieces. Only JSON needs all of its pages at once."""
-    return _RENDERERS[form](sections, name)
+    return _RENDERERS[form](map(_made_readable, sections), name)
+
+
+def is_readable(text: str) -> bool:
+    try:
+        if _is_doctags(text):
+            _load([Section(text)], "")
+    except (LookupError, ValueError, AttributeError, TypeError):  # Docling trusts its input
+        return False
+    return True
+
+
+def _made_readable(section: Section) -> Section:
+    """Keeps at least the words of DocTags that Docling cannot read."""
+    if is_readable(section.text):
+        return section
+    words = " ".join(re.sub(r"</?\w+>", " ", section.text).split())
+    return Section(f"<doctag>{_paragraph(words)}</doctag>", section.mark)
 
 
 def _is_doctags(text: str) -> bool:

@@ -1,10 +1,12 @@
 """Has a model read one page, and tries once more in another way if that goes wrong."""
 
+import asyncio
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from foveal.cli.batch.asker import Asker, Picture, Request, ask_patiently, explained, user_message
+from foveal.cli.convert.documents import is_readable
 from foveal.errors import EngineError, RequestError
 
 DOCTAGS_PROMPT = "Convert this page to docling."
@@ -54,4 +56,6 @@ class PageReader:
             return Page("", explained(error))
         is_empty = not re.sub(r"</?doctag>|\s", "", answer.text)
         fault = "the model wrote nothing, though it has text" if is_empty and text_layer else None
+        if not await asyncio.to_thread(is_readable, answer.text):
+            fault = "the model's DocTags could not be read"
         return Page(answer.text, _FAULTS.get(answer.finish_reason, fault))
