@@ -25,6 +25,7 @@ from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.runner import platform
 from foveal.engine.startup import start_engine
 from foveal.kernels.cpu import CpuKernels
+from foveal.kernels.cpu.linear import PackedLinear
 from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
 from tests.helpers import ask, image
@@ -51,22 +52,29 @@ class Meter:
     """Times each kernel, and counts the products' operations and the bytes of their weights."""
 
     def __init__(self) -> None:
+        """Comes before the engine, whose layers keep the method that they were made with."""
         self.seconds, self.operations, self.weight_bytes = Counter[str](), 0, 0
+        run, multiply = CpuKernels._run, PackedLinear.__call__
 
-    def watch(self, work: Callable[[], object]) -> float:
-        def run(kernels: CpuKernels, function: Any, *args: Any, **options: Any) -> None:
+        def timed(kernels: CpuKernels, function: Any, *args: Any, **options: Any) -> None:
             started = time.perf_counter()
-            original(kernels, function, *args, **options)
+            run(kernels, function, *args, **options)
             self.seconds[function.__name__] += time.perf_counter() - started
             if function.__name__ == "matmul":
-                self.operations += 2 * args[0].size * args[-1].shape[1]
                 self.weight_bytes += sum(array.nbytes for array in args[3:6])
             elif function.__name__ == "attend":
                 self.operations += 4 * args[0].size * int(args[5][-1]) // (len(args[5]) - 1)
 
-        original = CpuKernels._run
-        with patch.object(CpuKernels, "_run", run):
-            return timeit(work, number=1)
+        def counted(linear: PackedLinear, x: torch.Tensor, *args: Any) -> torch.Tensor:
+            out = multiply(linear, x, *args)
+            self.operations += 2 * out.numel() * x.shape[1] if x.ndim == 2 else 0
+            return out
+
+        CpuKernels._run, PackedLinear.__call__ = timed, counted
+
+    def watch(self, work: Callable[[], object]) -> float:
+        self.seconds, self.operations, self.weight_bytes = Counter[str](), 0, 0
+        return timeit(work, number=1)
 
 
 def report(name: str, unit: str, rates: list[tuple[float, float]]) -> None:
@@ -89,10 +97,11 @@ def main() -> None:
     platform.tune_process()
     processor = load_processor(settings)
     processor.family.checkpoint.fetch_weights()
+    meter = Meter()
     engine, ready = start_engine(settings, processor.family.checkpoint)
     runner, block, multiply = engine.runner, torch.ones(2**27), onednn_product(settings)
     runner.encoder_runner.slicer.seconds = math.inf
-    print(ready.summary.split(", of ")[0])
+    print(ready.summary.splitlines()[0])
 
     def first_token() -> None:
         while not any(output.token for output in engine.step().outputs):
@@ -105,11 +114,11 @@ def main() -> None:
     for number in range(NUM_ROUNDS):
         (prompt,) = make_prompts(processor, ask(image(new_photo()), "Describe this image."))
         engine.add_request(EngineCoreRequest(number, prompt, Sampling()))
-        before, seconds = peak(), (meter := Meter()).watch(first_token)
+        before, seconds = peak(), meter.watch(first_token)
         products.append((meter.operations / seconds, (before + peak()) / 2))
         spent += meter.seconds + Counter({"Python and torch": seconds - meter.seconds.total()})
         with patch.object(runner, "graphs", None):  # whose kernels could not be watched
-            (meter := Meter()).watch(engine.step)
+            meter.watch(engine.step)
         fraction = len(prompt.token_ids) / ready.cache_config.num_blocks / 16
         num_bytes = meter.weight_bytes + fraction * sum(
             t.nbytes for own in runner.caches for t in own

@@ -16,7 +16,6 @@ from foveal.config.settings import DEFAULT_PROMPT, DESCRIPTION_PROMPT
 
 QUESTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "default": (DESCRIPTION_PROMPT, DESCRIPTION_SAMPLING),
-    "its prompt alone": (DESCRIPTION_PROMPT, {}),
     "plain": (DEFAULT_PROMPT, {}),
     "short": ("Describe this image in one short paragraph.", {}),
 }
@@ -43,6 +42,7 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default=Settings().model)
+    parser.add_argument("--show", action="store_true", help="print each answer too")
     parser.add_argument("--detail", default="auto")
     parser.add_argument("--only", default="", metavar="WORD", help="that the questions' names have")
     args = parser.parse_args()
@@ -53,7 +53,10 @@ async def main() -> None:
             if args.only in name:
                 sampling = Sampling(max_tokens=512, **fields)
                 asked = (model.describe(p, prompt, sampling, detail=args.detail) for p in pictures)
-                print(f"| {name} | {summarise(await asyncio.gather(*asked))} |", flush=True)
+                replies = await asyncio.gather(*asked)
+                print(f"| {name} | {summarise(replies)} |", flush=True)
+                for reply in replies if args.show else ():
+                    print(repr(reply.text))
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ from foveal.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_PROMPT = "Describe this image."
-DESCRIPTION_PROMPT = "Describe this image in one paragraph."  # the command line's
+DESCRIPTION_PROMPT = "Write one detailed paragraph about what this image shows."  # describe-image's
 
 # vLLM's names for the formats that foveal parses, each with foveal's own name for that format.
 REASONING_PARSERS = {

@@ -73,6 +73,12 @@ def test_a_cut_or_fenced_page_keeps_its_words_without_markup(text):
     assert "".join(filter(str.isalpha, markdown)) == "Kept"
 
 
+def test_a_running_header_is_shown_once_and_page_numbers_never():
+    margins = f"<page_header>{AT}Shop {{0}}</page_header><page_footer>{AT}{{0}}</page_footer>"
+    pages = [Section(f"<doctag>{margins.format(n)}<text>{AT}Tea</text></doctag>") for n in (1, 2)]
+    assert "".join(render(pages, "markdown", "a")) == "Shop 1\n\nTea\n\nTea\n"
+
+
 def test_pages_come_in_order_and_nothing_is_left_behind():
     done, _ = convert(copy, "a.pdf", "-o", "a.md", "--pages", "1,3")
     assert (done.returncode, done.stderr) == (0, "2 pages converted.\n")

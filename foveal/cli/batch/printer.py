@@ -9,6 +9,7 @@ from foveal.protocol.outputs import Piece
 class Printer:
     def __init__(self) -> None:
         self.text = ""  # all that has been shown, even of an answer that was stopped
+        self._breaks = ""
 
     async def ask(self, asker: Asker, request: Request) -> Answer:
         try:
@@ -23,7 +24,10 @@ class Printer:
             show_status("Thinking" if piece.reasoning and not piece.text else "")
         text = piece.text if self.text else piece.text.lstrip()
         self.text += text
-        print(for_stdout(text), end="", flush=True)
+        waiting = self._breaks + text  # line breaks wait, so that none trails the answer
+        shown = waiting.rstrip("\n")
+        self._breaks = waiting[len(shown) :]
+        print(for_stdout(shown), end="", flush=True)
 
 
 def _show_tiles(done: int, total: int) -> None:

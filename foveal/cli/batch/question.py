@@ -15,7 +15,9 @@ from foveal.protocol.chat import Detail
 DESCRIPTION_SAMPLING = {
     "no_repeat_ngram_size": 5,
     "no_repeat_window": 512,
-    "frequency_penalty": 0.2,
+    "frequency_penalty": 0.3,
+    "stop": [".\n\n", '."\n\n'],  # the end of the one paragraph that was asked for
+    "include_stop_str_in_output": True,
 }
 
 
@@ -49,6 +51,7 @@ class Question:
             request["response_format"] = {"type": "json_schema", "json_schema": stated}
         elif self.prompt == DESCRIPTION_PROMPT:
             request |= DESCRIPTION_SAMPLING
+            request["include_stop_str_in_output"] = "stop" not in self.sampling
         return request | self.sampling | {"max_tokens": self.max_tokens}
 
     def limit_of(self, cut: Answer) -> str:

@@ -22,10 +22,11 @@ from foveal.cli.batch.progress import show_status
 from foveal.cli.chat.attachments import split_message, unquoted
 from foveal.cli.client import Target
 from foveal.cli.terminal import escaped
-from foveal.config.settings import DESCRIPTION_PROMPT, Settings
+from foveal.config.settings import Settings
 from foveal.errors import ConfigError, FovealError
 from foveal.protocol.chat import Detail, is_link
 
+_USUAL_QUESTION = "Describe this image briefly."  # for a picture that comes alone
 _HELP = """Put a picture's path or link in a message, or drag it in. Ctrl-C stops an answer.
 /attach LINK adds a picture that has no suffix, /new starts again, and /quit or Ctrl-D ends."""
 
@@ -92,7 +93,7 @@ class Conversation:
         for name in typed.doubtful:
             _say(f"[{name} is no file here, so it is sent as text]")
         pictures = [*self.attached, *await self.opener.open_all(typed.sources)]
-        message = user_message(pictures, typed.text or DESCRIPTION_PROMPT, self.detail)
+        message = user_message(pictures, typed.text or _USUAL_QUESTION, self.detail)
         messages, self.attached = [*self.fields["messages"], *self.turns, message], []
         printer = Printer()
         try:

@@ -19,7 +19,8 @@ class Section(NamedTuple):
 
 def render(sections: Iterable[Section], form: str, name: str) -> Iterator[str]:
     """Yields the document in pieces. Only JSON needs all of its pages at once."""
-    return _RENDERERS[form](map(_made_readable, sections), name)
+    sections = map(_made_readable, sections)
+    return _RENDERERS[form](sections if form == "json" else _with_new_margins(sections), name)
 
 
 def is_readable(text: str) -> bool:
@@ -37,6 +38,21 @@ def _made_readable(section: Section) -> Section:
         return section
     words = " ".join(re.sub(r"</?\w+>", " ", section.text).split())
     return Section(f"<doctag>{_paragraph(words)}</doctag>", section.mark)
+
+
+def _with_new_margins(sections: Iterable[Section]) -> Iterator[Section]:
+    """Shows each header and footer once. Docling drops them all, and with them many a title."""
+    seen = {""}
+
+    def show(found: re.Match[str]) -> str:
+        is_new = (letters := "".join(filter(str.isalpha, found[3]))) not in seen
+        seen.add(letters)
+        return f"<text>{found[2]}{found[3]}</text>" if is_new else ""
+
+    for text, mark in sections:
+        yield Section(
+            re.sub(rf"(?s)<(page_header|page_footer)>({_PLACE})(.*?)</\1>", show, text), mark
+        )
 
 
 def _is_doctags(text: str) -> bool:
