@@ -30,7 +30,7 @@ _SIGNATURES = {
 }
 # FFmpeg's name for each container that holds its own video. Playlists are not among them.
 _CONTAINERS = {
-    "mov": rb"....(ftyp|moov|mdat|wide|free)",
+    "mov": rb"....ftyp|[\0-\x1f]...(moov|mdat|wide|free)",
     "matroska": rb"\x1aE\xdf\xa3",
     "avi": rb"RIFF....AVI ",
     "mpegts": rb"(G.{187}){3}|(....G.{187}){3}",
