@@ -152,7 +152,7 @@ def test_counting_stops_once_the_images_are_hopelessly_many(tiny_model):
     with Server(tiny_model, "--max-model-len", 100) as server:
         error = server.refusal(ask(*photos))
     assert error["code"] == "context_length_exceeded"
-    assert "440 tokens; the limit is 100" in error["message"]
+    assert "440 tokens; this model's maximum context length is 100" in error["message"]
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def build(processor, text, limit, is_raw):
 @pytest.mark.parametrize("is_raw", [False, True])
 def test_a_text_that_is_far_too_long_is_refused_from_its_start(processor, monkeypatch, is_raw):
     texts = spy(monkeypatch, processor.tokenizer, "encode")
-    with pytest.raises(RequestError, match=r"at least [\d,]+ tokens; the limit is 4,096"):
+    with pytest.raises(RequestError, match=r"at least [\d,]+ tokens; .* context length is 4096"):
         build(processor, "\u6f22\u5b57 " * 600_000, 4096, is_raw)
     assert 0 < sum(map(len, texts)) < 50_000
 

@@ -213,7 +213,8 @@ def test_a_long_prompt_is_refused_with_the_images_share(server):
     error = server.refusal(messages, stream=True)
     count = server.http.post("/tokenize", json={"messages": messages}).json()["count"]
     assert error["code"] == "context_length_exceeded"
-    assert f"{count:,} tokens (4,400 from 110 images); the limit is 4,096" in error["message"]
+    assert f"{count:,} tokens (4,400 from 110 images)" in error["message"]
+    assert "maximum context length is 4096 tokens" in error["message"]
 
 
 def test_tokenize_shows_the_prompt_that_is_answered(server, tiny_model):

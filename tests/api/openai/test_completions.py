@@ -66,7 +66,7 @@ def test_several_prompts_stream_as_each_would_alone(server):
         ({"prompt": ["a", 1]}, "prompt[1]", "a string or a list"),
         ({"prompt": [10**9]}, "prompt", "token ids end at"),
         ({"prompt": "See <image>"}, "prompt", "1 image placeholders"),
-        ({"prompt": "? " * 5000}, "prompt", "the limit is 4,096"),
+        ({"prompt": "? " * 5000}, "prompt", "maximum context length is 4096"),
         ({"prompt": ["a"] * 9, "n": 128}, "prompt", "over 1,024 answers"),
         ({"prompt": "a", "suffix": "b"}, "suffix", "not supported"),
         ({"prompt": "a", "echo": True}, "echo", "not supported"),
