@@ -14,6 +14,7 @@ from foveal import RequestError, Settings
 from foveal.api.body import BodyParser
 from foveal.api.exchange import Exchange
 from foveal.api.json_writer import LazyList, json_chunks, to_json
+from foveal.api.store import ConversationStore
 from foveal.config.settings import ServerSettings
 from foveal.service.core import Service
 from foveal.service.trace import Trace
@@ -111,7 +112,14 @@ def test_other_tasks_run_while_a_large_reply_is_written(tiny_model, path, fields
         scope = {"type": "http", "headers": [], "state": {"trace": Trace()}}
         async with aclosing(Service(Settings(model=tiny_model, kernels="reference"))) as service:
             await service.start()
-            exchange = Exchange(service, ServerSettings(), BodyParser(64, 1000), "tiny", path)
+            exchange = Exchange(
+                service,
+                ServerSettings(),
+                BodyParser(64, 1000),
+                ConversationStore(0, 1),
+                ["tiny"],
+                path,
+            )
             counting = asyncio.create_task(count_turns())
             await exchange(scope, messages.get, send)
             counting.cancel()
