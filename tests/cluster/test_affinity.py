@@ -8,7 +8,7 @@ URL = "https://example.com/a.png"
 
 
 def key_of(route, **body):
-    return affinity_key(route.read_request(body, "tiny").source)
+    return affinity_key(route.read_request(body).source)
 
 
 @pytest.mark.parametrize(
