@@ -23,7 +23,7 @@ from foveal.config.generic import (
 )
 from foveal.errors import RequestError, brief, is_out_of_memory
 from foveal.mm.decode import Pixels
-from foveal.processors.base import VisionFamily, not_too_long, resized
+from foveal.processors.base import VisionFamily, as_tensor, not_too_long, resized
 from foveal.processors.generic_positions import RopeIndex
 from foveal.protocol.prompt import Indices, PreparedImage, Tile
 
@@ -120,7 +120,7 @@ class Generic(VisionFamily):
                 yield (prepared := self._process(resized(image, *sides), options))
 
     def as_one_tile(self, pixels: Pixels) -> PreparedImage:
-        return self._process(torch.from_numpy(pixels).permute(2, 0, 1), self.one_tile_options)
+        return self._process(as_tensor(pixels), self.one_tile_options)
 
     @cached_property
     def one_tile_options(self) -> dict[str, Any]:
