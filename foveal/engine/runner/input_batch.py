@@ -66,12 +66,13 @@ def pack_batch(
     token_ids: list[int] | None = None,
 ) -> PackedBatch:
     """`token_ids` replaces the sequences' own tokens, in a step that only decodes."""
-    sequences, starts, stops, samples, _, states, drafts = zip(*requests, strict=True)
-    if any(drafts):
+    if any(request.draft for request in requests):
         return _pack_drafts(requests, encoder_cache, device)
-    shifts = [sequence.prompt.position_shift for sequence in sequences]
-    first_indices, query_lens, shift = np.array([starts, stops, shifts])
-    query_lens -= first_indices
+    sequences = [request.sequence for request in requests]
+    first_indices = np.array([request.start for request in requests])
+    query_lens = np.array([request.stop for request in requests]) - first_indices
+    shift = np.array([sequence.position_shift for sequence in sequences])
+    states = [r.state_indices for r in requests] if requests[0].state_indices else ()
     start_loc = np.concatenate([[0], query_lens.cumsum()])
     owners = np.arange(len(requests)).repeat(query_lens)
     indices = np.arange(start_loc[-1]) + (first_indices - start_loc[:-1])[owners]
@@ -82,8 +83,10 @@ def pack_batch(
     rows = _Rows((indices + shift[owners])[None], indices + 1)
 
     # In most steps, the sequences of the step before each compute the token that it sampled.
-    is_same_batch = sampled is not None and sampled.sequences == list(sequences)
-    if is_steady := is_same_batch and all(samples) and len(indices) == len(requests):
+    is_same_batch = sampled is not None and sampled.sequences == sequences
+    if is_steady := is_same_batch and len(indices) == len(requests) == sum(
+        r.samples for r in requests
+    ):
         rows.token_ids = [0] * len(indices)
     elif token_ids:
         rows.token_ids = token_ids
@@ -103,7 +106,7 @@ def pack_batch(
                 rows.key_ends,
                 start_loc,
             ),
-            *(tables, states if states[0] else (), *window_paging, rows.image_rows),
+            *(tables, states, *window_paging, rows.image_rows),
             *(rows.pending_rows, rows.sampled_rows),
         ],
         device,
@@ -122,7 +125,8 @@ def _pack_drafts(
 ) -> PackedBatch:
     """Makes each draft token a sequence of its own with the same blocks, so that graphs fit."""
     rows, token_ids = [], []
-    for sequence, start, *_, draft in requests:
+    for request in requests:
+        sequence, start, draft = request.sequence, request.start, request.draft
         token_ids += [sequence.token_ids[start], *draft]
         rows += [
             ScheduledRequest(sequence, start + i, start + i + 1, True)
@@ -170,7 +174,7 @@ class _Rows:
         sampled_rows: Mapping[Sequence, int],
         encoder_cache: LruCache[Tensor],
     ) -> None:
-        sequence, start, stop, *_ = request
+        sequence, start, stop = request.sequence, request.start, request.stop
         first_row = len(self.token_ids)
         self.token_ids += sequence.token_ids[start:stop]
         if stop > len(sequence.token_ids):

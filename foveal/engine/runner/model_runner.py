@@ -209,7 +209,7 @@ class ModelRunner:
         rows = list(range(len(sequences)))
         flight.results, errors = run_isolated_rows(sample_rows, rows, self.device)
         for i in sorted(errors, reverse=True):
-            flight.launch.errors[sequences.pop(i).request.id] = _failure(_MODEL_FAILED, errors[i])
+            flight.launch.errors[sequences.pop(i).request_id] = _failure(_MODEL_FAILED, errors[i])
         flight.host_results = None if flight.results is None else download(flight.results)
         flight.times.append(Timestamp(self.device))
         return flight
@@ -223,15 +223,15 @@ class ModelRunner:
             tokens = read_tokens(flight.host_results, flight.sequences)
             for sequence, token in zip(flight.sequences, tokens, strict=True):
                 if token:
-                    output.tokens[sequence.request.id] = token
+                    output.tokens[sequence.request_id] = token
                 else:
-                    output.errors[sequence.request.id] = _failure(_LOGITS_NOT_FINITE)
+                    output.errors[sequence.request_id] = _failure(_LOGITS_NOT_FINITE)
         if flight.are_finite is not None:
             for sequence, is_finite in zip(
                 flight.unsampled, flight.are_finite.tolist(), strict=True
             ):
                 if not is_finite:
-                    output.errors[sequence.request.id] = _failure(_LOGITS_NOT_FINITE)
+                    output.errors[sequence.request_id] = _failure(_LOGITS_NOT_FINITE)
         if self.encoder_runner and (bad := self.encoder_runner.discard_not_finite(flight.tiles)):
             for request in flight.step.requests:
                 if bad.intersection(request.awaited_tiles):

@@ -130,7 +130,7 @@ class Sampler:
 
 def count_logprobs(sequences: list[Sequence], vocab_size: int) -> int | None:
     """Returns the `num_logprobs` that a batch needs."""
-    wanted = [s.request.sampling.top_logprobs for s in sequences if s.request.sampling.logprobs]
+    wanted = [s.request.sampling.top_logprobs for s in sequences if s.wants_logprobs]
     return min(max(wanted), vocab_size) if wanted else None
 
 

@@ -1,7 +1,6 @@
 """What the scheduler asks of the runner in one step, and what it gets back."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from foveal.engine.messages import SchedulerStats, Token
 from foveal.engine.scheduling.lanes import Turn
@@ -10,7 +9,8 @@ from foveal.errors import FovealError
 from foveal.protocol.prompt import PlacedTile, Tile
 
 
-class ScheduledRequest(NamedTuple):
+@dataclass(slots=True)
+class ScheduledRequest:
     """One sequence's part of a step: its tokens from `start` to `stop - 1`.
 
     It has no tokens if the step only encodes some of an image's tiles for it.
@@ -26,11 +26,11 @@ class ScheduledRequest(NamedTuple):
 
     @property
     def request_id(self) -> int:
-        return self.sequence.request.id
+        return self.sequence.request_id
 
     def next_row(self) -> "ScheduledRequest":
         """Returns the request that computes the first draft token."""
-        return self._replace(start=self.stop, stop=self.stop + 1, draft=self.draft[1:])
+        return replace(self, start=self.stop, stop=self.stop + 1, draft=self.draft[1:])
 
     @property
     def tiles(self) -> list[PlacedTile]:

@@ -44,7 +44,7 @@ class Residency:
             self._release(sequence)
         else:
             group.waiting.remove(sequence)
-        del self.sequences[sequence.request.id]
+        del self.sequences[sequence.request_id]
         sequence.is_finished = True
         if not (group.running or group.waiting):
             del self._groups[group.parent_id]
@@ -54,12 +54,6 @@ class Residency:
         if self.states:
             self.states.evict([h for h in sequence.hashes if not self.pool.find_cached([h])])
         self.remove(sequence)
-
-    def commit(self, sequence: Sequence, stop: int) -> None:
-        """Marks the tokens before `stop` as computed."""
-        sequence.num_computed = stop
-        if self.states:
-            self.states.end_chunk(sequence)
 
     def verify(self, sequence: Sequence) -> None:
         """Caches a sequence's computed blocks, now that finite logits have come from them.

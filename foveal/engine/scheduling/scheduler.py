@@ -7,7 +7,7 @@ A step passes through `schedule`, `advance` and `update_from_output`. The next o
 after `advance`, before this one's tokens are known.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 from foveal.config.cache import BLOCK_SIZE, CacheConfig
 from foveal.config.scheduler import SchedulerConfig
@@ -66,7 +66,7 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         step, residency = SchedulerOutput(), self.residency
         residency.grow_or_preempt(step.stats)
-        if not step.stats.preemptions:
+        if residency.num_waiting and not step.stats.preemptions:
             residency.admit_waiting(step.stats)
         step.paused_tiles = {s.paused_tile for s in residency.running if s.paused_tile}
         for turn in self.lanes.turns(residency.running):
@@ -93,20 +93,22 @@ class Scheduler:
 
         The step before must have been updated from, because snapshots are found by their tokens.
         """
-        failures, residency = [], self.residency
-        for sequence, _, stop, samples, awaited_tiles, *_ in step.requests:
+        failures, residency, errors, deferred = [], self.residency, launch.errors, launch.deferred
+        for request in step.requests:
+            sequence = request.sequence
             if sequence.is_finished:  # by the step before, so this one's work for it is dropped
                 continue
-            request = sequence.request
-            if request.id in launch.errors:
-                failures.append(self._fail(sequence, launch.errors[request.id]))
-            elif request.id in launch.deferred:
-                unfinished = (key for key in awaited_tiles if key not in self._encoder_cache)
+            if errors and sequence.request_id in errors:
+                failures.append(self._fail(sequence, errors[sequence.request_id]))
+            elif deferred and sequence.request_id in deferred:
+                unfinished = (k for k in request.awaited_tiles if k not in self._encoder_cache)
                 sequence.paused_tile = next(unfinished, None)
             else:
-                residency.commit(sequence, stop)
+                sequence.num_computed = request.stop
+                if residency.states:
+                    residency.states.end_chunk(sequence)
                 # A last token is never computed, so it needs no place.
-                if samples and stop + 1 < sequence.max_num_tokens:
+                if request.samples and request.stop + 1 < sequence.max_num_tokens:
                     sequence.num_tokens += 1
         for sequence in residency.running if step.tiles or step.merges else ():
             if sequence.paused_tile and sequence.paused_tile in self._encoder_cache:
@@ -121,33 +123,38 @@ class Scheduler:
         """Appends a step's tokens, and returns an output for each request that is still open."""
         if step.turn:
             self.lanes.charge(step.turn, result.seconds)
-        outputs = []
-        for sequence, _, _, _, awaited_tiles, _, draft in step.requests:
-            request_id, seconds = sequence.request.id, 0.0
-            if awaited_tiles:
-                fraction = len(step.tiles.keys() & awaited_tiles) / (len(step.tiles) or 1)
-                seconds = fraction * result.encoder_seconds
+        outputs, tokens, errors = [], result.tokens, result.errors
+        for request in step.requests:
+            sequence, seconds = request.sequence, 0.0
             if sequence.is_finished:
                 continue
-            if request_id in result.errors:
-                outputs.append(self._fail(sequence, result.errors[request_id]))
+            if errors and sequence.request_id in errors:
+                outputs.append(self._fail(sequence, errors[sequence.request_id]))
                 continue
+            if request.awaited_tiles:
+                fraction = len(step.tiles.keys() & request.awaited_tiles) / (len(step.tiles) or 1)
+                seconds = fraction * result.encoder_seconds
             if sequence.num_computed // BLOCK_SIZE > sequence.num_verified_blocks:
                 self.residency.verify(sequence)
-            if token := result.tokens.get(request_id):
-                sequence.append(token.id)
-                reason = self._finish_if_done(sequence, token.id)
-                num_tiles = sequence.prompt.num_encoder_tiles
+            if token := tokens.get(sequence.request_id):
+                reason, num_tiles = sequence.append(token.id), sequence.num_encoder_tiles
+                if reason:
+                    self.residency.remove(sequence)
             else:
                 reason, num_tiles = None, self._count_tiles_done(sequence)
-            num_cached = sequence.num_cached or 0
             output = EngineCoreOutput(
-                request_id, token, reason, None, num_cached, num_tiles, seconds
+                sequence.request_id,
+                token,
+                reason,
+                None,
+                sequence.num_cached or 0,
+                num_tiles,
+                seconds,
             )
-            if draft and token:
-                num_tried = 0 if step.is_verifying else len(draft)
+            if request.draft and token:
+                num_tried = 0 if step.is_verifying else len(request.draft)
                 output = output._replace(
-                    num_draft_tokens=num_tried, was_drafted=token.id == draft[0]
+                    num_draft_tokens=num_tried, was_drafted=token.id == request.draft[0]
                 )
             outputs.append(output)
         return outputs
@@ -193,7 +200,7 @@ class Scheduler:
         ]
         for i, length in enumerate(choose_lengths(drafts, config.row_cost, config.max_draft_rows)):
             if length and (room := self.residency.reserve_ahead(sequences[i], length)):
-                step.requests[i] = step.requests[i]._replace(draft=drafts[i].token_ids[:room])
+                step.requests[i].draft = drafts[i].token_ids[:room]
                 step.num_draft_tokens += room
 
     def _schedule_chunk(self, step: SchedulerOutput, sequence: Sequence, budget: int) -> int:
@@ -252,17 +259,7 @@ class Scheduler:
 
     def _fail(self, sequence: Sequence, error: FovealError) -> EngineCoreOutput:
         self.residency.remove_failed(sequence)
-        return EngineCoreOutput(sequence.request.id, error=error)
-
-    def _finish_if_done(
-        self, sequence: Sequence, token_id: int
-    ) -> Literal["stop", "length"] | None:
-        """If its new token ends the sequence, removes it and returns why."""
-        is_stop = token_id in sequence.request.stop_token_ids
-        if is_stop or len(sequence.token_ids) >= sequence.max_num_tokens:
-            self.residency.remove(sequence)
-            return "stop" if is_stop else "length"
-        return None
+        return EngineCoreOutput(sequence.request_id, error=error)
 
     def _tiles_in_use(self) -> set[bytes]:
         """Returns the tiles that a running sequence is in the middle of, and their parts."""

@@ -4,6 +4,7 @@ import itertools
 from array import array
 from collections import deque
 from functools import cached_property
+from typing import Literal
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.engine.messages import EngineCoreRequest
@@ -33,6 +34,8 @@ class SequenceGroup:
 
 
 class Sequence:
+    """It copies what each step reads of its request, so a large batch touches little memory."""
+
     def __init__(
         self,
         request: EngineCoreRequest,
@@ -42,7 +45,10 @@ class Sequence:
     ) -> None:
         self.request, self.grammar = request, grammar
         self.group = group or SequenceGroup(request.id)
-        self.prompt = request.prompt
+        self.prompt, self.request_id = request.prompt, request.id
+        self.stop_token_ids, self.wants_logprobs = request.stop_token_ids, request.sampling.logprobs
+        self.position_shift = request.prompt.position_shift
+        self.num_encoder_tiles = request.prompt.num_encoder_tiles
         self.serial = next(_serials)  # names it without keeping its prompt alive
         self.token_ids = list(request.prompt.token_ids)
         self.num_prompt_tokens = len(self.token_ids)
@@ -85,7 +91,11 @@ class Sequence:
         """The tile that its next token belongs to, as a list of one or none."""
         return list(self.prompt.tiles_between(self.num_computed, self.num_computed + 1))
 
-    def append(self, token_id: int) -> None:
+    def append(self, token_id: int) -> Literal["stop", "length"] | None:
+        """Adds a sampled token. If that ends the sequence, returns why."""
         self.token_ids.append(token_id)
-        if len(self.token_ids) % BLOCK_SIZE == 0:
+        if (length := len(self.token_ids)) % BLOCK_SIZE == 0:
             self.prompt.extend_hashes(self.hashes, self.token_ids)
+        if token_id in self.stop_token_ids:
+            return "stop"
+        return "length" if length >= self.max_num_tokens else None
