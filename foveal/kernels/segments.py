@@ -28,9 +28,9 @@ class Segments:
         """Counts the segments up to the last that has one row. The scheduler puts those first."""
         return max((i for i, length in enumerate(self.lengths, 1) if length == 1), default=0)
 
-    @property
-    def last_rows(self) -> Tensor:
-        return self.start_loc[1:] - 1
+    def take_last(self, rows: Tensor) -> Tensor:
+        """Returns each segment's last row. Nothing is copied if that is every row."""
+        return rows if self.max_length == 1 else rows[self.start_loc[1:] - 1]
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """Yields each segment's first row, and the row after its last."""

@@ -89,12 +89,20 @@ class Decoder:
     ) -> Tensor:
         by_type = {kind: self._layer_inputs(kind, inputs, metadata) for kind in self._rope_keys}
         residual, hidden_states, deepstack = inputs["embeds"], None, inputs.get("deepstack_embeds")
+        take_last = metadata.queries.take_last
         for i, layer in enumerate(self._layers):
             shared, cache = by_type[layer.layer_type], caches[self._cache_indices[i]]
-            hidden_states = layer(residual, hidden_states, shared, cache, inputs.get(f"layer {i}"))
-            if deepstack is not None and i < deepstack.shape[1]:
-                residual[inputs["image_rows"]] += deepstack[:, i]
-        return self._norm(residual, hidden_states)
+            hidden_states = layer.attend(residual, hidden_states, shared, cache)
+            own_input, is_last = inputs.get(f"layer {i}"), i == len(self._layers) - 1
+            added = deepstack[:, i] if deepstack is not None and i < deepstack.shape[1] else None
+            if is_last and added is None:  # no cache or logit depends on the other rows any more
+                residual, hidden_states = take_last(residual), take_last(hidden_states)
+                own_input = None if own_input is None else take_last(own_input)
+                return self._norm(residual, layer.feed_forward(residual, hidden_states, own_input))
+            hidden_states = layer.feed_forward(residual, hidden_states, own_input)
+            if added is not None:
+                residual[inputs["image_rows"]] += added
+        return take_last(self._norm(residual, hidden_states))
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         logits, cap = self._lm_head(hidden_states), self.config.final_logit_softcapping

@@ -43,7 +43,7 @@ class LanguageModel(Protocol):
     def forward(
         self, inputs: ModelInputs, metadata: AttentionMetadata, caches: Sequence[LayerCache]
     ) -> Tensor:
-        """Returns the final hidden states, [tokens, hidden]. It may overwrite `inputs`.
+        """Returns the final hidden state of each sequence's last token. It may overwrite `inputs`.
 
         The engine captures this call in graphs, and runs it on every tensor-parallel rank.
         """

@@ -243,8 +243,7 @@ class ModelRunner:
         inputs = self.model.prepare_inputs(batch := packed.unpack())
         if self.graphs and self.graphs.covers(batch):
             return self.graphs.replay(inputs, batch.metadata)
-        hidden_states = self.model.forward(inputs, batch.metadata, self.caches)
-        return self.model.compute_logits(hidden_states[batch.metadata.queries.last_rows])
+        return self.model.compute_logits(self.model.forward(inputs, batch.metadata, self.caches))
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         """Returns its input unchanged. The tensor-parallel runners sum it over their ranks."""

@@ -60,7 +60,7 @@ def _run_decoder(model: LanguageModel, kernels: Kernels, limits: SchedulerConfig
     for tensor in chain.from_iterable(caches):
         tensor.zero_()  # this step reads slots that it never writes
     hidden_states = model.forward(model.prepare_inputs(batch), batch.metadata, caches)
-    logits = model.compute_logits(hidden_states[batch.metadata.queries.last_rows])
+    logits = model.compute_logits(hidden_states)
     sequences = [Sequence(EngineCoreRequest(0, Prompt((0,)), _COSTLIEST), 2) for _ in query_lens]
     num_logprobs = count_logprobs(sequences, logits.shape[1])
     Sampler(kernels, len(sequences)).sample(logits, sequences, num_logprobs)

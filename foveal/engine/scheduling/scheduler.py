@@ -20,7 +20,7 @@ from foveal.engine.messages import (
 from foveal.engine.scheduling.lanes import Lanes, Turn
 from foveal.engine.scheduling.outputs import Launch, RunnerOutput, ScheduledRequest, SchedulerOutput
 from foveal.engine.scheduling.residency import Residency
-from foveal.engine.scheduling.sequence import Sequence
+from foveal.engine.scheduling.sequence import WORTHWHILE_CHUNK, Sequence
 from foveal.engine.scheduling.speculation import choose_lengths
 from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.errors import FovealError
@@ -212,16 +212,19 @@ class Scheduler:
         if self.residency.windows:
             stop = self.residency.windows.extend(sequence, stop)
         awaited: list[bytes] = []
-        for placed in sequence.prompt.tiles_between(start, stop):
-            first, num_earlier = max(start, int(placed.mm_positions[0])), len(awaited)
-            would_split = placed.is_bidirectional and placed.mm_positions[-1] >= stop
-            if would_split or not self._schedule_tile(step, sequence, placed, awaited):
+        for i, placed in enumerate(sequence.prompt.tiles_between(start, stop)):
+            first = max(start, int(placed.mm_positions[0]))
+            if placed.is_bidirectional and placed.mm_positions[-1] >= stop:
                 stop = first
                 break
-            # The blocks before a slow tile are computed now, as other prompts may wait for them.
-            is_slow = sequence.paused_tile in awaited[num_earlier:]
+            if not self._schedule_tile(step, sequence, placed, awaited):
+                # Small tiles are encoded one step after another, and then computed together.
+                stop = start if i and awaited and first - start < WORTHWHILE_CHUNK else first
+                break
+            # The text before a slow tile is computed now, as other prompts may wait for its blocks.
+            is_slow = i == 0 and sequence.paused_tile in awaited
             if is_slow and first // BLOCK_SIZE > start // BLOCK_SIZE:
-                stop, awaited = first, awaited[:num_earlier]
+                stop, awaited = first, []
                 break
         if stop > start or awaited:
             indices = states.begin_chunk(sequence) if states and stop > start else None
@@ -262,16 +265,16 @@ class Scheduler:
         return EngineCoreOutput(sequence.request_id, error=error)
 
     def _tiles_in_use(self) -> set[bytes]:
-        """Returns the tiles that a running sequence is in the middle of, and their parts."""
+        """Returns the tiles that running sequences have reached, and their parts."""
         reached = [tile for sequence in self.residency.running for tile in sequence.next_tiles]
         return {tile.key for tile in reached} | {key for t in reached for key, _ in t.parts}
 
     def _count_tiles_done(self, sequence: Sequence) -> int:
         """Counts the tiles that have been through the encoder, for a progress bar."""
-        prompt = sequence.prompt
-        parts = (key for tile in sequence.next_tiles for key, _ in tile.parts)
-        num_parts_done = sum(key in self._encoder_cache for key in parts)
-        return (
-            prompt.encoder_tile_offsets[prompt.count_tiles_before(sequence.num_computed)]
-            + num_parts_done
-        )
+        prompt, cache = sequence.prompt, self._encoder_cache
+        num_done = prompt.encoder_tile_offsets[prompt.count_tiles_before(sequence.num_computed)]
+        for tile in sequence.next_tiles:
+            if tile.key not in cache:
+                return num_done + sum(key in cache for key, _ in tile.parts)
+            num_done += len(tile.parts) or 1
+        return num_done

@@ -12,6 +12,7 @@ from foveal.engine.scheduling.speculation import Drafter
 from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.protocol.prompt import PlacedTile
 
+WORTHWHILE_CHUNK = 512  # tokens; a shorter one spends much of its time reading the weights
 _serials = itertools.count()
 
 
@@ -88,8 +89,9 @@ class Sequence:
 
     @property
     def next_tiles(self) -> list[PlacedTile]:
-        """The tile that its next token belongs to, as a list of one or none."""
-        return list(self.prompt.tiles_between(self.num_computed, self.num_computed + 1))
+        """The tiles that may have been encoded for its next chunk."""
+        start = self.num_computed
+        return list(self.prompt.tiles_between(start, start + WORTHWHILE_CHUNK))
 
     def append(self, token_id: int) -> Literal["stop", "length"] | None:
         """Adds a sampled token. If that ends the sequence, returns why."""

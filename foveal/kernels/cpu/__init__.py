@@ -66,6 +66,7 @@ class CpuKernels(Kernels):
         numba.set_num_threads(self._num_threads)
         torch.set_num_threads(threads)
         self._graph: Graph | None = None  # the one being captured
+        self._waiting: Graph | None = None  # calls that run with the next one
         self._parts: list[Callable[[], object]] = []  # what a replay does before that graph
 
     def dense_itemsize(self, stored: torch.dtype) -> int:
@@ -256,7 +257,8 @@ class CpuKernels(Kernels):
         laid_values = np.empty((num_heads, dim, places[-1] // 64 * 64 + 96), dtype)
         q, k, v = (x.contiguous().numpy() for x in (queries, keys, values))
         laid = laid_keys, laid_values
-        self._run(encoder_attention.lay_out, k, v, start_loc, places, *laid, num_rows=len(k))
+        where = start_loc, key_segments.blocks(WIDTH).numpy(), places
+        self._run(encoder_attention.lay_out, k, v, *where, *laid, num_rows=len(k), with_next=True)
         self._run(
             encoder_attention.attend,
             *(q, query_segments.start_loc.numpy(), query_segments.blocks(WIDTH).numpy()),
@@ -348,19 +350,30 @@ class CpuKernels(Kernels):
         self._run(function, *arrays, num_rows=num_rows)
         return out
 
-    def _run(self, function: Any, *args: Any, num_rows: int = 0, is_light: bool = False) -> None:
+    def _run(
+        self,
+        function: Any,
+        *args: Any,
+        num_rows: int = 0,
+        is_light: bool = False,
+        with_next: bool = False,
+    ) -> None:
         """Runs a kernel, and adds it to any graph being captured.
 
         `num_rows` is for a kernel that takes tasks. One that `is_light` shares out only many rows.
+        One that may run `with_next` waits for that call, so that the threads are woken once.
         """
         num_tasks = self._num_threads * _TASKS_PER_THREAD
         if num_rows <= _FEW_ROWS:  # memory is fastest with one long read for each thread
             num_tasks = 1 if is_light or not num_rows else self._num_threads
         if self._graph:
             self._graph.add(function, *args, num_tasks=num_tasks)
-        if num_tasks > 1:
-            alone = Graph(self._num_threads)
-            alone.add(function, *args, num_tasks=num_tasks)
-            alone.replay()
-        else:
+        if num_tasks == 1 and not self._waiting:
             function(*args, *((0, 1) if num_rows or is_light else ()))
+            return
+        calls, self._waiting = self._waiting or Graph(self._num_threads), None
+        calls.add(function, *args, num_tasks=num_tasks)
+        if with_next:
+            self._waiting = calls
+        else:
+            calls.replay()

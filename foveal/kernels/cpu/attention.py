@@ -124,8 +124,7 @@ def _score(q: Any, num_rows: int, keys: Any, blocks: Any, scores: Any, zeros: An
         for row in range(0, num_rows, height):
             rows, sums = six_offsets(row, num_rows - 1, dim), zeros
             for d in range(dim):
-                for c in range(_COLUMNS if num_rows <= 6 else 0):
-                    prefetch(keys, ahead[c] + d * LANES)
+                prefetch(keys, ahead, d * LANES)
                 sums = add_outer(sums, q, rows, d, keys, here, d * LANES)
             store_sums(scores, row * scores.shape[1] + i * LANES, sums, here)
 
@@ -162,8 +161,7 @@ def _sum_values(
             for i in range(len(blocks)):
                 here, ahead = blocks[i] * size, blocks[min(i + 2, len(blocks) - 1)] * size
                 for t in range(min(LANES, length - i * LANES)):
-                    for c in range(_COLUMNS if num_rows <= 6 else 0):
-                        prefetch(values, strips[c] + ahead + t * LANES)
+                    prefetch(values, strips, ahead + t * LANES)
                     at = i * LANES + t
                     sums = add_outer(sums, weights, rows, at, values, strips, here + t * LANES)
             store_sums(weighted, row * weighted.shape[1] + strip * LANES, sums, strips)

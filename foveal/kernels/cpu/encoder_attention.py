@@ -20,11 +20,28 @@ from foveal.kernels.cpu.simd import (
     span,
     splat,
     store,
+    transpose,
 )
 from foveal.kernels.cpu.tile import HEIGHT, PANELS, WIDTH, Panels, Rows, multiply, store_inputs
 
 _KEYS_AT_ONCE = 132
-_TRANSPOSED_AT_ONCE = 32
+
+
+@helper
+def _round_up(dim: int) -> int:
+    return -(-dim // LANES) * LANES
+
+
+@helper
+def _fill(matrix: Any, value: float) -> None:
+    for at in range(0, matrix.size, LANES):
+        store(matrix, at, splat(value))
+
+
+@helper
+def _convert(source: Any, target: Any, count: int, factor: float = 1.0) -> None:
+    for i in range(count):
+        target[i] = as_element(target, source[i] * np.float32(factor))
 
 
 @kernel()
@@ -32,6 +49,7 @@ def lay_out(
     keys: Any,
     values: Any,
     start_loc: Any,
+    blocks: Any,
     places: Any,
     laid_keys: Any,
     laid_values: Any,
@@ -44,28 +62,28 @@ def lay_out(
     bfloat16 is multiplied in pairs.
     """
     num_heads, dim = keys.shape[1:]
-    for item in range(*span((len(places) - 1) * num_heads, task_id, num_tasks)):
-        segment, head = divmod(item, num_heads)
-        first, stop = start_loc[segment], start_loc[segment + 1]
-        shift = places[segment] - first
-        laid_values[head, :, places[segment + 1] - 1] = 0
-        for start in range(first, stop, _TRANSPOSED_AT_ONCE):
-            end = min(start + _TRANSPOSED_AT_ONCE, stop)
-            for token in range(start, end):
-                source, target = keys[token, head], laid_keys[head, token + shift]
-                target[-1] = 0
-                for d in range(dim):
-                    target[d] = as_element(target, source[d])
+    rows = scratch((WIDTH, _round_up(dim)), np.float32)
+    columns = scratch((_round_up(dim), WIDTH), np.float32)
+    for block in range(*span(len(blocks), task_id, num_tasks)):
+        segment, offset = blocks[block, 0], blocks[block, 1]
+        first, place = start_loc[segment] + offset, places[segment] + offset
+        count = min(WIDTH, start_loc[segment + 1] - first)
+        for head in range(num_heads):
+            for i in range(count):
+                laid_keys[head, place + i, -1] = 0
+                _convert(keys[first + i, head], laid_keys[head, place + i], dim)
+                _convert(values[first + i, head], rows[i], dim)
+            rows[count : count + 1] = 0  # an odd last token's partner
+            transpose(rows, columns)
             for d in range(dim):
-                target = laid_values[head, d, start + shift : end + shift]
-                for i in range(len(target)):
-                    target[i] = as_element(target, values[start + i, head, d])
+                _convert(columns[d], laid_values[head, d, place:], count + count % 2)
 
 
 @helper
 def _weigh(scores: Any, count: int, state: Any, weighted: Any, weights: Any) -> None:
     """Turns scores into `weights`, and fades what earlier keys have added if the peak rises."""
-    scores[count], is_rough = -np.inf, weights.itemsize == 2  # for an odd last key's partner
+    _fill(scores[count], -np.inf)  # for an odd last key's partner
+    is_rough = weights.itemsize == 2
     a, b, c, d = load(state, 0), load(state, 16), load(state, 32), load(state, 48)
     for at in range(0, count * WIDTH, WIDTH):
         a, b = larger(a, load(scores, at)), larger(b, load(scores, at + 16))
@@ -101,8 +119,9 @@ def attend(
 ) -> None:
     """`blocks` lists each 64 queries' segment, and the first of them within it."""
     dim, depth, per_word = queries.shape[2], keys.shape[2], 4 // keys.itemsize
-    scores = scratch((max(_KEYS_AT_ONCE, depth) + HEIGHT, WIDTH), np.float32)
-    weighted, state = scratch((dim + HEIGHT, WIDTH), np.float32), scratch((2, WIDTH), np.float32)
+    scores = scratch((max(_KEYS_AT_ONCE, _round_up(dim)) + HEIGHT, WIDTH), np.float32)
+    weighted = scratch((_round_up(dim) + HEIGHT, WIDTH), np.float32)
+    rows, state = scratch((WIDTH, _round_up(dim)), np.float32), scratch((2, WIDTH), np.float32)
     laid = scratch((PANELS, depth // per_word, LANES * per_word), keys.dtype)
     weights = scratch((PANELS, _KEYS_AT_ONCE // per_word, LANES * per_word), keys.dtype)
     for item in range(*span(len(keys) * len(blocks), task_id, num_tasks)):
@@ -110,16 +129,17 @@ def attend(
         segment = blocks[block, 0]
         first = query_start_loc[segment] + blocks[block, 1]
         num_queries = min(WIDTH, query_start_loc[segment + 1] - first)
-        scores[:depth] = 0
+        _fill(rows, 0.0)
         for i in range(num_queries):
-            for d in range(dim):
-                scores[d, i] = queries[first + i, head, d] * np.float32(scale / np.log(2))
+            _convert(queries[first + i, head], rows[i], dim, scale / np.log(2))
+        transpose(rows, scores)
         for p in range(PANELS):
             for d in range(0, depth, 2):
                 at = d * WIDTH + p * LANES
                 store_inputs(laid[p], d * LANES, load(scores, at), load(scores, at + WIDTH))
 
-        state[0], state[1], weighted[:] = -1e30, 0, 0
+        state[0], state[1] = -1e30, 0
+        _fill(weighted, 0.0)
         low = places[segment]
         high = low + key_start_loc[segment + 1] - key_start_loc[segment]
         _scan(keys[head], values[head], low, high, laid, scores, weights, state, weighted)
@@ -127,9 +147,9 @@ def attend(
             factor = splat(1.0) / load(state, WIDTH + p)
             for row in range(p, dim * WIDTH, WIDTH):
                 store(weighted, row, load(weighted, row) * factor)
+        transpose(weighted, rows)
         for i in range(num_queries):
-            for d in range(dim):
-                out[first + i, head, d] = weighted[d, i]
+            _convert(rows[i], out[first + i, head], dim)
 
 
 @helper

@@ -88,7 +88,10 @@ def read(builder: Any, address: Any, name: str) -> Any:
 
 
 def unpack(builder: Any, words: Any, name: str) -> list[Any]:
-    """Widens the numbers in each lane's 32 bits. Returns a vector for each, the lowest first."""
+    """Widens the numbers in each lane's 32 bits. Returns a vector for each, the lowest first.
+
+    In fp8, a lane's two 16-bit parts are in the two halves of the vector, which saves shuffles.
+    """
     if name == "float32":
         return [builder.bitcast(words, FLOATS)]
     if name == "bfloat16":
@@ -106,6 +109,8 @@ def _compute(builder: Any, words: Any, name: str) -> list[Any]:
         pairs, shifts = builder.bitcast(words, _PAIRS), range(0, 16, _MINIFLOATS[name][0])
         halves = [_as_float16(builder, pairs, name, shift) for shift in shifts]
         lanes = [range(first, 2 * LANES, 2) for first in (0, 1)]
+        if name == "fp8":
+            lanes = [range(LANES), range(LANES, 2 * LANES)]
         return [_widen_float16(builder, pick(builder, own, h)) for own in lanes for h in halves]
     bits = int(name[-1])
     shifted = (builder.lshr(words, INTS(shift)) for shift in range(0, 32, bits))

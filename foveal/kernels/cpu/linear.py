@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.config.quantization import BITS
-from foveal.kernels.cpu import rows
+from foveal.kernels.cpu import digits, rows
 from foveal.kernels.cpu.formats import LANES, STORAGE, storage_of
 from foveal.kernels.cpu.matmul import FEW_ROWS, matmul
+from foveal.kernels.cpu.target import has
 from foveal.kernels.cpu.tile import PANELS, WIDTH, largest_rounded_input
 from foveal.kernels.reference import Routing
 from foveal.kernels.weights import Dense, Quantized, Weight, rotation
@@ -75,7 +77,7 @@ class PackedLinear:
     ) -> None:
         self._run, self._uses_bfloat16, count = run, uses_bfloat16, len(weights)
         self._num_outputs, self._num_inputs = weights[0].shape
-        self._format, self._is_rotated = "dense", False
+        self._format, self._is_rotated, self._takes_digits = "dense", False, False
         self._columns = np.empty((count, 0), np.int32)
         self._scales = np.empty((count, 0, 0, LANES), np.float32)
         self._zeros = np.empty((count, 0, 0, LANES), np.uint8)
@@ -100,9 +102,12 @@ class PackedLinear:
             order, offsets = routing.order.numpy(), routing.offsets.numpy()
             num_tokens = len(routing.weights)
         out = x.new_empty(len(order) or len(inputs), self._num_outputs)
+        product, prepared = matmul, self._prepare(inputs, order, offsets, num_tokens)
+        if self._takes_digits and num_tokens <= FEW_ROWS:
+            product, prepared = digits.matmul, self._split(prepared[0])
         self._run(
-            matmul,
-            *self._prepare(inputs, order, offsets, num_tokens),
+            product,
+            *prepared,
             *(self._words, self._scales, self._zeros, self._output_scales, self._bias),
             *(self._group_size, order, offsets, out.numpy()),
             num_rows=num_tokens or 1,
@@ -111,31 +116,39 @@ class PackedLinear:
 
     def _prepare(self, x: Any, order: Any, offsets: Any, num_tokens: int) -> tuple[Any, Any, Any]:
         """Returns the fields of `tile.Rows`."""
-        shape, light = (
-            (len(order) or len(x), self._depth),
-            {"num_rows": num_tokens, "is_light": True},
-        )
+        shape = len(order) or len(x), self._depth
+        run = partial(self._run, num_rows=num_tokens, is_light=True, with_next=True)
         if self._is_rotated:
             scales, sums = np.empty((2, shape[0], self._scales.shape[2]), np.float32)
-            rounding = largest_rounded_input(self._format), self._format == "int4"
             rounded = np.empty(shape, np.int8), scales, sums
-            self._run(
+            run(
                 rows.rotate_and_round,
                 x,
                 order,
                 self._factors,
                 self._group_size,
-                *rounding,
+                *self._rounding,
                 *rounded,
-                **light,
             )
             return rounded
         # Rounding codes to bfloat16 costs more than it saves, unless many rows share the work.
         in_pairs = self._uses_bfloat16 and (self._format == "dense" or num_tokens > FEW_ROWS)
         if in_pairs or len(order) or self._columns.size or x.shape != shape:
             source, x = x, np.empty(shape, np.int16 if in_pairs else np.float32)
-            self._run(rows.gather, source, order, offsets, self._columns, x, **light)
+            run(rows.gather, source, order, offsets, self._columns, x)
         return x, _NO_GROUPS, _NO_GROUPS
+
+    def _split(self, x: Any) -> tuple[Any, Any, Any]:
+        num_rows = len(x) * digits.NUM_DIGITS
+        scales, sums = np.empty((2, num_rows, self._scales.shape[2]), np.float32)
+        fields = np.empty((num_rows, self._depth), np.int8), scales, sums
+        self._run(digits.split, x, self._group_size, *self._rounding, *fields)
+        return fields
+
+    @property
+    def _rounding(self) -> tuple[int, bool]:
+        """The largest int8 input, and whether even inputs go before odd ones."""
+        return largest_rounded_input(self._format), self._format == "int4"
 
     def _pack_dense(self, matrices: list[Tensor], dtype: torch.dtype) -> None:
         self._depth = depth = self._num_inputs + -self._num_inputs % 2
@@ -151,8 +164,14 @@ class PackedLinear:
             first.group_size,
         )
         num_bytes = self._depth * BITS[first.format] // 8
-        words = _in_panels([w.codes for w in weights], lambda codes: _as_words(codes, num_bytes))
-        self._words = words.view(STORAGE[first.format]).numpy()
+        unit = torch.int16 if first.format == "fp8" else torch.int32  # see `formats.unpack`
+        words = _in_panels([w.codes for w in weights], lambda c: _as_words(c, num_bytes).view(unit))
+        self._words = (
+            words.view(STORAGE[first.format]).view(*words.shape[:2], num_bytes // 4, -1).numpy()
+        )
+        is_in_vectors = self._depth % LANES == self._group_size % LANES == 0
+        is_plain_integer = first.zeros is not None and not first.is_rotated
+        self._takes_digits = is_plain_integer and is_in_vectors and has("avx2")
         signed = getattr(torch, f"int{8 * first.scales.itemsize}")
         scales = _in_panels([w.scales for w in weights], lambda own: own.view(signed))
         self._scales = scales.view(storage_of(first.scales.dtype)).numpy()

@@ -11,8 +11,8 @@ from foveal.kernels.cpu.tile import HEIGHT, MAX_SUMS, PANELS, WIDTH, Panels, Row
 
 FEW_ROWS = 16  # for which a weight is unpacked as it is read, and not into a block
 _TALLEST = 8 if MAX_SUMS >= 16 else 4
-_BAND_ROWS = 192
-_BLOCK_BYTES = 2048  # of each row, for which four panels stay in the cache
+_MIN_BAND_ROWS, _MAX_BAND_ROWS = 96, 576  # a taller band reads the weight less often
+BLOCK_BYTES = 2048  # of each row, for which four panels stay in the cache
 
 
 def _for_many_rows(weight: Any, block: Any, start: int, stop: int) -> Any:
@@ -26,7 +26,8 @@ def _choose_panels(weight: Any, block: Any, start: Any, stop: Any) -> Any:
         widen(block, weight, start, stop)
         return Panels(block, weight.scales, weight.zeros, 0, 0, 1, start)
 
-    return (lambda weight, block, start, stop: weight) if block.dtype == types.int8 else copied
+    is_ready = block.dtype in (types.int8, weight.types[0].dtype)
+    return (lambda weight, block, start, stop: weight) if is_ready else copied
 
 
 @helper
@@ -55,7 +56,7 @@ def _multiply_band(x: Any, first: int, stop: int, weight: Any, block: Any, total
 
 
 @helper
-def _write_row(totals: Any, weight: Any, output_scales: Any, bias: Any, out: Any) -> None:
+def write_row(totals: Any, weight: Any, output_scales: Any, bias: Any, out: Any) -> None:
     for p in range(PANELS):
         at = (weight.first + p * weight.gap) * LANES
         values = load(totals, p * LANES) * load(output_scales, at) + load(bias, at)
@@ -68,8 +69,8 @@ def _write_row(totals: Any, weight: Any, output_scales: Any, bias: Any, out: Any
 
 
 @helper
-def _count_bands(offsets: Any, expert: int) -> int:
-    return int(-((offsets[expert] - offsets[expert + 1]) // _BAND_ROWS))
+def _count_bands(offsets: Any, expert: int, band_rows: int) -> int:
+    return int(-((offsets[expert] - offsets[expert + 1]) // band_rows))
 
 
 @kernel()
@@ -94,17 +95,19 @@ def matmul(
     The weight's arrays have a leading axis of experts. Row i's result goes to `out[order[i]]`.
     """
     x, num_tiles = Rows(values, row_scales, row_sums), words.shape[1] // PANELS
-    num_groups = max(1, _BLOCK_BYTES // (group_size * values.itemsize))
+    num_groups = max(1, BLOCK_BYTES // (group_size * values.itemsize))
     sizes = (PANELS, num_groups * group_size * values.itemsize // 4, 4 * LANES // values.itemsize)
     block = scratch(sizes, values.dtype)
-    totals = scratch((min(len(values), _BAND_ROWS) + 2 * HEIGHT, WIDTH), np.float32)
+    band_rows = min(max(len(values) * num_tiles // num_tasks, _MIN_BAND_ROWS), _MAX_BAND_ROWS)
+    totals = scratch((min(len(values), band_rows) + 2 * HEIGHT, WIDTH), np.float32)
     num_items = 0
     for expert in range(len(words)):
-        num_items += _count_bands(offsets, expert) * num_tiles
+        num_items += _count_bands(offsets, expert, band_rows) * num_tiles
     start, stop = span(num_items, task_id, num_tasks)
 
     for expert in range(len(words)):
-        low, high, num_bands = offsets[expert], offsets[expert + 1], _count_bands(offsets, expert)
+        low, high = offsets[expert], offsets[expert + 1]
+        num_bands = _count_bands(offsets, expert, band_rows)
         for item in range(max(start, 0), min(stop, num_bands * num_tiles)):
             band, tile = divmod(item, num_tiles)
             # Bands are whole tiles high and nearly equal, so that the threads finish together.
@@ -116,5 +119,5 @@ def matmul(
             _multiply_band(x, first, last, weight, block, totals)
             for row in range(first, last):
                 target = out[order[row] if len(order) else row]
-                _write_row(totals[row - first], weight, output_scales[expert], bias, target)
+                write_row(totals[row - first], weight, output_scales[expert], bias, target)
         start, stop = start - num_bands * num_tiles, stop - num_bands * num_tiles

@@ -31,6 +31,11 @@ _ROUNDER = 1.5 * 2**23  # a float32 this large has no fraction
 
 
 @helper
+def nearest_whole(value: Any) -> Any:
+    return value + _ROUNDER - _ROUNDER
+
+
+@helper
 def _source(x: Any, order: Any, row: int) -> Any:
     """Returns the index in `x` of a sorted row. `x` has a row for each token or each choice."""
     return order[row] // (len(order) // len(x)) if len(order) else row
@@ -75,7 +80,7 @@ def _transform_lanes(_: Any, value: Any) -> Any:
 
 
 @intrinsic
-def _store_bytes(_: Any, array: Any, offset: Any, value: Any, splits: Any) -> Any:
+def store_bytes(_: Any, array: Any, offset: Any, value: Any, splits: Any) -> Any:
     """Stores whole numbers as int8. If it `splits`, each eight's even lanes come before its odd."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -131,7 +136,7 @@ def rotate_and_round(
             scales[row, group] = scale = lane_max(peaks) / np.float32(largest)
             factor = np.float32(1) / scale
             for i in range(0, size, LANES):
-                whole = load(rotated, i) * factor + _ROUNDER - _ROUNDER
-                _store_bytes(out, row * depth + start + i, whole, splits)
+                whole = nearest_whole(load(rotated, i) * factor)
+                store_bytes(out, row * depth + start + i, whole, splits)
                 total = total + whole
             sums[row, group] = lane_sum(total)

@@ -5,7 +5,7 @@ vectors out. Arrays are addressed by flat offset and nothing here checks bounds.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -17,6 +17,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from foveal.kernels.cpu import disk_cache, formats
 from foveal.kernels.cpu.formats import FLOATS, INT, INTS, broadcast, format_of
+from foveal.kernels.cpu.target import has
 
 LANES = formats.LANES
 _CACHE_LINE = 64
@@ -72,9 +73,11 @@ def address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> A
     return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
 
 
-def emit_prefetch(builder: Any, at: Any) -> None:
+def emit_prefetch(builder: Any, at: Any, is_read_once: bool = False) -> None:
+    """Only AMD's cores stream faster when told that a line is read once, so others are not told."""
+    locality = INT(0 if is_read_once and has("sse4a") else 3)
     line = builder.bitcast(at, cgutils.voidptr_t)
-    formats.call(builder, "prefetch.p0", ir.VoidType(), line, INT(0), INT(3), INT(1))
+    formats.call(builder, "prefetch.p0", ir.VoidType(), line, INT(0), locality, INT(1))
 
 
 def _define_operator(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
@@ -149,13 +152,44 @@ def as_element(_: Any, array: Any, value: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, offset: Any) -> Any:
-    """Starts reading a cache line. An offset past the array's end is harmless."""
+def prefetch(_: Any, array: Any, starts: Any, offset: Any) -> Any:
+    """Starts reading the line at `offset` from each of `starts`. One past the end is harmless."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        emit_prefetch(builder, address(context, builder, array, *args))
+        for start in cgutils.unpack_tuple(builder, args[1]):
+            at = address(context, builder, array, args[0], builder.add(start, args[2]))
+            emit_prefetch(builder, at)
 
-    return types.void(array, types.intp), emit
+    return types.void(array, starts, types.intp), emit
+
+
+@intrinsic
+def _transpose_square(_: Any, source: Any, row: Any, column: Any, target: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def lines(kind: Any, array: Any, first: Any, start: Any) -> Iterator[Any]:
+            width = builder.extract_value(
+                context.make_array(kind)(context, builder, array).shape, 1
+            )
+            for i in range(LANES):
+                offset = builder.add(builder.mul(builder.add(first, first.type(i)), width), start)
+                yield address(context, builder, kind, array, offset)
+
+        rows = [formats.read_as(builder, at, FLOATS) for at in lines(source, *args[:3])]
+        zips = [[h + i + side for i in range(8) for side in (0, LANES)] for h in (0, 8)]
+        for _ in range(4):  # four perfect shuffles transpose sixteen rows
+            rows = [formats.pick(builder, z, rows[i], rows[i + 8]) for i in range(8) for z in zips]
+        for at, own in zip(lines(target, args[3], args[2], args[1]), rows, strict=True):
+            formats.write(builder, at, own)
+
+    return types.void(source, types.intp, types.intp, target), emit
+
+
+@helper
+def transpose(source: Any, target: Any) -> None:
+    """Takes float32 matrices whose widths are multiples of LANES. Further rows are left alone."""
+    for row in range(0, target.shape[1], LANES):
+        for column in range(0, source.shape[1], LANES):
+            _transpose_square(source, row, column, target)
 
 
 @numba.njit

@@ -27,7 +27,8 @@ MAX_SUMS = 24 if has("avx512f") else 6  # vectors that the registers hold, besid
 _INPUTS_PER_WORD = {"float32": 1, "bfloat16": 2, "float16": 2, "fp8": 4, "int8": 4}
 _INDEX = ir.IntType(64)
 
-_PREFETCHED_WORDS = 32
+_PREFETCHED_WORDS = 24
+_PREFETCHED_SCALE_BYTES = 256
 
 
 class Rows(NamedTuple):
@@ -73,6 +74,11 @@ class _Fields:
             builder.bitcast(array.data, cgutils.voidptr_t), [builder.mul(index, stride)]
         )
 
+    def spread(self, name: str, row: Any, column: Any) -> Any:
+        """Returns one float32 of a matrix in every lane."""
+        at = _element(self._builder, self.row(name, row), column, 4)
+        return broadcast(self._builder, formats.read_as(self._builder, at, FLOATS.element))
+
 
 def _element(builder: Any, start: Any, index: Any, size: int) -> Any:
     return builder.gep(start, [builder.mul(index, _INDEX(size))])
@@ -100,13 +106,17 @@ class _WeightReader:
         first = builder.udiv(start, size)
         with cgutils.for_range_slice(builder, start, stop, size) as (low, count):
             group, high = builder.add(first, count), builder.add(low, size)
-            self.scales = self._read("scales", group)
+            unit = FLOATS(formats.unit_of(self.format))
+            self.scales = [builder.fmul(scale, unit) for scale in self._read("scales", group)]
             self.zeros = self._read("zeros", group) if self.format.startswith("int") else []
             yield group, low, builder.select(builder.icmp_signed("<", high, stop), high, stop)
 
     @contextmanager
-    def words(self, start: Any, stop: Any, prefetches: bool) -> Iterator[tuple[Any, list[Any]]]:
-        """Yields a word's index in the whole row, and each panel's vector of it."""
+    def words(self, start: Any, stop: Any, height: int) -> Iterator[tuple[Any, list[Any]]]:
+        """Yields a word's index in the whole row, and each panel's vector of it.
+
+        A tile of a large product, which is known by its `height`, finds them in the cache.
+        """
         builder, step = self._builder, _INDEX(_per_word(self.format))
         low, high, origin = (
             builder.udiv(x, step) for x in (start, stop, self._weight.values["origin"])
@@ -114,8 +124,9 @@ class _WeightReader:
         panels = [self._weight.row("words", panel) for panel in self._panels]
         with cgutils.for_range(builder, high, low) as loop:
             at = [_element(builder, p, builder.sub(loop.index, origin), 4 * LANES) for p in panels]
-            for one in at if prefetches else ():
-                emit_prefetch(builder, _element(builder, one, _INDEX(_PREFETCHED_WORDS), 4 * LANES))
+            for one in at if height != HEIGHT else ():
+                ahead = _element(builder, one, _INDEX(_PREFETCHED_WORDS), 4 * LANES)
+                emit_prefetch(builder, ahead, is_read_once=height <= 3)
             yield loop.index, [formats.read_as(builder, one, INTS) for one in at]
 
     def operands(self, words: Any, panel: int, arithmetic: str) -> list[Any]:
@@ -127,8 +138,7 @@ class _WeightReader:
             return [builder.and_(builder.lshr(words, INTS(s)), INTS(0x0F0F0F0F)) for s in (0, 4)]
         values = formats.unpack(builder, words, self.format)
         if self.scales:
-            scale = builder.fmul(self.scales[panel], FLOATS(formats.unit_of(self.format)))
-            offset = FLOATS(-0.0)
+            scale, offset = self.scales[panel], FLOATS(-0.0)
             if self.zeros:
                 offset = builder.fneg(builder.fmul(self.zeros[panel], scale))
             values = [_multiply_add(builder, value, scale, offset) for value in values]
@@ -139,7 +149,9 @@ class _WeightReader:
     def _read(self, name: str, group: Any) -> list[Any]:
         builder, kind = self._builder, self._weight.types[name]
         size = LANES * kind.dtype.bitwidth // 8
-        at = (_element(builder, self._weight.row(name, p), group, size) for p in self._panels)
+        at = [_element(builder, self._weight.row(name, p), group, size) for p in self._panels]
+        for one in at if self.format.startswith("int") else ():  # the others wait for arithmetic
+            emit_prefetch(builder, builder.gep(one, [_INDEX(_PREFETCHED_SCALE_BYTES)]))
         return [formats.read(builder, one, format_of(kind)) for one in at]
 
 
@@ -251,7 +263,7 @@ def _emit_pass(
     with reader.groups(*span) as (group, low, high):
         for cell in cells if is_integer else ():
             builder.store(INTS(0), sums[cell])
-        with reader.words(low, high, prefetches=len(indices) != HEIGHT) as (index, words):
+        with reader.words(low, high, len(indices)) as (index, words):
             operands = [reader.operands(own, p, arithmetic) for p, own in enumerate(words)]
             num_steps = len(operands[0])
             for step in range(num_steps):
@@ -262,12 +274,7 @@ def _emit_pass(
                         terms = builder.load(sums[r, p]), own[step], broadcast(builder, word)
                         builder.store(_accumulate(builder, arithmetic, *terms), sums[r, p])
         for r, p in cells if is_integer else ():
-            at = (
-                _element(builder, x.row(name, indices[r]), group, 4) for name in ("scales", "sums")
-            )
-            scale, total = (
-                broadcast(builder, formats.read_as(builder, a, FLOATS.element)) for a in at
-            )
+            scale, total = (x.spread(name, indices[r], group) for name in ("scales", "sums"))
             whole = builder.sitofp(builder.load(sums[r, p]), FLOATS)
             centred = _multiply_add(builder, builder.fneg(reader.zeros[p]), total, whole)
             so_far = formats.read_as(builder, places[r][p], FLOATS)
@@ -291,7 +298,7 @@ def widen(_: Any, block: Any, weight: Any, start: Any, stop: Any) -> Any:
         first = builder.udiv(args[2], _INDEX(_per_word(reader.format)))
         with (
             reader.groups(*args[2:]) as (_, low, high),
-            reader.words(low, high, True) as (index, words),
+            reader.words(low, high, 1) as (index, words),
         ):
             for p, own in enumerate(words):
                 operands = reader.operands(own, p, format_of(block))

@@ -49,7 +49,7 @@ class GenericDecoder:
             foveal_step=step,
             **_deepstack_arguments(inputs),
         )
-        return output.last_hidden_state[0]  # type: ignore[no-any-return]
+        return metadata.queries.take_last(output.last_hidden_state[0])
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self._model.run_from_decoder(hidden_states)

@@ -48,17 +48,17 @@ class DecoderLayer:
         self._post_attn_norm = norm(post_attn) if post_attn else None
         self._post_mlp_norm = norm(post_mlp) if post_mlp else None
 
-    def __call__(
-        self,
-        residual: Tensor,
-        hidden_states: Tensor | None,
-        inputs: LayerInputs,
-        cache: LayerCache,
-        own_input: Tensor | None,
+    def attend(
+        self, residual: Tensor, hidden_states: Tensor | None, inputs: LayerInputs, cache: LayerCache
+    ) -> Tensor:
+        """Adds `hidden_states` to `residual` in place, and returns the attention's output."""
+        return self._self_attn(self._pre_attn_norm(residual, hidden_states), inputs, cache)
+
+    def feed_forward(
+        self, residual: Tensor, hidden_states: Tensor, own_input: Tensor | None
     ) -> Tensor | None:
-        """Updates `residual` in place. Returns what the next norm has still to add to it."""
-        x = self._pre_attn_norm(residual, hidden_states)
-        hidden_states = self._all_reduce(self._self_attn(x, inputs, cache))
+        """Does the rest, row by row. Returns what the next norm has still to add to `residual`."""
+        hidden_states = self._all_reduce(hidden_states)
         if self._post_attn_norm:
             hidden_states = self._post_attn_norm(hidden_states)
         x = self._pre_mlp_norm(residual, hidden_states)
