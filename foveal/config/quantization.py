@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from foveal.config.checkpoint import DOWNLOAD_INSTEAD, Checkpoint
+from foveal.config.files import merged
 from foveal.errors import ConfigError, brief
 
 WeightFormat = Literal["int8", "fp8", "int4", "fp4"]
@@ -121,7 +122,7 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _read(checkpoint: Checkpoint) -> QuantizationConfig | None:
-    config = checkpoint.read_json("config.json")
+    config = merged(checkpoint.read_json("config.json"), checkpoint.hf_overrides)
     levels = [config, *(value for value in config.values() if isinstance(value, dict))]
     names = ("quantization_config", "compression_config")
     stated: Any = next((level[name] for level in levels for name in names if level.get(name)), {})

@@ -44,7 +44,7 @@ class NativeLoader:
         if experts := config.experts:
             mlp += experts.top_k * (3 * experts.intermediate_size + config.hidden_size)
         per_layer_inputs = len(config.layer_types) * config.per_layer_input_size
-        return mlp + 8 * config.hidden_size + 3 * per_layer_inputs
+        return mlp + 6 * config.hidden_size + 3 * per_layer_inputs
 
     def load(
         self,

@@ -72,6 +72,13 @@ def test_the_flag_has_to_agree_with_the_checkpoint(tmp_path):
         Settings(quantization="gguf")
 
 
+def test_hf_overrides_reach_the_quantisation_config(tmp_path):
+    read(tmp_path, quantization_config=AWQ)
+    overrides = {"quantization_config": {"group_size": 32}}
+    checkpoint = Checkpoint.of(Settings(model=str(tmp_path), hf_overrides=overrides))
+    assert read_quantization(checkpoint).schemes == {Scheme("int4", 32, "float16")}
+
+
 def test_each_spelling_of_the_modules_left_dense(tmp_path):
     config = read(tmp_path, quantization_config=AWQ)
     assert config.scheme_of("model.layers.0.in_proj_b") is config.scheme_of("lm_head") is None

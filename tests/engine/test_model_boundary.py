@@ -40,7 +40,8 @@ class CommonestToken:
         angles, (cache,) = inputs["angles"], caches
         slots = metadata.slot_mapping
         queries = self.kernels.rotate_and_cache(inputs["qkv"], angles, angles, cache, slots)
-        return self.kernels.paged_attention(queries, cache, metadata, 1.0)
+        output = self.kernels.paged_attention(queries, cache, metadata, 1.0)
+        return metadata.queries.take_last(output)
 
     def compute_logits(self, hidden_states):
         return hidden_states

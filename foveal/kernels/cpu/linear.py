@@ -171,7 +171,8 @@ class PackedLinear:
         )
         is_in_vectors = self._depth % LANES == self._group_size % LANES == 0
         is_plain_integer = first.zeros is not None and not first.is_rotated
-        self._takes_digits = is_plain_integer and is_in_vectors and has("avx2")
+        has_whole_bytes = has("avx2") and largest_rounded_input(first.format) == 127
+        self._takes_digits = is_plain_integer and is_in_vectors and has_whole_bytes
         signed = getattr(torch, f"int{8 * first.scales.itemsize}")
         scales = _in_panels([w.scales for w in weights], lambda own: own.view(signed))
         self._scales = scales.view(storage_of(first.scales.dtype)).numpy()

@@ -175,3 +175,23 @@ def test_a_long_prompt_holds_only_a_window_of_blocks_and_its_end_can_be_resumed(
             (output,) = scheduler.update_from_output(step, RunnerOutput(tokens))
             assert not step.stats.preemptions
         assert output.num_cached_tokens == num_cached
+
+
+def test_small_tiles_are_encoded_in_turn_and_then_computed_together():
+    """The encoder cache has no room, so a tile that waits must not be evicted."""
+    tiles = tuple(Tile.of({"pixels": [i] * 3}, 100) for i in range(9))
+    prompt = Prompt((IMAGE_TOKEN,) * 900 + (1,), (PreparedImage("", tiles),), (np.arange(900),))
+    scheduler = Scheduler(
+        SchedulerConfig(1, 2048, 0), CacheConfig(1024, 64, 0), cache := LruCache(0)
+    )
+    scheduler.add_request(EngineCoreRequest(0, prompt, Sampling()))
+    chunks, progress = [], []
+    for _ in tiles:
+        step = scheduler.schedule()
+        (key,), (request,) = step.tiles, step.requests
+        cache.put(key, np.zeros(1))
+        chunks.append(request.stop - request.start)
+        scheduler.advance(step, Launch(deferred=set() if chunks[-1] else {0}))
+        progress += [o.num_tiles_done for o in scheduler.update_from_output(step, RunnerOutput())]
+    assert chunks == [0, 0, 0, 0, 0, 600, 0, 0, 301]
+    assert progress == list(range(1, 10))

@@ -16,7 +16,8 @@ from foveal.kernels.weights import Dense, dequantize
 from tests.kernels.test_backends import check
 
 CPU = torch.device("cpu")
-SCHEMES = {**AT_LOAD, "awq": Scheme("int4", 32, "float16", has_columns=True), "nvfp4": NVFP4}
+BY_DIGITS = {"gptq": Scheme("int4", 32, "float16", has_columns=True), "w8a8": Scheme("int8")}
+SCHEMES = {**AT_LOAD, **BY_DIGITS, "nvfp4": NVFP4}
 
 
 def make_linear(weight, bias=None):
@@ -33,15 +34,27 @@ def test_a_product_equals_that_of_the_dequantised_weight(name):
     )
     whole, expected = linear(x), x @ dequantize(weight).T + bias
     assert (whole - expected).norm() / expected.norm() < (0.015 if weight.is_rotated else 2e-6)
+    few = linear(x[:16]) if name in BY_DIGITS else whole
     for num_rows in (1, 2, 3, 8, 9, 17):
-        assert torch.equal(linear(x[:num_rows]), whole[:num_rows]), "a row depends on its batch"
+        others = few if num_rows <= 16 else whole
+        assert torch.equal(linear(x[:num_rows]), others[:num_rows]), "a row depends on its batch"
+
+
+@pytest.mark.parametrize("name", BY_DIGITS)
+@pytest.mark.parametrize("size", [1e-12, 1, 1e12])
+def test_digits_are_as_fine_as_float32(name, size):
+    """The inputs' sizes span many powers of ten, even within a group."""
+    weight = quantize(torch.randn(150, 1104), SCHEMES[name])
+    x = size * torch.randn(5, 1104) * (3 * torch.randn(1104)).exp()
+    expected = x.double() @ dequantize(weight).double().T
+    assert ((make_linear(weight)(x) - expected).norm(dim=1) / expected.norm(dim=1)).max() < 2e-6
 
 
 @pytest.mark.parametrize("name", SCHEMES)
 def test_zeros_stay_zeros_and_faults_stay_faults(name):
-    x = torch.zeros(4, 35)
-    x[1, 3], x[2, 34], x[3, 0] = torch.nan, torch.nan, torch.inf
-    out = make_linear(quantize(torch.randn(16, 35), SCHEMES[name]))(x)
+    x = torch.zeros(4, 45)
+    x[1, 3], x[2, 44], x[3, 0] = torch.nan, torch.nan, torch.inf
+    out = make_linear(quantize(torch.randn(16, 45), SCHEMES[name]))(x)
     assert not out[0].any()
     assert not out[1:].isfinite().any()
 
@@ -54,10 +67,10 @@ def test_they_are_right_on_an_older_cpu(tmp_path, features):
         "NUMBA_CPU_FEATURES": features,
         "NUMBA_CACHE_DIR": str(tmp_path),
     }
-    chosen = "dequantised and (int8 or nvfp4)"
+    chosen = "(dequantised and (int8 or nvfp4)) or (digits and 1-gptq)"
     command = [sys.executable, "-m", "pytest", "-n0", __file__, "-k", chosen]
     done = subprocess.run(command, env=os.environ | older, capture_output=True)
-    assert b"2 passed" in done.stdout, done.stdout.decode()
+    assert b"3 passed" in done.stdout, done.stdout.decode()
 
 
 @pytest.mark.parametrize("is_native", [False, True])
