@@ -59,7 +59,7 @@ class NativeLoader:
         encoder = None
         if adapter := self.encoder_config:
             self._drop_unused(hf_model)
-            linears = LinearFactory(encoder_kernels, self.at_load).sensitive
+            linears = LinearFactory(encoder_kernels, self.at_load)
             encoder = TransformersEncoder(hf_model, adapter, linears, pause, release_pages)
         release_pages()
         return decoder, encoder

@@ -121,7 +121,7 @@ class GenericLoader:
                 linear = (linears.sensitive if module is head else linears).fuse(module)
                 replace_linear(module, Replayed(linear, kernels), kernels)
             elif module in movable:
-                linear = linears.build_for_encoder(linears.sensitive.read(module))
+                linear = linears.build_for_encoder(linears.read(module))
                 replace_linear(module, partial(encode, linear, module.out_features), kernels)
             elif lazy.has_usual_experts(module):
                 replace_experts(module, linears if module in for_text else linears.sensitive)

@@ -22,6 +22,9 @@ from foveal.kernels.weights import (
 )
 from foveal.models.loading import lazy
 
+# A tower loses little to long groups, and each group's end costs a product some time.
+_FOR_ENCODER = AT_LOAD["int8"]._replace(group_size=1024)
+
 
 class Projection(NamedTuple):
     """A linear layer's parameters, in any weight format."""
@@ -97,7 +100,8 @@ class LinearFactory:
         return self._side_by_side(products) if products[1:] else products[0]
 
     def build_for_encoder(self, projection: Projection) -> Linear:
-        ((weight, bias, _),) = self._round([projection])
+        scheme = projection.scheme and _FOR_ENCODER
+        ((weight, bias, _),) = self._round([projection._replace(scheme=scheme)])
         return self.kernels.encoder_linear(weight, bias)
 
     def build_grouped(self, module: Any, name: str) -> GroupedLinear:
