@@ -7,21 +7,25 @@ with the exact one's, down to single decode steps, since a shared machine's spee
 """
 
 import argparse
+import gc
 import statistics
 from collections.abc import Iterator
 from timeit import timeit
 from typing import Any
 
+import numpy as np
 import transformers
 
 from benchmarks.race import new_photo
 from foveal import Sampling, Settings
+from foveal.config.cache import BLOCK_SIZE
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.quantization import AT_LOAD
 from foveal.engine.core import EngineCore
 from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.runner import platform
 from foveal.engine.startup import start_engine
+from foveal.kernels.cpu.linear import PackedLinear
 from foveal.protocol.prompt import Prompt
 from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
@@ -76,10 +80,18 @@ def time_tokens(engine: EngineCore, prompt: Prompt) -> Iterator[float]:
         yield timeit(next_token, number=1)
 
 
-def describe_memory(engine: EngineCore) -> str:
-    held, pool = engine.runner.budget.held, engine.scheduler.residency.pool
+def count_packed_bytes() -> int:
+    """Adds up the matrices of every engine in this process, as they lie in memory."""
+    gc.collect()
+    linears = (own for own in gc.get_objects() if type(own) is PackedLinear)
+    arrays = (a for own in linears for a in vars(own).values() if isinstance(a, np.ndarray))
+    return sum(array.nbytes for array in arrays)
+
+
+def describe_memory(engine: EngineCore, packed_bytes: int) -> str:
     cache_bytes = sum(tensor.nbytes for cache in engine.runner.caches for tensor in cache)
-    return f"{held['weights'] / 1e9:.2f} | {cache_bytes / pool.num_blocks / 16e3:.0f}"
+    num_tokens = engine.scheduler.residency.pool.num_blocks * BLOCK_SIZE
+    return f"{packed_bytes / 1e9:.2f} | {cache_bytes / num_tokens / 1e3:.0f}"
 
 
 def main() -> None:
@@ -92,8 +104,9 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     platform.tune_process()
     processor, exact = load_processor(Settings(model=args.folder)), start(args.folder, {})
-    print("| Format | Weights, GB | Cache, kB a token | First token's speed | Decoding's |")
-    print(f"| Exact | {describe_memory(exact)} | 1 | 1 |")
+    print("| Format | Matrices, GB | Cache, kB a token | First token's speed | Decoding's |")
+    exact_bytes = count_packed_bytes()
+    print(f"| Exact | {describe_memory(exact, exact_bytes)} | 1 | 1 |")
     for name in (name for name in VARIANTS if args.only in name):
         engine, firsts, decodes = start(args.folder, VARIANTS[name]), [], []
         for _ in range(NUM_ROUNDS):
@@ -102,8 +115,8 @@ def main() -> None:
             first, *others = (theirs / ours for theirs, ours in turns)
             firsts, decodes = [*firsts, first], decodes + others
         speeds = " | ".join(f"{statistics.median(own):.2f}" for own in (firsts, decodes))
-        print(f"| {name} | {describe_memory(engine)} | {speeds} |", flush=True)
-        del engine
+        memory = describe_memory(engine, count_packed_bytes() - exact_bytes)
+        print(f"| {name} | {memory} | {speeds} |", flush=True)
 
 
 if __name__ == "__main__":
