@@ -55,16 +55,15 @@ class Meter(TorchDispatchMode):
             op.overloadpacket in _INDEXING
             and any(i is not None and i.dtype == torch.bool for i in args[1])
         )
-        shapes = tuple(arg.shape for arg in args if isinstance(arg, torch.Tensor))
-        # A pass over the logits is made once and its result reused. It would empty the CPU's
-        # caches, which a GPU's work does not.
-        is_wide = not op.is_view and any(
-            len(shape) == 2 and shape.numel() > 2**22 for shape in shapes
-        )
-        if not is_wide or op is aten.index_select.default:
+        shapes = [arg.shape for arg in args if isinstance(arg, torch.Tensor)]
+        # A pass over the logits or over every row's tokens is made once, and its result reused. It
+        # would empty the CPU's caches, which a GPU's work does not.
+        is_wide = any(len(shape) == 2 and shape.numel() > 2**16 for shape in shapes)
+        key = op, *(shape[:1] for shape in shapes)
+        if not is_wide or (op.is_view and op.overloadpacket is not aten.to):  # `to` may copy
             result = op(*args, **kwargs or {})
-        elif (result := self._results.get((op, shapes))) is None:
-            result = self._results[op, shapes] = op(*args, **kwargs or {})
+        elif (result := self._results.get(key)) is None:
+            result = self._results[key] = op(*args, **kwargs or {})
         self.device_seconds += time.perf_counter() - started + self._overhead * op.is_view
         return result
 
@@ -98,7 +97,7 @@ class CopyCounter(TorchFunctionMode):
         return op(*args, **options)
 
 
-def start_decoding(folder: str, meter: Meter, sampling: dict[str, float]) -> Callable[[], object]:
+def start_decoding(folder: str, meter: Meter, sampling: dict[str, float]) -> Callable[[], Any]:
     """Starts the foveal that this process imports, and returns `step` once every row decodes."""
     from foveal import Sampling, Settings
     from foveal.kernels.reference import Kernels
@@ -144,10 +143,13 @@ def serve_rounds(folder: str) -> None:
     for _ in sys.stdin:
         figures: dict[str, list[float]] = defaultdict(list)
         with meter:
-            for name, step in [*steps.items()] * STEPS_PER_ROUND:
+            # An engine's steps follow each other, as in use, so the other's leave its caches alone.
+            for name, step in (pair for pair in steps.items() for _ in range(STEPS_PER_ROUND)):
                 meter.device_seconds, started = 0, time.perf_counter()
-                step()
+                report = step()
                 seconds = time.perf_counter() - started - meter.device_seconds
+                if report.num_running != NUM_ROWS:
+                    sys.exit(f"Only {report.num_running} of {NUM_ROWS} rows are still decoding.")
                 figures[f"{name}_ms"].append(1e3 * seconds)
             for step in steps.values():
                 meter.num_syncs = 0

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
 from foveal.engine.messages import Abort, EngineCoreRequest
@@ -15,6 +15,7 @@ from foveal.engine.output_buffer import OutputBuffer
 from foveal.errors import ConfigError, brief
 from foveal.utils import memory, process
 
+_REST_SECONDS = 60
 _GRAMMAR_POLL_SECONDS = 0.002  # while every request waits for its grammar to compile
 
 
@@ -71,6 +72,14 @@ def run_and_exit(work: Callable[[], None], name: str) -> NoReturn:
     os._exit(1)
 
 
+def _rest(inbox: "SimpleQueue[Any]") -> Any:
+    """Waits for messages. After a while it returns the memory that was kept for the next step."""
+    with suppress(Empty):
+        return inbox.get(timeout=_REST_SECONDS)
+    memory.trim()
+    return inbox.get()
+
+
 def main() -> None:
     parent = process.connect()
     inbox: SimpleQueue[Any] = SimpleQueue()
@@ -86,7 +95,7 @@ def main() -> None:
 
     buffer = OutputBuffer(parent.send)
     while True:
-        messages: list[EngineCoreRequest | Abort] = [] if engine.has_work else inbox.get()
+        messages: list[EngineCoreRequest | Abort] = [] if engine.has_work else _rest(inbox)
         while not inbox.empty():
             messages += inbox.get()
         for message in messages:

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ class Sampled(NamedTuple):
 
 
 NUM_SIZES = 2 * 14  # of the columns that `pack_batch` joins, and of the gaps after them
+_GAP = np.zeros(1, np.int64)
 
 
 class PackedBatch(NamedTuple):
@@ -66,58 +68,53 @@ def pack_batch(
     token_ids: list[int] | None = None,
 ) -> PackedBatch:
     """`token_ids` replaces the sequences' own tokens, in a step that only decodes."""
-    if any(request.draft for request in requests):
+    if any(map(attrgetter("draft"), requests)):
         return _pack_drafts(requests, encoder_cache, device)
     sequences = [request.sequence for request in requests]
-    first_indices = np.array([request.start for request in requests])
-    query_lens = np.array([request.stop for request in requests]) - first_indices
-    shift = np.array([sequence.position_shift for sequence in sequences])
     states = [r.state_indices for r in requests] if requests[0].state_indices else ()
-    start_loc = np.concatenate([[0], query_lens.cumsum()])
-    owners = np.arange(len(requests)).repeat(query_lens)
-    indices = np.arange(start_loc[-1]) + (first_indices - start_loc[:-1])[owners]
+    query_lens = [request.stop - request.start for request in requests]
+    indices = np.fromiter([request.start for request in requests], np.int64)
+    shifts = np.fromiter([sequence.position_shift for sequence in sequences], np.int64)
+    start_loc = np.arange(len(requests) + 1)
+    owners = start_loc[:-1]
+    if not (is_decode := sum(query_lens) == len(requests)):
+        owners, start_loc = owners.repeat(query_lens), np.cumsum([0, *query_lens])
+        indices = np.arange(len(owners)) + (indices - start_loc[:-1])[owners]
+        shifts = shifts[owners]
     slots, tables = _page([sequence.blocks for sequence in sequences], owners, indices)
     window_paging: tuple[Any, Any] = (), ()
     if sequences[0].window_blocks:
         window_paging = _page([sequence.window_blocks for sequence in sequences], owners, indices)
-    rows = _Rows((indices + shift[owners])[None], indices + 1)
+    rows = _Rows((indices + shifts)[None], indices + 1)
 
+    zeros = np.zeros(len(indices), np.int64)
+    ids: Indices | list[int]
     # In most steps, the sequences of the step before each compute the token that it sampled.
     is_same_batch = sampled is not None and sampled.sequences == sequences
-    if is_steady := is_same_batch and len(indices) == len(requests) == sum(
-        r.samples for r in requests
-    ):
-        rows.token_ids = [0] * len(indices)
+    if is_steady := is_same_batch and is_decode and all(map(attrgetter("samples"), requests)):
+        ids = zeros
     elif token_ids:
-        rows.token_ids = token_ids
+        ids = token_ids
     else:
+        ids = rows.token_ids
         sources = dict(zip(sampled.sequences, count())) if sampled else {}
         for request in requests:
             rows.add(request, sources, encoder_cache)
 
     values, sizes = _join(
         [
-            *(
-                rows.token_ids,
-                indices,
-                rows.positions,
-                slots,
-                indices * 0,
-                rows.key_ends,
-                start_loc,
-            ),
-            *(tables, states, *window_paging, rows.image_rows),
-            *(rows.pending_rows, rows.sampled_rows),
+            *(ids, indices, rows.positions, slots, zeros, rows.key_ends, start_loc, tables, states),
+            *(*window_paging, rows.image_rows, rows.pending_rows, rows.sampled_rows),
         ],
         device,
     )
     if sampled and is_steady:
         values[: len(indices)] = sampled.results[:, 0]
     elif sampled and rows.pending_rows:
-        ids, *_, pending_rows, sampled_rows = values.split_with_sizes(sizes)[::2]
-        ids[pending_rows] = sampled.results[sampled_rows, 0].long()
+        uploaded_ids, *_, pending_rows, sampled_rows = values.split_with_sizes(sizes)[::2]
+        uploaded_ids[pending_rows] = sampled.results[sampled_rows, 0].long()
     embeds = torch.cat(rows.image_embeds) if rows.image_rows else None
-    return PackedBatch(values, sizes, query_lens.tolist(), int(rows.positions[0].max()), embeds)
+    return PackedBatch(values, sizes, query_lens, int(rows.positions[0].max()), embeds)
 
 
 def _pack_drafts(
@@ -207,8 +204,12 @@ def _page(blocks: "list[array[int]]", owners: Indices, indices: Indices) -> tupl
 
 def _join(columns: list[Any], device: torch.device) -> tuple[Tensor, list[int]]:
     """Starts each column at a multiple of 16 bytes, or Triton would compile its kernels again."""
-    parts, gaps = [], (np.zeros(0, np.int64), np.zeros(1, np.int64))
+    parts: list[Indices] = []
+    sizes: list[int] = []
     for column in columns:
-        values = np.asarray(column, np.int64)
-        parts += [values, gaps[values.size % 2]]
-    return upload(np.concatenate(parts, None), device), [part.size for part in parts]
+        size = 0
+        if len(column):
+            size = (values := np.asarray(column, np.int64)).size
+            parts += (values, _GAP) if size % 2 else (values,)
+        sizes += size, size % 2
+    return upload(np.concatenate(parts, None), device), sizes

@@ -137,9 +137,11 @@ def count_logprobs(sequences: list[Sequence], vocab_size: int) -> int | None:
 def read_tokens(results: Tensor, sequences: list[Sequence]) -> list[Token | None]:
     """A row that is not finite gives None."""
     if results.shape[1] == 2:
-        return [
-            _plain_token(i) if math.isfinite(largest) else None for i, largest in results.tolist()
-        ]
+        token_ids, largest = results.T.tolist()
+        if math.isfinite(sum(largest)):
+            return list(map(_plain_token, token_ids))
+        pairs = zip(token_ids, largest, strict=True)
+        return [_plain_token(i) if math.isfinite(logit) else None for i, logit in pairs]
     return [
         _read_token(row, s.request.sampling)
         for row, s in zip(results.tolist(), sequences, strict=True)

@@ -39,14 +39,17 @@ class Lanes:
         self._now = 0.0  # a lane that was empty starts from here, and so saves up no time
         self._is_contended = False
 
-    def turns(self, running: list[Sequence]) -> list[Turn]:
-        """Returns the turn of each lane that has requests, the most overdue first."""
+    def turns(self, running: list[Sequence], has_siblings: bool) -> list[Turn]:
+        """Returns the turn of each lane that has requests, the most overdue first.
+
+        `has_siblings` says whether any request has several sequences.
+        """
         # Most steps only decode, and a request with one decoding sequence is always small.
         doubtful = {
             s.group
             for s in running
             if not s.num_prompt_tokens <= s.num_computed >= s.num_tokens - 1
-            or len(s.group.running) > 1
+            or (has_siblings and len(s.group.running) > 1)
         }
         groups = dict.fromkeys(sequence.group for sequence in running) if doubtful else {}
         large = {g: g.num_uncomputed for g in groups if g in doubtful and not self._is_small(g)}

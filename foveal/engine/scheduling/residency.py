@@ -30,6 +30,10 @@ class Residency:
     def num_waiting(self) -> int:
         return len(self.sequences) - len(self.running)
 
+    @property
+    def has_siblings(self) -> bool:
+        return len(self.sequences) > len(self._groups)
+
     def add(self, request: EngineCoreRequest, grammar: StructuredOutputGrammar | None) -> None:
         parent_id = request.id if request.parent_id is None else request.parent_id
         group = self._groups.setdefault(parent_id, SequenceGroup(parent_id))

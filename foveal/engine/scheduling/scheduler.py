@@ -69,7 +69,7 @@ class Scheduler:
         if residency.num_waiting and not step.stats.preemptions:
             residency.admit_waiting(step.stats)
         step.paused_tiles = {s.paused_tile for s in residency.running if s.paused_tile}
-        for turn in self.lanes.turns(residency.running):
+        for turn in self.lanes.turns(residency.running, residency.has_siblings):
             step.turn = turn
             self._schedule_turn(step, turn)
             if step.requests:
