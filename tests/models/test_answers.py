@@ -57,7 +57,7 @@ def test_preempted_equals_uninterrupted(case):
     engine.async_scheduling = True
     # Every step takes every request, so that no answer ends ahead of the others.
     turns = engine.scheduler.lanes.turns
-    engine.scheduler.lanes.turns = lambda running: [t for t in turns(running) if t.lane is Lane.ALL]
+    engine.scheduler.lanes.turns = lambda *args: [t for t in turns(*args) if t.lane is Lane.ALL]
     run = Run(engine, case.prompts[:4], max_tokens=24)
     assert run.stats.preemptions
     assert {len(tokens) for tokens in run.tokens} == {24}
