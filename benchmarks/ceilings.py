@@ -61,7 +61,7 @@ class Meter:
             run(kernels, function, *args, **options)
             self.seconds[function.__name__] += time.perf_counter() - started
             if function.__name__ == "matmul":
-                self.weight_bytes += sum(array.nbytes for array in args[3:6])
+                self.weight_bytes += sum(array.nbytes for array in args[3:7])
             elif function.__name__ == "attend":
                 self.operations += 4 * args[0].size * int(args[5][-1]) // (len(args[5]) - 1)
 

@@ -140,6 +140,10 @@ class Kernels:
         """Returns the bytes that one element of a dense weight takes once it is loaded."""
         return self.dtype.itemsize
 
+    def matrix_itemsize(self, stored: torch.dtype) -> float:
+        """Does the same for one that `linear` is given, which a backend may compress."""
+        return self.dense_itemsize(stored)
+
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         """Prepares a weight for this backend, and returns the function that applies it."""
         placed = None if bias is None else self.place(bias)

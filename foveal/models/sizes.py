@@ -26,8 +26,9 @@ def count_weight_bytes(
 ) -> int:
     """With `widens_others`, parameters outside the products have the activations' type."""
     model, itemsize = weights.meta_model, kernels.dense_itemsize(weights.dtype)
+    in_matrix = kernels.matrix_itemsize(weights.dtype)
     total = sum(
-        scheme.count_bytes(*shape) if scheme else shape[0] * shape[1] * itemsize
+        scheme.count_bytes(*shape) if scheme else round(shape[0] * shape[1] * in_matrix)
         for shape, scheme in _matrices(model, at_load)
     )
     in_products = {id(getattr(module, name)) for module, name in _products(model)}

@@ -114,6 +114,8 @@ class Prompt:
     salt: bytes = b""  # prompts share cached work only under the same salt
     # RoPE positions, [axes, tokens], from a model that computes its own. None: from the images'.
     positions: Indices | None = None
+    # How far an answer's positions, which are the same on every axis, are from its indices.
+    position_shift: int = field(init=False)
 
     def __post_init__(self) -> None:
         for number, (image, mm_positions) in enumerate(
@@ -126,6 +128,9 @@ class Prompt:
                     "and model configs belong together.",
                     code="image_placeholder_mismatch",
                 )
+        # It is found here so that positions which do not fit fail their request, not the engine.
+        shift = int(self._find_positions().max(initial=-1)) + 1 - len(self.token_ids)
+        object.__setattr__(self, "position_shift", shift)
 
     @cached_property
     def tiles(self) -> tuple[PlacedTile, ...]:
@@ -186,6 +191,9 @@ class Prompt:
 
     @cached_property
     def _positions(self) -> Indices:
+        return self._find_positions()
+
+    def _find_positions(self) -> Indices:
         if self.positions is not None:
             return self.positions
         pairs = zip((image.positions for image in self.images), self.mm_positions, strict=True)
@@ -199,8 +207,3 @@ class Prompt:
         for grid, mm_positions in grids:
             positions[:, mm_positions] = as_text[mm_positions[0]] + grid
         return positions
-
-    @cached_property
-    def position_shift(self) -> int:
-        """How far an answer's positions, which are the same on every axis, are from its indices."""
-        return int(self._positions.max()) + 1 - len(self.token_ids)

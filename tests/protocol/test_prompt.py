@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from foveal.protocol.prompt import PlacedTile, PreparedImage, Prompt, Tile
 
@@ -16,3 +17,10 @@ def test_hashing_looks_at_only_a_few_tiles_for_each_block(monkeypatch):
     monkeypatch.setattr(PlacedTile, "__getattribute__", look, raising=False)
     assert len(set(prompt.block_hashes)) == 4096
     assert 4096 < len(looks) < 20 * 4096
+
+
+def test_positions_that_do_not_fit_fail_as_the_prompt_is_made():
+    """They would otherwise fail in the engine, while it packs a batch of other requests."""
+    image = PreparedImage("", (Tile.of({"pixels": [0]}, 4),), positions=np.zeros((3, 5), np.int64))
+    with pytest.raises(ValueError, match="shape"):
+        Prompt((0,) * 6, (image,), (np.arange(1, 5),))

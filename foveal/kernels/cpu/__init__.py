@@ -12,7 +12,15 @@ from torch import Tensor
 
 from foveal.config.cache import AttentionSpec
 from foveal.config.model import Activation
-from foveal.kernels.cpu import attention, delta, encoder_attention, moe, pointwise, target
+from foveal.kernels.cpu import (
+    attention,
+    compression,
+    delta,
+    encoder_attention,
+    moe,
+    pointwise,
+    target,
+)
 from foveal.kernels.cpu.formats import LANES, storage_of
 from foveal.kernels.cpu.graph import Graph
 from foveal.kernels.cpu.linear import PackedLinear
@@ -71,6 +79,11 @@ class CpuKernels(Kernels):
 
     def dense_itemsize(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, self.dtype.itemsize)
+
+    def matrix_itemsize(self, stored: torch.dtype) -> float:
+        held = stored if self.dtype == torch.float32 else self.dtype
+        is_compressed = held == torch.bfloat16 and compression.is_supported()
+        return compression.BYTES_PER_WEIGHT if is_compressed else self.dense_itemsize(stored)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return self._pack([weight], None if bias is None else self.place(bias))

@@ -61,6 +61,7 @@ def matmul(
     words: Any,
     scales: Any,
     zeros: Any,
+    high_bytes: Any,
     output_scales: Any,
     bias: Any,
     group_size: int,
@@ -81,7 +82,7 @@ def matmul(
         expert, tile = used[item // num_tiles], item % num_tiles
         low, high = offsets[expert], offsets[expert + 1]
         weight = Panels(
-            words[expert], scales[expert], zeros[expert], group_size, tile, num_tiles, 0
+            words[expert], scales[expert], zeros[expert], high_bytes, group_size, tile, num_tiles, 0
         )
         step = depth if high - low == 1 else max(1, BLOCK_BYTES // 4 // group_size) * group_size
         for start in range(0, depth, step):

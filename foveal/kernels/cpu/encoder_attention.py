@@ -166,12 +166,15 @@ def _scan(
 ) -> None:
     """`state` holds each query's highest score, and then the total of its weights."""
     key_rows, value_rows = Rows(keys, state, state), Rows(values, state, state)
-    laid, dims = Panels(queries, state, state, 0, 0, 1, 0), (0, keys.shape[1])
+    laid, dims = Panels(queries, state, state, state, 0, 0, 1, 0), (0, keys.shape[1])
     for start in range(low, high, _KEYS_AT_ONCE):
         stop = min(start + _KEYS_AT_ONCE, high)
         for key in range(start, stop, HEIGHT):
             multiply(HEIGHT, scores[key - start :], False, key_rows, (key, stop), laid, dims)
         _weigh(scores, stop - start, state, weighted, weights)
-        panels, tokens = Panels(weights, state, state, 0, 0, 1, start), (start, stop + stop % 2)
+        panels, tokens = (
+            Panels(weights, state, state, state, 0, 0, 1, start),
+            (start, stop + stop % 2),
+        )
         for d in range(0, len(values), HEIGHT):
             multiply(HEIGHT, weighted[d:], True, value_rows, (d, len(values)), panels, tokens)

@@ -21,6 +21,7 @@ _SHORTS, _PAIRS = ir.VectorType(SHORT, LANES), ir.VectorType(SHORT, 2 * LANES)
 STORAGE = {
     "float32": torch.float32,
     "bfloat16": torch.int16,
+    "compressed": torch.int64,  # see `compression.py`
     "float16": torch.uint16,
     "fp8": torch.int8,
     "int8": torch.uint8,

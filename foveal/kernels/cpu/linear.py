@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.config.quantization import BITS
-from foveal.kernels.cpu import digits, rows
+from foveal.kernels.cpu import compression, digits, rows
 from foveal.kernels.cpu.formats import LANES, STORAGE, storage_of
 from foveal.kernels.cpu.matmul import FEW_ROWS, matmul
 from foveal.kernels.cpu.target import has
@@ -23,14 +23,18 @@ Run = Callable[..., None]  # calls a kernel with these arguments, on this many r
 
 _INPUTS_AT_ONCE = 8  # a word of the narrowest format
 _USUAL_GROUP = 256
+_ROWS_COMPARED = 256
 _NO_ORDER, _NO_GROUPS = np.empty(0, np.int64), np.empty((0, 0), np.float32)
 
 
 def narrowest(matrices: list[Tensor]) -> torch.dtype:
-    """Returns a 16-bit type if that holds them exactly, as it does many float32 checkpoints."""
-    for dtype in (matrices[0].dtype, torch.bfloat16, torch.float16):
-        is_exact = (m.dtype == dtype or torch.equal(m.to(dtype), m) for m in matrices)
-        if dtype.itemsize == 2 and all(is_exact):
+    """Returns a 16-bit type if that holds them exactly.
+
+    bfloat16 does for many a float32 or float16 checkpoint, since that was trained in it.
+    """
+    for dtype in (torch.bfloat16, torch.float16):
+        parts = (part for m in matrices if m.dtype != dtype for part in m.split(_ROWS_COMPARED))
+        if all(torch.equal(part.to(dtype).float(), part.float()) for part in parts):
             return dtype
     return torch.float32
 
@@ -81,6 +85,7 @@ class PackedLinear:
         self._columns = np.empty((count, 0), np.int32)
         self._scales = np.empty((count, 0, 0, LANES), np.float32)
         self._zeros = np.empty((count, 0, 0, LANES), np.uint8)
+        self._high_bytes = np.empty((0, 0), np.uint8)
         padding = -self._num_outputs % WIDTH
         self._output_scales = np.ones((count, self._num_outputs + padding), np.float32)
         self._bias = F.pad(
@@ -108,8 +113,8 @@ class PackedLinear:
         self._run(
             product,
             *prepared,
-            *(self._words, self._scales, self._zeros, self._output_scales, self._bias),
-            *(self._group_size, order, offsets, out.numpy()),
+            *(self._words, self._scales, self._zeros, self._high_bytes, self._output_scales),
+            *(self._bias, self._group_size, order, offsets, out.numpy()),
             num_rows=num_tokens or 1,
         )
         return out
@@ -151,8 +156,12 @@ class PackedLinear:
         return largest_rounded_input(self._format), self._format == "int4"
 
     def _pack_dense(self, matrices: list[Tensor], dtype: torch.dtype) -> None:
-        self._depth = depth = self._num_inputs + -self._num_inputs % 2
+        self._depth = depth = self._num_inputs + -self._num_inputs % _INPUTS_AT_ONCE
         self._group_size = _INPUTS_AT_ONCE
+        if dtype == torch.bfloat16 and compression.is_supported():
+            num_panels = len(self._bias) // LANES
+            self._words, self._high_bytes = compression.compress(matrices, num_panels, self._run)
+            return
         words = _in_panels(matrices, lambda matrix: _as_words(matrix.to(dtype), depth))
         self._words = words.view(storage_of(dtype)).numpy()
 

@@ -24,7 +24,7 @@ def _for_many_rows(weight: Any, block: Any, start: int, stop: int) -> Any:
 def _choose_panels(weight: Any, block: Any, start: Any, stop: Any) -> Any:
     def copied(weight: Any, block: Any, start: int, stop: int) -> Any:
         widen(block, weight, start, stop)
-        return Panels(block, weight.scales, weight.zeros, 0, 0, 1, start)
+        return Panels(block, weight.scales, weight.zeros, weight.high_bytes, 0, 0, 1, start)
 
     is_ready = block.dtype in (types.int8, weight.types[0].dtype)
     return (lambda weight, block, start, stop: weight) if is_ready else copied
@@ -81,6 +81,7 @@ def matmul(
     words: Any,
     scales: Any,
     zeros: Any,
+    high_bytes: Any,
     output_scales: Any,
     bias: Any,
     group_size: int,
@@ -115,7 +116,9 @@ def matmul(
             first, last = low + above * HEIGHT, min(low + below * HEIGHT, high)
             # A few rows are bound by memory, so each of the four reads goes on in the next item.
             panel, gap = (tile, num_tiles) if high - low <= FEW_ROWS else (tile * PANELS, 1)
-            weight = Panels(words[expert], scales[expert], zeros[expert], group_size, panel, gap, 0)
+            weight = Panels(
+                words[expert], scales[expert], zeros[expert], high_bytes, group_size, panel, gap, 0
+            )
             _multiply_band(x, first, last, weight, block, totals)
             for row in range(first, last):
                 target = out[order[row] if len(order) else row]

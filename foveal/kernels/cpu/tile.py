@@ -7,6 +7,7 @@ rows' type chooses the arithmetic: float32, pairs of bfloat16, or fours of int8.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -14,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from foveal.kernels.cpu import formats
+from foveal.kernels.cpu import compression, formats
 from foveal.kernels.cpu.formats import BYTE, FLOATS, INT, INTS, LANES, SHORT, broadcast, format_of
 from foveal.kernels.cpu.simd import address, emit_prefetch, vector
 from foveal.kernels.cpu.target import has
@@ -27,7 +28,7 @@ MAX_SUMS = 24 if has("avx512f") else 6  # vectors that the registers hold, besid
 _INPUTS_PER_WORD = {"float32": 1, "bfloat16": 2, "float16": 2, "fp8": 4, "int8": 4}
 _INDEX = ir.IntType(64)
 
-_PREFETCHED_WORDS = 24
+_PREFETCHED_VECTORS = 24
 _PREFETCHED_SCALE_BYTES = 256
 
 
@@ -45,6 +46,7 @@ class Panels(NamedTuple):
     words: Any  # [panels, words, 64 bytes]
     scales: Any  # [panels, groups, 16], unless the weight is dense
     zeros: Any  # [panels, groups, 16], in the integer formats
+    high_bytes: Any  # that `compression.expand` reads, if the weight is compressed
     group_size: int
     first: int
     gap: int
@@ -100,7 +102,7 @@ class _WeightReader:
     def groups(self, start: Any, stop: Any) -> Iterator[tuple[Any, Any, Any]]:
         """Yields a group's index, start and stop, having read its scales and zeros."""
         builder, size = self._builder, self._weight.values["group_size"]
-        if self.format in ("float32", "bfloat16", "float16"):
+        if self.format in ("float32", "bfloat16", "compressed", "float16"):
             yield None, start, stop
             return
         first = builder.udiv(start, size)
@@ -113,7 +115,7 @@ class _WeightReader:
 
     @contextmanager
     def words(self, start: Any, stop: Any, height: int) -> Iterator[tuple[Any, list[Any]]]:
-        """Yields a word's index in the whole row, and each panel's vector of it.
+        """Yields a word's index in the whole row, and its address in each panel.
 
         A tile of a large product, which is known by its `height`, finds them in the cache.
         """
@@ -122,21 +124,31 @@ class _WeightReader:
             builder.udiv(x, step) for x in (start, stop, self._weight.values["origin"])
         )
         panels = [self._weight.row("words", panel) for panel in self._panels]
+        num_vectors = compression.NUM_VECTORS if self.format == "compressed" else 1
         with cgutils.for_range(builder, high, low) as loop:
-            at = [_element(builder, p, builder.sub(loop.index, origin), 4 * LANES) for p in panels]
-            for one in at if height != HEIGHT else ():
-                ahead = _element(builder, one, _INDEX(_PREFETCHED_WORDS), 4 * LANES)
+            index = builder.sub(loop.index, origin)
+            at = [_element(builder, panel, index, 4 * LANES * num_vectors) for panel in panels]
+            for one, i in product(at if height != HEIGHT else (), range(num_vectors)):
+                ahead = _element(builder, one, _INDEX(_PREFETCHED_VECTORS + i), 4 * LANES)
                 emit_prefetch(builder, ahead, is_read_once=height <= 3)
-            yield loop.index, [formats.read_as(builder, one, INTS) for one in at]
+            yield loop.index, at
 
-    def operands(self, words: Any, panel: int, arithmetic: str) -> list[Any]:
-        """Returns the vectors that a word holds, each for one word of the rows."""
+    def operands(self, at: Any, panel: int, arithmetic: str) -> list[Any]:
+        """Returns the vectors that a panel holds at an address, each for one word of the rows."""
         builder = self._builder
-        if arithmetic == self.format:
+        if self.format != "compressed":
+            words = formats.read_as(builder, at, INTS)
+            return self._convert(words, self.format, panel, arithmetic)
+        pairs = compression.expand(builder, at, self._weight.row("high_bytes", _INDEX(0)))
+        return [v for own in pairs for v in self._convert(own, "bfloat16", panel, arithmetic)]
+
+    def _convert(self, words: Any, name: str, panel: int, arithmetic: str) -> list[Any]:
+        builder = self._builder
+        if arithmetic == name:
             return [words]
         if arithmetic == "int8":  # the rows' inputs are in the same order: even ones, then odd
             return [builder.and_(builder.lshr(words, INTS(s)), INTS(0x0F0F0F0F)) for s in (0, 4)]
-        values = formats.unpack(builder, words, self.format)
+        values = formats.unpack(builder, words, name)
         if self.scales:
             scale, offset = self.scales[panel], FLOATS(-0.0)
             if self.zeros:
@@ -168,6 +180,8 @@ def _accumulate(builder: Any, arithmetic: str, sums: Any, operand: Any, word: An
         return formats.call(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, sums, operand, word)
     if has("avx512vnni"):
         return formats.call(builder, "x86.avx512.vpdpbusd.512", INTS, sums, operand, word)
+    if has("avx512bw"):
+        return _add_bytes(builder, sums, operand, word)
     if has("avx2"):
         halves = [
             _add_bytes(builder, *(formats.pick(builder, lanes, v) for v in (sums, operand, word)))
@@ -182,14 +196,18 @@ def _accumulate(builder: Any, arithmetic: str, sums: Any, operand: Any, word: An
 
 
 def _add_bytes(builder: Any, sums: Any, codes: Any, values: Any) -> Any:
-    if has("avxvnni"):
+    """Does the 8-bit product on a whole vector or half of one, without AVX-512's VNNI."""
+    count = sums.type.count
+    if count == LANES:
+        multiply_pairs, add_pairs = "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"
+    elif has("avxvnni"):
         return formats.call(builder, "x86.avx512.vpdpbusd.256", sums.type, sums, codes, values)
-    shorts, octets = ir.VectorType(SHORT, LANES), ir.VectorType(BYTE, 2 * LANES)
+    else:
+        multiply_pairs, add_pairs = "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"
+    shorts, octets = ir.VectorType(SHORT, 2 * count), ir.VectorType(BYTE, 4 * count)
     factors = (builder.bitcast(v, octets) for v in (codes, values))
-    pairs = formats.call(builder, "x86.avx2.pmadd.ub.sw", shorts, *factors)
-    return builder.add(
-        sums, formats.call(builder, "x86.avx2.pmadd.wd", sums.type, pairs, shorts(1))
-    )
+    pairs = formats.call(builder, multiply_pairs, shorts, *factors)
+    return builder.add(sums, formats.call(builder, add_pairs, sums.type, pairs, shorts(1)))
 
 
 def largest_rounded_input(weight_format: str) -> int:
@@ -263,8 +281,8 @@ def _emit_pass(
     with reader.groups(*span) as (group, low, high):
         for cell in cells if is_integer else ():
             builder.store(INTS(0), sums[cell])
-        with reader.words(low, high, len(indices)) as (index, words):
-            operands = [reader.operands(own, p, arithmetic) for p, own in enumerate(words)]
+        with reader.words(low, high, len(indices)) as (index, addresses):
+            operands = [reader.operands(at, p, arithmetic) for p, at in enumerate(addresses)]
             num_steps = len(operands[0])
             for step in range(num_steps):
                 at = builder.add(builder.mul(index, _INDEX(num_steps)), _INDEX(step))
@@ -298,9 +316,9 @@ def widen(_: Any, block: Any, weight: Any, start: Any, stop: Any) -> Any:
         first = builder.udiv(args[2], _INDEX(_per_word(reader.format)))
         with (
             reader.groups(*args[2:]) as (_, low, high),
-            reader.words(low, high, 1) as (index, words),
+            reader.words(low, high, 1) as (index, addresses),
         ):
-            for p, own in enumerate(words):
+            for p, own in enumerate(addresses):
                 operands = reader.operands(own, p, format_of(block))
                 panel = builder.gep(data, [builder.mul(stride, _INDEX(p))])
                 at = _element(builder, panel, builder.sub(index, first), 4 * LANES * len(operands))

@@ -10,6 +10,7 @@ import torch
 
 from foveal.config.quantization import AT_LOAD, NVFP4, Scheme
 from foveal.kernels import cpu, selection
+from foveal.kernels.cpu import target
 from foveal.kernels.precision import Precision
 from foveal.kernels.quantization import quantize
 from foveal.kernels.weights import Dense, dequantize
@@ -18,6 +19,8 @@ from tests.kernels.test_backends import check
 CPU = torch.device("cpu")
 BY_DIGITS = {"gptq": Scheme("int4", 32, "float16", has_columns=True), "w8a8": Scheme("int8")}
 SCHEMES = {**AT_LOAD, **BY_DIGITS, "nvfp4": NVFP4}
+AVX2 = ["+avx", "+avx2", "+fma", "+f16c"]
+OLDER_CPUS = {"plainest": [], "avx2": AVX2, "avx512": [*AVX2, "+avx512f", "+avx512bw"]}
 
 
 def make_linear(weight, bias=None):
@@ -59,18 +62,29 @@ def test_zeros_stay_zeros_and_faults_stay_faults(name):
     assert not out[1:].isfinite().any()
 
 
+def test_bfloat16_weights_far_apart_in_size_are_kept_exactly():
+    """Where they are compressed, the first blocks escape and the others mostly do not."""
+    matrix = torch.randn(40, 64)
+    matrix[:8, :16] *= 10 ** (8 * torch.randn(8, 16)).clamp(-30, 30)
+    linear = make_linear(Dense(matrix := matrix.bfloat16()))
+    for num_rows in (1, 64):
+        assert torch.equal(linear(torch.eye(64)[:num_rows]), matrix.T[:num_rows].float())
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 extensions")
-@pytest.mark.parametrize("features", ["", "+avx,+avx2,+fma,+f16c"], ids=["plainest", "avx2"])
+@pytest.mark.parametrize("features", OLDER_CPUS.values(), ids=OLDER_CPUS)
 def test_they_are_right_on_an_older_cpu(tmp_path, features):
+    if not all(target.has(feature[1:]) for feature in features):
+        pytest.skip("this CPU is older still")
     older = {
         "NUMBA_CPU_NAME": "x86-64",
-        "NUMBA_CPU_FEATURES": features,
+        "NUMBA_CPU_FEATURES": ",".join(features),
         "NUMBA_CACHE_DIR": str(tmp_path),
     }
-    chosen = "(dequantised and (int8 or nvfp4)) or (digits and 1-gptq)"
+    chosen = "(dequantised and (int8 or nvfp4)) or (digits and 1-gptq) or far_apart"
     command = [sys.executable, "-m", "pytest", "-n0", __file__, "-k", chosen]
     done = subprocess.run(command, env=os.environ | older, capture_output=True)
-    assert b"3 passed" in done.stdout, done.stdout.decode()
+    assert b"4 passed" in done.stdout, done.stdout.decode()
 
 
 @pytest.mark.parametrize("is_native", [False, True])
