@@ -3,7 +3,8 @@
     python -m benchmarks.formats FOLDER [--only WORD]
 
 The folder has a dense model's config, tokenizer and processor. Each variant's engine takes turns
-with the exact one's, down to single decode steps, since a shared machine's speed drifts.
+with one whose weights take all 16 bits, down to single decode steps, since a shared machine's
+speed drifts.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import statistics
 from collections.abc import Iterator
 from timeit import timeit
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import transformers
@@ -25,6 +27,7 @@ from foveal.engine.core import EngineCore
 from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.runner import platform
 from foveal.engine.startup import start_engine
+from foveal.kernels.cpu import compression
 from foveal.kernels.cpu.linear import PackedLinear
 from foveal.protocol.prompt import Prompt
 from foveal.service.input_processor import load_processor
@@ -46,6 +49,7 @@ def compressed(**weights: Any) -> dict[str, Any]:
 
 
 VARIANTS = {
+    "The default": {},
     "--dtype bfloat16": {"dtype": "bfloat16"},
     **{f"--quantization {name}": {"quantization": name} for name in AT_LOAD},
     "ModelOpt FP8": stated("modelopt", quant_algo="FP8", **DENSE_HEAD),
@@ -103,19 +107,21 @@ def main() -> None:
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
     platform.tune_process()
-    processor, exact = load_processor(Settings(model=args.folder)), start(args.folder, {})
+    processor = load_processor(Settings(model=args.folder))
+    with patch.object(compression, "is_supported", return_value=False):
+        plain = start(args.folder, {})
     print("| Format | Matrices, GB | Cache, kB a token | First token's speed | Decoding's |")
-    exact_bytes = count_packed_bytes()
-    print(f"| Exact | {describe_memory(exact, exact_bytes)} | 1 | 1 |")
+    plain_bytes = count_packed_bytes()
+    print(f"| bfloat16 weights in 16 bits | {describe_memory(plain, plain_bytes)} | 1 | 1 |")
     for name in (name for name in VARIANTS if args.only in name):
         engine, firsts, decodes = start(args.folder, VARIANTS[name]), [], []
         for _ in range(NUM_ROUNDS):
             (prompt,) = make_prompts(processor, ask(image(new_photo()), "Describe this image."))
-            turns = zip(time_tokens(exact, prompt), time_tokens(engine, prompt), strict=True)
+            turns = zip(time_tokens(plain, prompt), time_tokens(engine, prompt), strict=True)
             first, *others = (theirs / ours for theirs, ours in turns)
             firsts, decodes = [*firsts, first], decodes + others
         speeds = " | ".join(f"{statistics.median(own):.2f}" for own in (firsts, decodes))
-        memory = describe_memory(engine, count_packed_bytes() - exact_bytes)
+        memory = describe_memory(engine, count_packed_bytes() - plain_bytes)
         print(f"| {name} | {memory} | {speeds} |", flush=True)
 
 

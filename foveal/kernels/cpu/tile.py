@@ -24,6 +24,7 @@ PANELS = 4  # in a tile
 WIDTH = PANELS * LANES
 HEIGHT = 6  # of the tile that a large product is cut into
 MAX_SUMS = 24 if has("avx512f") else 6  # vectors that the registers hold, beside the operands
+_SUMS_LOST_TO_EXPANDING = 3 if has("avx512f") else 1  # for each compressed panel, as measured
 
 _INPUTS_PER_WORD = {"float32": 1, "bfloat16": 2, "float16": 2, "fp8": 4, "int8": 4}
 _INDEX = ir.IntType(64)
@@ -228,7 +229,9 @@ def multiply(
     if not isinstance(height, types.IntegerLiteral):
         return None
     count = height.literal_value
-    width = next(n for n in (4, 2, 1) if count * n <= MAX_SUMS or n == 1)
+    is_compressed = format_of(weight.types[0]) == "compressed"
+    per_panel = count + (_SUMS_LOST_TO_EXPANDING if is_compressed else 0)
+    width = next(n for n in (4, 2, 1) if per_panel * n <= MAX_SUMS or n == 1)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         left, right = (
