@@ -111,4 +111,4 @@ def test_shards_load_in_little_more_than_their_own_size(cases, tmp_path):
     ratio = int(subprocess.check_output(command, cwd=ROOT)) / sum(s.stat().st_size for s in shards)
     print(f"The peak was {ratio:.2f} times the weights.")
     assert len(shards) > 2
-    assert 0.9 < ratio <= 1.2
+    assert 12 / 16 < ratio <= 1.2  # compressed weights take 12 bits
