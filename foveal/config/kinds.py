@@ -13,6 +13,7 @@ from foveal.config.video_options import read_video_options
 from foveal.errors import ConfigError, RequestError
 
 USUAL_IMAGE_COUNT = 128
+USUAL_VIDEO_COUNT = 8
 
 _UNITS = {"": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
@@ -83,7 +84,14 @@ def read_counts(value: Any) -> dict[str, int]:
         return {"image": _whole(value)}
     if not counts.keys() <= {"image", "video", "audio"}:
         raise KeyError
-    return {k: _whole(n["count"] if isinstance(n, dict) else n) for k, n in counts.items()}
+    return {modality: _media_count(count) for modality, count in counts.items()}
+
+
+def _media_count(value: Any) -> int:
+    count = _whole(value["count"] if isinstance(value, dict) else value)
+    if count < 0:
+        raise ValueError
+    return count
 
 
 def _image_count(value: Any) -> int:

@@ -29,6 +29,7 @@ from foveal.config.kinds import (
     SIZE_OR_NONE,
     SWITCH,
     USUAL_IMAGE_COUNT,
+    USUAL_VIDEO_COUNT,
     Kind,
     one_of,
     read_counts,
@@ -218,9 +219,14 @@ class Settings:
     limit_mm_per_prompt: int = _setting(
         IMAGES,
         USUAL_IMAGE_COUNT,
-        "Most images in a request; JSON may count videos too. With 0, no vision tower is loaded.",
+        "Most images in a request; JSON may count videos too. With no images and no videos, no "
+        "vision tower is loaded.",
     )
-    limit_videos_per_prompt: int = _setting(COUNT_OR_NONE, 8, "Most videos in a request.")
+    limit_videos_per_prompt: int = _setting(
+        COUNT_OR_NONE,
+        None,  # replaced by a count in __post_init__
+        f"Most videos in a request. Default: {USUAL_VIDEO_COUNT}, or 0 if no images are taken.",
+    )
     media_io_kwargs: dict[str, Any] | None = _setting(
         MEDIA_OPTIONS, None, "The fps or num_frames at which a video is sampled."
     )
@@ -234,10 +240,9 @@ class Settings:
     )
 
     def __post_init__(self) -> None:
-        limits = self.limit_mm_per_prompt
+        limits = self.limit_mm_per_prompt  # reading the field keeps only its count of images
         _read_fields(self)
-        if (num_videos := read_counts(limits).get("video")) is not None:
-            object.__setattr__(self, "limit_videos_per_prompt", num_videos)
+        object.__setattr__(self, "limit_videos_per_prompt", self._video_limit(read_counts(limits)))
         context, cache = self.max_model_len, self.kv_cache_tokens
         if context and cache and cache < context:
             raise ConfigError(
@@ -255,6 +260,19 @@ class Settings:
                 "--allow-private-media allows every host and --allowed-media-domains only some; "
                 "use --allowed-media-domains alone, as its hosts may be private."
             )
+
+    @property
+    def takes_media(self) -> bool:
+        """Whether a request may have an image or a video, and so a vision tower is needed."""
+        return self.limit_mm_per_prompt > 0 or self.limit_videos_per_prompt > 0
+
+    def _video_limit(self, counts: dict[str, int]) -> int:
+        """Returns the count of videos that was asked for, or else one that follows the images'."""
+        if "video" in counts:
+            return counts["video"]
+        if self.limit_videos_per_prompt is not None:
+            return self.limit_videos_per_prompt
+        return USUAL_VIDEO_COUNT if self.limit_mm_per_prompt else 0
 
 
 @dataclass(frozen=True, kw_only=True)
