@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from foveal.cli.batch.skipped import Skipped
 from foveal.errors import ConfigError
+from foveal.mm import formats
 from foveal.protocol.chat import is_link
 
 STDIN = "-"
@@ -16,6 +18,11 @@ SUFFIXES = {
     *(".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".pdf"),
     *(".jp2", ".j2k", ".jpx", ".jpf", ".jxl"),
 }
+_RAW_SUFFIXES = {
+    *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".sr2", ".srf", ".raf", ".orf"),
+    *(".rw2", ".rwl", ".pef", ".srw", ".x3f", ".mrw", ".3fr", ".iiq", ".raw"),
+}
+TYPESCRIPT_SUFFIXES = {".ts", ".mts"}  # which transport streams have too
 # The folders of thumbnails, snapshots and deleted files that storage boxes and systems leave.
 _LITTER = {
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@transcode", "@tmp"),
@@ -33,30 +40,87 @@ def may_have_pages(source: str) -> bool:
     return source.lower().endswith((".pdf", ".tif", ".tiff"))
 
 
-def find_sources(arguments: Iterable[str]) -> list[str]:
-    """Lists each source once, in order. A file named outright is kept, even if it is missing."""
+def is_video_file(path: Path) -> bool:
+    """Says whether a file is a video, by its name, or by its start if the name may be code's."""
+    suffix = path.suffix.lower()
+    if suffix not in TYPESCRIPT_SUFFIXES:
+        return suffix in formats.VIDEO_SUFFIXES
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return formats.is_video(file.read(4096))
+    except OSError:
+        return False
+
+
+def find_sources(
+    arguments: Iterable[str], skipped: Skipped | None = None, takes_videos: bool = False
+) -> list[str]:
+    """Lists each source once, in order, and notes in `skipped` what else its folders hold.
+
+    A file named outright is kept, even if it is missing.
+    """
+    skipped = skipped or Skipped()
     found: dict[str, str] = {}
     for argument in arguments:
         is_path = not is_link(argument) and argument != STDIN
         source = str(Path(os.path.expanduser(argument))) if is_path else argument
-        for name in _walk(source) if is_path and os.path.isdir(source) else [source]:
+        is_folder = is_path and os.path.isdir(source)
+        for name in _walk(source, skipped, takes_videos) if is_folder else [source]:
             found.setdefault(identity(name), name)
     return list(found.values())
 
 
-def _walk(top: str) -> Iterator[str]:
+def _walk(top: str, skipped: Skipped, takes_videos: bool) -> Iterator[str]:
     unreadable: list[OSError] = []
     seen: set[str] = set()  # symbolic links may form a loop
-    for folder, folders, names in os.walk(top, onerror=unreadable.append, followlinks=True):
+    for folder, subfolders, names in os.walk(top, onerror=unreadable.append, followlinks=True):
         seen.add(identity(folder))
-        shown = (n for n in folders if not n.startswith(".") and n.lower() not in _LITTER)
-        folders[:] = sorted(n for n in shown if identity(os.path.join(folder, n)) not in seen)
-        for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            # A broken link is kept, to be reported. A pipe is skipped, as reading it would never
-            # end.
-            if path.suffix.lower() in SUFFIXES and not (path.exists() and not path.is_file()):
-                yield str(path)
+        searched = []
+        for name in sorted(subfolders):
+            path = os.path.join(folder, name)
+            if name.startswith(".") or name.lower() in _LITTER:
+                skipped.add(path, "hidden or system folder")
+            elif identity(path) not in seen:
+                searched.append(name)
+        subfolders[:] = searched
+        paths = [Path(folder, name) for name in sorted(names)]
+        yield from _choose_files(paths, skipped, takes_videos)
     yield from (error.filename for error in unreadable)  # these are reported as bad sources
+
+
+def _choose_files(paths: list[Path], skipped: Skipped, takes_videos: bool) -> Iterator[str]:
+    """Yields the sources among the files of one folder."""
+    videos = set(filter(is_video_file, paths))
+    media = videos | {path for path in paths if path.suffix.lower() in SUFFIXES}
+    sidecar_stems = {path.stem for path in media} | {path.name for path in media}
+    for path in paths:
+        if path.name.startswith("."):
+            # The other hidden files are programs' own, as are macOS's "._" twins.
+            if path in media and not path.name.startswith("._"):
+                skipped.add(path, "hidden file")
+        elif path not in media:
+            if not _is_sidecar(path, sidecar_stems):
+                skipped.add(path, _kind_of(path))
+        elif path in videos and not takes_videos:
+            skipped.add(path, "video")
+        elif os.path.exists(path) and not os.path.isfile(path):
+            skipped.add(path, "special file")  # reading a pipe would never end
+        else:
+            yield str(path)  # a broken link too, to be reported
+
+
+def _is_sidecar(path: Path, stems: set[str]) -> bool:
+    without_page = re.sub(r"\.page-\d+$", "", path.stem)
+    return path.suffix == ".txt" and (path.stem in stems or without_page in stems)
+
+
+def _kind_of(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix in _RAW_SUFFIXES:
+        return "raw file"
+    return f"{suffix} file" if suffix else "suffixless file"
 
 
 @dataclass(frozen=True)
