@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from queue import SimpleQueue
 
 from foveal.config.checkpoint import Checkpoint
@@ -45,8 +44,10 @@ class _Process:
         for pump in (self._read, self._write):
             threading.Thread(target=pump, name="foveal-engine-pipe", daemon=True).start()
 
-    def load(self, settings: Settings, checkpoint: Checkpoint) -> None:
-        self._outbox.put(lambda: (settings, checkpoint))
+    def load(
+        self, settings: Settings, checkpoint: Checkpoint, promised_context: int | None
+    ) -> None:
+        self._outbox.put(lambda: (settings, checkpoint, promised_context))
 
     def send(self, messages: Sequence[EngineCoreRequest | Abort]) -> None:
         """Queues messages. An abort cancels an unsent request, so a hung engine piles none up."""
@@ -89,6 +90,7 @@ class EngineCoreClient:
         self.counts: Counter[str] = Counter()
         self.last_step = EngineCoreOutputs()
         self._settings = settings
+        self._promised_context: int | None = None
         self._process = _Process()
         self._listeners: dict[int, Callable[[EngineCoreOutput], None]] = {}
         self._watchdog = StepWatchdog(settings.engine_timeout)
@@ -97,8 +99,9 @@ class EngineCoreClient:
 
     async def load(self, checkpoint: Checkpoint) -> Ready:
         """Loads a checkpoint whose files are all on disk, so no download counts as a hang."""
-        self._checkpoint, timeout = checkpoint, self._settings.engine_timeout
-        self._process.load(self._settings, checkpoint)
+        self._checkpoint = checkpoint
+        timeout = self._settings.engine_timeout
+        self._process.load(self._settings, checkpoint, self._promised_context)
         watchdog = LoadWatchdog(self._process.child.pid, timeout)
         while (reply := await self._receive()) is _SILENCE:
             if hang := watchdog.find_hang():
@@ -115,9 +118,10 @@ class EngineCoreClient:
             )
         if reply.warning:
             logger.warning(reply.warning)
-        self.is_up, self._watchdog = True, StepWatchdog(timeout)
+        self.is_up = True
+        self._watchdog = StepWatchdog(timeout)
         # Requests are checked against this length, so a restarted engine has to offer the same.
-        self._settings = replace(self._settings, max_model_len=reply.cache_config.max_model_len)
+        self._promised_context = reply.cache_config.max_model_len
         return reply
 
     async def run(self, on_loss: Callable[[EngineError], None]) -> None:

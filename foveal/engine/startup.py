@@ -22,25 +22,30 @@ from foveal.protocol.prompt import Prompt
 from foveal.protocol.sampling import Sampling
 
 
-def start_engine(settings: Settings, checkpoint: Checkpoint) -> tuple[EngineCore, Ready]:
+def start_engine(
+    settings: Settings, checkpoint: Checkpoint, promised_context: int | None = None
+) -> tuple[EngineCore, Ready]:
+    """Starts an engine. For a restart, `promised_context` is the context of the first start."""
     family = open_family(checkpoint, settings.model_impl)
     if not isinstance(family, Generic):
-        return _start(settings, family, None)
+        return _start(settings, family, None, promised_context)
     try:
         sample = make_sample(family, settings.chat_template)
         # A graph on a CPU replays no torch operation, and transformers' code may read the device.
         settings = replace(settings, model_impl="transformers", enforce_eager=True)
-        return _start(settings, family, sample)
+        return _start(settings, family, sample, promised_context)
     except UnsupportedError as reason:
         raise unsupported(checkpoint, reason) from reason
 
 
-def _start(settings: Settings, family: Family, sample: Sample | None) -> tuple[EngineCore, Ready]:
+def _start(
+    settings: Settings, family: Family, sample: Sample | None, promised_context: int | None
+) -> tuple[EngineCore, Ready]:
     grammars = StructuredOutputManager(partial(load_vocabulary, family, settings.chat_template))
     runner = _make_runner(settings, family.checkpoint)
     scheduler_config = runner.estimate()  # refuses a model that cannot fit, before it is read
     runner.load()
-    cache_config = runner.profile(scheduler_config)
+    cache_config = runner.profile(scheduler_config, promised_context)
     if sample:
         check_parity(runner, scheduler_config, grammars, sample)
     runner.allocate(cache_config)

@@ -88,9 +88,9 @@ def main() -> None:
     prepare_process()
     from foveal.engine.startup import start_engine
 
-    settings, checkpoint = inbox.get()
+    settings, checkpoint, promised_context = inbox.get()
     with report_startup_failure(parent):
-        engine, ready = start_engine(settings, checkpoint)
+        engine, ready = start_engine(settings, checkpoint, promised_context)
     parent.send(ready)
 
     buffer = OutputBuffer(parent.send)

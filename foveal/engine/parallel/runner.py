@@ -75,9 +75,9 @@ class TensorParallelRunner(RankRunner):
         if runner := self.encoder_runner:
             runner.encoder = _DataParallelEncoder(runner.encoder, self._workers, self.device)
 
-    def profile(self, limits: SchedulerConfig) -> CacheConfig:
-        self._send_to_all(limits)
-        return _smallest(super().profile(limits), *self._gather())
+    def profile(self, limits: SchedulerConfig, promised_context: int | None = None) -> CacheConfig:
+        self._send_to_all((limits, promised_context))
+        return _smallest(super().profile(limits, promised_context), *self._gather())
 
     def allocate(self, config: CacheConfig) -> None:
         self._send_to_all(config)

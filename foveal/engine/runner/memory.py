@@ -1,8 +1,9 @@
 """Divides a device's memory between the weights, the activations and the caches."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -23,6 +24,8 @@ _ROOMY_GPU_BYTES = 16 * 2**30  # left beside the weights
 _LOGITS_COPIES = 10  # in float32, at the sampler's peak
 _MAX_BLOCKS = 2**22
 _SPARE_STATES = 16  # so that some snapshots survive a full batch
+# A restart may take this much more than is available. A GPU's budget leaves 5% of it free.
+_RESTART_MARGIN = 0.02
 _BYTES_PER_GRAPH_LAYER = 2**18  # a rough allowance for the driver's record of one layer's launches
 
 
@@ -82,6 +85,11 @@ class MemoryBudget:
     def longest_context(self, limit: int) -> int:
         """Returns the longest context, up to `limit`, for which one request's cache has room."""
         return bisect_left(range(1, limit + 1), True, key=lambda n: self.room(n) < n)
+
+    def count_bytes(self, context: int) -> int:
+        """Returns the memory that is needed to serve one request of this length."""
+        num_blocks = math.ceil(context / BLOCK_SIZE)
+        return sum(self.parts(context).values()) + self.layout.count_bytes(num_blocks)
 
     def describe(self, settings: Settings, limits: SchedulerConfig, config: CacheConfig) -> str:
         context = config.max_model_len
@@ -179,6 +187,42 @@ def estimate(
     return limits, budget
 
 
+def check_estimate(settings: Settings, budget: MemoryBudget) -> None:
+    """Raises ConfigError if the estimate is enough to show that the settings cannot be met.
+
+    A GPU's activations are measured later, so their estimate alone refuses no context or cache.
+    """
+    without_activations = replace(budget, decoder_peak=0, encoder_bytes_per_pixel=0)
+    num_tokens = settings.kv_cache_tokens or settings.max_model_len or 0
+    if budget.on_gpu and without_activations.count_bytes(num_tokens) <= budget.available:
+        settings = replace(settings, max_model_len=None, kv_cache_tokens=None)
+    size_caches(settings, budget)
+
+
+def fit_context(settings: Settings, budget: MemoryBudget) -> int:
+    """Returns the longest context that both the settings and the budget allow."""
+    wanted = settings.max_model_len or budget.max_positions
+    return budget.longest_context(min(wanted, settings.kv_cache_tokens or wanted))
+
+
+def size_caches_for_restart(settings: Settings, budget: MemoryBudget, context: int) -> CacheConfig:
+    """Sizes the KV cache for the `context` that the first start chose, which callers rely on.
+
+    That context may fill the budget exactly, and two starts never find quite the same memory free.
+    """
+    if budget.room(context) < context:
+        budget.layout.window_fraction = 0  # one long request comes before many short ones
+    needed = budget.count_bytes(context)
+    if needed > budget.available * (1 + _RESTART_MARGIN):
+        raise ConfigError(
+            f"The engine needs {_size(needed)} to go on serving a context of {context:,} tokens, "
+            f"and {_size(budget.available)} is available; free the memory that other programs "
+            "have taken, or start the server again."
+        )
+    budget.available = max(budget.available, needed)
+    return size_caches(replace(settings, max_model_len=context), budget)
+
+
 def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
     """Sizes the KV cache from what the budget leaves. Raises ConfigError if that is too little."""
     layout, wanted = budget.layout, settings.max_model_len or budget.max_positions
@@ -191,7 +235,7 @@ def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
         )
     if settings.max_model_len and budget.room(wanted) < wanted:
         layout.window_fraction = 0  # one long request comes before many short ones
-    context = budget.longest_context(min(wanted, settings.kv_cache_tokens or wanted))
+    context = fit_context(settings, budget)
     room = budget.room(context)
     for name, asked, most in [
         ("--kv-cache-tokens", settings.kv_cache_tokens, room),

@@ -95,7 +95,7 @@ class ModelRunner:
         available = platform.available_memory(self._settings, self.device)
         backends = self.kernels, self.encoder_kernels
         limits, self.budget = memory.estimate(self._settings, self._loader, *backends, available)
-        memory.size_caches(self._settings, self.budget)
+        memory.check_estimate(self._settings, self.budget)
         return limits
 
     def load(self) -> None:
@@ -110,14 +110,19 @@ class ModelRunner:
         if encoder:
             self.encoder_runner = EncoderRunner(encoder, self.encoder_cache, slicer, self.device)
 
-    def profile(self, limits: SchedulerConfig) -> CacheConfig:
-        """Measures the largest step on a GPU, and sizes the caches from the memory left."""
+    def profile(self, limits: SchedulerConfig, promised_context: int | None = None) -> CacheConfig:
+        """Measures the largest step on a GPU, and sizes the caches from the memory left.
+
+        A restart measures just as the first start did, and then keeps its `promised_context`.
+        """
         if self.budget.on_gpu:
             encoder = self.encoder_runner.encoder if self.encoder_runner else None
             profiling.measure(
                 self.budget, self._settings, limits, self.model, encoder, self.kernels
             )
         self.sampler = Sampler(self.kernels, limits.max_num_seqs)
+        if promised_context:
+            return memory.size_caches_for_restart(self._settings, self.budget, promised_context)
         return memory.size_caches(self._settings, self.budget)
 
     def allocate(self, config: CacheConfig) -> None:

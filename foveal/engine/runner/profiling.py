@@ -39,7 +39,7 @@ def measure(
     try:
         budget.decoder_peak = peak_of(partial(_run_decoder, model, kernels, limits))
         if encoder:
-            num_pixels = budget.encoder_pixels(memory.size_caches(settings, budget).max_model_len)
+            num_pixels = budget.encoder_pixels(memory.fit_context(settings, budget))
             peak = peak_of(partial(encoder.encode_blank, num_pixels))
             budget.encoder_bytes_per_pixel = peak / num_pixels
     except RuntimeError as error:

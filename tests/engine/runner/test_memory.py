@@ -1,10 +1,14 @@
 """The memory plan for whole models on simulated cards, whose tensors have sizes and no data."""
 
+import asyncio
 import copy
 import json
+import os
 import sys
 import weakref
+from dataclasses import replace
 from functools import cache, partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks import qwen
 from foveal import ConfigError, Settings
-from foveal.engine.runner import memory, platform, profiling
+from foveal.engine import client, startup
+from foveal.engine.runner import memory, model_runner, platform
 from foveal.models.loading.weights import build_on_meta
 from foveal.models.registry import open_model
 
@@ -74,7 +79,9 @@ def load(tmp_path_factory):
         if is_awq:
             loader.weights.load = partial(copy.deepcopy, loader.weights.meta_model)
         backends = [TritonKernels(META, own) for own in (dtype, encoder_dtype)]
-        return loader, backends, loader.load(*backends, lambda x: x, lambda: None)
+        parts = loader.load(*backends, lambda x: x, lambda: None)
+        loader.load = lambda *_: parts
+        return SimpleNamespace(checkpoint=checkpoint, loader=loader, backends=backends)
 
     def upload(values, _):
         return torch.from_numpy(values).to("cpu" if values.shape == (3,) else META)
@@ -94,26 +101,81 @@ def load(tmp_path_factory):
         yield load
 
 
-def plan(load, name, gib, dtypes=(torch.bfloat16,) * 2, **options):
-    """Returns the caches' sizes, the budget, and what the estimate alone had allowed for."""
-    settings, (loader, backends, (model, encoder)) = Settings(**options), load(name, *dtypes)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backends[0], "device", Card("meta"))
-        limits, budget = memory.estimate(settings, loader, *backends, int(0.9 * gib * GIB))
-    memory.size_caches(settings, budget)
-    estimates = budget.decoder_peak, budget.encoder_bytes_per_pixel
-    profiling.measure(budget, settings, limits, model, encoder, backends[0])
-    config = memory.size_caches(settings, budget)
-    assert estimates == pytest.approx(
-        (budget.decoder_peak, budget.encoder_bytes_per_pixel), rel=0.35
-    )
+class Machine:
+    """A card and a model. Its engines start through the real client, but in this process."""
 
-    # The largest image that the context admits may be larger than the one that was tried.
-    encode = partial(encoder.encode_blank, budget.encoder_pixels(config.max_model_len))
-    peak = max(measure_peak(META, encode), budget.decoder_peak)
-    used = sum(budget.held.values()) + peak + budget.layout.count_bytes(config.num_blocks)
-    assert used == pytest.approx(budget.available, rel=0.005)
-    return config, budget.describe(settings, limits, config)
+    def __init__(self, model, gib, patch):
+        self.model = model
+        self.free = self.total = int(gib * GIB)
+        estimate, available_memory = memory.estimate, platform.available_memory
+        machine = self
+
+        def estimate_on_card(settings, loader, kernels, *rest):
+            with patch.context() as inner:
+                inner.setattr(kernels, "device", Card("meta"))
+                limits, budget = estimate(settings, loader, kernels, *rest)
+            self.estimated = replace(budget)
+            return limits, budget
+
+        class Process:
+            child = SimpleNamespace(pid=os.getpid())
+
+            def __init__(self):
+                self.inbox = asyncio.Queue()
+
+            def load(self, *message):
+                engine, ready = startup.start_engine(*message)
+                machine.runner = engine.runner
+                self.inbox.put_nowait(ready)
+
+        patch.setattr(client, "_Process", Process)
+        patch.setattr(torch.cuda, "mem_get_info", lambda _: (self.free, self.total))
+        patch.setattr(platform, "claim_device", lambda *_: META)
+        patch.setattr(platform, "available_memory", lambda s, _: available_memory(s, Card("meta")))
+        patch.setattr(platform, "used_memory", lambda _: 0)
+        patch.setattr(platform, "choose_dtype", lambda *_, **__: model.backends[0].activation_dtype)
+        patch.setattr(memory, "estimate", estimate_on_card)
+        patch.setattr(model_runner, "open_model", lambda *_: model.loader)
+        patch.setattr(model_runner.selection, "select", lambda *_: (*model.backends, None))
+        # These two read the values of logits.
+        patch.setattr(model_runner.ModelRunner, "capture_graphs", lambda *_: None)
+        patch.setattr(startup, "_warm_up", lambda *_: None)
+
+    def start(self, **options):
+        self.client = client.EngineCoreClient(Settings(load_format="dummy", **options))
+        return self.restart()
+
+    def restart(self):
+        return asyncio.run(self.client.load(self.model.checkpoint))
+
+    def check_budget(self, config):
+        """The estimate was close, and the largest step fills the card."""
+        budget = self.runner.budget
+        for name in ("decoder_peak", "encoder_bytes_per_pixel"):
+            assert getattr(self.estimated, name) == pytest.approx(getattr(budget, name), rel=0.35)
+
+        # The largest image that the context admits may be larger than the one that was tried.
+        encoder = self.runner.encoder_runner.encoder
+        encode = partial(encoder.encode_blank, budget.encoder_pixels(config.max_model_len))
+        peak = max(measure_peak(META, encode), budget.decoder_peak)
+        used = sum(budget.held.values()) + peak + budget.layout.count_bytes(config.num_blocks)
+        assert used == pytest.approx(0.9 * self.total, rel=0.005)
+
+
+@pytest.fixture
+def machine(load, monkeypatch):
+    def make(name, gib, dtypes=(torch.bfloat16, torch.bfloat16), is_awq=False):
+        return Machine(load(name, *dtypes, is_awq), gib, monkeypatch)
+
+    return make
+
+
+def start_twice(card):
+    """Returns what both starts have to report."""
+    ready = card.start()
+    card.check_budget(ready.cache_config)
+    assert card.restart() == ready
+    return ready
 
 
 @pytest.mark.parametrize(
@@ -128,42 +190,63 @@ def plan(load, name, gib, dtypes=(torch.bfloat16,) * 2, **options):
         ("Qwen3.5-9B", 48, 262_144, 400_000),
     ],
 )
-def test_a_card_is_filled_and_serves_the_longest_context_that_fits(
-    load, name, gib, min_context, min_tokens
+def test_a_card_is_filled_and_serves_the_longest_context_that_fits_at_every_start(
+    machine, name, gib, min_context, min_tokens
 ):
-    config, summary = plan(load, name, gib)
+    ready = start_twice(machine(name, gib))
+    config = ready.cache_config
     assert config.max_model_len >= min_context
     assert config.num_blocks * 16 >= max(min_tokens, config.max_model_len)
-    assert (f"so it is served with {config.max_model_len:,}" in summary) == (gib < 48)
+    assert (f"so it is served with {config.max_model_len:,}" in ready.summary) == (gib < 48)
 
 
-def test_an_8b_model_in_four_bits_fits_a_card_of_12_gib(load):
-    config, summary = plan(load, "Qwen3-VL-8B", 12, (torch.bfloat16, torch.bfloat16, True))
-    print(summary)
-    assert config.max_model_len >= 8192
-    assert "weights 6.8 GiB" in summary
+def test_an_8b_model_in_four_bits_fits_a_card_of_12_gib(machine):
+    ready = start_twice(machine("Qwen3-VL-8B", 12, is_awq=True))
+    assert ready.cache_config.max_model_len >= 8192
+    assert "weights 6.8 GiB" in ready.summary
 
 
-def test_a_t4_runs_a_3b_model_with_its_encoder_in_float32(load, monkeypatch):
+def test_a_t4_runs_a_3b_model_with_its_encoder_in_float32(load, machine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    overflows = load("Qwen2.5-VL-7B", torch.bfloat16, torch.bfloat16)[
-        0
-    ].encoder_config.overflows_float16
+    encoder = load("Qwen2.5-VL-7B", torch.bfloat16, torch.bfloat16, False).loader.encoder_config
     chosen = platform.choose_precision(
-        Settings(), torch.device("cuda"), torch.bfloat16, False, overflows
+        Settings(), torch.device("cuda"), torch.bfloat16, False, encoder.overflows_float16
     )
     assert (chosen.dtype, chosen.encoder_dtype) == (torch.float16, torch.float32)
-    config, _ = plan(load, "Qwen2.5-VL-3B", 16, (chosen.dtype, chosen.encoder_dtype))
-    assert config.max_model_len >= 32_768
+    ready = start_twice(machine("Qwen2.5-VL-3B", 16, (chosen.dtype, chosen.encoder_dtype)))
+    assert ready.cache_config.max_model_len >= 32_768
 
 
-def test_weights_that_fill_a_card_are_refused_with_the_figures(load):
+def test_a_restart_keeps_its_context_when_the_free_memory_has_changed(machine):
+    card = machine("Qwen2.5-VL-7B", 24)
+    card.free = 21 * GIB
+    context = card.start().cache_config.max_model_len
+    for gib in (24, 20.9):
+        card.free = int(gib * GIB)
+        config = card.restart().cache_config
+        assert config.num_blocks * 16 >= config.max_model_len == context
+
+    card.free = 20 * GIB
+    with pytest.raises(ConfigError, match=f"context of {context:,} tokens.*other programs"):
+        card.restart()
+
+
+def test_a_context_that_fits_is_not_refused_by_the_estimate(machine):
+    card = machine("Qwen2.5-VL-7B", 22)
+    context = card.start().cache_config.max_model_len
+    assert card.estimated.longest_context(context) < context
+    assert card.start(max_model_len=context).cache_config.max_model_len == context
+
+
+def test_weights_that_fill_a_card_are_refused_with_the_figures(machine):
     with pytest.raises(ConfigError, match=r"needs 1[67]\.\d GiB .* 14\.4 GiB is available"):
-        plan(load, "Qwen2.5-VL-7B", 16)
+        machine("Qwen2.5-VL-7B", 16).start()
 
 
-def test_a_context_that_was_asked_for_is_never_shortened(load):
+@pytest.mark.parametrize("context", [16_384, 32_768], ids=["by the trial", "by the estimate"])
+def test_a_context_that_was_asked_for_is_never_shortened(machine, context):
+    card = machine("Qwen3-VL-8B", 22)
     with pytest.raises(ConfigError, match="use --max-model-len") as refusal:
-        plan(load, "Qwen3-VL-8B", 22, max_model_len=32_768)
+        card.start(max_model_len=context)
     suggested = int(str(refusal.value).split()[-3])
-    assert plan(load, "Qwen3-VL-8B", 22, max_model_len=suggested)[0].max_model_len == suggested
+    assert card.start(max_model_len=suggested).cache_config.max_model_len == suggested
