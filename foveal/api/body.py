@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import time
-import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -14,6 +13,7 @@ from foveal.api.wire_format import Json, Parsed
 from foveal.config.settings import ServerSettings
 from foveal.errors import RequestError, quoted
 from foveal.mm.fetch import Charge
+from foveal.utils.inflate import InflateError, Inflater
 from foveal.utils.validation import is_deeper, load_json
 
 _MAX_VALUES = 1_000_000
@@ -32,9 +32,11 @@ async def read_body(request: Request, settings: ServerSettings, charge: Charge) 
     )
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    body, chunks, started = bytearray(), request.stream(), time.monotonic()
-
-    unpacker, num_received = _open_unpacker(request.headers.get("content-encoding", "")), 0
+    inflater = Inflater(limit) if _is_gzip(request.headers.get("content-encoding", "")) else None
+    body = bytearray()
+    chunks = request.stream()
+    started = time.monotonic()
+    num_received = 0
 
     def patience() -> float:
         lag = time.monotonic() - started - num_received / _MIN_BYTES_PER_SECOND
@@ -43,39 +45,40 @@ async def read_body(request: Request, settings: ServerSettings, charge: Charge) 
     try:
         while chunk := await asyncio.wait_for(anext(chunks, b""), patience()):
             num_received += len(chunk)
-            if unpacker:  # one byte over the limit is enough to refuse it
-                chunk = await asyncio.to_thread(unpacker.decompress, chunk, limit - len(body) + 1)
+            if inflater:
+                chunk = await asyncio.to_thread(inflater.feed, chunk)
+                if inflater.has_trailing_bytes:
+                    raise InflateError("has other bytes after its end")
             if max(num_received, len(body) + len(chunk)) > limit:
                 raise too_large
             charge(len(chunk))
             body += chunk
+        if inflater:
+            inflater.finish()
     except TimeoutError:
         raise RequestError(
             f"The request's body stopped arriving, or fell behind {_MIN_BYTES_PER_SECOND:,} bytes "
             f"a second, for {settings.client_timeout:g} s (--client-timeout). Send it again.",
             code="request_timeout",
         ) from None
-    except zlib.error:
-        raise _damaged() from None
+    except InflateError as error:
+        raise RequestError(
+            f"The request's gzip stream {error}. Send the body as one whole gzip stream.",
+            code="invalid_json",
+        ) from None
     finally:
         await chunks.aclose()
-    if unpacker and (not unpacker.eof or unpacker.unused_data):
-        raise _damaged()
     return body
 
 
-def _open_unpacker(encoding: str) -> "zlib._Decompress | None":
-    names = ("", "identity", "gzip", "x-gzip")
-    if (name := encoding.strip().lower()) not in names:
+def _is_gzip(encoding: str) -> bool:
+    name = encoding.strip().lower()
+    if name not in ("", "identity", "gzip", "x-gzip"):
         raise RequestError(
             f"The request's Content-Encoding, {quoted(encoding)}, is not supported. Use gzip.",
             code="invalid_json",
         )
-    return zlib.decompressobj(zlib.MAX_WBITS | 16) if "gzip" in name else None
-
-
-def _damaged() -> RequestError:
-    return RequestError("The request's body is not one whole gzip stream.", code="invalid_json")
+    return "gzip" in name
 
 
 class BodyParser:

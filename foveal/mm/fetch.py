@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import ssl
-import zlib
 from collections.abc import Callable
 from contextlib import aclosing
 from http.cookiejar import CookieJar, DefaultCookiePolicy
@@ -14,6 +13,8 @@ import httpx
 
 from foveal.errors import RequestError, quoted
 from foveal.mm.network import Guard, GuardedTransport
+from foveal.mm.tunnel import TunnelRefusedError
+from foveal.utils.inflate import InflateError, Inflater
 
 Charge = Callable[[int], None]  # counts bytes as they arrive, and raises if there is no room
 
@@ -64,8 +65,8 @@ class Fetcher:
             raise _failed(late) from None
         except (httpx.InvalidURL, ValueError):
             raise _failed("the link, or one that it redirects to, is not a valid URL") from None
-        except zlib.error:
-            raise _failed("the link's compressed data is damaged") from None
+        except InflateError as error:
+            raise _failed(f"the link's compressed data {error}") from None
         except _NETWORK_ERRORS as error:
             raise _failed(_explain(error)) from None
 
@@ -95,17 +96,22 @@ class Fetcher:
         encoding = response.headers.get("Content-Encoding", "").lower()
         if encoding in ("br", "zstd", "compress"):
             raise _failed(f"the link's reply has the unsupported encoding {quoted(encoding)}")
-        packed = encoding in ("gzip", "x-gzip", "deflate")
-        inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # accepts a gzip or a zlib header
+        is_packed = encoding in ("gzip", "x-gzip", "deflate")
+        inflater = Inflater(self._max_bytes) if is_packed else None
 
-        chunks, size = [], 0
+        chunks = []
+        size = 0
         async for raw in response.aiter_raw():
-            chunk = inflater.decompress(raw, self._max_bytes - size + 1) if packed else raw
+            chunk = await asyncio.to_thread(inflater.feed, raw) if inflater else raw
             size += len(chunk)
             if max(size, response.num_bytes_downloaded) > self._max_bytes:
                 raise too_many_bytes(self._max_bytes)
             charge(len(chunk))
             chunks.append(chunk)
+            if inflater and inflater.has_trailing_bytes:
+                break  # the file is whole, and browsers ignore such padding too
+        if inflater:
+            inflater.finish()
         return b"".join(chunks)
 
 
@@ -118,7 +124,7 @@ def _explain(error: BaseException) -> str:
         if isinstance(cause, ssl.SSLError):
             return "the link's host has no valid TLS certificate"
         cause = cause.__cause__ or cause.__context__
-    if isinstance(error, httpx.ProxyError):
+    if isinstance(error, httpx.ProxyError | TunnelRefusedError):
         return "the server's proxy refused the link"
     if isinstance(error, httpx.ConnectError | httpcore.ConnectError):
         return "could not connect to the link's host"

@@ -140,6 +140,7 @@ def drip():
         yield b"."
 
 
+GZIP = {"Content-Encoding": "gzip"}
 BOMB = gzip.compress(bytes(50_000_000))
 
 
@@ -151,6 +152,7 @@ def host():
     def respond(request):
         requests.append(request)
         elsewhere = f"http://inner.test:{request.server.server_port}/photo"
+        endless = itertools.repeat(bytes(9999), 10**5)
         return {
             "/moved": (302, {"Location": "/photo", "Set-Cookie": "who=ann"}, b""),
             "/moved-with-a-body": (
@@ -164,6 +166,9 @@ def host():
             "/gone?secret": (404, {}, b"secret"),
             "/gzip": (200, {"Content-Encoding": "gzip"}, gzip.compress(PNG)),
             "/deflate": (200, {"Content-Encoding": "deflate"}, zlib.compress(PNG)),
+            "/members": (200, GZIP, gzip.compress(PNG[:50]) + gzip.compress(PNG[50:])),
+            "/padded": (200, GZIP, itertools.chain([gzip.compress(PNG)], endless)),
+            "/cut-gzip": (200, GZIP, gzip.compress(PNG)[:-20]),
             "/not-gzip": (200, {"Content-Encoding": "gzip"}, PNG),
             "/bomb": (200, {"Content-Encoding": "gzip"}, BOMB),
             "/endless": (200, {}, itertools.repeat(bytes(9999), 10**5)),
@@ -176,7 +181,9 @@ def host():
         yield url.replace("127.0.0.1", "pictures.test"), requests
 
 
-@pytest.mark.parametrize("path", ["/photo", "/moved", "/moved-with-a-body", "/gzip", "/deflate"])
+@pytest.mark.parametrize(
+    "path", ["/photo", "/moved", "/moved-with-a-body", "/gzip", "/deflate", "/members", "/padded"]
+)
 def test_a_link_is_fetched(host, path):
     assert load(f" {host[0]}{path}\n", allow_private_media=True) == PNG
 
@@ -199,6 +206,7 @@ def test_what_the_host_sees(host):
         ("/to-a-file", "not a valid URL"),
         ("/not-gzip", "damaged"),
         ("/cut", "truncated"),
+        ("/cut-gzip", "truncated"),
         ("/drip", "--media-timeout"),
     ],
 )
@@ -271,7 +279,7 @@ def test_the_certificate_is_checked_against_the_name(tmp_path, monkeypatch):
 def test_behind_a_proxy(host, monkeypatch):
     url, requests = host
     monkeypatch.setenv("HTTP_PROXY", url.replace("pictures.test", "127.0.0.1"))
-    assert load("http://nowhere.test/photo") == PNG
+    assert load("http://nowhere.test/photo", allowed_media_domains="nowhere.test") == PNG
     assert "private address" in refusal("http://inner.test/photo")
     assert "domains" in refusal("http://nowhere.test/photo", allowed_media_domains="a.test")
     monkeypatch.setenv("NO_PROXY", "pictures.test")
