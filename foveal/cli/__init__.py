@@ -13,7 +13,7 @@ from typing import NoReturn
 from foveal.cli.terminal import escaped, guard_stdout
 from foveal.cli.vllm_flags import join_dotted
 from foveal.errors import ConfigError, FovealError
-from foveal.utils import memory, system
+from foveal.utils import log_format, memory, system
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -101,5 +101,6 @@ def _quieten() -> None:
     warnings.simplefilter("ignore")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "critical")
     os.environ.setdefault("HF_HUB_VERBOSITY", "critical")
-    logging.basicConfig(format="%(message)s", level=logging.ERROR)
+    log_format.log_to_stderr()
+    logging.getLogger().setLevel(logging.ERROR)
     logging.getLogger("foveal").setLevel(logging.WARNING)

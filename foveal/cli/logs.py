@@ -5,6 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 from foveal.config.settings import ServerSettings
+from foveal.utils.log_format import TextFormatter
 
 
 class _JsonFormatter(logging.Formatter):
@@ -19,9 +20,11 @@ class _JsonFormatter(logging.Formatter):
 
 
 def configure(options: ServerSettings) -> None:
-    handler, is_json = logging.StreamHandler(), options.log_format == "json"
-    plain = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
-    handler.setFormatter(_JsonFormatter() if is_json else plain)
+    handler = logging.StreamHandler()
+    if options.log_format == "json":
+        handler.setFormatter(_JsonFormatter())
+    else:
+        handler.setFormatter(TextFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler], level=logging.ERROR, force=True)
     logging.getLogger("foveal").setLevel(logging.INFO)
     if options.uvicorn_log_level in ("trace", "debug"):

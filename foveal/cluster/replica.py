@@ -1,6 +1,5 @@
 """A replica: one whole Service, which answers each of the front's calls with a few messages."""
 
-import logging
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from foveal.service.backend import Source, Status
 from foveal.service.core import Service
 from foveal.service.job import Job
 from foveal.service.trace import Trace
-from foveal.utils import memory
+from foveal.utils import log_format, memory
 
 _MAX_PIECES = 256  # in one message, since unpickling it holds up the front's other requests
 
@@ -63,7 +62,7 @@ class Replica:
 
     async def start(self) -> None:
         memory.leave_out_triton()
-        logging.getLogger("foveal").addHandler(logging.StreamHandler())
+        log_format.log_to_stderr("foveal")
         self._summary = await self._service.start()
 
     async def answer(
