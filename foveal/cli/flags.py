@@ -2,10 +2,11 @@
 
 import argparse
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any
 
+from foveal.config.environment import read_variable, split_list
 from foveal.config.kinds import SWITCH
 from foveal.config.settings import flag, variable
 from foveal.errors import ConfigError
@@ -40,24 +41,34 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_name", nargs="?", metavar="MODEL", help="The same as --model.")
 
 
-def read_settings(args: argparse.Namespace, settings: Any) -> Any:
-    """Builds settings from a command's flags, or else from those flags' variables."""
+def read_settings(
+    args: argparse.Namespace, settings: Any, fallbacks: Mapping[str, object] | None = None
+) -> Any:
+    """Builds settings from a command's flags, or else their variables, or else `fallbacks`."""
     if model := getattr(args, "model_name", None):
         if args.model not in (None, model):
             raise ConfigError("MODEL and --model name two models; give one of them.")
         args.model = model
     values = {}
     for setting in fields(settings):
-        name = setting.name
-        if getattr(args, name, None) is not None:
-            values[name] = getattr(args, name)
-        elif hasattr(args, name) and (text := os.environ.get(variable(name))):
-            setting.metadata["kind"].read(text, variable(name))  # so that an error names it
-            values[name] = text
+        if not hasattr(args, setting.name):
+            continue
+        value = getattr(args, setting.name)
+        if value is None:
+            value = read_variable(setting)
+        if value is None and fallbacks:
+            value = fallbacks.get(setting.name)
+        if value is not None:
+            values[setting.name] = value
     return settings(**values)
 
 
 def option(args: argparse.Namespace, name: str, default: object) -> str:
     """Returns the value of a flag that is no setting, or else its variable's, or the default."""
-    given = getattr(args, name)
-    return str(os.environ.get(variable(name)) or default if given is None else given)
+    value = getattr(args, name)
+    if value is not None:
+        return str(value)
+    text = os.environ.get(variable(name))
+    if text and name == "api_key":  # a server takes any key of this list, and a client sends one
+        return split_list(text, variable(name))[0]
+    return text or str(default)

@@ -8,8 +8,10 @@ from dataclasses import fields
 from pathlib import Path
 
 from foveal.cli import logs
-from foveal.cli.flags import add_flags, add_model, read_settings
+from foveal.cli.config_file import read_config
+from foveal.cli.flags import add_flags, add_model, option, read_settings
 from foveal.cli.vllm_flags import add_vllm_flags, translate
+from foveal.config.environment import idle_vllm_variables, read_vllm_variables
 from foveal.config.settings import ServerSettings, Settings, flag
 from foveal.errors import ConfigError
 from foveal.utils import memory
@@ -24,6 +26,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="Check the arguments, print the settings and exit, without fetching the model.",
     )
+    parser.add_argument(
+        "--config", metavar="FILE", help="A YAML file of flags, as vLLM's. The command line wins."
+    )
     add_flags(parser, ServerSettings)
     add_flags(parser, Settings)
     add_vllm_flags(parser)
@@ -31,15 +36,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    _find_swallowed_model(args)
-    idle = translate(args)
-    settings, options = read_settings(args, Settings), read_settings(args, ServerSettings)
-    note = f"These flags of vLLM's have no effect here: {', '.join(idle)}" if idle else None
+    _add_config(args)
+    notes = _note_idle("variables", idle_vllm_variables()) + _note_idle("flags", translate(args))
+    fallbacks = read_vllm_variables()
+    settings = read_settings(args, Settings, fallbacks)
+    options = read_settings(args, ServerSettings, fallbacks)
     if args.dry_run:
-        print(*_describe(settings, options), *filter(None, [note]), sep="\n")
+        print(*_describe(settings, options), *notes, sep="\n")
         return 0
     logs.configure(options)
-    if note:
+    for note in notes:
         logger.info(note)
 
     memory.leave_out_triton()
@@ -56,15 +62,31 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _find_swallowed_model(args: argparse.Namespace) -> None:
+def _add_config(args: argparse.Namespace) -> None:
+    """Gives the flags that the command line lacks their values from --config."""
+    path = option(args, "config", "")
+    entries = read_config(path, args) if path else {}
+    _find_swallowed_model(args, has_model=bool(args.model or entries.get("model")))
+    if args.model_name:
+        entries.pop("model", None)
+    for name, value in entries.items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
+
+
+def _find_swallowed_model(args: argparse.Namespace, has_model: bool) -> None:
     """Takes MODEL back from a flag before it that reads several words."""
     for host in args.allowed_media_domains or ():
         if Path(host, "config.json").is_file():
             raise ConfigError(f"--allowed-media-domains read {host} as a host; put MODEL first.")
     for words in (args.served_model_name or [], args.api_key or []):
-        is_lacking = len(words) == 2 and not (args.model_name or args.model)
+        is_lacking = len(words) == 2 and not (args.model_name or has_model)
         if is_lacking and ("/" in words[1] or Path(words[1]).is_dir()):
             args.model_name = words.pop()
+
+
+def _note_idle(what: str, names: list[str]) -> list[str]:
+    return [f"These {what} of vLLM's have no effect here: {', '.join(names)}"] if names else []
 
 
 def _describe(settings: Settings, options: ServerSettings) -> list[str]:

@@ -3,7 +3,7 @@
 import argparse
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +11,9 @@ from foveal.config.files import merged
 from foveal.config.kinds import JSON_OBJECT, Kind
 from foveal.errors import ConfigError
 
-# These tune vLLM's own machinery, or turn on what is always on here. None changes an answer.
+SWITCHES = ("--language-model-only", "--disable-uvicorn-access-log")  # that stand for settings
+# These tune vLLM's own machinery, or turn on what is always on here. A value of theirs that would
+# change an answer is refused.
 NO_EFFECT_SWITCHES = (
     *("--async-scheduling", "--enable-expert-parallel", "--enable-eplb", "--trust-remote-code"),
     *("--enable-auto-tool-choice", "--enable-chunked-prefill", "--disable-chunked-mm-input"),
@@ -41,6 +43,19 @@ REFUSED = {
     "--kv-cache-memory-bytes": (None, "use --kv-cache-tokens"),
     "--cpu-offload-gb": ("0", "use a quantised checkpoint, or --tensor-parallel-size"),
 }
+# Entries of --structured-outputs-config that change no answer here, whatever their values. JSON
+# is always written without free whitespace.
+_IDLE_GRAMMAR_ENTRIES = ("backend", "disable_fallback", "disable_any_whitespace")
+_IDLE_LOADER_ENTRIES = (
+    "enable_multithread_load",
+    "enable_weights_track",
+    "num_threads",
+    "concurrency",
+    "distributed",
+    "memory_limit",
+)
+# The ways to verify drafts that leave the model's own distribution as it is.
+_EXACT_VERIFIERS = ("standard", "strict", "probabilistic", "block", "rejection_sampler")
 _GIB = Kind("GIB", "a number of GiB", float, lambda size: 0 <= size < 2**20)
 _DOTTED = re.compile(r"(--[\w-]+)\.([\w.-]+)(?:=(.*))?", re.DOTALL)
 
@@ -54,38 +69,92 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
     for name in REFUSED:
         short = ["-pp"] if name == "--pipeline-parallel-size" else []
         parser.add_argument(name, *short, nargs="?", const="", **hidden)
-    parser.add_argument("--language-model-only", action="store_true", help="Take no images.")
+    parser.add_argument(
+        "--language-model-only", action="store_true", default=None, help="Take no images."
+    )
     parser.add_argument(
         "--mm-processor-cache-gb", metavar="GIB", help="--image-cache-bytes, in GiB."
     )
-    parser.add_argument("--disable-uvicorn-access-log", action="store_true", **hidden)
+    parser.add_argument("--disable-uvicorn-access-log", action="store_true", default=None, **hidden)
 
 
 def translate(args: argparse.Namespace) -> list[str]:
     """Sets the settings that vLLM's flags stand for, and returns the flags that have no effect."""
-
-    def given(name: str) -> Any:
-        return getattr(args, name[2:].replace("-", "_"))
-
     for name, (neutral, remedy) in REFUSED.items():
-        if given(name) not in (None, neutral):
+        if _value_of(args, name) not in (None, neutral):
             raise ConfigError(f"{name} is not supported; {remedy}.")
+    if args.chat_template_content_format not in (None, "auto", "openai"):
+        raise ConfigError(
+            "--chat-template-content-format must be auto or openai; leave it out, and a template "
+            "that takes only strings is given strings."
+        )
     if args.language_model_only:
         args.limit_mm_per_prompt = args.limit_videos_per_prompt = 0
-    if (size := args.mm_processor_cache_gb) is not None:
-        args.image_cache_bytes = int(_GIB.read(size, "--mm-processor-cache-gb") * 2**30)
+    if args.mm_processor_cache_gb is not None:
+        size = _GIB.read(args.mm_processor_cache_gb, "--mm-processor-cache-gb")
+        _set_default(args, "image_cache_bytes", int(size * 2**30))
     if args.disable_uvicorn_access_log or args.enable_log_requests is False:
-        args.disable_log_requests, args.enable_log_requests = True, None
-    if args.speculative_config is not None:
-        config = JSON_OBJECT.read(args.speculative_config, "--speculative-config")
-        if config.get("method") == "ngram" and "num_speculative_tokens" in config:
-            args.num_speculative_tokens = config["num_speculative_tokens"]
-            args.speculative_config = None
-    if args.structured_outputs_config is not None:
-        config = JSON_OBJECT.read(args.structured_outputs_config, "--structured-outputs-config")
-        args.reasoning_parser = args.reasoning_parser or config.get("reasoning_parser")
-    names = (name for name in (*NO_EFFECT_SWITCHES, *NO_EFFECT_OPTIONS) if given(name) is not None)
-    return [f"--no-{name[2:]}" if given(name) is False else name for name in names]
+        _set_default(args, "disable_log_requests", True)
+        args.enable_log_requests = None
+    _translate_speculation(args)
+    _translate_structured_outputs(args)
+    loader = _object_of(args, "--model-loader-extra-config")
+    _refuse_entries("--model-loader-extra-config", loader, _IDLE_LOADER_ENTRIES)
+
+    idle = []
+    for name in (*NO_EFFECT_SWITCHES, *NO_EFFECT_OPTIONS):
+        value = _value_of(args, name)
+        if value is not None:
+            idle.append(f"--no-{name[2:]}" if value is False else name)
+    return idle
+
+
+def _translate_speculation(args: argparse.Namespace) -> None:
+    config = _object_of(args, "--speculative-config")
+    for key in ("rejection_sample_method", "acceptance_method"):
+        if config.get(key) not in (None, *_EXACT_VERIFIERS):
+            raise ConfigError(
+                f"{key} in --speculative-config is not supported; leave it out, as foveal takes "
+                "only the drafts that the model would have written."
+            )
+    if config.get("method") == "ngram" and "num_speculative_tokens" in config:
+        _set_default(args, "num_speculative_tokens", config["num_speculative_tokens"])
+        args.speculative_config = None
+
+
+def _translate_structured_outputs(args: argparse.Namespace) -> None:
+    config = _object_of(args, "--structured-outputs-config")
+    _set_default(args, "reasoning_parser", config.pop("reasoning_parser", None) or None)
+    _refuse_entries("--structured-outputs-config", config, _IDLE_GRAMMAR_ENTRIES)
+    # The older flag has its options after a colon, as in xgrammar:no-fallback.
+    options = (args.guided_decoding_backend or "").partition(":")[2].split(",")
+    _refuse_entries(
+        "--guided-decoding-backend",
+        dict.fromkeys(filter(None, options), True),
+        ("no-fallback", "disable-any-whitespace"),
+    )
+
+
+def _refuse_entries(name: str, config: Mapping[str, object], idle_keys: Sequence[str]) -> None:
+    """Refuses each entry of a flag's object that is turned on, unless it is known to be idle."""
+    for key, value in config.items():
+        if value and key not in idle_keys:
+            raise ConfigError(f"{key} in {name} is not supported; leave it out.")
+
+
+def _value_of(args: argparse.Namespace, name: str) -> object:
+    return getattr(args, name[2:].replace("-", "_"))
+
+
+def _object_of(args: argparse.Namespace, name: str) -> dict[str, Any]:
+    value = _value_of(args, name)
+    return {} if value is None else dict(JSON_OBJECT.read(value, name))
+
+
+def _set_default(args: argparse.Namespace, setting: str, value: object) -> None:
+    """Sets a setting, unless its own flag was given."""
+    if getattr(args, setting) is None:
+        setattr(args, setting, value)
 
 
 def join_dotted(words: Sequence[str]) -> list[str]:

@@ -26,7 +26,8 @@ class Kind:
     wanted: str
     convert: Callable[[Any], Any]
     accepts: Callable[[Any], bool] = lambda _: True
-    takes_several: bool = False  # words after its flag
+    takes_several: bool = False  # words after its flag, none of which is split
+    is_list: bool = False
 
     def read(self, value: Any, where: str) -> Any:
         try:
@@ -65,12 +66,24 @@ def _switch(value: Any) -> bool:
     return words[str(value).lower()]
 
 
+def is_json_list(text: str) -> bool:
+    """Says whether a text looks like a list of strings in JSON."""
+    return bool(re.fullmatch(r'\s*\[\s*(".*)?\]\s*', text, re.DOTALL))
+
+
+def _root_path(value: Any) -> str:
+    inner = str(value).strip("/")
+    return f"/{inner}" if inner else ""
+
+
 def _names(value: Any) -> tuple[str, ...]:
     """Takes words, a list separated by commas, or vLLM's list in JSON."""
     names: list[str] = []
     for word in [value] if isinstance(value, str) else value:
-        is_json = re.fullmatch(r'\s*\[\s*(".*)?\]\s*', word)
-        names += map(str, json.loads(word)) if is_json else word.replace(",", " ").split()
+        if is_json_list(word):
+            names += map(str, json.loads(word))
+        else:
+            names += word.replace(",", " ").split()
     return tuple(names)
 
 
@@ -115,7 +128,14 @@ def several(metavar: str) -> Kind:
     def convert(value: Any) -> tuple[str, ...]:
         return tuple(map(str, value if isinstance(value, list | tuple) else [value]))
 
-    return Kind(metavar, "some text", convert, lambda all_: bool(all_) and all(all_), True)
+    return Kind(
+        metavar,
+        "some text",
+        convert,
+        accepts=lambda texts: bool(texts) and all(texts),
+        takes_several=True,
+        is_list=True,
+    )
 
 
 def text(metavar: str) -> Kind:
@@ -175,10 +195,18 @@ HOSTS = Kind(
     "host names alone, such as images.example.com",
     _names,
     lambda hosts: not any("/" in h or "*" in h or h.count(":") == 1 for h in hosts),
+    is_list=True,
 )
 ORIGINS = Kind(
     "ORIGIN",
     "origins such as https://example.com, or *",
     _names,
     lambda origins: all(origin in ("*", "null") or "://" in origin for origin in origins),
+    is_list=True,
+)
+ROOT_PATH = Kind(
+    "PATH",
+    "a path such as /vision",
+    _root_path,
+    lambda path: bool(re.fullmatch(r"(/[^/\\?#%\s]+)*", path)),
 )

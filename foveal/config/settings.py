@@ -24,6 +24,7 @@ from foveal.config.kinds import (
     ORIGINS,
     PORT,
     QUANTIZATION,
+    ROOT_PATH,
     SECONDS,
     SIZE,
     SIZE_OR_NONE,
@@ -46,6 +47,7 @@ DESCRIPTION_PROMPT = "Write one detailed paragraph about what this image shows."
 REASONING_PARSERS = {
     **dict.fromkeys(["qwen3", "deepseek_r1", "glm45", "minicpmv"], "think"),
     "gemma4": "gemma",
+    "mistral": "mistral",
 }
 TOOL_CALL_PARSERS = {
     "hermes": "hermes",
@@ -281,6 +283,15 @@ class ServerSettings:
 
     host: str = _setting(text("HOST"), "127.0.0.1", "The address to listen on; 0.0.0.0 for all.")
     port: int = _setting(PORT, 8000, "The port to listen on; 0 takes a free one.")
+    published_at: str | None = _setting(
+        text("HOST:PORT"),
+        None,
+        "Where a container's port is published. On loopback, web pages are checked as they are "
+        "with --host 127.0.0.1.",
+    )
+    root_path: str | None = _setting(
+        ROOT_PATH, None, "The prefix under which a proxy offers the server, stripped or not."
+    )
     ssl_certfile: str | None = _setting(FILE, None, "Serve HTTPS with this certificate chain.")
     ssl_keyfile: str | None = _setting(FILE, None, "Its private key, unless that file has it.")
     served_model_name: tuple[str, ...] | None = _setting(
@@ -305,7 +316,9 @@ class ServerSettings:
     )
     response_store_seconds: float = _setting(SECONDS, 3600, "How long each of those is kept.")
     allowed_origins: tuple[str, ...] = _setting(
-        ORIGINS, (), "Let web pages from these origins call the server (CORS); * for any."
+        ORIGINS,
+        (),
+        "Let web pages from these origins call the server; * for any. Others get a 403.",
     )
     max_body_bytes: int = _setting(SIZE, "128MiB", "Largest request body.")
     max_json_depth: int = _setting(COUNT, 64, "Deepest nesting in a request body.")
