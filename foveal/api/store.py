@@ -1,13 +1,19 @@
 """Keeps recent conversations in memory, for a later request to go on from."""
 
+import asyncio
 import sys
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple
 
+from foveal.errors import UnavailableError
 from foveal.protocol.chat import Message
+
+Conversations = dict[str, tuple[Message, ...]]  # by the id of a response or of an item
+# Asks every front for these ids. It returns each one's reply, or None if it gave none.
+AskFronts = Callable[[Collection[str]], Awaitable[list[Conversations | None]]]
 
 _BYTES_PER_ENTRY = 400
 
@@ -53,6 +59,15 @@ class ConversationStore:
             self._trim()
             return entry.messages if (entry := self._entries.get(key)) else None
 
+    def get_all(self, keys: Collection[str]) -> Conversations:
+        """Returns those of the conversations that this process holds."""
+        found = {key: self.get(key) for key in keys}
+        return {key: messages for key, messages in found.items() if messages is not None}
+
+    async def find(self, keys: Collection[str], charge: Callable[[int], None]) -> Conversations:
+        """Returns those of the conversations that are kept. Bytes of any copies go to `charge`."""
+        return self.get_all(keys)
+
     def _trim(self) -> None:
         while self._entries:
             is_expired = next(iter(self._entries.values())).deadline <= self._clock()
@@ -68,3 +83,33 @@ class ConversationStore:
                 self._holders[id(message)] = before + change
             if not (before and before + change):
                 self._num_bytes += change * _count_bytes(message)
+
+
+class SharedStore(ConversationStore):
+    """The store of one front among several. It asks the others for what it does not hold."""
+
+    def __init__(self, max_bytes: int, seconds: float, ask_fronts: AskFronts) -> None:
+        super().__init__(max_bytes, seconds)
+        self._ask_fronts = ask_fronts
+
+    async def find(self, keys: Collection[str], charge: Callable[[int], None]) -> Conversations:
+        found = self.get_all(keys)
+        missing = set(keys) - found.keys()
+        if not missing:
+            return found
+        replies = await self._ask_fronts(missing)
+        copies: Conversations = {}
+        for reply in replies:
+            copies |= reply or {}
+        if None in replies and missing - copies.keys():
+            raise UnavailableError(
+                "A front that may hold the earlier response did not answer. Try again shortly.",
+                code="not_ready",
+            )
+        charge(await asyncio.to_thread(_count_distinct_bytes, copies))
+        return found | copies
+
+
+def _count_distinct_bytes(conversations: Conversations) -> int:
+    distinct = {id(message): message for messages in conversations.values() for message in messages}
+    return sum(map(_count_bytes, distinct.values()))

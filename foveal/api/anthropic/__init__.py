@@ -6,6 +6,7 @@ from foveal.errors import FovealError
 
 _TYPES_BY_STATUS = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
+from foveal.api.paragraphs import as_paragraphs, join_paragraphs
+from foveal.api.unsupported import Unsupported, refuse_fields
 from foveal.errors import RequestError
 from foveal.protocol.chat import ImagePart, Message, Part, ToolCall
 from foveal.utils import validation
 
 _PLAIN_BLOCKS = ("text", "image", "document")
 _OWN_BLOCKS = {"user": ("tool_result",), "assistant": ("tool_use", "thinking", "redacted_thinking")}
+_UNSUPPORTED_IN_MESSAGE: Unsupported = {"clear_at": ("never",), "output_config": ({},)}
 
 
 def read_messages(value: object) -> list[Message]:
@@ -17,6 +20,7 @@ def read_messages(value: object) -> list[Message]:
     messages: list[Message] = []
     for item, param in validation.items(value, "messages"):
         given = validation.mapping(item, param)
+        refuse_fields(given, _UNSUPPORTED_IN_MESSAGE, param)
         role = validation.choice(
             given.get("role"), ("user", "assistant", "system"), f"{param}.role"
         )
@@ -34,7 +38,8 @@ def read_messages(value: object) -> list[Message]:
 
 def read_blocks(value: object, param: str) -> tuple[Part, ...]:
     """Reads content that has only text, images and documents."""
-    return tuple(part for block in _list_blocks(value, param, ()) for part in _read_parts(*block))
+    blocks = _list_blocks(value, param, ())
+    return as_paragraphs(part for block in blocks for part in _read_parts(*block))
 
 
 Block = tuple[dict[str, Any], str]  # with its name, for errors
@@ -68,17 +73,28 @@ def _read_turn(role: str, blocks: list[Block], param: str) -> Message:
             thoughts.append(_string(block, "thinking", own))
         elif block["type"] in _PLAIN_BLOCKS:  # another model's redacted thinking cannot be read
             parts += _read_parts(block, own)
-    extras = {"reasoning_content": "".join(thoughts)} if any(thoughts) else {}
-    return Message(role, tuple(parts), param, tuple(calls), extras)
+    extras = {"reasoning_content": join_paragraphs(thoughts)} if any(thoughts) else {}
+    # An answer with citations is split into blocks in the middle of its sentences.
+    is_one_text = role == "assistant" and any(block.get("citations") for block, _ in blocks)
+    content = tuple(parts) if is_one_text else as_paragraphs(parts)
+    return Message(role, content, param, tuple(calls), extras)
 
 
 def _read_result(block: Mapping[str, Any], param: str) -> Message:
     parts = read_blocks(block.get("content", ""), f"{param}.content")
-    if validation.boolean(block.get("is_error", False), f"{param}.is_error"):
-        parts = ("Error: ", *parts)
+    refuse_fields(block, {"status": ("completed", "failed")}, param)
+    is_error = validation.boolean(block.get("is_error", False), f"{param}.is_error")
+    if is_error or block.get("status") == "failed":
+        parts = _marked_as_error(parts)
     return Message(
         "tool", parts, param, extras={"tool_call_id": _string(block, "tool_use_id", param)}
     )
+
+
+def _marked_as_error(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+    if parts and isinstance(parts[0], str):
+        return (f"Error: {parts[0]}", *parts[1:])
+    return ("Error: ", *parts)
 
 
 def _read_parts(block: Mapping[str, Any], param: str) -> list[Part]:
@@ -93,6 +109,9 @@ def _read_parts(block: Mapping[str, Any], param: str) -> list[Part]:
             param=f"{param}.citations",
             code="unsupported_parameter",
         )
+    changes_param = f"{param}.transformations"
+    changes = validation.mapping(block.get("transformations", {}), changes_param)
+    refuse_fields(changes, {"oversized_image": ("downsize",)}, changes_param)
     parts: list[Part] = [
         f"{_string(block, n, param)}\n" for n in ("title", "context") if n in block
     ]

@@ -1,11 +1,13 @@
 """Reads a request to Anthropic's Messages API. Known fields are honoured or refused."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foveal.api.anthropic.content import read_blocks, read_messages
-from foveal.errors import RequestError
+from foveal.api.paragraphs import join_paragraphs
+from foveal.api.unsupported import Unsupported, not_supported, refuse_fields, refuse_indirect_tool
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.constraint import Constraint, read_schema
 from foveal.protocol.openai.messages import continuing, read_effort, with_extra_fields
@@ -15,6 +17,14 @@ from foveal.protocol.tools import ToolChoice
 from foveal.utils import validation
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none", "tool": None}
+_UNSUPPORTED: Unsupported = {
+    "compaction": (),
+    "container": ("", {}),
+    "mcp_servers": ([],),
+    "resumption": ({"type": "disabled"},),
+    "server_timeout_minutes": (),
+    "thread": (),
+}
 
 
 class MessagesRequest(NamedTuple):
@@ -41,18 +51,26 @@ def read_request(body: Mapping[str, Any]) -> MessagesRequest:
 
 def read_chat(body: Mapping[str, Any]) -> Chat:
     given = validation.present(body, "request")
-    for name in ("container", "mcp_servers"):
-        if given.get(name):
-            raise RequestError(
-                "is not supported. Leave it out.", param=name, code="unsupported_parameter"
-            )
+    refuse_fields(given, _UNSUPPORTED)
+    _refuse_context_edits(given)
     messages = read_messages(given.get("messages"))
     if system := read_blocks(given.get("system", ""), "system"):
         messages.insert(0, Message("system", system, "system"))
     output = validation.present(given.get("output_config", {}), "output_config")
+    refuse_fields(output, {"task_budget": ()}, "output_config")
     chat = Chat(tuple(messages), *_read_tools(given), _read_format(output, given))
     chat = replace(with_extra_fields(chat, given), reasoning_effort=_read_effort(output, given))
     return continuing(chat) if messages[-1].role == "assistant" else chat
+
+
+def _refuse_context_edits(given: Mapping[str, Any]) -> None:
+    """Refuses each edit of the conversation, but for one that keeps all of the thinking."""
+    management = validation.present(given.get("context_management", {}), "context_management")
+    for item, param in validation.items(management.get("edits", ()), "context_management.edits"):
+        edit = validation.mapping(item, param)
+        is_of_thinking = str(edit.get("type")).startswith("clear_thinking_")
+        if not (is_of_thinking and edit.get("keep") in ("all", {"type": "all"})):
+            raise not_supported(param, "Leave it out, and shorten the messages yourself")
 
 
 def _read_effort(output: Mapping[str, Any], given: Mapping[str, Any]) -> str | None:
@@ -76,15 +94,7 @@ def _read_format(output: Mapping[str, Any], given: Mapping[str, Any]) -> Constra
 
 def _read_tools(given: Mapping[str, Any]) -> tuple[tuple[Any, ...], ToolChoice | None]:
     """Puts them in the Responses API's shape, which is also flat."""
-    tools = []
-    for item, param in validation.items(given.get("tools", ()), "tools"):
-        tool = validation.present(item, param)
-        validation.choice(tool.get("type", "custom"), ("custom",), f"{param}.type")
-        schema = validation.mapping(tool.get("input_schema"), f"{param}.input_schema")
-        tools.append(
-            {k: tool[k] for k in ("name", "description", "strict") if k in tool}
-            | {"parameters": schema}
-        )
+    tools = [_read_tool(*item) for item in validation.items(given.get("tools", ()), "tools")]
     choice = validation.present(given.get("tool_choice", {"type": "auto"}), "tool_choice")
     kind = validation.choice(choice.get("type"), tuple(_CHOICES), "tool_choice.type")
     name = "disable_parallel_tool_use"
@@ -92,3 +102,18 @@ def _read_tools(given: Mapping[str, Any]) -> tuple[tuple[Any, ...], ToolChoice |
     named = _CHOICES[kind] or {"name": choice.get("name")}
     request = {"tools": tools, "tool_choice": named, "parallel_tool_calls": not is_serial}
     return read_tools(request, nested=False)
+
+
+def _read_tool(value: object, param: str) -> dict[str, Any]:
+    tool = validation.present(value, param)
+    validation.choice(tool.get("type", "custom"), ("custom",), f"{param}.type")
+    refuse_indirect_tool(tool, param)
+    function = {name: tool[name] for name in ("name", "description", "strict") if name in tool}
+    examples = validation.items(tool.get("input_examples", ()), f"{param}.input_examples")
+    if examples:  # templates have no other place for them
+        description = validation.string(tool.get("description", ""), f"{param}.description")
+        inputs = [validation.json_object(*example) for example in examples]
+        listed = f"Example inputs: {json.dumps(inputs, ensure_ascii=False)}"
+        function["description"] = join_paragraphs([description, listed])
+    function["parameters"] = validation.mapping(tool.get("input_schema"), f"{param}.input_schema")
+    return function

@@ -3,7 +3,7 @@
 from foveal.api.wire_format import Json
 from foveal.errors import FovealError
 
-_TYPES_BY_STATUS = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def error_body(error: FovealError, status: int) -> Json:

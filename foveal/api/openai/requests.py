@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from foveal.api.unsupported import Unsupported, refuse_fields
 from foveal.errors import RequestError, quoted
 from foveal.protocol.sampling import FIELD_NAMES, Sampling
 from foveal.service.backend import Source
@@ -33,6 +34,7 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprob_token_ids": ([],),
     "mm_payload": ("tensors",),
     "modalities": (["text"],),
+    "moderation": (),
     "priority": (0,),
     "prompt_logprobs": (),
     "repeat_penalty": (1,),
@@ -68,15 +70,9 @@ class CompletionRequest:
     request_id: str | None
 
 
-def accepted_fields(
-    body: Mapping[str, Any], also_refused: Mapping[str, tuple[Any, ...]]
-) -> dict[str, Any]:
+def accepted_fields(body: Mapping[str, Any], also_refused: Unsupported) -> dict[str, Any]:
     given = validation.present(body, "request")
-    for name, neutral_values in {**UNSUPPORTED, **also_refused}.items():
-        if name in given and given[name] not in neutral_values:
-            raise RequestError(
-                "is not supported. Leave it out.", param=name, code="unsupported_parameter"
-            )
+    refuse_fields(given, {**UNSUPPORTED, **also_refused})
     for name in ("store", "spaces_between_special_tokens"):  # no space is ever put between them
         validation.boolean(given.get(name, False), name)
     return given

@@ -11,7 +11,7 @@ from foveal.api import sse
 from foveal.api.json_writer import LazyList, RawJson, to_json
 from foveal.api.openai.replies import logprob_json
 from foveal.api.openai.requests import CompletionRequest
-from foveal.api.openai.responses_request import read_request, resolve
+from foveal.api.openai.responses_request import read_request, referenced_keys, resolve
 from foveal.api.wire_format import Events, Json, RequestContext
 from foveal.errors import FovealError
 from foveal.protocol.chat import Chat, Message
@@ -49,7 +49,8 @@ def read_with_echo(body: Json) -> tuple[CompletionRequest, Json]:
 async def respond(context: RequestContext, parsed: tuple[CompletionRequest, Json]) -> Json | Events:
     (request, echo), store = parsed, context.store
     assert isinstance(request.source, Chat)
-    messages = await asyncio.to_thread(resolve, request.source.messages, store)
+    stored = await store.find(referenced_keys(request.source.messages), context.handle.charge)
+    messages = await asyncio.to_thread(resolve, request.source.messages, stored)
     # Instructions are not carried over to the next response.
     kept = tuple(message for message in messages if message.param != "instructions")
     is_stored = echo["store"] and await asyncio.to_thread(store.has_room_for, kept)

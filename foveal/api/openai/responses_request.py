@@ -5,7 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from foveal.api.openai.requests import CompletionRequest, accepted_fields, with_sampling
-from foveal.api.store import ConversationStore
+from foveal.api.paragraphs import as_paragraphs, join_paragraphs
+from foveal.api.store import Conversations
+from foveal.api.unsupported import (
+    Unsupported,
+    not_supported,
+    refuse_fields,
+    refuse_indirect_tool,
+)
 from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, ImagePart, Message, Part
 from foveal.protocol.openai.constraints import read_constraint, read_format
@@ -48,6 +55,12 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "response_format": (),
     "truncation": ("disabled",),
 }
+_REFUSED_WITHIN: dict[str, Unsupported] = {
+    "image": {"context_compression": ("auto", "disabled")},
+    "prompt_cache_options": {"prewarm": (False,)},
+    "reasoning": {"context": ("auto",), "experimental": ({},), "mode": ("standard",)},
+    "text": {"verbosity": ("medium",)},
+}
 _LOGPROBS = "message.output_text.logprobs"
 _INCLUDES = (_LOGPROBS, "reasoning.encrypted_content")  # reasoning is always sent, unencrypted
 _TEXT_PARTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -56,18 +69,9 @@ _TEXT_PARTS = {"input_text": "text", "output_text": "text", "refusal": "refusal"
 def read_request(body: Mapping[str, Any]) -> CompletionRequest:
     """The chat has a message for each item, until `resolve` has been through it."""
     given = accepted_fields(body, _REFUSED)
-    if "conversation" in given:
-        raise RequestError(
-            "is not supported. Use previous_response_id.",
-            param="conversation",
-            code="unsupported_parameter",
-        )
+    _refuse_options(given)
     text = validation.present(given.get("text", {}), "text")
     reasoning = validation.present(given.get("reasoning", {}), "reasoning")
-    if text.get("verbosity") not in (None, "medium"):
-        raise RequestError(
-            "is not supported. Leave it out.", param="text.verbosity", code="unsupported_parameter"
-        )
     # The whole reasoning is sent in place of a summary of any length.
     validation.choice(
         reasoning.get("summary", "auto"), ("auto", "concise", "detailed"), "reasoning.summary"
@@ -95,6 +99,15 @@ def read_request(body: Mapping[str, Any]) -> CompletionRequest:
     return with_sampling(with_extra_fields(replace(chat, param="input"), given), given)
 
 
+def _refuse_options(given: Mapping[str, Any]) -> None:
+    if "conversation" in given:
+        raise not_supported("conversation", "Use previous_response_id")
+    for name, unsupported in _REFUSED_WITHIN.items():
+        refuse_fields(validation.mapping(given.get(name, {}), name), unsupported, name)
+    for tool, param in validation.items(given.get("tools", ()), "tools"):
+        refuse_indirect_tool(validation.mapping(tool, param), param)
+
+
 def _read_input(given: Mapping[str, Any]) -> tuple[Message, ...]:
     messages: list[Message] = []
     if instructions := validation.string(given.get("instructions", ""), "instructions"):
@@ -116,11 +129,17 @@ def _reference(key: str, param: str) -> Message:
     return Message(_REFERENCE, (key,), param)
 
 
-def resolve(items: Iterable[Message], store: ConversationStore) -> tuple[Message, ...]:
+def referenced_keys(items: Iterable[Message]) -> set[str]:
+    """Returns the ids of the stored responses and items that a request goes on from."""
+    return {str(item.parts[0]) for item in items if item.role == _REFERENCE}
+
+
+def resolve(items: Iterable[Message], stored: Conversations) -> tuple[Message, ...]:
     """Puts the stored messages in place of each reference to them, and joins each turn's items."""
     messages: list[Message] = []
     for item in items:
-        if (found := store.get(str(item.parts[0])) if item.role == _REFERENCE else (item,)) is None:
+        found = stored.get(str(item.parts[0])) if item.role == _REFERENCE else (item,)
+        if found is None:
             raise RequestError(
                 "is not stored here, or no longer. Send the whole conversation as input.",
                 param=item.param,
@@ -130,20 +149,35 @@ def resolve(items: Iterable[Message], store: ConversationStore) -> tuple[Message
             raise RequestError(
                 f"makes over {_MAX_MESSAGES:,} messages. Send fewer.", param=item.param
             )
-        for message in found:
-            # One assistant turn comes as several items (reasoning, text, calls).
-            last = messages[-1] if messages else None
-            if (
-                last
-                and last.role == message.role == "assistant"
-                and not (last.parts and message.parts)
-            ):
-                parts, calls = last.parts + message.parts, last.tool_calls + message.tool_calls
-                extras = {**last.extras, **message.extras}
-                messages[-1] = replace(last, parts=parts, tool_calls=calls, extras=extras)
-            else:
-                messages.append(message)
-    return tuple(messages)
+        messages += found
+    return tuple(map(_joined, _group_turns(messages)))
+
+
+def _group_turns(messages: Iterable[Message]) -> list[list[Message]]:
+    """Groups the items of each assistant's turn: its reasoning, one text, and its calls."""
+    turns: list[list[Message]] = []
+    has_text = False
+    for message in messages:
+        follows_assistant = bool(turns) and turns[-1][0].role == message.role == "assistant"
+        if follows_assistant and not (has_text and message.parts):
+            turns[-1].append(message)
+            has_text = has_text or bool(message.parts)
+        else:
+            turns.append([message])
+            has_text = bool(message.parts)
+    return turns
+
+
+def _joined(items: list[Message]) -> Message:
+    if len(items) == 1:
+        return items[0]  # the store counts a message once by its identity
+    reasoning = join_paragraphs(item.extras.get("reasoning_content", "") for item in items)
+    return replace(
+        items[0],
+        parts=tuple(part for item in items for part in item.parts),
+        tool_calls=tuple(call for item in items for call in item.tool_calls),
+        extras={"reasoning_content": reasoning} if reasoning else {},
+    )
 
 
 def _refuse_strays(given: Mapping[str, Any], used: Collection[str], param: str) -> None:
@@ -173,7 +207,7 @@ def _read_item(value: object, param: str) -> Message:
             call = read_past_call(string("call_id"), item | {"name": string("name")}, param)
             return Message("assistant", (), param, (call,))
         case "function_call_output":
-            parts = _read_content(item.get("output"), f"{param}.output")
+            parts = as_paragraphs(_read_content(item.get("output"), f"{param}.output"))
             return Message("tool", parts, param, extras={"tool_call_id": string("call_id")})
         case "reasoning":
             whole, summary = (
@@ -192,7 +226,7 @@ def _read_texts(value: object, param: str) -> str:
     for item, own in validation.items(value, param):
         _refuse_strays(part := validation.mapping(item, own), ["text"], own)
         texts.append(validation.string(part.get("text"), f"{own}.text"))
-    return "".join(texts)
+    return join_paragraphs(texts)
 
 
 def _read_content(value: object, param: str) -> tuple[Part, ...]:
