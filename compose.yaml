@@ -2,7 +2,9 @@
 # Settings are FOVEAL_* lines in .env, such as FOVEAL_MODEL=Qwen/Qwen3-VL-2B-Instruct.
 x-server: &server
   env_file: [{ path: .env, required: false }]
-  environment: { FOVEAL_PORT: 8000 }
+  environment: &environment
+    FOVEAL_PORT: 8000
+    FOVEAL_PUBLISHED_AT: "${FOVEAL_PUBLISH:-127.0.0.1:8000}"
   ports: ["${FOVEAL_PUBLISH:-127.0.0.1:8000}:8000"]
   volumes: ["models:/models"]
   init: true
@@ -19,7 +21,9 @@ services:
     <<: *server
     profiles: [cuda]
     # Without the device, a broken driver would leave it serving from the CPU.
-    environment: { FOVEAL_PORT: 8000, FOVEAL_DEVICE: "${FOVEAL_DEVICE:-cuda}" }
+    environment:
+      <<: *environment
+      FOVEAL_DEVICE: "${FOVEAL_DEVICE:-cuda}"
     build: { context: ., args: { DEVICE: cuda } }
     deploy:
       resources:

@@ -14,7 +14,9 @@ from foveal.api.errors import error_body, error_response, json_response
 from foveal.api.exchange import Exchange
 from foveal.api.metrics import Metrics
 from foveal.api.middleware import Observe, RequireKey
+from foveal.api.origins import RefuseForeignOrigins, allowed_origins
 from foveal.api.registry import WIRE_FORMATS
+from foveal.api.root_path import UnderRootPath, route_path
 from foveal.api.store import ConversationStore
 from foveal.api.wire_format import check_model
 from foveal.config.settings import ServerSettings
@@ -23,10 +25,16 @@ from foveal.service.admission import loading
 from foveal.service.backend import Backend
 
 
-def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
-    names, created = settings.served_model_name or (backend.settings.model,), int(time.time())
+def create_app(
+    backend: Backend, settings: ServerSettings, store: ConversationStore | None = None
+) -> FastAPI:
+    """Returns the app. Without a `store`, it keeps its conversations to itself."""
+    names = settings.served_model_name or (backend.settings.model,)
+    created = int(time.time())
     metrics = Metrics(names[0])
-    store = ConversationStore(settings.response_store_bytes, settings.response_store_seconds)
+    conversations = store or ConversationStore(
+        settings.response_store_bytes, settings.response_store_seconds
+    )
     parser = BodyParser(settings.max_json_depth, backend.settings.max_text_chars)
     app = FastAPI(openapi_url=None)
 
@@ -37,7 +45,8 @@ def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
         return card | {"max_model_len": backend.max_model_len}
 
     async def exchange(request: Request) -> Response:
-        return Exchange(backend, settings, parser, store, names, request.scope["route"].path)
+        path = request.scope["route"].path
+        return Exchange(backend, settings, parser, conversations, names, path)
 
     for wire_format in WIRE_FORMATS:
         for path in wire_format.routes:
@@ -53,8 +62,9 @@ def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
         return json_response(model_card(name or names[0]))
 
     @app.get("/openapi.json")
-    async def describe() -> Response:
-        return json_response(openapi.describe(has_key=bool(settings.api_key)))
+    async def describe(request: Request) -> Response:
+        root_path = request.scope["root_path"]
+        return json_response(openapi.describe(bool(settings.api_key), root_path))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -75,27 +85,33 @@ def create_app(backend: Backend, settings: ServerSettings) -> FastAPI:
 
     app.exception_handler(FovealError)(_refuse)
     app.exception_handler(HTTPException)(_refuse_route)
+    _add_middleware(app, settings, metrics)
+    return app
+
+
+def _add_middleware(app: FastAPI, settings: ServerSettings, metrics: Metrics) -> None:
     # The last one added runs first. CORS precedes the key, since a preflight request has no key.
     if settings.api_key:
         app.add_middleware(RequireKey, keys=settings.api_key)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=[origin.rstrip("/") for origin in settings.allowed_origins],
+            allow_origins=allowed_origins(settings),
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
+    app.add_middleware(RefuseForeignOrigins, settings=settings)
     is_quiet = settings.uvicorn_log_level in ("warning", "error", "critical")
     logs_requests = not (is_quiet or settings.disable_log_requests)
     app.add_middleware(Observe, record=metrics.record, logs_requests=logs_requests)
-    return app
+    app.add_middleware(UnderRootPath, prefix=settings.root_path, routes=app.routes)
 
 
 async def _refuse(request: Request, error: FovealError) -> Response:
     request.state.outcome = error.code or "invalid_request"
     error.__traceback__ = error.__context__ = None  # or a cycle would keep the request's data
-    return error_response(error, request.scope["path"])
+    return error_response(error, route_path(request.scope))
 
 
 async def _refuse_route(request: Request, error: HTTPException) -> Response:

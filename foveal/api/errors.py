@@ -11,6 +11,7 @@ from foveal.errors import FovealError, OverloadedError, RequestError, Unavailabl
 
 _STATUS_BY_CODE = {
     "invalid_api_key": 401,
+    "origin_not_allowed": 403,
     "model_not_found": 404,
     "not_found": 404,
     "method_not_allowed": 405,

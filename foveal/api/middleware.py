@@ -7,12 +7,14 @@ import re
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foveal.api import page
 from foveal.api.errors import error_response
+from foveal.api.root_path import route_path
 from foveal.errors import EngineError, FovealError, RequestError, is_out_of_memory, out_of_memory
 from foveal.service.trace import Trace
 
@@ -63,9 +65,9 @@ class Observe:
                 )
             state["outcome"] = error.code or "internal_error"
             if status is None:
-                await error_response(error, scope["path"])(scope, receive, send_with_id)
+                await error_response(error, route_path(scope))(scope, receive, send_with_id)
         finally:
-            if scope["path"] not in _POLLED_PATHS:
+            if route_path(scope) not in _POLLED_PATHS:
                 ending = state["trace"], status or _CLIENT_LEFT, state["outcome"]
                 if self._logs_requests:
                     self._log(scope, request_id, *ending)
@@ -74,7 +76,8 @@ class Observe:
     def _log(self, scope: Scope, request_id: str, trace: Trace, status: int, outcome: str) -> None:
         head = {
             "method": scope["method"],
-            "path": ascii(scope["path"][:100])[1:-1],
+            # It is quoted as in a URL, since a space in it would begin another field.
+            "path": quote(route_path(scope)[:100], errors="replace"),
             "status": status,
         }
         fields: dict[str, object] = {"id": request_id}
@@ -96,14 +99,14 @@ class RequireKey:
         self._app, self._digests = app, [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS or self._is_allowed(scope):
+        if scope["type"] != "http" or route_path(scope) in _OPEN_PATHS or self._is_allowed(scope):
             return await self._app(scope, receive, send)
         error = RequestError(
             "The API key is missing or wrong. Send the header Authorization: Bearer KEY, or "
             "x-api-key: KEY.",
             code="invalid_api_key",
         )
-        return await error_response(error, scope["path"])(scope, receive, send)
+        return await error_response(error, route_path(scope))(scope, receive, send)
 
     def _is_allowed(self, scope: Scope) -> bool:
         headers = Headers(scope=scope)

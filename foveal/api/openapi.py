@@ -244,7 +244,7 @@ _ROUTES: dict[str, tuple[str, Json | None, Json]] = {
 }
 
 
-def describe(has_key: bool) -> Json:
+def describe(has_key: bool, root_path: str = "") -> Json:
     def body(schema: Json) -> Json:
         return {"application/json": {"schema": schema}}
 
@@ -270,6 +270,7 @@ def describe(has_key: bool) -> Json:
     return {
         "openapi": "3.1.0",
         "info": about,
+        "servers": [{"url": root_path or "/"}],
         "paths": paths,
         "components": {"securitySchemes": schemes},
     }

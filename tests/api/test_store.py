@@ -1,5 +1,8 @@
-from foveal.api.store import ConversationStore
+import copy
+
+from foveal.api.store import ConversationStore, SharedStore
 from foveal.protocol.chat import Message
+from tests.api.apps import App
 
 
 def turn(size):
@@ -24,3 +27,36 @@ def test_a_conversation_expires():
     assert store.get("a")
     now[0] = 60
     assert store.get("a") is None
+
+
+def fronts(count):
+    """Apps whose stores ask each other for copies, and those stores. None is a silent front."""
+    stores = []
+
+    async def ask_fronts(keys):
+        return [store and copy.deepcopy(store.get_all(keys)) for store in stores]
+
+    stores += [SharedStore(100_000, 60, ask_fronts) for _ in range(count)]
+    return [App(store) for store in stores], stores
+
+
+def respond(app, **body):
+    return app.request("POST", "/v1/responses", json=body)
+
+
+def test_a_conversation_goes_on_at_any_front():
+    (one, two, three), _ = fronts(3)
+    first = respond(one, input="a").json()
+    second = respond(two, input="b", previous_response_id=first["id"]).json()
+    reference = {"type": "item_reference", "id": first["output"][0]["id"]}
+    third = respond(three, input=[reference], previous_response_id=second["id"]).json()
+    assert third["output"][0]["content"][0]["text"] == "a+a+b+a+a+b+a"
+
+
+def test_a_response_is_called_missing_only_if_every_front_has_answered():
+    (one, two), stores = fronts(2)
+    first = respond(one, input="a").json()
+    assert respond(two, input="b", previous_response_id="resp_other").status_code == 400
+    stores.append(None)
+    assert respond(two, input="b", previous_response_id="resp_other").status_code == 503
+    assert respond(two, input="b", previous_response_id=first["id"]).status_code == 200

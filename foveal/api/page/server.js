@@ -6,7 +6,8 @@ export const key = {
 };
 
 export async function call(path, body, signal) {
-  const headers = { "Content-Type": "application/json" };
+  // By the second header the server knows its own page, even behind a proxy that replaces Host.
+  const headers = { "Content-Type": "application/json", "X-Foveal-Page": "1" };
   if (key.get()) headers.Authorization = `Bearer ${key.get()}`;
   const options = { method: body ? "POST" : "GET", headers, signal, body: JSON.stringify(body) };
   const response = await fetch(path, options).catch(() => {
