@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -26,17 +26,31 @@ def check_writable(path: str | Path, flag: str) -> None:
     raise ConfigError(f"{flag} {path} cannot be written ({cause}).")
 
 
+def temporary_path(path: str | Path) -> Path:
+    """Returns where a file's next version is written. The name is fixed, so none pile up."""
+    target = Path(path).resolve()
+    return target.with_name(f".{target.name}.new")
+
+
+def remove_temporary(path: str | Path) -> None:
+    with suppress(OSError):
+        temporary_path(path).unlink()
+
+
 @contextmanager
 def replacing(path: str | Path, flag: str, encoding: str = "utf-8") -> Iterator[TextIO]:
+    """Yields a file that takes the place of `path` once all of it is on the disk."""
     target = Path(path).resolve()
-    temporary = target.with_name(f".{target.name}.new")
+    temporary = temporary_path(target)
     try:
         with temporary.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
             yield file
+            file.flush()
+            os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, temporary)
         temporary.replace(target)
     except OSError as error:
         raise ConfigError(f"{flag} {path} cannot be written ({error.strerror}).") from None
     finally:
-        temporary.unlink(missing_ok=True)
+        remove_temporary(target)
