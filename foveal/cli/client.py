@@ -1,5 +1,6 @@
 """A client of any OpenAI-compatible server."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,22 @@ from typing import Any
 import httpx
 from httpx_sse import aconnect_sse
 
+from foveal.cli.waiting import (
+    BUSY_SECONDS,
+    BUSY_STATUSES,
+    LOOPBACK_HOSTS,
+    ServerWait,
+    is_loading,
+    is_port_reserved,
+)
 from foveal.errors import ConfigError, EngineError, brief
 
 Json = dict[str, Any]
 
 _CONNECT_SECONDS = 30
+# A server that was started a moment ago has yet to open its port.
+_NUM_REFUSALS = 10
+_REFUSAL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -20,6 +32,12 @@ class Target:
     model: str | None = None
     api_key: str | None = None
     timeout: float = 600  # for one request
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    checkpoint: str | None = None  # behind the name, where that is known
 
 
 def connect(target: Target) -> httpx.AsyncClient:
@@ -36,26 +54,85 @@ def connect(target: Target) -> httpx.AsyncClient:
         timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
         # A proxy could not reach these.
-        trust_env=url.host not in ("localhost", "127.0.0.1", "::1"),
+        trust_env=url.host not in LOOPBACK_HOSTS,
     )
+
+
+async def wait_until_ready(client: httpx.AsyncClient) -> httpx.Response:
+    """Waits while the server is loading or busy, and returns its reply to GET /models."""
+    url = client.base_url
+    wait = ServerWait(url)
+    num_refusals = 0
+    while True:
+        try:
+            response = await client.get("models", timeout=_CONNECT_SECONDS)
+        except httpx.HTTPError as error:
+            if not _is_refused(error):
+                raise ConfigError(
+                    f"{url} cannot be reached ({brief(error)}); start the server, or check the URL."
+                ) from None
+            num_refusals += 1
+            if num_refusals == _NUM_REFUSALS and is_port_reserved(url):
+                num_refusals -= 1
+                await wait.pause_for_loading()
+            elif num_refusals <= _NUM_REFUSALS:
+                await asyncio.sleep(_REFUSAL_SECONDS)
+            elif wait.is_announced:
+                raise ConfigError(f"{url} stopped before it was ready; see its log.") from None
+            else:
+                raise ConfigError(
+                    f"{url} cannot be reached, as nothing listens on that port; start the server, "
+                    "or check the URL. vLLM listens only once it has loaded."
+                ) from None
+            continue
+        if is_loading(response):
+            await wait.pause_for_loading()
+        elif response.status_code in BUSY_STATUSES:
+            await wait.pause(f"not available ({refusal(response)})", BUSY_SECONDS)
+        else:
+            return response
+
+
+def _is_refused(error: BaseException | None) -> bool:
+    """Says whether the host was found, and refused the connection."""
+    while error is not None:
+        if isinstance(error, ConnectionRefusedError):
+            return True
+        if isinstance(error, ExceptionGroup):  # an error for each of the host's addresses
+            return any(map(_is_refused, error.exceptions))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+async def list_models(client: httpx.AsyncClient) -> list[ServedModel]:
+    """Returns the server's models, of which the first is its default, once it is ready."""
+    response = await wait_until_ready(client)
+    check_key(response)
+    cause = refusal(response)
+    if response.is_success:
+        try:
+            cards = response.json()["data"]
+            models = [ServedModel(str(card["id"]), card.get("root")) for card in cards]
+        except (ValueError, LookupError, TypeError) as error:
+            cause = brief(error)
+        else:
+            if models:
+                return models
+            cause = "its list is empty"
+    raise ConfigError(f"{client.base_url}models did not list a model ({cause}); check the URL.")
 
 
 async def first_model(client: httpx.AsyncClient) -> str:
-    try:
-        response = await client.get("models", timeout=30)
-        if response.is_success:
-            return str(response.json()["data"][0]["id"])
-        cause = refusal(response)
-    except httpx.TransportError as error:
+    models = await list_models(client)
+    return models[0].name
+
+
+def check_key(response: httpx.Response) -> None:
+    """Raises if the server refuses the caller, as it would for every other request."""
+    if response.status_code in (401, 403):
         raise ConfigError(
-            f"{client.base_url} cannot be reached ({brief(error)}); start the server, or check the "
-            "URL."
-        ) from None
-    except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
-        cause = brief(error)
-    raise ConfigError(
-        f"{client.base_url}models did not list a model ({cause}); check the URL and --api-key."
-    )
+            f"The server refused access ({refusal(response)}); give its key with --api-key."
+        )
 
 
 async def stream_chat(

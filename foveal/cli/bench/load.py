@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 import httpx
 
 from foveal.cli.bench.workloads import Body, count_images
-from foveal.cli.client import Json, Target, connect, first_model, refusal, stream_chat
+from foveal.cli.client import (
+    Json,
+    Target,
+    connect,
+    first_model,
+    refusal,
+    stream_chat,
+    wait_until_ready,
+)
 from foveal.errors import EngineError, brief
 
 _OUTPUTS = ("content", "reasoning_content", "reasoning", "tool_calls")
@@ -28,6 +36,7 @@ async def send_all(
     """Sends the requests, and returns their outcomes and the total seconds."""
     outcomes, pending = [], iter(bodies)
     async with connect(target) as client:
+        await wait_until_ready(client)
         model = target.model or await first_model(client)
 
         async def work() -> None:
