@@ -25,6 +25,7 @@ _ENGINE_SETTINGS = (
     *("device", "dtype", "kernels", "enforce_eager", "max_model_len", "max_num_batched_tokens"),
     *("kv_cache_tokens", "gpu_memory_utilization", "engine_timeout", "load_format", "quantization"),
     *("kv_cache_dtype", "num_speculative_tokens", "limit_mm_per_prompt"),
+    *("generation_config", "override_generation_config"),
 )
 _NUMBER = Kind("X", "a number", float)
 _SAMPLING = {
