@@ -1,4 +1,4 @@
-"""Describe images and the pages of documents, or answer a question about each."""
+"""Describe images, videos and the pages of documents, or answer a question about each."""
 
 import argparse
 import os
@@ -65,7 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from foveal.cli.batch.command import Command
-    from foveal.cli.batch.inputs import STDIN, Pages, find_sources
+    from foveal.cli.batch.inputs import STDIN, Pages
     from foveal.cli.batch.question import Question
     from foveal.cli.loop import run_to_end
 
@@ -85,10 +85,10 @@ def run(args: argparse.Namespace) -> int:
     is_lone = is_one and not has_outputs
     if is_lone or STDIN in args.images:
         check_input(first if is_lone else STDIN)
-    if not (sources := find_sources(args.images)):
-        raise ConfigError(f"There are no images or PDFs in {', '.join(args.images)}.")
+    sources, skipped_note = _find_sources(args)
     command = Command(
         sources=sources,
+        skipped_note=skipped_note,
         is_lone=is_lone,
         is_together=args.together,
         question=question,
@@ -104,6 +104,20 @@ def run(args: argparse.Namespace) -> int:
         concurrency=COUNT.read(option(args, "concurrency", _DEFAULT_CONCURRENCY), "--concurrency"),
     )
     return run_to_end(command.run())
+
+
+def _find_sources(args: argparse.Namespace) -> tuple[list[str], str]:
+    """Returns the sources, and a sentence about what else their folders hold."""
+    from foveal.cli.batch.inputs import find_sources
+    from foveal.cli.batch.skipped import Skipped
+
+    skipped = Skipped()
+    sources = find_sources(args.images, skipped, takes_videos=True)
+    note = skipped.describe([*sources, args.output, args.csv, args.schema, args.prompt_file])
+    if not sources:
+        places = ", ".join(args.images)
+        raise ConfigError(f"There are no images or PDFs in {places}, and no videos. {note}".strip())
+    return sources, note
 
 
 def _read_prompt(args: argparse.Namespace) -> str | None:

@@ -4,7 +4,7 @@ import sys
 from contextlib import ExitStack, aclosing, closing
 from dataclasses import dataclass, replace
 
-from foveal.cli.batch.asker import Asker, Picture, explained
+from foveal.cli.batch.asker import Picture, explained
 from foveal.cli.batch.askers import open_asker
 from foveal.cli.batch.inputs import Pages, identity
 from foveal.cli.batch.opener import Opened, Opener
@@ -16,6 +16,7 @@ from foveal.cli.batch.runner import Runner
 from foveal.cli.batch.sidecars import Sidecars
 from foveal.cli.batch.table import Table
 from foveal.cli.client import Target
+from foveal.cli.terminal import escaped
 from foveal.config.settings import DEFAULT_PROMPT, Settings
 from foveal.errors import RequestError
 
@@ -23,6 +24,7 @@ from foveal.errors import RequestError
 @dataclass(frozen=True)
 class Command:
     sources: list[str]
+    skipped_note: str  # about what else their folders hold
     is_lone: bool  # one file or link was named, and its answer goes to standard output
     is_together: bool
     question: Question
@@ -42,6 +44,7 @@ class Command:
         async with aclosing(Opener(self.settings, self.pages)) as opener:
             try:
                 if self.is_together:
+                    self._report_skipped()
                     return await self._stream(opener, await opener.open_all(self.sources))
                 first = await opener.open(self.sources[0]) if self.is_lone else None
                 if not (first and first.pages == [None]):
@@ -68,26 +71,44 @@ class Command:
 
     async def _batch(self, opener: Opener, first: Opened | None) -> int:
         progress = Progress(len(self.sources))
-        asker: Asker = open_asker(self.settings, self.server, opener, progress.set_status)
-        runner = Runner(asker, opener, self.question, progress, self.sidecars, self.table)
+        asker = open_asker(self.settings, self.server, opener, progress.set_status)
+        runner = Runner(
+            asker=asker,
+            opener=opener,
+            question=self.question,
+            progress=progress,
+            sidecars=self.sidecars,
+            table=self.table,
+            retries_cut=self.retries_cut,
+            lengthens_cut=self.has_default_length,
+        )
         async with aclosing(asker):
             model = await asker.name_model()
             with ExitStack() as stack:
                 if self.output:
-                    runner.results = stack.enter_context(closing(self._resume(self.output, model)))
-                    runner.question = replace(self.question, prompt=runner.results.asked["prompt"])
-                    runner.lengthens_cut = self.has_default_length
-                if self.table:
-                    for row in runner.results.rows() if runner.results else ():
-                        self.table.add(row)
-                    stack.callback(self.table.write)
-                with progress.ticking():
-                    await runner.run(self.sources, self.concurrency, first)
+                    results = stack.enter_context(closing(self._resume(self.output, model)))
+                    runner.results = results
+                    runner.question = replace(self.question, prompt=results.asked["prompt"])
+                    if results.is_stored:
+                        runner.table = None  # it is filled from the file, at the end
+                is_finished = False
+                try:
+                    with progress.ticking():
+                        await runner.run(self.sources, self.concurrency, first)
+                    is_finished = True
+                finally:
+                    if self.table:
+                        _save_table(self.table, runner, is_finished)
+        self._report_skipped()
         counts = runner.counts
         cut = f" ({counts['cut off']} cut off at the length limit)" if counts["cut off"] else ""
         others = [f", {counts[name]} {name}" for name in ("done before", "failed") if counts[name]]
         print(f"{counts['answered']} answered{cut}{''.join(others)}.", file=sys.stderr)
         return int(counts["failed"] > 0)
+
+    def _report_skipped(self) -> None:
+        if self.skipped_note:
+            print(self.skipped_note, file=sys.stderr)
 
     def _resume(self, path: str, model: str) -> Results:
         named = set(map(identity, self.sources))
@@ -98,4 +119,18 @@ class Command:
         # A file that was begun with the plain prompt as the default goes on with it.
         other_prompt = DEFAULT_PROMPT if self.has_default_prompt else None
         asked = self.question.as_asked(model)
-        return Results(path, asked, other_prompt, is_named, self.retries_cut)
+        return Results(path, asked, other_prompt, is_named)
+
+
+def _save_table(table: Table, runner: Runner, is_finished: bool) -> None:
+    results = runner.results
+    if results and results.is_stored:
+        for file, row in results.rows():
+            table.add(file, row, is_outdated=results.is_outdated(file, row.get("sha256")))
+    path = table.save(is_finished, has_new_answers=runner.counts["answered"] > 0)
+    if path == table.path or not (path or is_finished):
+        return
+    note = f"note: {table.path} is unchanged, as it has answers that this run did not get."
+    if path:
+        note += f" This run's are in {path}."
+    print(escaped(note), file=sys.stderr)

@@ -22,7 +22,7 @@ _RAW_SUFFIXES = {
     *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".sr2", ".srf", ".raf", ".orf"),
     *(".rw2", ".rwl", ".pef", ".srw", ".x3f", ".mrw", ".3fr", ".iiq", ".raw"),
 }
-TYPESCRIPT_SUFFIXES = {".ts", ".mts"}  # which transport streams have too
+_TYPESCRIPT_SUFFIXES = {".ts", ".mts"}  # which transport streams have too
 # The folders of thumbnails, snapshots and deleted files that storage boxes and systems leave.
 _LITTER = {
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@transcode", "@tmp"),
@@ -43,7 +43,7 @@ def may_have_pages(source: str) -> bool:
 def is_video_file(path: Path) -> bool:
     """Says whether a file is a video, by its name, or by its start if the name may be code's."""
     suffix = path.suffix.lower()
-    if suffix not in TYPESCRIPT_SUFFIXES:
+    if suffix not in _TYPESCRIPT_SUFFIXES:
         return suffix in formats.VIDEO_SUFFIXES
     try:
         if not path.is_file():

@@ -1,72 +1,185 @@
 """Writes the JSONL file of results, and resumes from it. docs/recipes.md defines its format."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
+import os
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
-from foveal.cli.batch.inputs import STDIN, identity
+from foveal.cli.batch.inputs import STDIN, Pages, identity
 from foveal.cli.batch.journal import Journal, Row, encode_row
+from foveal.cli.batch.versions import Version, is_stream
 from foveal.errors import ConfigError
+from foveal.protocol.chat import is_link
 
 FORMAT = 1
 
 Key = tuple[str, int | None]  # a source's identity, and a page
+Content = tuple[str, int | None]  # a file's digest, and a page
+
+
+@dataclass(frozen=True, slots=True)
+class StoredAnswer:
+    """Where an answer's row is, and what it is about."""
+
+    file: str  # the source's identity
+    page: int | None
+    offset: int
+    is_cut: bool
+    sha256: str | None  # None for a link, and in the rows of releases that did not record it
+    stamp: str | None
+
+    def is_about(self, version: Version | None) -> bool:
+        return version is None or self.sha256 in (None, version.sha256)
 
 
 class Results:
-    """A results file, which stays locked until it is closed. The path - is standard output."""
+    """A results file, which stays locked until it is closed. The path - is standard output.
+
+    An answer is removed only once its successor is in the file, so a kill loses neither.
+    """
 
     def __init__(
-        self,
-        path: str,
-        asked: Row,
-        other_prompt: str | None,
-        is_named: Callable[[Key], bool],
-        retries_cut: bool,
+        self, path: str, asked: Row, other_prompt: str | None, is_named: Callable[[Key], bool]
     ) -> None:
         """Opens the file, and removes a torn last line and the errors that will be retried.
 
         If its answers have the `other_prompt`, that takes the place of the one in `asked`.
         """
-        self.path, self.asked = path, asked
-        self.done: dict[Key, int] = {}  # where each answered row begins
-        self.cut: dict[Key, Row] = {}  # the answers to be replaced
+        self.path = path
+        self.asked = asked
         self._journal = Journal(path, "a describe-image result", self._is_result)
-        for offset, row in self._tidy(is_named):
-            if "error" in row:
-                continue
-            if other_prompt and row["asked"].get("prompt") == other_prompt:
-                self.asked = asked | {"prompt": other_prompt}
-            other_prompt = None
-            self._check(row)
-            if retries_cut and _is_cut(row) and is_named(_key(row)):
-                self.cut[_key(row)] = row
-            else:
-                self.done[_key(row)] = offset
+        self.is_stored = self._journal.is_stored
+        self._folder = os.path.dirname(identity(path)) if self.is_stored else os.getcwd()
+        self._answers: defaultdict[str, dict[int | None, StoredAnswer]] = defaultdict(dict)
+        self._by_content: dict[Content, StoredAnswer] = {}
+        # The offsets of the answers whose file is gone, and may turn up under another path.
+        self._orphans: defaultdict[Content, list[int]] = defaultdict(list)
+        self._obsolete: set[int] = set()  # the offsets of rows that have a successor
+        self._digests: dict[str, str] = {}  # of each file, as it was last seen
 
-    def rows(self) -> Iterator[Row]:
-        return self._journal.rows()
+        self._check_all(other_prompt)
+        retried = self._load(is_named)
+        removed = retried | self._obsolete
+        self._journal.remove(removed)
+        if removed:
+            self._load(is_named)  # the other rows have moved
 
-    def add(self, row: Row) -> None:
-        self._journal.add(encode_row(row | {"asked": self.asked, "format": FORMAT}))
+    def find(self, source: str, page: int | None) -> StoredAnswer | None:
+        """Returns the last answer about this path, whose file may have changed since."""
+        return self._answers[identity(source)].get(page)
 
-    def text_of(self, key: Key) -> str:
-        return str(self._journal.row_at(self.done[key])["text"])
+    def find_copy(self, version: Version, page: int | None) -> StoredAnswer | None:
+        """Returns an earlier run's answer about the same content, be it under another path."""
+        return self._by_content.get((version.sha256, page))
+
+    def row_of(self, answer: StoredAnswer) -> Row:
+        return self._journal.row_at(answer.offset)
+
+    def note_version(self, source: str, version: Version) -> None:
+        self._digests[identity(source)] = version.sha256
+
+    def add(self, row: Row, version: Version | None) -> None:
+        """Writes a row, which replaces any answer about the same page if it is one itself."""
+        row = row | {"asked": self.asked, "format": FORMAT}
+        source = row["source"]
+        if not (is_link(source) or is_stream(source)):
+            path = os.path.relpath(identity(source), self._folder)
+            if path != source:
+                row["path"] = path
+        if version:
+            row["sha256"] = version.sha256
+            row["stamp"] = version.stamp
+        self._journal.add(encode_row(row))
+        if "error" in row:
+            return
+        page = row.get("page")
+        earlier = self.find(source, page)
+        if earlier:
+            self._obsolete.add(earlier.offset)
+        if version and self._orphans.get((version.sha256, page)):  # the file has moved here
+            self._obsolete.add(self._orphans[version.sha256, page].pop())
+
+    def retire_lost_pages(
+        self, source: str, pages: Collection[int | None], selected: Pages
+    ) -> None:
+        """Drops the answers about selected pages that an edited file no longer has."""
+        file = identity(source)
+        for page, answer in self._answers[file].items():
+            is_lost = page not in pages and (page is None or page in selected)
+            if is_lost and self.is_outdated(file, answer.sha256):
+                self._obsolete.add(answer.offset)
+
+    def is_outdated(self, file: str, sha256: str | None) -> bool:
+        """Says whether a file has been seen with other content since it had this digest."""
+        return sha256 is not None and sha256 != self._digests.get(file, sha256)
+
+    def rows(self) -> Iterator[tuple[str, Row]]:
+        """Yields each row that has no successor, after its source's identity."""
+        for offset, row in self._journal.entries():
+            if offset not in self._obsolete:
+                yield self._locate(row), row
 
     def close(self) -> None:
-        if self.cut:
-            deque(self._tidy(lambda _: False), maxlen=0)
-        self._journal.close()
+        try:
+            if self._obsolete:
+                self._journal.remove(self._obsolete)
+        finally:
+            self._journal.close()
 
-    def _tidy(self, is_retried: Callable[[Key], bool]) -> Iterator[tuple[int, Row]]:
-        """A cut answer goes only once its successor is in the file, so a kill loses neither."""
-        last = {_key(row): index for index, row in enumerate(self.rows()) if "error" not in row}
-
-        def is_kept(index: int, row: Row) -> bool:
+    def _load(self, is_named: Callable[[Key], bool]) -> set[int]:
+        """Indexes the answers, and returns the offsets of the errors that this run retries."""
+        self._answers.clear()
+        self._by_content.clear()
+        self._orphans.clear()
+        self._obsolete.clear()
+        retried = set()
+        for offset, row in self._journal.entries():
+            file = self._locate(row)
+            page = row.get("page")
             if "error" in row:
-                return not is_retried(_key(row))
-            return not _is_cut(row) or last[_key(row)] == index
+                if is_named((file, page)):
+                    retried.add(offset)
+            elif not is_stream(row["source"]):
+                answer = StoredAnswer(
+                    file=file,
+                    page=page,
+                    offset=offset,
+                    is_cut=row.get("finish_reason") == "length",
+                    sha256=row.get("sha256"),
+                    stamp=row.get("stamp"),
+                )
+                self._index(answer)
+        return retried
 
-        return self._journal.resume(is_kept)
+    def _index(self, answer: StoredAnswer) -> None:
+        earlier = self._answers[answer.file].get(answer.page)
+        if earlier and (earlier.is_cut or earlier.sha256):
+            self._obsolete.add(earlier.offset)
+        self._answers[answer.file][answer.page] = answer
+        if answer.sha256:
+            self._digests[answer.file] = answer.sha256
+            self._by_content[answer.sha256, answer.page] = answer
+            if not os.path.lexists(answer.file):
+                self._orphans[answer.sha256, answer.page].append(answer.offset)
+
+    def _locate(self, row: Row) -> str:
+        """Returns the identity of a row's source, whatever the working folder."""
+        source: str = row["source"]
+        if source == STDIN or is_link(source):
+            return source
+        from_results = identity(os.path.join(self._folder, row.get("path", source)))
+        if "sha256" in row:
+            is_found = os.path.lexists(from_results)
+            return from_results if is_found or not os.path.isabs(source) else identity(source)
+        if "path" in row:
+            return from_results if os.path.lexists(from_results) else identity(source)
+        # Rows of earlier releases do not say which folder they start at.
+        for folder in (".", self._folder, *Path(self._folder).parents):
+            path = os.path.join(folder, source)
+            if os.path.lexists(path):
+                return identity(path)
+        return identity(source)
 
     def _is_result(self, row: Row) -> bool:
         kinds = {"source": str, "asked": dict, "format": int}
@@ -77,22 +190,26 @@ class Results:
                 f"--output {self.path} was written by a later foveal; upgrade, or give another "
                 "file."
             )
+        if not all(isinstance(row.get(name, ""), str) for name in ("path", "sha256", "stamp")):
+            return False
         return isinstance(row.get("page"), int | None) and bool(row.keys() & {"text", "error"})
 
-    def _check(self, row: Row) -> None:
-        for name in {**self.asked, **row["asked"]}:
-            then, now = row["asked"].get(name), self.asked.get(name)
-            if then != now and not (name == "model" and identity(str(then)) == identity(str(now))):
+    def _check_all(self, other_prompt: str | None) -> None:
+        answers = (row for row in self._journal.rows() if "error" not in row)
+        for index, row in enumerate(answers):
+            if index == 0 and other_prompt and row["asked"].get("prompt") == other_prompt:
+                self.asked = self.asked | {"prompt": other_prompt}
+            self._check(row["asked"])
+
+    def _check(self, asked_before: Row) -> None:
+        for name in {**self.asked, **asked_before}:
+            then = asked_before.get(name)
+            now = self.asked.get(name)
+            if then != now and not (name == "model" and self._is_same_folder(str(then), str(now))):
                 raise ConfigError(
                     f"--output {self.path} holds answers made with another {name} ({then!r:.80}, "
                     f"not {now!r:.80}); use that again, or give another file."
                 )
 
-
-def _key(row: Row) -> Key:
-    return identity(row["source"]), row.get("page")
-
-
-def _is_cut(row: Row) -> bool:
-    """Standard input differs on each run, so its answers are never replaced."""
-    return row.get("finish_reason") == "length" and row["source"] != STDIN
+    def _is_same_folder(self, then: str, now: str) -> bool:
+        return identity(now) in (identity(then), identity(os.path.join(self._folder, then)))

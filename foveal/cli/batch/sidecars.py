@@ -7,12 +7,16 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from foveal.cli.batch.inputs import SUFFIXES, may_have_pages
+from foveal.cli.batch.inputs import SUFFIXES, is_video_file, may_have_pages
 from foveal.errors import RequestError
+from foveal.mm.formats import VIDEO_SUFFIXES
 
 
 class Sidecars:
-    """cat.jpg gets cat.txt, or cat.jpg.txt if another image could want that name."""
+    """cat.jpg gets cat.txt, or cat.jpg.txt if another image could want that name.
+
+    A video gives way: beside cat.jpg, as in a phone's live photo, cat.mov gets cat.mov.txt.
+    """
 
     def __init__(self, sources: Collection[str], may_overwrite: bool) -> None:
         self._may_overwrite = may_overwrite
@@ -21,7 +25,7 @@ class Sidecars:
         self._images = {Path(os.path.abspath(source)) for source in sources}
         for folder in {path.parent for path in self._images}:
             with suppress(OSError):
-                self._images |= {p for p in folder.iterdir() if p.suffix.lower() in SUFFIXES}
+                self._images |= set(filter(_is_media, folder.iterdir()))
         self._by_stem: defaultdict[Path, list[Path]] = defaultdict(list)
         for path in self._images:
             self._by_stem[path.parent / path.stem].append(path)
@@ -44,17 +48,21 @@ class Sidecars:
         """Writes atomically, because a later run would take half a caption for a whole one."""
         path = self._path(source, page)
         temporary = path.with_name(f".foveal-{os.getpid()}.txt")
-        if (inode := _inode(path)) and (other := self._written_for.get(inode)):
+        inode = _inode(path)
+        other = self._written_for.get(inode) if inode else None
+        if other:
             raise RequestError(f"{path.name} already holds the answer about {other}. Rename one.")
+        is_unedited = in_place_of is not None and self.read(source, page) == in_place_of
+        if not (is_unedited or self.is_wanted(source, page)):
+            return
         try:
-            if self.is_wanted(source, page) or (
-                in_place_of and self.read(source, page) == in_place_of
-            ):
-                temporary.write_text(text + "\n", "utf-8")
-                temporary.replace(path)
-                self._written_for[_inode(path)] = Path(source).name
+            temporary.write_text(text + "\n", "utf-8")
+            temporary.replace(path)
         except OSError as error:
+            with suppress(OSError):
+                temporary.unlink()
             raise RequestError(f"{path.name} cannot be written ({error.strerror}).") from None
+        self._written_for[_inode(path)] = Path(source).name
 
     def _path(self, source: str, page: int | None) -> Path:
         path = Path(os.path.abspath(source))
@@ -66,7 +74,10 @@ class Sidecars:
             return may_have_pages(other.name) if is_page else other.suffix.lower() != ".pdf"
 
         stem = path.parent / path.stem
-        if sum(map(competes, self._by_stem.get(stem, ()))) > 1 or path.suffix.lower() == ".txt":
+        rivals = [other for other in self._by_stem.get(stem, ()) if competes(other)]
+        if path.suffix.lower() not in VIDEO_SUFFIXES:
+            rivals = [other for other in rivals if other.suffix.lower() not in VIDEO_SUFFIXES]
+        if len(rivals) > 1 or path.suffix.lower() == ".txt":
             return True
         # b.gif.bmp would take b.gif.txt from b.gif.
         if stem in self._images and stem != path and competes(stem):
@@ -77,6 +88,10 @@ class Sidecars:
             others = {*self._by_stem.get(document, ())} | ({document} & self._images)
             return any(may_have_pages(other.name) for other in others)
         return False
+
+
+def _is_media(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES or is_video_file(path)
 
 
 def _inode(path: Path) -> tuple[int, int] | None:

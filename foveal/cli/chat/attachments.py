@@ -2,10 +2,10 @@
 
 import os
 import re
+from pathlib import Path
 from typing import NamedTuple
 
-from foveal.cli.batch.inputs import SUFFIXES
-from foveal.mm.formats import VIDEO_SUFFIXES
+from foveal.cli.batch.inputs import SUFFIXES, is_video_file
 from foveal.protocol.chat import is_link
 
 # A word as a terminal writes a dragged-in path: in quotes, or with its spaces escaped.
@@ -33,7 +33,8 @@ def split_message(line: str) -> Typed:
         word = found[0].rstrip(_PUNCTUATION)
         source = unquoted(word)
         path = re.split("[?#]", source)[0] if is_link(source) else source
-        if os.path.splitext(path)[1].lower() not in SUFFIXES | VIDEO_SUFFIXES - {".ts"}:
+        suffix = os.path.splitext(path)[1].lower()
+        if suffix not in SUFFIXES and not is_video_file(Path(os.path.expanduser(path))):
             return found[0]
         if "/" in source or not found.start() or os.path.exists(source):
             sources.append(source if is_link(source) else os.path.expanduser(source))

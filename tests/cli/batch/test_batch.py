@@ -111,7 +111,8 @@ def test_format_1_is_read_and_written(folder, describe):
     assert describe("photos", "-o", "out.jsonl", "--sidecar")[0] == 0
     assert content().startswith(STORED + b"\n")
     old, _, new, *others = rows()
-    assert (len(others), list(new), new["asked"]) == (2, list(old), old["asked"])
+    assert (len(others), new["asked"]) == (2, old["asked"])
+    assert list(new) == [*old, "sha256", "stamp"]
     assert new["usage"].keys() == old["usage"].keys()
     assert (folder / "a.txt").read_text() == "A cat.\n"
 

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from foveal import RequestError
 from foveal.cli.batch.sidecars import Sidecars
 
-ENDINGS = st.lists(st.sampled_from([".gif", ".bmp", ".pdf", ".tif", ".page-1"]), max_size=2)
+ENDINGS = st.lists(st.sampled_from([".gif", ".bmp", ".pdf", ".tif", ".mov", ".page-1"]), max_size=2)
 NAMES = st.builds(
     lambda middle, last: "/nowhere/b" + "".join(middle) + last,
     ENDINGS,
-    st.sampled_from([".gif", ".bmp", ".pdf", ".tif"]),
+    st.sampled_from([".gif", ".bmp", ".pdf", ".tif", ".mov", ".mp4"]),
 )
 
 
