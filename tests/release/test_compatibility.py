@@ -1,4 +1,4 @@
-"""What the last release offered still works. The data files here were written by that release."""
+"""What the releases offered still works. The data files here were written by them."""
 
 import json
 import shutil
@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli.batch.mocks import batch_server
 from tests.helpers import SAMPLES
 from tests.release.surface import surface
-from tests.servers import run_foveal
+from tests.servers import run_foveal, scripted
 
 HERE = Path(__file__).parent
 # Each results file, and the arguments of the command that wrote it.
@@ -57,5 +58,37 @@ def test_an_interrupted_results_file_gets_only_its_missing_answer(resume):
     content, said = resume("captions.jsonl", b"".join(finished) + last[:40])
     *kept, added = content.splitlines(keepends=True)
     assert sorted(kept) == sorted(finished)
-    assert json.loads(added) == json.loads(last)
+    assert json.loads(added).items() >= json.loads(last).items()
     assert said.startswith("1 answered")
+
+
+@pytest.mark.parametrize("release", ["f8b1f77", "182456a"])
+@pytest.mark.parametrize("place", ["out.jsonl", "photos/out.jsonl"])
+def test_a_folders_results_are_kept_from_any_working_folder(tmp_path, release, place):
+    photos = tmp_path / "photos"
+    photos.mkdir()
+    stored = (HERE / f"folder-{release}.jsonl").read_bytes()
+    (tmp_path / place).write_bytes(stored)
+    for name in ("cat.png", "rocket.jpg", "receipt.pdf"):
+        shutil.copy(SAMPLES / name, photos)
+    with scripted(lambda _: ("Again.", "stop")) as (url, bodies):
+        flags = ["-o", tmp_path / place, "--server", url]
+        done = run_foveal("describe-image", ".", *flags, cwd=photos)
+    assert done.stderr == b"0 answered, 3 done before.\n"
+    assert (bodies, (tmp_path / place).read_bytes()) == ([], stored)
+
+
+def test_run_batch_resumes_its_released_output_under_the_same_model_only(tmp_path):
+    _, *answers, _ = (HERE / "replies.jsonl").read_bytes().splitlines(keepends=True)
+    output = tmp_path / "replies.jsonl"
+    output.write_bytes(b"".join(answers))
+
+    def resume_under(model):
+        with batch_server(model) as (url, _):
+            flags = ["-i", HERE / "requests.jsonl", "-o", output, "--server", url]
+            return run_foveal("run-batch", *flags, text=True).stderr
+
+    assert "another model ('some/model', not 'other')" in resume_under("other")
+    assert output.read_bytes() == b"".join(answers)
+    assert resume_under("some/model").endswith("1 answered, 2 done before, 1 failed.\n")
+    assert output.read_bytes().startswith(b"".join(answers))

@@ -1,54 +1,64 @@
-"""Reads a file in OpenAI's batch format, and makes the rows of its output."""
+"""Reads a line in OpenAI's batch format, and makes the row of its output."""
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from foveal.cli.batch.journal import Row
-from foveal.cli.jsonl import read_lines
 from foveal.errors import RequestError
 from foveal.utils import validation
 
 _URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 
 
-class BatchRequest(NamedTuple):
+@dataclass
+class BatchRequest:
     """One line. Its id comes from its text, so a run knows it again wherever it has moved to."""
 
-    id: str
+    digest: str
     number: int
-    custom_id: str | None
+    custom_id: str | None = None
     url: str = ""
-    body: bytes = b""
+    body: Mapping[str, Any] = field(default_factory=dict)
     fault: RequestError | None = None  # why it cannot be sent
+
+    @property
+    def id(self) -> str:
+        # Only a line at fault can have the same text as another.
+        ending = f"line_{self.number}" if self.fault else "1"
+        return f"batch_req_{self.digest}_{ending}"
+
+    @property
+    def model(self) -> str | None:
+        """The model that the request names, if it names one."""
+        model = self.body.get("model")
+        return model if model and isinstance(model, str) else None
+
+    def encode_body(self) -> bytes:
+        return json.dumps(self.body).encode()
 
     def as_row(self, response: Row | None, code: str | None = None, message: str = "") -> Row:
         error = {"code": code, "message": message, "line": self.number} if code else None
         return {"id": self.id, "custom_id": self.custom_id, "response": response, "error": error}
 
 
-def read_requests(path: Path) -> Iterator[BatchRequest]:
-    repeats, first_lines = Counter[bytes](), dict[str, int]()
-    for number, line in read_lines(path, "--input-file"):
-        digest = hashlib.sha256(line.encode(errors="backslashreplace")).digest()
-        repeats[digest] += 1
-        request = BatchRequest(f"batch_req_{digest.hex()[:32]}_{repeats[digest]}", number, None)
-        try:
-            given = validation.mapping(_parse(line), "the line")
-            custom_id = validation.string(given.get("custom_id"), "custom_id")
-            request = request._replace(custom_id=custom_id)
-            if (first := first_lines.setdefault(custom_id, number)) != number:
-                raise RequestError(f"is also line {first}'s. Give each its own.", param="custom_id")
-            validation.choice(str(given.get("method", "POST")).upper(), ("POST",), "method")
-            url = validation.choice(given.get("url"), _URLS, "url")
-            if (body := validation.mapping(given.get("body"), "body")).get("stream"):
-                raise RequestError("cannot be used in a batch. Leave it out.", param="body.stream")
-            yield request._replace(url=url, body=json.dumps(body).encode())
-        except RequestError as error:
-            yield request._replace(fault=error.with_traceback(None))
+def read_request(line: str, number: int) -> BatchRequest:
+    """Reads one line. What is wrong with it becomes its `fault`."""
+    digest = hashlib.sha256(line.encode(errors="backslashreplace")).hexdigest()
+    request = BatchRequest(digest[:32], number)
+    try:
+        fields = validation.mapping(_parse(line), "the line")
+        request.custom_id = validation.string(fields.get("custom_id"), "custom_id")
+        validation.choice(str(fields.get("method", "POST")).upper(), ("POST",), "method")
+        request.url = validation.choice(fields.get("url"), _URLS, "url")
+        request.body = validation.mapping(fields.get("body"), "body")
+        if request.body.get("stream"):
+            raise RequestError("cannot be used in a batch. Leave it out.", param="body.stream")
+    except RequestError as error:
+        request.fault = error.with_traceback(None)
+    return request
 
 
 def _parse(line: str) -> Any:
