@@ -109,6 +109,7 @@ GLM_VISION = "{% for m in messages if m.role not in ('tool', 'observation') %}" 
 
 _QWEN = ["<|im_end|>", "<|im_start|>"], ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 _GEMMA = ["<turn|>", "<|turn>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"]
+_MISTRAL = ["</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[THINK]", "[/THINK]"]
 _GLM = ["<|observation|>", "<|user|>", "<|assistant|>", "<|system|>"]
 # A model type, a template, the special tokens (EOS first), and the other added tokens.
 KINDS = {
@@ -116,7 +117,7 @@ KINDS = {
     "xml": ("qwen3_5", XML, *_QWEN),
     "xml, of another type": ("llama", XML, *_QWEN),
     "gemma": ("gemma4_text", GEMMA, _GEMMA, []),
-    "mistral": ("mistral", MISTRAL, ["</s>", "[INST]", "[/INST]", "[TOOL_CALLS]"], []),
+    "mistral": ("mistral", MISTRAL, _MISTRAL, []),
     "llama": ("llama", LLAMA, ["<|eot_id|>", "<|header|>", "<|python_tag|>"], []),
     "glm": ("glm4", GLM, _GLM, []),
     "glm chat": ("glm", GLM_CHAT, _GLM, []),

@@ -7,7 +7,13 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
-from foveal.protocol.markers import THINK, THINK_AND_ANSWER, CallFormat, ReasoningFormat
+from foveal.protocol.markers import (
+    MISTRAL_THINK,
+    THINK,
+    THINK_AND_ANSWER,
+    CallFormat,
+    ReasoningFormat,
+)
 
 ResponseTemplate = Mapping[str, Any]
 
@@ -58,6 +64,10 @@ def calls_template(call_format: CallFormat) -> ResponseTemplate | None:
 def only_calls(template: ResponseTemplate, changes: Mapping[str, Any] = {}) -> ResponseTemplate:
     """Returns a template that takes everything but the calls for text."""
     calls = {**template["fields"]["tool_calls"], **changes}
+    for name in ("open_pattern", "close_pattern"):
+        if calls.get(name, "").startswith(r"\s*<"):
+            # Otherwise the pattern is tried again from each blank of a long run.
+            calls[name] = r"\s*(*SKIP)" + calls[name].removeprefix(r"\s*")
     return {**template, "fields": {"tool_calls": calls, "content": {"content": "text"}}}
 
 
@@ -78,7 +88,8 @@ def find_reasoning_format(
     template: ResponseTemplate | None, chat_template: str, added_tokens: Collection[str]
 ) -> ReasoningFormat | None:
     """Returns the tags that a model thinks in, if its chat template or vocabulary has any."""
-    formats = [THINK_AND_ANSWER if THINK_AND_ANSWER.answer_start in added_tokens else THINK]
+    think = THINK_AND_ANSWER if THINK_AND_ANSWER.answer_start in added_tokens else THINK
+    formats = [think, MISTRAL_THINK]
     for name in ("reasoning_content", "thinking"):
         field = template.get("fields", {}).get(name, {}) if template else {}
         start, end = field.get("open"), field.get("close")

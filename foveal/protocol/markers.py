@@ -16,6 +16,7 @@ class ReasoningFormat:
 
 THINK = ReasoningFormat("<think>", "</think>", gap="\n\n")
 THINK_AND_ANSWER = ReasoningFormat("<think>", "</think>", "", "<answer>", "</answer>")
+MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]")
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,11 @@ GLM = CallFormat(
 )
 
 # By the names that `--reasoning-parser` and `--tool-call-parser` lead to.
-REASONING_FORMATS = {"think": THINK, "gemma": ReasoningFormat("<|channel>thought", "<channel|>")}
+REASONING_FORMATS = {
+    "think": THINK,
+    "gemma": ReasoningFormat("<|channel>thought", "<channel|>"),
+    "mistral": MISTRAL_THINK,
+}
 CALL_FORMATS = {
     "hermes": (HERMES,),
     "xml": (QWEN_XML,),

@@ -300,11 +300,12 @@ def test_markers_in_a_past_call_stay_text(models):
     [
         ("gemma", "<|channel>thought\nHm.\n<channel|>%s"),
         ("glm vision", "<think>Hm.</think><answer>%s"),
+        ("mistral", "[THINK]Hm.[/THINK]%s"),
         ("other", "<|hm|>Hm.<|so|>%s"),
     ],
 )
 def test_thinking_in_a_models_own_tags(models, kind, frame):
-    model, call = models(kind), written(kind if kind == "gemma" else "hermes", FULL)
+    model, call = models(kind), written(kind if kind in ("gemma", "mistral") else "hermes", FULL)
     for text, fields in [("A <b>.", {}), ("12", {"structured_outputs": {"regex": r"\d+"}})]:
         piece = model.answer(frame % text, [USER], **fields)
         assert (piece.reasoning, piece.text) == ("Hm.", text)

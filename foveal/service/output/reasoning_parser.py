@@ -3,7 +3,7 @@
 from typing import Literal
 
 from foveal.protocol.markers import THINK, ReasoningFormat
-from foveal.service.output.partial_match import split_partial_match
+from foveal.service.output.partial_match import OpeningTag, TagFinder, split_partial_match
 
 
 class ReasoningParser:
@@ -13,37 +13,36 @@ class ReasoningParser:
         """`has_begun` is true if the template has already written the opening tag."""
         self.stage: Literal["undecided", "reasoning", "answering"]
         self.stage = "reasoning" if has_begun else "undecided"
-        self._held = ""
         self._is_after_tag = has_begun
-        self._tags, self._answer = tags, _AnswerUnwrapper(tags)
+        self._start = OpeningTag(tags.start)
+        self._end = TagFinder(tags.end, blanks="\n")
+        self._answer = _AnswerUnwrapper(tags) if tags.answer_start else None
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
         """Returns the reasoning and the answer text that can now be sent."""
         reasoning, answer = self._split(text, is_last)
-        return reasoning, self._answer.feed(answer, is_last)
+        if self._answer:
+            answer = self._answer.feed(answer, is_last)
+        return reasoning, answer
 
     def _split(self, text: str, is_last: bool) -> tuple[str, str]:
-        text, self._held = self._held + text, ""
         if self.stage == "undecided":
-            if text.lstrip().startswith(self._tags.start):
-                text = text.partition(self._tags.start)[2]
-                self.stage, self._is_after_tag = "reasoning", True
-            elif self._tags.start.startswith(text.lstrip()) and not is_last:
-                self._held = text
+            text = self._start.feed(text, is_last)
+            if self._start.is_found is None:
                 return "", ""
-            else:
-                self.stage = "answering"
+            self.stage = "reasoning" if self._start.is_found else "answering"
+            self._is_after_tag = self._start.is_found
         text = self._trim(text)
         if self.stage == "answering":
             return "", text
 
-        reasoning, end, answer = text.partition(self._tags.end)
-        if end:
-            self.stage, self._is_after_tag = "answering", True
-            return reasoning.rstrip("\n"), self._trim(answer)
-        if not is_last:
-            reasoning = split_partial_match(text, [self._tags.end])[0].rstrip("\n")
-            self._held = text[len(reasoning) :]
+        reasoning, answer = self._end.feed(text)
+        if answer is not None:
+            self.stage = "answering"
+            self._is_after_tag = True
+            return reasoning, self._trim(answer)
+        if is_last:
+            reasoning += self._end.release()
         return reasoning, ""
 
     def _trim(self, text: str) -> str:
@@ -57,20 +56,14 @@ class _AnswerUnwrapper:
     """Removes the format's tags from the two ends of an answer that begins with one."""
 
     def __init__(self, tags: ReasoningFormat) -> None:
-        self._start, self._end = tags.answer_start, tags.answer_end
+        self._start = OpeningTag(tags.answer_start)
+        self._end = tags.answer_end
         self._held = ""
 
     def feed(self, text: str, is_last: bool) -> str:
-        text, self._held = self._held + text, ""
-        if self._start:
-            if text.lstrip().startswith(self._start):
-                text = text.partition(self._start)[2]
-            elif self._start.startswith(text.lstrip()) and not is_last:
-                self._held = text
-                return ""
-            else:
-                self._end = ""
-            self._start = ""
+        text = self._held + self._start.feed(text, is_last)
+        if not self._start.is_found:
+            return text
         if is_last:
             return text.removesuffix(self._end)
         text, self._held = split_partial_match(text, [self._end])

@@ -6,22 +6,22 @@ Anything that is not a valid call stays text.
 import json
 import re
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from foveal.protocol.markers import HERMES, CallFormat
 from foveal.protocol.outputs import FunctionCall
 from foveal.protocol.tools import SHORT_CALL_ID, Function, short_call_id
-from foveal.service.output.partial_match import split_partial_match
+from foveal.service.output.partial_match import TagFinder
 from foveal.service.output.tool_arguments import cast_arguments, read_gemma_arguments
 
 Found = tuple[str, list[FunctionCall]]
 
-_CALL_START, _CALL_END = HERMES.start, HERMES.end
 _PLAIN_CALL = re.compile(r'\s*{"name": "(?:[^"\\]|\\.)*", "arguments": ({.*})}\s*', re.DOTALL)
 _DECODER = json.JSONDecoder(parse_constant=int)  # `int` rejects NaN, as JSON does
 _FLUSH = "\0"  # matches no delimiter, so it makes a parser release what it has buffered
+_SHORT_RUN = 64  # of whitespace characters
 
 
 class ToolParser(Protocol):
@@ -32,36 +32,74 @@ class HermesToolParser:
     """Parses `<tool_call>{...}</tool_call>`, which the renderer asks for and a grammar forces."""
 
     def __init__(self) -> None:
-        self._held, self._has_called = "", False
+        self._start = TagFinder(HERMES.start)
+        self._body: _CallBody | None = None  # of the call that is open
+        self._has_called = False
 
     def feed(self, text: str, is_last: bool) -> Found:
-        shown, calls, rest, self._held = "", [], self._held + text, ""
-        while _CALL_START in rest:
-            before, _, inside = rest.partition(_CALL_START)
-            if (length := _body_length(inside)) is None:
-                break
-            body, rest = inside[:length], inside[length + len(_CALL_END) :]
-            if call := _parse(body):
-                calls.append(call)
-                self._has_called = True
-            shown += before.rstrip() if call else before + _CALL_START + body + _CALL_END
-        plain = rest.partition(_CALL_START)[0]
+        shown = ""
+        calls: list[FunctionCall] = []
+        rest: str | None = text
+        while rest is not None:
+            if self._body is None:
+                before, rest = self._start.feed(rest)
+                shown += before
+                if rest is not None:
+                    self._body = _CallBody()
+                continue
+            rest = self._body.feed(rest)
+            if rest is not None:
+                call = _parse(self._body.text.removesuffix(HERMES.end))
+                written = self._release()
+                if call:
+                    calls.append(call)
+                    self._has_called = True
+                else:
+                    shown += written
         if is_last:
-            return shown + (rest.rstrip() if self._has_called else rest), calls
-        # Trailing whitespace is buffered, to be dropped if a call follows it.
-        plain = (
-            plain if _CALL_START in rest else split_partial_match(plain, [_CALL_START])[0]
-        ).rstrip()
-        self._held = rest[len(plain) :]
-        return shown + plain, calls
+            held = self._release()
+            shown += held.rstrip() if self._has_called else held
+        return shown, calls
+
+    def _release(self) -> str:
+        """Returns the held text as the model wrote it, and leaves any open call."""
+        held = self._start.release()
+        if self._body:
+            held += HERMES.start + self._body.text
+        self._body = None
+        return held
 
 
-def _body_length(inside: str) -> int | None:
-    """Returns the length up to the first closing tag outside a JSON string, if there is one."""
-    if _CALL_END not in inside:
+class _CallBody:
+    """Collects a call's text up to the first closing tag outside a JSON string."""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._is_in_string = False
+        self._is_escaped = False
+        self._unquoted = ""  # the last few characters since a string
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    def feed(self, text: str) -> str | None:
+        """Returns what follows the closing tag, or None before that tag."""
+        for length, character in enumerate(text, 1):
+            if self._is_escaped:
+                self._is_escaped = False
+            elif character == '"':
+                self._is_in_string = not self._is_in_string
+                self._unquoted = ""
+            elif self._is_in_string:
+                self._is_escaped = character == "\\"
+            else:
+                self._unquoted = (self._unquoted + character)[-len(HERMES.end) :]
+                if self._unquoted == HERMES.end:
+                    self._pieces.append(text[:length])
+                    return text[length:]
+        self._pieces.append(text)
         return None
-    marks = re.finditer(rf'"(?:[^"\\]|\\.)*(?:"|\\?\Z)|{_CALL_END}', inside, re.DOTALL)
-    return next((mark.start() for mark in marks if mark[0] == _CALL_END), None)
 
 
 def _parse(body: str) -> FunctionCall | None:
@@ -94,32 +132,42 @@ class TrailingToolParser:
     """
 
     def __init__(self, call_format: CallFormat, names: Sequence[str]) -> None:
-        self._format, self._names = call_format, names
-        self._bare_starts = call_format.bare_starts(list(names))
-        self._held, self._is_in_calls = "", False
+        self._format = call_format
+        self._names = names
+        self._bare_starts = tuple(call_format.bare_starts(list(names)))
+        self._beginning = ""  # of the answer, while it may become one of those
+        self._start = TagFinder(call_format.start)
+        self._calls_text: list[str] = []  # all that has come since the calls began
 
     def feed(self, text: str, is_last: bool) -> Found:
-        shown, self._held = "", self._held + text
-        if not self._is_in_calls:
-            shown = self._take_text()
+        shown = ""
+        if self._calls_text:
+            self._calls_text.append(text)
+        else:
+            shown = self._take_text(text, is_last)
         if not is_last:
             return shown, []
-        calls, rest = list[FunctionCall](), self._held
-        while self._is_in_calls and (found := self._read(rest)):
-            calls, rest = calls + found[0], found[1]
+        rest = self._start.release() + "".join(self._calls_text)
+        calls: list[FunctionCall] = []
+        while self._calls_text and (found := self._read(rest)):
+            more_calls, rest = found
+            calls += more_calls
         return shown + (rest.rstrip() if calls else rest), calls
 
-    def _take_text(self) -> str:
-        """Returns the buffered text that cannot belong to a call, and notes whether calls began."""
-        held, start = self._held, self._format.start
-        if held.startswith(tuple(self._bare_starts)):
-            self._is_in_calls = True
-        if self._is_in_calls or any(bare.startswith(held) for bare in self._bare_starts):
-            return ""
-        self._bare_starts, self._is_in_calls = [], start in held
-        text = held.partition(start)[0] if start in held else split_partial_match(held, [start])[0]
-        self._held = held[len(text := text.rstrip()) :]
-        return text
+    def _take_text(self, text: str, is_last: bool) -> str:
+        """Returns the text that cannot belong to a call, and notes where the calls begin."""
+        if self._bare_starts:
+            text = self._beginning = self._beginning + text
+            if text.startswith(self._bare_starts):
+                self._calls_text.append(text)
+                return ""
+            if not is_last and any(start.startswith(text) for start in self._bare_starts):
+                return ""
+            self._bare_starts = ()
+        shown, after = self._start.feed(text)
+        if after is not None:
+            self._calls_text.append(self._format.start + after)
+        return shown
 
     def _read(self, text: str) -> tuple[list[FunctionCall], str] | None:
         """Returns the call or list of calls that `text` begins with, and the text after it."""
@@ -190,30 +238,59 @@ class ResponseTemplateToolParser:
         """`template` describes only the calls. With `is_gemma`, their arguments come as text."""
         self._template, self._is_gemma = template, is_gemma
         self._schemas = {function.name: function.parameters for function in functions}
-        self._parser, self._held = self._new_parser(), ""
+        self._parser = self._new_parser()
+        self._held = ""
+        self._blanks: list[str] = []  # the run of whitespace that the text ends with
 
     def feed(self, text: str, is_last: bool) -> Found:
-        shown, calls = "", list[FunctionCall]()
-        # Characters are fed one at a time, to know exactly which text each event consumed.
-        for character in text + _FLUSH * is_last:
-            self._held += character
+        shown = ""
+        calls: list[FunctionCall] = []
+        for piece in self._pieces(text + _FLUSH if is_last else text):
+            self._held += piece
             try:
-                events = self._parser.feed(character)
+                events = self._parser.feed(piece)
             except (ValueError, TypeError, LookupError, RecursionError):
-                shown, self._held, self._parser = shown + self._held, "", self._new_parser()
+                shown += self._take(len(self._held))
+                self._parser = self._new_parser()
                 continue
             for event in events:
                 if (event["type"], event["field"]) == ("region_chunk", "content"):
                     shown += event["text"]
-                    self._held = self._held[len(event["text"]) :]
+                    self._take(len(event["text"]))
                 elif (event["type"], event["field"]) == ("region_close", "tool_calls"):
-                    made = self._calls_in(event["value"])
-                    # A closing pattern is recognised one character late.
+                    # A closing pattern is recognised one piece late.
                     is_late = "close_pattern" in self._template["fields"]["tool_calls"]
-                    used = len(self._held) - is_late
-                    shown += "" if made else self._held[:used]
-                    calls, self._held = calls + made, self._held[used:]
-        return (shown + self._held).removesuffix(_FLUSH) if is_last else shown, calls
+                    written = self._take(-len(piece) if is_late else len(self._held))
+                    new_calls = self._calls_in(event["value"])
+                    calls += new_calls
+                    if not new_calls:
+                        shown += written
+        if is_last:
+            shown = (shown + self._held).removesuffix(_FLUSH)
+        return shown, calls
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        """Yields single characters, to know exactly which text each event consumed.
+
+        The rest of a long run of whitespace comes in one piece, once it has ended. transformers
+        searches the whole run again for each piece.
+        """
+        for character in text:
+            if character.isspace():
+                self._blanks.append(character)
+                if len(self._blanks) <= _SHORT_RUN:
+                    yield character
+                continue
+            if len(self._blanks) > _SHORT_RUN:
+                yield "".join(self._blanks[_SHORT_RUN:])
+            self._blanks.clear()
+            yield character
+
+    def _take(self, stop: int) -> str:
+        """Removes the held text before index `stop`, and returns it."""
+        taken = self._held[:stop]
+        self._held = self._held[stop:]
+        return taken
 
     def _new_parser(self) -> Any:
         from transformers.utils.chat_parsing import ResponseParser

@@ -1,0 +1,60 @@
+"""A model may write nothing but whitespace, and the parsers run on the event loop."""
+
+import pytest
+
+from foveal.chat_templates.response_template import calls_template
+from foveal.protocol import markers
+from foveal.service.output.reasoning_parser import ReasoningParser
+from foveal.service.output.tool_parser import (
+    HermesToolParser,
+    ResponseTemplateToolParser,
+    TrailingToolParser,
+)
+
+# A parser that reads the held text again for each token would need hours for these.
+BLANKS = ["\n" * 32] * 30_000
+RUN = "".join(BLANKS)
+CALLS = {
+    "hermes": '<tool_call>{"name": "go", "arguments": {}}</tool_call>',
+    "mistral": '[TOOL_CALLS][{"name": "go", "arguments": {}}]',
+    "xml": "<tool_call>\n<function=go>\n</function>\n</tool_call>",
+    "gemma": "<|tool_call>call:go{}<tool_call|>",
+}
+
+
+def make_parser(name):
+    if name == "hermes":
+        return HermesToolParser()
+    if name == "mistral":
+        return TrailingToolParser(markers.MISTRAL, ["go"])
+    call_format = markers.GEMMA if name == "gemma" else markers.QWEN_XML
+    return ResponseTemplateToolParser(calls_template(call_format), [], is_gemma=name == "gemma")
+
+
+def feed(parser, *pieces):
+    results = [parser.feed(piece, is_last=False) for piece in pieces]
+    return zip(*results, parser.feed("", is_last=True), strict=True)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_run_in_an_answer_is_kept_and_one_before_a_call_is_dropped(name):
+    texts, calls = feed(make_parser(name), "a", *BLANKS, "b", *BLANKS, CALLS[name])
+    assert "".join(texts) == f"a{RUN}b"
+    assert [call.name for some in calls for call in some] == ["go"]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_run_inside_a_call_that_never_ends_is_kept(name):
+    begun = CALLS[name].partition("go")[0] + "go"
+    texts, calls = feed(make_parser(name), begun, *BLANKS)
+    assert "".join(texts) == begun + RUN
+    assert not any(calls)
+
+
+def test_runs_around_and_inside_reasoning():
+    parser = ReasoningParser(False, markers.THINK_AND_ANSWER)
+    thought = ["<think>", *BLANKS, "a", *BLANKS, "b", *BLANKS, "</think>"]
+    spaces = [" " * 32] * len(BLANKS)
+    reasonings, texts = feed(parser, *BLANKS, *thought, *spaces, "<answer>c", *BLANKS, "</answer>")
+    assert "".join(reasonings) == f"a{RUN}b"
+    assert "".join(texts) == f"c{RUN}"
