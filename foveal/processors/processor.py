@@ -19,6 +19,9 @@ from foveal.protocol.chat import Chat
 from foveal.protocol.markers import CALL_FORMATS, GEMMA, HERMES, REASONING_FORMATS, CallFormat
 from foveal.protocol.prompt import Indices, PreparedImage, Prompt
 
+# Some of Gemma's checkpoints list these in their generation config alone.
+_GEMMA_TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|tool_response>")
+
 
 def _ids(value: Any) -> set[int]:
     return {i for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)}
@@ -30,13 +33,11 @@ class Processor:
     ) -> None:
         self.family = family
         self.vision = vision = family if isinstance(family, VisionFamily) else None
-        text_config, tokenizer = family.hf_config.get_text_config(), family.tokenizer
+        tokenizer = family.tokenizer
         self.vocab_size = family.model_config.vocab_size
-        self.generation_config = family.checkpoint.read_json("generation_config.json")
+        self.generation_config = family.checkpoint.read_json("generation_config.json") or None
         # The tokenizer's EOS is added because it ends a turn, and fine-tunes often omit it.
-        stated = _ids(self.generation_config.get("eos_token_id"))
-        stated = stated or _ids(getattr(text_config, "eos_token_id", None))
-        self.eos_token_ids = frozenset(stated | _ids(tokenizer.eos_token_id))
+        self.eos_token_ids = frozenset(self._configured_eos_ids() | _ids(tokenizer.eos_token_id))
         shipped = family.chat_template
         source = find_source(chat_template, shipped, family.template)
         # The checkpoint's own delimiters stay structural under another template.
@@ -131,6 +132,19 @@ class Processor:
         positions = self.vision.find_positions(token_ids, images) if self.vision else None
         return Prompt(tuple(token_ids), tuple(images), tuple(by_image), digest, positions)
 
+    def _generation_ids(self, name: str) -> set[int]:
+        return _ids((self.generation_config or {}).get(name))
+
+    def _configured_eos_ids(self) -> set[int]:
+        """Returns the generation config's EOS tokens, or else all the others that are known."""
+        if ids := self._generation_ids("eos_token_id"):
+            return ids
+        config = self.family.hf_config
+        for level in (config, config.get_text_config()):
+            ids |= _ids(getattr(level, "eos_token_id", None))
+        added = self.family.tokenizer.get_added_vocab()
+        return ids | {added[token] for token in _GEMMA_TURN_ENDS if token in added}
+
     def _marker_ids(self, added: Mapping[str, int]) -> frozenset[int]:
         """Returns the tokens that mark reasoning and calls.
 
@@ -153,7 +167,7 @@ class Processor:
         """
         ids = set(self.eos_token_ids)
         for name in ("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id"):
-            ids |= _ids(getattr(tokenizer, name)) | _ids(self.generation_config.get(name))
+            ids |= _ids(getattr(tokenizer, name)) | self._generation_ids(name)
         for token_id, token in tokenizer.added_tokens_decoder.items():
             is_delimiter = token.special and token.content in templates
             is_marker = self.vision and re.fullmatch(self.vision.image_markers, token.content)

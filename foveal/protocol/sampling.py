@@ -46,7 +46,7 @@ def _prediction(value: object, param: str) -> str:
 
 def _bad_words(value: object, param: str) -> tuple[str, ...]:
     words = tuple(validation.string(*item) for item in validation.items(value, param))
-    if len(words) > 1000 or not all(0 < len(word.strip()) <= 1000 for word in words):
+    if len(words) > 1000 or not all(len(word) <= 1000 and word.strip() for word in words):
         raise RequestError("takes at most 1,000 words of 1 to 1,000 characters.", param=param)
     return words
 
@@ -117,8 +117,8 @@ class Sampling:
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     n: int = 1
@@ -129,9 +129,9 @@ class Sampling:
     top_logprobs: int = 0
     skip_special_tokens: bool | None = None
     prediction: str | None = None  # text that the answer may repeat, which then comes sooner
-    min_tokens: int = 0
+    min_tokens: int | None = None
     bad_words: Sequence[str] = ()
-    no_repeat_ngram_size: int = 0
+    no_repeat_ngram_size: int | None = None
     no_repeat_window: int | None = None  # of the answer's last tokens; None takes the prompt too
     no_repeat_exempt_ids: Sequence[int] = ()
     repetition_detection: Mapping[str, int] | None = None
@@ -148,5 +148,5 @@ class Sampling:
                 object.__setattr__(self, name, check(value, name))
         if self.top_logprobs and not self.logprobs:
             raise RequestError("needs logprobs set to true.", param="top_logprobs")
-        if self.max_tokens and self.min_tokens > self.max_tokens:
+        if self.max_tokens and (self.min_tokens or 0) > self.max_tokens:
             raise RequestError("is above max_tokens. Lower it.", param="min_tokens")

@@ -166,9 +166,10 @@ class Job:
             sampling=replace(sampling, prediction=None, bad_words=()),
             stop_token_ids=frozenset([*eos, *sampling.stop_token_ids]),
             grammar=structured_output.grammar,
+            is_grammar_slow=structured_output.is_grammar_slow,
             parent_id=next(_request_ids),
             prediction=prediction,
-            bad_words=await inputs.encode_bad_words(sampling.bad_words),
+            bad_words=self._defaults.bad_words + await inputs.encode_bad_words(sampling.bad_words),
             thinking_budget=structured_output.thinking_budget(
                 sampling.thinking_token_budget * thinks
             ),

@@ -47,7 +47,8 @@ class Penalties:
             row, first = self._record_of(sequence) if has_penalty(sampling) else (0, 0)
             indices.append((row, first, first + sequence.num_outputs if row else 1))
             repetition = sampling.repetition_penalty or 1
-            presence, frequency = sampling.presence_penalty, sampling.frequency_penalty
+            presence = sampling.presence_penalty or 0
+            frequency = sampling.frequency_penalty or 0
             factors.append((1 / repetition, repetition, presence, frequency))
         self._width = max(length for *_, length in indices)
         self._counts_outputs = any(presence or frequency for *_, presence, frequency in factors)

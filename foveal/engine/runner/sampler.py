@@ -12,14 +12,17 @@ from torch import Tensor
 from foveal.engine.messages import Token
 from foveal.engine.runner.draws import Draws
 from foveal.engine.runner.penalties import Penalties, has_penalty
-from foveal.engine.runner.token_rules import TokenRules, has_rules
-from foveal.engine.scheduling.sequence import Sequence
+from foveal.engine.runner.token_rules import RequestRules, TokenRules, has_rules
+from foveal.engine.scheduling.sequence import Sequence, SequenceGroup
 from foveal.engine.structured_output import fill_bitmask
 from foveal.kernels.reference import Kernels
 from foveal.kernels.transfer import upload
 from foveal.protocol.sampling import Sampling
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows
+# The score of a forced token, and minus that of a banned one. It is finite, so that a grammar
+# which allows nothing else still goes on.
+_OVERWHELMING = 1e30
 
 
 class _Batch:
@@ -37,12 +40,17 @@ class _Batch:
         self.draws = None
         if self.drawn:
             self.draws = Draws([settings[i] for i in self.drawn], vocab_size, device)
-        biases = [(i, s.logit_bias) for i, s in enumerate(settings) if s.logit_bias]
-        self.biased = self._upload([i * vocab_size + key for i, own in biases for key in own])
-        self.biases = self._upload([bias for _, own in biases for bias in own.values()], np.float32)
+        self.biased: Tensor | None = None  # indices into the flattened logits
+        self.biases: Tensor | None = None
 
-    def _upload(self, values: list[Any], dtype: type = np.int64) -> Tensor | None:
-        return upload(np.array(values, dtype), self._device) if values else None
+    def set_biases(self, rules_by_row: dict[int, RequestRules], vocab_size: int) -> None:
+        places = [row * vocab_size + rules.biased_ids for row, rules in rules_by_row.items()]
+        biases = [rules.biases for rules in rules_by_row.values()]
+        self.biased = upload(np.concatenate(places), self._device)
+        self.biases = upload(np.concatenate(biases), self._device)
+
+    def _upload(self, rows: list[int]) -> Tensor | None:
+        return upload(np.array(rows, np.int64), self._device) if rows else None
 
 
 class Sampler:
@@ -52,6 +60,7 @@ class Sampler:
         self._kernels, self._penalties = kernels, Penalties(max_num_seqs, kernels.device)
         self._batch: _Batch | None = None
         self._rules: WeakKeyDictionary[Sequence, TokenRules] = WeakKeyDictionary()
+        self._request_rules: WeakKeyDictionary[SequenceGroup, RequestRules] = WeakKeyDictionary()
 
     def sample(self, logits: Tensor, sequences: list[Sequence], num_logprobs: int | None) -> Tensor:
         """Returns a row for each sequence, which `read_tokens` takes once it is on the host.
@@ -74,9 +83,7 @@ class Sampler:
     ) -> Tensor:
         kernels, batch = self._kernels, self._batch
         if not batch or batch.serials != [sequence.serial for sequence in sequences]:
-            batch = self._batch = _Batch(sequences, logits.shape[1], kernels.device)
-            if batch.is_penalised:
-                self._penalties.begin_batch(sequences)
+            batch = self._batch = self._begin_batch(sequences, logits.shape[1])
         scores = self._adjust(logits, sequences, batch)
         largest, token_ids = kernels.find_largest(scores)
         if batch.draws:
@@ -95,6 +102,19 @@ class Sampler:
                 [logprobs.gather(1, token_ids[rows, None]), values, ids], 1
             )
         return results
+
+    def _begin_batch(self, sequences: list[Sequence], vocab_size: int) -> _Batch:
+        batch = _Batch(sequences, vocab_size, self._kernels.device)
+        if batch.is_penalised:
+            self._penalties.begin_batch(sequences)
+        biased = {
+            row: self._rules_of_request(sequence, vocab_size)
+            for row, sequence in enumerate(sequences)
+            if sequence.request.sampling.logit_bias
+        }
+        if biased:
+            batch.set_biases(biased, vocab_size)
+        return batch
 
     def _adjust(self, logits: Tensor, sequences: list[Sequence], batch: _Batch) -> Tensor:
         """Applies the biases, penalties, rules and grammars, to a copy if there are any."""
@@ -115,17 +135,30 @@ class Sampler:
         return scores
 
     def _apply_rules(self, scores: Tensor, sequences: list[Sequence], rows: list[int]) -> None:
-        biases: dict[int, float] = {}
+        vocab_size = scores.shape[1]
+        banned = []  # indices into the flattened scores
         for row in rows:
-            if (sequence := sequences[row]) not in self._rules:
-                self._rules[sequence] = TokenRules(sequence.request)
-            own = self._rules[sequence].next_biases(sequence.token_ids).items()
-            biases |= {row * scores.shape[1] + i: bias for i, bias in own if i < scores.shape[1]}
-        if biases:
-            places, values = np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
-            scores.view(-1).index_add_(
-                0, upload(places, scores.device), upload(values, scores.device)
-            )
+            rules = self._rules_of(sequences[row], vocab_size)
+            rules.catch_up(sequences[row].token_ids)
+            forced_id = rules.forced_id()
+            if forced_id is None:
+                banned.append(row * vocab_size + rules.banned_ids())
+            else:
+                scores[row, forced_id].fill_(_OVERWHELMING)
+        if any(map(len, banned)):
+            places = upload(np.concatenate(banned), scores.device)
+            scores.view(-1).index_fill_(0, places, -_OVERWHELMING)
+
+    def _rules_of(self, sequence: Sequence, vocab_size: int) -> TokenRules:
+        if sequence not in self._rules:
+            shared = self._rules_of_request(sequence, vocab_size)
+            self._rules[sequence] = TokenRules(sequence.request, shared)
+        return self._rules[sequence]
+
+    def _rules_of_request(self, sequence: Sequence, vocab_size: int) -> RequestRules:
+        if sequence.group not in self._request_rules:
+            self._request_rules[sequence.group] = RequestRules(sequence.request, vocab_size)
+        return self._request_rules[sequence.group]
 
 
 def count_logprobs(sequences: list[Sequence], vocab_size: int) -> int | None:

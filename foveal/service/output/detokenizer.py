@@ -47,6 +47,7 @@ class IncrementalDetokenizer:
         self._answer_prefix = parsers.answer_prefix
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._pending = ""
+        self._min_tokens = sampling.min_tokens or 0
         self._max_calls, self._num_calls = parsers.max_calls, 0
         self._sampling, self._num_tokens, loops = sampling, 0, sampling.repetition_detection
         self._repetition = RepetitionDetector(**loops) if loops else None
@@ -62,7 +63,7 @@ class IncrementalDetokenizer:
         """
         sampling, self._num_tokens = self._sampling, self._num_tokens + 1
         is_looping = self._repetition and self._repetition.add(token.id)
-        if is_looping and self._num_tokens >= sampling.min_tokens:
+        if is_looping and self._num_tokens >= self._min_tokens:
             reason = reason or "repetition"
         data = self._tokenizer.token_bytes(token.id)
         if reason == "stop" or token.id in self._hidden:
@@ -73,7 +74,7 @@ class IncrementalDetokenizer:
         if self._reasoning_parser:  # stop strings and tool calls are looked for in the answer alone
             reasoning, text = self._reasoning_parser.feed(text, is_last=reason is not None)
         text, stop = self._pending + text, None
-        stops = self._stops if self._num_tokens > sampling.min_tokens else ()
+        stops = self._stops if self._num_tokens > self._min_tokens else ()
         if found := [(text.index(stop), stop) for stop in stops if stop in text]:
             at, stop = min(found)
             text, reason = text[: at + len(stop) * sampling.include_stop_str_in_output], "stop"

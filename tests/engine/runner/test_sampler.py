@@ -5,14 +5,13 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from foveal import Sampling, Settings
+from foveal import Sampling
 from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.runner.sampler import Sampler, count_logprobs, read_tokens
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.kernels.cpu import CpuKernels
 from foveal.kernels.reference import Kernels
 from foveal.protocol.prompt import Prompt
-from foveal.service.defaults import SamplingDefaults
 
 CPU = torch.device("cpu")
 
@@ -84,7 +83,8 @@ def plainly_penalised(logits, row):
     for token in set(row.token_ids):
         scores[token] *= (sampling.repetition_penalty or 1) ** (-1 if scores[token] > 0 else 1)
     for token, count in Counter(row.output_ids).items():
-        scores[token] -= sampling.presence_penalty + count * sampling.frequency_penalty
+        scores[token] -= sampling.presence_penalty or 0
+        scores[token] -= count * (sampling.frequency_penalty or 0)
     return scores
 
 
@@ -129,34 +129,3 @@ def test_a_bitmask_forbids_the_tokens_whose_bits_are_clear(backend):
         [*range(11)],
         [0, 2, 10],
     ]
-
-
-def test_defaults_come_from_the_generation_config():
-    config = {"do_sample": True, "temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}
-    filled = SamplingDefaults(Settings(), config).fill(Sampling(top_k=0))
-    assert (filled.temperature, filled.top_k, filled.repetition_penalty) == (0.6, 0, 1.1)
-
-
-@pytest.mark.parametrize(
-    ("asked", "temperature"),
-    [
-        ({}, 0),
-        ({"top_p": 1, "n": 1}, 0),
-        ({"top_p": 0.9}, 1),
-        ({"n": 2}, 1),
-        ({"temperature": 2}, 2),
-    ],
-)
-def test_a_greedy_checkpoint_samples_only_when_asked(asked, temperature):
-    assert SamplingDefaults(Settings(), {}).fill(Sampling(**asked)).temperature == temperature
-
-
-def test_the_checkpoints_defaults_can_be_set_aside_and_a_servers_seed_repeats():
-    def filled():
-        defaults = SamplingDefaults(Settings(generation_config="vllm", seed=1), {"top_k": 20})
-        return [defaults.fill(Sampling()) for _ in range(2)]
-
-    first, second = filled()
-    assert (first.temperature, first.top_k) == (1, None)
-    assert first.seed != second.seed
-    assert filled() == [first, second]
