@@ -23,9 +23,7 @@ class NativeLoader:
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int) -> None:
         hf_config = load_hf_config(checkpoint)
-        adapter = (
-            VISION_ADAPTERS.get(hf_config.model_type) if settings.limit_mm_per_prompt else None
-        )
+        adapter = VISION_ADAPTERS.get(hf_config.model_type) if settings.takes_media else None
         self.encoder_config = adapter(checkpoint, hf_config) if adapter else None
         self.config = ModelConfig.from_hf_config(hf_config)
         self.weights, self.at_load = open_weights(checkpoint, hf_config, settings)

@@ -164,11 +164,17 @@ class Prompt:
     def extend_hashes(self, hashes: list[bytes], token_ids: Sequence[int]) -> None:
         """Appends the missing hashes of `token_ids`, which are this prompt and its answer."""
         for start in range(len(hashes) * BLOCK_SIZE, len(token_ids) - BLOCK_SIZE + 1, BLOCK_SIZE):
+            stop = start + BLOCK_SIZE
             digest = hashlib.sha256(hashes[-1] if hashes else self.salt)
-            digest.update(array("q", token_ids[start : start + BLOCK_SIZE]))
+            digest.update(array("q", token_ids[start:stop]))
             # All images have the same token ids, so the hash covers the tiles as well.
-            for tile in self.tiles_between(start, start + BLOCK_SIZE):
+            tiles = list(self.tiles_between(start, stop))
+            for tile in tiles:
                 digest.update(tile.key)
+            # The same frames at another rate have other positions. Text's follow from theirs.
+            if tiles:
+                for axis in self.positions_between(start, stop):
+                    digest.update(array("q", axis))
             hashes.append(digest.digest())
 
     def count_tiles_before(self, index: int) -> int:

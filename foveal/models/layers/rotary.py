@@ -22,6 +22,8 @@ class RotaryEmbedding:
         """Returns [2, tokens, pairs] in the type of `embeds`. Positions on one axis are cached."""
         if len(batch.positions) > 1:
             return self._compute(embeds, batch.positions[:, None])
+        if batch.max_position >= self._max_positions:  # a slow video has more positions than tokens
+            return self._compute(embeds, batch.positions)
         if self._table is None or self._table.shape[1] <= batch.max_position:
             # The table stops at the model's own length, where dynamic RoPE changes its frequencies.
             length = min(2 * batch.max_position + 1, self._max_positions)
