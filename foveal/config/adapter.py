@@ -67,9 +67,8 @@ class Adapter:
     def read(cls, name: str, folder: Path) -> "Adapter":
         stated = read_json(folder / ADAPTER_CONFIG, name)
         options = {key: value for key, value in stated.items() if value is not None}
-        for key in ("peft_type", "base_model_name_or_path"):
-            if not options.get(key):
-                raise ConfigError(f"{ADAPTER_CONFIG} of {name} has no {key}; add it.")
+        if not options.get("peft_type"):
+            raise ConfigError(f"{ADAPTER_CONFIG} of {name} has no peft_type; add it.")
         for key in sorted(options.keys() - _NO_EFFECT_ON_MERGING, key=lambda k: k != "peft_type"):
             # An unknown option may be a new kind of LoRA, so it has to be off.
             if not (_OPTIONS[key](options[key]) if key in _OPTIONS else not options[key]):
@@ -81,13 +80,19 @@ class Adapter:
 
     def find_base(self) -> tuple[str, Path]:
         """Returns the base model's name and folder. A relative path may start at the adapter."""
-        name = self.options["base_model_name_or_path"]
+        name = self.options.get("base_model_name_or_path")
+        if not name:
+            raise ConfigError(
+                f"{ADAPTER_CONFIG} of {self.name} has no base_model_name_or_path; add it."
+            )
         if name == self.name:
             return name, self.folder
         if Path(self.name).expanduser().is_dir() and (self.folder / name / "config.json").is_file():
             name = str((self.folder / name).resolve())
+        # The revision is the one that was trained on, and says nothing about a local copy.
+        revision = None if Path(name).expanduser().is_dir() else self.options.get("revision")
         try:
-            folder = hub.find_folder(name, self.options.get("revision"))
+            folder = hub.find_folder(name, revision)
         except ConfigError as error:
             raise ConfigError(
                 f"{error} It is the base_model_name_or_path in {ADAPTER_CONFIG} of {self.name}."

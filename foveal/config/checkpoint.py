@@ -13,6 +13,7 @@ from foveal.config import hub
 from foveal.config.adapter import ADAPTER_CONFIG, Adapter
 from foveal.config.files import read_headers, read_json
 from foveal.config.overlay import overlay
+from foveal.config.processor_kwargs import read_processor_kwargs
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError
 
@@ -33,19 +34,23 @@ class Checkpoint:
     @classmethod
     def of(cls, settings: Settings) -> "Checkpoint":
         found = cls.find(settings.model, settings.revision)
-        overrides, limits = settings.hf_overrides or {}, settings.mm_processor_kwargs or {}
-        return replace(found, hf_overrides=overrides, image_limits=limits)
+        kwargs = read_processor_kwargs(settings.mm_processor_kwargs or {}, "--mm-processor-kwargs")
+        return replace(
+            found,
+            hf_overrides=settings.hf_overrides or {},
+            image_limits=kwargs.image_limits,
+        )
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
         """Takes a local folder, or downloads a hub repository's configs, tokenizer and template."""
         _refuse_gguf(name)
-        if revision and Path(name).expanduser().is_dir():
-            raise ConfigError(f"--revision is for a model on the hub, and {name} is a folder.")
-        folder, adapter = hub.find_folder(name, revision), None
+        folder = hub.find_folder(name, revision)
+        adapter = None
         if (folder / ADAPTER_CONFIG).is_file():
             adapter = Adapter.read(name, folder)
-            name, folder = adapter.find_base()
+            if not _is_whole_model(name, folder):
+                name, folder = adapter.find_base()
         if not (folder / "config.json").is_file():
             raise ConfigError(f"{name} has no config.json; give a transformers checkpoint.")
         return cls(name, folder, adapter)
@@ -98,6 +103,20 @@ class Checkpoint:
                 "folder; download the checkpoint again."
             )
         return sorted(set(weight_map.values())) or [_WEIGHTS]
+
+
+def _is_whole_model(name: str, folder: Path) -> bool:
+    """Says whether a folder has a config and weights, which are then the base of its adapter."""
+    weights = (_WEIGHTS, "pytorch_model.bin")
+    indexes = (_INDEX, "pytorch_model.bin.index.json")
+    # Trainers also copy the base's index into an adapter's folder, without the shards.
+    shards = [
+        shard
+        for index in indexes
+        for shard in dict(read_json(folder / index, name).get("weight_map") or {}).values()
+    ]
+    has_weights = any(hub.has_file(name, folder, str(file)) for file in {*weights, *shards})
+    return has_weights and (folder / "config.json").is_file()
 
 
 def _refuse_gguf(name: str) -> None:

@@ -19,15 +19,52 @@ _MAX_WAIT_SECONDS = 300  # the hub counts requests in windows of five minutes
 
 
 def find_folder(name: str, revision: str | None = None) -> Path:
-    """Returns a local folder, or a hub repository's with its configs, tokenizer and template."""
+    """Returns a local folder, or a hub repository's with its configs, tokenizer and template.
+
+    A model's folder in a hub cache, such as `models--a--b`, leads to its snapshot.
+    """
     folder = Path(name).expanduser()
+    if (folder / "snapshots").is_dir() and not (folder / "config.json").exists():
+        return _find_snapshot(folder.absolute(), revision)
     if folder.is_dir():
+        if revision:
+            raise ConfigError(f"--revision is for a model on the hub, and {name} is a folder.")
         return folder.absolute()
     if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ConfigError(f"The model {name} is not a folder; give a folder or a hub name.")
     options = {"revision": revision, "allow_patterns": list(SMALL_FILES), "ignore_patterns": "*/*"}
     with _explained(name):
         return _with_retries(name, lambda: _download(name, show_bars=False, **options))
+
+
+def _find_snapshot(folder: Path, revision: str | None) -> Path:
+    """Returns the snapshot of the revision, or else of `main`, or else the only one."""
+    snapshots = {path.name: path for path in (folder / "snapshots").iterdir() if path.is_dir()}
+    ref = folder / "refs" / (revision or "main")
+    commit = ref.read_text("utf-8", "replace").strip() if ref.is_file() else revision
+    if commit in snapshots:
+        return snapshots[commit]
+    if len(snapshots) == 1 and not revision:
+        return next(iter(snapshots.values()))
+    remedy = f"use --revision with one of {', '.join(sorted(snapshots))}"
+    raise ConfigError(
+        f"The hub cache's folder {folder} has no snapshot of {revision or 'main'}; "
+        f"{remedy if snapshots else 'download the model again'}."
+    )
+
+
+def has_file(name: str, folder: Path, file: str) -> bool:
+    """Says whether a model that `find_folder` found has a file, which may not be downloaded yet."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    if (folder / file).is_file():
+        return True
+    if Path(name).expanduser().is_dir():
+        return False
+    try:
+        return any(entry.path == file for entry in get_cached_repo_tree(name, revision=folder.name))
+    except errors.CachedRepoTreeNotFoundError:  # an offline cache that an older library filled
+        return False
 
 
 def fetch_files(name: str, folder: Path, files: Sequence[str]) -> None:

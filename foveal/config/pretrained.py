@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ import transformers
 
 from foveal.config.adapter import MERGE_IT_YOURSELF
 from foveal.config.checkpoint import Checkpoint
-from foveal.config.files import merged, read_json
+from foveal.config.files import read_json
+from foveal.config.hf_overrides import with_overrides
 from foveal.config.image_limits import with_limits
 from foveal.errors import ConfigError, brief
 
@@ -40,20 +41,30 @@ def load_hf_config(checkpoint: Checkpoint) -> Any:
             )
     if adapter and (vocab_size := adapter.vocab_size()):
         config.get_text_config().vocab_size = vocab_size
-    return _overridden(config, checkpoint.hf_overrides) if checkpoint.hf_overrides else config
+    if checkpoint.hf_overrides:
+        config = with_overrides(config, checkpoint.hf_overrides)
+    _check_rope(config, checkpoint.name)
+    return config
 
 
-def _overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
-    """Applies `--hf-overrides`. An entry that only the decoder has may stand at the top level."""
-    entries, changes = config.to_dict(), dict(overrides)
-    if "rope_scaling" in changes:  # its older name
-        changes["rope_parameters"] = changes.pop("rope_scaling")
-    for name in changes.keys() & entries.get("text_config", {}).keys() - entries.keys():
-        changes = merged({"text_config": {name: changes.pop(name)}}, changes)
-    try:
-        return type(config).from_dict(merged(entries, changes))
-    except Exception as error:
-        raise ConfigError(f"--hf-overrides makes no valid config ({brief(error)}).") from error
+def _check_rope(config: Any, name: str) -> None:
+    """Refuses the RoPE parameters that transformers only warns about."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    for parameters in by_layer_type or [rope]:
+        rope_type = parameters.get("rope_type", "default")
+        factor = parameters.get("factor") or 1
+        if rope_type == "default":
+            continue
+        if rope_type not in ROPE_INIT_FUNCTIONS:
+            fault = f"the rope_type {rope_type}; use one of {', '.join(ROPE_INIT_FUNCTIONS)}"
+        elif not isinstance(factor, int | float) or factor < 1:
+            fault = f"a RoPE factor of {factor!r}; use a number of 1 or more"
+        else:
+            continue
+        raise ConfigError(f"The config of {name}, with any --hf-overrides, has {fault}.")
 
 
 def _load_config(folder: Path, name: str) -> Any:
@@ -66,7 +77,8 @@ def _load_config(folder: Path, name: str) -> Any:
         if is_flat and "text_config" in config.sub_configs:
             outer = ("architectures", "model_type", "quantization_config", *config.sub_configs)
             text = {key: value for key, value in stated.items() if key not in outer}
-            config = type(config).from_dict(stated | {"text_config": text})
+            top = {key: value for key, value in stated.items() if not key.startswith("rope_")}
+            config = type(config).from_dict(top | {"text_config": text})
     except Exception as error:
         raise ConfigError(f"config.json of {name} is not valid ({brief(error)}).") from error
     for level in (config, config.get_text_config()):  # foveal reads quantised weights itself
@@ -88,8 +100,10 @@ def load_pretrained(checkpoint: Checkpoint, auto_class: Any, what: str) -> Any:
     """Calls `auto_class.from_pretrained`. `what` names the result in an error."""
     name = checkpoint.adapter.name if checkpoint.adapter else checkpoint.name
     with checkpoint.pretrained_folder() as folder:
+        has_tokenizer = auto_class in (transformers.AutoTokenizer, transformers.AutoProcessor)
         try:
-            loaded = auto_class.from_pretrained(folder, trust_remote_code=False)
+            options = _tokenizer_options(folder, name) if has_tokenizer else {}
+            loaded = auto_class.from_pretrained(folder, trust_remote_code=False, **options)
         except Exception as error:
             raise ConfigError(
                 f"The {what} of {name} cannot be loaded ({brief(error)}); check that the "
@@ -106,6 +120,18 @@ def load_pretrained(checkpoint: Checkpoint, auto_class: Any, what: str) -> Any:
             "tokenizer.json and tokenizer_config.json from the original model."
         )
     return loaded
+
+
+def _tokenizer_options(folder: Path, name: str) -> dict[str, bool]:
+    """Asks transformers to correct the pattern that splits text, if the vocabulary is Mistral's.
+
+    Older conversions have a wrong one. transformers goes by the model's type, and would also give
+    Mistral's pattern to a model of that type with another vocabulary, such as LightOnOCR.
+    """
+    added = read_json(folder / "tokenizer_config.json", name).get("added_tokens_decoder", {})
+    is_mistrals = any(token.get("content") == "[INST]" for token in added.values())
+    # Either value also keeps transformers from using mistral-common, where that is installed.
+    return {"fix_mistral_regex": is_mistrals}
 
 
 def _keeps_text(tokenizer: Any) -> bool:

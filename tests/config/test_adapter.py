@@ -100,3 +100,19 @@ def test_so_do_its_tokenizer_image_processor_and_generation_config(base, tmp_pat
     assert processor.encode("SEA", False) == processor.encode("sea", False)
     assert processor.family.processor.image_processor.size["longest_edge"] == 64
     assert 9 in processor.eos_token_ids
+
+
+@pytest.mark.parametrize("base", ["someone/gone", ""])
+def test_weights_beside_an_adapter_are_its_base(tiny_model, tmp_path, base):
+    folder = write_adapter(shutil.copytree(tiny_model, tmp_path / "model"), base)
+    checkpoint = Checkpoint.find(str(folder))
+    assert checkpoint.weight_files() == [folder / "model.safetensors"]
+    assert checkpoint.adapter.folder == folder
+
+
+def test_a_config_and_an_index_without_weights_are_no_base(tiny_model, tmp_path):
+    files = {
+        "config.json": read(tiny_model / "config.json"),
+        "model.safetensors.index.json": {"weight_map": {"a": "model-1.safetensors"}},
+    }
+    assert Checkpoint.find(str(write_adapter(tmp_path, tiny_model, files))).folder == tiny_model

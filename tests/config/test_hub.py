@@ -134,3 +134,27 @@ def test_pull_fetches_a_revision_that_then_opens_offline(hub, tiny_model, monkey
     assert capsys.readouterr().out == f"{checkpoint.folder}\n"
     (weights,) = checkpoint.weight_files()
     assert weights.read_bytes() == Path(tiny_model, "model.safetensors").read_bytes()
+
+
+def test_a_repositorys_own_weights_are_the_base_of_its_adapter(hub, tmp_path):
+    adapter = {"peft_type": "LORA", "base_model_name_or_path": NAME}
+    files = {"adapter_config.json": adapter, "config.json": {}, "model.safetensors": {}}
+    hub.add("someone/tuned", write(tmp_path / "tuned", files))
+    assert Checkpoint.find("someone/tuned").name == "someone/tuned"
+
+
+def test_a_models_folder_in_the_cache_leads_to_its_snapshot(tmp_path):
+    folder = tmp_path / "models--a--b"
+    first, second = folder / "snapshots" / "111", folder / "snapshots" / "222"
+    write(first, {"config.json": {}})
+    assert Checkpoint.find(str(folder)).folder == first
+    write(second, {"config.json": {}})
+    with pytest.raises(ConfigError, match="--revision with one of 111, 222"):
+        Checkpoint.find(str(folder))
+    (folder / "refs").mkdir()
+    (folder / "refs" / "main").write_text("222\n")
+    (folder / "refs" / "v1").write_text("111")
+    found = [Checkpoint.find(str(folder), revision).folder for revision in (None, "v1", "111")]
+    assert found == [second, first, first]
+    with pytest.raises(ConfigError, match="no snapshot of v2"):
+        Checkpoint.find(str(folder), "v2")
