@@ -8,7 +8,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are defined
-for name in [name for name in os.environ if name.startswith("FOVEAL_")]:
+for name in [name for name in os.environ if name.startswith(("FOVEAL_", "VLLM_"))]:
     del os.environ[name]
 
 from transformers import logging
