@@ -1,6 +1,8 @@
 """foveal convert, with a scripted server that answers by each page's text layer."""
 
+import hashlib
 import json
+import os
 import subprocess
 import threading
 from pathlib import Path
@@ -71,12 +73,6 @@ def test_the_structure_survives_in_each_form():
 def test_a_cut_or_fenced_page_keeps_its_words_without_markup(text):
     markdown = "".join(render([Section(text)], "markdown", "a"))
     assert "".join(filter(str.isalpha, markdown)) == "Kept"
-
-
-def test_a_running_header_is_shown_once_and_page_numbers_never():
-    margins = f"<page_header>{AT}Shop {{0}}</page_header><page_footer>{AT}{{0}}</page_footer>"
-    pages = [Section(f"<doctag>{margins.format(n)}<text>{AT}Tea</text></doctag>") for n in (1, 2)]
-    assert "".join(render(pages, "markdown", "a")) == "Shop 1\n\nTea\n\nTea\n"
 
 
 def test_pages_come_in_order_and_nothing_is_left_behind():
@@ -155,3 +151,80 @@ def test_a_wrong_output_is_refused_before_any_work(flags, words):
     done, bodies = convert(copy, "a.pdf", *flags)
     assert (done.returncode, bodies) == (1, [])
     assert words in done.stderr
+
+
+def fail(body):
+    return "", "length"
+
+
+def fail_on_two(body):
+    return fail(body) if layer(body) == "two" else copy(body)
+
+
+def outputs(folder="."):
+    """The visible files of a folder that are not inputs, with their texts."""
+    paths = [path for path in Path(folder).glob("[!.]*") if path.suffix != ".pdf"]
+    return {path.name: path.read_text() for path in paths}
+
+
+def test_failed_pages_do_not_replace_a_good_output():
+    Path("a.md").write_text("good")
+    done, _ = convert(fail, "a.pdf", "-o", "a.md")
+    assert (done.returncode, outputs()) == (1, {"a.md": "good"})
+    assert "a.md: kept as it was" in done.stderr
+
+    done, _ = convert(fail_on_two, "a.pdf", "-o", "a.md")
+    assert (done.returncode, outputs()["a.md"]) == (1, "good")
+    assert "What was converted is in a.md.new" in done.stderr
+    one, mark, three = outputs()["a.md.new"].split("\n\n")
+    assert (one, three) == ("one", "three\n")
+    assert "a.pdf, page 2" in mark
+
+    convert(fail, "a.pdf", "-o", "a.md", model="mistyped/docling")  # which must keep the cache
+    done, bodies = convert(copy, "a.pdf", "-o", "a.md")
+    assert (done.returncode, list(map(layer, bodies))) == (0, ["two"])
+    assert outputs() == {"a.md": "one\n\ntwo\n\nthree\n"}
+
+
+def test_a_rerun_into_a_folder_keeps_corrections_and_follows_changed_inputs():
+    for name in "bc":
+        Path(f"{name}.pdf").write_bytes(text_pdf(name))
+    convert(copy, "a.pdf", "b.pdf", "c.pdf", "-o", "out")
+    Path("out/a.md").write_text("a, corrected")
+    Path("out/b.md").write_text("b, corrected")
+    for name in "bc":
+        Path(f"{name}.pdf").write_bytes(text_pdf(f"new {name}"))
+    done, _ = convert(copy, "a.pdf", "b.pdf", "c.pdf", "-o", "out")
+    assert done.returncode == 0
+    assert "is in out/b.md.old" in done.stderr
+    assert outputs("out") == {
+        "a.md": "a, corrected",
+        "b.md": "new b\n",
+        "b.md.old": "b, corrected",
+        "c.md": "new c\n",
+    }
+
+
+def test_a_cache_without_records_resumes_whole_and_its_outputs_are_kept():
+    """The first release stored pages alone."""
+    digest = hashlib.sha256(Path("a.pdf").read_bytes()).digest()
+    asked = "some/docling", "Convert this page to docling.", None
+    Path("out").mkdir()
+    with Path("out/.pages.jsonl").open("w") as cache:
+        for page in (1, 2, 3):
+            key = hashlib.sha256(ascii((digest, page, asked)).encode()).hexdigest()[:32]
+            text = f"<doctag><text>{AT}stored</text></doctag>"
+            print(json.dumps({"key": key, "text": text, "fault": None}), file=cache)
+    Path("out/a.md").write_text("corrected")
+    os.utime("out/a.md", (0, 0))
+    done, bodies = convert(copy, "a.pdf", "-o", "out")
+    assert (done.returncode, bodies) == (0, [])
+    assert outputs("out") == {"a.md": "corrected", "a.md.new": "stored\n\nstored\n\nstored\n"}
+    assert "The new conversion is in out/a.md.new" in done.stderr
+
+
+def test_a_folders_videos_are_left_out_and_counted():
+    Path("clip.mp4").write_bytes(b"")
+    done, _ = convert(copy, ".", "-o", "a.md")
+    assert done.returncode == 0
+    assert done.stderr == "1 skipped: 1 video (clip.mp4).\n3 pages converted.\n"

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from collections import Counter
 from contextlib import AsyncExitStack, aclosing, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,28 +31,32 @@ class Command:
     concurrency: int
 
     async def run(self) -> int:
-        plan, cap = self.plan, self.settings.max_image_tokens
-        progress = Progress(sum(map(len, plan.documents.values())))
+        progress = Progress(sum(map(len, self.plan.documents.values())))
+        max_image_tokens = self.settings.max_image_tokens
         async with AsyncExitStack() as stack:
             opener = await stack.enter_async_context(aclosing(Opener(self.settings, self.pages)))
             asker = open_asker(self.settings, self.server, opener, progress.set_status)
             stack.push_async_callback(asker.aclose)
             model = await asker.name_model()
             prompt, writes_doctags = self._choose_prompt(model)
-            path = plan.journal or Path(stack.enter_context(tempfile.TemporaryDirectory()), "pages")
-            store = stack.enter_context(closing(PageStore(path, (model, prompt, cap))))
-            reader = PageReader(asker, prompt, writes_doctags, self.max_tokens, cap)
-            converter = Converter(plan, opener, reader, store, progress)
-            with progress.ticking():
-                await converter.run(self.concurrency)
-            counts = converter.counts
-            is_of_use = counts["failed"] and (counts["converted"] or counts["done before"])
-            if not (is_of_use or plan.keeps_journal):
-                path.unlink()
-        others = [f", {counts[name]} {name}" for name in ("done before", "failed") if counts[name]]
-        pages = f"{counts['converted']} page{'s' * (counts['converted'] != 1)}"
-        print(f"{pages} converted{''.join(others)}.", file=sys.stderr)
-        return int(counts["failed"] > 0)
+            path = self.plan.journal
+            if path is None:
+                path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "pages")
+            store = stack.enter_context(closing(PageStore(path, (model, prompt, max_image_tokens))))
+            reader = PageReader(asker, prompt, writes_doctags, self.max_tokens, max_image_tokens)
+            converter = Converter(self.plan, opener, reader, store, progress)
+            is_done = False
+            try:
+                with progress.ticking():
+                    await converter.run(self.concurrency)
+                is_done = not converter.counts["failed"]
+            finally:
+                if not self.plan.is_folder and (is_done or not store.is_of_use):
+                    path.unlink()
+        if self.plan.skipped:
+            print(self.plan.skipped, file=sys.stderr)
+        print(_summary(converter.counts), file=sys.stderr)
+        return 0 if is_done else 1
 
     def _choose_prompt(self, model: str) -> tuple[str, bool]:
         """Returns the prompt, and whether the model answers it in DocTags."""
@@ -63,3 +68,10 @@ class Command:
             )
         usual = DOCTAGS_PROMPT if writes_doctags else MARKDOWN_PROMPT
         return self.prompt or usual, writes_doctags
+
+
+def _summary(counts: Counter[str]) -> str:
+    noun = "page" if counts["converted"] == 1 else "pages"
+    parts = [f"{counts['converted']} {noun} converted"]
+    parts += [f"{counts[name]} {name}" for name in ("done before", "failed") if counts[name]]
+    return f"{', '.join(parts)}."

@@ -1,12 +1,10 @@
 """Has a model read one page, and tries once more in another way if that goes wrong."""
 
-import asyncio
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from foveal.cli.batch.asker import Asker, Picture, Request, ask_patiently, explained, user_message
-from foveal.cli.convert.documents import is_readable
 from foveal.errors import EngineError, RequestError
 
 DOCTAGS_PROMPT = "Convert this page to docling."
@@ -14,6 +12,7 @@ MARKDOWN_PROMPT = (
     "Convert this page to Markdown, in reading order, with its headings, lists and tables, and its "
     "formulas in LaTeX. Write nothing else."
 )
+FAILURE_MARK = "Not converted in full"
 # The count is high because a table may have many empty cells in a row.
 _FIRST_TRY = {"temperature": 0, "repetition_detection": {"max_pattern_size": 200, "min_count": 30}}
 _SECOND_TRY = {"repetition_penalty": 1.1, "no_repeat_ngram_size": 40, "no_repeat_window": 400}
@@ -26,6 +25,14 @@ _FAULTS = {
 class Page(NamedTuple):
     text: str  # as the model wrote it
     fault: str | None = None  # why it is not whole
+
+
+class Section(NamedTuple):
+    """A page in its place in an output."""
+
+    text: str  # DocTags or Markdown
+    mark: str | None = None  # tells the reader what is missing here
+    page: int | None = None  # within its file
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,4 @@ class PageReader:
             return Page("", explained(error))
         is_empty = not re.sub(r"</?doctag>|\s", "", answer.text)
         fault = "the model wrote nothing, though it has text" if is_empty and text_layer else None
-        if not await asyncio.to_thread(is_readable, answer.text):
-            fault = "the model's DocTags could not be read"
         return Page(answer.text, _FAULTS.get(answer.finish_reason, fault))

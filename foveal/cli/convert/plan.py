@@ -4,11 +4,12 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from foveal.cli.batch.inputs import STDIN, find_sources, identity
+from foveal.cli.batch.skipped import Skipped
 from foveal.cli.files import check_writable
 from foveal.errors import ConfigError
 from foveal.protocol.chat import is_link
@@ -23,18 +24,27 @@ class Plan:
     form: str
     documents: dict[Path | None, list[str]]  # the sources of each file; None is standard output
     journal: Path | None  # where finished pages are kept
-    keeps_journal: bool = False  # even after a run without failures
+    is_folder: bool = False  # which keeps its journal even after a run without failures
+    skipped: str = ""  # a sentence about what else the inputs' folders hold
 
 
 def make_plan(arguments: Sequence[str], output: str | None, form: str | None) -> Plan:
-    names = _name_sources(arguments)
+    skipped = Skipped()
+    names = _name_sources(arguments, skipped)
     if not names:
-        raise ConfigError(f"There are no images or PDFs in {', '.join(arguments)}.")
+        message = f"There are no images or PDFs in {', '.join(arguments)}. {skipped.describe([])}"
+        raise ConfigError(message.rstrip())
+    plan = _plan_outputs(names, output, form)
+    return replace(plan, skipped=skipped.describe([*names, *plan.documents]))
+
+
+def _plan_outputs(names: dict[str, Path], output: str | None, form: str | None) -> Plan:
     if output is None or output == "-":
         return Plan(form or "markdown", {None: list(names)}, None)
     path = Path(output).expanduser()
     if path.suffix and not (path.is_dir() or output.endswith("/")):
-        if not (implied := _FORMS.get(path.suffix.lower())) or form not in (None, implied):
+        implied = _FORMS.get(path.suffix.lower())
+        if not implied or form not in (None, implied):
             wanted = _SUFFIXES[form] if form else ".md, .html or .json"
             raise ConfigError(f"--output {output} has to end in {wanted}, or in / for a folder.")
         check_writable(path, "--output")
@@ -46,15 +56,15 @@ def make_plan(arguments: Sequence[str], output: str | None, form: str | None) ->
             folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"--output {output} cannot be made ({error.strerror}).") from None
-    return Plan(form, documents, path / ".pages.jsonl", keeps_journal=True)
+    return Plan(form, documents, path / ".pages.jsonl", is_folder=True)
 
 
-def _name_sources(arguments: Sequence[str]) -> dict[str, Path]:
+def _name_sources(arguments: Sequence[str], skipped: Skipped) -> dict[str, Path]:
     """Returns each source with its name within the folder that it was found in."""
     found: dict[str, tuple[str, Path]] = {}
     for argument in arguments:
         top = os.path.expanduser(argument)
-        for source in sorted(find_sources([argument]), key=_counting_order):
+        for source in sorted(find_sources([argument], skipped), key=_counting_order):
             if source == STDIN or is_link(source):
                 own = Path(urlsplit(source).path).name if source[:5] != "data:" else ""
                 name = Path(own if own.strip(".-") else "document")
