@@ -6,7 +6,7 @@ import os
 import re
 import socket
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import fields
@@ -18,16 +18,21 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import RequestRouter
 
 from foveal.api.app import create_app
+from foveal.api.store import Conversations, SharedStore
 from foveal.cluster.affinity import AffinityTable
 from foveal.cluster.backend import RayBackend
 from foveal.cluster.replica import Replica
-from foveal.config.settings import ServerSettings, Settings, variable
+from foveal.config.environment import read_variable, read_vllm_variables
+from foveal.config.settings import ServerSettings, Settings
 from foveal.errors import ConfigError, brief
+from foveal.utils import log_format
 
 logger = logging.getLogger(__name__)
 
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}  # the front logs each request
 _SERVES_OWN = {"host", "port", "ray_address", "ssl_certfile", "ssl_keyfile", "log_format"}
+_MAX_LOOKUPS = 8  # that a front has open with the others; Ray puts no bound on broadcasts
+_LOOKUP_TIMEOUT = 10
 _SPARE_REQUESTS = 16  # so that a full replica, and not Ray, refuses the request
 
 
@@ -71,25 +76,58 @@ class Front:
 
     def __init__(self, replicas: Any, settings: Settings, options: ServerSettings) -> None:
         _keep_replica_on_loopback()
-        self._backend, self._options = RayBackend(settings, replicas), options
-        logging.getLogger("foveal").addHandler(logging.StreamHandler())
+        self._backend = RayBackend(settings, replicas)
+        self._options = options
+        self._store = SharedStore(
+            max_bytes=options.response_store_bytes,
+            seconds=options.response_store_seconds,
+            ask_fronts=self._ask_fronts,
+        )
+        self._lookups = ThreadPoolExecutor(_MAX_LOOKUPS, "foveal-lookup")
+        context = serve.get_replica_context()
+        self._fronts = serve.get_deployment_handle(context.deployment, context.app_name)
+        log_format.log_to_stderr("foveal")
         logging.getLogger("foveal").setLevel(logging.INFO)
 
     async def __serve_build_asgi_app__(self) -> Any:
         await self._backend.start()
         self._watching = asyncio.create_task(self._backend.watch())
-        return create_app(self._backend, self._options)
+        return create_app(self._backend, self._options, self._store)
+
+    async def conversations(self, keys: Collection[str]) -> Conversations:
+        """Gives another front those of the conversations that this one holds."""
+        return self._store.get_all(keys)
+
+    async def _ask_fronts(self, keys: Collection[str]) -> list[Conversations | None]:
+        def ask() -> list[Conversations | None]:
+            # The async version would lose every reply if one front were frozen.
+            response = self._fronts.broadcast("conversations", keys)
+            replies = response.results(timeout_s=_LOOKUP_TIMEOUT, return_exceptions=True)
+            return [reply if isinstance(reply, dict) else None for reply in replies]
+
+        return await asyncio.get_running_loop().run_in_executor(self._lookups, ask)
 
 
 def build_app(args: Mapping[str, Any]) -> Any:
     given = {name.replace("-", "_"): value for name, value in args.items()}
+    fallbacks = read_vllm_variables()
 
     def take(kind: Any) -> Any:
-        names = {setting.name for setting in fields(kind)} - _SERVES_OWN
-        values = {name: text for name in names if (text := os.environ.get(variable(name)))}
-        return kind(**values | {name: given.pop(name) for name in names & given.keys()})
+        values = {}
+        for setting in fields(kind):
+            name = setting.name
+            if name in _SERVES_OWN:
+                continue
+            if name in given:
+                values[name] = given.pop(name)
+                continue
+            value = read_variable(setting) or fallbacks.get(name)
+            if value is not None:
+                values[name] = value
+        return kind(**values)
 
-    settings, options = take(Settings), take(ServerSettings)
+    settings = take(Settings)
+    options = take(ServerSettings)
     for name in given:
         place = "set in Ray Serve's own config" if name in _SERVES_OWN else "not a foveal setting"
         raise ConfigError(f"The application's args have {name}, which is {place}; leave it out.")

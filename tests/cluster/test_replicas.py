@@ -1,6 +1,7 @@
 """Two replicas on a real Ray: first one of two nodes, and then one that foveal starts."""
 
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -217,8 +218,10 @@ class TestTwoNodes:
         config = yaml.safe_load((ROOT / "samples/serve.yaml").read_text())
         config["http_options"] = {"host": host, "port": port}
         (app,) = config["applications"]
-        app["args"] |= {"model": str(tiny_model), "device": "cpu", "api_key": KEY}
+        app["args"] |= {"model": str(tiny_model), "device": "cpu"}
+        app["runtime_env"] = {"env_vars": {"VLLM_API_KEY": KEY}}
         app["deployments"][0]["ray_actor_options"] = {"num_cpus": 1}
+        app["deployments"].append({"name": "front", "num_replicas": 2})
         print(json.dumps(config), file=nodes.stdin, flush=True)
 
         def is_ready():
@@ -232,6 +235,27 @@ class TestTwoNodes:
             assert text_of(stream) == server.say(chat)
             with pytest.raises(openai.AuthenticationError):
                 client.with_options(api_key="wrong").models.list()
+
+            def count_prompts(client, model):
+                """Ray picks a front at random for each turn."""
+                asked = {"model": model, "input": "Hi.", "max_output_tokens": 1}
+                turns = [client.responses.create(**asked)]
+                for _ in range(12):
+                    turns.append(
+                        client.responses.create(**asked, previous_response_id=turns[-1].id)
+                    )
+                return [turn.usage.input_tokens for turn in turns]
+
+            def has_two_fronts():
+                """Each front's metrics say when it created them."""
+                url = f"http://{host}:{port}/metrics"
+                page = httpx.get(url, headers={"x-api-key": KEY}, trust_env=False).text
+                starts.update(re.findall(r"(?m)^foveal:prompt_tokens_created.*", page))
+                return len(starts) == 2
+
+            starts = set()
+            wait_until(has_two_fronts, 120)
+            assert count_prompts(client, str(tiny_model)) == count_prompts(server.client, "tiny")
 
 
 def test_a_local_ray_stays_on_loopback_and_ends_with_the_server(tiny_model, server):
