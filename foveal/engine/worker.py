@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from foveal.engine.messages import Abort, EngineCoreRequest
 from foveal.engine.output_buffer import OutputBuffer
 from foveal.errors import ConfigError, brief
-from foveal.utils import memory, process
+from foveal.utils import log_format, memory, process
 
 _REST_SECONDS = 60
 _GRAMMAR_POLL_SECONDS = 0.002  # while every request waits for its grammar to compile
@@ -81,6 +81,7 @@ def _rest(inbox: "SimpleQueue[Any]") -> Any:
 
 
 def main() -> None:
+    log_format.log_to_stderr()
     parent = process.connect()
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()

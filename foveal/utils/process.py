@@ -9,9 +9,10 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from queue import Empty, LifoQueue
 from typing import IO, Any
 
@@ -20,10 +21,22 @@ from foveal.errors import RequestError, is_out_of_memory, out_of_memory
 # Linux kills a child when the *thread* that started it ends, so one lasting thread starts them all.
 _starter = ThreadPoolExecutor(1, "foveal-starter")
 _PR_SET_PDEATHSIG = 1
+_SKIP_BYTES = 2**16  # read at once from a message that is being dropped
+
+
+class DroppedMessageError(MemoryError):
+    """There was no memory for a large message. The next message can still be received."""
+
+
+@dataclass(frozen=True)
+class _LargeMessage:
+    """Announces a pickle of this size."""
+
+    num_bytes: int
 
 
 class Channel:
-    """A pair of pipes. Both calls block, and raise EOFError once the other side has gone."""
+    """A pair of pipes. Its calls block, and raise EOFError once the other side has gone."""
 
     def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
         self._reader, self._writer = reader, writer
@@ -35,11 +48,41 @@ class Channel:
         except (OSError, ValueError) as error:
             raise EOFError from error
 
+    def send_large(self, message: object) -> None:
+        """Sends a message so that a failed allocation, on either side, leaves the pipe usable.
+
+        That costs each side a copy of it.
+        """
+        data = pickle.dumps(message, protocol=5)
+        self.send(_LargeMessage(len(data)))
+        try:
+            self._writer.write(data)
+            self._writer.flush()
+        except (OSError, ValueError) as error:
+            raise EOFError from error
+
     def receive(self) -> Any:
         try:
-            return pickle.load(self._reader)
+            message = pickle.load(self._reader)
+            if isinstance(message, _LargeMessage):
+                return self._receive_large(message.num_bytes)
         except (OSError, ValueError, pickle.UnpicklingError) as error:
             raise EOFError from error
+        return message
+
+    def _receive_large(self, num_bytes: int) -> Any:
+        try:
+            data = self._reader.read(num_bytes)  # which allocates before it reads
+        except MemoryError:
+            for start in range(0, num_bytes, _SKIP_BYTES):
+                self._reader.read(min(_SKIP_BYTES, num_bytes - start))
+            raise DroppedMessageError from None
+        try:
+            return pickle.loads(data)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise DroppedMessageError from None
+            raise
 
 
 class ChildProcess(Channel):
@@ -90,6 +133,36 @@ class ChildProcess(Channel):
         return f"exit status {status}" if status >= 0 else f"signal {-status}"
 
 
+class Interruption:
+    """Lets another thread end a ProcessPool's call, by killing the child that works on it."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._child: ChildProcess | None = None
+        self._lock = threading.Lock()
+
+    def set(self) -> None:
+        with self._lock:
+            self.is_set = True
+            if self._child:
+                self._child.kill()
+
+    @contextmanager
+    def watching(self, child: ChildProcess) -> Iterator[None]:
+        """Raises EOFError if it is set before the block ends, as the child may then be dying."""
+        with self._lock:
+            self._child = child
+            if self.is_set:
+                child.kill()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._child = None
+        if self.is_set:
+            raise EOFError
+
+
 class ProcessPool:
     """Keeps children that call `serve`, one for each thread that is calling at the same time."""
 
@@ -102,16 +175,20 @@ class ProcessPool:
     def warm(self) -> None:
         self._idle.put(self._start())
 
-    def call(self, *args: Any) -> Any:
-        """Runs the child's function. Raises EOFError if the child crashed or ran out of time."""
-        child, started = self._take(), time.monotonic()
+    def call(self, *args: Any, interruption: Interruption | None = None) -> Any:
+        """Runs the child's function. Raises EOFError if that crashes, is late or is interrupted."""
+        interruption = interruption or Interruption()
+        child = self._take()
+        started = time.monotonic()
         deadline = threading.Timer(self._timeout, child.kill)
         try:
             deadline.start()
-            child.send(args)
-            result = child.receive()
+            with interruption.watching(child):
+                child.send(args)
+                result = child.receive()
         except BaseException as error:
-            is_lost = isinstance(error, EOFError) and time.monotonic() - started < self._timeout
+            was_stopped = interruption.is_set or time.monotonic() - started >= self._timeout
+            is_lost = isinstance(error, EOFError) and not was_stopped
             ran_out = is_out_of_memory(error) or (is_lost and child.ran_out_of_memory())
             self._end(child)  # half a message may be left in its pipes
             if ran_out:
@@ -161,12 +238,17 @@ def serve(function: Callable[..., Any]) -> None:
                 raise
 
 
-def connect() -> Channel:
-    """Returns the child's channel to its parent, and sends all later prints to stderr."""
+def die_with_parent(parent_pid: int) -> None:
+    """Has Linux kill this process when its parent ends, and exits if that has already happened."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != int(sys.argv[1]):
-            sys.exit()
+        if os.getppid() != parent_pid:
+            os._exit(0)
+
+
+def connect() -> Channel:
+    """Returns the child's channel to its parent, and sends all later prints to stderr."""
+    die_with_parent(int(sys.argv[1]))
     # A service manager signals every process at once, but open requests still need this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     channel = Channel(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple
 from functools import partial
@@ -21,16 +22,19 @@ from foveal.config.checkpoint import Checkpoint
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
 from foveal.engine.parallel.communication import broadcast, join_group, write_header
+from foveal.engine.parallel.votes import OtherRankError, Pipes, Votes, make_pipes
 from foveal.engine.runner.input_batch import PackedBatch
 from foveal.engine.runner.model_runner import ModelRunner
 from foveal.errors import ConfigError, brief
+from foveal.kernels.reference import Step
 from foveal.models.interfaces import VisionEncoder
 from foveal.protocol.prompt import Tile
-from foveal.utils.process import ChildProcess
+from foveal.utils.process import ChildProcess, DroppedMessageError
 
 logger = logging.getLogger(__name__)
 
 Config = TypeVar("Config", SchedulerConfig, CacheConfig)
+Result = TypeVar("Result")
 
 
 class RankRunner(ModelRunner):
@@ -38,22 +42,58 @@ class RankRunner(ModelRunner):
 
     cpu_slice_seconds = math.inf  # the other ranks' encoders could not pause with this one
 
+    _votes: Votes
+
     def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int) -> None:
         if sys.platform != "linux":
             raise ConfigError("--tensor-parallel-size needs Linux; leave it out.")
         super().__init__(settings, checkpoint, rank)
-        self.rank, self.size = rank, settings.tensor_parallel_size
+        self.rank = rank
+        self.size = settings.tensor_parallel_size
+
+    def join(self, store: str, pipes: Pipes) -> None:
+        """Blocks until every rank has joined."""
+        self._votes = Votes(pipes, self.rank)
+        join_group(store, self.rank, self.size, self.device)
+
+    def run_step(self, make_batch: Callable[[], PackedBatch]) -> Tensor:
+        """Runs the model on rank 0's batch. If that raises on one rank, it raises on them all."""
+        try:
+            packed = make_batch()
+            self._run_collective(partial(broadcast, packed))
+            logits = super().forward(packed)
+        except OtherRankError:
+            raise
+        except Exception as error:
+            self._votes.report(error)
+            raise
+        self._votes.go_on()
+        return logits
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         # Each rank profiles alone, before it joins, so one that fails leaves no other waiting.
         if dist.is_initialized():
-            self.kernels.run_captured(partial(dist.all_reduce, partial_sum))
+            add_up = partial(dist.all_reduce, partial_sum)
+            self.kernels.run_captured(partial(self._run_collective, add_up))
         return partial_sum
+
+    def capture(self, step: Step) -> Step:
+        replay = super().capture(step)
+        if self.device.type == "cuda":  # its graph holds the all-reduces, but not their votes
+            return partial(self._run_collective, replay)
+        return replay
 
     def agree_on(self, objection: str | None) -> str | None:
         objections: list[str | None] = [None] * self.size
         dist.all_gather_object(objections, objection and f"{objection} on rank {self.rank}")
         return next(filter(None, objections), None)
+
+    def _run_collective(self, collective: Callable[[], Result]) -> Result:
+        self._votes.go_on()
+        try:
+            return collective()
+        except Exception as error:  # the other ranks are inside it, where no vote reaches them
+            _stop_engine(f"A collective failed on rank {self.rank} ({brief(error)})")
 
 
 class TensorParallelRunner(RankRunner):
@@ -63,9 +103,10 @@ class TensorParallelRunner(RankRunner):
         super().__init__(settings, checkpoint, rank=0)
         # No kill can leave a nameless file behind, and torch's TCP store would query the DNS.
         self._store = f"/proc/{os.getpid()}/fd/{os.memfd_create('foveal-ranks')}"
+        self._pipes = make_pipes(self.size)
         self._workers = [_WorkerProcess(rank) for rank in range(1, self.size)]
         for worker in self._workers:
-            worker.send((settings, checkpoint, worker.rank, self._store))
+            worker.send((settings, checkpoint, worker.rank, self._store, self._pipes))
 
     def estimate(self) -> SchedulerConfig:
         return _smallest(super().estimate(), *self._gather())
@@ -83,7 +124,7 @@ class TensorParallelRunner(RankRunner):
         self._send_to_all(config)
         super().allocate(config)
         self._gather()
-        join_group(self._store, self.rank, self.size, self.device)
+        self.join(self._store, self._pipes)
 
     def describe(self, limits: SchedulerConfig, config: CacheConfig) -> str:
         return f"Rank 0 of {self.size}: {super().describe(limits, config)}"
@@ -91,10 +132,9 @@ class TensorParallelRunner(RankRunner):
     def forward(self, packed: PackedBatch) -> Tensor:
         try:
             self._send_to_all(write_header(packed))
-            broadcast(packed)
-            return super().forward(packed)
-        except Exception as error:
-            _stop_engine(f"A step failed on rank 0 ({brief(error)})")
+        except EOFError:
+            _stop_engine("A rank was lost")
+        return self.run_step(lambda: packed)
 
     def _send_to_all(self, message: object) -> None:
         for worker in self._workers:
@@ -108,8 +148,10 @@ class _WorkerProcess:
     """Another rank's process. A thread reads its replies, so its loss is noticed at any time."""
 
     def __init__(self, rank: int) -> None:
-        self.rank, self._child = rank, ChildProcess("foveal.engine.parallel.worker")
+        self.rank = rank
+        self._child = ChildProcess("foveal.engine.parallel.worker")
         self.send = self._child.send
+        self.send_large = self._child.send_large
         self._replies: SimpleQueue[Any] = SimpleQueue()
         threading.Thread(target=self._listen, name="foveal-rank", daemon=True).start()
 
@@ -120,13 +162,19 @@ class _WorkerProcess:
 
     def _listen(self) -> None:
         with suppress(EOFError):
-            while not isinstance(reply := self._child.receive(), ConfigError):
+            while not isinstance(reply := self._read_reply(), ConfigError):
                 self._replies.put(reply)
             if dist.is_initialized():  # rank 0 is waiting in a collective, and not for a reply
                 _stop_engine(f"Rank {self.rank} failed ({reply})")
             self._replies.put(reply)
             return
         _stop_engine(f"Rank {self.rank} was lost ({self._child.close()})")
+
+    def _read_reply(self) -> object:
+        try:
+            return self._child.receive()
+        except DroppedMessageError as error:
+            return error
 
 
 class _DataParallelEncoder:
@@ -138,16 +186,16 @@ class _DataParallelEncoder:
         self._local, self._workers, self._device = local, workers, device
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
-        own, *others = shares = _divide(tiles, len(self._workers) + 1)
-        busy = [
-            (worker, share) for worker, share in zip(self._workers, others, strict=True) if share
-        ]
-        for worker, share in busy:
-            worker.send([tiles[i] for i in share])
+        shares = _divide(tiles, len(self._workers) + 1)
+        busy_workers = []
         try:
-            results = self._local.encode([tiles[i] for i in own])
+            for worker, share in zip(self._workers, shares[1:], strict=True):
+                if share:
+                    worker.send_large([tiles[i] for i in share])
+                    busy_workers.append(worker)
+            results = self._local.encode([tiles[i] for i in shares[0]])
         finally:  # unread replies would be taken for those of the next call
-            replies = [worker.receive() for worker, _ in busy]
+            replies = [worker.receive() for worker in busy_workers]
         for reply in replies:
             if isinstance(reply, Exception):
                 raise reply

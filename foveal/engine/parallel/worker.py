@@ -1,45 +1,88 @@
 """The process of a rank other than 0. It has no scheduler, and runs what rank 0 sends it."""
 
+import logging
+from functools import partial
+from typing import TYPE_CHECKING
+
+from foveal.engine.parallel.votes import OtherRankError
 from foveal.engine.worker import prepare_process, report_startup_failure, run_and_exit
-from foveal.utils import process
+from foveal.errors import brief, is_out_of_memory
+from foveal.protocol.prompt import Tile
+from foveal.utils import log_format, process
+
+if TYPE_CHECKING:  # torch is imported only after `prepare_process`
+    from foveal.engine.parallel.runner import RankRunner
 
 
 def main() -> None:
+    log_format.log_to_stderr()
     rank_zero = process.connect()
     prepare_process()
     import torch
 
-    from foveal.engine.parallel.communication import broadcast, empty_batch, join_group
+    runner = _start(rank_zero)
+    with torch.inference_mode():
+        while True:
+            _handle_message(runner, rank_zero)
+
+
+def _start(rank_zero: process.Channel) -> "RankRunner":
     from foveal.engine.parallel.runner import RankRunner
 
-    settings, checkpoint, rank, store = rank_zero.receive()
+    settings, checkpoint, rank, store, pipes = rank_zero.receive()
     with report_startup_failure(rank_zero):
         runner = RankRunner(settings, checkpoint, rank)
         rank_zero.send(runner.estimate())
         runner.load()
         limits, promised_context = rank_zero.receive()
         rank_zero.send(runner.profile(limits, promised_context))
-        runner.allocate(cache_config := rank_zero.receive())
+        cache_config = rank_zero.receive()
+        runner.allocate(cache_config)
         rank_zero.send(None)
-        join_group(store, rank, runner.size, runner.device)
+        runner.join(store, pipes)
         runner.capture_graphs(limits, cache_config)
+    return runner
+
+
+def _handle_message(runner: "RankRunner", rank_zero: process.Channel) -> None:
+    """Takes a step's header, or a list of tiles."""
+    try:
+        message = rank_zero.receive()
+    except process.DroppedMessageError:  # only tiles are large
+        rank_zero.send(MemoryError())
+        return
+    if isinstance(message, bytes):
+        _run_step(runner, message)
+    else:
+        _encode(runner, message, rank_zero)
+
+
+def _run_step(runner: "RankRunner", header: bytes) -> None:
+    """Runs one step. After a failure, rank 0 finds the request at fault by trying each alone."""
+    from foveal.engine.parallel.communication import empty_batch
+    from foveal.engine.runner.isolation import check_device
 
     embeds_dtype = runner.encoder_kernels.activation_dtype
-    with torch.inference_mode():
-        while True:
-            message = rank_zero.receive()  # a step's header, or a list of tiles
-            if isinstance(message, bytes):
-                broadcast(batch := empty_batch(message, embeds_dtype, runner.device))
-                runner.forward(batch)
-                continue
-            assert runner.encoder_runner
-            try:
-                embeddings = runner.encoder_runner.encoder.encode(message)
-                rank_zero.send([tensor.cpu() for tensor in embeddings])
-            except Exception as error:  # a bad tile leaves the ranks in step, so they carry on
-                if runner.device.type == "cuda":
-                    torch.cuda.synchronize()  # raises if the context is lost
-                rank_zero.send(RuntimeError(str(error)))
+    try:
+        runner.run_step(partial(empty_batch, header, embeds_dtype, runner.device))
+    except OtherRankError:
+        pass
+    except Exception:
+        logging.exception("A step failed on rank %d.", runner.rank)
+        check_device(runner.device)
+
+
+def _encode(runner: "RankRunner", tiles: list[Tile], rank_zero: process.Channel) -> None:
+    """Replies with the tiles' embeddings, or with an error."""
+    from foveal.engine.runner.isolation import check_device
+
+    assert runner.encoder_runner
+    try:
+        embeddings = runner.encoder_runner.encoder.encode(tiles)
+        rank_zero.send_large([tensor.cpu() for tensor in embeddings])
+    except Exception as error:
+        check_device(runner.device)
+        rank_zero.send(MemoryError() if is_out_of_memory(error) else RuntimeError(brief(error)))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Captures decode steps as graphs and replays them, which skips the Python between kernels."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.engine.runner.input_batch import dummy_batch
-from foveal.kernels.reference import AttentionMetadata, Kernels
+from foveal.kernels.reference import AttentionMetadata, Kernels, Step
 from foveal.kernels.segments import Segments
 from foveal.models.interfaces import InputBatch, LanguageModel, LayerCache, ModelInputs
 
@@ -34,6 +34,7 @@ class DecodeGraphs:
         sizes: list[int],
         max_model_len: int,
         vocab_size: int,
+        capture: Callable[[Step], Step],
     ) -> None:
         self._model, self._caches, self._sizes = model, caches, sizes
         self._kernels, self._vocab_size = kernels, vocab_size
@@ -47,7 +48,7 @@ class DecodeGraphs:
         self._includes_logits = kernels.device.type == "cpu" and vocab_size % 16 == 0
         self._first_rows = {n: self._take_rows(n) for n in sizes}  # graphs hold their addresses
         # The largest is captured first, so that the others fit in its memory.
-        self._replays = {n: kernels.capture(partial(self._run, n)) for n in sizes[::-1]}
+        self._replays = {n: capture(partial(self._run, n)) for n in sizes[::-1]}
 
     def covers(self, batch: InputBatch) -> bool:
         queries = batch.metadata.queries

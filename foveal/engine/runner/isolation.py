@@ -13,6 +13,12 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+def check_device(device: torch.device) -> None:
+    """Raises if a failure has cost a GPU its context, which ends the process."""
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
 def run_isolated(
     work: Callable[[list[Item]], list[Result]], items: list[Item], device: torch.device
 ) -> list[Result | Exception]:
@@ -20,8 +26,7 @@ def run_isolated(
     try:
         return list(work(items)) if items else []
     except Exception as error:
-        if device.type == "cuda":
-            torch.cuda.synchronize()  # raises if the context is lost, which ends the process
+        check_device(device)
         if len(items) == 1:
             logger.exception("A request failed in the engine.")
             return [error]

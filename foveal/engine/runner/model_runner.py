@@ -30,7 +30,7 @@ from foveal.errors import (
     out_of_memory,
 )
 from foveal.kernels import checks, selection
-from foveal.kernels.reference import Kernels
+from foveal.kernels.reference import Kernels, Step
 from foveal.kernels.transfer import Timestamp, download, upload
 from foveal.models.interfaces import LanguageModel, LayerCache
 from foveal.models.registry import open_model
@@ -141,9 +141,16 @@ class ModelRunner:
         self.eager_reason = self.agree_on(reason if sizes else "these kernels have no graphs")
         if self.eager_reason:
             return
-        lengths = config.max_model_len, self.config.vocab_size
         try:
-            graphs = DecodeGraphs(self.model, self.caches, self.kernels, sizes, *lengths)
+            graphs = DecodeGraphs(
+                model=self.model,
+                caches=self.caches,
+                kernels=self.kernels,
+                sizes=sizes,
+                max_model_len=config.max_model_len,
+                vocab_size=self.config.vocab_size,
+                capture=self.capture,
+            )
         except RuntimeError as error:
             raise ConfigError(
                 f"Decode graphs could not be captured ({brief(error)}); use --enforce-eager."
@@ -253,6 +260,10 @@ class ModelRunner:
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         """Returns its input unchanged. The tensor-parallel runners sum it over their ranks."""
         return partial_sum
+
+    def capture(self, step: Step) -> Step:
+        """Returns a graph's replay. The tensor-parallel runners keep their ranks in step for it."""
+        return self.kernels.capture(step)
 
     def agree_on(self, objection: str | None) -> str | None:
         """Returns its input unchanged. The tensor-parallel runners return any rank's objection."""
