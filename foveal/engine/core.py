@@ -32,7 +32,9 @@ class EngineCore:
         return self.scheduler.has_work or bool(self._in_flight or self._held)
 
     def add_request(self, request: EngineCoreRequest) -> None:
-        grammar = self._grammars.start_compiling(request.grammar) if request.grammar else None
+        grammar = None
+        if request.grammar:
+            grammar = self._grammars.start_compiling(request.grammar, request.is_grammar_slow)
         self.scheduler.add_request(request, grammar)
 
     def abort_request(self, request_id: int) -> None:

@@ -32,6 +32,7 @@ class EngineCoreRequest:
     prediction: tuple[int, ...] = ()  # tokens that the answer is expected to contain
     bad_words: tuple[tuple[int, ...], ...] = ()
     thinking_budget: ThinkingBudget | None = None
+    is_grammar_slow: bool = False  # to compile
 
 
 @dataclass(frozen=True)

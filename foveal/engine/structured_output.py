@@ -45,11 +45,15 @@ class StructuredOutputManager:
     def __init__(self, load_vocabulary: Callable[[], Any]) -> None:
         self._load_vocabulary = load_vocabulary
         self._compiler = ThreadPoolExecutor(1, "foveal-grammars")
+        self._slow_compiler = ThreadPoolExecutor(1, "foveal-slow-grammars")
         self._in_use: weakref.WeakValueDictionary[str, _Compilation] = weakref.WeakValueDictionary()
 
-    def start_compiling(self, grammar: str) -> StructuredOutputGrammar:
-        if not (compilation := self._in_use.get(grammar)):
-            compilation = _Compilation(self._compiler.submit(self._compile, grammar))
+    def start_compiling(self, grammar: str, is_slow: bool = False) -> StructuredOutputGrammar:
+        """Slow grammars have a thread of their own, so that no other waits for them."""
+        compilation = self._in_use.get(grammar)
+        if not compilation:
+            compiler = self._slow_compiler if is_slow else self._compiler
+            compilation = _Compilation(compiler.submit(self._compile, grammar))
             self._in_use[grammar] = compilation
         return StructuredOutputGrammar(compilation)
 

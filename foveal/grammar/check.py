@@ -1,89 +1,63 @@
-"""Compiles a grammar to find its errors, and checks answers against their schemas.
+"""Compiles a grammar to find its errors, and finds how much of a schema can be enforced."""
 
-Run as a module, it does so in a child process, which a deadline can end.
-"""
-
-import json
 import re
-from collections.abc import Iterable
+from copy import deepcopy
 from itertools import count
-from typing import Any
 
-from foveal.errors import RequestError
 from foveal.grammar.arguments import json_rule
 from foveal.grammar.loosen import find_culprit, loosenings
-from foveal.grammar.schema import Schema, prepare
+from foveal.grammar.references import SchemaFaultError, find_subschemas
+from foveal.grammar.schema import Schema, prepare, whole_counts
+from foveal.grammar.validation import refusal, validate_schema
 from foveal.grammar.writer import Grammar
-from foveal.utils import process
 
 _MAX_FORCED = 50_000  # bytes of forced text, which is about where llguidance gives up
 _MAX_TRIALS = 300  # in the search for the keyword at fault
 
 
 def check(grammar: Grammar) -> None:
-    if not (fault := _fault(grammar.lark)):
+    """Raises RequestError, with the name of the field at fault, unless the grammar compiles."""
+    fault = _fault(grammar.lark)
+    if not fault:
         return
-    faults = ((param, _fault(part)) for param, part in grammar.parts.items())
-    param, fault = next((pair for pair in faults if pair[1]), (next(iter(grammar.parts)), fault))
-    raise RequestError(
-        f"cannot be enforced ({fault}). Correct or simplify it.",
-        param=param,
-        code="invalid_grammar",
-    )
+    for param, part in grammar.parts.items():
+        part_fault = _fault(part)
+        if part_fault:
+            raise refusal(param, part_fault)
+    raise refusal(next(iter(grammar.parts)), fault)
 
 
-def loosen(schema: Schema, param: str) -> Schema:
-    """Returns the schema, or else the most of it that compiles. A refusal names what does not."""
-    from jsonschema import SchemaError
+def loosen(schema: Schema, param: str) -> tuple[Schema, Schema]:
+    """Returns the schema as answers are checked against it, and the most of it that compiles.
 
-    def fault_of(own: Schema) -> str:
-        return _fault(f"start: {json_rule(prepare(own))}\n")
-
-    if not (fault := fault_of(schema)):
-        return schema
+    A refusal names the keyword that can neither be compiled nor checked afterwards.
+    """
+    if not _schema_fault(schema):
+        return schema, schema
+    schema = deepcopy(schema)
     try:
-        _validator(schema).check_schema(schema)
-    except SchemaError as error:
-        place = _pointer(error.absolute_path)
-    else:
-        for loose in loosenings(schema):
-            if not (fault := fault_of(loose)):
-                return loose
-        trials = count()
-        place = (
-            find_culprit(loose, lambda own: next(trials) < _MAX_TRIALS and not fault_of(own)) or "#"
-        )
-    raise RequestError(
-        f"cannot be enforced at {place[:200]} ({fault}). Correct or simplify it.",
-        param=param,
-        code="invalid_grammar",
-    )
+        subschemas = find_subschemas(schema)
+        for subschema in subschemas:  # `prepare` misses those that only a reference leads to
+            subschema.contents.update(whole_counts(subschema.contents))
+        validate_schema(subschemas)
+    except SchemaFaultError as error:
+        raise refusal(param, error.cause, error.place) from None
+
+    for loose in loosenings(schema):
+        fault = _schema_fault(loose)
+        if not fault:
+            return schema, loose
+
+    trials = count()
+
+    def compiles(trial: Schema) -> bool:
+        return next(trials) < _MAX_TRIALS and not _schema_fault(trial)
+
+    raise refusal(param, fault, find_culprit(loose, compiles) or "#")
 
 
-def find_violation(schema: Schema, text: str) -> str | None:
-    """Returns the keyword that an answer breaks, and where."""
-    from jsonschema.exceptions import best_match
-    from referencing import Registry
-
-    validator = _validator(schema)(schema, registry=Registry())  # which fetches no reference
-    if not (error := best_match(validator.iter_errors(json.loads(text)))):
-        return None
-    return f"{_pointer(error.absolute_schema_path)} at {error.json_path}"[:300]
-
-
-def _validator(schema: Schema) -> Any:
-    from jsonschema.validators import Draft202012Validator, validator_for
-
-    return validator_for(schema, Draft202012Validator)
-
-
-def _pointer(path: Iterable[object]) -> str:
-    return "/".join(["#", *map(str, path)])
-
-
-def _run(name: str, *args: Any) -> Any:
-    tasks: dict[str, Any] = {task.__name__: task for task in (check, loosen, find_violation)}
-    return tasks[name](*args)
+def _schema_fault(schema: Schema) -> str:
+    return _fault(f"start: {json_rule(prepare(schema))}\n")
 
 
 def _fault(lark: str) -> str:
@@ -108,7 +82,3 @@ def _can_begin(lark: str) -> bool:
     forced = matcher.compute_ff_bytes()
     matcher.compute_logit_bias()
     return not matcher.is_error() and len(forced) < _MAX_FORCED
-
-
-if __name__ == "__main__":
-    process.serve(_run)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from foveal.grammar.references import pointer
 from foveal.grammar.schema import Schema, walk
 
 _NEVER_ENFORCED = {
@@ -75,6 +76,6 @@ def _keywords(node: Any, path: str) -> Iterator[tuple[Schema, str, str]]:
         else ()
     )
     for key, child in list(children):
-        yield from _keywords(child, f"{path}/{key}")
+        yield from _keywords(child, pointer(path, key))
         if isinstance(key, str):
-            yield node, key, f"{path}/{key}"
+            yield node, key, pointer(path, key)

@@ -18,6 +18,10 @@ _HOLD_PLAIN = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf",
 _OPENINGS = {"additionalProperties", "patternProperties", "minProperties"}
 # These allow every value, but llguidance would refuse them.
 _IDLE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
+_COUNTS = {
+    *("minLength", "maxLength", "minItems", "maxItems"),
+    *("minProperties", "maxProperties", "minContains", "maxContains"),
+}
 
 Schema = dict[str, Any]
 
@@ -54,7 +58,17 @@ def extract(node: Any, root: Schema) -> Schema:
     return {"anyOf": [whole], "$defs": parts, "x-guidance": _LAYOUT}
 
 
+def whole_counts(node: Schema) -> dict[str, int]:
+    """Returns a schema's own bounds that are written like 40.0, which JSON Schema takes for 40."""
+    return {
+        key: int(value)
+        for key, value in node.items()
+        if key in _COUNTS and isinstance(value, float) and value.is_integer()
+    }
+
+
 def _tidy(node: Schema) -> Schema:
+    node |= whole_counts(node)
     if isinstance(node.get("format"), str) and node["format"] not in _FORMATS:
         del node["format"]
     # OpenAPI's spelling.

@@ -1,25 +1,24 @@
 """Chooses a request's grammar and output parsers, and shows its schema to the model."""
 
-import asyncio
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 from foveal.engine.messages import ThinkingBudget
 from foveal.errors import EngineError, RequestError
-from foveal.grammar.schema import Schema, property_names
-from foveal.grammar.writer import Grammar, ReasoningState, write_grammar
+from foveal.grammar.compiler import GrammarRequest
+from foveal.grammar.pool import GrammarPool, UnfinishedError
+from foveal.grammar.schema import property_names
+from foveal.grammar.validation import UnenforcedSchema
+from foveal.grammar.writer import ReasoningState
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.completion import RawPrompts
-from foveal.protocol.constraint import Constraint
-from foveal.protocol.markers import HERMES, THINK, CallFormat
+from foveal.protocol.markers import HERMES, THINK, CallFormat, ReasoningFormat
 from foveal.protocol.sampling import Sampling
-from foveal.protocol.tools import ToolChoice
+from foveal.protocol.tools import ToolChoice, needs_grammar
 from foveal.service.output.detokenizer import OutputParsers
 from foveal.service.output.reasoning_parser import ReasoningParser
 from foveal.service.output.tool_parser import (
@@ -30,16 +29,12 @@ from foveal.service.output.tool_parser import (
     ToolParser,
     TrailingToolParser,
 )
-from foveal.utils.process import ProcessPool
 
 if TYPE_CHECKING:
     from foveal.processors.processor import Processor
 
-Result = TypeVar("Result")
 # The schemas that a grammar holds to only in part: the answer's under None, and tools' by name.
-Unenforced = dict[str | None, Schema]
-
-_COMPILE_SECONDS = 10
+Unenforced = dict[str | None, UnenforcedSchema]
 
 
 def with_schema_in_prompt(chat: Chat) -> Chat:
@@ -92,6 +87,7 @@ class StructuredOutput:
     answer_prefix: str
     call_format: CallFormat | None  # None for the response template's
     unenforced: Unenforced = field(default_factory=dict)
+    is_grammar_slow: bool = False  # to compile
 
     def thinking_budget(self, num_tokens: int) -> ThinkingBudget | None:
         """Returns None if there is no limit, or no reasoning to limit."""
@@ -141,12 +137,11 @@ class StructuredOutput:
 
 
 class StructuredOutputBuilder:
-    """Writes grammars, and compiles each in a child first, so that none can crash the engine."""
+    """Has each grammar written and compiled in a child first, so that none can crash the engine."""
 
     def __init__(self, processor: "Processor") -> None:
         self._processor = processor
-        self._pool = ProcessPool("foveal.grammar.check", _COMPILE_SECONDS)
-        self._workers = ThreadPoolExecutor(2, "foveal-grammars")
+        self._pool = GrammarPool()
 
     async def build(
         self, source: Chat | RawPrompts, prompt: str, sampling: Sampling
@@ -155,97 +150,85 @@ class StructuredOutputBuilder:
 
         `prompt` is the rendered chat.
         """
-        mode: ReasoningState = "never"
-        trimmed, tags = prompt.rstrip(), self._processor.reasoning_format if prompt else None
-        if tags and not trimmed.endswith(tags.end):
-            mode = "begun" if trimmed.endswith(tags.start) else "maybe"
-        if tags and isinstance(source, Chat) and source.ending == "open turn":
-            said = "".join(part for part in source.messages[-1].parts if isinstance(part, str))
-            mode = "begun" if said.rfind(tags.start) > said.rfind(tags.end) else "never"
-        # After "Assistant:" the model expects to begin with a space, so the grammar forces one.
-        answer_prefix = " " if prompt.endswith(":") else ""
+        tags = self._processor.reasoning_format if prompt else None
         tool_choice = source.tool_choice if isinstance(source, Chat) else None
-        form = self._processor.call_format(source) if isinstance(source, Chat) else None
+        call_format = self._processor.call_format(source) if isinstance(source, Chat) else None
+        unconstrained = StructuredOutput(
+            grammar=None,
+            source=source,
+            processor=self._processor,
+            reasoning=_find_reasoning_state(source, prompt, tags),
+            answer_prefix="",
+            call_format=call_format,
+        )
+        if not needs_grammar(source.constraint, tool_choice):
+            return unconstrained
 
-        def write(constraint: Constraint | None, choice: ToolChoice | None) -> Grammar | None:
-            grammar = write_grammar(
-                constraint, choice, mode, answer_prefix, form or HERMES, tags or THINK
+        request = GrammarRequest(
+            constraint=source.constraint,
+            tool_choice=tool_choice,
+            reasoning=unconstrained.reasoning,
+            # After "Assistant:" the model expects to begin with a space, so the grammar forces one.
+            answer_prefix=" " if prompt.endswith(":") else "",
+            call_format=call_format or HERMES,
+            reasoning_format=tags or THINK,
+        )
+        if sampling.ignore_eos:
+            raise RequestError(
+                f"cannot be used with {request.param}, which decides where the answer ends.",
+                param="ignore_eos",
             )
-            return self._checked(grammar, sampling) if grammar else None
+        try:
+            compiled = await self._pool.run(request.compile)
+        except UnfinishedError:
+            raise RequestError(
+                "is too large, too slow or too deeply nested to compile. Simplify it.",
+                param=request.param,
+                code="invalid_grammar",
+            ) from None
+        grammar = compiled.result
+        # The child returns a copy of the format, and the parsers tell formats by their identity.
+        kept_format = grammar.call_format == request.call_format
+        return replace(
+            unconstrained,
+            grammar=grammar.lark,
+            answer_prefix=request.answer_prefix,
+            call_format=request.call_format if kept_format else HERMES,
+            unenforced=grammar.unenforced,
+            is_grammar_slow=compiled.num_tries > 1,
+        )
 
-        def write_or_loosen() -> tuple[Grammar | None, Unenforced]:
-            try:
-                return write(source.constraint, tool_choice), {}
-            except RequestError as error:
-                if error.code != "invalid_grammar":
-                    raise
-            constraint, choice, unenforced = self._loosen(source.constraint, tool_choice)
-            return write(constraint, choice), unenforced
-
-        grammar, unenforced = None, Unenforced()
-        if source.constraint or tool_choice:
-            try:
-                grammar, unenforced = await self._in_worker(write_or_loosen)
-            except EOFError:
-                param = source.constraint.param if source.constraint else "tools"
-                raise RequestError(
-                    "is too large or too deeply nested to compile. Simplify it.",
-                    param=param,
-                    code="invalid_grammar",
-                ) from None
-        if grammar is None:
-            return StructuredOutput(None, source, self._processor, mode, "", form)
-        own = mode, answer_prefix, grammar.call_format, unenforced
-        return StructuredOutput(grammar.lark, source, self._processor, *own)
-
-    async def verify(self, schema: Schema, text: str) -> None:
+    async def verify(self, schema: UnenforcedSchema, text: str) -> None:
         """Raises unless a finished answer, or a call's arguments, fit the whole of their schema."""
         try:
-            broken = await self._in_worker(partial(self._pool.call, "find_violation", schema, text))
-        except EOFError:
-            broken = "a keyword that could not be checked in time"
-        if broken:
+            checked = await self._pool.run(partial(schema.find_violation, text))
+        except UnfinishedError:
+            raise RequestError(
+                "is too slow to check on the finished answer. Simplify its patterns.",
+                param=schema.param,
+                code="invalid_grammar",
+            ) from None
+        if checked.result:
             raise EngineError(
-                f"The answer breaks {broken}, which cannot be enforced while decoding. Ask again, "
-                "or spell that rule out in the prompt.",
+                f"The answer breaks {checked.result}, which cannot be enforced while decoding. "
+                "Ask again, or spell that rule out in the prompt.",
                 code="schema_violation",
             )
 
     def close(self) -> None:
-        self._workers.shutdown(wait=False, cancel_futures=True)
         self._pool.close()
 
-    async def _in_worker(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
 
-    def _loosen(
-        self, constraint: Constraint | None, choice: ToolChoice | None
-    ) -> tuple[Constraint | None, ToolChoice | None, Unenforced]:
-        unenforced = Unenforced()
-
-        def loosen(name: str | None, schema: Mapping[str, Any], param: str) -> Any:
-            if (loose := self._pool.call("loosen", schema, param)) != schema:
-                unenforced[name] = dict(schema)
-            return loose
-
-        if constraint and constraint.kind == "json":
-            constraint = replace(constraint, value=loosen(None, constraint.value, constraint.param))
-        if choice:
-            functions = tuple(
-                replace(f, parameters=loosen(f.name, f.parameters, f.param))
-                if f.is_strict or choice.is_required
-                else f
-                for f in choice.functions
-            )
-            choice = replace(choice, functions=functions)
-        return constraint, choice, unenforced
-
-    def _checked(self, grammar: Grammar, sampling: Sampling) -> Grammar:
-        param = next(iter(grammar.parts))
-        if sampling.ignore_eos:
-            raise RequestError(
-                f"cannot be used with {param}, which decides where the answer ends.",
-                param="ignore_eos",
-            )
-        self._pool.call("check", grammar)
-        return grammar
+def _find_reasoning_state(
+    source: Chat | RawPrompts, prompt: str, tags: ReasoningFormat | None
+) -> ReasoningState:
+    """Says whether the model may still reason after this prompt, or has already begun to."""
+    if not tags:
+        return "never"
+    if isinstance(source, Chat) and source.ending == "open turn":
+        said = "".join(part for part in source.messages[-1].parts if isinstance(part, str))
+        return "begun" if said.rfind(tags.start) > said.rfind(tags.end) else "never"
+    trimmed = prompt.rstrip()
+    if trimmed.endswith(tags.end):
+        return "never"
+    return "begun" if trimmed.endswith(tags.start) else "maybe"

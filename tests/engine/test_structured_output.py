@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ import torch
 from foveal.engine.structured_output import StructuredOutputManager, fill_bitmask
 from foveal.processors.vocabulary import guidance_vocabulary
 from tests.engine.runner.test_sampler import sample, sequence
+from tests.helpers import wait_until
 
 
 @pytest.fixture
@@ -27,6 +30,18 @@ def compile_grammar(processor):
 def test_each_row_gets_its_own_mask_and_a_retry_gets_the_same(compile_grammar, allowed):
     rows = [(compile_grammar("start: /1[23]/"), "1"), (compile_grammar("start: /[78]9/"), "")]
     assert allowed(*rows) == allowed(*rows) == [{b"2", b"3"}, {b"7", b"8"}]
+
+
+def test_a_slow_grammar_holds_up_no_other(monkeypatch):
+    manager, may_finish = StructuredOutputManager(lambda: None), threading.Event()
+    monkeypatch.setattr(manager, "_compile", lambda text: text == "slow" and may_finish.wait())
+    try:
+        slow = manager.start_compiling("slow", is_slow=True)
+        quick = manager.start_compiling("quick")
+        wait_until(lambda: quick.is_ready)
+        assert not slow.is_ready
+    finally:
+        may_finish.set()
 
 
 def test_a_matcher_in_error_raises_and_leaves_its_neighbour_usable(compile_grammar, processor):

@@ -1,5 +1,6 @@
 """Typed answers and tool calls, from a model whose weights are noise: only the grammar helps."""
 
+import asyncio
 import datetime
 import json
 import re
@@ -7,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from typing import Literal
 
+import httpx
 import jsonschema
 import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.helpers import ask, image, picture
+from tests.helpers import ask, image, picture, wait_until
 from tests.servers import error_of
 
 LOOK = ask(image(picture(), "low"), "Read it.")
@@ -122,6 +124,48 @@ def test_a_refusal_names_the_keyword_and_its_path(server):
     schema = {"type": "object", "properties": {"a": {"type": "string", "pattern": "("}}}
     error = server.refusal(LOOK, response_format=held_to(schema), **FREE)
     assert "#/properties/a/pattern" in error["message"]
+
+
+def tool_with(schema):
+    function = {"name": "go", "parameters": schema}
+    return {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+
+
+@pytest.mark.parametrize("fields", [lambda s: {"response_format": held_to(s)}, tool_with])
+def test_a_dangling_reference_is_refused_and_writes_no_line_into_the_log(server, fields):
+    schema = {"type": "object", "not": {"$ref": "#/gone\nFORGED LINE"}}
+    error = server.refusal(LOOK, **fields(schema), **FREE)
+    assert error["code"] == "invalid_grammar"
+    assert "at #/not/$ref" in error["message"]
+    assert "\nFORGED" not in server.log
+
+
+def test_a_bound_with_a_point_is_enforced(server):
+    schema = {"type": "string", "pattern": "^[a-z]*$", "minLength": 4.0, "maxLength": 4.0}
+    assert len(json.loads(server.say(LOOK, response_format=held_to(schema), **FREE))) == 4
+
+
+def test_slow_schemas_hold_up_no_other_request(server):
+    # Each of these classes takes llguidance some 50 ms to fold.
+    schema = {"type": "string", "pattern": "(?i)" + r"[\x{0}-\x{10ffff}]" * 1000}
+    body = server.body(ask("Hi."), response_format=held_to(schema), **FREE)
+
+    def ask_others():
+        wait_until(lambda: server.metric("num_requests_waiting") == 6)
+        for choice in ("auto", "required"):
+            reply = server.post(ask("Hi."), tools=TOOLS, tool_choice=choice, ignore_eos=False)
+            assert reply.status_code == 200
+
+    async def scenario():
+        async with httpx.AsyncClient(base_url=server.url, timeout=120, trust_env=False) as http:
+            posts = [http.post("/v1/chat/completions", json=body) for _ in range(6)]
+            slow = [asyncio.create_task(post) for post in posts]
+            await asyncio.to_thread(ask_others)
+            assert sum(task.cancel() for task in slow) == 6
+            await asyncio.wait(slow)
+
+    asyncio.run(scenario())
+    wait_until(server.is_idle)
 
 
 def chain(length):

@@ -1,0 +1,90 @@
+"""Makes a request's grammar: writes it, test-compiles it, and loosens what cannot be enforced."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from foveal.errors import RequestError, brief, is_out_of_memory
+from foveal.grammar.check import check, loosen
+from foveal.grammar.schema import Schema
+from foveal.grammar.validation import UnenforcedSchema, refusal
+from foveal.grammar.writer import Grammar, ReasoningState, write_grammar
+from foveal.protocol.constraint import Constraint
+from foveal.protocol.markers import HERMES, THINK, CallFormat, ReasoningFormat
+from foveal.protocol.tools import ToolChoice
+
+
+@dataclass(frozen=True)
+class CheckedGrammar:
+    lark: str
+    call_format: CallFormat
+    # The answer's schema is under None, and tools' are under their names.
+    unenforced: dict[str | None, UnenforcedSchema] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class GrammarRequest:
+    """What a grammar is written from. It has a constraint, or a tool whose schema is held to."""
+
+    constraint: Constraint | None
+    tool_choice: ToolChoice | None = None
+    reasoning: ReasoningState = "never"
+    answer_prefix: str = ""
+    call_format: CallFormat = HERMES
+    reasoning_format: ReasoningFormat = THINK
+
+    @property
+    def param(self) -> str:
+        """The field that an error names if it cannot name a better one."""
+        return self.constraint.param if self.constraint else "tools"
+
+    def compile(self) -> CheckedGrammar:
+        """Raises RequestError for a faulty grammar. A bad one may also crash or never return."""
+        try:
+            grammar = self._write_and_check()
+            return CheckedGrammar(grammar.lark, grammar.call_format)
+        except RequestError:
+            loosened, unenforced = self._loosen()
+        grammar = loosened._write_and_check()
+        return CheckedGrammar(grammar.lark, grammar.call_format, unenforced)
+
+    def _write_and_check(self) -> Grammar:
+        try:
+            grammar = write_grammar(
+                constraint=self.constraint,
+                tool_choice=self.tool_choice,
+                reasoning=self.reasoning,
+                answer_prefix=self.answer_prefix,
+                call_format=self.call_format,
+                reasoning_format=self.reasoning_format,
+            )
+        except Exception as error:
+            if isinstance(error, RequestError) or is_out_of_memory(error):
+                raise
+            raise refusal(self.param, brief(error)) from None
+        assert grammar
+        check(grammar)
+        return grammar
+
+    def _loosen(self) -> tuple["GrammarRequest", dict[str | None, UnenforcedSchema]]:
+        unenforced: dict[str | None, UnenforcedSchema] = {}
+
+        def loosen_one(name: str | None, schema: Mapping[str, object], param: str) -> Schema:
+            whole, enforceable = loosen(dict(schema), param)
+            if enforceable != whole:
+                unenforced[name] = UnenforcedSchema(whole, param)
+            return enforceable
+
+        constraint = self.constraint
+        if constraint and constraint.kind == "json":
+            schema = loosen_one(None, constraint.value, constraint.param)
+            constraint = replace(constraint, value=schema)
+        choice = self.tool_choice
+        if choice:
+            functions = []
+            for function in choice.functions:
+                if function.is_strict or choice.is_required:
+                    schema = loosen_one(function.name, function.parameters, function.param)
+                    function = replace(function, parameters=schema)
+                functions.append(function)
+            choice = replace(choice, functions=tuple(functions))
+        return replace(self, constraint=constraint, tool_choice=choice), unenforced
