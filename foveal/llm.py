@@ -31,12 +31,19 @@ Result = TypeVar("Result")
 
 
 def question_about(image: ImageInput, prompt: str, detail: Detail) -> Chat:
-    """Returns a chat about one image. Its path or link is the user's own, so no guard applies."""
+    """Returns a chat about one file. Its path or link is the user's own, so no guard applies."""
     is_linked = isinstance(image, str) and is_link(image)
     source = image if is_linked or isinstance(image, bytes | Image) else Path(image).expanduser()
     name = str(source) if isinstance(source, Path) else "image"
-    part = ImagePart(source, read_detail(detail, "detail"), name[:200], trusted=True)  # type: ignore[arg-type]
-    part = replace(part, is_video=_is_video(source))
+    is_video = _is_video(source)
+    part = ImagePart(
+        source,  # type: ignore[arg-type]
+        detail=read_detail(detail, "detail"),
+        param=name[:200],
+        trusted=True,
+        is_document=not is_video,
+        is_video=is_video,
+    )
     return Chat((Message("user", (part, string(prompt, "prompt"))),))
 
 

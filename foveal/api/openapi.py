@@ -76,7 +76,10 @@ _PROMPTING = {
     "chat_template_kwargs": OBJECT,
     "max_image_tokens": INTEGER,
     "mm_processor_kwargs": _object(
-        size=OBJECT, **_same(INTEGER, "min_pixels max_pixels max_soft_tokens")
+        size=OBJECT,
+        fps=NUMBER,
+        do_sample_frames=BOOLEAN,
+        **_same(INTEGER, "min_pixels max_pixels max_soft_tokens num_frames"),
     ),
 }
 _FUNCTION = {"name": STRING, "description": STRING, "parameters": OBJECT, "strict": BOOLEAN}

@@ -1,34 +1,25 @@
-"""Reads `mm_processor_kwargs`, and applies its limits to transformers' image processor."""
+"""Applies the size limits in `mm_processor_kwargs` to transformers' image processor."""
 
 from collections.abc import Mapping
 from copy import copy
 from typing import Any
 
-from foveal.errors import RequestError, quoted
+from foveal.errors import RequestError
 from foveal.utils import validation
 
 _EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 _SOFT_TOKENS = (70, 140, 280, 560, 1120)  # the budgets that Gemma 4's processor allows
+LIMIT_NAMES = (*_EDGES, *_EDGES.values(), "max_soft_tokens")
 
 
-def read_limits(value: object, param: str) -> dict[str, int]:
-    """Returns one flat mapping, which has any `size` by the names of its edges."""
-    given = validation.present(value, param)
-    given |= validation.present(given.pop("images_kwargs", {}), f"{param}.images_kwargs")
-    given |= validation.present(given.pop("size", {}), f"{param}.size")
-    for name in given.keys() - {*_EDGES, *_EDGES.values(), "max_soft_tokens"}:
-        raise RequestError(
-            f"{quoted(name)} is not supported. Use min_pixels, max_pixels, size or "
-            "max_soft_tokens.",
-            param=param,
-            code="unsupported_parameter",
-        )
-    if given.get("max_soft_tokens", _SOFT_TOKENS[0]) not in _SOFT_TOKENS:
+def read_limits(fields: Mapping[str, object], param: str) -> dict[str, int]:
+    """Checks the values of fields whose names are among LIMIT_NAMES."""
+    if fields.get("max_soft_tokens", _SOFT_TOKENS[0]) not in _SOFT_TOKENS:
         wanted = ", ".join(map(str, _SOFT_TOKENS))
         raise RequestError(
             f"max_soft_tokens must be one of {wanted}.", param=param, code="invalid_value"
         )
-    return {name: validation.integer(n, f"{param}.{name}", 1, 2**31) for name, n in given.items()}
+    return {name: validation.integer(n, f"{param}.{name}", 1, 2**31) for name, n in fields.items()}
 
 
 def with_limits(images: Any, limits: Mapping[str, int]) -> tuple[Any, dict[str, int]]:

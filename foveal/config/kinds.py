@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from foveal.config.image_limits import read_limits
+from foveal.config.processor_kwargs import read_processor_kwargs
 from foveal.config.video_options import read_video_options
 from foveal.errors import ConfigError, RequestError
 
@@ -154,10 +154,10 @@ CONTEXT = Kind(
 )
 DTYPE = one_of("auto", "float32", "bfloat16", "float16", half="float16", float="float32")
 JSON_OBJECT = Kind("JSON", "a JSON object", _json_object)
-IMAGE_LIMITS = Kind(
+PROCESSOR_KWARGS = Kind(
     "JSON",
-    "a JSON object of min_pixels, max_pixels, size or max_soft_tokens",
-    lambda value: read_limits(_json_object(value), ""),
+    "a JSON object of min_pixels, max_pixels, size, max_soft_tokens, fps or num_frames",
+    lambda value: read_processor_kwargs(_json_object(value), "").flatten(),
 )
 MEDIA_OPTIONS = Kind("JSON", 'a JSON object such as {"video": {"fps": 1}}', _media_options)
 FILE = Kind("FILE", "a file that exists", str, lambda path: Path(path).is_file())

@@ -15,7 +15,6 @@ from foveal.config.kinds import (
     GENERATION_CONFIG,
     GRACE,
     HOSTS,
-    IMAGE_LIMITS,
     IMAGES,
     INTEGER,
     JSON_OBJECT,
@@ -23,6 +22,7 @@ from foveal.config.kinds import (
     MEDIA_OPTIONS,
     ORIGINS,
     PORT,
+    PROCESSOR_KWARGS,
     QUANTIZATION,
     ROOT_PATH,
     SECONDS,
@@ -215,8 +215,10 @@ class Settings:
     max_image_tokens: int | None = _setting(
         COUNT, None, "Shrink any image that would cost more tokens than this."
     )
-    mm_processor_kwargs: dict[str, int] | None = _setting(
-        IMAGE_LIMITS, None, "The image processor's min_pixels, max_pixels, size or max_soft_tokens."
+    mm_processor_kwargs: dict[str, Any] | None = _setting(
+        PROCESSOR_KWARGS,
+        None,
+        "An image's min_pixels, max_pixels, size or max_soft_tokens; a video's fps or num_frames.",
     )
     limit_mm_per_prompt: int = _setting(
         IMAGES,

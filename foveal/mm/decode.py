@@ -12,15 +12,13 @@ from PIL import Image
 from foveal.mm import formats
 from foveal.mm.images import ImageReader
 from foveal.mm.pdf import PdfReader
-from foveal.mm.video import VideoReader
 from foveal.utils import memory, process
 from foveal.utils.lru import LruCache
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
-Task = Literal["count", "measure", "decode", "text", "survey"]
-Reader = ImageReader | PdfReader | VideoReader
+Task = Literal["count", "measure", "decode", "text"]
+Reader = ImageReader | PdfReader
 
-AS_VIDEO = b" as a video"  # follows a digest, since a GIF may be opened in either way
 _MAX_OPEN_BYTES = 256 << 20
 _MAX_IDLE_SECONDS = 5  # after which open documents are closed
 _READER_BYTES = 16 << 20  # that a reader may keep beside its file, such as fonts or a TIFF's page
@@ -70,17 +68,10 @@ class Decoder:
         elif data is None:
             return None
         else:
-            is_video = digest and digest.endswith(AS_VIDEO)
-            reader = (
-                VideoReader(data, max_pixels)
-                if is_video
-                else open_file(data, max_pixels, bool(digest))
-            )
+            reader = open_file(data, max_pixels, is_document=bool(digest))
             if digest:
                 self._documents.put(digest, _OpenDocument(reader, len(data) + _READER_BYTES))
                 self._documents.trim(keep={digest})
-        if task == "survey" and isinstance(reader, VideoReader):
-            return reader.facts
         if task == "text":
             return reader.read_text(*args) if isinstance(reader, PdfReader) else ""
         if task != "decode":
@@ -88,10 +79,10 @@ class Decoder:
         is_open_tiff = digest and isinstance(reader, ImageReader)
         if is_open_tiff and reader.measure(*args)[0] > 8 * _READER_BYTES:
             self._documents.discard(digest)  # Pillow would keep this large page
-        return _to_array(reader.read(*args))
+        return to_array(reader.read(*args))
 
 
-def _to_array(image: Image.Image) -> Pixels:
+def to_array(image: Image.Image) -> Pixels:
     """Copies in strips, because `np.array` would make three copies of the whole image."""
     pixels = np.empty((image.height, image.width, 3), np.uint8)
     step = max(1, _STRIP_PIXELS // image.width)

@@ -4,9 +4,8 @@ from typing import Any, cast
 
 from foveal.errors import RequestError
 from foveal.mm import formats
-from foveal.mm.decode import AS_VIDEO, Pixels, Task
+from foveal.mm.decode import Pixels, Task
 from foveal.protocol.chat import MediaFile
-from foveal.protocol.video import VideoFacts
 from foveal.utils.process import ProcessPool
 
 _DOCUMENT_KINDS = ("PDF", "TIFF")
@@ -42,27 +41,8 @@ class DecoderPool:
         """Returns a page's text layer, which only a PDF has."""
         return str(self._call("text", file, True, page)) if page else ""
 
-    def survey_video(self, file: MediaFile) -> VideoFacts:
-        return cast(VideoFacts, self._call_on_video("survey", file))
-
-    def estimate_frame_bytes(self, file: MediaFile) -> int:
-        working, num_pixels = self._call_on_video("measure", file, 1, None)
-        return int(working + _BYTES_PER_PIXEL * num_pixels)
-
-    def decode_frame(self, file: MediaFile, index: int) -> Pixels:
-        return cast(Pixels, self._call_on_video("decode", file, index + 1, None))
-
     def close(self) -> None:
         self._pool.close()
-
-    def _call_on_video(self, task: Task, file: MediaFile, *args: Any) -> Any:
-        try:
-            return self._send(task, file, file.digest + AS_VIDEO, *args)
-        except EOFError:
-            raise RequestError(
-                "the video decoder crashed or ran out of time on this file. Save it again as MP4.",
-                code="invalid_video",
-            ) from None
 
     def _send(self, task: Task, file: MediaFile, digest: bytes | None, *args: Any) -> Any:
         """Sends a file that has a `digest` only to a child that does not have it open."""

@@ -14,6 +14,7 @@ VIDEO_SUFFIXES = {
     *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts"),
     *(".mpg", ".mpeg", ".flv", ".wmv", ".ogv"),
 }
+FRAME_LIST_MARK = b"\x89frames\n"  # begins the file that a list of frames is packed into
 
 # Pillow's name for each format, by how its files begin.
 _SIGNATURES = {
@@ -40,6 +41,7 @@ _CONTAINERS = {
     "ogg": rb"OggS",
     "gif": _SIGNATURES["GIF"],
 }
+_WEBP_ANIMATED = 0b10  # among the flags of its VP8X chunk
 _RAW = rb"II\*\0....CR|IIR[OS]|MMOR|IIU\0|FUJIFILMCCD-RAW|FOVb|II.{4}HEAPCCDR|\0MRM|....ftypcrx "
 _RAW_PHOTOMETRICS = (32803, 34892)  # a colour filter array, and linear raw
 _HTML = "an HTML page, not an image. Use the file's direct link"
@@ -76,7 +78,21 @@ def identify(data: bytes, is_document: bool = False) -> str:
 
 
 def is_video(data: bytes) -> bool:
+    """Says whether the data can only be a video. An animation can be an image too."""
+    if data.startswith(FRAME_LIST_MARK):
+        return True
     return bool(_container(data)) and not (_image_format(data) or _is_raw(data))
+
+
+def is_animation(data: bytes) -> bool:
+    """Says whether the data is an animated WebP or PNG."""
+    match _image_format(data):
+        case "WEBP":
+            return data[12:16] == b"VP8X" and bool(int.from_bytes(data[20:21]) & _WEBP_ANIMATED)
+        case "PNG":
+            names = (chunk[4:8] for chunk in png_chunks(data))
+            return next((name for name in names if name in (b"acTL", b"IDAT")), None) == b"acTL"
+    return False
 
 
 def find_container(data: bytes) -> str:
@@ -139,20 +155,26 @@ def _mistake(data: bytes) -> str | None:
 def without_metadata(data: bytes, kind: str) -> bytes:
     """Returns the file with only the metadata that its pixels and their orientation need."""
     if kind == "PNG":
-        return data[:8] + b"".join(_png_chunks(data))
+        return data[:8] + b"".join(_essential_png_chunks(data))
     if kind == "JPEG":
         return data[:2] + b"".join(_jpeg_segments(data))
     return data
 
 
-def _png_chunks(data: bytes) -> Iterator[bytes]:
+def png_chunks(data: bytes) -> Iterator[bytes]:
     at = 8
     while at < len(data):
         chunk = data[at : at + 12 + int.from_bytes(data[at : at + 4])]
-        name, sound = chunk[4:8], zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
-        if name[:1].isupper() or name == b"tRNS" or (name == b"eXIf" and sound):
-            yield chunk
+        yield chunk
         at += len(chunk)
+
+
+def _essential_png_chunks(data: bytes) -> Iterator[bytes]:
+    for chunk in png_chunks(data):
+        name = chunk[4:8]
+        is_sound = zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+        if name[:1].isupper() or name == b"tRNS" or (name == b"eXIf" and is_sound):
+            yield chunk
 
 
 def _jpeg_segments(data: bytes) -> Iterator[bytes]:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, TypeVar
 
-from PIL import Image, ImageSequence, TiffImagePlugin
+from PIL import Image, TiffImagePlugin
 
 from foveal.errors import RequestError, is_out_of_memory
-from foveal.mm import formats, hdr, jpeg_xl
+from foveal.mm import formats, hdr, jpeg_xl, tiff
 from foveal.mm.colour import as_seen, with_square_pixels
 
 Result = TypeVar("Result")
@@ -20,7 +20,6 @@ Result = TypeVar("Result")
 # Resizing takes memory in proportion to the longest side, however few pixels there are.
 _MAX_SIDE = 500_000
 _MAX_EXACT_PIXELS = 2**25  # an image up to this size is never reduced
-_SUBFILE_TYPE = 254
 
 
 class ImageReader:
@@ -55,13 +54,11 @@ class ImageReader:
 
     @cached_property
     def _frames(self) -> list[int]:
-        """The frames that are pages, without the thumbnails and masks that scanners add."""
-        tiff = self._image
-        frames = enumerate(ImageSequence.Iterator(tiff))
-        return [i for i, _ in frames if i == 0 or not tiff.tag_v2.get(_SUBFILE_TYPE, 0) & 0b101]
+        """The frames that are pages."""
+        return tiff.find_pages(self._data) if self._kind == "TIFF" else [0]
 
     def _seek(self, page: int) -> Any:
-        if page > 1 or (self._kind == "TIFF" and self._image.tell()):
+        if self._kind == "TIFF":
             self._image.seek(self._frames[page - 1])
         check_size(with_square_pixels(self._image), self._max_pixels)
         return self._image

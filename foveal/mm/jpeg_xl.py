@@ -1,11 +1,16 @@
-"""Lets Pillow open JPEG XL. The size is read here, so that it is checked before any decoding."""
+"""Lets Pillow open JPEG XL, with its colour profile. Opening reads the header alone."""
 
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
-_RATIOS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
+from foveal.errors import RequestError
+from foveal.mm import libjxl
+
+_TO_H273_PRIMARIES = {11: 12}  # libjxl has one number for P3, whatever its white
+_ICC_COLOUR_SPACE = slice(16, 20)
 
 
 class JpegXlImage(ImageFile.ImageFile):
@@ -14,18 +19,31 @@ class JpegXlImage(ImageFile.ImageFile):
     def _open(self) -> None:
         assert self.fp
         self._data = self.fp.read()
-        self._size, self._mode = _read_size(_find_codestream(self._data)), "RGBA"
+        self._header = libjxl.read_header(self._data)
+        self._size = self._header.size
+        self._mode = "RGBA"  # the most that it can turn out to be
+        if self._header.profile[_ICC_COLOUR_SPACE] == b"CMYK":
+            raise RequestError(
+                "the JPEG XL file is in CMYK, whose black cannot be read. Save it in RGB.",
+                code="invalid_image",
+            )
+        if self._header.profile and not self._header.is_linear:
+            self.info["icc_profile"] = self._header.profile
+        primaries = self._header.primaries
+        self.info["nclx_profile"] = {
+            "color_primaries": _TO_H273_PRIMARIES.get(primaries, primaries),
+            "transfer_characteristics": self._header.transfer,
+        }
 
     def load(self) -> Any:
-        from imagecodecs import jpegxl_decode
-
         if self._data:
-            samples = jpegxl_decode(self._data, index=0, numthreads=1)  # which turns it upright
-            if samples.dtype != np.uint8:
-                top = 65535 if samples.dtype == np.uint16 else 1
-                samples = (samples * np.float32(255 / top)).clip(0, 255).round().astype(np.uint8)
-            image = Image.fromarray(samples)
-            self.im, self._size, self._mode, self._data = image.im, image.size, image.mode, b""
+            samples = libjxl.decode(self._data, is_16_bit=self._header.is_linear)
+            if self._header.is_linear:
+                samples = _linear_to_srgb(samples, self._header)
+            image = Image.fromarray(samples[..., 0] if samples.shape[2] == 1 else samples)
+            self.im = image.im
+            self._mode = image.mode
+            self._data = b""
         return Image.Image.load(self)
 
 
@@ -33,35 +51,21 @@ def register() -> None:
     Image.register_open("JXL", JpegXlImage)
 
 
-def _find_codestream(data: bytes) -> bytes:
-    at = 0
-    while data[at : at + 2] != b"\xff\x0a":
-        size, name, header = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8], 8
-        if size == 1:
-            size, header = int.from_bytes(data[at + 8 : at + 16]), 16
-        if name in (b"jxlc", b"jxlp"):
-            at += header + 4 * (name == b"jxlp")
-            break
-        if size < 8 or at >= len(data):
-            raise SyntaxError("no codestream")
-        at += size
-    return data[at + 2 : at + 12]
+def _linear_to_srgb(samples: NDArray[Any], header: libjxl.Header) -> NDArray[np.uint8]:
+    """Applies the profile before 16 bits become 8, which are too coarse for linear shadows."""
+    from imagecodecs import CMS, cms_profile, cms_transform
 
-
-def _read_size(header: bytes) -> tuple[int, int]:
-    """Reads the SizeHeader of ISO/IEC 18181-1."""
-    bits = int.from_bytes(header, "little")
-
-    def take(count: int) -> int:
-        nonlocal bits
-        bits, value = divmod(bits, 1 << count)
-        return value
-
-    def side(is_small: int) -> int:
-        return 8 * (take(5) + 1) if is_small else take((9, 13, 18, 30)[take(2)]) + 1
-
-    height = side(is_small := take(1))
-    if not (ratio := take(3)):
-        return side(is_small), height
-    across, down = _RATIOS[ratio - 1]
-    return height * across // down, height
+    colours = np.ascontiguousarray(samples[..., : header.num_colours])
+    is_grey = header.num_colours == 1
+    srgb: NDArray[np.uint8] = cms_transform(
+        colours[..., 0] if is_grey else colours,
+        header.profile,
+        cms_profile("srgb"),
+        colorspace="gray" if is_grey else "rgb",
+        outcolorspace="rgb",
+        outdtype=np.uint8,
+        flags=CMS.FLAGS.NOOPTIMIZE if is_grey else 0,  # its shortcut for grey is coarse too
+    )
+    if not header.has_alpha:
+        return srgb
+    return np.dstack([srgb, (samples[..., -1] >> 8).astype(np.uint8)])

@@ -1,163 +1,120 @@
-"""Draws a PDF's pages, with pdfium."""
+"""Reads a PDF as one run of pages: its own, and then those of a portfolio's documents."""
 
-import ctypes
-import math
-import re
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from PIL import Image
 
 from foveal.errors import RequestError
+from foveal.mm import formats, portfolio
+from foveal.mm.images import ImageReader
+from foveal.mm.pdf_pages import PdfPages
 
-_DOTS_PER_POINT = 150 / 72
-_LONG_SIDES = (1024, 3508)  # pixels, so that a label is legible and a poster costs no more than A2
-_A4_LENGTH = 842  # points
-_OVERLAP = 14  # points that two parts share, so that a line of text is whole in one of them
-_MAX_PARTS = 100  # of one page
-_LAST_LATIN = 0x24F  # pdfium has fonts of its own up to here
+_MAX_NAME_LENGTH = 100
 
 
-class _Part(NamedTuple):
-    """A page, or a part of one that is far longer than it is wide."""
+class _ImageFile(NamedTuple):
+    """An image in a portfolio. It is opened for each use, since an open one keeps its pixels."""
 
-    page_index: int  # of the PDF's own page
-    width: float
-    height: float
-    margins: tuple[float, float, float, float] = (0, 0, 0, 0)  # left, bottom, right and top
+    data: bytes
+    kind: str
+    max_pixels: int
+
+    def count_pages(self) -> int:
+        return self._open().count_pages()
+
+    def measure(self, page: int, min_side: int | None) -> tuple[int, int]:
+        return self._open().measure(page, min_side)
+
+    def read(self, page: int, min_side: int | None) -> Image.Image:
+        return self._open().read(page, min_side)
+
+    def read_text(self, page: int) -> str:
+        return ""
+
+    def _open(self) -> ImageReader:
+        return ImageReader(self.data, self.kind, self.max_pixels)
+
+
+class _Page(NamedTuple):
+    reader: PdfPages | _ImageFile
+    number: int  # within its own file
+    file_name: str | None  # within a portfolio
 
 
 class PdfReader:
     """Opens a PDF once, for any number of its pages."""
 
     def __init__(self, data: bytes, max_pixels: int) -> None:
-        import pypdfium2
-
         self._max_pixels = max_pixels
-        with _explaining_errors():
-            self._document = document = pypdfium2.PdfDocument(data)
-            if document.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
-                raise RequestError(
-                    "the PDF is an XFA form, whose pages only Adobe Reader can draw. Print it to "
-                    "a new PDF there.",
-                    code="invalid_document",
-                )
-            document.init_forms()  # or the values in form fields would not be drawn
-            sizes = map(document.get_page_size, range(len(document)))
-            self._parts = [part for i, size in enumerate(sizes) for part in _cut(i, *size)]
+        self._pages: list[_Page] = []
+        self._unpacked = portfolio.Unpacked()
+        self._add_pdf(data, file_name=None, depth=0)
+
+    @property
+    def num_unpacked_bytes(self) -> int:
+        """The memory that a portfolio's documents take, beside its file."""
+        return self._unpacked.num_bytes
 
     def count_pages(self) -> int:
-        return len(self._parts)
+        return len(self._pages)
 
     def measure(self, page: int, min_side: int | None) -> tuple[int, int]:
         """Returns the bytes that `read` works in, and the pixels that it returns."""
-        from pypdfium2.raw import FPDF_PAGEOBJ_IMAGE
-
-        with self._open(page) as (opened, part):
-            num_pixels = int(part.width * part.height * self._scale(part) ** 2)
-            scans = opened.get_objects([FPDF_PAGEOBJ_IMAGE])  # pdfium decodes these whole
-            return 8 * num_pixels + 4 * sum(math.prod(s.get_px_size()) for s in scans), num_pixels
+        reader, number, file_name = self._pages[page - 1]
+        with _naming_errors(file_name):
+            return reader.measure(number, min_side)
 
     def read(self, page: int, min_side: int | None) -> Image.Image:
-        with self._open(page) as (opened, part):
-            _check_fonts(opened)
-            bitmap = opened.render(scale=self._scale(part), crop=part.margins)
-            image: Image.Image = bitmap.to_pil().convert("RGB")
-            return image
+        reader, number, file_name = self._pages[page - 1]
+        with _naming_errors(file_name):
+            return reader.read(number, min_side)
 
     def read_text(self, page: int) -> str:
-        """Returns the text layer in one line, with the words that line breaks had split joined."""
-        with self._open(page) as (opened, part):
-            box = [
-                e + m * sign
-                for e, m, sign in zip(opened.get_bbox(), part.margins, (1, 1, -1, -1), strict=True)
-            ]
-            text = opened.get_textpage().get_text_bounded(*box)
-        return " ".join(re.sub("[\x02\ufffe]", "", text).split())
+        """Returns a page's text layer, in one line."""
+        reader, number, file_name = self._pages[page - 1]
+        with _naming_errors(file_name):
+            return reader.read_text(number)
 
-    @contextmanager
-    def _open(self, page: int) -> Iterator[tuple[Any, _Part]]:
-        part = self._parts[page - 1]
-        with _explaining_errors():
-            if not self._document.formenv:
-                self._flatten_fields(part.page_index)
-            with closing(self._document[part.page_index]) as opened:
-                yield opened, part
+    def _add_pdf(self, data: bytes, file_name: str | None, depth: int) -> None:
+        with _naming_errors(file_name):
+            reader = PdfPages(data, self._max_pixels)
+            files = list(portfolio.unpack(reader.document, data, self._unpacked, depth))
+        self._add_pages(reader, file_name)
+        for name, content in files:
+            self._add_file(content, name, depth + 1)
 
-    def _flatten_fields(self, index: int) -> None:
-        """Makes fields part of the page. pdfium draws none on a page copied out of its form."""
-        from pypdfium2 import raw
+    def _add_file(self, data: bytes, file_name: str, depth: int) -> None:
+        try:
+            kind = formats.identify(data, is_document=True)
+        except RequestError:
+            raise RequestError(
+                f"the PDF is a portfolio, and its file {_quoted(file_name)} is neither a PDF nor "
+                f"an image. {portfolio.REMEDY}",
+                code="invalid_document",
+            ) from None
+        if kind == "PDF":
+            self._add_pdf(data, file_name, depth)
+            return
+        with _naming_errors(file_name):
+            self._add_pages(_ImageFile(data, kind, self._max_pixels), file_name)
 
-        with closing(self._document[index]) as opened:
-            for number in range(raw.FPDFPage_GetAnnotCount(opened)):
-                annotation = raw.FPDFPage_GetAnnot(opened, number)
-                is_field = raw.FPDFAnnot_GetSubtype(annotation) == raw.FPDF_ANNOT_WIDGET
-                raw.FPDFPage_CloseAnnot(annotation)
-                if is_field:
-                    raw.FPDFPage_Flatten(opened, raw.FLAT_NORMALDISPLAY)
-                    return
-
-    def _scale(self, part: _Part) -> float:
-        width, height = max(part.width, 1), max(part.height, 1)
-        least, most = (pixels / max(width, height) for pixels in _LONG_SIDES)
-        allowed = math.sqrt(self._max_pixels / (width * height))
-        return float(min(max(_DOTS_PER_POINT, least), most, allowed))
-
-
-def _cut(index: int, width: float, height: float) -> Iterator[_Part]:
-    short, long = sorted((width, height))
-    usual = max(_A4_LENGTH, math.sqrt(2) * short)
-    if long <= max(3 * short, 2 * _A4_LENGTH):
-        yield _Part(index, width, height)
-        return
-    count = min(_MAX_PARTS, math.ceil(long / usual))
-    length = (long + (count - 1) * _OVERLAP) / count
-    for before in (number * (length - _OVERLAP) for number in range(count)):
-        after = max(0, long - before - length)
-        if height > width:
-            yield _Part(index, width, length, (0, after, 0, before))
-        else:
-            yield _Part(index, length, height, (before, 0, after, 0))
-
-
-def _check_fonts(page: Any) -> None:
-    """Raises if a font is neither embedded nor installed, as pdfium then draws nothing for it."""
-    from pypdfium2 import raw
-
-    text, balance = page.get_textpage(), Counter[str]()
-    for index in range(text.count_chars()):
-        code = raw.FPDFText_GetUnicode(text, index)
-        if not (_LAST_LATIN < code < 0x110000 and chr(code).isalpha()):
-            continue
-        run = raw.FPDFText_GetTextObject(text, index)
-        is_hidden = raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE
-        if is_hidden or raw.FPDFFont_GetIsEmbedded(font := raw.FPDFTextObj_GetFont(run)):
-            continue
-        raw.FPDFFont_GetBaseFontName(font, name := ctypes.create_string_buffer(128), len(name))
-        has_glyph = bool(raw.FPDFFont_GetGlyphPath(font, code, 1))
-        balance[name.value.decode("latin-1")] += -1 if has_glyph else 1
-    for missing in +balance:
-        raise RequestError(
-            f"the PDF does not embed its font {missing!r}, and no font here can stand in. Save it "
-            "with its fonts, or install that one or Noto's (fonts-noto-cjk, fonts-noto-core).",
-            code="invalid_document",
-        )
+    def _add_pages(self, reader: PdfPages | _ImageFile, file_name: str | None) -> None:
+        numbers = range(1, reader.count_pages() + 1)
+        self._pages += [_Page(reader, number, file_name) for number in numbers]
 
 
 @contextmanager
-def _explaining_errors() -> Iterator[None]:
-    import pypdfium2
-
+def _naming_errors(file_name: str | None) -> Iterator[None]:
     try:
         yield
-    except RequestError:
-        raise
-    except (pypdfium2.PdfiumError, ValueError) as error:
-        locks = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
-        if getattr(error, "err_code", None) in locks:
-            message = "the PDF is encrypted. Save a copy without its password."
-        else:
-            message = "the PDF is truncated or damaged. Send the whole file, or save it again."
-        raise RequestError(message, code="invalid_document") from None
+    except RequestError as error:
+        if file_name is None:
+            raise
+        message = f"in the portfolio's file {_quoted(file_name)}, {error}"
+        raise RequestError(message, code=error.code) from None
+
+
+def _quoted(file_name: str) -> str:
+    return repr(file_name[:_MAX_NAME_LENGTH])

@@ -17,10 +17,12 @@ from foveal.mm.colour import as_seen, with_square_pixels
 from foveal.mm.fetch import Charge, Fetcher, too_many_bytes
 from foveal.mm.images import check_size
 from foveal.mm.network import Guard, Resolver, resolve
+from foveal.mm.video import frame_list
 from foveal.protocol.chat import ImagePart, MediaFile
 
 _BREAKS = b" \t\r\n"
 _MAX_HEADER = 200
+_FRAME_LIST_HEADER = re.compile(r"\s*data:video/jpeg(;[^,]{0,200})?,", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -40,7 +42,7 @@ class Sources:
         if isinstance(source, str) and re.match(r"\s*https?:", source, re.IGNORECASE):
             data = await self._fetcher(image.trusted).fetch(source.strip(), charge)
             return await asyncio.to_thread(MediaFile.of, data)
-        file = await asyncio.to_thread(lambda: MediaFile.of(self._load_here(source, image.trusted)))
+        file = await asyncio.to_thread(lambda: MediaFile.of(self._load_here(source, image)))
         charge(len(file.data))
         return file
 
@@ -55,7 +57,7 @@ class Sources:
             self._fetchers[trusted] = Fetcher(self._guards[trusted], *limits)
         return self._fetchers[trusted]
 
-    def _load_here(self, source: str | bytes | Path | Image, trusted: bool) -> bytes:
+    def _load_here(self, source: str | bytes | Path | Image, part: ImagePart) -> bytes:
         limit = self._settings.max_image_bytes
         if isinstance(source, Image):
             return _uncompressed(source, self._settings.max_image_pixels)
@@ -64,7 +66,9 @@ class Sources:
         elif isinstance(source, bytes):
             data = source
         elif re.match(r"\s*file:", source, re.IGNORECASE):
-            data = _read_file(self._allowed_path(source.strip(), trusted), limit)
+            data = _read_file(self._allowed_path(source.strip(), part.trusted), limit)
+        elif _FRAME_LIST_HEADER.match(source) and (part.is_video or source.count(",") > 1):
+            data = _read_frame_list(source.partition(",")[2], limit)
         elif _is_surely_over(source, limit):
             raise too_many_bytes(limit)
         else:
@@ -167,6 +171,24 @@ def _read_inline(text: str, limit: int) -> bytes:
         "file: URL under the server's --allowed-local-media-path.",
         code="invalid_image_url",
     )
+
+
+def _read_frame_list(payload: str, limit: int) -> bytes:
+    """Decodes images in base64 with commas between them, which is how vLLM takes frames."""
+    if _is_surely_over(payload, limit):
+        raise too_many_bytes(limit)
+    frame_list.check_count(payload.count(",") + 1)
+    frames = []
+    for number, text in enumerate(payload.split(","), 1):
+        frame = _from_base64(text, limit)
+        if frame is None:
+            raise RequestError(
+                f"the base64 of frame {number} is not valid. Write data:video/jpeg;base64,A,B,... "
+                "with nothing but each image's base64 between the commas.",
+                code="invalid_image_url",
+            )
+        frames.append(frame)
+    return frame_list.pack(frames)
 
 
 def _from_base64(text: str, limit: int) -> bytes | None:

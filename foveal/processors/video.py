@@ -1,6 +1,7 @@
 """Lays a video out as text and clips, in the way that each model's own processor does."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import islice
 from typing import Any
@@ -16,7 +17,21 @@ from foveal.protocol.prompt import PreparedImage
 from foveal.protocol.video import Clip, VideoFacts
 
 Options = Mapping[str, float]  # fps and num_frames
-_USUAL_FPS, _USUAL_STILLS = 2, 16
+_USUAL_FPS = 2
+_USUAL_STILLS = 16
+# The limits of qwen-vl-utils, with which Qwen2-VL and 2.5 are meant to be used.
+_MAX_STEP_TOKENS = 768
+_SHARE_OF_CONTEXT = 0.9
+_ROOM_OVER_MIN_PIXELS = 1.05
+
+
+@dataclass(frozen=True)
+class TokenBudget:
+    """What a video's frames may cost."""
+
+    is_low: bool  # the request's detail
+    max_image_tokens: int
+    max_model_len: int
 
 
 class Stills:
@@ -26,16 +41,30 @@ class Stills:
         self.family = family
 
     def lay_out(
-        self, facts: VideoFacts, options: Options, is_low: bool, max_tokens: int
+        self, facts: VideoFacts, options: Options, budget: TokenBudget
     ) -> Iterator[str | Clip]:
-        usual = {} if options else {"fps": 1, "num_frames": _USUAL_STILLS}
-        count = _count_frames(facts, usual or options)
-        for index in ((np.arange(count) + 0.5) * facts.num_frames / count).astype(int).tolist():
-            yield from (f"Frame at {index / facts.fps:.1f} s:", Clip((index,)))
+        """Samples a video. As in vLLM, a list of frames is kept whole, and `fps` is its rate."""
+        if facts.is_frame_list:
+            facts = replace(facts, fps=options.get("fps", facts.fps))
+            indices = _spread(facts, _count_frames(facts, options))
+        else:
+            indices = self._choose_frames(facts, options)
+        return self._arrange(facts, indices, budget)
 
     def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
         """Whatever the request's detail, a frame is one small tile."""
         return self.family.preprocess(next(frames), True, max_tokens)
+
+    def _choose_frames(self, facts: VideoFacts, options: Options) -> list[int]:
+        options = options or {"fps": 1, "num_frames": _USUAL_STILLS}
+        return _spread(facts, _count_frames(facts, options))
+
+    def _arrange(
+        self, facts: VideoFacts, indices: list[int], budget: TokenBudget
+    ) -> Iterator[str | Clip]:
+        for index in indices:
+            yield f"Frame at {index / facts.fps:.1f} s:"
+            yield Clip((index,))
 
     @property
     def _stated(self) -> Any:
@@ -54,26 +83,28 @@ class Stills:
 
 
 class SmolVlmVideo(Stills):
-    def lay_out(
-        self, facts: VideoFacts, options: Options, is_low: bool, max_tokens: int
+    def _choose_frames(self, facts: VideoFacts, options: Options) -> list[int]:
+        if not options:
+            return self._sample(facts)
+        count = _count_frames(facts, options)  # its own num_frames is only a limit
+        return self._sample(facts, num_frames=count, fps=options.get("fps", count / facts.seconds))
+
+    def _arrange(
+        self, facts: VideoFacts, indices: list[int], budget: TokenBudget
     ) -> Iterator[str | Clip]:
         from num2words import num2words
         from transformers.models.smolvlm import video_processing_smolvlm as texts
 
-        if options:  # its own num_frames is only a limit
-            count = _count_frames(facts, options)
-            options = {"num_frames": count, "fps": options.get("fps", count / facts.seconds)}
-        indices, length = self._sample(facts, **options), timedelta(seconds=int(facts.seconds))
-        text = texts.DEFAULT_VIDEO_INTRO.format(
-            frame_count=num2words(len(indices)), video_duration=length
+        intro = texts.DEFAULT_VIDEO_INTRO.format(
+            frame_count=num2words(len(indices)),
+            video_duration=timedelta(seconds=int(facts.seconds)),
         )
         for index in indices:
-            stamp = "{:02d}:{:02d}".format(*divmod(int(index / facts.fps), 60))
-            yield from (
-                text + texts.FRAME_TIMESTAMP_MESSAGE.format(timestamp=stamp),
-                Clip((index,)),
-            )
-            text = ""
+            minutes, seconds = divmod(int(index / facts.fps), 60)
+            stamp = f"{minutes:02d}:{seconds:02d}"
+            yield intro + texts.FRAME_TIMESTAMP_MESSAGE.format(timestamp=stamp)
+            yield Clip((index,))
+            intro = ""
         yield texts.DEFAULT_MEDIA_OUTTRO
 
     def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
@@ -87,21 +118,24 @@ class SmolVlmVideo(Stills):
 class QwenVideo(Stills):
     """Qwen2-VL and 2.5: one clip, with a tile for each step of a few frames."""
 
-    def lay_out(
-        self, facts: VideoFacts, options: Options, is_low: bool, max_tokens: int
-    ) -> Iterator[str | Clip]:
+    def _choose_frames(self, facts: VideoFacts, options: Options) -> list[int]:
         depth = self._stated.temporal_patch_size
         if facts.num_frames < depth:
-            indices = [0]
-        elif "num_frames" in options:
+            return [0]
+        if "num_frames" in options:
             count = max(depth, _count_frames(facts, options) // depth * depth)
-            indices = self._sample(facts, num_frames=count)
-        else:
-            indices = self._sample(facts, fps=options.get("fps", self._stated.fps or _USUAL_FPS))
+            return self._sample(facts, num_frames=count)
+        return self._sample(facts, fps=options.get("fps", self._stated.fps or _USUAL_FPS))
+
+    def _arrange(
+        self, facts: VideoFacts, indices: list[int], budget: TokenBudget
+    ) -> Iterator[str | Clip]:
+        depth = self._stated.temporal_patch_size
         sampled_fps = len(indices) / facts.num_frames * facts.fps
-        indices += indices[-1:] * (-len(indices) % depth)
-        size = self._choose_size(facts, len(indices), is_low, max_tokens)
-        yield from self._clips(facts, indices, size, depth / sampled_fps)
+        padding = [indices[-1]] * (-len(indices) % depth)
+        indices = indices + padding
+        size = self._choose_size(facts, len(indices), budget)
+        return self._clips(facts, indices, size, depth / sampled_fps)
 
     def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
         assert clip.size
@@ -124,18 +158,33 @@ class QwenVideo(Stills):
     def _cell(self) -> int:
         return int(self._stated.patch_size * self._stated.merge_size)
 
-    def _choose_size(
-        self, facts: VideoFacts, count: int, is_low: bool, max_tokens: int
-    ) -> tuple[int, int]:
+    def _choose_size(self, facts: VideoFacts, count: int, budget: TokenBudget) -> tuple[int, int]:
         """Asks the processor, with frames that have no data. A step is no larger than an image."""
         longest = MAX_ASPECT_RATIO * min(facts.height, facts.width)
-        height, width = min(facts.height, longest), min(facts.width, longest)
+        height = min(facts.height, longest)
+        width = min(facts.width, longest)
         frames = torch.empty(count, 3, height, width, device="meta")
-        _, *grid = self._resize(frames)["video_grid_thw"][0].tolist()
+        pixel_limits = {
+            "shortest_edge": self._stated.size.shortest_edge,
+            "longest_edge": self._max_pixels(count, budget),
+        }
+        _, *grid = self._resize(frames, size=pixel_limits)["video_grid_thw"][0].tolist()
         rows, columns = (length // self._stated.merge_size for length in grid)
-        if rows * columns > (most := self.family.max_pixels(is_low, max_tokens) // self._cell**2):
-            rows, columns = largest_grid(height / width, most)
+        max_cells = self.family.max_pixels(budget.is_low, budget.max_image_tokens) // self._cell**2
+        if rows * columns > max_cells:
+            rows, columns = largest_grid(height / width, max_cells)
         return rows * self._cell, columns * self._cell
+
+    def _max_pixels(self, count: int, budget: TokenBudget) -> int:
+        """Returns the most pixels in one of `count` frames, so that all of them fit the context.
+
+        These checkpoints state only the limit for an image, which is 21 times a frame's.
+        """
+        num_steps = count // self._stated.temporal_patch_size
+        num_tokens = min(_MAX_STEP_TOKENS, _SHARE_OF_CONTEXT * budget.max_model_len / num_steps)
+        size = self._stated.size
+        num_pixels = max(num_tokens * self._cell**2, _ROOM_OVER_MIN_PIXELS * size.shortest_edge)
+        return int(min(num_pixels, size.longest_edge))
 
     def _clips(
         self, facts: VideoFacts, indices: list[int], size: tuple[int, int], step_seconds: float
@@ -152,6 +201,10 @@ class QwenVideo(Stills):
 class StampedQwenVideo(QwenVideo):
     """Qwen3-VL and 3.5: a clip for each step, after its time in text."""
 
+    def _max_pixels(self, count: int, budget: TokenBudget) -> int:
+        """Returns the processor's own limit, which counts the pixels of all the frames."""
+        return int(self._stated.size.longest_edge)
+
     def _clips(
         self, facts: VideoFacts, indices: list[int], size: tuple[int, int], step_seconds: float
     ) -> Iterator[str | Clip]:
@@ -167,6 +220,11 @@ def _count_frames(facts: VideoFacts, options: Options) -> int:
     return int(
         max(1, min(by_rate, facts.num_frames, options.get("num_frames", MAX_SAMPLED_FRAMES)))
     )
+
+
+def _spread(facts: VideoFacts, count: int) -> list[int]:
+    """Returns the frames in the middle of `count` equal parts."""
+    return [int((part + 0.5) * facts.num_frames / count) for part in range(count)]
 
 
 _LAYOUTS: dict[str, type[Stills]] = {

@@ -77,7 +77,7 @@ class Chat:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_image_tokens: int | None = None
     image_limits: Mapping[str, int] = field(default_factory=dict)  # from mm_processor_kwargs
-    video_options: Mapping[str, float] = field(default_factory=dict)  # from media_io_kwargs
+    video_options: Mapping[str, float] = field(default_factory=dict)  # fps and num_frames
     wants_preview: bool = False  # of its first image, from /tokenize
     reasoning_effort: str | None = None
     ending: Ending = "new turn"

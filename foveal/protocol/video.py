@@ -1,14 +1,17 @@
 """What is known of a video before its frames are decoded, and the parts that it becomes."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 
-class VideoFacts(NamedTuple):
+@dataclass(frozen=True)
+class VideoFacts:
+    """A video at a constant rate. Uneven frames are repeated for as long as they are shown."""
+
     width: int  # as it is shown
     height: int
     num_frames: int
-    fps: float  # on average
+    fps: float
+    is_frame_list: bool = False  # its sender has sampled it already, and states the rate
 
     @property
     def seconds(self) -> float:

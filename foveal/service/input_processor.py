@@ -1,24 +1,29 @@
 """Turns a chat into a checked Prompt. A caller's mistakes in text or images are found here."""
 
 import asyncio
+import math
+import threading
 import uuid
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, TypeVar
 
 from foveal.config.checkpoint import Checkpoint
+from foveal.config.processor_kwargs import read_processor_kwargs
 from foveal.config.quantization import read_quantization
 from foveal.config.settings import Settings
+from foveal.config.video_options import merge_sampling
 from foveal.errors import ConfigError, RequestError
 from foveal.mm.fetch import Charge
 from foveal.mm.sources import Sources
-from foveal.protocol.chat import Chat, ImagePart, MediaFile, Part
+from foveal.protocol.chat import Chat, ImagePart, Part
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.outputs import Tokenized
 from foveal.protocol.prompt import PreparedImage, Prompt
-from foveal.service.image_loader import ImageLoader
+from foveal.service.image_loader import ImageLoader, ImageOptions
 from foveal.service.structured_output import with_schema_in_prompt
 from foveal.service.trace import Trace
 from foveal.service.workers import WorkerPool
@@ -26,10 +31,12 @@ from foveal.service.workers import WorkerPool
 if TYPE_CHECKING:
     from foveal.processors.processor import Processor
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _DOWNLOADS_AT_ONCE = 16  # of one request, so that it cannot take them all
 _MAX_CONTEXTS_COUNTED = 4  # counting stops once the images or the text fill this many contexts
+_MIN_CLIPS_IN_A_JOB = 8  # since each job opens the video again
 _WINDOW_CHARS = 32_768
 _MAX_CHARS_PER_TOKEN = 8  # on average over a long text
 _TOKENS_PER_CUT = 64  # the most that cutting a text in two could add to its count
@@ -77,18 +84,52 @@ class RenderedPrompt:
 
     text: str
     images: tuple[ImagePart, ...]  # with MediaFiles as their sources
-    max_image_tokens: int | None
-    image_limits: Mapping[str, int]
-    cache_salt: str
+    options: ImageOptions
     param: str
     wants_preview: bool
+
+
+@dataclass(frozen=True)
+class _CountedImage:
+    image: PreparedImage
+    num_tokens: int
+
+
+class _ImageTally:
+    """Counts the tokens of a request's images as they are made, in any thread.
+
+    Once they fill the context, tiles are dropped: only their count is needed, for the error.
+    """
+
+    def __init__(self, keep_tokens: int) -> None:
+        self._keep_tokens = keep_tokens
+        self._total = 0
+        self._lock = threading.Lock()
+
+    def add(self, image: PreparedImage) -> _CountedImage:
+        with self._lock:
+            self._total += image.num_embeddings
+            total = self._total
+        if 0 < _MAX_CONTEXTS_COUNTED * self._keep_tokens < total:
+            raise RequestError(
+                f"the images up to this one make {total:,} tokens; {_context(self._keep_tokens)}. "
+                'Send fewer images, or set detail to "low".',
+                code="context_length_exceeded",
+            )
+        kept = image if total < self._keep_tokens else replace(image, tiles=())
+        return _CountedImage(kept, image.num_embeddings)
 
 
 class InputProcessor:
     def __init__(self, settings: Settings, processor: "Processor") -> None:
         self.processor = processor
         self._settings = settings
-        self._image_limits = settings.mm_processor_kwargs or {}
+        processor_kwargs = read_processor_kwargs(settings.mm_processor_kwargs or {}, "")
+        media_io_kwargs = settings.media_io_kwargs or {}
+        self._image_limits = processor_kwargs.image_limits
+        self._video_options = merge_sampling(
+            media_io_kwargs.get("video", {}), processor_kwargs.video_options
+        )
         self._sources = Sources(settings)
         self._workers = WorkerPool(settings.max_preprocess_bytes)
         self._images = processor.vision and ImageLoader(settings, processor.vision, self._workers)
@@ -97,20 +138,25 @@ class InputProcessor:
         self._check_counts(chat.images, chat.param)
         _check_image_limits(self.processor, chat.image_limits, "mm_processor_kwargs")
         caps = [cap for cap in (chat.max_image_tokens, self._settings.max_image_tokens) if cap]
-        sizes = min(caps, default=None), {**self._image_limits, **chat.image_limits}
-        chat = await self._with_pages(chat, charge, trace)
-        chat = await self._with_clips(chat, sizes, charge, trace)
-        text, images = await asyncio.to_thread(self._apply_template, chat), chat.images
-
-        async def fetch(image: ImagePart) -> ImagePart:
-            return replace(image, source=await self._sources.load(image, charge))
-
-        trace.num_images = len(images)
-        if images:
+        options = ImageOptions(
+            max_tokens=min(caps, default=None),
+            limits={**self._image_limits, **chat.image_limits},
+            cache_salt=chat.cache_salt,
+        )
+        if self._images and chat.images:
+            # Too much text is refused before anything is fetched.
+            self._check_text_length(await asyncio.to_thread(chat.count_characters), chat.param)
             with trace.timing("fetch"):
-                images = await _for_each(fetch, images, _DOWNLOADS_AT_ONCE)
+                chat = await self._with_files(chat, self._images, charge)
+                chat = await self._with_clips(chat, self._images, options)
+        text = await asyncio.to_thread(self._apply_template, chat)
+        trace.num_images = len(chat.images)
         return RenderedPrompt(
-            text, tuple(images), *sizes, chat.cache_salt, chat.param, chat.wants_preview
+            text=text,
+            images=tuple(chat.images),
+            options=options,
+            param=chat.param,
+            wants_preview=chat.wants_preview,
         )
 
     async def tokenize(self, rendered: RenderedPrompt, trace: Trace) -> Tokenized:
@@ -139,7 +185,7 @@ class InputProcessor:
         if max(trace.prompt_tokens, trace.image_tokens) >= max_model_len:
             raise _too_long(trace, max_model_len, rendered.param)
         place = partial(self._place, tokenized.token_ids, images)
-        return await asyncio.to_thread(place, rendered.cache_salt, rendered.param)
+        return await asyncio.to_thread(place, rendered.options.cache_salt, rendered.param)
 
     async def build_raw(self, raw: RawPrompts, max_model_len: int, trace: Trace) -> list[Prompt]:
         self._check_text_length(sum(map(len, raw.prompts)), "prompt")
@@ -173,67 +219,40 @@ class InputProcessor:
         if self._images:
             self._images.close()
 
-    async def _with_pages(self, chat: Chat, charge: Charge, trace: Trace) -> Chat:
-        """Fetches each document, and returns the chat with an image for each of its pages."""
-        loader, documents = self._images, [image for image in chat.images if image.is_document]
-        if not (loader and documents):
-            return chat
+    async def _with_files(self, chat: Chat, loader: ImageLoader, charge: Charge) -> Chat:
+        """Fetches every file, and returns the chat with an image for each page of a document."""
 
-        async def open_one(document: ImagePart) -> tuple[MediaFile, int]:
-            file = await self._sources.load(document, charge)
-            return file, await loader.count_pages(file)
+        async def fetch(part: ImagePart) -> list[ImagePart]:
+            part = replace(part, source=await self._sources.load(part, charge))
+            return [part] if part.is_video else await loader.split_pages(part)
 
-        with trace.timing("fetch"):
-            opened = await _for_each(open_one, documents, _DOWNLOADS_AT_ONCE)
-        num_pages = sum(count for _, count in opened)
-        self._check_counts([i for i in chat.images if not i.is_document], chat.param, num_pages)
+        fetched = iter(await _for_each(fetch, chat.images, _DOWNLOADS_AT_ONCE))
+        chat = chat.map_images(lambda _: next(fetched))
+        self._check_counts(chat.images, chat.param)
+        return chat
 
-        def pages(image: ImagePart) -> list[ImagePart]:
-            if not image.is_document:
-                return [image]
-            file, count = opened.pop(0)
-            return [replace(image, source=file, page=page + 1) for page in range(count)]
-
-        return chat.map_images(pages)
-
-    async def _with_clips(
-        self, chat: Chat, sizes: tuple[int | None, Mapping[str, int]], charge: Charge, trace: Trace
-    ) -> Chat:
-        """Fetches each video, and returns the chat with its texts and clips in its place."""
-        loader, videos = self._images, [image for image in chat.images if image.is_video]
-        if not (loader and videos):
-            return chat
-        options = chat.video_options or (self._settings.media_io_kwargs or {}).get("video", {})
+    async def _with_clips(self, chat: Chat, loader: ImageLoader, options: ImageOptions) -> Chat:
+        """Returns the chat with each video's texts and clips in its place."""
+        videos = [part for part in chat.images if part.is_video]
+        sampling = chat.video_options or self._video_options
 
         async def lay_out(video: ImagePart) -> list[Part]:
-            video = replace(video, source=await self._sources.load(video, charge))
-            return await loader.lay_out_video(video, options, *sizes)
+            return await loader.lay_out_video(video, sampling, options)
 
-        with trace.timing("fetch"):
-            layouts = await _for_each(lay_out, videos, _DOWNLOADS_AT_ONCE)
-        return chat.map_images(lambda image: layouts.pop(0) if image.is_video else [image])
+        layouts = iter(await _for_each(lay_out, videos, self._workers.width))
+        return chat.map_images(lambda part: next(layouts) if part.is_video else [part])
 
-    def _check_counts(self, images: Sequence[ImagePart], param: str, num_pages: int = 0) -> None:
-        num_videos, settings = sum(image.is_video for image in images), self._settings
-        if num_videos > (
-            limit := settings.limit_videos_per_prompt * bool(settings.limit_mm_per_prompt)
-        ):
-            raise RequestError(
-                f"there are {num_videos} videos; the limit is {limit} (--limit-mm-per-prompt). "
-                "Send fewer.",
-                param=param,
-                code="too_many_images",
-            )
-        if (count := len(images) - num_videos + num_pages) > (
-            limit := self._settings.limit_mm_per_prompt
-        ):
+    def _check_counts(self, parts: Sequence[ImagePart], param: str) -> None:
+        num_videos = sum(part.is_video for part in parts)
+        max_videos = self._settings.limit_videos_per_prompt
+        if num_videos > max_videos:
+            raise _too_many(f"{num_videos} videos", max_videos, param)
+        num_images = len(parts) - num_videos
+        max_images = self._settings.limit_mm_per_prompt
+        if num_images > max_images:
+            num_pages = sum(part.page is not None for part in parts)
             pages = f", {num_pages} of them pages" if num_pages else ""
-            raise RequestError(
-                f"there are {count} images{pages}; the limit is {limit} (--limit-mm-per-prompt). "
-                "Send fewer.",
-                param=param,
-                code="too_many_images",
-            )
+            raise _too_many(f"{num_images} images{pages}", max_images, param)
 
     def _apply_template(self, chat: Chat) -> str:
         self._check_text_length(chat.count_characters(), chat.param)
@@ -279,40 +298,47 @@ class InputProcessor:
         self, rendered: RenderedPrompt, keep_tokens: int, trace: Trace
     ) -> tuple[Tokenized, list[PreparedImage]]:
         """Preprocesses the images and tokenises. Past `keep_tokens`, images are only counted."""
-        total, least = 0, self.processor.vision.min_tokens if self.processor.vision else 0
-        context = keep_tokens or self.processor.family.model_config.max_positions
+        prepared = await self._prepare_images(rendered, keep_tokens, trace)
+        images = [counted.image for counted in prepared]
+        text = self.processor.expand(rendered.text, [image.text for image in images])
+        with trace.timing("preprocess"):
+            token_ids = await self._encode(self.processor.encode_chat, text)
+        return Tokenized(text, token_ids, [counted.num_tokens for counted in prepared]), images
+
+    async def _prepare_images(
+        self, rendered: RenderedPrompt, keep_tokens: int, trace: Trace
+    ) -> list[_CountedImage]:
+        loader = self._images
+        family = self.processor.vision
+        if not (loader and family):
+            return []
+        context = keep_tokens or family.model_config.max_positions
         clips = [part.clip for part in rendered.images if part.clip]
-        if (count := sum(clip.num_tokens or least for clip in clips)) >= context:
+        num_clip_tokens = sum(clip.num_tokens or family.min_tokens for clip in clips)
+        if num_clip_tokens >= context:
             raise RequestError(
-                f"the video's frames make at least {count:,} tokens; {_context(context)}. Lower "
-                'num_frames or fps in media_io_kwargs, or set detail to "low".',
+                f"the video's frames make at least {num_clip_tokens:,} tokens; "
+                f"{_context(context)}. Lower num_frames or fps in media_io_kwargs, or set detail "
+                'to "low".',
                 param=rendered.param,
                 code="context_length_exceeded",
             )
+        tally = _ImageTally(keep_tokens)
 
-        async def prepare(part: ImagePart) -> tuple[PreparedImage, int]:
-            nonlocal total
-            assert self._images
-            family = self.processor.vision
-            assert family
-            part = replace(part, detail=family.detail_among(part.detail, len(rendered.images)))
-            image = await self._images.prepare(
-                part, rendered.max_image_tokens, rendered.image_limits, rendered.cache_salt, trace
-            )
-            total += image.num_embeddings
-            if 0 < _MAX_CONTEXTS_COUNTED * keep_tokens < total:
-                raise RequestError(
-                    f"the images up to this one make {total:,} tokens; {_context(keep_tokens)}. "
-                    'Send fewer images, or set detail to "low".',
-                    code="context_length_exceeded",
-                )
-            return image if total < keep_tokens else replace(image, tiles=()), image.num_embeddings
+        async def prepare(job: list[ImagePart]) -> list[_CountedImage]:
+            with _naming(job[0]):
+                if job[0].clip:
+                    return await loader.prepare_clips(job, rendered.options, trace, tally.add)
+                return [tally.add(await loader.prepare(job[0], rendered.options, trace))]
 
-        prepared = await _for_each(prepare, rendered.images, self._workers.width)
-        text = self.processor.expand(rendered.text, [image.text for image, _ in prepared])
-        with trace.timing("preprocess"):
-            token_ids = await self._encode(self.processor.encode_chat, text)
-        return Tokenized(text, token_ids, [n for _, n in prepared]), [i for i, _ in prepared]
+        parts = [
+            replace(part, detail=family.detail_among(part.detail, len(rendered.images)))
+            for part in rendered.images
+        ]
+        # A video's jobs are long, so they leave half of the workers to other requests.
+        jobs = _split_into_jobs(parts, max_jobs_per_video=max(1, self._workers.width // 2))
+        results = await _gather(prepare, jobs, self._workers.width)
+        return [counted for result in results for counted in result]
 
     async def _encode(self, encode: Callable[[str], Result], text: str) -> Result:
         if len(text) <= _WINDOW_CHARS:  # so that it never waits behind images
@@ -338,25 +364,63 @@ class InputProcessor:
             )
 
 
+def _split_into_jobs(parts: list[ImagePart], max_jobs_per_video: int) -> list[list[ImagePart]]:
+    """Returns the parts in order: each image alone, and a video's clips in a few long runs."""
+    jobs: list[list[ImagePart]] = []
+    for video, group in groupby(parts, lambda part: part.clip and (part.source, part.param)):
+        members = list(group)
+        length = 1
+        if video:
+            length = max(_MIN_CLIPS_IN_A_JOB, math.ceil(len(members) / max_jobs_per_video))
+        jobs += [members[start : start + length] for start in range(0, len(members), length)]
+    return jobs
+
+
 async def _for_each(
     work: Callable[[ImagePart], Awaitable[Result]], images: Sequence[ImagePart], at_once: int
 ) -> list[Result]:
     """Runs the work concurrently. The first failure cancels the rest, and names its image."""
+
+    async def named(image: ImagePart) -> Result:
+        with _naming(image):
+            return await work(image)
+
+    return await _gather(named, images, at_once)
+
+
+async def _gather(
+    work: Callable[[Item], Awaitable[Result]], items: Sequence[Item], at_once: int
+) -> list[Result]:
+    """Runs the work concurrently. The first failure cancels the rest."""
     limit = asyncio.Semaphore(at_once)
 
-    async def one(image: ImagePart) -> Result:
-        try:
-            async with limit:
-                return await work(image)
-        except RequestError as error:
-            raise error.at(image.param) from None
+    async def one(item: Item) -> Result:
+        async with limit:
+            return await work(item)
 
-    tasks = [asyncio.ensure_future(one(image)) for image in images]
+    tasks = [asyncio.ensure_future(one(item)) for item in items]
     try:
         return await asyncio.gather(*tasks)
     finally:
         for task in tasks:
             task.cancel()
+
+
+@contextmanager
+def _naming(image: ImagePart) -> Iterator[None]:
+    """Makes an error name the part of the request that has this image."""
+    try:
+        yield
+    except RequestError as error:
+        raise error.at(image.param) from None
+
+
+def _too_many(found: str, limit: int, param: str) -> RequestError:
+    return RequestError(
+        f"there are {found}; the limit is {limit} (--limit-mm-per-prompt). Send fewer.",
+        param=param,
+        code="too_many_images",
+    )
 
 
 def _context(limit: int) -> str:

@@ -33,8 +33,15 @@ class WorkerPool:
         self._in_order: list[_Ticket] = []
         self._passing: list[_Ticket] = []
 
-    async def run(self, work: Callable[[], Result], num_bytes: int = 0) -> Result:
-        ticket, loop = _Ticket(num_bytes), asyncio.get_running_loop()
+    async def run(
+        self,
+        work: Callable[[], Result],
+        num_bytes: int = 0,
+        on_cancel: Callable[[], None] | None = None,
+    ) -> Result:
+        """Runs the work once there is room. `on_cancel` tells it that its caller has left."""
+        ticket = _Ticket(num_bytes)
+        loop = asyncio.get_running_loop()
         self._waiting.append(ticket)
         try:
             self._admit()
@@ -49,7 +56,12 @@ class WorkerPool:
                 loop.call_soon_threadsafe(self._remove, ticket)
 
         future.add_done_callback(on_done)  # a thread goes on even if its request is cancelled
-        return await asyncio.wrap_future(future)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            if on_cancel:
+                on_cancel()
+            raise
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from tests.helpers import ask, image, picture, wait_until
+from tests.helpers import ask, encoded, image, picture, wait_until
 from tests.servers import Server, error_of, paused, site
 
 HELLO = ask("Hello.")
@@ -106,7 +106,8 @@ def test_a_full_queue_answers_429_and_then_recovers(strict, count, padding, flag
 
 
 def test_downloads_count_towards_the_queues_bytes(strict):
-    with site(lambda _: (200, {}, bytes(45_000))) as url:
+    padded = encoded(picture()).ljust(45_000, b"\0")
+    with site(lambda _: (200, {}, padded)) as url:
         error = strict.refusal(ask(image(url)) * 4, 413)
     assert "--max-queued-bytes" in error["message"]
 

@@ -20,7 +20,7 @@ def test_the_answer_is_transformers_own(cases, name):
 
 
 def test_a_video_that_cannot_fit_is_refused_before_its_frames_are_decoded(cases, monkeypatch):
-    monkeypatch.setattr("foveal.mm.decoder_pool.DecoderPool.decode_frame", None)
+    monkeypatch.setattr("foveal.mm.video.pool.VideoDecoder.decode", None)
     with pytest.raises(RequestError, match="frames make at least 72 tokens"):
         make_prompts(cases("qwen2_5_vl").processor, ask(video_part(CLIP)), max_model_len=70)
 

@@ -108,7 +108,9 @@ def _read_tool(value: object, param: str) -> dict[str, Any]:
     tool = validation.present(value, param)
     validation.choice(tool.get("type", "custom"), ("custom",), f"{param}.type")
     refuse_indirect_tool(tool, param)
-    function = {name: tool[name] for name in ("name", "description", "strict") if name in tool}
+    function: dict[str, Any] = {
+        name: tool[name] for name in ("name", "description", "strict") if name in tool
+    }
     examples = validation.items(tool.get("input_examples", ()), f"{param}.input_examples")
     if examples:  # templates have no other place for them
         description = validation.string(tool.get("description", ""), f"{param}.description")

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from foveal.config.image_limits import read_limits
-from foveal.config.video_options import read_video_options
+from foveal.config.processor_kwargs import read_processor_kwargs
+from foveal.config.video_options import merge_sampling, read_video_options
 from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, Detail, ImagePart, ImageSource, Message, Part, ToolCall
 from foveal.protocol.openai.constraints import read_constraint
@@ -52,14 +52,21 @@ def read_effort(value: object, param: str) -> str | None:
 
 def with_extra_fields(chat: Chat, given: Mapping[str, Any]) -> Chat:
     """Adds the fields beyond OpenAI's, which both chats and the Responses API accept."""
-    cap, kwargs = given.get("max_image_tokens"), given.get("chat_template_kwargs", {})
+    template_kwargs = given.get("chat_template_kwargs", {})
+    max_image_tokens = given.get("max_image_tokens")
+    if max_image_tokens is not None:
+        max_image_tokens = validation.integer(max_image_tokens, "max_image_tokens", 1)
+    processor_kwargs = read_processor_kwargs(
+        given.get("mm_processor_kwargs", {}), "mm_processor_kwargs"
+    )
+    video_options = read_video_options(given.get("media_io_kwargs", {}), "media_io_kwargs")
     return replace(
         chat,
-        template_kwargs=validation.mapping(kwargs, "chat_template_kwargs"),
-        max_image_tokens=None if cap is None else validation.integer(cap, "max_image_tokens", 1),
-        image_limits=read_limits(given.get(name := "mm_processor_kwargs", {}), name),
-        video_options=read_video_options(given.get(name := "media_io_kwargs", {}), name),
-        reasoning_effort=read_effort(given.get(name := "reasoning_effort"), name),
+        template_kwargs=validation.mapping(template_kwargs, "chat_template_kwargs"),
+        max_image_tokens=max_image_tokens,
+        image_limits=processor_kwargs.image_limits,
+        video_options=merge_sampling(video_options, processor_kwargs.video_options),
+        reasoning_effort=read_effort(given.get("reasoning_effort"), "reasoning_effort"),
         cache_salt=validation.string(given.get("cache_salt", ""), "cache_salt"),
     )
 

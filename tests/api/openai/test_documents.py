@@ -1,3 +1,4 @@
+import base64
 import io
 
 import numpy as np
@@ -30,14 +31,35 @@ def test_a_page_is_drawn_at_150_dpi_within_bounds(points, max_pixels, size):
     assert decode(document([Image.new("RGB", points)]), max_pixels, 1).size == size
 
 
-def test_a_tiffs_thumbnail_is_no_page():
+WHOLE = np.asarray(picture(size=(128, 96)))
+HALF = WHOLE[::2, ::2]
+TILED = {"tile": (16, 16)}
+
+
+@pytest.mark.parametrize(
+    ("frames", "pages"),
+    [
+        ([(WHOLE, {}), (HALF, {"subfiletype": 1}), (255 - WHOLE, {})], [0, 2]),
+        ([(HALF, {"subfiletype": 1}), (WHOLE, {})], [1]),
+        ([(WHOLE, {}), (WHOLE[..., 0] > 99, {"subfiletype": 4, "photometric": "mask"})], [0]),
+        ([(WHOLE, TILED), (HALF[::2, ::2], {}), (HALF, TILED), (255 - WHOLE, TILED)], [0, 3]),
+        ([(WHOLE, TILED), (HALF, TILED | {"subfiletype": 2})], [0, 1]),
+        ([(WHOLE, {}), (HALF, {})], [0, 1]),
+    ],
+    ids=["thumbnail", "thumbnail first", "mask", "pyramid", "marked page", "smaller page"],
+)
+@pytest.mark.parametrize("is_big", [False, True])
+def test_a_tiffs_thumbnails_masks_and_levels_are_no_pages(frames, pages, is_big):
     import tifffile
 
-    with tifffile.TiffWriter(buffer := io.BytesIO()) as tiff:
-        for page, kind in zip(PAGES, [0, 1, 0], strict=True):
-            tiff.write(np.asarray(page), subfiletype=kind)
-    assert open_file(buffer.getvalue(), 10**8, is_document=True).count_pages() == 2
-    assert np.array_equal(decode(buffer.getvalue(), 10**8, 2), PAGES[2])
+    buffer = io.BytesIO()
+    with tifffile.TiffWriter(buffer, bigtiff=is_big) as tiff:
+        for pixels, options in frames:
+            tiff.write(pixels, **options)
+    reader = open_file(buffer.getvalue(), 10**8, is_document=True)
+    assert reader.count_pages() == len(pages)
+    for number, index in enumerate(pages, 1):
+        assert np.array_equal(reader.read(number, None), frames[index][0])
 
 
 @pytest.mark.parametrize(
@@ -56,6 +78,19 @@ def test_a_file_part_is_an_image_for_each_page(server, data, pages):
     assert server.say(ask("A", file(data), "B", other)) == expected
 
 
+def test_a_tiff_sent_as_an_image_gives_every_page(server):
+    tiff = document(PAGES, "TIFF")
+    assert server.say(ask("A", image(tiff), "B")) == server.say(ask("A", *map(image, PAGES), "B"))
+
+    def count_tokens(*files):
+        sources = [{"type": "base64", "data": base64.b64encode(data).decode()} for data in files]
+        content = [{"type": "image", "source": source} for source in sources]
+        body = {"model": "tiny", "messages": [{"role": "user", "content": content}]}
+        return server.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+
+    assert count_tokens(tiff) == count_tokens(*map(encoded, PAGES))
+
+
 @pytest.mark.parametrize(
     ("part", "param", "cause"),
     [
@@ -69,6 +104,7 @@ def test_a_file_part_is_an_image_for_each_page(server, data, pages):
         ),
         (image(PDF), "messages[0].content[0].image_url", "file part"),
         (file(document(PAGES[:1] * 129)), "messages", "129 of them pages"),
+        (image(document(PAGES[:1] * 129, "TIFF")), "messages", "129 of them pages"),
     ],
 )
 def test_what_cannot_be_read_is_named(server, part, param, cause):

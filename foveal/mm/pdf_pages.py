@@ -1,0 +1,164 @@
+"""Draws a PDF's pages, with pdfium."""
+
+import ctypes
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from foveal.errors import RequestError
+
+_DOTS_PER_POINT = 150 / 72
+_LONG_SIDES = (1024, 3508)  # pixels, so that a label is legible and a poster costs no more than A2
+_A4_LENGTH = 842  # points
+_OVERLAP = 14  # points that two parts share, so that a line of text is whole in one of them
+_MAX_PARTS = 100  # of one page
+_LAST_LATIN = 0x24F  # pdfium has fonts of its own up to here
+
+
+class _Part(NamedTuple):
+    """A page, or a part of one that is far longer than it is wide."""
+
+    page_index: int  # of the PDF's own page
+    width: float
+    height: float
+    margins: tuple[float, float, float, float] = (0, 0, 0, 0)  # left, bottom, right and top
+
+
+class PdfPages:
+    """Opens a PDF once, for any number of its own pages."""
+
+    def __init__(self, data: bytes, max_pixels: int) -> None:
+        import pypdfium2
+
+        self._max_pixels = max_pixels
+        with _explaining_errors():
+            document = pypdfium2.PdfDocument(data)
+            self.document = document
+            if document.get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FULL:
+                raise RequestError(
+                    "the PDF is an XFA form, whose pages only Adobe Reader can draw. Print it to "
+                    "a new PDF there.",
+                    code="invalid_document",
+                )
+            document.init_forms()  # or the values in form fields would not be drawn
+            sizes = map(document.get_page_size, range(len(document)))
+            self._parts = [part for i, size in enumerate(sizes) for part in _cut(i, *size)]
+
+    def count_pages(self) -> int:
+        return len(self._parts)
+
+    def measure(self, page: int, min_side: int | None) -> tuple[int, int]:
+        """Returns the bytes that `read` works in, and the pixels that it returns."""
+        from pypdfium2.raw import FPDF_PAGEOBJ_IMAGE
+
+        with self._open(page) as (opened, part):
+            num_pixels = int(part.width * part.height * self._scale(part) ** 2)
+            scans = opened.get_objects([FPDF_PAGEOBJ_IMAGE])  # pdfium decodes these whole
+            return 8 * num_pixels + 4 * sum(math.prod(s.get_px_size()) for s in scans), num_pixels
+
+    def read(self, page: int, min_side: int | None) -> Image.Image:
+        with self._open(page) as (opened, part):
+            _check_fonts(opened)
+            bitmap = opened.render(scale=self._scale(part), crop=part.margins)
+            image: Image.Image = bitmap.to_pil().convert("RGB")
+            return image
+
+    def read_text(self, page: int) -> str:
+        """Returns the text layer in one line, with the words that line breaks had split joined."""
+        with self._open(page) as (opened, part):
+            box = [
+                e + m * sign
+                for e, m, sign in zip(opened.get_bbox(), part.margins, (1, 1, -1, -1), strict=True)
+            ]
+            text = opened.get_textpage().get_text_bounded(*box)
+        return " ".join(re.sub("[\x02\ufffe]", "", text).split())
+
+    @contextmanager
+    def _open(self, page: int) -> Iterator[tuple[Any, _Part]]:
+        part = self._parts[page - 1]
+        with _explaining_errors():
+            if not self.document.formenv:
+                self._flatten_fields(part.page_index)
+            with closing(self.document[part.page_index]) as opened:
+                yield opened, part
+
+    def _flatten_fields(self, index: int) -> None:
+        """Makes fields part of the page. pdfium draws none on a page copied out of its form."""
+        from pypdfium2 import raw
+
+        with closing(self.document[index]) as opened:
+            for number in range(raw.FPDFPage_GetAnnotCount(opened)):
+                annotation = raw.FPDFPage_GetAnnot(opened, number)
+                is_field = raw.FPDFAnnot_GetSubtype(annotation) == raw.FPDF_ANNOT_WIDGET
+                raw.FPDFPage_CloseAnnot(annotation)
+                if is_field:
+                    raw.FPDFPage_Flatten(opened, raw.FLAT_NORMALDISPLAY)
+                    return
+
+    def _scale(self, part: _Part) -> float:
+        width, height = max(part.width, 1), max(part.height, 1)
+        least, most = (pixels / max(width, height) for pixels in _LONG_SIDES)
+        allowed = math.sqrt(self._max_pixels / (width * height))
+        return float(min(max(_DOTS_PER_POINT, least), most, allowed))
+
+
+def _cut(index: int, width: float, height: float) -> Iterator[_Part]:
+    short, long = sorted((width, height))
+    usual = max(_A4_LENGTH, math.sqrt(2) * short)
+    if long <= max(3 * short, 2 * _A4_LENGTH):
+        yield _Part(index, width, height)
+        return
+    count = min(_MAX_PARTS, math.ceil(long / usual))
+    length = (long + (count - 1) * _OVERLAP) / count
+    for before in (number * (length - _OVERLAP) for number in range(count)):
+        after = max(0, long - before - length)
+        if height > width:
+            yield _Part(index, width, length, (0, after, 0, before))
+        else:
+            yield _Part(index, length, height, (before, 0, after, 0))
+
+
+def _check_fonts(page: Any) -> None:
+    """Raises if a font is neither embedded nor installed, as pdfium then draws nothing for it."""
+    from pypdfium2 import raw
+
+    text, balance = page.get_textpage(), Counter[str]()
+    for index in range(text.count_chars()):
+        code = raw.FPDFText_GetUnicode(text, index)
+        if not (_LAST_LATIN < code < 0x110000 and chr(code).isalpha()):
+            continue
+        run = raw.FPDFText_GetTextObject(text, index)
+        is_hidden = raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE
+        if is_hidden or raw.FPDFFont_GetIsEmbedded(font := raw.FPDFTextObj_GetFont(run)):
+            continue
+        raw.FPDFFont_GetBaseFontName(font, name := ctypes.create_string_buffer(128), len(name))
+        has_glyph = bool(raw.FPDFFont_GetGlyphPath(font, code, 1))
+        balance[name.value.decode("latin-1")] += -1 if has_glyph else 1
+    for missing in +balance:
+        raise RequestError(
+            f"the PDF does not embed its font {missing!r}, and no font here can stand in. Save it "
+            "with its fonts, or install that one or Noto's (fonts-noto-cjk, fonts-noto-core).",
+            code="invalid_document",
+        )
+
+
+@contextmanager
+def _explaining_errors() -> Iterator[None]:
+    import pypdfium2
+
+    try:
+        yield
+    except RequestError:
+        raise
+    except (pypdfium2.PdfiumError, ValueError) as error:
+        locks = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
+        if getattr(error, "err_code", None) in locks:
+            message = "the PDF is encrypted. Save a copy without its password."
+        else:
+            message = "the PDF is truncated or damaged. Send the whole file, or save it again."
+        raise RequestError(message, code="invalid_document") from None

@@ -1,0 +1,1 @@
+"""Reads the frames of a video by their time, in child processes."""
