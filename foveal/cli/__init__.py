@@ -66,6 +66,7 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> NoRetur
             args = _parse(parser, sys.argv[1:] if argv is None else argv)
             _quieten()
             memory.return_freed_memory()
+            memory.collect_garbage_rarely()
             status = args.run(args)
         finally:
             print(end="", flush=True)

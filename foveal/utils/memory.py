@@ -1,6 +1,7 @@
 """Tunes the memory use of foveal's own processes, and never of a program that imports foveal."""
 
 import ctypes
+import gc
 import platform
 import sys
 
@@ -21,6 +22,11 @@ def trim() -> None:
     """Returns the holes that freed blocks have left between those still in use."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def collect_garbage_rarely() -> None:
+    """Makes Python collect less often, or it would spend a quarter of torch's import on that."""
+    gc.set_threshold(50_000)
 
 
 def leave_out_triton() -> None:

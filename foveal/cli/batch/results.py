@@ -175,7 +175,7 @@ class Results:
         if "path" in row:
             return from_results if os.path.lexists(from_results) else identity(source)
         # Rows of earlier releases do not say which folder they start at.
-        for folder in (".", self._folder, *Path(self._folder).parents):
+        for folder in (".", self._folder, *map(str, Path(self._folder).parents)):
             path = os.path.join(folder, source)
             if os.path.lexists(path):
                 return identity(path)

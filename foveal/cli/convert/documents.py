@@ -62,7 +62,7 @@ def _read_for_display(section: Section, margins: Margins, page_number: int) -> _
 def _pair_fields(elements: list[Element]) -> list[Element]:
     """Moves each value into the text of the keys that link to it, as "key: value"."""
     values = {element.name: element for element in elements if element.name.startswith("value_")}
-    moved = set()
+    moved: set[int] = set()
     for key in elements:
         if not key.name.startswith("key_"):
             continue

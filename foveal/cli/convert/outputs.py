@@ -42,7 +42,7 @@ def save(document: Document, target: Path, store: PageStore, is_named: bool) -> 
         ) as draft:
             draft.writelines(document.pieces)
             draft.seek(0)
-            digest = hashlib.file_digest(draft.buffer, "sha256").hexdigest()  # type: ignore[arg-type]
+            digest = hashlib.file_digest(draft.buffer, "sha256").hexdigest()  # type: ignore[call-overload]
             record = Record(digest, document.inputs, document.pages)
             return _Output(document, draft, record, target, store).save(is_named)
     except OSError as error:

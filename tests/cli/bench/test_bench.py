@@ -76,7 +76,7 @@ def test_a_line_separator_in_the_text_does_not_end_an_event():
     ("flags", "advice"),
     [
         ([], "did not list a model (404"),
-        (["--requests", SAMPLES / "request.json"], "Line 1 of"),
+        (["--requests", SAMPLES / "request.json"], "one JSON object on each line"),
         (["--requests", SAMPLES / "requests.jsonl", "--detail", "low"], "for generated images"),
         (["--image-size", "640"], "such as 640x480"),
     ],
