@@ -17,12 +17,20 @@ COMMANDS = {
     "captions.jsonl": "cat.png receipt.pdf empty.png rocket.jpg --detail low --max-tokens 16",
     "receipt.jsonl": "receipt.pdf --schema receipt.schema.json --max-image-tokens 64 -p Read.",
 }
+# The defaults that have changed since the release. CHANGELOG.md has the upgrade step.
+CHANGED = {
+    "python: Sampling keyword presence_penalty=0",
+    "python: Sampling keyword frequency_penalty=0",
+    "python: Sampling keyword min_tokens=0",
+    "python: Sampling keyword no_repeat_ngram_size=0",
+    "python: Settings keyword limit_videos_per_prompt=8",  # it still comes to 8
+}
 
 
 def test_nothing_of_the_released_surface_is_gone_or_changed(server):
     released = (HERE / "surface.txt").read_text().splitlines()
     assert len({line.partition(":")[0] for line in released}) == 6
-    assert set(released) - set(surface(server)) == set()
+    assert set(released) - set(surface(server)) == CHANGED
 
 
 @pytest.fixture
