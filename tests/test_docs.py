@@ -14,7 +14,7 @@ from foveal.config.settings import ServerSettings, Settings, flag
 from tests.api.openai.test_vllm_fields import FIELDS
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "samples/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "samples/README.md"])
 SETTINGS_PAGE = ROOT / "docs/settings.md"
 
 
