@@ -8,13 +8,17 @@ TORCH_INDEX ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: run test lint
+.PHONY: run test test-slow lint
 
 run: $(VENV)/.installed
 	@$(BIN)/describe-image samples/cat.png -p "Describe this image briefly."
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest
+
+# The wide matrices, Ray and the browser. Each file stays in one worker, with its servers.
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m slow --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -50,9 +50,12 @@ class Case:
     @cached_property
     def plain(self):
         """Each prompt whole, alone and cold, on the reference kernels."""
+        engine = self.engine(kernels="reference")
+        vars(engine.scheduler.config)["max_num_pixels"] = 10**9
         answers = []
-        for prompt in self.prompts:
-            engine = self.engine(kernels="reference")
-            vars(engine.scheduler.config)["max_num_pixels"] = 10**9
-            answers += Run(engine, [prompt], max_tokens=24).tokens
+        for number, chat in enumerate(self.chats):
+            salted = make_prompts(self.processor, chat, cache_salt=str(number))
+            run = Run(engine, salted, max_tokens=24)
+            assert run.stats.prefix_hits == 0
+            answers += run.tokens
         return answers

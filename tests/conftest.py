@@ -1,7 +1,12 @@
 import os
 from functools import cache
 
+from foveal.utils import memory
+
 os.environ.setdefault("GOMP_SPINCOUNT", "500")  # as in the engine's own process
+# Each core has a worker already. Tests that need more threads ask for `two_threads`.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+memory.collect_garbage_rarely()
 
 import pytest
 import torch
@@ -18,6 +23,15 @@ from tests import tiny, zoo
 logging.disable_progress_bar()
 
 # Each fixture imports what it needs, so that the kernels' tests run without the web packages.
+
+
+@pytest.fixture
+def two_threads():
+    """Kernels that are made in the test divide their work."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

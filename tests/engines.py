@@ -7,6 +7,7 @@ import itertools
 import math
 import warnings
 from contextlib import aclosing, nullcontext
+from functools import cache
 from unittest.mock import patch
 
 import numpy as np
@@ -21,6 +22,7 @@ from foveal.engine.messages import EngineCoreRequest, SchedulerStats
 from foveal.engine.runner.model_runner import ModelRunner
 from foveal.engine.scheduling.lanes import Lanes
 from foveal.engine.startup import start_engine
+from foveal.mm.decoder_pool import DecoderPool
 from foveal.protocol.openai.messages import read_chat
 from foveal.service.input_processor import InputProcessor
 from foveal.service.trace import Trace
@@ -44,6 +46,18 @@ def make_engine(folder, **settings):
     return engine
 
 
+@cache
+class _LastingDecoders(DecoderPool):
+    """One pool for every call of `make_prompts`, as its process takes a while to start."""
+
+    def warm(self):
+        pass
+
+    def close(self):
+        pass
+
+
+@patch("foveal.service.image_loader.DecoderPool", _LastingDecoders)
 def make_prompts(processor, *chats, max_model_len=100_000, **fields):
     async def build():
         async with aclosing(InputProcessor(Settings(), processor)) as prompts:

@@ -9,10 +9,17 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = ROOT / "samples"
+
+
+def matrix(values, quick):
+    """Parameters, of which `make test` takes the `quick` ones and `make test-slow` the rest."""
+    assert set(quick) <= set(values)
+    return [pytest.param(v, marks=() if v in quick else pytest.mark.slow) for v in values]
 
 
 def picture(seed=0, size=(90, 60)):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -30,6 +31,7 @@ def run_bare(tmp_path):
     return lambda *args: subprocess.check_output([sys.executable, *args], cwd=ROOT, env=env)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 def test_every_stage_of_the_gpu_proof_passes_at_toy_size(run_bare, tmp_path):
     run_bare("-m", "benchmarks.gpu", "--toy", "--patience", "4", "--out", tmp_path)
@@ -38,9 +40,14 @@ def test_every_stage_of_the_gpu_proof_passes_at_toy_size(run_bare, tmp_path):
     assert sum(r.get("tokens_compared", 0) for r in results) > 30
 
 
-def test_the_kernels_tests_need_no_web_package(run_bare):
-    chosen = ["tests/kernels/test_backends.py", "-k", "padding_row"]
-    assert b"4 passed" in run_bare("-m", "pytest", "-n0", "-p", "no:cacheprovider", *chosen)
+@pytest.mark.slow
+def test_the_kernels_tests_need_no_web_package(run_bare, tmp_path):
+    report = tmp_path / "report.xml"
+    chosen = ["tests/kernels/test_backends.py", "-k", "padding_row", "--junit-xml", report]
+    run_bare("-m", "pytest", "-n0", "-p", "no:cacheprovider", *chosen)
+    cases = ElementTree.parse(report).findall(".//testcase")
+    assert cases
+    assert [outcome.tag for case in cases for outcome in case] == []  # no failure, and no skip
 
 
 @pytest.mark.parametrize(
@@ -52,6 +59,7 @@ def test_a_stage_that_hangs_or_dies_is_recorded(tmp_path, program, error):
     assert error in json.loads((tmp_path / "gpu.jsonl").read_text())["error"]
 
 
+@pytest.mark.slow
 def test_a_decode_step_waits_once_and_a_tower_attends_once_in_each_layer(run_bare):
     figures = json.loads(run_bare("-m", "benchmarks.host", "--json", "--rounds", "1"))
     assert (figures["syncs_per_step"], figures["tower_attention_calls"]) == (1, 32)

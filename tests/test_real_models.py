@@ -21,7 +21,7 @@ NEEDS_CURL = pytest.mark.skipif(not shutil.which("curl"), reason="curl is not in
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    with Server() as running:
+    with Server(env={"OMP_NUM_THREADS": "2"}) as running:
         yield running
 
 

@@ -128,6 +128,7 @@ def test_a_client_that_does_not_read_is_cut_off_and_holds_no_one_up(server):
     assert json.loads(events[-1])["error"]["code"] == "slow_reader"
 
 
+@pytest.mark.slow
 def test_the_default_queue_holds_1600_requests(server):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))

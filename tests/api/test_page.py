@@ -14,7 +14,10 @@ from playwright.sync_api import expect, sync_playwright
 from tests.helpers import ask, document, encoded, image, picture, say, video
 from tests.servers import Server, paused
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Debian's chromium")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not shutil.which("chromium"), reason="needs Debian's chromium"),
+]
 expect.set_options(timeout=60_000)
 
 KEY = "sesame"

@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 import pty
@@ -9,8 +10,10 @@ from contextlib import suppress
 
 import pytest
 
+from foveal import RequestError
+from foveal.cli import render
 from tests import zoo
-from tests.helpers import SAMPLES, ask, copy_with, encoded, image, picture
+from tests.helpers import SAMPLES, ask, copy_with, encoded, image, matrix, picture
 from tests.servers import FOVEAL, run_foveal, site
 
 PNG = encoded(picture())
@@ -37,7 +40,7 @@ def test_help_imports_no_model_library(command):
     assert not imported & {"torch", "transformers", "numba", "numpy", "fastapi", "PIL"}
 
 
-@pytest.mark.parametrize("source", ["link", "pipe"])
+@pytest.mark.parametrize("source", matrix(["link", "pipe"], quick=["link"]))
 def test_describe_image_prints_the_servers_answer(tiny_model, server, source):
     expected = server.say(ask(image(PNG, "low"), "Why?"), max_tokens=5)
     options = ["--model", tiny_model, "-p", "Why?", "--detail", "low", "--max-tokens", 5]
@@ -73,15 +76,29 @@ def test_render_shows_what_the_server_would_without_weights(tiny_model, server, 
         == f"{served['prompt']}\n\nImage 1: 4 tokens\nPrompt: {served['count']} tokens\n"
     )
     assert (shown.stderr, shown.returncode) == ("", 0)
-    as_json = run_foveal("render", SAMPLES / "cat.png", "--model", folder, "--json")
+    cat = (SAMPLES / "cat.png").read_bytes()
+    as_json = run_foveal("render", "-", "--model", folder, "--json", input=cat)
     assert json.loads(as_json.stdout)["images"] == [{"tokens": 28, "start": 6}]
 
 
+@pytest.fixture
+def render_file(tiny_model, tmp_path, capsys):
+    """Runs the command in this process, which has imported the libraries already."""
+
+    def run(data):
+        (tmp_path / "input").write_bytes(data)
+        parser = argparse.ArgumentParser()
+        render.configure(parser)
+        render.run(parser.parse_args([str(tmp_path / "input"), "--model", str(tiny_model)]))
+        return capsys.readouterr().out
+
+    return run
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
-def test_render_reads_a_request_in_any_unicode_encoding(tiny_model, encoding):
+def test_render_reads_a_request_in_any_unicode_encoding(render_file, encoding):
     request = ("\r\n" + json.dumps(ask("Café?"), ensure_ascii=False)).encode(encoding)
-    done = run_foveal("render", "-", "--model", tiny_model, input=request)
-    assert "User: Café?" in done.stdout.decode()
+    assert "User: Café?" in render_file(request)
 
 
 @pytest.mark.parametrize(
@@ -93,9 +110,9 @@ def test_render_reads_a_request_in_any_unicode_encoding(tiny_model, encoding):
         (PNG[:60], "PNG file is truncated"),
     ],
 )
-def test_render_tells_a_broken_request_from_a_broken_image(tiny_model, tmp_path, data, cause):
-    (tmp_path / "input").write_bytes(data)
-    assert cause in failure("render", tmp_path / "input", "--model", tiny_model)
+def test_render_tells_a_broken_request_from_a_broken_image(render_file, data, cause):
+    with pytest.raises(RequestError, match=re.escape(cause)):
+        render_file(data)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from tests.api.anthropic.test_messages import LOOK, client_for
 from tests.helpers import ROOT, ask, image, picture, say, wait_until
 from tests.servers import Server, are_gone, error_of, paused, run_foveal, text_of
 
+pytestmark = pytest.mark.slow
 HELLO, KEY = ask("Hello."), "sesame"
 
 

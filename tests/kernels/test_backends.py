@@ -27,14 +27,15 @@ SCHEMES = [
     NVFP4,
 ]
 LINUX = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+WIDE = [LINUX, pytest.mark.slow]
 
 
 @pytest.fixture(
     params=[
         pytest.param(("cpu", CPU, torch.float32), id="cpu"),
         pytest.param(("triton", TRITON_DEVICE, torch.float32), id="triton", marks=LINUX),
-        pytest.param(("triton", TRITON_DEVICE, torch.float16), id="triton-float16", marks=LINUX),
-        pytest.param(("triton", TRITON_DEVICE, torch.bfloat16), id="triton-bfloat16", marks=LINUX),
+        pytest.param(("triton", TRITON_DEVICE, torch.float16), id="triton-float16", marks=WIDE),
+        pytest.param(("triton", TRITON_DEVICE, torch.bfloat16), id="triton-bfloat16", marks=WIDE),
     ]
 )
 def kernels(request, monkeypatch):

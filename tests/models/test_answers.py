@@ -116,6 +116,7 @@ def test_another_image_under_the_same_text_is_seen(seeing):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_5_moe", "gemma4-small"])
 def test_each_kind_of_layer_on_triton(cases, name, monkeypatch):
     """Chunked, batched and cached. The kernels' own tests cover the start-up check."""

@@ -80,7 +80,7 @@ FIELDS = {
     "temperature": 2,
     "thinking_token_budget": 5,
     "tool_choice": "none",
-    "tools": [],
+    "tools": [{"type": "function", "function": {"name": "g"}}],
     "top_k": 2,
     "top_logprobs": 2,
     "top_p": 0.5,
@@ -92,18 +92,47 @@ FIELDS = {
 }
 
 
-@pytest.mark.parametrize("name", FIELDS)
-def test_each_field_changes_the_request_or_is_refused(name):
+REFUSED = [
+    "add_special_tokens",
+    "allowed_token_ids",
+    "best_of",
+    "chat_template",
+    "documents",
+    "ec_transfer_params",
+    "echo",
+    "guided_whitespace_pattern",
+    "kv_transfer_params",
+    "length_penalty",
+    "logits_processors",
+    "logprob_token_ids",
+    "mm_payload",
+    "priority",
+    "prompt_logprobs",
+    "return_mm_kwargs",
+    "return_token_offsets",
+    "return_tokens_as_token_ids",
+    "routed_experts_prompt_start",
+    "stream_interval",
+    "structural_tag",
+    "truncate_prompt_tokens",
+    "truncation_side",
+    "use_beam_search",
+    "watermarking",
+]
+USUAL = {"messages": HELLO, "tools": [TOOL], "tool_choice": "required", "logprobs": True}
+
+
+@pytest.mark.parametrize("name", sorted(FIELDS.keys() - REFUSED))
+def test_an_honoured_field_changes_the_request(name):
     """The route itself reads `model`, and `user` and `session_id` are only labels."""
-    usual = {"messages": HELLO, "tools": [TOOL], "tool_choice": "required", "logprobs": True}
-    try:
-        outcome = read_request(usual | {name: FIELDS[name]})
-    except RequestError as error:
-        outcome = error
-    if isinstance(outcome, RequestError):
-        assert name in str(outcome) or name == "tools"
-    else:
-        assert outcome != read_request(usual)
+    assert read_request(USUAL | {name: FIELDS[name]}) != read_request(USUAL)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_any_other_field_is_refused_by_name(name):
+    with pytest.raises(RequestError) as refusal:
+        read_request(USUAL | {name: FIELDS[name]})
+    assert (refusal.value.param, refusal.value.code) == (name, "unsupported_parameter")
 
 
 def token_ids(server, messages=HELLO, **fields):

@@ -8,7 +8,7 @@ import pytest
 
 from tests import zoo
 from tests.engines import Reference
-from tests.helpers import ask, image, picture, wait_until
+from tests.helpers import ask, image, matrix, picture, wait_until
 from tests.servers import Server, are_gone, error_of, paused, run_foveal, text_of
 
 CHAT = ask(image(picture(1)), "And:", image(picture(2, (40, 200))), "Compare them.")
@@ -76,7 +76,7 @@ def fail_allocation(faults):
     mend()
 
 
-@pytest.fixture(scope="module", params=["idefics3", "qwen3_5_moe"])
+@pytest.fixture(scope="module", params=matrix(["idefics3", "qwen3_5_moe"], quick=["idefics3"]))
 def ranks(request, tmp_path_factory, faults):
     """A dense decoder with three KV heads, and a hybrid one with experts."""
     folder = zoo.BUILDERS[request.param](tmp_path_factory.mktemp(request.param))
@@ -156,7 +156,7 @@ def test_the_neighbours_of_a_failed_request_keep_their_answers(ranks, fail_alloc
 
 
 @pytest.mark.parametrize("ranks", ["idefics3"], indirect=True)
-@pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.parametrize("lost", matrix([0, 1], quick=[1]))
 def test_a_lost_rank_is_a_lost_engine(ranks, lost):
     expected, processes = ranks.say(CHAT), [ranks.engine, *ranks.engine.children()]
     assert len(processes) == 2

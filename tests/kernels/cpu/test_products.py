@@ -14,6 +14,7 @@ from foveal.kernels.cpu import target
 from foveal.kernels.precision import Precision
 from foveal.kernels.quantization import quantize
 from foveal.kernels.weights import Dense, dequantize
+from tests.helpers import ROOT
 from tests.kernels.test_backends import check
 
 CPU = torch.device("cpu")
@@ -72,6 +73,7 @@ def test_bfloat16_weights_far_apart_in_size_are_kept_exactly():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 extensions")
+@pytest.mark.slow
 @pytest.mark.parametrize("features", OLDER_CPUS.values(), ids=OLDER_CPUS)
 def test_they_are_right_on_an_older_cpu(tmp_path, features):
     if not all(target.has(feature[1:]) for feature in features):
@@ -81,10 +83,20 @@ def test_they_are_right_on_an_older_cpu(tmp_path, features):
         "NUMBA_CPU_FEATURES": ",".join(features),
         "NUMBA_CACHE_DIR": str(tmp_path),
     }
-    chosen = "(dequantised and (int8 or nvfp4)) or (digits and 1-gptq) or far_apart"
-    command = [sys.executable, "-m", "pytest", "-n0", __file__, "-k", chosen]
-    done = subprocess.run(command, env=os.environ | older, capture_output=True)
-    assert b"4 passed" in done.stdout, done.stdout.decode()
+    command = [sys.executable, "-m", "tests.kernels.cpu.test_products", *features]
+    done = subprocess.run(command, env=os.environ | older, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+
+
+def check_as_compiled_for(features):
+    """Runs in a process of its own, since Numba chooses its target on import."""
+    known = [*OLDER_CPUS["avx512"], "+avx512vnni", "+avx512bf16"]
+    assert [feature for feature in known if target.has(feature[1:])] == features
+    torch.set_num_threads(2)
+    test_a_product_equals_that_of_the_dequantised_weight("int8")
+    test_a_product_equals_that_of_the_dequantised_weight("nvfp4")
+    test_digits_are_as_fine_as_float32("gptq", 1)
+    test_bfloat16_weights_far_apart_in_size_are_kept_exactly()
 
 
 @pytest.mark.parametrize("is_native", [False, True])
@@ -98,3 +110,7 @@ def test_bfloat16_arithmetic_is_used_only_where_it_is_quick(monkeypatch, is_nati
         out = kernels.linear(weight)(x) / dequantize(weight)[0, 0]
         torch.testing.assert_close(out, x.bfloat16().float() if is_native else x)
     assert warning is None if is_native else "only rounds the weights" in warning
+
+
+if __name__ == "__main__":
+    check_as_compiled_for(sys.argv[1:])

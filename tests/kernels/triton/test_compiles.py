@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import matrix
+
 # The KiB that one program may have, from NVIDIA's CUDA programming guide.
 SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
 MAX_SPILLED = 16  # bytes: a few addresses, and never a block
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("capability", matrix(SHARED_MEMORY, quick=[90]))
 def test_start_up_compiles_every_kernel_and_each_fits_the_card(capability):
     script = Path(__file__).with_name("compile_triton.py")
     command = [sys.executable, "-P", script, str(capability)]

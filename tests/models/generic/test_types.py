@@ -3,12 +3,13 @@
 import pytest
 
 from foveal.processors.generic import Generic
+from tests.helpers import matrix
 from tests.models.generic.compare import assert_equals_transformers
 
 # From GLM's processor.
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 
 
-@pytest.mark.parametrize("name", [*Generic.model_types, "pixtral"])
+@pytest.mark.parametrize("name", matrix([*Generic.model_types, "pixtral"], quick=["pixtral"]))
 def test_chunked_and_batched_answers_equal_transformers(shrunk, name):
     assert_equals_transformers(shrunk(name))

@@ -64,6 +64,7 @@ def test_experts_towers_and_ranks(cases, tmp_path, sharded_engine, model, name, 
     assert_equals_twin(sharded_engine(own, 2) if num_ranks > 1 else own.engine(), plain, case)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "name"), [("qwen3_5_moe", "gptq"), ("qwen2", "modelopt mixed")])
 def test_on_tritons_kernels(cases, tmp_path, monkeypatch, model, name):
     monkeypatch.setattr("foveal.kernels.checks._compare", lambda *_: None)  # it is slow here
