@@ -128,6 +128,17 @@ def test_a_list_goes_on_after_a_nested_one(is_inside_item):
     assert written("markdown", page) == "1. one\n    1. inner\n2. two\n"
 
 
+def test_a_list_with_its_own_numbers_gets_no_others():
+    items = tag("list_item", "7. seven") + tag("list_item", "9. nine")
+    assert re.findall(r"\d", written("markdown", tag("ordered_list", items, at=""))) == ["7", "9"]
+
+
+def test_a_checkbox_keeps_its_state():
+    page = tag("checkbox_selected", "Penicillin") + tag("checkbox_unselected", "Latex")
+    assert shown("html", page) == ["☑ Penicillin", "☐ Latex"]
+    assert written("markdown", page) == "- [x] Penicillin\n\n- [ ] Latex\n"
+
+
 def test_a_value_stands_beside_its_key():
     fields = tag("key_0", "Name:<link_2>") + tag("key_1", "Age") + tag("value_2", "Ann")
     page = tag("key_value_region", fields)
@@ -144,7 +155,12 @@ def test_a_value_stands_beside_its_key():
         (["Shop", "Shop"], ["Shop"]),
         (["1", "2", "3"], []),
         (["i", "ii", "1", "2", "3"], ["1"]),
-        (["Page 7 of 9", "- 8 -", "3/9", "Seite 10"], []),
+        (["Page 7 of 9", "- 8 -", "3/9", "Seite 10", "p. 5"], []),
+        (["101", "102", "103"], ["101"]),
+        (["Patient: Ann", "Patient: Bob", "Patient: Ann"], None),
+        (["Main Str. 12/3", "Main Str. 14/5"], None),
+        (["Smith, p. 12 of 1998", "Smith, p. 77 of 2004"], None),
+        (["Str. 12", "Side 7", "P. 250"], None),
         (["Shop, page 1", "Shop, page 2"], ["Shop, page 1"]),
         (["Invoice 1", "Invoice 2"], None),
         (["4711", "4712"], None),

@@ -1,5 +1,6 @@
 """Adds a page's elements to a DoclingDocument."""
 
+import re
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -38,6 +39,7 @@ from foveal.cli.convert.doctags import (
 from foveal.cli.convert.margins import MARGINS
 
 _GRID = 500  # a box's coordinates run up to this
+_OWN_NUMBER = re.compile(r"\d+\\?[.)] ")  # which may have been escaped for Markdown
 _LANGUAGES = {language.value: language for language in CodeLanguageLabel}
 _TEXT_LABELS = MARGINS | {
     "title",
@@ -112,7 +114,9 @@ class _PageBuilder:
             self._add_text(child, group)
 
     def _add_list(self, element: Element, parent: NodeItem | None) -> None:
-        is_ordered = element.name == "ordered_list"
+        # Items that have the page's own numbers get no others.
+        has_numbers = any(_OWN_NUMBER.match(child.text) for child in element.children)
+        is_ordered = element.name == "ordered_list" and not has_numbers
         group = None
         item = None
         count = 0

@@ -17,6 +17,10 @@ from foveal.cli.convert.pages import Section
 
 _FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
 _LATEX_COMMENT = re.compile(r"(?<!\\)%")
+_CHECKBOXES = {
+    "checkbox_selected": "\N{BALLOT BOX WITH CHECK}",
+    "checkbox_unselected": "\N{BALLOT BOX}",
+}
 
 
 @dataclass
@@ -47,6 +51,7 @@ def _read(section: Section) -> _Page:
 def _read_for_display(section: Section, margins: Margins, page_number: int) -> _Page:
     """Reads a page, and makes text of the elements that Docling's Markdown and HTML would hide."""
     page = _read(section)
+    margins.begin_page()
     for element in page.root.walk():
         if element.name == "key_value_region":
             element.name = "group"
@@ -117,6 +122,8 @@ def _html(sections: Iterable[Section], name: str) -> Iterator[str]:
         for element in page.root.walk():
             if element.name == "formula" and _LATEX_COMMENT.search(element.text):
                 element.name = "code"  # MathML would end at the percent sign
+            elif element.name in _CHECKBOXES:  # Docling's HTML would show the label alone
+                element.text = f"{_CHECKBOXES[element.name]} {element.text}".rstrip()
         body = _export_html(page.root)
         yield body
         addition = page.find_missing([words.shown_by_html(body)])
