@@ -70,7 +70,10 @@ class Decoder:
         else:
             reader = open_file(data, max_pixels, is_document=bool(digest))
             if digest:
-                self._documents.put(digest, _OpenDocument(reader, len(data) + _READER_BYTES))
+                num_bytes = len(data) + _READER_BYTES
+                if isinstance(reader, PdfReader):
+                    num_bytes += reader.num_unpacked_bytes
+                self._documents.put(digest, _OpenDocument(reader, num_bytes))
                 self._documents.trim(keep={digest})
         if task == "text":
             return reader.read_text(*args) if isinstance(reader, PdfReader) else ""

@@ -107,6 +107,7 @@ def find_container(data: bytes) -> str:
     else:
         usual = "in an unknown format. Send MP4, MOV, WebM, MKV or AVI"
         what = (_mistake(data) or usual) if data else "empty (0 bytes). Send the video"
+        what = what.replace("not an image", "not a video")
     raise RequestError(f"the data is {what}.", code="invalid_video")
 
 

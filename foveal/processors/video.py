@@ -1,5 +1,6 @@
 """Lays a video out as text and clips, in the way that each model's own processor does."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -31,7 +32,7 @@ class TokenBudget:
 
     is_low: bool  # the request's detail
     max_image_tokens: int
-    max_model_len: int
+    max_tokens: int  # this video's part of the context
 
 
 class Stills:
@@ -48,7 +49,7 @@ class Stills:
             facts = replace(facts, fps=options.get("fps", facts.fps))
             indices = _spread(facts, _count_frames(facts, options))
         else:
-            indices = self._choose_frames(facts, options)
+            indices = _cover_held_frames(self._choose_frames(facts, options), facts)
         return self._arrange(facts, indices, budget)
 
     def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
@@ -181,7 +182,7 @@ class QwenVideo(Stills):
         These checkpoints state only the limit for an image, which is 21 times a frame's.
         """
         num_steps = count // self._stated.temporal_patch_size
-        num_tokens = min(_MAX_STEP_TOKENS, _SHARE_OF_CONTEXT * budget.max_model_len / num_steps)
+        num_tokens = min(_MAX_STEP_TOKENS, _SHARE_OF_CONTEXT * budget.max_tokens / num_steps)
         size = self._stated.size
         num_pixels = max(num_tokens * self._cell**2, _ROOM_OVER_MIN_PIXELS * size.shortest_edge)
         return int(min(num_pixels, size.longest_edge))
@@ -225,6 +226,26 @@ def _count_frames(facts: VideoFacts, options: Options) -> int:
 def _spread(facts: VideoFacts, count: int) -> list[int]:
     """Returns the frames in the middle of `count` equal parts."""
     return [int((part + 0.5) * facts.num_frames / count) for part in range(count)]
+
+
+def _cover_held_frames(indices: list[int], facts: VideoFacts) -> list[int]:
+    """Moves samples that repeat a held frame to the held frames that have none, longest first.
+
+    A long recording's samples may be further apart than its screens last.
+    """
+    spare: list[int] = []
+    unseen = []
+    for held in facts.held_frames:
+        samples = indices[bisect_left(indices, held.start) : bisect_left(indices, held.stop)]
+        spare += samples[:-1]
+        if not samples:
+            unseen.append(held)
+    moved = list(indices)
+    for held in sorted(unseen, key=len, reverse=True)[: len(spare)]:
+        middle = held[len(held) // 2]
+        nearest = spare.pop(int(np.abs(np.subtract(spare, middle)).argmin()))
+        moved[moved.index(nearest)] = middle
+    return sorted(moved)
 
 
 _LAYOUTS: dict[str, type[Stills]] = {

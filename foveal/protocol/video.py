@@ -12,6 +12,7 @@ class VideoFacts:
     num_frames: int
     fps: float
     is_frame_list: bool = False  # its sender has sampled it already, and states the rate
+    held_frames: tuple[range, ...] = ()  # the indices at which each long-lasting frame is shown
 
     @property
     def seconds(self) -> float:

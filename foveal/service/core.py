@@ -46,7 +46,7 @@ class Service:
         except BaseException:
             await self._engine.close()
             raise
-        self._inputs = InputProcessor(self.settings, processor)
+        self._inputs = InputProcessor(self.settings, processor, ready.cache_config.max_model_len)
         self._structured_outputs = StructuredOutputBuilder(processor)
         num_places = ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS
         self._engine_queue = EngineQueue(num_places, self.settings.max_queued_bytes // 16)

@@ -50,7 +50,6 @@ class ImageLoader:
         self._family = family
         self._workers = workers
         self._max_pixels = settings.max_image_pixels
-        self._max_model_len = settings.max_model_len or family.model_config.max_positions
         self._decoders = DecoderPool(settings.max_image_pixels)
         self._decoders.warm()
         self._video_decoders = VideoDecoderPool()
@@ -69,9 +68,9 @@ class ImageLoader:
         return [replace(part, page=page) for page in range(1, num_pages + 1)]
 
     async def lay_out_video(
-        self, part: ImagePart, sampling: Mapping[str, float], options: ImageOptions
+        self, part: ImagePart, sampling: Mapping[str, float], options: ImageOptions, room: int
     ) -> list[Part]:
-        """Returns the texts and clips that stand for a video."""
+        """Returns the texts and clips that stand for a video, which has `room` tokens."""
         from foveal.processors.video import TokenBudget, find_layout
 
         family, max_tokens = self._limited(options)
@@ -79,7 +78,7 @@ class ImageLoader:
         budget = TokenBudget(
             is_low=part.detail == "low",
             max_image_tokens=max_tokens or _NO_LIMIT,
-            max_model_len=self._max_model_len,
+            max_tokens=room,
         )
 
         def lay_out(_: VideoDecoder, facts: VideoFacts) -> list[Part]:

@@ -121,8 +121,13 @@ class _ImageTally:
 
 
 class InputProcessor:
-    def __init__(self, settings: Settings, processor: "Processor") -> None:
+    def __init__(
+        self, settings: Settings, processor: "Processor", served_context: int | None = None
+    ) -> None:
+        """`served_context` is the engine's, which memory may have made shorter than the model's."""
         self.processor = processor
+        longest = processor.family.model_config.max_positions
+        self._context = served_context or settings.max_model_len or longest
         self._settings = settings
         processor_kwargs = read_processor_kwargs(settings.mm_processor_kwargs or {}, "")
         media_io_kwargs = settings.media_io_kwargs or {}
@@ -237,7 +242,9 @@ class InputProcessor:
         sampling = chat.video_options or self._video_options
 
         async def lay_out(video: ImagePart) -> list[Part]:
-            return await loader.lay_out_video(video, sampling, options)
+            return await loader.lay_out_video(
+                video, sampling, options, self._context // len(videos)
+            )
 
         layouts = iter(await _for_each(lay_out, videos, self._workers.width))
         return chat.map_images(lambda part: next(layouts) if part.is_video else [part])

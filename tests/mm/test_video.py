@@ -70,6 +70,12 @@ def test_longer_sound_leaves_even_frames_as_they_are():
     assert (facts.num_frames, facts.fps) == (20, 10)
 
 
+def test_one_dropped_frame_does_not_stretch_a_video_to_its_sound():
+    stamps = [*range(10), *range(11, 21)]
+    data = counting(range(20), stamps=stamps, sound_seconds=20, options=IN_ORDER)
+    assert opened(data).facts.seconds == pytest.approx(2.1, abs=0.1)
+
+
 CONTAINERS = [
     ("mp4", "libx264"),
     ("matroska", "libx264"),
@@ -106,6 +112,12 @@ def test_the_last_change_stays_while_the_sound_goes_on(kind):
 def test_a_long_pause_in_a_transport_stream_of_changes_is_no_join():
     data = counting(range(3), "mpegts", stamps=[0, 150, 170], options=IN_ORDER | {"g": "1"})
     assert shown_each_second(opened(data))[:17] == [0] * 15 + [1] * 2
+
+
+def test_nor_is_one_between_bursts_of_frames():
+    stamps = [*range(14), *range(300, 314)]
+    data = counting(range(28), "mpegts", stamps=stamps, options=IN_ORDER | {"g": "1"})
+    assert shown_each_second(opened(data))[2:30] == [13] * 28
 
 
 @pytest.mark.parametrize(

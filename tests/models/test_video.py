@@ -2,7 +2,7 @@
 
 import pytest
 
-from foveal import RequestError, Settings
+from foveal import Model, RequestError, Sampling, Settings
 from tests.engines import Run, make_prompts
 from tests.helpers import ask, image, picture, video, video_part
 from tests.servers import run_foveal
@@ -23,6 +23,15 @@ def test_a_video_that_cannot_fit_is_refused_before_its_frames_are_decoded(cases,
     monkeypatch.setattr("foveal.mm.video.pool.VideoDecoder.decode", None)
     with pytest.raises(RequestError, match="frames make at least 72 tokens"):
         make_prompts(cases("qwen2_5_vl").processor, ask(video_part(CLIP)), max_model_len=70)
+
+
+def test_videos_are_scaled_to_fit_the_context_that_is_served(cases):
+    """The cache makes this context shorter than the model's."""
+    clip = video_part(video(100, draw=lambda n: picture(n, (200, 120))))
+    with Model(Settings(model=cases("qwen2_5_vl").folder, kv_cache_tokens=160)) as model:
+        for chat in (ask(clip), ask(clip, clip)):
+            usage = model.chat(chat, Sampling(max_tokens=1)).usage
+            assert 0.5 * 160 <= usage.image_tokens <= 0.9 * 160
 
 
 def test_a_model_without_video_gets_frames_and_encodes_them_once(server, tmp_path):

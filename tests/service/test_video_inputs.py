@@ -67,7 +67,7 @@ def video_children():
 
 
 def test_a_recording_of_changes_is_sampled_over_its_length(server):
-    data = counting(range(3), stamps=[0, 5, 10], last_tenths=50, options={"bf": "0"})
+    data = counting(range(3), stamps=[0, 10, 20], last_tenths=40, options={"bf": "0"})
     assert sampled_times(server, video_part(data)) == [0.5, 1.5, 2.5, 3.5, 4.5, 5.5]
 
 
@@ -150,6 +150,15 @@ def test_the_python_api_gives_every_page_and_the_command_line_only_its_own(proce
         return [[part.page for part in prompt.images] for prompt in prompts]
 
     assert with_inputs(processor, find_pages) == [[1, 2, 3], [1, 2, 3], [2]]
+
+
+def test_samples_that_would_repeat_a_screen_go_to_one_that_has_none(server):
+    """Sixteen even samples of this minute would miss the screen from 10 to 13 s."""
+    recording = counting(range(5), stamps=[0, 100, 130, 160, 600], options={"bf": "0"})
+    times = sampled_times(server, video_part(recording))
+    assert len(times) == 16
+    assert times == sorted(times)
+    assert [time for time in times if 10 <= time < 13] == [11.5]
 
 
 def growing(codec):

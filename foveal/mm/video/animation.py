@@ -14,7 +14,6 @@ from foveal.mm import formats, hdr
 from foveal.mm.colour import as_seen
 from foveal.mm.video.limits import FrameLimits, LargerFramesError, damaged
 from foveal.mm.video.timeline import Timeline
-from foveal.protocol.video import VideoFacts
 
 # As in browsers, a frame with next to no duration is shown for a usual one.
 _NO_SECONDS = 0.01
@@ -39,7 +38,7 @@ class AnimationReader:
             ends = durations.cumsum().round(6)
             self._timeline = Timeline(np.append(0, ends[:-1]), float(ends[-1]))
         width, height = self.read(0).size
-        self.facts = VideoFacts(width, height, self._timeline.num_frames, self._timeline.fps)
+        self.facts = self._timeline.describe(width, height)
 
     def read(self, index: int) -> Image.Image:
         with _explaining_errors():

@@ -15,7 +15,6 @@ from foveal.mm.video.fitting import fit
 from foveal.mm.video.limits import FrameLimits, damaged
 from foveal.mm.video.packets import PacketIndex, index_packets
 from foveal.mm.video.timeline import Seconds, Timeline
-from foveal.protocol.video import VideoFacts
 
 _LONE_FRAME_SECONDS = 0.1  # for a video's only frame, if the file does not say
 _ROUNDING_SECONDS = 0.002  # Matroska and FLV count milliseconds
@@ -72,13 +71,14 @@ class ContainerReader:
 
         self._shown_packets = np.concatenate(packet_numbers)
         self._timeline = self._make_timeline(np.concatenate(starts), seconds, origin)
-        self.facts = VideoFacts(width, height, self._timeline.num_frames, self._timeline.fps)
+        self.facts = self._timeline.describe(width, height)
 
     def _make_timeline(self, starts: Seconds, seconds: float, origin: float) -> Timeline:
         timeline = Timeline(starts, seconds, float(self._demuxer.stream.average_rate or 0))
         file_seconds = (self._index.file_end or origin) - origin
-        if not timeline.is_even and file_seconds > seconds:
-            return Timeline(starts, file_seconds)  # the last frame stays while the sound goes on
+        # A recording that holds frames also holds its last one, while the sound goes on.
+        if file_seconds > seconds and timeline.find_held_frames():
+            return Timeline(starts, file_seconds)
         return timeline
 
     def _find(self, packet_number: int) -> av.VideoFrame:

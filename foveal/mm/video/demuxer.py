@@ -44,6 +44,8 @@ class Demuxer:
         # Decoders pad a frame's sides, and count the padding.
         options = {"max_pixels": str(min(limits.reserved_pixels * 5 // 4, 2**31 - 1))}
         self.opened = _open(data, container, options)
+        if not self.opened.streams:  # as in an MP4 that was cut before its index
+            raise damaged()
         streams = find_videos(self.opened)
         if not (streams and streams[0].codec_context):
             raise invalid("the file has no video that can be decoded. Send H.264 in MP4.")

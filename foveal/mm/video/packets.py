@@ -17,7 +17,6 @@ from foveal.mm.video.timeline import Seconds
 
 _JUMP_SECONDS = 10  # past which FFmpeg too takes a gap for a jump of the clock
 _MAX_HOLD_SECONDS = 600  # past which a gap is a jump, whatever follows it
-_SPARSE_STEP_SECONDS = 0.5  # the usual step of a recording that has a frame for each change
 _MAX_MISSING_SECONDS = 1  # between the last packet and the length that the header states
 _USUAL_FPS = 25  # as FFmpeg assumes
 _MAX_TRAILER_BYTES = 65536  # or a tenth of the file, for an index after the last packet
@@ -49,7 +48,7 @@ def index_packets(demuxer: Demuxer, data: bytes, container: str) -> PacketIndex:
     joins: list[int] = []
     video_end = file_end = None
     if container in JOINABLE:
-        joins = _find_joins(np.array(scan.decode_times), is_key)
+        joins = _find_joins(scan)
         _check_joins(scan, joins, data)
     else:
         file_end = (demuxer.opened.duration or 0) / 1e6
@@ -124,17 +123,19 @@ def _seconds(packet: av.Packet, ticks: int | None) -> float:
     return (ticks or 0) * float(packet.time_base or 0)
 
 
-def _find_joins(decode_times: Seconds, is_key: NDArray[np.bool_]) -> list[int]:
+def _find_joins(scan: _Scan) -> list[int]:
     """Returns the packets at which the clock restarts or jumps."""
-    steps = np.diff(decode_times)
+    steps = np.diff(scan.decode_times)
     is_join = (steps < 0) | (steps > _MAX_HOLD_SECONDS)
-    if len(steps) and np.median(steps) < _SPARSE_STEP_SECONDS:
-        is_join |= (steps > _JUMP_SECONDS) & is_key[1:]
+    # A shorter gap may be a pause on a screen. But a join also breaks the packets' counter, for
+    # which FFmpeg blames one of the two packets before it.
+    for number in scan.corrupt:
+        suspects = slice(number, number + 2)
+        is_join[suspects] |= steps[suspects] > _JUMP_SECONDS
     return [int(number) + 1 for number in np.flatnonzero(is_join)]
 
 
 def _check_joins(scan: _Scan, joins: list[int], data: bytes) -> None:
-    # A join breaks the packets' counter, and FFmpeg blames one of the two packets before it.
     beginnings = {*joins, *np.flatnonzero(scan.is_key).tolist()}
     if any(beginnings.isdisjoint((number + 1, number + 2)) for number in scan.corrupt):
         raise damaged()

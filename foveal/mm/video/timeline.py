@@ -4,12 +4,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foveal.mm.video.limits import MAX_FRAMES, MAX_SECONDS, too_long
+from foveal.protocol.video import VideoFacts
 
 Seconds = NDArray[np.float64]
 
 _UNEVEN_FPS = 30.0  # the least rate at which uneven frames are presented
 _JITTER_SECONDS = 0.02  # by which a frame may be late and still count as on time
 _END_SLACK_SECONDS = 0.5  # by which an even video's length may differ from that of its frames
+_HELD_SECONDS = 0.5  # from which a frame is a screen that a viewer would take in
 _LONE_FRAME_SECONDS = 1.0  # a video's only frame counts as held if it lasts far longer
 
 
@@ -39,8 +41,24 @@ class Timeline:
         """Returns the frame's place in `starts`."""
         if self.is_even:
             return min(index, self.num_frames - 1)
-        seconds = index / self.fps + min(self._jitter, 0.5 / self.fps)
-        return int(np.searchsorted(self._starts, seconds, "right")) - 1
+        return int(np.searchsorted(self._starts, index / self.fps + self._slack, "right")) - 1
+
+    def find_held_frames(self) -> tuple[range, ...]:
+        """Returns the indices at which each uneven frame that lasts long is shown."""
+        if self.is_even:
+            return ()
+        firsts = np.ceil((self._starts - self._slack) * self.fps).astype(np.int64).clip(0)
+        stops = np.append(firsts[1:], self.num_frames)
+        is_held = stops - firsts >= _HELD_SECONDS * self.fps
+        return tuple(map(range, firsts[is_held].tolist(), stops[is_held].tolist()))
+
+    def describe(self, width: int, height: int) -> VideoFacts:
+        held_frames = self.find_held_frames()
+        return VideoFacts(width, height, self.num_frames, self.fps, held_frames=held_frames)
+
+    @property
+    def _slack(self) -> float:
+        return min(self._jitter, 0.5 / self.fps)
 
 
 def _average_fps(starts: Seconds, seconds: float, stated_fps: float | None) -> float:
