@@ -6,7 +6,7 @@ from itertools import count
 
 from foveal.grammar.arguments import json_rule
 from foveal.grammar.loosen import find_culprit, loosenings
-from foveal.grammar.references import SchemaFaultError, find_subschemas
+from foveal.grammar.references import CircularSchemaError, SchemaFaultError, find_subschemas
 from foveal.grammar.schema import Schema, prepare, whole_counts
 from foveal.grammar.validation import refusal, validate_schema
 from foveal.grammar.writer import Grammar
@@ -25,6 +25,16 @@ def check(grammar: Grammar) -> None:
         if part_fault:
             raise refusal(param, part_fault)
     raise refusal(next(iter(grammar.parts)), fault)
+
+
+def refuse_circles(schema: Schema, param: str) -> None:
+    """Raises RequestError for a schema that is only itself. It compiles, and fails when reached."""
+    try:
+        find_subschemas(schema)
+    except CircularSchemaError as error:
+        raise refusal(param, error.cause, error.place) from None
+    except SchemaFaultError:
+        pass  # it matters only if the grammar does not compile, and `loosen` then reports it
 
 
 def loosen(schema: Schema, param: str) -> tuple[Schema, Schema]:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from foveal.errors import RequestError, brief, is_out_of_memory
-from foveal.grammar.check import check, loosen
+from foveal.grammar.check import check, loosen, refuse_circles
 from foveal.grammar.schema import Schema
 from foveal.grammar.validation import UnenforcedSchema, refusal
 from foveal.grammar.writer import Grammar, ReasoningState, write_grammar
 from foveal.protocol.constraint import Constraint
 from foveal.protocol.markers import HERMES, THINK, CallFormat, ReasoningFormat
-from foveal.protocol.tools import ToolChoice
+from foveal.protocol.tools import Function, ToolChoice
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ class GrammarRequest:
 
     def compile(self) -> CheckedGrammar:
         """Raises RequestError for a faulty grammar. A bad one may also crash or never return."""
+        if self.constraint and self.constraint.kind == "json":
+            refuse_circles(dict(self.constraint.value), self.constraint.param)
+        for function in self.tool_choice.functions if self.tool_choice else ():
+            if self._is_enforced(function):
+                refuse_circles(dict(function.parameters), function.param)
         try:
             grammar = self._write_and_check()
             return CheckedGrammar(grammar.lark, grammar.call_format)
@@ -46,6 +51,9 @@ class GrammarRequest:
             loosened, unenforced = self._loosen()
         grammar = loosened._write_and_check()
         return CheckedGrammar(grammar.lark, grammar.call_format, unenforced)
+
+    def _is_enforced(self, function: Function) -> bool:
+        return function.is_strict or bool(self.tool_choice and self.tool_choice.is_required)
 
     def _write_and_check(self) -> Grammar:
         try:
@@ -82,7 +90,7 @@ class GrammarRequest:
         if choice:
             functions = []
             for function in choice.functions:
-                if function.is_strict or choice.is_required:
+                if self._is_enforced(function):
                     schema = loosen_one(function.name, function.parameters, function.param)
                     function = replace(function, parameters=schema)
                 functions.append(function)

@@ -42,6 +42,10 @@ class SchemaFaultError(Exception):
         self.cause = cause
 
 
+class CircularSchemaError(SchemaFaultError):
+    """A schema applies itself to the same value, for ever."""
+
+
 @dataclass(eq=False)
 class Subschema:
     contents: Schema
@@ -176,7 +180,7 @@ def _check_chains(subschemas: list[Subschema]) -> None:
             for place, target in subschema.links.items()
             if target in circle and place.endswith(_REFERENCES)
         )
-        raise SchemaFaultError(place, "it leads back to itself, for the same value") from None
+        raise CircularSchemaError(place, "it leads back to itself, for the same value") from None
 
     lengths: dict[Subschema, int] = {}
     for subschema in ordered:

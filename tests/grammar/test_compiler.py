@@ -73,6 +73,11 @@ def chain(length):
         ({"not": {"$id": "urn:a", "$ref": "#/$defs/A"}, "$defs": {"A": {}}}, "#/not/$ref"),
         ({"not": {"$ref": "#"}}, "#/not/$ref"),
         ({"if": {"$ref": "#/$defs/A"}, "$defs": {"A": {"$ref": "#/$defs/A"}}}, "#/$defs/A/$ref"),
+        ({"$ref": "#"}, "#/$ref"),
+        (
+            {"properties": {"a": {"$ref": "#/$defs/A"}}, "$defs": {"A": {"$ref": "#/$defs/A"}}},
+            "#/$defs/A/$ref",
+        ),
         (chain(1000), "#/$defs/d900"),
         ({"not": {}, "$schema": []}, "#/$schema"),
         ({"not": {"$schema": "http://["}}, "#/not/$schema"),
