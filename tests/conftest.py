@@ -1,12 +1,11 @@
+import gc
 import os
 from functools import cache
-
-from foveal.utils import memory
 
 os.environ.setdefault("GOMP_SPINCOUNT", "500")  # as in the engine's own process
 # Each core has a worker already. Tests that need more threads ask for `two_threads`.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-memory.collect_garbage_rarely()
+gc.disable()  # until the tests are collected, since imports create little garbage
 
 import pytest
 import torch
@@ -21,6 +20,12 @@ from transformers import logging
 from tests import tiny, zoo
 
 logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
 
 # Each fixture imports what it needs, so that the kernels' tests run without the web packages.
 

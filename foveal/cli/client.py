@@ -107,6 +107,10 @@ def _is_refused(error: BaseException | None) -> bool:
 async def list_models(client: httpx.AsyncClient) -> list[ServedModel]:
     """Returns the server's models, of which the first is its default, once it is ready."""
     response = await wait_until_ready(client)
+    url = client.base_url
+    if response.status_code == 404 and not url.path.endswith("/v1/"):  # it may be a --root-path
+        client.base_url = url.join("v1")
+        response = await wait_until_ready(client)
     check_key(response)
     cause = refusal(response)
     if response.is_success:

@@ -15,10 +15,22 @@ from foveal.config.settings import ServerSettings, Settings, flag
 from foveal.errors import ConfigError
 
 _KINDS: dict[str, Kind] = {
-    setting.name: setting.metadata["kind"]
-    for setting in (*fields(Settings), *fields(ServerSettings))
+    setting.name: setting.metadata["kind"] for setting in fields(Settings) + fields(ServerSettings)
 }
 _NOT_ENTRIES = {"config", "dry_run", "model_name", "run"}  # of the parsed arguments
+
+
+class _FlagLoader(yaml.SafeLoader):
+    """Leaves a flag's numbers and dates as they were typed. YAML would read 012345 as 5349."""
+
+    def construct_document(self, node: yaml.Node) -> object:
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            if "." in key.value:  # an entry of a flag's JSON
+                continue
+            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if item.tag.endswith((":int", ":float", ":timestamp")):
+                    item.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_document(node)
 
 
 def read_config(path: str, args: argparse.Namespace) -> dict[str, object]:
@@ -41,7 +53,7 @@ def read_config(path: str, args: argparse.Namespace) -> dict[str, object]:
 
 def _load(path: str) -> Mapping[object, object]:
     try:
-        config = yaml.safe_load(Path(path).expanduser().read_bytes())
+        config = yaml.load(Path(path).expanduser().read_bytes(), _FlagLoader)
     except OSError as error:
         raise ConfigError(
             f"--config {path} cannot be read ({error.strerror}); check the path."

@@ -108,22 +108,17 @@ def _open_as_utf8(path: Path, stack: ExitStack) -> IO[bytes]:
     file: IO[bytes] = stack.enter_context(path.open("rb"))
     if not file.seekable():
         pipe = file
-        file = stack.enter_context(_temporary_file())
+        file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(pipe, file)
         file.seek(0)
     encoding = json.detect_encoding(file.read(4))
     if encoding.startswith("utf-8"):
         return file
     file.seek(0)
-    copy = stack.enter_context(_temporary_file())
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     chunks = iter(lambda: file.read(2**16), b"")
     copy.writelines(text.encode() for text in codecs.iterdecode(chunks, encoding))
     return copy
-
-
-def _temporary_file() -> IO[bytes]:
-    """Returns a file with no name, which even a kill cannot leave behind."""
-    return tempfile.TemporaryFile()
 
 
 def _decode(data: bytes) -> str:

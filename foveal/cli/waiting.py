@@ -4,6 +4,7 @@ While they load, foveal and llama.cpp answer 503. vLLM holds its port, but refus
 """
 
 import asyncio
+import re
 import socket
 import sys
 import time
@@ -56,7 +57,7 @@ def is_loading(response: httpx.Response) -> bool:
     if response.status_code != 503:
         return False
     text = response.text.lower()
-    return "not_ready" in text or "loading" in text
+    return "not_ready" in text or (bool(re.search(r"\bloading\b", text)) and "fail" not in text)
 
 
 def is_port_reserved(url: httpx.URL) -> bool:

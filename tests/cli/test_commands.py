@@ -1,4 +1,5 @@
 import argparse
+import asyncio
 import json
 import os
 import pty
@@ -82,8 +83,9 @@ def test_render_shows_what_the_server_would_without_weights(tiny_model, server, 
 
 
 @pytest.fixture
-def render_file(tiny_model, tmp_path, capsys):
+def render_file(tiny_model, tmp_path, capsys, monkeypatch):
     """Runs the command in this process, which has imported the libraries already."""
+    monkeypatch.setattr("foveal.cli.loop.run_to_end", asyncio.run)  # which closes its loop
 
     def run(data):
         (tmp_path / "input").write_bytes(data)

@@ -156,6 +156,12 @@ def test_a_config_file_gives_what_its_flags_would(start):
     assert start(config=CONFIG) == expected
 
 
+def test_a_key_or_a_name_that_looks_like_a_number_stays_as_it_was_typed(start):
+    settings = start(config="api-key: [012345, 1_0]\nserved-model-name: 1.10\nrevision: 2026-01-02")
+    assert settings["api_key"] == ("012345", "1_0")
+    assert (settings["served_model_name"], settings["revision"]) == (("1.10",), "2026-01-02")
+
+
 def test_the_command_line_wins_over_the_file_and_the_file_over_variables(start):
     line = "org/mine --no-enforce-eager --allowed-origins https://b.test --image-cache-bytes 5"
     settings = start(line, config=CONFIG, FOVEAL_PORT="1", FOVEAL_SEED="2")

@@ -55,6 +55,14 @@ async def first_model_at(url):
         return await client.first_model(http)
 
 
+def test_a_url_may_end_at_a_root_path():
+    def respond(handler):
+        return as_reply(*MODELS) if handler.path == "/vision/v1/models" else (404, {}, b"")
+
+    with site(respond) as url:
+        assert asyncio.run(first_model_at(f"{url}/vision")) == "some/model"
+
+
 def test_a_long_wait_is_announced_once(no_pauses, capsys):
     replies = [MODELS, *[NOT_READY] * 30]
     with site(lambda _: as_reply(*replies.pop())) as url:

@@ -100,6 +100,8 @@ class Command:
                     if self.table:
                         _save_table(self.table, runner, is_finished)
         self._report_skipped()
+        if runner.old_sidecars:
+            print(_describe_old_sidecars(runner.old_sidecars), file=sys.stderr)
         counts = runner.counts
         cut = f" ({counts['cut off']} cut off at the length limit)" if counts["cut off"] else ""
         others = [f", {counts[name]} {name}" for name in ("done before", "failed") if counts[name]]
@@ -122,11 +124,19 @@ class Command:
         return Results(path, asked, other_prompt, is_named)
 
 
+def _describe_old_sidecars(sources: list[str]) -> str:
+    others = f" and {len(sources) - 1:,} more" if len(sources) > 1 else ""
+    return escaped(
+        f"note: {sources[0]}{others} changed after the sidecar was written. As that may have been "
+        "edited, it is kept; --overwrite replaces it."
+    )
+
+
 def _save_table(table: Table, runner: Runner, is_finished: bool) -> None:
     results = runner.results
     if results and results.is_stored:
         for file, row in results.rows():
-            table.add(file, row, is_outdated=results.is_outdated(file, row.get("sha256")))
+            table.add(file, row, is_outdated=results.is_outdated(file, row))
     path = table.save(is_finished, has_new_answers=runner.counts["answered"] > 0)
     if path == table.path or not (path or is_finished):
         return

@@ -14,7 +14,7 @@ from foveal.protocol.chat import is_link
 
 STDIN = "-"
 SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp"),
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
     *(".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".pdf"),
     *(".jp2", ".j2k", ".jpx", ".jpf", ".jxl"),
 }

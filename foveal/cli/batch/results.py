@@ -3,9 +3,10 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from foveal.cli.batch.adopted import AdoptedVersions
 from foveal.cli.batch.inputs import STDIN, Pages, identity
 from foveal.cli.batch.journal import Journal, Row, encode_row
 from foveal.cli.batch.versions import Version, is_stream
@@ -26,7 +27,7 @@ class StoredAnswer:
     page: int | None
     offset: int
     is_cut: bool
-    sha256: str | None  # None for a link, and in the rows of releases that did not record it
+    sha256: str | None  # None for a link, and for a row without one until `adopt`
     stamp: str | None
 
     def is_about(self, version: Version | None) -> bool:
@@ -59,6 +60,7 @@ class Results:
         self._digests: dict[str, str] = {}  # of each file, as it was last seen
 
         self._check_all(other_prompt)
+        self._adopted = AdoptedVersions(path)
         retried = self._load(is_named)
         removed = retried | self._obsolete
         self._journal.remove(removed)
@@ -75,6 +77,17 @@ class Results:
 
     def row_of(self, answer: StoredAnswer) -> Row:
         return self._journal.row_at(answer.offset)
+
+    def lacks_version(self, source: str) -> bool:
+        return any(not answer.sha256 for answer in self._answers[identity(source)].values())
+
+    def adopt(self, source: str, version: Version) -> None:
+        """Takes a file's answers that have no digest to be about this version of it."""
+        answers = self._answers[identity(source)]
+        for page, answer in answers.items():
+            if not answer.sha256:
+                self._adopted.add(self.row_of(answer), version)
+                answers[page] = replace(answer, sha256=version.sha256, stamp=version.stamp)
 
     def note_version(self, source: str, version: Version) -> None:
         self._digests[identity(source)] = version.sha256
@@ -107,11 +120,15 @@ class Results:
         file = identity(source)
         for page, answer in self._answers[file].items():
             is_lost = page not in pages and (page is None or page in selected)
-            if is_lost and self.is_outdated(file, answer.sha256):
+            if is_lost and self._has_changed(file, answer.sha256):
                 self._obsolete.add(answer.offset)
 
-    def is_outdated(self, file: str, sha256: str | None) -> bool:
-        """Says whether a file has been seen with other content since it had this digest."""
+    def is_outdated(self, file: str, row: Row) -> bool:
+        """Says whether a row's file has been seen with other content since."""
+        version = self._version_of(row)
+        return self._has_changed(file, version.sha256 if version else None)
+
+    def _has_changed(self, file: str, sha256: str | None) -> bool:
         return sha256 is not None and sha256 != self._digests.get(file, sha256)
 
     def rows(self) -> Iterator[tuple[str, Row]]:
@@ -125,6 +142,7 @@ class Results:
             if self._obsolete:
                 self._journal.remove(self._obsolete)
         finally:
+            self._adopted.close()
             self._journal.close()
 
     def _load(self, is_named: Callable[[Key], bool]) -> set[int]:
@@ -141,16 +159,22 @@ class Results:
                 if is_named((file, page)):
                     retried.add(offset)
             elif not is_stream(row["source"]):
+                version = self._version_of(row)
                 answer = StoredAnswer(
                     file=file,
                     page=page,
                     offset=offset,
                     is_cut=row.get("finish_reason") == "length",
-                    sha256=row.get("sha256"),
-                    stamp=row.get("stamp"),
+                    sha256=version.sha256 if version else None,
+                    stamp=version.stamp if version else None,
                 )
                 self._index(answer)
         return retried
+
+    def _version_of(self, row: Row) -> Version | None:
+        if "sha256" in row:
+            return Version(row["sha256"], row.get("stamp"))
+        return self._adopted.find(row)
 
     def _index(self, answer: StoredAnswer) -> None:
         earlier = self._answers[answer.file].get(answer.page)

@@ -14,7 +14,7 @@ from foveal.cli.batch.question import Question
 from foveal.cli.batch.results import Results, StoredAnswer
 from foveal.cli.batch.sidecars import Sidecars
 from foveal.cli.batch.table import Table
-from foveal.cli.batch.versions import Version, read_stamp
+from foveal.cli.batch.versions import Version, read_stamp, read_version
 from foveal.cli.loop import first_error
 from foveal.errors import EngineError, FovealError, RequestError, UnavailableError
 from foveal.protocol.chat import MediaFile
@@ -46,6 +46,7 @@ class Runner:
     retries_cut: bool = False
     lengthens_cut: bool = False  # an answer that was cut gets twice the tokens
     counts: Counter[str] = field(default_factory=Counter)
+    old_sidecars: list[str] = field(default_factory=list)  # the sources that are newer than theirs
 
     async def run(self, sources: Sequence[str], concurrency: int, first: Opened | None) -> None:
         """Asks about every source. `first` is the first of them, if it is already open."""
@@ -61,6 +62,10 @@ class Runner:
 
     async def _do_source(self, source: str, opened: Opened | None) -> None:
         stamp = read_stamp(source)  # before the content, so that an edit between them shows
+        if stamp and self.results and self.results.lacks_version(source):
+            first_seen = await asyncio.to_thread(read_version, source, stamp)
+            if first_seen:
+                self.results.adopt(source, first_seen)
         if self._skips_unopened(source, stamp):
             return
         try:
@@ -105,6 +110,7 @@ class Runner:
     def _takes_sidecar(self, item: Item) -> bool:
         if not self.sidecars or self.sidecars.is_wanted(item.source, item.page):
             return False
+        self._check_sidecar(item)
         if self.table:
             text = self.sidecars.read(item.source, item.page)
             self.table.add(identity(item.source), item.as_row() | {"text": text})
@@ -149,6 +155,7 @@ class Runner:
                 raise RequestError(f"the JSON was cut off. Raise {question.limit_of(answer)}.")
             text = answer.text.strip()
             self._write_sidecar(item, text)
+            self._check_sidecar(item)
         except (RequestError, EngineError) as error:
             self._fail(item, error, is_recorded=not cut_answer)  # which is better than none
             return
@@ -171,6 +178,10 @@ class Runner:
             earlier_text = self.results.row_of(earlier)["text"] if earlier else None
         if text != earlier_text or self.sidecars.is_wanted(item.source, item.page):
             self.sidecars.write(item.source, item.page, text, in_place_of=earlier_text)
+
+    def _check_sidecar(self, item: Item) -> None:
+        if self.sidecars and self.sidecars.is_older_than_source(item.source, item.page):
+            self.old_sidecars.append(item.source)
 
     def _fail(self, item: Item, error: FovealError, is_recorded: bool = True) -> None:
         if is_recorded:

@@ -37,6 +37,11 @@ class Sidecars:
         inode = _inode(self._path(source, page))
         return self._may_overwrite or inode is None or inode in self._written_for
 
+    def is_older_than_source(self, source: str, page: int | None) -> bool:
+        with suppress(OSError):
+            return self._path(source, page).stat().st_mtime_ns < os.stat(source).st_mtime_ns
+        return False
+
     def read(self, source: str, page: int | None) -> str | None:
         with suppress(OSError):
             return self._path(source, page).read_text("utf-8-sig", "replace").strip()

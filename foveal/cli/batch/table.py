@@ -12,6 +12,7 @@ from foveal.cli.batch.inputs import identity
 from foveal.cli.batch.journal import Row
 from foveal.cli.batch.results import Key
 from foveal.cli.files import check_writable, replacing
+from foveal.errors import ConfigError
 
 _OWN_COLUMNS = ("source", "page", "finish_reason", "error")
 _FORMULA = r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]"
@@ -36,6 +37,9 @@ class Table:
 
     def __init__(self, path: str, sources: Sequence[str], schema: dict[str, Any] | None) -> None:
         check_writable(path, "--csv")
+        has_content = os.path.exists(path) and os.path.getsize(path) > 0
+        if has_content and not path.lower().endswith(".csv") and not _read_outcomes(path):
+            raise ConfigError(f"--csv {path} is not a table of results; give another file.")
         self.path = path
         self._schema = schema
         self._order = {identity(source): number for number, source in enumerate(sources)}
@@ -81,7 +85,7 @@ class Table:
         earlier = _read_outcomes(path)
         if earlier is None:
             return True
-        if is_finished and self._outcomes.failed <= earlier.failed:
+        if is_finished and self._outcomes.answered and self._outcomes.failed <= earlier.failed:
             return False  # what it lacks was left out on purpose
         return not earlier.answered <= self._outcomes.answered
 
@@ -116,7 +120,10 @@ def _read_outcomes(path: str) -> _Outcomes | None:
     outcomes = _Outcomes()
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
-            for row in csv.DictReader(file, restval=""):
+            reader = csv.DictReader(file, restval="")
+            if "source" not in (reader.fieldnames or ["source"]):
+                return None
+            for row in reader:
                 source = re.sub(f"^'(?={_FORMULA})", "", row["source"])
                 page = int(row["page"]) if row.get("page") else None
                 outcomes.add(source, page, is_failed=bool(row["error"]))

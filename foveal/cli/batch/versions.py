@@ -17,6 +17,15 @@ class Version:
     stamp: str | None  # while this stays the same, the file need not be read again
 
 
+def read_version(source: str, stamp: str) -> Version | None:
+    """Returns a file's version, or None if it cannot be read."""
+    try:
+        with open(source, "rb") as file:
+            return Version(hashlib.file_digest(file, "sha256").hexdigest(), stamp)
+    except OSError:
+        return None
+
+
 def is_stream(source: str) -> bool:
     """Says whether a source is standard input or a pipe, which differs on each run."""
     if source == STDIN:

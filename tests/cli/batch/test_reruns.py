@@ -1,6 +1,7 @@
 """What a second run of describe-image keeps, replaces and asks again."""
 
 import csv
+import json
 import os
 import shutil
 from pathlib import Path
@@ -57,6 +58,33 @@ def test_an_edited_picture_is_answered_again_in_every_output():
     assert [row["text"] for row in rows()] == [text for _, text in table()] == texts
     assert Path("photos/b.txt").read_text() == "Answer 1.\n"
     assert Path("photos/c.txt").read_text() == "Mine."
+
+
+def test_so_is_one_whose_released_row_has_no_digest():
+    describe("photos", "-o", "out.jsonl")
+    released = [{k: v for k, v in row.items() if k not in ("sha256", "stamp")} for row in rows()]
+    Path("out.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in released))
+    assert describe("photos", *OUTPUTS)[1] == 0
+    assert rows() == released
+    edit("photos/b.bmp", 9)
+    assert describe("photos", *OUTPUTS)[1] == 1
+    assert [text for _, text in table()] == ["Answer 1.", "Answer 1.", "Answer 3."]
+    assert len(rows()) == 3
+
+
+def test_a_sidecar_that_is_older_than_its_picture_is_named():
+    assert "note" not in describe("photos", "--sidecar")[0]
+    os.utime("photos/b.txt", (0, 0))
+    assert "photos/b.bmp changed after the sidecar" in describe("photos", "--sidecar")[0]
+
+
+def test_a_table_replaces_neither_answers_with_a_failure_nor_another_kind_of_file():
+    Path("photos/z.png").touch()
+    describe("photos", *OUTPUTS)
+    before = table(), rows()
+    describe("photos/z.png", "--csv", "t.csv")
+    assert "is not a table of results" in describe("photos", "--csv", "out.jsonl")[0]
+    assert (table(), rows()) == before
 
 
 def test_a_failure_on_an_edited_picture_loses_nothing_and_shows_nothing_stale():
