@@ -104,7 +104,7 @@ def main() -> None:
     print(ready.summary.splitlines()[0])
 
     def first_token() -> None:
-        while not any(output.token for output in engine.step().outputs):
+        while not any(output.tokens for output in engine.step().outputs):
             pass
 
     def peak() -> float:
@@ -119,7 +119,7 @@ def main() -> None:
         spent += meter.seconds + Counter({"Python and torch": seconds - meter.seconds.total()})
         with patch.object(runner, "graphs", None):  # whose kernels could not be watched
             meter.watch(engine.step)
-        fraction = len(prompt.token_ids) / ready.cache_config.num_blocks / 16
+        fraction = len(prompt.token_ids) / ready.cache_config.num_tokens
         num_bytes = meter.weight_bytes + fraction * sum(
             t.nbytes for own in runner.caches for t in own
         )

@@ -76,7 +76,7 @@ def time_tokens(engine: EngineCore, prompt: Prompt) -> Iterator[float]:
     """Yields the seconds that each token of an answer takes."""
 
     def next_token() -> None:
-        while not any(output.is_last or output.token for output in engine.step().outputs):
+        while not any(output.is_last or output.tokens for output in engine.step().outputs):
             pass
 
     engine.add_request(EngineCoreRequest(0, prompt, Sampling(max_tokens=1 + NUM_STEPS)))
@@ -94,7 +94,7 @@ def count_packed_bytes() -> int:
 
 def describe_memory(engine: EngineCore, packed_bytes: int) -> str:
     cache_bytes = sum(tensor.nbytes for cache in engine.runner.caches for tensor in cache)
-    num_tokens = engine.scheduler.residency.pool.num_blocks * BLOCK_SIZE
+    num_tokens = engine.scheduler.kv_cache.groups[0].pool.num_blocks * BLOCK_SIZE
     return f"{packed_bytes / 1e9:.2f} | {cache_bytes / num_tokens / 1e3:.0f}"
 
 

@@ -20,7 +20,7 @@ from foveal import Sampling, Settings
 from foveal.config.checkpoint import Checkpoint
 from foveal.engine.messages import EngineCoreRequest, SchedulerStats
 from foveal.engine.runner.model_runner import ModelRunner
-from foveal.engine.scheduling.lanes import Lanes
+from foveal.engine.scheduling.fairness import FairShare
 from foveal.engine.startup import start_engine
 from foveal.mm.decoder_pool import DecoderPool
 from foveal.protocol.openai.messages import read_chat
@@ -39,8 +39,8 @@ def make_engine(folder, **settings):
     assert "failed" not in (engine.runner.warning or "")
     _checked.add(key)
     # The steps then do not depend on the clock.
-    lanes = engine.scheduler.lanes
-    lanes.charge = lambda turn, _: Lanes.charge(lanes, turn, 1)
+    fair_share = engine.scheduler.fair_share
+    fair_share.charge = lambda plan, _: FairShare.charge(fair_share, plan, 1)
     if engine.runner.encoder_runner:
         engine.runner.encoder_runner.slicer.seconds = math.inf
     return engine
@@ -85,7 +85,7 @@ class Run:
                 vars(self.stats)[name] += count
         assert report.kv_cache_usage == 0
         self.outputs = [[d for d in outputs if d.request_id == r.id] for r in requests]
-        self.tokens = [[d.token for d in own if d.token] for own in self.outputs]
+        self.tokens = [[token for d in own for token in d.tokens] for own in self.outputs]
 
 
 def assert_same(tokens, expected, tolerance=2e-4):

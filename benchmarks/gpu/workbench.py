@@ -105,7 +105,7 @@ def generate(engine: EngineCore, prompts: list[Prompt], **sampling: Any) -> list
         for output in engine.step().outputs:
             if output.error:
                 raise output.error
-            answers[output.request_id] += [output.token] if output.token else []
+            answers[output.request_id] += output.tokens
     return answers
 
 

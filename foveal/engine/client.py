@@ -65,7 +65,8 @@ class _Process:
 
     def _take_unsent(self) -> list[EngineCoreRequest | Abort]:
         with self._unsent_lock:
-            messages, self._unsent = list(self._unsent.values()), {}
+            messages = list(self._unsent.values())
+            self._unsent = {}
         return messages
 
     def _read(self) -> None:
@@ -82,7 +83,10 @@ class _Process:
 
 
 class EngineCoreClient:
-    """Starts the engine's process as soon as it is made, so that both processes import at once."""
+    """Sends requests to the engine's process, and their outputs to their listeners.
+
+    It starts that process as soon as it is made, so that both processes import at once.
+    """
 
     def __init__(self, settings: Settings) -> None:
         system.check_supported()
@@ -104,7 +108,8 @@ class EngineCoreClient:
         self._process.load(self._settings, checkpoint, self._promised_context)
         watchdog = LoadWatchdog(self._process.child.pid, timeout)
         while (reply := await self._receive()) is _SILENCE:
-            if hang := watchdog.find_hang():
+            hang = watchdog.find_hang()
+            if hang:
                 raise ConfigError(
                     f"The engine hung while loading: it {hang} (--engine-timeout); check the disk "
                     "that holds the model, and run foveal doctor."
@@ -129,7 +134,8 @@ class EngineCoreClient:
         while True:
             started = time.monotonic()
             cause = await self._deliver()
-            self.is_up, self.last_step = False, EngineCoreOutputs()
+            self.is_up = False
+            self.last_step = EngineCoreOutputs()
             self._listeners.clear()
             on_loss(EngineError(f"The engine {cause}. Send the request again.", code="engine_lost"))
             cause += f" ({await self._process.close()})"
@@ -165,7 +171,8 @@ class EngineCoreClient:
     async def _deliver(self) -> str:
         """Passes outputs to their listeners until the engine is lost, and returns the cause."""
         while not (self._watchdog.has_expired and self._process.inbox.empty()):
-            if (step := await self._receive()) is _SILENCE:
+            step = await self._receive()
+            if step is _SILENCE:
                 continue
             if not isinstance(step, EngineCoreOutputs):
                 return "stopped unexpectedly"
@@ -174,8 +181,10 @@ class EngineCoreClient:
             for output in step.outputs:
                 if output.finish_reason:
                     self._num_failures = 0
-                take = self._listeners.pop if output.is_last else self._listeners.get
-                if listener := take(output.request_id, None):
+                listener = self._listeners.get(output.request_id)
+                if listener:
+                    if output.is_last:
+                        del self._listeners[output.request_id]
                     listener(output)
             self._watchdog.on_step(step, bool(self._listeners))
         timeout = self._settings.engine_timeout

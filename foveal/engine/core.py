@@ -1,35 +1,32 @@
-"""The engine: a scheduler and a model runner, driven one step at a time."""
+"""The engine: a scheduler and a model, driven one step at a time."""
 
-from foveal.engine.messages import (
-    EngineCoreOutput,
-    EngineCoreOutputs,
-    EngineCoreRequest,
-    SchedulerStats,
-)
-from foveal.engine.runner.model_runner import ModelRunner, StepInFlight
-from foveal.engine.scheduling.outputs import SchedulerOutput
+from foveal.engine.messages import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+from foveal.engine.runner.executor import Executor, PendingOutput
+from foveal.engine.runner.model_runner import ModelRunner
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.engine.structured_output import StructuredOutputManager
 
 
 class EngineCore:
-    """With `async_scheduling`, it launches each step before it reads the tokens of the last.
+    """Runs the scheduler and the model, one step at a time.
 
-    A GPU then decodes without waiting for the host, and `step` returns the last one's outputs.
-    Drafts need the last token, so steps are waited for while a request has a prediction.
+    With `async_scheduling`, it launches each step before it reads the tokens of the last, so that
+    a GPU never waits for the host. `step` then returns the outputs of the step before.
     """
 
     def __init__(
         self, scheduler: Scheduler, runner: ModelRunner, grammars: StructuredOutputManager
     ) -> None:
-        self.scheduler, self.runner, self._grammars = scheduler, runner, grammars
+        self.scheduler = scheduler
+        self.runner = runner
         self.async_scheduling = runner.kernels.is_asynchronous
-        self._in_flight: StepInFlight | None = None
-        self._held: SchedulerOutput | None = None  # scheduled, and launched by the next call
+        self._executor = Executor(runner)
+        self._grammars = grammars
+        self._pending: PendingOutput | None = None  # of a step that is still on the device
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or bool(self._in_flight or self._held)
+        return self.scheduler.has_work or self._pending is not None
 
     def add_request(self, request: EngineCoreRequest) -> None:
         grammar = None
@@ -41,29 +38,35 @@ class EngineCore:
         self.scheduler.abort_request(request_id)
 
     def step(self) -> EngineCoreOutputs:
-        if step := self._held:
-            step.requests = [r for r in step.requests if not r.sequence.is_finished]
-            self._held = None
-        elif (step := self.scheduler.schedule()).tiles and self._in_flight:
-            # Launching the encoder takes nearly as long as running it, so tokens are sent first.
-            self._held = step
-            return self.scheduler.report(self._finish(), SchedulerStats())
-        launched = self.runner.execute(step, self._in_flight)
-        outputs = self._finish()  # before sampling, as a grammar has to know the last token
-        if step.requests or step.tiles:
-            self._in_flight = self.runner.sample(launched)
-        outputs += self.scheduler.advance(step, launched.launch)
-        if not self.async_scheduling or step.num_draft_tokens or self.scheduler.has_predictions:
-            outputs += self._finish()
+        # A draft follows the last token, so that has to be known first.
+        if self.async_scheduling and not self.scheduler.has_predictions:
+            return self._overlapped_step()
+        return self._plain_step()
+
+    def _plain_step(self) -> EngineCoreOutputs:
+        outputs = self._finish_pending()  # left by an overlapped step
+        step = self.scheduler.schedule(may_draft=True)
+        executed = self._executor.execute(step)
+        pending = self._executor.sample(executed)
+        self.scheduler.advance(step, pending.skipped)
+        outputs += self.scheduler.update_from_output(step, self._executor.wait(pending))
         return self.scheduler.report(outputs, step.stats)
 
-    def _finish(self) -> list[EngineCoreOutput]:
-        in_flight, self._in_flight = self._in_flight, None
-        if not in_flight:
+    def _overlapped_step(self) -> EngineCoreOutputs:
+        step = self.scheduler.schedule(may_draft=False)
+        if self._pending and step.encoder.tiles:
+            # Launching the encoder takes nearly as long as running it, so tokens are sent first.
+            return self.scheduler.report(self._finish_pending(), step.stats)
+        executed = self._executor.execute(step, self._pending)
+        outputs = self._finish_pending()  # before sampling, as a grammar has to know the last token
+        if step.requests:
+            self._pending = self._executor.sample(executed)
+        self.scheduler.advance(step, self._pending.skipped if self._pending else set())
+        return self.scheduler.report(outputs, step.stats)
+
+    def _finish_pending(self) -> list[EngineCoreOutput]:
+        pending = self._pending
+        if not pending:
             return []
-        outputs = self.scheduler.update_from_output(in_flight.step, self.runner.wait(in_flight))
-        while step := self.scheduler.accept_drafts(in_flight.step):
-            in_flight = self.runner.sample(self.runner.resume(step, in_flight))
-            outputs += self.scheduler.advance(step, in_flight.launch)
-            outputs += self.scheduler.update_from_output(step, self.runner.wait(in_flight))
-        return outputs
+        self._pending = None
+        return self.scheduler.update_from_output(pending.step, self._executor.wait(pending))

@@ -50,14 +50,13 @@ class EngineCoreOutput(NamedTuple):
     """One request's result from one step. Its last has a `finish_reason` or an `error`."""
 
     request_id: int
-    token: Token | None = None
+    tokens: tuple[Token, ...] = ()  # all but the last were drafted
     finish_reason: Literal["stop", "length"] | None = None
     error: FovealError | None = None
     num_cached_tokens: int = 0
     num_tiles_done: int = 0
     encoder_seconds: float = 0
-    num_draft_tokens: int = 0  # that the step tried, in its first output for the request
-    was_drafted: bool = False
+    num_draft_tokens: int = 0  # that the step tried
 
     @property
     def is_last(self) -> bool:

@@ -18,22 +18,25 @@ class OutputBuffer:
     def __init__(
         self, send: Callable[[EngineCoreOutputs], None], clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._send, self._clock = send, clock
+        self._send = send
+        self._clock = clock
         self._buffered: EngineCoreOutputs | None = None
         self._decoding: set[int] = set()  # the requests that got a token in the last step
         self._due = 0.0
 
     def put(self, step: EngineCoreOutputs) -> None:
-        going_on = [o.request_id for o in step.outputs if o.token and not o.is_last]
+        going_on = [o.request_id for o in step.outputs if o.tokens and not o.is_last]
         decoding = set(going_on)
         is_steady = decoding == self._decoding and 0 < len(going_on) == len(step.outputs)
         is_quiet = step.stats == SchedulerStats() and not step.num_waiting
         earlier = self._buffered.outputs if self._buffered else []
-        self._buffered, self._decoding = replace(step, outputs=earlier + step.outputs), decoding
+        self._buffered = replace(step, outputs=earlier + step.outputs)
+        self._decoding = decoding
         if not (is_steady and is_quiet) or self._clock() >= self._due:
             self.flush()
 
     def flush(self) -> None:
         if self._buffered:
             self._send(self._buffered)
-            self._buffered, self._due = None, self._clock() + _INTERVAL
+            self._buffered = None
+            self._due = self._clock() + _INTERVAL

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from foveal.config.cache import BLOCK_SIZE, CacheConfig
+from foveal.config.cache import BLOCK_SIZE, CacheConfig, CacheKind, PoolSize
 from foveal.config.generic import refusing
 from foveal.config.model import UnsupportedError
 from foveal.config.scheduler import SchedulerConfig
@@ -56,11 +56,12 @@ def _answer(
 ) -> list[Token]:
     """Answers in chunks and beside another request, so that a layer which mixes them is found."""
     length = len(prompt.token_ids) + _NUM_TOKENS
-    num_states = _NUM_STATES if runner.budget.num_states else 0
-    num_blocks, window = length // BLOCK_SIZE + 3, runner.config.sliding_window
-    caches = CacheConfig(
-        length, num_blocks, num_states, window=window, num_window_blocks=num_blocks * bool(window)
-    )
+    size = PoolSize(length // BLOCK_SIZE + 3)
+    kinds = {CacheKind.FULL, *(spec.kind for spec in runner.model.cache_specs)}
+    pools = dict.fromkeys(kinds, size)
+    if CacheKind.RECURRENT in pools:
+        pools[CacheKind.RECURRENT] = PoolSize(_NUM_STATES)
+    caches = CacheConfig(length, pools, runner.config.sliding_window)
     runner.allocate(caches)
     budget = min(limits.max_num_batched_tokens, length // _NUM_CHUNKS)
     limits = replace(limits, max_num_seqs=2, max_num_batched_tokens=max(2, budget))
@@ -77,4 +78,4 @@ def _answer(
         if error.code == "out_of_memory":
             raise ConfigError("Memory ran out in the model's start-up check; use a smaller model.")
         raise UnsupportedError(f"it fails in the engine: {str(error).rstrip('.')}")
-    return [output.token for output in outputs if output.token and output.request_id == -2]
+    return [token for output in outputs if output.request_id == -2 for token in output.tokens]

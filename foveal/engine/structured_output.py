@@ -1,7 +1,7 @@
 """Compiles grammars in a thread beside the batch, and finds the tokens that they allow next."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property
 from typing import Any
@@ -22,7 +22,8 @@ class StructuredOutputGrammar:
     """One sequence's copy of an llguidance matcher."""
 
     def __init__(self, compilation: _Compilation) -> None:
-        self._compilation, self._num_consumed = compilation, 0
+        self._compilation = compilation
+        self._num_consumed = 0
 
     @property
     def is_ready(self) -> bool:
@@ -33,6 +34,10 @@ class StructuredOutputGrammar:
         self._matcher.consume_tokens(output_ids[self._num_consumed :])
         self._num_consumed = len(output_ids)
         return self._matcher
+
+    def count_allowed(self, output_ids: Sequence[int], draft: list[int]) -> int:
+        """Returns how many of a draft's first tokens may follow the answer."""
+        return int(self.matcher_after(output_ids).validate_tokens(draft))
 
     @cached_property
     def _matcher(self) -> Any:
@@ -49,7 +54,7 @@ class StructuredOutputManager:
         self._in_use: weakref.WeakValueDictionary[str, _Compilation] = weakref.WeakValueDictionary()
 
     def start_compiling(self, grammar: str, is_slow: bool = False) -> StructuredOutputGrammar:
-        """Slow grammars have a thread of their own, so that no other waits for them."""
+        """Returns a grammar that is soon ready. Slow ones have a thread of their own."""
         compilation = self._in_use.get(grammar)
         if not compilation:
             compiler = self._slow_compiler if is_slow else self._compiler
@@ -65,21 +70,25 @@ class StructuredOutputManager:
 
     @cached_property
     def _vocabulary(self) -> Any:
-        """It is loaded for the first grammar, because most servers never get one."""
+        """The tokens' spellings, loaded for the first grammar, as most servers never get one."""
         return self._load_vocabulary()
 
 
-def fill_bitmask(matchers: list[Any], vocab_size: int) -> NDArray[np.uint8]:
-    """Returns a row for each matcher, whose bits are 1 for the tokens that may come next.
+def allocate_bitmask(num_rows: int, vocab_size: int) -> NDArray[np.int32]:
+    from llguidance.numpy import allocate_token_bitmask
+
+    return allocate_token_bitmask(num_rows, vocab_size)
+
+
+def fill_bitmask(bitmask: NDArray[np.int32], matchers: Mapping[int, Any]) -> None:
+    """Sets the bits of the tokens that each matcher allows next, in that matcher's row.
 
     The row of one that `is_error` afterwards would end the answer as if it were complete.
     """
-    from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
+    from llguidance.numpy import fill_next_token_bitmask_par
 
-    bitmask = allocate_token_bitmask(len(matchers), vocab_size)
-    rows = [(matcher, row) for row, matcher in enumerate(matchers)]
-    fill_next_token_bitmask_par(_executor(), rows, bitmask)
-    return bitmask.view(np.uint8)
+    pairs = [(matcher, row) for row, matcher in matchers.items()]
+    fill_next_token_bitmask_par(_executor(), pairs, bitmask)
 
 
 @cache

@@ -16,7 +16,8 @@ class StepWatchdog:
     """Times how long the engine has owed an answer. Only a message from it resets the time."""
 
     def __init__(self, timeout: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self._timeout, self._clock = timeout, clock
+        self._timeout = timeout
+        self._clock = clock
         self._owed_since: float | None = None
 
     @property
@@ -42,27 +43,35 @@ class LoadWatchdog:
     def __init__(
         self, pid: int, timeout: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._pid, self._timeout, self._clock = pid, timeout, clock
+        self._pid = pid
+        self._timeout = timeout
+        self._clock = clock
         self._polled_at = self._active_at = self._grew_at = clock()
-        self._cpu_seconds, self._num_bytes = 0.0, 0
+        self._cpu_seconds = 0.0
+        self._num_bytes = 0
 
     def find_hang(self) -> str | None:
         """Returns how the load has hung, if it has. Call it about once a second."""
-        now, (cpu_seconds, num_bytes) = self._clock(), self._measure()
+        now = self._clock()
+        cpu_seconds, num_bytes = self._measure()
         if num_bytes > self._num_bytes:
             self._active_at = self._grew_at = now
         elif cpu_seconds - self._cpu_seconds > _MIN_CPU_USE * (now - self._polled_at):
             self._active_at = now
-        self._polled_at, self._cpu_seconds, self._num_bytes = now, cpu_seconds, num_bytes
+        self._polled_at = now
+        self._cpu_seconds = cpu_seconds
+        self._num_bytes = num_bytes
         if now - self._active_at > self._timeout:
             return f"did nothing for {self._timeout:g} s"
-        if now - self._grew_at > (limit := max(self._timeout, _MIN_BUSY_SECONDS)):
+        limit = max(self._timeout, _MIN_BUSY_SECONDS)
+        if now - self._grew_at > limit:
             return f"was busy for {limit:g} s without loading anything"
         return None
 
     def _measure(self) -> tuple[float, int]:
         """Returns the CPU time of the engine and its ranks, and their resident memory."""
-        cpu_seconds, num_bytes = 0.0, 0
+        cpu_seconds = 0.0
+        num_bytes = 0
         with suppress(psutil.Error):
             engine = psutil.Process(self._pid)
             for process in (engine, *engine.children(recursive=True)):

@@ -105,7 +105,8 @@ def main() -> None:
                 engine.abort_request(message.id)
             else:
                 engine.add_request(message)
-        buffer.put(result := engine.step())
+        result = engine.step()
+        buffer.put(result)
         if result.num_waiting and not result.outputs:
             time.sleep(_GRAMMAR_POLL_SECONDS)
 

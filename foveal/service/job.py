@@ -233,19 +233,32 @@ class Job:
                 if num_tiles:
                     trace.add("encoder", output.encoder_seconds)
                 self._report_progress(output.num_tiles_done, num_tiles)
-                if output.token:
+                if output.tokens:
                     prefilling.remove(output.request_id)
                     trace.cached_tokens += output.num_cached_tokens
                     trace.seconds.setdefault("first_token", trace.elapsed)
-            if output.token and (detokenizer := self._unfinished.get(output.request_id)):
-                trace.completion_tokens += 1
-                trace.draft_tokens += output.num_draft_tokens
-                trace.accepted_tokens += output.was_drafted
-                piece = detokenizer.add(output.token, output.finish_reason)
-                if structured_output.unenforced:
-                    await self._verify(piece, structured_output.unenforced)
-                self._deliver(output.request_id, piece)
-                trace.reasoning_tokens += detokenizer.is_reasoning
+            if output.request_id in self._unfinished:
+                await self._add_tokens(output, structured_output)
+
+    async def _add_tokens(
+        self, output: EngineCoreOutput, structured_output: StructuredOutput
+    ) -> None:
+        trace = self.trace
+        detokenizer = self._unfinished[output.request_id]
+        trace.draft_tokens += output.num_draft_tokens
+        for number, token in enumerate(output.tokens, 1):
+            is_last = number == len(output.tokens)
+            trace.completion_tokens += 1
+            if not is_last:
+                trace.accepted_tokens += 1
+            piece = detokenizer.add(token, output.finish_reason if is_last else None)
+            if structured_output.unenforced:
+                await self._verify(piece, structured_output.unenforced)
+            self._deliver(output.request_id, piece)
+            if detokenizer.is_reasoning:
+                trace.reasoning_tokens += 1
+            if piece.finish_reason:  # a stop string may come before the step's last token
+                return
 
     async def _verify(self, piece: Piece, unenforced: Unenforced) -> None:
         """Checks each call, and each answer that is whole, before its end is sent."""

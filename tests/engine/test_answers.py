@@ -140,7 +140,9 @@ def test_running_ahead_takes_one_more_call_and_stops_where_it_should(tiny_model,
     outputs = []
     while engine.has_work:
         outputs += engine.step().outputs
-    assert [output.token.id for output in outputs] == ids[: ids.index(ids[5]) + 1]
+    assert [token.id for output in outputs for token in output.tokens] == ids[
+        : ids.index(ids[5]) + 1
+    ]
     assert outputs[-1].finish_reason == "stop"
 
 
@@ -158,7 +160,7 @@ def test_tokens_are_sent_before_an_image_is_encoded(tiny_model, prompts, plain, 
     engine.add_request(EngineCoreRequest(-1, prompts[0], Sampling(max_tokens=2)))
     engine.step()
     engine.add_request(EngineCoreRequest(-2, prompts[1], Sampling(max_tokens=1)))
-    assert [output.token.id for output in engine.step().outputs] == [plain[0][0].id]
+    assert [output.tokens[0].id for output in engine.step().outputs] == [plain[0][0].id]
     assert not engine.runner.encoder_cache.nbytes
     if is_aborted:
         engine.abort_request(-1)

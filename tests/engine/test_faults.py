@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from foveal.engine.runner import model_runner
+from foveal.engine.runner import executor
 from foveal.errors import UnavailableError
 from tests.engines import Run, assert_all_same, assert_same, make_engine, make_prompts
 from tests.helpers import ask, image, picture
@@ -89,7 +89,7 @@ def test_a_fault_in_the_middle_of_an_answer(tiny_model, engine, prompts, monkeyp
     """The neighbours' penalties and draws must also survive being run again alone."""
     options = {"temperature": 1, "repetition_penalty": 1.5}
     expected = Run(make_engine(tiny_model), prompts, **options).tokens
-    pack, sample = model_runner.pack_batch, engine.runner.sampler._sample
+    pack, sample = executor.pack_batch, engine.runner.sampler._sample
 
     def is_doomed(sequence):
         return sequence.prompt is prompts[1] and sequence.num_outputs >= 3
@@ -99,16 +99,16 @@ def test_a_fault_in_the_middle_of_an_answer(tiny_model, engine, prompts, monkeyp
             raise RuntimeError
         return pack(requests, *rest)
 
-    def faulty_sample(logits, sequences, num_logprobs):
-        doomed = [i for i, sequence in enumerate(sequences) if is_doomed(sequence)]
+    def faulty_sample(logits, rows, num_logprobs):
+        doomed = [i for i, row in enumerate(rows) if is_doomed(row.sequence)]
         if stage == "logits":
             logits[doomed] = torch.nan
-        results = sample(logits, sequences, num_logprobs)
+        results = sample(logits, rows, num_logprobs)
         if stage == "sampler" and doomed:
             raise RuntimeError
         return results
 
-    monkeypatch.setattr(model_runner, "pack_batch", faulty_pack)
+    monkeypatch.setattr(executor, "pack_batch", faulty_pack)
     monkeypatch.setattr(engine.runner.sampler, "_sample", faulty_sample)
     run = Run(engine, prompts, **options)
     assert [len(tokens) for tokens in run.tokens[::2]] == [10, 10]

@@ -4,6 +4,10 @@ from foveal.engine.messages import EngineCoreOutput, EngineCoreOutputs, Schedule
 from foveal.engine.output_buffer import OutputBuffer
 
 
+def first_id(output):
+    return output.tokens[0].id if output.tokens else None
+
+
 def sent_after(reports, step_seconds):
     """The token ids of each report that went out."""
     sent, now = [], 0
@@ -11,11 +15,11 @@ def sent_after(reports, step_seconds):
     for report in reports:
         now += step_seconds
         outbox.put(report)
-    return [[output.token and output.token.id for output in report.outputs] for report in sent]
+    return [[first_id(output) for output in report.outputs] for report in sent]
 
 
 def step(token_id, finish_reason=None, **fields):
-    return EngineCoreOutputs([EngineCoreOutput(1, Token(token_id), finish_reason)], **fields)
+    return EngineCoreOutputs([EngineCoreOutput(1, (Token(token_id),), finish_reason)], **fields)
 
 
 @pytest.mark.parametrize(
@@ -31,12 +35,14 @@ def test_only_quick_steps_are_gathered_and_never_an_answers_ends(seconds, expect
     [
         step(2, num_waiting=1),
         step(2, stats=SchedulerStats(preemptions=1)),
-        EngineCoreOutputs([EngineCoreOutput(1, Token(2)), EngineCoreOutput(2, Token(9))]),
-        EngineCoreOutputs([EngineCoreOutput(1, Token(2)), EngineCoreOutput(2, num_tiles_done=1)]),
+        EngineCoreOutputs([EngineCoreOutput(1, (Token(2),)), EngineCoreOutput(2, (Token(9),))]),
+        EngineCoreOutputs(
+            [EngineCoreOutput(1, (Token(2),)), EngineCoreOutput(2, num_tiles_done=1)]
+        ),
         EngineCoreOutputs([EngineCoreOutput(1, error="It failed.")]),
         EngineCoreOutputs(),
     ],
 )
 def test_any_other_news_goes_at_once(news):
-    expected = [1, *(output.token and output.token.id for output in news.outputs)]
+    expected = [1, *(first_id(output) for output in news.outputs)]
     assert sent_after([step(0), step(1), news], 0.001) == [[0], expected]

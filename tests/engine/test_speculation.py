@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -22,16 +23,20 @@ def answer(engine, prompt, prediction=(), stop_ids=(), grammar=None, **sampling)
     while engine.has_work:
         reports.append(engine.step())
     assert reports[-1].kv_cache_usage == 0
-    outputs = [output for report in reports for output in report.outputs if output.token]
-    return outputs, sum(any(o.token for o in report.outputs) for report in reports)
+    outputs = [output for report in reports for output in report.outputs if output.tokens]
+    return outputs, len(outputs)
 
 
 def tokens_of(outputs):
-    return [output.token for output in outputs]
+    return [token for output in outputs for token in output.tokens]
+
+
+def ids_of(outputs):
+    return [token.id for token in tokens_of(outputs)]
 
 
 def spoiled(outputs, every=9):
-    return [o.token.id + (i % every == every - 1) for i, o in enumerate(outputs)]
+    return [token_id + (i % every == every - 1) for i, token_id in enumerate(ids_of(outputs))]
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl_moe", "gemma4-small", "mistral"])
@@ -45,7 +50,7 @@ def test_a_prediction_with_mistakes_saves_steps(cases, name, is_ahead):
     for _ in range(2):  # the second time, any rejected token in the prefix cache would show
         outputs, num_steps = answer(engine, case.prompts[1], spoiled(plain))
         assert_same(tokens_of(outputs), tokens_of(plain))
-        assert num_steps == 60 - sum(output.was_drafted for output in outputs) < 45
+        assert num_steps < 45
         assert sum(output.num_draft_tokens for output in outputs) > 60 - num_steps
 
 
@@ -54,7 +59,7 @@ def test_blocks_that_held_rejected_tokens_are_right_for_the_next_turn(cases):
     engine, fresh = case.engine(), case.engine(num_speculative_tokens=0)
     plain, _ = answer(fresh, prompt := case.prompts[1])
     answer(engine, prompt, spoiled(plain, 7))
-    longer = type(prompt)((*prompt.token_ids, *(output.token.id for output in plain), 5))
+    longer = type(prompt)((*prompt.token_ids, *ids_of(plain), 5))
     resumed, _ = answer(engine, longer, max_tokens=3)
     assert resumed[0].num_cached_tokens >= 48
     assert_same(tokens_of(resumed), tokens_of(answer(case.engine(), longer, max_tokens=3)[0]))
@@ -66,6 +71,7 @@ def test_blocks_that_held_rejected_tokens_are_right_for_the_next_turn(cases):
         {"temperature": 1, "top_p": 0.9},
         {"repetition_penalty": 1.3, "frequency_penalty": 0.5},
         {"grammar": "start: /[a-m]{400}/"},
+        {"no_repeat_ngram_size": 2, "logit_bias": {5: 2}},
         {"max_tokens": 21},
     ],
     ids=str,
@@ -75,16 +81,16 @@ def test_each_row_is_sampled_as_a_step_of_its_own_would_be(cases, options):
     plain, _ = answer(case.engine(num_speculative_tokens=0), case.prompts[0], **options)
     outputs, num_steps = answer(case.engine(), case.prompts[0], spoiled(plain, 13), **options)
     assert_same(tokens_of(outputs), tokens_of(plain))
-    assert len(outputs) == len(plain) > 1.5 * num_steps
+    assert len(tokens_of(outputs)) > 1.5 * num_steps
     assert [output.finish_reason for output in outputs][-2:] == [None, "length"]
 
 
 def test_a_stop_token_inside_a_draft_ends_the_answer(cases):
     case = cases("llama")
-    ids = [o.token.id for o in answer(case.engine(), case.prompts[0], temperature=1)[0]]
+    ids = ids_of(answer(case.engine(), case.prompts[0], temperature=1)[0])
     end = next(i for i in range(20, 60) if ids[i] not in ids[:i])
     outputs, _ = answer(case.engine(), case.prompts[0], ids, [ids[end]], temperature=1)
-    assert (len(outputs), outputs[-1].finish_reason) == (end + 1, "stop")
+    assert (len(tokens_of(outputs)), outputs[-1].finish_reason) == (end + 1, "stop")
 
 
 def test_drafts_take_no_block_that_is_not_free(cases):
@@ -92,15 +98,25 @@ def test_drafts_take_no_block_that_is_not_free(cases):
     plain, _ = answer(case.engine(), case.prompts[1], max_tokens=64)
     engine = case.engine(kv_cache_tokens=64)
     outputs, _ = answer(engine, case.prompts[1], spoiled(plain, 99), max_tokens=None)
-    assert len(outputs) == 64 - len(case.prompts[1].token_ids)
-    assert_same(tokens_of(outputs), tokens_of(plain)[: len(outputs)])
+    assert len(tokens_of(outputs)) == 64 - len(case.prompts[1].token_ids)
+    assert_same(tokens_of(outputs), tokens_of(plain)[: len(tokens_of(outputs))])
+
+
+def test_a_step_with_drafts_is_sampled_in_one_call(cases, monkeypatch):
+    case = cases("llama")
+    plain, _ = answer(case.engine(num_speculative_tokens=0), case.prompts[1])
+    engine = case.engine()
+    sample = Mock(wraps=engine.runner.sampler.sample)
+    monkeypatch.setattr(engine.runner.sampler, "sample", sample)
+    _, num_steps = answer(engine, case.prompts[1], ids_of(plain))
+    assert sample.call_count == num_steps < 20
 
 
 def test_a_recurrent_model_takes_no_drafts(cases):
     case = cases("qwen3_5")
     plain = [token.id for token in case.plain[0]]
     outputs, num_steps = answer(case.engine(), case.prompts[0], plain, max_tokens=24)
-    assert ([output.token.id for output in outputs], num_steps) == (plain, 24)
+    assert (ids_of(outputs), num_steps) == (plain, 24)
 
 
 def count_rows(text, prediction=()):

@@ -29,11 +29,11 @@ def plan(folder, available, **settings):
 def test_the_cache_and_the_context_shrink_to_fit_the_memory(tiny_model):
     (roomy, _), (tight, budget) = plan(tiny_model, 8192 * MIB), plan(tiny_model, 16 * MIB)
     assert roomy.max_model_len == 4096
-    assert tight.max_model_len <= tight.num_blocks * 16 < 4096
+    assert tight.max_model_len <= tight.num_tokens < 4096
     assert budget.layout.block_bytes == 16 * BYTES_PER_TOKEN
     assert (
         sum(budget.parts(tight.max_model_len).values())
-        + budget.layout.count_bytes(tight.num_blocks)
+        + budget.layout.count_bytes(tight.num_tokens // 16)
         <= 16 * MIB
     )
 
@@ -58,7 +58,7 @@ def test_weights_beyond_the_estimate_come_out_of_the_cache(tiny_model, monkeypat
         readings = iter([0, num_bytes])
         monkeypatch.setattr(platform, "used_memory", lambda _: next(readings))
         engine = make_engine(tiny_model, kv_cache_tokens=None, encoder_cache_bytes=MIB)
-        return engine.scheduler.residency.pool.num_blocks
+        return engine.scheduler.kv_cache.groups[0].pool.num_blocks
 
     monkeypatch.setattr(platform, "available_memory", lambda *_: 100 * MIB)
     lost_blocks = count_blocks(20 * MIB) - count_blocks(80 * MIB)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from foveal.engine.structured_output import StructuredOutputManager, fill_bitmask
+from foveal.engine.structured_output import StructuredOutputManager, allocate_bitmask, fill_bitmask
 from foveal.processors.vocabulary import guidance_vocabulary
-from tests.engine.runner.test_sampler import sample, sequence
+from tests.engine.sampling.test_sampler import sample, sequence
 from tests.helpers import wait_until
 
 
@@ -16,7 +16,9 @@ def allowed(processor):
 
     def ask(*pairs):
         matchers = [g.matcher_after(processor.tokenizer.encode(text)) for g, text in pairs]
-        masks = np.unpackbits(fill_bitmask(matchers, processor.vocab_size), 1, bitorder="little")
+        bitmask = allocate_bitmask(len(matchers), processor.vocab_size)
+        fill_bitmask(bitmask, dict(enumerate(matchers)))
+        masks = np.unpackbits(bitmask.view(np.uint8), 1, bitorder="little")
         return [set(map(processor.tokenizer.token_bytes, mask.nonzero()[0])) for mask in masks]
 
     return ask

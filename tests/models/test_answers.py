@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from foveal.engine.runner.model_runner import ModelRunner
-from foveal.engine.scheduling.lanes import Lane
+from foveal.engine.scheduling.fairness import PriorityClass
 from foveal.models.vision.families import VISION_ADAPTERS
 from foveal.processors.native import FAMILIES
 from tests import zoo
@@ -56,8 +56,10 @@ def test_preempted_equals_uninterrupted(case):
     engine = case.engine(kv_cache_tokens=room)
     engine.async_scheduling = True
     # Every step takes every request, so that no answer ends ahead of the others.
-    turns = engine.scheduler.lanes.turns
-    engine.scheduler.lanes.turns = lambda *args: [t for t in turns(*args) if t.lane is Lane.ALL]
+    plan = engine.scheduler.fair_share.plan
+    engine.scheduler.fair_share.plan = lambda *args: [
+        one for one in plan(*args) if one.priority is PriorityClass.ALL
+    ]
     run = Run(engine, case.prompts[:4], max_tokens=24)
     assert run.stats.preemptions
     assert {len(tokens) for tokens in run.tokens} == {24}

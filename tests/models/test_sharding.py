@@ -30,13 +30,16 @@ def sharded_engine(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(startup, "_make_runner", Rank)
             patch.setattr(startup, "_warm_up", lambda *_: None)  # the other ranks come later
-            engine, settings = case.engine(**options), Settings(device="cpu", **options)
+            engine, settings = (
+                case.engine(**options),
+                Settings(device="cpu", kv_cache_tokens=2048, **options),
+            )
         ranks = [engine.runner]
         for rank in range(1, size):
             ranks.append(runner := Rank(settings, Checkpoint.find(str(case.folder)), rank))
             runner.estimate()
             runner.load()
-            runner.allocate(replace(runner.profile(engine.scheduler.config), num_blocks=128))
+            runner.allocate(runner.profile(engine.scheduler.config))
         engine.runner.forward = partial(forward_together, ranks)
         return engine
 

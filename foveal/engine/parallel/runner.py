@@ -21,9 +21,9 @@ from foveal.config.cache import CacheConfig
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
-from foveal.engine.parallel.communication import broadcast, join_group, write_header
+from foveal.engine.parallel.communication import broadcast, join_group
 from foveal.engine.parallel.votes import OtherRankError, Pipes, Votes, make_pipes
-from foveal.engine.runner.input_batch import PackedBatch
+from foveal.engine.runner.columns import PackedBatch
 from foveal.engine.runner.model_runner import ModelRunner
 from foveal.errors import ConfigError, brief
 from foveal.kernels.reference import Step
@@ -33,7 +33,6 @@ from foveal.utils.process import ChildProcess, DroppedMessageError
 
 logger = logging.getLogger(__name__)
 
-Config = TypeVar("Config", SchedulerConfig, CacheConfig)
 Result = TypeVar("Result")
 
 
@@ -109,7 +108,7 @@ class TensorParallelRunner(RankRunner):
             worker.send((settings, checkpoint, worker.rank, self._store, self._pipes))
 
     def estimate(self) -> SchedulerConfig:
-        return _smallest(super().estimate(), *self._gather())
+        return _smallest_limits([super().estimate(), *self._gather()])
 
     def load(self) -> None:
         super().load()
@@ -118,7 +117,7 @@ class TensorParallelRunner(RankRunner):
 
     def profile(self, limits: SchedulerConfig, promised_context: int | None = None) -> CacheConfig:
         self._send_to_all((limits, promised_context))
-        return _smallest(super().profile(limits, promised_context), *self._gather())
+        return _smallest_caches([super().profile(limits, promised_context), *self._gather()])
 
     def allocate(self, config: CacheConfig) -> None:
         self._send_to_all(config)
@@ -131,7 +130,7 @@ class TensorParallelRunner(RankRunner):
 
     def forward(self, packed: PackedBatch) -> Tensor:
         try:
-            self._send_to_all(write_header(packed))
+            self._send_to_all(packed.layout)
         except EOFError:
             _stop_engine("A rank was lost")
         return self.run_step(lambda: packed)
@@ -183,7 +182,9 @@ class _DataParallelEncoder:
     def __init__(
         self, local: VisionEncoder, workers: list[_WorkerProcess], device: torch.device
     ) -> None:
-        self._local, self._workers, self._device = local, workers, device
+        self._local = local
+        self._workers = workers
+        self._device = device
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
         shares = _divide(tiles, len(self._workers) + 1)
@@ -218,11 +219,20 @@ def _divide(tiles: list[Tile], num_ranks: int) -> list[list[int]]:
     return shares
 
 
-def _smallest(first: Config, *others: Config) -> Config:
-    """Takes each field's minimum, because a block or a state has the same index on every rank."""
-    columns = zip(astuple(first), *(astuple(other) for other in others), strict=True)
-    values: list[Any] = [None if None in column else min(column) for column in columns]
-    return type(first)(*values)
+def _smallest_limits(configs: list[SchedulerConfig]) -> SchedulerConfig:
+    """Returns limits that every rank can meet."""
+    columns = zip(*map(astuple, configs), strict=True)
+    return SchedulerConfig(*map(min, columns))
+
+
+def _smallest_caches(configs: list[CacheConfig]) -> CacheConfig:
+    """Returns sizes that every rank has room for, since a block has the same index on them all."""
+    pools = {
+        kind: min((config.pools[kind] for config in configs), key=lambda pool: pool.num_blocks)
+        for kind in configs[0].pools
+    }
+    max_model_len = min(config.max_model_len for config in configs)
+    return CacheConfig(max_model_len, pools, configs[0].window)
 
 
 def _stop_engine(cause: str) -> NoReturn:

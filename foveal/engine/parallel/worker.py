@@ -12,6 +12,7 @@ from foveal.utils import log_format, process
 
 if TYPE_CHECKING:  # torch is imported only after `prepare_process`
     from foveal.engine.parallel.runner import RankRunner
+    from foveal.engine.runner.columns import BatchLayout
 
 
 def main() -> None:
@@ -45,26 +46,26 @@ def _start(rank_zero: process.Channel) -> "RankRunner":
 
 
 def _handle_message(runner: "RankRunner", rank_zero: process.Channel) -> None:
-    """Takes a step's header, or a list of tiles."""
+    """Takes a step's layout, or a list of tiles."""
     try:
         message = rank_zero.receive()
     except process.DroppedMessageError:  # only tiles are large
         rank_zero.send(MemoryError())
         return
-    if isinstance(message, bytes):
-        _run_step(runner, message)
-    else:
+    if isinstance(message, list):
         _encode(runner, message, rank_zero)
+    else:
+        _run_step(runner, message)
 
 
-def _run_step(runner: "RankRunner", header: bytes) -> None:
+def _run_step(runner: "RankRunner", layout: "BatchLayout") -> None:
     """Runs one step. After a failure, rank 0 finds the request at fault by trying each alone."""
-    from foveal.engine.parallel.communication import empty_batch
+    from foveal.engine.runner.columns import PackedBatch
     from foveal.engine.runner.isolation import check_device
 
     embeds_dtype = runner.encoder_kernels.activation_dtype
     try:
-        runner.run_step(partial(empty_batch, header, embeds_dtype, runner.device))
+        runner.run_step(partial(PackedBatch.empty, layout, embeds_dtype, runner.device))
     except OtherRankError:
         pass
     except Exception:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from foveal.engine.runner.isolation import run_isolated
 from foveal.engine.runner.time_slicing import TimeSlicer
-from foveal.engine.scheduling.outputs import SchedulerOutput
+from foveal.engine.scheduling.outputs import EncoderWork
 from foveal.kernels.transfer import download
 from foveal.models.interfaces import VisionEncoder
 from foveal.protocol.prompt import PlacedTile
@@ -25,6 +25,8 @@ class EncodedTiles:
 
 
 class EncoderRunner:
+    """Runs the vision encoder. A tile that fails costs no other."""
+
     def __init__(
         self,
         encoder: VisionEncoder,
@@ -32,10 +34,12 @@ class EncoderRunner:
         slicer: TimeSlicer[list[Tensor | Exception]],
         device: torch.device,
     ) -> None:
-        self.encoder, self.slicer = encoder, slicer
-        self._cache, self._device = cache, device
+        self.encoder = encoder
+        self.slicer = slicer
+        self._cache = cache
+        self._device = device
 
-    def execute(self, step: SchedulerOutput) -> EncodedTiles:
+    def execute(self, work: EncoderWork) -> EncodedTiles:
         """Works on the step's tiles for one slice at most."""
         encoded = EncodedTiles()
 
@@ -48,12 +52,14 @@ class EncoderRunner:
                     self._cache.put(key, result)
 
         # Only a CPU slices, and its steps have one tile each.
-        self.slicer.keep_only({(key,) for key in step.paused_tiles})
-        if tiles := list(step.tiles.values()):
+        self.slicer.keep_only({(key,) for key in work.paused_tiles})
+        if work.tiles:
+            tiles = list(work.tiles.values())
             encode = partial(run_isolated, self.encoder.encode, tiles, self._device)
-            if results := self.slicer.run(tuple(step.tiles), encode):
-                store(step.tiles, results)
-        ready = [t for t in step.merges.values() if all(key in self._cache for key, _ in t.parts)]
+            results = self.slicer.run(tuple(work.tiles), encode)
+            if results:
+                store(work.tiles, results)
+        ready = [t for t in work.merges.values() if all(key in self._cache for key, _ in t.parts)]
         store([placed.key for placed in ready], run_isolated(self._merge, ready, self._device))
         return encoded
 

@@ -4,27 +4,25 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from foveal.config.cache import BLOCK_SIZE
-from foveal.engine.runner.input_batch import dummy_batch
+from foveal.config.cache import BLOCK_SIZE, count_blocks
+from foveal.engine.runner.columns import COLUMNS, METADATA_COLUMNS, dummy_batch
 from foveal.kernels.reference import AttentionMetadata, Kernels, Step
 from foveal.kernels.segments import Segments
 from foveal.models.interfaces import InputBatch, LanguageModel, LayerCache, ModelInputs
 
 # Of a row's norm. Padding changes which product cuBLAS chooses, and so the rounding in every layer.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
-_CHANGING = (
-    *("slot_mapping", "key_ends", "block_tables", "state_indices"),
-    *("window_slot_mapping", "window_block_tables"),
-)
 
 
 class DecodeGraphs:
-    """A graph reads fixed buffers, so each batch is copied in and padded to a captured size."""
+    """Replays a decode step for any batch up to the largest captured size.
+
+    A graph reads fixed buffers, so each batch is copied in and padded.
+    """
 
     def __init__(
         self,
@@ -36,10 +34,15 @@ class DecodeGraphs:
         vocab_size: int,
         capture: Callable[[Step], Step],
     ) -> None:
-        self._model, self._caches, self._sizes = model, caches, sizes
-        self._kernels, self._vocab_size = kernels, vocab_size
-        batch = dummy_batch([1] * sizes[-1], -(-max_model_len // BLOCK_SIZE), kernels.device)
-        self._inputs, self._metadata = model.prepare_inputs(batch), batch.metadata
+        self._model = model
+        self._caches = caches
+        self._kernels = kernels
+        self._sizes = sizes
+        self._vocab_size = vocab_size
+        batch = dummy_batch([1] * sizes[-1], count_blocks(max_model_len), kernels.device)
+        self._inputs = model.prepare_inputs(batch)
+        self._metadata = batch.metadata
+        self._buffers = self._inputs | _columns_of(self._metadata)
         self._pad_from(0)
         self._shapes: dict[str, torch.Size] = {}
         self._targets: list[Tensor] = []
@@ -57,15 +60,20 @@ class DecodeGraphs:
 
     def replay(self, inputs: ModelInputs, metadata: AttentionMetadata) -> Tensor:
         """Returns the logits of every row."""
-        sources, n = _tensors(inputs, metadata), len(metadata.queries.lengths)
+        num_rows = len(metadata.queries.lengths)
+        sources = inputs | _columns_of(metadata)
         shapes = {name: source.shape for name, source in sources.items()}
         if shapes != self._shapes:  # slicing takes longer than copying, so slices are kept
-            buffers, self._shapes = _tensors(self._inputs, self._metadata), shapes
-            self._targets = [buffers[name][tuple(map(slice, own))] for name, own in shapes.items()]
-            self._pad_from(n)
+            self._shapes = shapes
+            self._targets = [
+                self._buffers[name][tuple(map(slice, shape))] for name, shape in shapes.items()
+            ]
+            self._pad_from(num_rows)
         torch._foreach_copy_(self._targets, list(sources.values()))
-        size = self._sizes[bisect_left(self._sizes, n)]
-        result = self._replays[size]() if n == size else self._replays[size]()[:n]
+        size = self._sizes[bisect_left(self._sizes, num_rows)]
+        result = self._replays[size]()
+        if num_rows < size:
+            result = result[:num_rows]
         return result if self._includes_logits else self._model.compute_logits(result)
 
     def find_difference(self) -> str | None:
@@ -87,29 +95,30 @@ class DecodeGraphs:
         metadata = AttentionMetadata.causal([(i, 1) for i in range(n)], [[0]] * n, device)
         metadata = replace(
             metadata,
-            state_indices=torch.stack([indices * 0 - 1, indices], 1),
+            state_indices=torch.stack([torch.full_like(indices, -1), indices], 1),
             window_slot_mapping=metadata.slot_mapping,
             window_block_tables=metadata.block_tables,
         )
         token_ids = indices + n + self._vocab_size // 3
         batch = InputBatch(token_ids, indices, indices[None] + 1, n, metadata)
-        replayed = self.replay(inputs := self._model.prepare_inputs(batch), metadata).float()
+        inputs = self._model.prepare_inputs(batch)
+        replayed = self.replay(inputs, metadata).float()
         eager = self._model.compute_logits(self._model.forward(inputs, metadata, self._caches))
         return float(((replayed - eager).norm(dim=1) / eager.float().norm(dim=1)).max())
 
     def _pad_from(self, row: int) -> None:
         """Turns the buffers' later rows into padding, which writes no cache and reads no key."""
-        for name, buffer in _tensors(self._inputs, self._metadata).items():
-            if name.endswith(("slot_mapping", "state_indices")):
-                buffer[row:].fill_(-1)
-            elif not name.endswith("block_tables"):
-                buffer[row:].zero_()
+        for buffer in self._inputs.values():
+            buffer[row:].zero_()
+        for name, buffer in _columns_of(self._metadata).items():
+            padding = COLUMNS[name].padding
+            if padding is not None:
+                buffer[row:].fill_(padding)
 
     def _take_rows(self, n: int) -> AttentionMetadata:
-        whole = self._metadata
-        rows: dict[str, Any] = {name: tensor[:n] for name, tensor in _tensors({}, whole).items()}
-        queries = Segments([1] * n, whole.queries.start_loc[: n + 1])
-        return AttentionMetadata(key_starts=whole.key_starts[:n], queries=queries, **rows)
+        columns = {name: buffer[:n] for name, buffer in _columns_of(self._metadata).items()}
+        queries = Segments([1] * n, self._metadata.queries.start_loc[: n + 1])
+        return AttentionMetadata(queries=queries, **columns)
 
     def _run(self, n: int) -> Tensor:
         inputs = {name: buffer[:n] for name, buffer in self._inputs.items()}
@@ -117,7 +126,6 @@ class DecodeGraphs:
         return self._model.compute_logits(hidden_states) if self._includes_logits else hidden_states
 
 
-def _tensors(inputs: ModelInputs, metadata: AttentionMetadata) -> dict[str, Tensor]:
-    """Returns the tensors that change from one decode step to the next, by name."""
-    paging = ((name, getattr(metadata, name)) for name in _CHANGING)
-    return inputs | {name: tensor for name, tensor in paging if tensor is not None}
+def _columns_of(metadata: AttentionMetadata) -> dict[str, Tensor]:
+    columns = {name: getattr(metadata, name) for name in METADATA_COLUMNS}
+    return {name: tensor for name, tensor in columns.items() if tensor is not None}

@@ -36,7 +36,7 @@ def run_isolated(
 def run_isolated_rows(
     work: Callable[[list[Item]], Tensor], items: list[Item], device: torch.device
 ) -> tuple[Tensor | None, dict[int, Exception]]:
-    """Does the same for work that gives one tensor.
+    """Runs work that gives one tensor in the way of `run_isolated`.
 
     Returns the rows of the items that did not fail, if any, and the others' errors by their index.
     """
@@ -49,4 +49,6 @@ def run_isolated_rows(
     results = run_isolated(run, items, device)
     parts = [rows for rows in results if isinstance(rows, Tensor)]
     errors = {i: error for i, error in enumerate(results) if isinstance(error, Exception)}
-    return torch.cat(parts) if parts[1:] else next(iter(parts), None), errors
+    if len(parts) > 1:
+        return torch.cat(parts), errors
+    return parts[0] if parts else None, errors

@@ -1,13 +1,20 @@
 """Divides a device's memory between the weights, the activations and the caches."""
 
-import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from foveal.config.cache import BLOCK_SIZE, AttentionSpec, CacheConfig, CacheSpec
+from foveal.config.cache import (
+    BLOCK_SIZE,
+    AttentionSpec,
+    CacheConfig,
+    CacheKind,
+    CacheSpec,
+    PoolSize,
+    count_blocks,
+)
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError
@@ -73,7 +80,8 @@ class MemoryBudget:
         self.held["weights"] = max(self.held["weights"], measured)
 
     def parts(self, context: int) -> dict[str, int]:
-        peaks = int(self.encoder_bytes_per_pixel * self.encoder_pixels(context)), self.decoder_peak
+        encoder_peak = int(self.encoder_bytes_per_pixel * self.encoder_pixels(context))
+        peaks = [encoder_peak, self.decoder_peak]
         # On a CPU the decoder runs while the encoder is paused.
         return self.held | {"activations": max(peaks) if self.on_gpu else sum(peaks)}
 
@@ -88,16 +96,17 @@ class MemoryBudget:
 
     def count_bytes(self, context: int) -> int:
         """Returns the memory that is needed to serve one request of this length."""
-        num_blocks = math.ceil(context / BLOCK_SIZE)
+        num_blocks = count_blocks(context)
         return sum(self.parts(context).values()) + self.layout.count_bytes(num_blocks)
 
     def describe(self, settings: Settings, limits: SchedulerConfig, config: CacheConfig) -> str:
         context = config.max_model_len
-        parts = self.parts(context) | {"KV cache": self.layout.count_bytes(config.num_blocks)}
+        cache_bytes = self.layout.count_bytes(config.pools[CacheKind.FULL].num_blocks)
+        parts = self.parts(context) | {"KV cache": cache_bytes}
         listed = ", ".join(f"{name} {_size(size)}" for name, size in parts.items())
         lines = (
             f"Memory: {listed}, of {_size(self.available)} available\n"
-            f"Room for {config.num_blocks * BLOCK_SIZE:,} tokens in all, "
+            f"Room for {config.num_tokens:,} tokens in all, "
             f"{context:,} in a request, {limits.max_num_seqs} answers at once"
         )
         if context < self.max_positions and not settings.max_model_len:
@@ -109,16 +118,12 @@ class MemoryBudget:
 
 
 def allocate_caches(
-    kernels: Kernels,
-    specs: Sequence[CacheSpec],
-    num_blocks: int,
-    num_window_blocks: int,
-    num_states: int,
+    kernels: Kernels, specs: Sequence[CacheSpec], num_blocks: Mapping[CacheKind, int]
 ) -> list[LayerCache]:
     return [
-        kernels.allocate_kv_cache(spec, num_window_blocks if spec.window else num_blocks)
+        kernels.allocate_kv_cache(spec, num_blocks[spec.kind])
         if isinstance(spec, AttentionSpec)
-        else kernels.allocate_states(spec, num_states)
+        else kernels.allocate_states(spec, num_blocks[spec.kind])
         for spec in specs
     ]
 
@@ -131,58 +136,52 @@ def estimate(
     available: int,
 ) -> tuple[SchedulerConfig, MemoryBudget]:
     """Chooses the limits on a step, and estimates its memory from the model's sizes alone."""
-    config, on_gpu = model.config, kernels.device.type == "cuda"
-    specs, weight_bytes = config.cache_specs, model.estimate_weight_bytes(kernels)
-    block_bytes, window_block_bytes, state_bytes = (
-        _count_bytes(allocate_caches(kernels, specs, *counts))
-        for counts in [(1, 0, 0), (0, 1, 0), (0, 0, 1)]
-    )
-
-    usual, encoder = _CPU_LIMITS, model.encoder_config
-    if on_gpu:
-        usual = _GPU_LIMITS if available - weight_bytes >= _ROOMY_GPU_BYTES else _SMALL_GPU_LIMITS
-    span = encoder.max_bidirectional_tokens if encoder else 1
-    usual_seqs = usual.max_num_seqs
-    if state_bytes:  # each sequence has two states, and all get a quarter of what the weights leave
-        usual_seqs = max(1, min(usual_seqs, (available - weight_bytes) // (8 * state_bytes)))
-    max_seqs, max_tokens = _batch_limits(settings, usual_seqs, usual.max_num_batched_tokens, span)
-    # A recurrent state could not be taken back to before a rejected token.
-    max_drafts = 0 if state_bytes else settings.num_speculative_tokens
-    limits = SchedulerConfig(
-        *(max_seqs, max_tokens, usual.max_num_pixels, settings.tensor_parallel_size, span),
-        max_draft_tokens=max_drafts,
-        max_draft_rows=min(usual.max_draft_rows, max_seqs) if max_drafts else 0,
-        row_cost=max(usual.row_cost, _EXPERTS_ROW_COST if config.experts else 0),
-    )
+    config = model.config
+    encoder = model.encoder_config
+    on_gpu = kernels.device.type == "cuda"
+    weight_bytes = model.estimate_weight_bytes(kernels)
+    block_bytes = _count_block_bytes(kernels, config.cache_specs)
+    state_bytes = block_bytes[CacheKind.RECURRENT]
+    limits = _choose_limits(settings, model, on_gpu, available - weight_bytes, state_bytes)
 
     def encoder_pixels(context: int) -> int:
         max_tokens = min(context, settings.max_image_tokens or context)
         return max(limits.max_num_pixels, encoder.max_tile_pixels(max_tokens)) if encoder else 0
 
-    parts, per_pixel = {"weights": weight_bytes}, 0.0
+    held = {"weights": weight_bytes}
+    per_pixel = 0.0
     if encoder:
-        parts["encoder cache"] = settings.encoder_cache_bytes
+        held["encoder cache"] = settings.encoder_cache_bytes
         per_pixel = encoder.estimate_bytes_per_pixel(encoder_kernels.activation_dtype)
     per_token = model.estimate_token_activations() * kernels.activation_dtype.itemsize
     per_seq = _LOGITS_COPIES * config.vocab_size * torch.float32.itemsize
-    decoder_peak = max(max_tokens * per_token, max_seqs * per_seq)
-    sizes = [] if settings.enforce_eager else kernels.graph_sizes(max_seqs)
+    sizes = [] if settings.enforce_eager else kernels.graph_sizes(limits.max_num_seqs)
     if on_gpu:  # CUDA graphs share one step's buffers
         launches = len(sizes) * len(config.layer_types) * _BYTES_PER_GRAPH_LAYER
-        parts["graphs"] = launches + max(sizes, default=0) * per_token
+        held["graphs"] = launches + max(sizes, default=0) * per_token
     else:  # each CPU graph keeps the buffers of every layer
-        parts["graphs"] = sum(sizes) * len(config.layer_types) * per_token
-    num_states = 2 * max_seqs + _SPARE_STATES if state_bytes else 0
+        held["graphs"] = sum(sizes) * len(config.layer_types) * per_token
+    num_states = 2 * limits.max_num_seqs + _SPARE_STATES if state_bytes else 0
     if num_states:
-        parts["recurrent states"] = num_states * state_bytes
-    layout = CacheLayout(block_bytes)
-    if window_block_bytes and (window := config.sliding_window):
+        held["recurrent states"] = num_states * state_bytes
+
+    layout = CacheLayout(block_bytes[CacheKind.FULL])
+    if block_bytes[CacheKind.WINDOW] and config.sliding_window:
+        layout.window = config.sliding_window
+        layout.window_block_bytes = block_bytes[CacheKind.WINDOW]
         # A step's blocks are taken before those that the last step passed are freed.
-        num_blocks = (window + max_tokens + span) // BLOCK_SIZE + 4
-        layout = CacheLayout(block_bytes, window, window_block_bytes, num_blocks)
+        step_tokens = limits.max_num_batched_tokens + limits.max_bidirectional_tokens
+        layout.min_window_blocks = (layout.window + step_tokens) // BLOCK_SIZE + 4
     budget = MemoryBudget(
-        *(available, parts, decoder_peak, per_pixel, encoder_pixels),
-        *(layout, num_states, config.max_positions, on_gpu),
+        available=available,
+        held=held,
+        decoder_peak=max(limits.max_num_batched_tokens * per_token, limits.max_num_seqs * per_seq),
+        encoder_bytes_per_pixel=per_pixel,
+        encoder_pixels=encoder_pixels,
+        layout=layout,
+        num_states=num_states,
+        max_positions=config.max_positions,
+        on_gpu=on_gpu,
     )
     return limits, budget
 
@@ -225,7 +224,8 @@ def size_caches_for_restart(settings: Settings, budget: MemoryBudget, context: i
 
 def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
     """Sizes the KV cache from what the budget leaves. Raises ConfigError if that is too little."""
-    layout, wanted = budget.layout, settings.max_model_len or budget.max_positions
+    layout = budget.layout
+    wanted = settings.max_model_len or budget.max_positions
     if budget.room(2 * BLOCK_SIZE) < 2 * BLOCK_SIZE:
         needed = sum(budget.parts(2 * BLOCK_SIZE).values())
         remedy = "raise --gpu-memory-utilization" if budget.on_gpu else "allow more memory"
@@ -255,13 +255,47 @@ def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
     else:  # a CPU's memory also holds the requests, and other programs
         usual = max(wanted, layout.count_blocks(_CPU_CACHE_BYTES) * BLOCK_SIZE)
         num_tokens = max(min(usual, room // 2), settings.max_model_len or 0)
-    context, num_blocks = min(context, num_tokens), -(-num_tokens // BLOCK_SIZE)
-    num_usual = num_usual_window = None
+    context = min(context, num_tokens)
+    num_blocks = count_blocks(num_tokens)
+    num_usual = None
     if not (budget.on_gpu or settings.kv_cache_tokens):  # an unwritten block takes no memory
-        num_usual = max(-(-context // BLOCK_SIZE), layout.count_blocks(_CPU_PREFIX_BYTES))
-        num_usual_window = layout.count_window_blocks(num_usual)
-    window = layout.window, layout.count_window_blocks(num_blocks), num_usual_window
-    return CacheConfig(context, num_blocks, budget.num_states, num_usual, *window)
+        num_usual = max(count_blocks(context), layout.count_blocks(_CPU_PREFIX_BYTES))
+
+    pools = {CacheKind.FULL: PoolSize(num_blocks, num_usual)}
+    if layout.window:
+        pools[CacheKind.WINDOW] = PoolSize(
+            num_blocks=layout.count_window_blocks(num_blocks),
+            num_usual=num_usual and layout.count_window_blocks(num_usual),
+        )
+    if budget.num_states:
+        pools[CacheKind.RECURRENT] = PoolSize(budget.num_states)
+    return CacheConfig(context, pools, layout.window)
+
+
+def _choose_limits(
+    settings: Settings, model: ModelLoader, on_gpu: bool, spare_bytes: int, state_bytes: int
+) -> SchedulerConfig:
+    """Returns the limits on a step. `spare_bytes` is what the weights leave."""
+    defaults = _CPU_LIMITS
+    if on_gpu:
+        defaults = _GPU_LIMITS if spare_bytes >= _ROOMY_GPU_BYTES else _SMALL_GPU_LIMITS
+    span = model.encoder_config.max_bidirectional_tokens if model.encoder_config else 1
+    max_seqs = defaults.max_num_seqs
+    if state_bytes:  # each sequence has two states, and all get a quarter of the spare memory
+        max_seqs = max(1, min(max_seqs, spare_bytes // (8 * state_bytes)))
+    max_seqs, max_tokens = _batch_limits(settings, max_seqs, defaults.max_num_batched_tokens, span)
+    # A recurrent state could not be taken back to before a rejected token.
+    max_drafts = 0 if state_bytes else settings.num_speculative_tokens
+    return SchedulerConfig(
+        max_num_seqs=max_seqs,
+        max_num_batched_tokens=max_tokens,
+        max_num_pixels=defaults.max_num_pixels,
+        num_encoders=settings.tensor_parallel_size,
+        max_bidirectional_tokens=span,
+        max_draft_tokens=max_drafts,
+        max_draft_rows=min(defaults.max_draft_rows, max_seqs) if max_drafts else 0,
+        row_cost=max(defaults.row_cost, _EXPERTS_ROW_COST if model.config.experts else 0),
+    )
 
 
 def _batch_limits(
@@ -271,7 +305,8 @@ def _batch_limits(
 
     A bidirectional `span` of image tokens has to fit beside one token of every other sequence.
     """
-    seqs, tokens = settings.max_num_seqs, settings.max_num_batched_tokens
+    seqs = settings.max_num_seqs
+    tokens = settings.max_num_batched_tokens
     least = span + (seqs or 1) - 1
     if tokens and tokens < least:
         raise ConfigError(
@@ -283,8 +318,13 @@ def _batch_limits(
     return seqs, tokens or max(usual_tokens, span + seqs - 1)
 
 
-def _count_bytes(caches: list[LayerCache]) -> int:
-    return sum(tensor.nbytes for cache in caches for tensor in cache)
+def _count_block_bytes(kernels: Kernels, specs: Sequence[CacheSpec]) -> dict[CacheKind, int]:
+    """Returns what one block of each cache group takes, in all of its layers."""
+    block_bytes = dict.fromkeys(CacheKind, 0)
+    caches = allocate_caches(kernels, specs, dict.fromkeys(CacheKind, 1))
+    for spec, cache in zip(specs, caches, strict=True):
+        block_bytes[spec.kind] += sum(tensor.nbytes for tensor in cache)
+    return block_bytes
 
 
 def _size(num_bytes: float) -> str:

@@ -34,17 +34,20 @@ def choose_device(name: str) -> torch.device:
 
 def claim_device(settings: Settings, rank: int) -> torch.device:
     """Returns a rank's device, having made it the current GPU or taken its part of the cores."""
-    first, size = choose_device(settings.device), settings.tensor_parallel_size
+    first = choose_device(settings.device)
+    size = settings.tensor_parallel_size
     if first.type == "cpu":
         if size > 1:
             torch.set_num_threads(max(1, torch.get_num_threads() // size))
         return first
-    if (most := torch.cuda.device_count() - first.index) < size:
+    most = torch.cuda.device_count() - first.index
+    if most < size:
         raise ConfigError(
             f"--tensor-parallel-size {size} needs as many GPUs, and torch sees {most} from "
             f"{first} on; use a size from 1 to {most}."
         )
-    torch.cuda.set_device(device := torch.device("cuda", first.index + rank))
+    device = torch.device("cuda", first.index + rank)
+    torch.cuda.set_device(device)
     return device
 
 
@@ -102,7 +105,8 @@ def describe(device: torch.device, precision: Precision) -> str:
 
 def suggest_faster(settings: Settings, kernels: Kernels, precision: Precision) -> str | None:
     """Returns a line about this CPU's faster modes, for someone who has chosen none."""
-    if settings.dtype != "auto" or precision.schemes or not (flags := kernels.faster_flags()):
+    flags = kernels.faster_flags()
+    if settings.dtype != "auto" or precision.schemes or not flags:
         return None
     return f"Answers are exact; for nearly the same ones sooner, use {' or '.join(flags)}"
 
@@ -144,6 +148,7 @@ def measure_peak(device: torch.device, work: Callable[[], object]) -> int:
 def tune_process() -> None:
     """Sets the threads and the allocator of a process that only runs the engine."""
     # Threads beyond the quota would spend it spinning at each other's barriers.
-    if "OMP_NUM_THREADS" not in os.environ and (quota := cgroups.cpu_quota()):
+    quota = cgroups.cpu_quota()
+    if quota and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(quota, torch.get_num_threads()))
     memory.keep_freed_memory()

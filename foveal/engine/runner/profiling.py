@@ -9,12 +9,14 @@ from itertools import chain
 
 import torch
 
+from foveal.config.cache import CacheKind
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
 from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.runner import memory, platform
-from foveal.engine.runner.input_batch import dummy_batch
-from foveal.engine.runner.sampler import Sampler, count_logprobs
+from foveal.engine.runner.columns import dummy_batch
+from foveal.engine.sampling.logits_processor import Row
+from foveal.engine.sampling.sampler import Sampler, count_logprobs
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.errors import ConfigError, is_out_of_memory
 from foveal.kernels.reference import Kernels
@@ -56,11 +58,11 @@ def _run_decoder(model: LanguageModel, kernels: Kernels, limits: SchedulerConfig
     num_decodes = limits.max_num_seqs - 1
     query_lens = [1] * num_decodes + [limits.max_num_batched_tokens - num_decodes]
     batch = dummy_batch(query_lens, 1, kernels.device)
-    caches = memory.allocate_caches(kernels, model.cache_specs, 1, 1, 1)
+    caches = memory.allocate_caches(kernels, model.cache_specs, dict.fromkeys(CacheKind, 1))
     for tensor in chain.from_iterable(caches):
         tensor.zero_()  # this step reads slots that it never writes
     hidden_states = model.forward(model.prepare_inputs(batch), batch.metadata, caches)
     logits = model.compute_logits(hidden_states)
-    sequences = [Sequence(EngineCoreRequest(0, Prompt((0,)), _COSTLIEST), 2) for _ in query_lens]
-    num_logprobs = count_logprobs(sequences, logits.shape[1])
-    Sampler(kernels, len(sequences)).sample(logits, sequences, num_logprobs)
+    request = EngineCoreRequest(0, Prompt((0,)), _COSTLIEST)
+    rows = [Row(Sequence(request, max_model_len=2)) for _ in query_lens]
+    Sampler(kernels, len(rows)).sample(logits, rows, count_logprobs(rows, logits.shape[1]))

@@ -37,7 +37,8 @@ class TimeSlicer(Generic[Result]):
         finally:
             if not self._task.dead:
                 self._tasks[key] = self._task
-            self._deadline, self._task = math.inf, None
+            self._deadline = math.inf
+            self._task = None
         return result
 
     def pause(self) -> None:

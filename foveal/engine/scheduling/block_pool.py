@@ -12,7 +12,8 @@ class BlockPool:
     """
 
     def __init__(self, num_blocks: int, num_usual: int | None = None) -> None:
-        self.num_blocks, self._num_usual = num_blocks, min(num_usual or num_blocks, num_blocks)
+        self.num_blocks = num_blocks
+        self._num_usual = min(num_usual or num_blocks, num_blocks)
         self._ref_counts = [0] * num_blocks
         self._num_touched = 0
         self._empty: list[int] = []
@@ -64,18 +65,23 @@ class BlockPool:
 
     def cache_block(self, block: int, block_hash: bytes) -> None:
         if block_hash not in self._by_hash:
-            self._by_hash[block_hash], self._hash_of[block] = block, block_hash
+            self._by_hash[block_hash] = block
+            self._hash_of[block] = block_hash
 
-    def evict(self, block: int) -> None:
-        if block in self._hash_of:
-            del self._by_hash[self._hash_of.pop(block)]
-            if block in self._evictable:
-                del self._evictable[block]
-                self._empty.append(block)
+    def evict_hashes(self, hashes: Iterable[bytes]) -> None:
+        for block_hash in hashes:
+            if block_hash in self._by_hash:
+                self._evict(self._by_hash[block_hash])
+
+    def _evict(self, block: int) -> None:
+        del self._by_hash[self._hash_of.pop(block)]
+        if block in self._evictable:
+            del self._evictable[block]
+            self._empty.append(block)
 
     def _allocate_one(self) -> int:
         if not self._empty and self._evictable and self._num_touched >= self._num_usual:
-            self.evict(next(iter(self._evictable)))
+            self._evict(next(iter(self._evictable)))
         if self._empty:
             return self._empty.pop()
         self._num_touched += 1

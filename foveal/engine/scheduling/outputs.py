@@ -1,9 +1,9 @@
-"""What the scheduler asks of the runner in one step, and what it gets back."""
+"""What the scheduler asks of the executor in one step, and what it gets back."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from foveal.engine.messages import SchedulerStats, Token
-from foveal.engine.scheduling.lanes import Turn
+from foveal.engine.scheduling.fairness import StepPlan
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.errors import FovealError
 from foveal.protocol.prompt import PlacedTile, Tile
@@ -21,16 +21,11 @@ class ScheduledRequest:
     stop: int
     samples: bool  # these tokens reach the sequence's end, so a new one is sampled
     awaited_tiles: tuple[bytes, ...] = ()  # the keys of the tiles that this step encodes for it
-    state_indices: tuple[int, int] | None = None  # the recurrent states to read and to write
     draft: tuple[int, ...] = ()  # guesses at the sampled token and those after it
 
     @property
     def request_id(self) -> int:
         return self.sequence.request_id
-
-    def next_row(self) -> "ScheduledRequest":
-        """Returns the request that computes the first draft token."""
-        return replace(self, start=self.stop, stop=self.stop + 1, draft=self.draft[1:])
 
     @property
     def tiles(self) -> list[PlacedTile]:
@@ -38,32 +33,32 @@ class ScheduledRequest:
 
 
 @dataclass
-class SchedulerOutput:
-    requests: list[ScheduledRequest] = field(default_factory=list)
+class EncoderWork:
+    """The vision encoder's part of a step, by the tiles' keys."""
+
     tiles: dict[bytes, Tile] = field(default_factory=dict)  # to encode first
     merges: dict[bytes, PlacedTile] = field(default_factory=dict)  # to assemble from parts next
     paused_tiles: set[bytes] = field(default_factory=set)  # half encoded, and still wanted
-    num_tokens: int = 0
-    num_draft_tokens: int = 0
     num_pixels: int = 0
-    is_verifying: bool = False  # its logits are those of an earlier step's draft tokens
-    turn: Turn | None = None  # that the step's time is charged to
-    stats: SchedulerStats = field(default_factory=SchedulerStats)
 
 
 @dataclass
-class Launch:
-    """What is known of a step as soon as it has been given to the device, by request id."""
+class SchedulerOutput:
+    """One step's work."""
 
-    deferred: set[int] = field(default_factory=set)  # still waiting for tiles, so not computed
-    errors: dict[int, FovealError] = field(default_factory=dict)
+    plan: StepPlan  # whose priority class the step's time is charged to
+    encoder: EncoderWork
+    stats: SchedulerStats
+    requests: list[ScheduledRequest] = field(default_factory=list)
+    num_tokens: int = 0  # without drafts
 
 
 @dataclass
 class RunnerOutput:
-    """What is known once the device has finished the step, by request id."""
+    """What is known once the device has finished a step, by request id."""
 
-    tokens: dict[int, Token] = field(default_factory=dict)
+    # The sampled token, and one more for each draft token that was accepted.
+    tokens: dict[int, tuple[Token, ...]] = field(default_factory=dict)
     errors: dict[int, FovealError] = field(default_factory=dict)
     seconds: float = 0  # of the whole step
     encoder_seconds: float = 0

@@ -6,13 +6,11 @@ from collections import deque
 from functools import cached_property
 from typing import Literal
 
-from foveal.config.cache import BLOCK_SIZE
+from foveal.config.cache import BLOCK_SIZE, CacheKind, count_blocks
 from foveal.engine.messages import EngineCoreRequest
-from foveal.engine.scheduling.speculation import Drafter
+from foveal.engine.scheduling.speculation import Draft, Drafter
 from foveal.engine.structured_output import StructuredOutputGrammar
-from foveal.protocol.prompt import PlacedTile
 
-WORTHWHILE_CHUNK = 512  # tokens; a shorter one spends much of its time reading the weights
 _serials = itertools.count()
 
 
@@ -35,7 +33,7 @@ class SequenceGroup:
 
 
 class Sequence:
-    """It copies what each step reads of its request, so a large batch touches little memory."""
+    """One answer: its tokens so far, and where they are in the caches."""
 
     def __init__(
         self,
@@ -44,32 +42,32 @@ class Sequence:
         grammar: StructuredOutputGrammar | None = None,
         group: SequenceGroup | None = None,
     ) -> None:
-        self.request, self.grammar = request, grammar
+        self.request = request
+        self.grammar = grammar
         self.group = group or SequenceGroup(request.id)
-        self.prompt, self.request_id = request.prompt, request.id
-        self.stop_token_ids, self.wants_logprobs = request.stop_token_ids, request.sampling.logprobs
+        self.serial = next(_serials)  # names it without keeping its prompt alive
+
+        # Each step reads these. They are copied so that a large batch touches little memory.
+        self.request_id = request.id
+        self.prompt = request.prompt
+        self.stop_token_ids = request.stop_token_ids
         self.position_shift = request.prompt.position_shift
         self.num_encoder_tiles = request.prompt.num_encoder_tiles
-        self.serial = next(_serials)  # names it without keeping its prompt alive
+
         self.token_ids = list(request.prompt.token_ids)
         self.num_prompt_tokens = len(self.token_ids)
         self.num_tokens = len(self.token_ids)  # with any that is still being sampled
         max_tokens = request.sampling.max_tokens or max_model_len
         self.max_num_tokens = min(max_model_len, self.num_tokens + max_tokens)
+        self.is_running = False
         self.is_finished = False
-        self.num_computed = 0  # tokens whose keys and values are, or will soon be, in `blocks`
-        self.num_cached: int | None = None  # prompt tokens found in the prefix cache
-        self.blocks = array("q")
-        self.window_blocks = array("q")  # for the same tokens, if a layer has a window
-        self.num_verified_blocks = 0  # those that finite logits came from, which may be shared
-        self.num_blocks_overtaken = 0  # by smaller sequences, while it did not fit
-        self.hashes = list(request.prompt.block_hashes)  # one for each full block of `token_ids`
-        self.tiles_queried: set[bytes] = set()  # so that each counts once in the metrics
-        self.paused_tile: bytes | None = None  # the key of a tile that is half encoded for it
 
-    @cached_property
-    def drafter(self) -> Drafter:
-        return Drafter(self.token_ids, self.request.prediction)
+        self.block_tables: dict[CacheKind, array[int]] = {}  # while it is running
+        self.hashes = list(request.prompt.block_hashes)  # one for each full block of `token_ids`
+        self.num_computed = 0  # tokens that are, or will soon be, in the caches
+        self.num_cached: int | None = None  # prompt tokens found in the prefix cache
+        self.num_committed_blocks = 0  # that other sequences may share
+        self.num_blocks_overtaken = 0  # by smaller sequences, while it did not fit
 
     @property
     def output_ids(self) -> list[int]:
@@ -85,19 +83,31 @@ class Sequence:
 
     @property
     def num_blocks_needed(self) -> int:
-        return -(-self.num_tokens // BLOCK_SIZE)
-
-    @property
-    def next_tiles(self) -> list[PlacedTile]:
-        """The tiles that may have been encoded for its next chunk."""
-        start = self.num_computed
-        return list(self.prompt.tiles_between(start, start + WORTHWHILE_CHUNK))
+        return count_blocks(self.num_tokens)
 
     def append(self, token_id: int) -> Literal["stop", "length"] | None:
         """Adds a sampled token. If that ends the sequence, returns why."""
         self.token_ids.append(token_id)
-        if (length := len(self.token_ids)) % BLOCK_SIZE == 0:
+        length = len(self.token_ids)
+        if length % BLOCK_SIZE == 0:
             self.prompt.extend_hashes(self.hashes, self.token_ids)
         if token_id in self.stop_token_ids:
             return "stop"
         return "length" if length >= self.max_num_tokens else None
+
+    def propose_draft(self, max_length: int) -> Draft:
+        """Guesses the next tokens, short of any that would end the answer or break its grammar."""
+        room = self.max_num_tokens - self.num_tokens - 1
+        draft = self._drafter.propose(self.token_ids, min(max_length, room))
+        going_on = list(itertools.takewhile(self._goes_on_after, draft.token_ids))
+        length = len(going_on)
+        if self.grammar and going_on:
+            length = self.grammar.count_allowed(self.output_ids, going_on)
+        return Draft(draft.token_ids[:length], draft.chances[:length])
+
+    def _goes_on_after(self, token_id: int) -> bool:
+        return token_id not in self.stop_token_ids
+
+    @cached_property
+    def _drafter(self) -> Drafter:
+        return Drafter(self.token_ids, self.request.prediction)

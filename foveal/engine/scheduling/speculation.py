@@ -1,7 +1,7 @@
 """Drafts a sequence's next tokens from its prediction, or from earlier in its own text.
 
-A step computes a row for each draft token. Each row is then sampled like any other, and counts
-only if the tokens before it came out as drafted. So a draft changes the time, and not the answer.
+A step computes a row for each draft token. Each row is sampled like any other, and counts only if
+the tokens before it came out as drafted. So a draft changes the time, and not the answer.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 _LONGEST_MATCH = 6
 # The chance that a match of each length goes on, until the sequence has shown otherwise.
-_PRIORS = {False: (0, 0.1, 0.2, 0.3, 0.45, 0.55, 0.75), True: (0, 0.35, 0.6, 0.7, 0.8, 0.8, 0.9)}
+_OWN_TEXT_PRIORS = (0, 0.1, 0.2, 0.3, 0.45, 0.55, 0.75)
+_PREDICTION_PRIORS = (0, 0.35, 0.6, 0.7, 0.8, 0.8, 0.9)
 _PRIOR_WEIGHT = 3
 _MEMORY = 0.95  # of the record, at each trial
 
@@ -22,54 +23,74 @@ class Draft(NamedTuple):
 class _Source:
     """Tokens to copy from. They are kept as a string, so that the search is `str.find`."""
 
-    def __init__(self, is_prediction: bool, token_ids: Sequence[int]) -> None:
-        self.text, self._is_prediction = "".join(map(chr, token_ids)), is_prediction
-        self._hits = [_PRIOR_WEIGHT * chance for chance in _PRIORS[is_prediction]]
-        self._trials = [float(_PRIOR_WEIGHT)] * len(self._hits)
-        self._start = self._length = 0  # of the last guess, and of the match before it
+    def __init__(self, token_ids: Sequence[int], is_prediction: bool) -> None:
+        self.text = "".join(map(chr, token_ids))
+        self._is_prediction = is_prediction
+        priors = _PREDICTION_PRIORS if is_prediction else _OWN_TEXT_PRIORS
+        self._hits = [_PRIOR_WEIGHT * chance for chance in priors]
+        self._trials = [float(_PRIOR_WEIGHT)] * len(priors)
+        self._guess_start = 0
+        self._match_length = 0  # before the last guess, or 0 if there was none
 
     def score(self, actual: str) -> None:
         """Learns from the tokens that followed the last guess, whether or not it was used."""
-        guessed = self.text[self._start : self._start + len(actual)] if self._length else ""
-        for i, (guess, token) in enumerate(zip(guessed, actual, strict=False)):
-            length = min(self._length + i, _LONGEST_MATCH)
-            self._hits[length] = _MEMORY * self._hits[length] + (guess == token)
+        for i, guess in enumerate(self._guessed(len(actual))):
+            length = min(self._match_length + i, _LONGEST_MATCH)
+            self._hits[length] *= _MEMORY
             self._trials[length] = _MEMORY * self._trials[length] + 1
-            if guess != token:
+            if guess != actual[i]:
                 break
+            self._hits[length] += 1
 
     def guess(self, ending: str, count: int) -> Draft:
         """Returns what follows the longest match with the end of the sequence."""
-        last_start, self._length = self._start, 0
+        last_start = self._guess_start
+        self._match_length = 0
         for length in range(1, len(ending) + 1):
-            # A prediction is read onwards. Otherwise the most recent match is the likeliest.
-            at = -1
-            if self._is_prediction:
-                at = self.text.find(ending[-length:], max(0, last_start - length), -1)
-            if at < 0 and (at := self.text.rfind(ending[-length:], 0, -1)) < 0:
+            index = self._find(ending[-length:], near=last_start)
+            if index < 0:
                 break
-            self._start, self._length = at + length, length
-        following = self.text[self._start : self._start + count] if self._length else ""
+            self._guess_start = index + length
+            self._match_length = length
+
+        following = self._guessed(count)
         chances = [1.0]
         for i in range(len(following)):
-            length = min(self._length + i, _LONGEST_MATCH)
+            length = min(self._match_length + i, _LONGEST_MATCH)
             chances.append(chances[-1] * self._hits[length] / self._trials[length])
         return Draft(tuple(map(ord, following)), tuple(chances[1:]))
 
+    def _find(self, match: str, near: int) -> int:
+        # A prediction is read onwards. Otherwise the most recent match is the likeliest.
+        if self._is_prediction:
+            index = self.text.find(match, max(0, near - len(match)), -1)
+            if index >= 0:
+                return index
+        return self.text.rfind(match, 0, -1)
+
+    def _guessed(self, count: int) -> str:
+        if not self._match_length:
+            return ""
+        return self.text[self._guess_start : self._guess_start + count]
+
 
 class Drafter:
+    """Proposes one sequence's drafts, from whichever source has been right more often."""
+
     def __init__(self, token_ids: Sequence[int], prediction: Sequence[int]) -> None:
-        self._own = _Source(False, token_ids)
-        self._sources = [_Source(True, prediction), self._own] if prediction else [self._own]
+        self._own_text = _Source(token_ids, is_prediction=False)
+        self._sources = [self._own_text]
+        if prediction:
+            self._sources.insert(0, _Source(prediction, is_prediction=True))
 
     def propose(self, token_ids: Sequence[int], count: int) -> Draft:
         """Returns up to `count` tokens to follow the sequence's `token_ids`."""
-        new = "".join(map(chr, token_ids[len(self._own.text) :]))
-        self._own.text += new
+        new_text = "".join(map(chr, token_ids[len(self._own_text.text) :]))
+        self._own_text.text += new_text
         drafts = []
         for source in self._sources:
-            source.score(new)
-            drafts.append(source.guess(self._own.text[-_LONGEST_MATCH:], count))
+            source.score(new_text)
+            drafts.append(source.guess(self._own_text.text[-_LONGEST_MATCH:], count))
         return max(drafts, key=lambda draft: sum(draft.chances))
 
 
@@ -78,11 +99,14 @@ def choose_lengths(drafts: list[Draft], row_cost: float, max_rows: int) -> list[
 
     `row_cost` is what a row adds to the time of a step that has one.
     """
-    lengths, num_tokens = [0] * len(drafts), float(len(drafts))
+    lengths = [0] * len(drafts)
+    expected_tokens = float(len(drafts))
     cost = 1 + row_cost * (len(drafts) - 1)
-    ranked = sorted(((c, i) for i, draft in enumerate(drafts) for c in draft.chances), reverse=True)
-    for chance, i in ranked[: max_rows - len(drafts)]:
-        if chance / row_cost <= num_tokens / cost:
+    candidates = [(chance, i) for i, draft in enumerate(drafts) for chance in draft.chances]
+    for chance, i in sorted(candidates, reverse=True)[: max_rows - len(drafts)]:
+        if chance / row_cost <= expected_tokens / cost:
             break
-        lengths[i], num_tokens, cost = lengths[i] + 1, num_tokens + chance, cost + row_cost
+        lengths[i] += 1
+        expected_tokens += chance
+        cost += row_cost
     return lengths

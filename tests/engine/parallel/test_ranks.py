@@ -23,7 +23,7 @@ MODULES = ["foveal.engine.worker", "foveal.engine.parallel.worker"]
 if ranks := [rank for rank, module in enumerate(MODULES) if module in sys.orig_argv]:
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
     import pickle, torch
-    from foveal.engine.parallel import communication
+    from foveal.engine.runner.columns import PackedBatch
     from foveal.kernels.cpu.graph import Graph
     from foveal.models.decoder import Decoder
     from foveal.models.layers.decoder_layer import DecoderLayer
@@ -39,7 +39,7 @@ if ranks := [rank for rank, module in enumerate(MODULES) if module in sys.orig_a
             return work(*args, **options)
         setattr(owner, name, spoiled)
 
-    spoil("batch", communication, "empty_batch")
+    spoil("batch", PackedBatch, "empty")
     spoil("inputs", Decoder, "prepare_inputs", lambda _, batch: len(batch.token_ids) > 60)
     spoil("layer", DecoderLayer, "attend", lambda _, residual, *__: len(residual) > 60)
     spoil("logits", Decoder, "compute_logits")

@@ -158,7 +158,7 @@ class Machine:
         encoder = self.runner.encoder_runner.encoder
         encode = partial(encoder.encode_blank, budget.encoder_pixels(config.max_model_len))
         peak = max(measure_peak(META, encode), budget.decoder_peak)
-        used = sum(budget.held.values()) + peak + budget.layout.count_bytes(config.num_blocks)
+        used = sum(budget.held.values()) + peak + budget.layout.count_bytes(config.num_tokens // 16)
         assert used == pytest.approx(0.9 * self.total, rel=0.005)
 
 
@@ -196,7 +196,7 @@ def test_a_card_is_filled_and_serves_the_longest_context_that_fits_at_every_star
     ready = start_twice(machine(name, gib))
     config = ready.cache_config
     assert config.max_model_len >= min_context
-    assert config.num_blocks * 16 >= max(min_tokens, config.max_model_len)
+    assert config.num_tokens >= max(min_tokens, config.max_model_len)
     assert (f"so it is served with {config.max_model_len:,}" in ready.summary) == (gib < 48)
 
 
@@ -224,7 +224,7 @@ def test_a_restart_keeps_its_context_when_the_free_memory_has_changed(machine):
     for gib in (24, 20.9):
         card.free = int(gib * GIB)
         config = card.restart().cache_config
-        assert config.num_blocks * 16 >= config.max_model_len == context
+        assert config.num_tokens >= config.max_model_len == context
 
     card.free = 20 * GIB
     with pytest.raises(ConfigError, match=f"context of {context:,} tokens.*other programs"):

@@ -29,7 +29,7 @@ def test_a_new_text_request_is_answered_inside_a_tile(engine, prompts):
     engine.add_request(EngineCoreRequest(-2, prompts[0], Sampling(max_tokens=3)))
     while not any(output.finish_reason for output in engine.step().outputs):
         pass
-    assert engine.scheduler.residency.sequences.keys() == {-1}
+    assert engine.scheduler.admission.sequences.keys() == {-1}
     assert not engine.runner.encoder_cache.nbytes
 
 

@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 
 from foveal import Sampling
-from foveal.config.cache import CacheConfig
+from foveal.config.cache import CacheConfig, CacheKind, PoolSize
 from foveal.config.scheduler import SchedulerConfig
 from foveal.engine.messages import EngineCoreRequest, Token
-from foveal.engine.scheduling.outputs import Launch, RunnerOutput
+from foveal.engine.scheduling.outputs import RunnerOutput
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.protocol.prompt import Prompt
 from foveal.utils.lru import LruCache
@@ -17,7 +17,8 @@ from foveal.utils.lru import LruCache
 class Simulation:
     def __init__(self, num_blocks=4096):
         limits = SchedulerConfig(32, 512, 1)
-        self.scheduler = Scheduler(limits, CacheConfig(16_384, num_blocks), LruCache(0))
+        caches = CacheConfig(16_384, {CacheKind.FULL: PoolSize(num_blocks)})
+        self.scheduler = Scheduler(limits, caches, LruCache(0))
         self.now, self.ended, self.num_steps = 0, {}, 0
 
     def add(self, name, prompt_length, max_tokens, n=1):
@@ -28,8 +29,8 @@ class Simulation:
 
     def step(self):
         step = self.scheduler.schedule()
-        tokens = {r.request_id: Token(5) for r in step.requests if r.samples}
-        self.scheduler.advance(step, Launch())
+        tokens = {r.request_id: (Token(5),) for r in step.requests if r.samples}
+        self.scheduler.advance(step, skipped=())
         result = RunnerOutput(tokens, seconds=1 + step.num_tokens)
         self.now, self.num_steps = self.now + result.seconds, self.num_steps + 1
         for output in self.scheduler.update_from_output(step, result):
@@ -73,7 +74,7 @@ def test_running_slots_are_divided_among_requests():
         simulation.add(name, 5, 1000, n)
         for _ in range(20):
             simulation.step()
-    running = simulation.scheduler.residency.running
+    running = simulation.scheduler.admission.running
     assert Counter(s.request.parent_id for s in running) == {1: 15, 2: 15, 3: 2}
 
 
@@ -112,7 +113,7 @@ def test_a_prompt_that_does_not_fit_blocks_and_displaces_nobody():
     simulation.add(3, 9000, 1)
     simulation.add(4, 20, 5)
     simulation.step()
-    running = simulation.scheduler.residency.running
+    running = simulation.scheduler.admission.running
     assert Counter(s.request.parent_id for s in running) == {1: 1, 2: 30, 4: 1}
 
 

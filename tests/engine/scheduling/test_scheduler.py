@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from foveal import EngineError, Sampling
-from foveal.config.cache import BLOCK_SIZE, CacheConfig
+from foveal.config.cache import BLOCK_SIZE, CacheConfig, CacheKind, PoolSize
 from foveal.config.scheduler import SchedulerConfig
 from foveal.engine.messages import EngineCoreRequest, Token
-from foveal.engine.scheduling.outputs import Launch, RunnerOutput
+from foveal.engine.scheduling.outputs import RunnerOutput
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.protocol.prompt import PreparedImage, Prompt, Tile
 from foveal.utils.lru import LruCache
@@ -63,115 +63,157 @@ def answer_alone(request):
     return inputs[len(request.prompt.token_ids) :]
 
 
-@pytest.mark.parametrize("kind", ["causal", "bidirectional", "recurrent", "windowed"])
+def caches(max_model_len, num_blocks, window=None):
+    pools = {CacheKind(kind): PoolSize(count) for kind, count in num_blocks.items()}
+    return CacheConfig(max_model_len, pools, window)
+
+
+class FakeModel:
+    """Runs steps on dicts. A window's slot or a state holds all the inputs that led to it."""
+
+    def __init__(self, window):
+        self.window = window
+        self.encoder_cache = LruCache(0)
+        self.slots, self.window_slots, self.states = {}, {}, {-1: []}
+
+    def encode(self, work):
+        for key in work.tiles:
+            self.encoder_cache.put(key, np.zeros(1))
+        for whole in work.merges.values():
+            assert all(key in self.encoder_cache for key, _ in whole.parts)
+            self.encoder_cache.put(whole.key, np.zeros(1))
+
+    def compute(self, chunk, inputs):
+        """Returns the token after each of the last inputs, if the caches hold what they should."""
+        assert all(t.mm_positions[-1] < chunk.stop for t in chunk.tiles if t.is_bidirectional)
+        assert all(tile.key in self.encoder_cache for tile in chunk.tiles)
+        tables = chunk.sequence.block_tables
+        stop = chunk.stop + len(chunk.draft)
+
+        def slot(kind, index):
+            return tables[kind][index // BLOCK_SIZE], index % BLOCK_SIZE
+
+        for i in range(chunk.start, stop):
+            self.slots[slot(CacheKind.FULL, i)] = inputs[i]
+        if self.window:
+            for i in range(max(0, chunk.start + 1 - self.window), stop):
+                if i >= chunk.start:
+                    self.window_slots[slot(CacheKind.WINDOW, i)] = inputs[: i + 1]
+                assert self.window_slots[slot(CacheKind.WINDOW, i)] == inputs[: i + 1]
+        if CacheKind.RECURRENT in tables:
+            source, target = tables[CacheKind.RECURRENT]
+            assert target not in (source, -1)
+            assert self.states[source] == inputs[: chunk.start]
+            self.states[target] = inputs[:stop]
+        seen = [self.slots[slot(CacheKind.FULL, i)] for i in range(stop)]
+        return [next_token(seen[:length]) for length in range(chunk.stop, stop + 1)]
+
+
+def accepted(token_ids, draft):
+    wrong = (i for i, guess in enumerate(draft) if guess != token_ids[i])
+    return tuple(map(Token, token_ids[: next(wrong, len(draft)) + 1]))
+
+
+def random_request(rng, number, parent_id, is_bidirectional):
+    sampling = Sampling(max_tokens=rng.randint(1, 40))
+    prompt = random_prompt(rng, is_bidirectional)
+    request = EngineCoreRequest(number, prompt, sampling, {29}, parent_id=parent_id)
+    prediction = [token_id + (rng.random() < 0.1) for token_id in answer_alone(request)]
+    return replace(request, prediction=tuple(prediction))
+
+
+@pytest.mark.parametrize("kind", ["causal", "bidirectional", "recurrent", "windowed", "all"])
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("seed", range(20))
 def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, is_async):
     rng = random.Random(seed)
     num_seqs, num_pixels = rng.randint(1, 8), rng.randint(0, 3)
-    num_states = 2 * num_seqs + rng.choice([0, 16]) if kind == "recurrent" else 0
-    limits = SchedulerConfig(num_seqs, num_seqs + rng.randint(6, 56), num_pixels, 1, 7)
-    sizes = CacheConfig(176, rng.randint(11, 30), num_states)
-    if kind == "windowed":
-        sizes = replace(sizes, window=20, num_window_blocks=rng.randint(5, 14))
-    window_cache = [None] * sizes.num_window_blocks * BLOCK_SIZE
-    encoded, cache, states = LruCache(0), [None] * sizes.num_blocks * BLOCK_SIZE, {-1: []}
-    scheduler = Scheduler(limits, sizes, encoded)
-    residency = scheduler.residency
+    pools, window, max_draft_rows = {"full": rng.randint(11, 30)}, None, 8
+    if kind in ("recurrent", "all"):
+        pools["recurrent"], max_draft_rows = 2 * num_seqs + rng.choice([0, 16]), 0
+    if kind in ("windowed", "all"):
+        pools["window"], window = rng.randint(5, 14), 20
+    limits = SchedulerConfig(
+        max_num_seqs=num_seqs,
+        max_num_batched_tokens=num_seqs + rng.randint(6, 56),
+        max_num_pixels=num_pixels,
+        max_bidirectional_tokens=7,
+        max_draft_tokens=5,
+        max_draft_rows=max_draft_rows,
+        row_cost=0.05,
+    )
+    model = FakeModel(window)
+    scheduler = Scheduler(limits, caches(176, pools, window), model.encoder_cache)
+    admission, groups = scheduler.admission, scheduler.kv_cache.groups
     family = rng.choice([1, 3, 20])  # sequences to a request
-    prompts = [random_prompt(rng, kind in ("bidirectional", "windowed")) for _ in range(40)]
-    requests = [
-        EngineCoreRequest(
-            i, prompt, Sampling(max_tokens=rng.randint(1, 40)), {29}, parent_id=i // family
-        )
-        for i, prompt in enumerate(prompts)
-    ]
-    arriving, answers, dropped, ended, in_flight = requests[::-1], {}, set(), set(), []
-
-    def record(outputs):
-        for output in outputs:
-            assert output.request_id not in ended
-            if output.token:
-                answers.setdefault(output.request_id, []).append(output.token.id)
-            if output.is_last:
-                ended.add(output.request_id)
+    is_bidirectional = kind in ("bidirectional", "windowed")
+    requests = [random_request(rng, i, i // family, is_bidirectional) for i in range(40)]
+    arriving, answers, dropped, ended, pending = requests[::-1], {}, set(), set(), []
 
     def finish():
-        if in_flight:
-            record(scheduler.update_from_output(*in_flight.pop()))
+        for output in scheduler.update_from_output(*pending.pop()) if pending else ():
+            assert output.request_id not in ended
+            answers.setdefault(output.request_id, []).extend(token.id for token in output.tokens)
+            if output.is_last:
+                ended.add(output.request_id)
 
     for _ in range(20_000):
         while arriving and rng.random() < 0.3:
             scheduler.add_request(arriving.pop())
-        if (live := list(scheduler.residency.sequences.values())) and rng.random() < 0.02:
-            dropped.add(victim := rng.choice(live).request.id)
+        if admission.sequences and rng.random() < 0.02:
+            victim = rng.choice(list(admission.sequences))
+            dropped.add(victim)
             scheduler.abort_request(victim)
-        step, launch, result = scheduler.schedule(), Launch(), RunnerOutput(seconds=rng.random())
+        step = scheduler.schedule(may_draft=not is_async)
         assert sum(r.stop - r.start for r in step.requests) <= limits.max_num_batched_tokens
-        assert len(step.tiles) <= max(1, num_pixels)
-        assert len(residency.running) <= limits.max_num_seqs
-        assert step.requests or in_flight or not scheduler.has_work, "it stalled"
-        for key in step.tiles:
-            encoded.put(key, np.zeros(1))
-        for whole in step.merges.values():
-            assert all(key in encoded for key, _ in whole.parts)
-            encoded.put(whole.key, np.zeros(1))
+        assert len(step.encoder.tiles) <= max(1, num_pixels)
+        assert len(admission.running) <= limits.max_num_seqs
+        assert step.requests or pending or not scheduler.has_work, "it stalled"
+        if pending and rng.random() < 0.1:  # a step may be dropped before it is executed
+            finish()
+            continue
+
+        model.encode(step.encoder)
+        result, skipped = RunnerOutput(seconds=rng.random()), set()
         for chunk in step.requests:
-            sequence = chunk.sequence
-            assert all(t.mm_positions[-1] < chunk.stop for t in chunk.tiles if t.is_bidirectional)
-            assert all(tile.key in encoded for tile in chunk.tiles)
-            slots = [b * BLOCK_SIZE + i for b in sequence.blocks for i in range(BLOCK_SIZE)]
-            inputs = inputs_of(sequence.prompt, sequence.token_ids)
+            inputs = inputs_of(chunk.sequence.prompt, chunk.sequence.token_ids)
             if len(inputs) < chunk.stop:
-                inputs.append(in_flight[0][1].tokens[chunk.request_id].id)
-            for i in range(chunk.start, chunk.stop):
-                cache[slots[i]] = inputs[i]
-            if sizes.window:
-                own = [
-                    b * BLOCK_SIZE + i for b in sequence.window_blocks for i in range(BLOCK_SIZE)
-                ]
-                for i in range(max(0, chunk.start + 1 - sizes.window), chunk.stop):
-                    if i >= chunk.start:
-                        window_cache[own[i]] = inputs[: i + 1]
-                    assert window_cache[own[i]] == inputs[: i + 1]
-            if chunk.state_indices:  # a state stands for all the inputs that led to it
-                source, target = chunk.state_indices
-                assert (states[source], source != target) == (inputs[: chunk.start], True)
-                states[target] = inputs[: chunk.stop]
+                inputs.append(pending[0][1].tokens[chunk.request_id][0].id)
+            token_ids = model.compute(chunk, [*inputs, *chunk.draft])
             if chunk.stop == chunk.start:
-                launch.deferred.add(chunk.request_id)
+                skipped.add(chunk.request_id)
             elif chunk.samples:
-                token = Token(next_token([cache[s] for s in slots[: chunk.stop]]))
-                result.tokens[chunk.request_id] = token
-            if rng.random() < 0.003:  # at once, or only when the device has finished
+                result.tokens[chunk.request_id] = accepted(token_ids, chunk.draft)
+            if rng.random() < 0.003:
                 dropped.add(chunk.request_id)
-                rng.choice([launch, result]).errors[chunk.request_id] = EngineError("It failed.")
-        encoded.max_bytes = 0 if rng.random() < 0.3 else 10**6
+                result.errors[chunk.request_id] = EngineError("It failed.")
+                if rng.random() < 0.5:  # at once, and not when the device has finished
+                    skipped.add(chunk.request_id)
+        model.encoder_cache.max_bytes = 0 if rng.random() < 0.3 else 10**6
         finish()
-        in_flight += [(step, result)] if step.requests else []
-        record(scheduler.advance(step, launch))
+        pending += [(step, result)] if step.requests else []
+        scheduler.advance(step, skipped)
         if not is_async:
             finish()
-        held = {block for sequence in residency.running for block in sequence.blocks}
-        assert len(held) + residency.pool.num_free == sizes.num_blocks
+        for group in groups:
+            held = {block for own in admission.running for block in group.held_blocks(own)}
+            assert len(held) + group.pool.num_free == pools[group.kind]
         if not (arriving or scheduler.has_work):
             break
 
     answers = {i: answer for i, answer in answers.items() if i not in dropped}
     assert answers == {r.id: answer_alone(r) for r in requests if r.id not in dropped}
-    assert residency.pool.num_free == sizes.num_blocks
-    assert (residency.windows.pool.num_free if sizes.window else 0) == sizes.num_window_blocks
-    assert (residency.states.pool.num_free if residency.states else 0) == num_states
+    assert {group.kind: group.pool.num_free for group in groups} == pools
 
 
 def test_a_long_prompt_holds_only_a_window_of_blocks_and_its_end_can_be_resumed():
-    sizes = CacheConfig(4096, 256, window=64, num_window_blocks=10)
+    sizes = caches(4096, {"full": 256, "window": 10}, window=64)
     scheduler = Scheduler(SchedulerConfig(1, 32, 0), sizes, LruCache(0))
     for length, num_cached in [(3000, 0), (3050, 2992), (1000, 0)]:
         scheduler.add_request(EngineCoreRequest(0, Prompt((1,) * length), Sampling(max_tokens=1)))
         while scheduler.has_work:
-            scheduler.advance(step := scheduler.schedule(), Launch())
-            tokens = {0: Token(1)} if step.requests[0].samples else {}
+            scheduler.advance(step := scheduler.schedule(), skipped=())
+            tokens = {0: (Token(1),)} if step.requests[0].samples else {}
             (output,) = scheduler.update_from_output(step, RunnerOutput(tokens))
             assert not step.stats.preemptions
         assert output.num_cached_tokens == num_cached
@@ -182,16 +224,16 @@ def test_small_tiles_are_encoded_in_turn_and_then_computed_together():
     tiles = tuple(Tile.of({"pixels": [i] * 3}, 100) for i in range(9))
     prompt = Prompt((IMAGE_TOKEN,) * 900 + (1,), (PreparedImage("", tiles),), (np.arange(900),))
     scheduler = Scheduler(
-        SchedulerConfig(1, 2048, 0), CacheConfig(1024, 64, 0), cache := LruCache(0)
+        SchedulerConfig(1, 2048, 0), caches(1024, {"full": 64}), cache := LruCache(0)
     )
     scheduler.add_request(EngineCoreRequest(0, prompt, Sampling()))
     chunks, progress = [], []
     for _ in tiles:
         step = scheduler.schedule()
-        (key,), (request,) = step.tiles, step.requests
+        (key,), (request,) = step.encoder.tiles, step.requests
         cache.put(key, np.zeros(1))
         chunks.append(request.stop - request.start)
-        scheduler.advance(step, Launch(deferred=set() if chunks[-1] else {0}))
+        scheduler.advance(step, skipped=set() if chunks[-1] else {0})
         progress += [o.num_tiles_done for o in scheduler.update_from_output(step, RunnerOutput())]
     assert chunks == [0, 0, 0, 0, 0, 600, 0, 0, 301]
     assert progress == list(range(1, 10))

@@ -5,8 +5,10 @@ from transformers import NoRepeatNGramLogitsProcessor
 
 from foveal import Sampling
 from foveal.engine.messages import EngineCoreRequest, ThinkingBudget
-from foveal.engine.runner import sampler
-from foveal.engine.runner.token_rules import RequestRules, TokenRules
+from foveal.engine.sampling import token_rules
+from foveal.engine.sampling.logits_processor import Row
+from foveal.engine.sampling.sampler import Sampler
+from foveal.engine.sampling.token_rules import Answer, RequestRules
 from foveal.engine.scheduling.sequence import Sequence, SequenceGroup
 from foveal.kernels.reference import Kernels
 from foveal.protocol.prompt import Prompt
@@ -15,10 +17,10 @@ TOKENS = st.lists(st.integers(0, 2), max_size=30)
 
 
 def bans_after_each_token(request, answer, vocab_size=3):
-    rules = TokenRules(request, RequestRules(request, vocab_size))
+    so_far = Answer.begin(request, RequestRules(request, vocab_size))
     for length in range(len(answer) + 1):
-        rules.catch_up([*request.prompt.token_ids, *answer[:length]])
-        yield answer[:length], set(rules.banned_ids().tolist())
+        yield answer[:length], set(so_far.banned_ids().tolist())
+        so_far = so_far.extended(answer[length : length + 1])
 
 
 def transformers_bans(token_ids, size):
@@ -61,7 +63,7 @@ def test_a_requests_lists_are_indexed_once_for_all_of_its_choices(monkeypatch):
         indexed.append(request)
         return RequestRules(request, vocab_size)
 
-    monkeypatch.setattr(sampler, "RequestRules", index)
+    monkeypatch.setattr(token_rules, "RequestRules", index)
     biased = Sampling(logit_bias={1: 9, 2: 5})
     request = EngineCoreRequest(0, Prompt((0,)), biased, bad_words=((1,),))
     group = SequenceGroup(0)
@@ -69,6 +71,7 @@ def test_a_requests_lists_are_indexed_once_for_all_of_its_choices(monkeypatch):
     budget = ThinkingBudget(0, (), (3,))
     other = Sequence(EngineCoreRequest(1, Prompt((0,)), Sampling(), thinking_budget=budget), 9)
     kernels = Kernels(torch.device("cpu"), torch.float32)
-    results = sampler.Sampler(kernels, 9).sample(torch.zeros(9, 4), [*choices, other], None)
+    rows = [Row(sequence) for sequence in (*choices, other)]
+    results = Sampler(kernels, 9).sample(torch.zeros(9, 4), rows, None)
     assert results[:, 0].tolist() == [2] * 8 + [3]
     assert len(indexed) == 2

@@ -7,7 +7,8 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from foveal import Sampling
 from foveal.engine.messages import EngineCoreRequest
-from foveal.engine.runner.sampler import Sampler, count_logprobs, read_tokens
+from foveal.engine.sampling.logits_processor import Row
+from foveal.engine.sampling.sampler import Sampler, count_logprobs, read_tokens
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.kernels.cpu import CpuKernels
 from foveal.kernels.reference import Kernels
@@ -18,8 +19,8 @@ CPU = torch.device("cpu")
 
 def sample(logits, sequences, sampler=None):
     sampler = sampler or Sampler(Kernels(CPU, torch.float32), len(sequences))
-    results = sampler.sample(logits, sequences, count_logprobs(sequences, logits.shape[1]))
-    return read_tokens(results, sequences)
+    rows = [one if isinstance(one, Row) else Row(one) for one in sequences]
+    return read_tokens(sampler.sample(logits, rows, count_logprobs(rows, logits.shape[1])), rows)
 
 
 def sequence(seed=0, outputs=(), prompt=(0,), **sampling):
@@ -105,6 +106,29 @@ def test_the_state_on_the_device_follows_batches_that_keep_changing():
             assert token.id == plainly_penalised(own, row).argmax()
             row.append(token.id)
     assert max(row.num_outputs for row in rows) > 256, "the record never had to grow"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 3},
+        {"frequency_penalty": 0.5, "presence_penalty": 0.3},
+        {"no_repeat_ngram_size": 2},
+        {"temperature": 1},
+    ],
+    ids=str,
+)
+def test_a_draft_row_is_sampled_as_if_its_draft_had_been_written(settings):
+    """The same sampler goes on, so a rejected token that it kept would show in a later step."""
+    rng, sampler = random.Random(0), Sampler(Kernels(CPU, torch.float32), 4)
+    own = sequence(**settings)
+    for logits in torch.randn(40, 4, 60, generator=torch.Generator().manual_seed(0)):
+        draft = logits[1:].argmax(1).tolist()[: rng.randint(0, 3)]
+        rows = [Row(own, tuple(draft[:length])) for length in range(len(draft) + 1)]
+        tokens = sample(logits[: len(rows)], rows, sampler)
+        written = [sequence(outputs=[*own.output_ids, *row.draft], **settings) for row in rows]
+        assert tokens == sample(logits[: len(rows)], written)
+        own.append(tokens[0].id)
 
 
 def test_each_row_gets_the_logprobs_that_it_asked_for_and_a_bad_row_gets_nothing():

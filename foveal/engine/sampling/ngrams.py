@@ -41,12 +41,14 @@ def _prefix_matches(text: Sequence[int]) -> list[int]:
     This is the Z algorithm, which takes linear time however repetitive the text is.
     """
     lengths = [0] * (len(text) + 1)
-    start = stop = 0  # of the match that reaches furthest
+    start = 0  # of the match that reaches furthest
+    stop = 0
     for i in range(1, len(text)):
         length = min(stop - i, lengths[i - start]) if i < stop else 0
         while i + length < len(text) and text[length] == text[i + length]:
             length += 1
         lengths[i] = length
         if i + length > stop:
-            start, stop = i, i + length
+            start = i
+            stop = i + length
     return lengths

@@ -1,0 +1,1 @@
+"""One module for each kind of cache that a layer may keep."""
