@@ -46,6 +46,16 @@ class ImagePart:
 
 
 @dataclass(frozen=True)
+class DocumentPart(ImagePart):
+    is_document: bool = True
+
+
+@dataclass(frozen=True)
+class VideoPart(ImagePart):
+    is_video: bool = True
+
+
+@dataclass(frozen=True)
 class ToolCall:
     id: str
     name: str

@@ -7,7 +7,7 @@ from typing import Any
 from foveal.api.paragraphs import as_paragraphs, join_paragraphs
 from foveal.api.unsupported import Unsupported, refuse_fields
 from foveal.errors import RequestError
-from foveal.protocol.chat import ImagePart, Message, Part, ToolCall
+from foveal.protocol.chat import DocumentPart, ImagePart, Message, Part, ToolCall
 from foveal.utils import validation
 
 _PLAIN_BLOCKS = ("text", "image", "document")
@@ -126,4 +126,5 @@ def _read_parts(block: Mapping[str, Any], param: str) -> list[Part]:
             url = _string(source, "url", param)
         case _:  # the bytes say which format they are in
             url = f"data:application/octet-stream;base64,{_string(source, 'data', param)}"
-    return [*parts, ImagePart(url, param=param, is_document=is_document)]
+    part_type = DocumentPart if is_document else ImagePart
+    return [*parts, part_type(url, param=param)]

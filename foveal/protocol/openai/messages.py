@@ -7,7 +7,17 @@ from typing import Any, cast
 from foveal.config.processor_kwargs import read_processor_kwargs
 from foveal.config.video_options import merge_sampling, read_video_options
 from foveal.errors import RequestError
-from foveal.protocol.chat import Chat, Detail, ImagePart, ImageSource, Message, Part, ToolCall
+from foveal.protocol.chat import (
+    Chat,
+    Detail,
+    DocumentPart,
+    ImagePart,
+    ImageSource,
+    Message,
+    Part,
+    ToolCall,
+    VideoPart,
+)
 from foveal.protocol.openai.constraints import read_constraint
 from foveal.protocol.openai.tools import read_function, read_tools
 from foveal.utils import validation
@@ -71,7 +81,7 @@ def with_extra_fields(chat: Chat, given: Mapping[str, Any]) -> Chat:
     )
 
 
-def read_file(value: object, param: str) -> ImagePart:
+def read_file(value: object, param: str) -> DocumentPart:
     file = validation.present(value, param)
     source = file.get("file_data", file.get("file_url"))
     if source is None and "file_id" in file:
@@ -83,7 +93,7 @@ def read_file(value: object, param: str) -> ImagePart:
     if not isinstance(source, ImageSource):
         raise validation.wrong(source, "a data URL", f"{param}.file_data")
     detail = read_detail(file.get("detail"), f"{param}.detail")
-    return ImagePart(source, detail, param, is_document=True)
+    return DocumentPart(source, detail, param)
 
 
 def read_detail(value: object, param: str) -> Detail:
@@ -152,9 +162,8 @@ def _read_part(value: object, param: str) -> Part:
     if not isinstance(source, ImageSource):
         raise validation.wrong(source, "a link or a data URL", f"{param}.url")
     detail = part.get("detail") if image.get("detail") is None else image["detail"]
-    return ImagePart(
-        source, read_detail(detail, f"{param}.detail"), param, is_video=kind == "video_url"
-    )
+    part_type = VideoPart if kind == "video_url" else ImagePart
+    return part_type(source, read_detail(detail, f"{param}.detail"), param)
 
 
 def _read_tool_call(value: Any, param: str) -> ToolCall:
