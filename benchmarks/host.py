@@ -1,37 +1,44 @@
 """Measure, without a GPU, the work that the host would do for one.
 
-    python -m benchmarks.host [--json] [--release FOLDER]
+    python -m benchmarks.host [--json]
 
 The real engine decodes 128 sequences at Qwen2.5-VL's vocabulary, with narrow layers. Every torch
 operation passes through a dispatch mode that takes its arithmetic off the clock, and a graph's
 replay is skipped. What remains is the Python, and a dispatch in place of each launch.
-`--release` names a checkout of f8b1f77, whose engine then takes turns with this one.
 """
 
 import argparse
 import gc
 import json
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from timeit import timeit
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
-NUM_ROWS, NUM_PROMPT_TOKENS, STEPS_PER_ROUND = 128, 1024, 6
+from benchmarks import qwen
+from foveal import Sampling, Settings
+from foveal.config.checkpoint import Checkpoint
+from foveal.engine.core import EngineCore
+from foveal.engine.messages import EngineCoreRequest
+from foveal.engine.startup import start_engine
+from foveal.kernels.reference import Kernels
+from foveal.protocol.prompt import Prompt
+
+NUM_ROWS = 128
+NUM_PROMPT_TOKENS = 1024
+STEPS_PER_ROUND = 6
 SAMPLINGS = {
     "greedy": {"temperature": 0},
     "penalised": {"temperature": 1e-6, "repetition_penalty": 1.05},  # Qwen2.5-VL's own defaults
@@ -46,7 +53,9 @@ class Meter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.device_seconds, self.num_syncs, self._overhead = 0.0, 0, 0.0
+        self.device_seconds = 0.0
+        self.num_syncs = 0
+        self._overhead = 0.0
         self._results: dict[Any, Any] = {}
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,7 +73,9 @@ class Meter(TorchDispatchMode):
             result = op(*args, **kwargs or {})
         elif (result := self._results.get(key)) is None:
             result = self._results[key] = op(*args, **kwargs or {})
-        self.device_seconds += time.perf_counter() - started + self._overhead * op.is_view
+        self.device_seconds += time.perf_counter() - started
+        if op.is_view:
+            self.device_seconds += self._overhead
         return result
 
     def calibrate(self) -> None:
@@ -88,7 +99,8 @@ class CopyCounter(TorchFunctionMode):
         self._meter = meter
 
     def __torch_function__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, options = op.__name__, kwargs or {}
+        name = op.__name__
+        options = kwargs or {}
         names_device = "device" in options or any(isinstance(arg, torch.device) for arg in args)
         is_copy = name in ("tolist", "numpy", "cpu", "new_tensor")
         is_copy |= name in ("tensor", "as_tensor", "to") and names_device
@@ -97,142 +109,88 @@ class CopyCounter(TorchFunctionMode):
         return op(*args, **options)
 
 
-def start_decoding(folder: str, meter: Meter, sampling: dict[str, float]) -> Callable[[], Any]:
-    """Starts the foveal that this process imports, and returns `step` once every row decodes."""
-    from foveal import Sampling, Settings
-    from foveal.kernels.reference import Kernels
-
-    Kernels.graph_sizes = lambda *_: [1, 2, 4, NUM_ROWS]
-    Kernels.capture = Kernels.record = lambda _, step: meter.as_graph(step)
-    Kernels.is_asynchronous = True
-    usual = {"load_format": "dummy", "device": "cpu", "kernels": "reference"}
-    sizes = {"max_num_batched_tokens": 8192, "max_model_len": 2048, "kv_cache_tokens": 2**18}
-    settings = Settings(**usual, **sizes, max_num_seqs=NUM_ROWS)
-    if find_spec("foveal.protocol"):
-        from foveal.config.checkpoint import Checkpoint
-        from foveal.engine.messages import EngineCoreRequest as Request
-        from foveal.engine.startup import start_engine
-        from foveal.protocol.prompt import Prompt
-
-        engine, _ = start_engine(settings, Checkpoint.find(folder))
-        add = engine.add_request
-    else:
-        from foveal.checkpoint import Checkpoint
-        from foveal.engine.loader import load_engine
-        from foveal.prompt import Prompt
-
-        from foveal.engine.messages import Request
-
-        engine, _ = load_engine(settings, Checkpoint.find(folder))
-        add = engine.add
+def start_decoding(checkpoint: Checkpoint, sampling: dict[str, float]) -> EngineCore:
+    """Returns an engine in which every row decodes."""
+    settings = Settings(
+        load_format="dummy",
+        device="cpu",
+        kernels="reference",
+        max_num_seqs=NUM_ROWS,
+        max_num_batched_tokens=8192,
+        max_model_len=2048,
+        kv_cache_tokens=2**18,
+    )
+    engine, _ = start_engine(settings, checkpoint)
     for number, row in enumerate(torch.randint(3, 150_000, (NUM_ROWS, NUM_PROMPT_TOKENS)).tolist()):
-        add(Request(number, Prompt(tuple(row)), Sampling(**sampling)))
+        engine.add_request(EngineCoreRequest(number, Prompt(tuple(row)), Sampling(**sampling)))
     for _ in range(NUM_ROWS * NUM_PROMPT_TOKENS // 8000 + 3):
         engine.step()
-    return engine.step
+    return engine
 
 
-def serve_rounds(folder: str) -> None:
-    """Runs in a child process, and measures a round of steps for each line of its input."""
+def time_step(engine: EngineCore, meter: Meter) -> float:
+    """Returns the host's milliseconds in one step."""
+    meter.device_seconds = 0
+    started = time.perf_counter()
+    report = engine.step()
+    seconds = time.perf_counter() - started - meter.device_seconds
+    if report.num_running != NUM_ROWS:
+        sys.exit(f"Only {report.num_running} of {NUM_ROWS} rows are still decoding.")
+    return 1e3 * seconds
+
+
+def measure_steps(checkpoint: Checkpoint, num_rounds: int) -> dict[str, float]:
+    """Makes this process's kernels and tensors pass for a GPU's, for good, and times the steps."""
     torch.set_num_threads(1)
     meter = Meter()
-    steps = {name: start_decoding(folder, meter, own) for name, own in SAMPLINGS.items()}
+    Kernels.graph_sizes = lambda *_: [1, 2, 4, NUM_ROWS]
+    Kernels.capture = lambda _, step: meter.as_graph(step)
+    Kernels.is_asynchronous = True
+    engines = {name: start_decoding(checkpoint, sampling) for name, sampling in SAMPLINGS.items()}
     torch.Tensor.is_cpu = False  # so that the sampler takes its GPU path
     meter.calibrate()
     gc.freeze()  # as the engine's process does
-    for _ in sys.stdin:
-        figures: dict[str, list[float]] = defaultdict(list)
-        with meter:
-            # An engine's steps follow each other, as in use, so the other's leave its caches alone.
-            for name, step in (pair for pair in steps.items() for _ in range(STEPS_PER_ROUND)):
-                meter.device_seconds, started = 0, time.perf_counter()
-                report = step()
-                seconds = time.perf_counter() - started - meter.device_seconds
-                if report.num_running != NUM_ROWS:
-                    sys.exit(f"Only {report.num_running} of {NUM_ROWS} rows are still decoding.")
-                figures[f"{name}_ms"].append(1e3 * seconds)
-            for step in steps.values():
+
+    times: dict[str, list[float]] = defaultdict(list)
+    syncs = []
+    with meter:
+        for _ in range(num_rounds):
+            for name, engine in engines.items():
+                time_step(engine, meter)  # which finds the other engine's data in the caches
+                times[name] += [time_step(engine, meter) for _ in range(STEPS_PER_ROUND)]
                 meter.num_syncs = 0
                 with CopyCounter(meter):
-                    step()
-                figures["syncs"].append(meter.num_syncs)
-        print(json.dumps(figures), flush=True)
+                    engine.step()
+                syncs.append(meter.num_syncs)
+    figures = {f"{name}_ms": round(statistics.median(own), 2) for name, own in times.items()}
+    return figures | {"syncs_per_step": max(syncs)}
 
 
-def measure_steps(folder: Path, trees: list[Path], num_rounds: int) -> list[dict[str, list[float]]]:
-    """Returns each tree's figures. The trees take turns, since a machine's speed drifts."""
-    command = [sys.executable, "-P", __file__, "--child", str(folder)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    results: list[dict[str, list[float]]] = [defaultdict(list) for _ in trees]
-    with ExitStack() as stack:
-        children = [
-            stack.enter_context(
-                subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(tree)}, **pipes)
-            )
-            for tree in trees
-        ]
-        for number in range(num_rounds + 1):
-            for child, own in zip(children, results, strict=True):
-                print(file=child.stdin, flush=True)
-                for name, values in json.loads(child.stdout.readline()).items():
-                    own[name] += values if number else []  # the others were starting in round 0
-    return results
-
-
-def count_tower_attention_calls(checkpoint: Any) -> int:
+def count_tower_attention_calls(checkpoint: Checkpoint) -> int:
     """Counts the calls for one 1120x1120 image, in a tower of the real depth and windows."""
-    import numpy as np
-
-    from benchmarks import qwen
-    from foveal import Settings
-    from foveal.engine.startup import start_engine
-
     settings = Settings(load_format="dummy", device="cpu", kernels="reference")
     runner = start_engine(settings, checkpoint)[0].runner
-    encoder, tiles = (
-        runner.encoder_runner.encoder,
-        qwen.make_prompt(np.random.default_rng(), 1, (40, 40)).tiles,
-    )
+    encoder = runner.encoder_runner.encoder
     encoder.splitter.max_flops = sys.maxsize  # as on a GPU
-    with patch.object(
-        runner.kernels, "encoder_attention", wraps=runner.kernels.encoder_attention
-    ) as attend:
-        encoder.encode([tiles[0].tile])
+    (placed,) = qwen.make_prompt(np.random.default_rng(), 1, (40, 40)).tiles
+    kernels = runner.kernels
+    with patch.object(kernels, "encoder_attention", wraps=kernels.encoder_attention) as attend:
+        encoder.encode([placed.tile])
     return attend.call_count
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks.host", description=__doc__.split("\n")[0]
-    )
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--release", type=Path, metavar="FOLDER")
     parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.child:
-        return serve_rounds(args.child)
-    if args.release and not (args.release / "foveal/engine/loader.py").exists():
-        parser.error(
-            f"{args.release} is not a checkout of f8b1f77; use git worktree add FOLDER f8b1f77"
-        )
-
-    from benchmarks import qwen
-
     with tempfile.TemporaryDirectory() as folder:
         text = qwen.NARROW_TEXT | {"num_hidden_layers": 1}
         checkpoint = qwen.write_checkpoint(Path(folder), "Qwen2.5-VL-7B", text, qwen.NARROW_TOWER)
-        trees = [Path(__file__).parents[1], *filter(None, [args.release])]
-        results = measure_steps(Path(folder), [tree.resolve() for tree in trees], args.rounds)
-        figures = {
-            f"{prefix}{name}_ms": round(statistics.median(own[f"{name}_ms"]), 2)
-            for prefix, own in zip(("", "release_"), results, strict=False)
-            for name in SAMPLINGS
-        }
-        figures["syncs_per_step"] = max(results[0]["syncs"])
-        figures["tower_attention_calls"] = count_tower_attention_calls(checkpoint)
-    lines = (f"{name}: {value}" for name, value in figures.items())
-    return print(json.dumps(figures) if args.json else "\n".join(lines))
+        num_calls = count_tower_attention_calls(checkpoint)
+        figures = measure_steps(checkpoint, args.rounds) | {"tower_attention_calls": num_calls}
+    lines = [f"{name}: {value}" for name, value in figures.items()]
+    print(json.dumps(figures) if args.json else "\n".join(lines))
 
 
 if __name__ == "__main__":
