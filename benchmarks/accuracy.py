@@ -44,11 +44,13 @@ NUM_TOKENS = 130
 
 
 def chart(rng: random.Random) -> Image.Image:
-    picture, font = Image.new("RGB", (640, 480), "white"), ImageFont.load_default(18)
+    picture = Image.new("RGB", (640, 480), "white")
+    font = ImageFont.load_default(18)
     pen = ImageDraw.Draw(picture)
     pen.text((220, 15), "Sales by product", "black", ImageFont.load_default(26))
     for i, name in enumerate(rng.sample(WORDS, 5)):
-        value, left = rng.randint(10, 90), 50 + 115 * i
+        value = rng.randint(10, 90)
+        left = 50 + 115 * i
         pen.rectangle((left, 430 - 4 * value, left + 80, 430), f"hsl({70 * i}, 60%, 50%)")
         pen.text((left + 28, 408 - 4 * value), str(value), "black", font)
         pen.text((left + 5, 440), name, "black", font)
@@ -57,7 +59,8 @@ def chart(rng: random.Random) -> Image.Image:
 
 def page(rng: random.Random) -> Image.Image:
     """A list whose print gets smaller line by line."""
-    picture, words = Image.new("RGB", (1280, 960), "white"), rng.sample(WORDS, 6)
+    picture = Image.new("RGB", (1280, 960), "white")
+    words = rng.sample(WORDS, 6)
     for i, (word, size) in enumerate(zip(words, (48, 36, 28, 22, 17, 13), strict=True)):
         line = f"{i + 1}. Remember to order the {word} before Friday."
         ImageDraw.Draw(picture).text(
@@ -83,7 +86,8 @@ class Answerer:
 
     def __init__(self, settings: Settings, sample: Prompt, stop_ids: frozenset[int]) -> None:
         self._engine, _ = start_engine(settings, Checkpoint.find(settings.model))
-        self._stop_ids, runner = stop_ids, self._engine.runner
+        self._stop_ids = stop_ids
+        runner = self._engine.runner
         with torch.inference_mode():
             (encoded,) = runner.encoder_runner.encoder.encode([sample.tiles[0].tile])
         shared = self.embeddings.setdefault(encoded.numpy().tobytes(), vars(runner.encoder_cache))
@@ -91,7 +95,9 @@ class Answerer:
 
     def answer(self, prompt: Prompt, forced: list[int] | None) -> tuple[list[int], torch.Tensor]:
         """Returns the tokens, and each one's log-probabilities over the vocabulary."""
-        engine, ids, rows = self._engine, [], []
+        engine = self._engine
+        ids = []
+        rows = []
 
         def choose(logits: torch.Tensor, *_: object) -> torch.Tensor:
             rows.append(logits[0].log_softmax(-1))
@@ -130,7 +136,8 @@ def main() -> int:
         return list(map(answerer.answer, prompts, forced))
 
     exact_ids, exact_rows = zip(*run({}, "auto", None, [None] * len(questions())), strict=True)
-    exact, is_faulty = torch.cat(exact_rows), False
+    exact = torch.cat(exact_rows)
+    is_faulty = False
     print(f"{len(exact):,} answer tokens\n{'':28}{'same top':>10}{'mean KL':>10}")
     for name, variant in variants.items():
         logprobs = torch.cat([rows for _, rows in run(*variant, exact_ids)])

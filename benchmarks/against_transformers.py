@@ -46,7 +46,9 @@ def run_foveal(model: foveal.Model, photo: bytes, detail: str) -> Run:
     chat = [{"role": "user", "content": [image, {"type": "text", "text": PROMPT}]}]
     # With logprobs there is a piece for every token, even one that has no text.
     sampling = foveal.Sampling(max_tokens=NUM_TOKENS, temperature=0, ignore_eos=True, logprobs=True)
-    start, times, text = time.perf_counter(), [], ""
+    start = time.perf_counter()
+    times = []
+    text = ""
     for piece in model.stream(chat, sampling):
         times.append(time.perf_counter() - start)
         text += piece.text
@@ -54,7 +56,8 @@ def run_foveal(model: foveal.Model, photo: bytes, detail: str) -> Run:
 
 
 def run_transformers(model: Any, processor: Any, photo: bytes, detail: str) -> Run:
-    start, times = time.perf_counter(), []
+    start = time.perf_counter()
+    times = []
 
     def note_time(token_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         times.append(time.perf_counter() - start)

@@ -30,20 +30,26 @@ from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
 from tests.helpers import ask, image
 
-NUM_ROUNDS, NUM_STEPS, ROWS, SIDE = 3, 30, 1024, 3072
+NUM_ROUNDS = 3
+NUM_STEPS = 30
+ROWS = 1024
+SIDE = 3072
 
 
 def onednn_product(settings: Settings) -> Callable[[], object]:
     """Returns oneDNN's product on a prepacked weight, in the arithmetic that this mode uses."""
-    x, weight = torch.randn(ROWS, SIDE), torch.randn(SIDE, SIDE)
+    x = torch.randn(ROWS, SIDE)
+    weight = torch.randn(SIDE, SIDE)
     if settings.quantization in ("int8", "int4"):
-        x, weight = (x * 20 + 64).clamp(0, 127).byte(), (weight * 20).char()
+        x = (x * 20 + 64).clamp(0, 127).byte()
+        weight = (weight * 20).char()
         packed = torch.ops.onednn.qlinear_prepack(weight, list(x.shape))
         scaling = torch.ones(SIDE), torch.zeros(SIDE, dtype=torch.int64)
         options = None, 1.0, 0, torch.float32, "none", [], ""
         return partial(torch.ops.onednn.qlinear_pointwise, x, 1.0, 0, packed, *scaling, *options)
     if settings.dtype == "bfloat16" or settings.quantization:
-        x, weight = x.bfloat16(), weight.bfloat16()
+        x = x.bfloat16()
+        weight = weight.bfloat16()
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, ROWS)
     return partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], "")
 
@@ -53,8 +59,11 @@ class Meter:
 
     def __init__(self) -> None:
         """Comes before the engine, whose layers keep the method that they were made with."""
-        self.seconds, self.operations, self.weight_bytes = Counter[str](), 0, 0
-        run, multiply = CpuKernels._run, PackedLinear.__call__
+        self.seconds = Counter[str]()
+        self.operations = 0
+        self.weight_bytes = 0
+        run = CpuKernels._run
+        multiply = PackedLinear.__call__
 
         def timed(kernels: CpuKernels, function: Any, *args: Any, **options: Any) -> None:
             started = time.perf_counter()
@@ -70,10 +79,13 @@ class Meter:
             self.operations += 2 * out.numel() * x.shape[1] if x.ndim == 2 else 0
             return out
 
-        CpuKernels._run, PackedLinear.__call__ = timed, counted
+        CpuKernels._run = timed
+        PackedLinear.__call__ = counted
 
     def watch(self, work: Callable[[], object]) -> float:
-        self.seconds, self.operations, self.weight_bytes = Counter[str](), 0, 0
+        self.seconds = Counter[str]()
+        self.operations = 0
+        self.weight_bytes = 0
         return timeit(work, number=1)
 
 
@@ -99,7 +111,9 @@ def main() -> None:
     processor.family.checkpoint.fetch_weights()
     meter = Meter()
     engine, ready = start_engine(settings, processor.family.checkpoint)
-    runner, block, multiply = engine.runner, torch.ones(2**27), onednn_product(settings)
+    runner = engine.runner
+    block = torch.ones(2**27)
+    multiply = onednn_product(settings)
     runner.encoder_runner.slicer.seconds = math.inf
     print(ready.summary.splitlines()[0])
 
@@ -110,11 +124,14 @@ def main() -> None:
     def peak() -> float:
         return 8 * 2 * ROWS * SIDE**2 / timeit(multiply, number=8)
 
-    products, reads, spent = [], [], Counter[str]()
+    products = []
+    reads = []
+    spent = Counter[str]()
     for number in range(NUM_ROUNDS):
         (prompt,) = make_prompts(processor, ask(image(new_photo()), "Describe this image."))
         engine.add_request(EngineCoreRequest(number, prompt, Sampling()))
-        before, seconds = peak(), meter.watch(first_token)
+        before = peak()
+        seconds = meter.watch(first_token)
         products.append((meter.operations / seconds, (before + peak()) / 2))
         spent += meter.seconds + Counter({"Python and torch": seconds - meter.seconds.total()})
         with patch.object(runner, "graphs", None):  # whose kernels could not be watched

@@ -25,7 +25,8 @@ MODELS = {
     "Qwen3-VL-30B-A3B": SHARED,
     "Qwen3-VL-8B": SHARED | {"intermediate_size": 8 * 768},  # eight experts' worth
 }
-NUM_ROUNDS, NUM_STEPS = 21, 10
+NUM_ROUNDS = 21
+NUM_STEPS = 10
 
 
 def start_decoding(name: str, settings: Settings) -> EngineCore:

@@ -34,7 +34,8 @@ from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
 from tests.helpers import ask, image
 
-NUM_ROUNDS, NUM_STEPS = 3, 16
+NUM_ROUNDS = 3
+NUM_STEPS = 16
 DENSE_HEAD = {"ignore": ["lm_head"]}
 
 
@@ -114,12 +115,15 @@ def main() -> None:
     plain_bytes = count_packed_bytes()
     print(f"| bfloat16 weights in 16 bits | {describe_memory(plain, plain_bytes)} | 1 | 1 |")
     for name in (name for name in VARIANTS if args.only in name):
-        engine, firsts, decodes = start(args.folder, VARIANTS[name]), [], []
+        engine = start(args.folder, VARIANTS[name])
+        firsts = []
+        decodes = []
         for _ in range(NUM_ROUNDS):
             (prompt,) = make_prompts(processor, ask(image(new_photo()), "Describe this image."))
             turns = zip(time_tokens(plain, prompt), time_tokens(engine, prompt), strict=True)
             first, *others = (theirs / ours for theirs, ours in turns)
-            firsts, decodes = [*firsts, first], decodes + others
+            firsts = [*firsts, first]
+            decodes = decodes + others
         speeds = " | ".join(f"{statistics.median(own):.2f}" for own in (firsts, decodes))
         memory = describe_memory(engine, count_packed_bytes() - plain_bytes)
         print(f"| {name} | {memory} | {speeds} |", flush=True)

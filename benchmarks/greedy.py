@@ -88,7 +88,8 @@ def peak_memory(server: Server) -> Iterator[list[float]]:
     """Yields a list that grows with the resident MiB of all the server's processes."""
 
     def measure() -> float:
-        root, total = psutil.Process(server.process.pid), 0
+        root = psutil.Process(server.process.pid)
+        total = 0
         for process in (root, *root.children()):
             with suppress(psutil.Error):
                 total += process.memory_info().rss
@@ -98,7 +99,8 @@ def peak_memory(server: Server) -> Iterator[list[float]]:
         while not stop.wait(0.1):
             samples.append(measure())
 
-    samples, stop = [measure()], threading.Event()
+    samples = [measure()]
+    stop = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(watch)
         try:
@@ -129,7 +131,8 @@ def report(server: Server, requests: dict[str, Request], seconds: float) -> None
                     held.enter_context(socket.create_connection((url.host, url.port)))
                 time.sleep(seconds)
                 return seconds
-        times, is_over = [], after(seconds)
+        times = []
+        is_over = after(seconds)
         while not is_over():
             times.append(request.send(server.http))
         return statistics.median(times)

@@ -9,11 +9,13 @@ import transformers
 from foveal.config.checkpoint import Checkpoint
 from foveal.protocol.prompt import PreparedImage, Prompt, Tile
 
-IMAGE_TOKEN, IMAGE_START = 1, 2
+IMAGE_TOKEN = 1
+IMAGE_START = 2
 _TEXT = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
 _TEXT += ("num_key_value_heads", "head_dim", "vocab_size", "max_position_embeddings")
 _TOWER = ("depth", "hidden_size", "intermediate_size", "num_heads", "patch_size")
-_QWEN2_TOWER, _QWEN3_TOWER = (32, 1280, 3420, 16, 14), (27, 1152, 4304, 16, 16)
+_QWEN2_TOWER = (32, 1280, 3420, 16, 14)
+_QWEN3_TOWER = (27, 1152, 4304, 16, 16)
 SHAPES = {
     "Qwen2.5-VL-3B": ("qwen2_5_vl", (36, 2048, 11008, 16, 2, 128, 151936, 128000), _QWEN2_TOWER),
     "Qwen2.5-VL-7B": ("qwen2_5_vl", (28, 3584, 18944, 28, 4, 128, 152064, 128000), _QWEN2_TOWER),
@@ -37,7 +39,8 @@ def write_checkpoint(
     model_type, text_sizes, tower_sizes = SHAPES[name]
     text = dict(zip(_TEXT, text_sizes, strict=True)) | (text or {})
     tower = dict(zip(_TOWER, tower_sizes, strict=True)) | (tower or {})
-    depth, fraction = tower["depth"], 0.25 if text["head_dim"] == 256 else 1
+    depth = tower["depth"]
+    fraction = 0.25 if text["head_dim"] == 256 else 1
     eighth = int(text["head_dim"] * fraction) // 16
     rope = {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": fraction}
     text["rope_parameters"] = rope | {"mrope_section": [2 * eighth, 3 * eighth, 3 * eighth]}
@@ -74,7 +77,8 @@ def make_prompt(
     text = rng.integers(3, 60, num_text).tolist()
     if not grid:
         return Prompt(tuple(text))
-    count, middle = grid[0] * grid[1], np.full((1, 1, 1), 127.5, np.float32)
+    count = grid[0] * grid[1]
+    middle = np.full((1, 1, 1), 127.5, np.float32)
     pixels = rng.integers(0, 256, (4 * count, 3, patch, patch), np.uint8)
     inputs = {
         "pixels": pixels,

@@ -45,7 +45,10 @@ class Peer:
         body = {"model": self._model, "messages": chat, "max_tokens": num_tokens, "stream": True}
         body |= {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
         body |= {"stream_options": {"include_usage": True}}
-        started, text, times, usage = time.perf_counter(), "", [], {}
+        started = time.perf_counter()
+        text = ""
+        times = []
+        usage = {}
         with connect_sse(self._client, "POST", "chat/completions", json=body) as source:
             source.response.raise_for_status()
             for chunk in (event.json() for event in source.iter_sse() if event.data != "[DONE]"):
@@ -76,8 +79,11 @@ class Round:
     """One server's turn. Each workload leans on what the earlier ones left in its caches."""
 
     def __init__(self, peer: Peer, photo: Image.Image, other: Image.Image) -> None:
-        self._peer, self._photo, self._other = peer, photo, other
-        self._question, self._nonce = about(photo), random.getrandbits(20)
+        self._peer = peer
+        self._photo = photo
+        self._other = other
+        self._question = about(photo)
+        self._nonce = random.getrandbits(20)
 
     def first_token(self) -> float:
         self._answer = self._peer.ask([self._question], NUM_TOKENS)

@@ -33,7 +33,8 @@ NUM_ROUNDS = 10
 FAULTS = {1: "kill", 2: "suspend", 3: "kill", 4: "suspend", 5: "kill", 6: "suspend", 7: "kill"}
 NUM_CLIENTS = 48
 NUM_QUESTIONS = 200
-PROMPT, MAX_TOKENS = "Describe this image.", 24
+PROMPT = "Describe this image."
+MAX_TOKENS = 24
 PATIENCE = 120  # seconds, after which a request has hung
 SMALL_CACHES = "--kv-cache-tokens 8192 --encoder-cache-bytes 1MiB --image-cache-bytes 4MiB"
 GOOD_ENDINGS = {"answered", "refused", "abandoned", "told of a lost engine"}
@@ -85,7 +86,8 @@ def read_ending(response: httpx.Response, errand: Errand) -> str:
         is_whole = events[-1] == "[DONE]"
         bodies = [json.loads(event) for event in events if event != "[DONE]"]
     else:
-        is_whole, bodies = True, [response.json()]
+        is_whole = True
+        bodies = [response.json()]
     if (error := bodies[-1].get("error")) and error["code"] == "engine_lost":
         return "told of a lost engine"
     if response.status_code != errand.request.status or (error and response.is_success):
@@ -102,7 +104,8 @@ def read_ending(response: httpx.Response, errand: Errand) -> str:
 
 async def send(client: httpx.AsyncClient, errand: Errand) -> str:
     """A request that finds the engine restarting is sent again, as the openai client would."""
-    deadline, gives_up = time.monotonic() + PATIENCE, errand.kind == "abandoned"
+    deadline = time.monotonic() + PATIENCE
+    gives_up = errand.kind == "abandoned"
     while time.monotonic() < deadline:
         try:
             async with asyncio.timeout(random.uniform(0, 0.5) if gives_up else PATIENCE):
@@ -145,7 +148,9 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
 
     endings: Counter[str] = Counter()
-    totals, leaks, started = [], [], time.monotonic()
+    totals = []
+    leaks = []
+    started = time.monotonic()
     large = {name: make() for name, make in greedy.GREEDY.items()}
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -37,7 +37,8 @@ client = OpenAI(
     base_url=os.environ.get("FOVEAL_URL", "http://127.0.0.1:8000") + "/v1",
     api_key=os.environ.get("FOVEAL_API_KEY") or "none",
 )
-model, screens = client.models.list().data[0].id, ["Start", "Next", "Finish"]
+model = client.models.list().data[0].id
+screens = ["Start", "Next", "Finish"]
 task = {"type": "input_text", "text": "Press the button that you see."}
 history: list = [{"role": "user", "content": [screenshot(screens[0]), task]}]
 
@@ -46,7 +47,8 @@ for _ in range(5):
         model=model, input=history, tools=[PRESS], tool_choice="required", parallel_tool_calls=False
     )
     call = response.output[-1]
-    label, usage = json.loads(call.arguments)["label"], response.usage
+    label = json.loads(call.arguments)["label"]
+    usage = response.usage
     cached = usage.input_tokens_details.cached_tokens
     print(f"Sees {screens[0]}, presses {label} ({cached} of {usage.input_tokens} tokens cached)")
     if label == screens[0]:

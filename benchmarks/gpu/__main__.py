@@ -38,7 +38,8 @@ def run_cases(stage: str, is_toy: bool, folder: Path | None) -> bool:
             result = {"passed": True} | (run() or {})
         except Exception as error:
             traceback.print_exc()
-            result, has_passed = {"passed": False, "error": repr(error)}, False
+            result = {"passed": False, "error": repr(error)}
+            has_passed = False
         seconds = round(time.perf_counter() - started, 1)
         report(folder, stage=stage, case=case, **result, seconds=seconds)
     return has_passed

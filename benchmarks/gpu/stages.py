@@ -90,7 +90,8 @@ def graphs(bench: Workbench) -> Cases:
         prompts = bench.mixed_prompts(checkpoint)
         short = [qwen.make_prompt(bench.rng, 1 + 7 * i) for i in range(bench.size(17, 1))]
         options = {"max_tokens": bench.size(40, 3), "repetition_penalty": 1.05} | _LOGPROBS
-        batches, answers = bench.size([prompts[2:], prompts, prompts + short], [prompts]), []
+        batches = bench.size([prompts[2:], prompts, prompts + short], [prompts])
+        answers = []
         for engine.runner.graphs, engine.async_scheduling in [(None, False), (captured, True)]:
             salt = bytes([len(answers)])  # so that the second pass computes everything too
             salted = ([replace(prompt, salt=salt) for prompt in batch] for batch in batches)
@@ -117,7 +118,8 @@ def requests(bench: Workbench) -> Cases:
         prompts = bench.mixed_prompts(checkpoint := bench.checkpoint(model))
         engine = bench.engine(checkpoint, max_num_batched_tokens=bench.size(1000, 16))
         answers = generate(engine, prompts, max_tokens=bench.size(40, 3), **_LOGPROBS)
-        theirs, pairs = bench.transformers_model(checkpoint), []
+        theirs = bench.transformers_model(checkpoint)
+        pairs = []
         for prompt, answer in zip(prompts, answers, strict=True):
             ids = [*prompt.token_ids, *(token.id for token in answer[:-1])]
             inputs = bench.transformers_inputs([ids], [prompt])

@@ -32,7 +32,8 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
 
 class Timing:
     def __init__(self, bench: Workbench) -> None:
-        self._bench, self._checkpoint = bench, bench.checkpoint("Qwen2.5-VL-7B", is_whole=True)
+        self._bench = bench
+        self._checkpoint = bench.checkpoint("Qwen2.5-VL-7B", is_whole=True)
         self._num_requests, self._num_tokens, self._repeats = bench.size((64, 128, 30), (2, 3, 1))
 
     def start(self) -> Figures:
@@ -52,8 +53,10 @@ class Timing:
         return 2 * source.nbytes / seconds(copy, self._repeats)
 
     def decode_attention(self) -> Figures:
-        kernels, config = self._engine.runner.kernels, self._engine.runner.config
-        count, context = self._num_requests, self._bench.size(4096, 32)
+        kernels = self._engine.runner.kernels
+        config = self._engine.runner.config
+        count = self._num_requests
+        context = self._bench.size(4096, 32)
         cache = kernels.allocate_kv_cache(config.attention_spec, count * context // BLOCK_SIZE)
         tables = torch.randperm(count * context // BLOCK_SIZE).view(count, -1).tolist()
         metadata = AttentionMetadata.causal([(context - 1, 1)] * count, tables, kernels.device)
@@ -67,7 +70,8 @@ class Timing:
 
     def lone_step(self) -> Figures:
         """A step reads every matrix but the embeddings, in two bytes a weight."""
-        engine, config = self._engine, self._engine.runner.config
+        engine = self._engine
+        config = self._engine.runner.config
         per_layer = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
         per_layer += 3 * config.intermediate_size
         num_rows = len(config.layer_types) * per_layer + config.vocab_size
@@ -109,7 +113,8 @@ class Timing:
 
     def in_transformers(self) -> Figures:
         del self._engine
-        model, prompts = self._bench.transformers_model(self._checkpoint), self._new_prompts()
+        model = self._bench.transformers_model(self._checkpoint)
+        prompts = self._new_prompts()
 
         def run(some: list[Prompt], length: int) -> None:
             inputs = self._bench.transformers_inputs([list(p.token_ids) for p in some], some)

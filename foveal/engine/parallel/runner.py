@@ -112,7 +112,8 @@ class TensorParallelRunner(RankRunner):
 
     def load(self) -> None:
         super().load()
-        if runner := self.encoder_runner:
+        runner = self.encoder_runner
+        if runner:
             runner.encoder = _DataParallelEncoder(runner.encoder, self._workers, self.device)
 
     def profile(self, limits: SchedulerConfig, promised_context: int | None = None) -> CacheConfig:
@@ -155,7 +156,8 @@ class _WorkerProcess:
         threading.Thread(target=self._listen, name="foveal-rank", daemon=True).start()
 
     def receive(self) -> Any:
-        if isinstance(reply := self._replies.get(), ConfigError):
+        reply = self._replies.get()
+        if isinstance(reply, ConfigError):
             raise reply
         return reply
 

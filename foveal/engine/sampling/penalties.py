@@ -82,7 +82,7 @@ class Penalties(LogitsProcessor):
             is_output = is_listed & (columns >= self._firsts[:, None])
             counts = torch.zeros_like(scores).scatter_add_(1, token_ids, is_output.float())
             counts = counts.gather(1, token_ids)
-            listed -= presence * (counts > 0) + frequency * counts
+            listed -= presence * counts.clamp_max(1) + frequency * counts
         scores.scatter_(1, token_ids, listed)
 
     def append(self, token_ids: Tensor) -> None:
