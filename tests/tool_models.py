@@ -26,7 +26,7 @@ TEXT = (
 TOOLS = "{% if tools %}Tools: {{ tools | tojson }}{% endif %}"
 
 
-def _chatml(call):
+def chatml(call):
     return (
         TEXT + TOOLS + "{% for m in messages %}<|im_start|>{{ m.role ~ '\n' ~ text(m) }}"
         "{% for c in m.tool_calls %}{{ '\n' if m.content or not loop.first }}"
@@ -35,15 +35,15 @@ def _chatml(call):
     )
 
 
-HERMES = _chatml("<tool_call>\n{{ c.function | tojson }}\n</tool_call>")
-XML = _chatml(
+HERMES = chatml("<tool_call>\n{{ c.function | tojson }}\n</tool_call>")
+XML = chatml(
     "<tool_call>\n<function={{ c.function.name }}>\n"
     "{% for k, v in c.function.arguments | items %}<parameter={{ k }}>\n"
     "{{ v | tojson if v is iterable and v is not string else v }}\n</parameter>\n"
     "{% endfor %}</function>\n</tool_call>"
 )
 # A tag that only the checkpoint's response template explains.
-OTHER = _chatml("<|act|>{{ c.function.name }}|{{ c.function.arguments | tojson }}<|done|>")
+OTHER = chatml("<|act|>{{ c.function.name }}|{{ c.function.arguments | tojson }}<|done|>")
 OTHER_RESPONSE = {
     "start_anchor": "<|im_start|>assistant\n",
     "fields": {

@@ -1,25 +1,30 @@
 """Renders a chat with each message in a form that its template keeps, and checks the result."""
 
-import re
-from contextlib import suppress
 from dataclasses import replace
-from itertools import count
-from typing import Any
 
 from foveal.chat_templates import tool_turns
 from foveal.chat_templates.probe import CallRules, Forms, find_sentinels, form_key, probe, sentinel
-from foveal.chat_templates.response_template import ResponseTemplate
-from foveal.chat_templates.template import Form, Template, join_texts
+from foveal.chat_templates.template import Template, Turns, join_texts
 from foveal.errors import RequestError, brief, quoted
 from foveal.protocol.chat import Chat, Message
-from foveal.protocol.markers import HERMES, LLAMA, CallFormat
-from foveal.protocol.tools import needs_grammar
+from foveal.protocol.reasoning import nearest_effort
+from foveal.tool_formats.base import ToolFormat
+from foveal.tool_formats.parsing.template import ResponseTemplate
+from foveal.tool_formats.registry import DEFAULT_FORMAT
 
 # Names that the renderer or transformers sets, which chat_template_kwargs may not.
 _RESERVED = {
-    *("self", "turns", "messages", "conversations", "tools", "documents", "chat_template"),
+    "self",
+    "turns",
+    "messages",
+    "conversations",
+    "tools",
+    "documents",
+    "chat_template",
     "image_text",
-    *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
+    "add_generation_prompt",
+    "continue_final_message",
+    "return_assistant_tokens_mask",
 }
 
 
@@ -40,19 +45,21 @@ def _with_system_in_last_user(messages: list[Message]) -> list[Message]:
 
 
 class Renderer:
+    """Renders chats with one template."""
+
     def __init__(
         self, template: Template, response_template: ResponseTemplate | None = None
     ) -> None:
-        """Probes the template. The response template may explain a call format that is unknown."""
+        """Probes the template. The response template may explain a tool format that is unknown."""
         self._abilities = probe(template, response_template)
         self._template = self._abilities.template
         self.call_rules = self._abilities.calls
 
-    def call_format(self, chat: Chat) -> CallFormat | None:
-        """Returns the format that the prompt asks for, or None for the response template's."""
+    def tool_format(self, chat: Chat) -> ToolFormat:
+        """Returns the format in which the prompt asks for calls."""
         if self.call_rules and self._tool_forms(chat):
-            return self.call_rules.call_format
-        return HERMES
+            return self.call_rules.tool_format
+        return DEFAULT_FORMAT
 
     def render(self, chat: Chat) -> str:
         """Returns the prompt, with one placeholder for each of `chat.images`, in their order."""
@@ -60,7 +67,8 @@ class Renderer:
         turns = self._arrange(chat)
         text = self._run(turns, chat)
         self._check_text_is_shown(turns, chat)
-        found, wanted = self._template.count_images(text), len(chat.images)
+        found = self._template.count_images(text)
+        wanted = len(chat.images)
         if found != wanted:
             raise RequestError(
                 f"The chat template wrote {found} image placeholder(s) for {wanted} image(s). "
@@ -78,9 +86,10 @@ class Renderer:
                 param=chat.images[0].param,
                 code="images_not_supported",
             )
-        for name in chat.template_kwargs.keys() & (_RESERVED | self._template.variables.keys()):
+        reserved = chat.template_kwargs.keys() & (_RESERVED | self._template.variables.keys())
+        if reserved:
             raise RequestError(
-                f"may not set {quoted(name)}, which foveal sets. Leave it out.",
+                f"may not set {quoted(min(reserved))}, which foveal sets. Leave it out.",
                 param="chat_template_kwargs",
             )
 
@@ -89,62 +98,70 @@ class Renderer:
 
         It does if calls in its format can be parsed, and enforced where the chat needs that.
         """
-        rules, choice = self.call_rules, chat.tool_choice
+        rules = self.call_rules
         if not (rules and rules.is_readable):
             return None
-        if choice and (call_format := rules.call_format):
-            names = "".join(function.name for function in choice.functions)
-            if not call_format.quotes_name and re.search(r"[<>{}\n]", names):
-                return None
-            if call_format is LLAMA and chat.constraint and not choice.is_required:
-                return None  # its calls could not be told from an answer in JSON
-        elif choice and needs_grammar(chat.constraint, choice):
+        if chat.tool_choice and not rules.tool_format.can_serve(chat.tool_choice, chat.constraint):
             return None
         return self._abilities.forms_with_tools
 
-    def _own_calls(self, chat: Chat) -> CallRules | None:
+    def _rules_for_past_calls(self, chat: Chat) -> CallRules | None:
         """Returns the template's rules if it is to show past calls itself."""
         rules = self.call_rules
-        return rules if rules and rules.call_format is self.call_format(chat) else None
+        if rules and rules.is_readable and rules.tool_format == self.tool_format(chat):
+            return rules
+        return None
 
-    def _arrange(self, chat: Chat) -> list[tuple[Message, Form]]:
-        abilities, rules = self._abilities, self._own_calls(chat)
+    def _arrange(self, chat: Chat) -> Turns:
+        """Returns the messages as the template can show them, each with its form."""
+        rules = self._rules_for_past_calls(chat)
         tool_forms = self._tool_forms(chat) if chat.tools else None
-        forms, messages = tool_forms or abilities.forms, list(chat.messages)
+        forms = tool_forms or self._abilities.forms
         if rules:
-            messages = [tool_turns.rename(message, rules) for message in messages]
+            messages = [tool_turns.rename(message, rules) for message in chat.messages]
         else:
-            messages = [tool_turns.spell_out_calls(message) for message in messages]
+            messages = [DEFAULT_FORMAT.spell_out_calls(message) for message in chat.messages]
         if chat.tools and not tool_forms:
-            messages.insert(0, tool_turns.describe_tools(chat.tools))
+            messages.insert(0, DEFAULT_FORMAT.describe_tools(chat.tools))
+        messages = self._fit_roles(messages, forms, rules)
+        if rules:
+            messages = list(tool_turns.fit_turns(messages, rules))
+        if self._abilities.system_needs_last_user:
+            messages = _with_system_in_last_user(messages)
+        return [
+            (message, forms.get(form_key(message, is_first=i == 0), "string"))
+            for i, message in enumerate(messages)
+        ]
 
+    def _fit_roles(
+        self, messages: list[Message], forms: Forms, rules: CallRules | None
+    ) -> list[Message]:
+        """Gives the user each message whose role cannot be shown, and joins those that repeat."""
         kept: list[Message] = []
         for message in messages:
-            # A message that the template cannot render in its own role becomes the user's. The
-            # template's tool role only fits its own call format.
             is_shown = form_key(message, is_first=not kept) in forms
+            # The template's tool role only fits its own format.
             is_stray = message.role == "tool" and self.call_rules and not rules
             if message.role != "assistant" and (is_stray or not is_shown):
                 message = replace(message, role="user")
-            is_result = message.role in ("tool", "observation")
-            may_repeat = abilities.repeats_roles or (is_result and rules and rules.repeats_results)
-            if kept and kept[-1].role == message.role and not may_repeat:
+            if kept and kept[-1].role == message.role and not self._may_repeat(message.role, rules):
                 message = _joined(kept.pop(), message)
             kept.append(message)
-        if rules:
-            kept = list(tool_turns.fit_turns(kept, rules))
-        if abilities.system_needs_last_user:
-            kept = _with_system_in_last_user(kept)
-        return [(m, forms.get(form_key(m, is_first=i == 0), "string")) for i, m in enumerate(kept)]
+        return kept
 
-    def _run(self, turns: list[tuple[Message, Form]], chat: Chat) -> str:
+    def _may_repeat(self, role: str, rules: CallRules | None) -> bool:
+        if rules and rules.repeats_results and role == rules.tool_format.result_role:
+            return True
+        return self._abilities.repeats_roles
+
+    def _run(self, turns: Turns, chat: Chat) -> str:
         tools = chat.tools if self._tool_forms(chat) else ()
-        kwargs = {**chat.template_kwargs, "add_generation_prompt": chat.ending == "new turn"}
+        kwargs = dict(chat.template_kwargs)
+        kwargs["add_generation_prompt"] = chat.ending == "new turn"
         kwargs["continue_final_message"] = chat.ending == "open turn"
-        if chat.reasoning_effort:
-            with suppress(Exception):  # a template may know only some of OpenAI's levels
-                effort: dict[str, Any] = {"reasoning_effort": chat.reasoning_effort}
-                return self._template.run(turns, tools, **effort | kwargs)
+        effort = nearest_effort(chat.reasoning_effort, self._abilities.effort_levels)
+        if effort:
+            kwargs.setdefault("reasoning_effort", effort)
         try:
             return self._template.run(turns, tools, **kwargs)
         except Exception as error:  # it worked in the probe, so this chat is the cause
@@ -154,32 +171,31 @@ class Renderer:
                 code="chat_template_error",
             ) from error
 
-    def _check_text_is_shown(self, turns: list[tuple[Message, Form]], chat: Chat) -> None:
+    def _check_text_is_shown(self, turns: Turns, chat: Chat) -> None:
         """Raises if the template drops any message's text.
 
         It renders again with a sentinel in place of each text, since a template may rightly trim or
         alter the text itself. A template whose format has no place for text beside a call may drop
         that, since the model wrote it and the caller only sends it back.
         """
-        numbers, owners, probed = count(), {}, []
+        params: dict[str, str] = {}  # of each sentinel's message
+        probed = []
         drops_text = self.call_rules and self.call_rules.drops_text
         for message, form in turns:
+            may_drop = drops_text and message.tool_calls
             parts = list(message.parts)
             for i, part in enumerate(parts):
-                if (
-                    isinstance(part, str)
-                    and part.strip()
-                    and not (drops_text and message.tool_calls)
-                ):
-                    parts[i] = placed = sentinel(next(numbers))
-                    owners[placed] = message.param
+                if isinstance(part, str) and part.strip() and not may_drop:
+                    stand_in = sentinel(len(params))
+                    parts[i] = stand_in
+                    params[stand_in] = message.param
             probed.append((replace(message, parts=tuple(parts)), form))
         shown = find_sentinels(self._run(probed, chat))
-        for placed, param in owners.items():
-            if placed not in shown:
-                raise RequestError(
-                    "the model's chat template leaves this message's text out of the prompt. "
-                    "Move it into the last user message.",
-                    param=param,
-                    code="chat_template_error",
-                )
+        dropped = [param for stand_in, param in params.items() if stand_in not in shown]
+        if dropped:
+            raise RequestError(
+                "the model's chat template leaves this message's text out of the prompt. "
+                "Move it into the last user message.",
+                param=dropped[0],
+                code="chat_template_error",
+            )

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -13,13 +13,14 @@ from foveal.protocol.chat import Message, Part
 
 # The forms of a message's content. In "joined parts", adjacent texts are one part.
 Form = Literal["parts", "string", "joined parts"]
+Turns = Sequence[tuple[Message, Form]]
 
 
 def find_source(override: str | None, shipped: str | Mapping[str, str] | None, family: str) -> str:
     """Returns the user's template, or else the checkpoint's, or else the family's bundled one."""
     if override is None:
-        own = shipped.get("default") if isinstance(shipped, Mapping) else shipped
-        return own or (files("foveal.chat_templates") / f"{family}.jinja").read_text("utf-8")
+        source = shipped.get("default") if isinstance(shipped, Mapping) else shipped
+        return source or (files("foveal.chat_templates") / f"{family}.jinja").read_text("utf-8")
     if "{{" in override or "{%" in override:
         return override
     try:
@@ -32,6 +33,7 @@ def find_source(override: str | None, shipped: str | Mapping[str, str] | None, f
 
 
 def join_texts(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
+    """Returns the parts with each run of texts as one."""
     joined: list[Part] = []
     for part in parts:
         if joined and isinstance(joined[-1], str) and isinstance(part, str):
@@ -43,8 +45,10 @@ def join_texts(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
 
 @dataclass(frozen=True)
 class Template:
+    """A chat template's source, and what it is rendered with."""
+
     source: str
-    variables: Mapping[str, Any]  # bos_token and the like
+    variables: Mapping[str, object]  # bos_token and the like
     placeholder: str | None  # the token that stands for an image; None if the model takes none
     image_text: str = "{}"  # the text around the placeholder
     takes_tools_in_message: bool = False  # as the `tools` of a first, empty system message
@@ -53,9 +57,10 @@ class Template:
         return text.count(self.placeholder) if self.placeholder else 0
 
     def run(
-        self, turns: Sequence[tuple[Message, Form]], tools: Sequence[Any] = (), **kwargs: Any
+        self, turns: Turns, tools: Sequence[Mapping[str, object]] = (), **kwargs: object
     ) -> str:
-        messages = [self._plain(message, form) for message, form in turns]
+        """Renders the messages, each in its form. `kwargs` are more variables for the template."""
+        messages = [self._as_dict(message, form) for message, form in turns]
         if tools and self.takes_tools_in_message:
             messages.insert(0, {"role": "system", "content": "", "tools": list(tools)})
         rendered, _ = render_jinja_template(
@@ -67,23 +72,23 @@ class Template:
         )
         return str(rendered[0])
 
-    def _plain(self, message: Message, form: Form) -> dict[str, Any]:
+    def _as_dict(self, message: Message, form: Form) -> dict[str, object]:
         parts = message.parts or ("",)  # templates index the first part without a check
         if form == "joined parts":
             parts = join_texts(parts, "\n")
-        plain: dict[str, Any] = {"role": message.role, **message.extras}
-        if "reasoning_content" in plain:  # templates know it by either name
-            plain["reasoning"] = plain["reasoning_content"]
+        fields: dict[str, object] = {"role": message.role, **message.extras}
+        if "reasoning_content" in fields:  # templates know it by either name
+            fields["reasoning"] = fields["reasoning_content"]
         if form == "string":
             image = self.image_text.format(self.placeholder).strip()
-            plain["content"] = "\n".join(p if isinstance(p, str) else image for p in parts)
+            fields["content"] = "\n".join(p if isinstance(p, str) else image for p in parts)
         else:
-            plain["content"] = [
+            fields["content"] = [
                 {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"}
                 for p in parts
             ]
         if message.tool_calls:
-            plain["tool_calls"] = [
+            fields["tool_calls"] = [
                 {
                     "id": call.id,
                     "type": "function",
@@ -91,4 +96,4 @@ class Template:
                 }
                 for call in message.tool_calls
             ]
-        return plain
+        return fields

@@ -1,31 +1,30 @@
-"""Writes the grammar of a call's arguments for the formats that do not spell them as JSON.
+"""Helps to write the grammar of a call's arguments, for formats that do not spell them as JSON.
 
-Whatever a grammar here allows is parsed into arguments that fit the schema. Numbers, and any other
-value that a format spells as JSON, are left to llguidance.
+Whatever such a grammar allows must be parsed into arguments that fit the schema. Numbers, and any
+other value that a format spells as JSON, are left to llguidance.
 """
 
-import json
 import re
-from collections.abc import Collection, Mapping
-from functools import cached_property
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 from foveal.errors import RequestError
+from foveal.grammar.lark import ANY, json_rule, literal, repeats
 from foveal.grammar.schema import Schema, extract, prepare
-from foveal.protocol.markers import GEMMA_QUOTE
-from foveal.protocol.schema import ANNOTATIONS, JSON_TYPES, alternatives, json_types, resolve
+from foveal.protocol.schema import ANNOTATIONS, json_types
+from foveal.protocol.tools import Function
 
 _MAX_CHARS = 8_000_000  # of one function's rules, where each value repeats the schemas it refers to
-ANY = "/(?s:.*)/"
-_KEYWORDS = {
+TYPE_KEYWORDS = {
     "string": {"minLength", "maxLength", "pattern", "format"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
     "array": {"items", "minItems", "maxItems"},
     "object": {"properties", "required", "additionalProperties"},
 }
-_PLAIN_KEYWORDS = ANNOTATIONS.union({"type"}, *_KEYWORDS.values())
-_PYTHON_WORDS = {"boolean": ["True", "False"], "null": ["None"]}  # as Jinja prints these values
-_SCALARS = {
+_ALL_TYPE_KEYWORDS = set[str]().union(*TYPE_KEYWORDS.values())
+_PLAIN_KEYWORDS = ANNOTATIONS | _ALL_TYPE_KEYWORDS | {"type"}
+SCALARS = {
     "null": "/null|None/",
     "boolean": "/true|false|True|False/",
     "integer": "/-?(0|[1-9][0-9]{0,17})/",
@@ -58,13 +57,126 @@ class UnwritableError(Exception):
     """The format cannot be held to this schema, so the value has to be written as JSON."""
 
 
-def literal(text: str) -> str:
-    return json.dumps(text)
+@dataclass(frozen=True)
+class Property:
+    name: str
+    schema: Any
+    is_required: bool
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """Returns a rule's body for a schema that is already prepared."""
-    return f"%json {json.dumps(schema, ensure_ascii=False)}"
+class ArgumentWriter:
+    """Collects the `rules` of one function's arguments. Each name begins with `prefix`."""
+
+    def __init__(self, function: Function, prefix: str) -> None:
+        self.rules: dict[str, str] = {}
+        self.root = prepare(function.parameters)
+        self.prefix = prefix
+        self._param = function.param
+        self._names: dict[tuple[str, bool], str] = {}
+        self._num_chars = 0
+
+    def add_rule(self, body: str, is_lexeme: bool = False) -> str:
+        """Returns the name of a rule with this body, which is added if there is none."""
+        name = self._names.get((body, is_lexeme))
+        if not name:
+            name = f"{self.prefix}_{len(self._names)}"
+            if is_lexeme:
+                name = name.upper()
+            self._names[body, is_lexeme] = name
+            self.rules[name] = body
+        self._num_chars += len(body)
+        if self._num_chars > _MAX_CHARS:
+            raise RequestError(
+                "is too large to compile. Simplify it.", param=self._param, code="invalid_grammar"
+            )
+        return name
+
+    def add_json_rule(self, node: Any) -> str:
+        """Returns the name of a rule that spells a part of the schema as JSON."""
+        return self.add_rule(json_rule(extract(node, self.root)))
+
+
+def read_properties(node: Schema, bad_name: str) -> list[Property]:
+    """Returns an object's listed and required properties. No name may match `bad_name`."""
+    listed = node.get("properties", {})
+    required = node.get("required", [])
+    if not (isinstance(listed, dict) and isinstance(required, list)):
+        raise UnwritableError
+    if any(not isinstance(name, str) or re.search(bad_name, name) for name in [*listed, *required]):
+        raise UnwritableError
+    others = node.get("additionalProperties", True)
+    schemas = listed | {name: others for name in required if name not in listed}
+    if any(schema is False for schema in schemas.values()):
+        raise UnwritableError
+    required_names = set(required)
+    return [Property(name, schema, name in required_names) for name, schema in schemas.items()]
+
+
+def check_plain(node: Any) -> Schema:
+    """Returns a schema that has only a type's own keywords, and raises for any other."""
+    node = {} if node is True else node
+    if not isinstance(node, dict) or not json_types(node):
+        raise UnwritableError
+    if any(key not in _PLAIN_KEYWORDS and not key.startswith("x-") for key in node):
+        raise UnwritableError
+    return node
+
+
+def read_constants(node: Any) -> list[Any] | None:
+    """Returns the values that a schema lists, if it has an enum or a const."""
+    if not isinstance(node, dict) or not node.keys() & {"enum", "const"}:
+        return None
+    values = node["enum"] if "enum" in node else [node["const"]]
+    rest = {key: item for key, item in node.items() if key not in ("enum", "const")}
+    if not isinstance(values, list) or check_plain(rest).keys() & _ALL_TYPE_KEYWORDS:
+        raise UnwritableError
+    values = [value for value in values if json_types({"const": value}) <= json_types(rest)]
+    if not values or {"enum", "const"} <= node.keys():
+        raise UnwritableError
+    return values
+
+
+def read_bounds(node: Schema, low: str, high: str) -> tuple[int, int | None]:
+    """Returns the counts under two keywords, such as minItems and maxItems."""
+    least = node.get(low, 0)
+    most = node.get(high)
+    if type(least) is not int or least < 0:
+        raise UnwritableError
+    if most is not None and (type(most) is not int or most < least):
+        raise UnwritableError
+    return least, most
+
+
+def string_lexeme(node: Schema, forbidden: Collection[str]) -> str:
+    """Returns a lexeme's body for a string's own characters, which nothing escapes."""
+    from llguidance import regex_to_lark
+
+    least, most = read_bounds(node, "minLength", "maxLength")
+    terms = [_without(forbidden)]
+    if least or most is not None:
+        terms.append(f"/(?s:.{repeats(least, most)})/")
+    if "format" in node:
+        if str(node["format"]) not in _FORMATS:
+            raise UnwritableError
+        terms.append(f"/{regex_to_lark(_FORMATS[node['format']], '')}/")
+    if "pattern" in node:
+        pattern = node["pattern"]
+        if not isinstance(pattern, str):
+            raise UnwritableError
+        # A pattern may match anywhere, unless it has an anchor for that side.
+        before = "" if "^" in pattern.replace("[^", "") else ANY
+        after = "" if "$" in pattern else ANY
+        regex = regex_to_lark(f"(?:{pattern})", "dw")
+        terms.append(f"({before} /{regex}/ {after})")
+    return f"({' & '.join(terms)})"
+
+
+def unlisted_name(any_name: str, properties: Collection[Property]) -> str:
+    """Returns a lexeme's body for a name that fits `any_name`, and is none of the properties'."""
+    if not properties:
+        return any_name
+    listed = " | ".join(literal(prop.name) for prop in properties)
+    return f"({any_name} & ~({listed}))"
 
 
 def _without(tags: Collection[str]) -> str:
@@ -77,272 +189,9 @@ def _without(tags: Collection[str]) -> str:
         firsts = {word[0]: f"\\x{ord(word[0]):02x}" for word in words}
         options = [f"[^<{''.join(firsts.values())}][^<]*"]
         for first, spelled in firsts.items():
-            if all(rests := [word[1:] for word in words if word[0] == first]):
+            rests = [word[1:] for word in words if word[0] == first]
+            if all(rests):
                 options.append(spelled + not_beginning(rests))
         return f"({'|'.join(options)})?"
 
     return f"/[^<]*(<{not_beginning([tag[1:] for tag in tags])})*/"
-
-
-class _Writer:
-    """Collects the `rules` of one function's arguments. Each name begins with `prefix`."""
-
-    def __init__(self, prefix: str, schema: Mapping[str, Any], param: str) -> None:
-        self.rules: dict[str, str] = {}
-        self._prefix, self._root, self._param = prefix, prepare(schema), param
-        self._names: dict[tuple[str, bool], str] = {}
-        self._num_chars = 0
-
-    def _rule(self, body: str, is_lexeme: bool = False) -> str:
-        if not (name := self._names.get((body, is_lexeme))):
-            name = f"{self._prefix}_{len(self._names)}"
-            name = self._names[body, is_lexeme] = name.upper() if is_lexeme else name
-            self.rules[name] = body
-        self._num_chars += len(body)
-        if self._num_chars > _MAX_CHARS:
-            raise RequestError(
-                "is too large to compile. Simplify it.", param=self._param, code="invalid_grammar"
-            )
-        return name
-
-    def _json(self, node: Any) -> str:
-        return self._rule(json_rule(extract(node, self._root)))
-
-    def _properties(self, node: Schema, bad_key: str) -> tuple[list[tuple[str, Any, bool]], Any]:
-        """Returns each property's name, schema and whether it is required, and others' schema."""
-        listed, required = node.get("properties", {}), node.get("required", [])
-        others = node.get("additionalProperties", True)
-        if not (isinstance(listed, dict) and isinstance(required, list)):
-            raise UnwritableError
-        if not all(isinstance(k, str) and not re.search(bad_key, k) for k in [*listed, *required]):
-            raise UnwritableError
-        schemas, needed = listed | {k: others for k in required if k not in listed}, set(required)
-        if any(schema is False for schema in schemas.values()):
-            raise UnwritableError
-        return [(key, schema, key in needed) for key, schema in schemas.items()], others
-
-
-def _check_plain(node: Any) -> Schema:
-    """Returns a schema that has only a type's own keywords, and raises for any other."""
-    node = {} if node is True else node
-    if not isinstance(node, dict) or not json_types(node):
-        raise UnwritableError
-    if any(key not in _PLAIN_KEYWORDS and not key.startswith("x-") for key in node):
-        raise UnwritableError
-    return node
-
-
-def _constants(node: Any) -> list[Any] | None:
-    """Returns the values that a schema lists, if it has an enum or a const."""
-    if not isinstance(node, dict) or not node.keys() & {"enum", "const"}:
-        return None
-    values = node["enum"] if "enum" in node else [node["const"]]
-    rest = {key: item for key, item in node.items() if key not in ("enum", "const")}
-    if not isinstance(values, list) or _check_plain(rest).keys() & set().union(*_KEYWORDS.values()):
-        raise UnwritableError
-    values = [value for value in values if json_types({"const": value}) <= json_types(rest)]
-    if not values or {"enum", "const"} <= node.keys():
-        raise UnwritableError
-    return values
-
-
-def _bounds(node: Schema, low: str, high: str) -> tuple[int, int | None]:
-    least, most = node.get(low, 0), node.get(high)
-    if not (type(least) is int and least >= 0 and (most is None or type(most) is int)):
-        raise UnwritableError
-    if most is not None and most < least:
-        raise UnwritableError
-    return least, most
-
-
-def _string(node: Schema, forbidden: Collection[str]) -> str:
-    """Returns a lexeme's body for a string's own characters, which nothing escapes."""
-    from llguidance import regex_to_lark
-
-    least, most = _bounds(node, "minLength", "maxLength")
-    terms = [_without(forbidden)]
-    if least or most is not None:
-        terms.append(f"/(?s:.{{{least},{'' if most is None else most}}})/")
-    if "format" in node:
-        if str(node["format"]) not in _FORMATS:
-            raise UnwritableError
-        terms.append(f"/{regex_to_lark(_FORMATS[node['format']], '')}/")
-    if "pattern" in node:
-        if not isinstance(pattern := node["pattern"], str):
-            raise UnwritableError
-        # A pattern may match anywhere, unless it has an anchor for that side.
-        before, after = (ANY * (end not in pattern.replace("[^", "")) for end in "^$")
-        terms.append(f"({before} /{regex_to_lark(f'(?:{pattern})', 'dw')}/ {after})")
-    return f"({' & '.join(terms)})"
-
-
-def _unlisted(key: str, listed: Collection[str]) -> str:
-    return f"({key} & ~({' | '.join(map(literal, listed))}))" if listed else key
-
-
-class XmlWriter(_Writer):
-    """Writes Qwen3.5's `<parameter=name>` elements, which hold a bare string or else JSON."""
-
-    _END = literal("\n</parameter>\n")
-    _FORBIDDEN = ("</parameter>", "</tool_call>")
-
-    def write(self) -> str:
-        """Returns a rule's body, or raises UnwritableError."""
-        listed, others = self._properties(_check_plain(self._root), r"[>\n]|^\Z")
-        elements = []
-        for key, schema, needed in listed:
-            opening = literal(f"<parameter={key}>\n")
-            elements.append(f"({opening} {self._value(schema)})" + "?" * (not needed))
-        if others is not False:
-            name = _unlisted(r"/[^<>\n]+/", [key for key, _, _ in listed])
-            opening = self._rule(rf'"<parameter=" {name} ">\n"', is_lexeme=True)
-            elements.append(f"({opening} {self._value(others)})*")
-        return " ".join(elements) or '""'
-
-    def _value(self, node: Any) -> str:
-        leaves = alternatives(node, self._root)
-        if any("string" in json_types(leaf) for leaf in leaves):
-            # The end tag is in the lexeme, since the lexer would take its start for more text.
-            texts = " | ".join(map(self._text, self._check_exact(node)))
-            return self._rule(f"({texts}) {self._END}", is_lexeme=True)
-        words = [literal(word) for leaf in leaves for word in _python_words(leaf)]
-        if not alternatives(node, self._root, exact=True):
-            words = []
-        return f"({' | '.join([self._json(node), *words])}) {self._END}"
-
-    def _check_exact(self, node: Any) -> list[Any]:
-        if not (leaves := alternatives(node, self._root, exact=True)):
-            raise UnwritableError
-        has_free_text = any("string" in json_types(one) and not _constants(one) for one in leaves)
-        # A string that looks like a value of another allowed type is read as one, so that type
-        # must not have limits of its own.
-        for leaf in leaves:
-            for kind in json_types(leaf) - {"string"}:
-                limits = _KEYWORDS.get(kind.replace("integer", "number"), set()) & leaf.keys()
-                if limits or (kind != "null" and _constants(leaf) and has_free_text):
-                    raise UnwritableError
-        return leaves
-
-    def _text(self, leaf: Any) -> str:
-        if values := _constants(leaf):
-            texts = [v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
-            if any(tag in text for text in texts for tag in self._FORBIDDEN):
-                raise UnwritableError
-            return " | ".join(map(literal, texts + ["None"] * (None in values)))
-        kinds = json_types(leaf := _check_plain(leaf))
-        if not kinds <= {"string", *_SCALARS} and kinds != JSON_TYPES:
-            raise UnwritableError
-        options = [_SCALARS[kind] for kind in sorted(kinds & _SCALARS.keys())]
-        return " | ".join(options + [_string(leaf, self._FORBIDDEN)] * ("string" in kinds))
-
-
-def _python_words(leaf: Any) -> list[str]:
-    if not isinstance(leaf, dict) or leaf.keys() - ANNOTATIONS - {"type"}:
-        return []
-    return [word for kind in sorted(json_types(leaf)) for word in _PYTHON_WORDS.get(kind, ())]
-
-
-class GemmaWriter(_Writer):
-    """Writes Gemma 4's objects: keys are bare and sorted, and a special token quotes strings.
-
-    Its parser takes JSON too, so that is written for any value that this cannot express.
-    """
-
-    _QUOTE = literal(GEMMA_QUOTE)
-    _FORBIDDEN = (GEMMA_QUOTE, "<tool_call|>")
-    _BAD_KEY = r"""[][{}<>:,"\n]|^\s|\s\Z|^\Z"""
-    _KEY = r"/[^\[\]{}<>:,\x22\s]+/"
-
-    def __init__(self, prefix: str, schema: Mapping[str, Any], param: str) -> None:
-        super().__init__(prefix, schema, param)
-        self._references: dict[str, str] = {}  # the rule of each `$ref`
-        self._unwritten: list[tuple[str, Any]] = []
-
-    def write(self) -> str:
-        """Returns a rule's body."""
-        body = self._value(self._root)
-        while self._unwritten:  # not by recursion, since a chain of references can be long
-            name, node = self._unwritten.pop()
-            self.rules[name] = self._value(node)
-        return body
-
-    @cached_property
-    def _anything(self) -> str:
-        self._unwritten.append((name := f"{self._prefix}_any", {}))
-        return name
-
-    def _child(self, node: Any) -> str:
-        return self._anything if node is True or node == {} else self._rule(self._value(node))
-
-    def _value(self, node: Any) -> str:
-        try:
-            return self._spell(node)
-        except UnwritableError:
-            return self._json(node)
-
-    def _spell(self, node: Any) -> str:
-        keywords = node.keys() - ANNOTATIONS if isinstance(node, dict) else set()
-        if keywords == {"$ref"}:
-            return self._reference(node["$ref"])
-        if keywords == {"allOf"} and isinstance(node["allOf"], list) and len(node["allOf"]) == 1:
-            return self._child(node["allOf"][0])
-        if keywords == {"anyOf"} and isinstance(node["anyOf"], list) and node["anyOf"]:
-            return " | ".join(map(self._child, node["anyOf"]))
-        if values := _constants(node):
-            return " | ".join(map(self._constant, values))
-        kinds = json_types(node := _check_plain(node))
-        options = [_SCALARS["null"]] * ("null" in kinds) + ['"true" | "false"'] * (
-            "boolean" in kinds
-        )
-        if numbers := sorted(kinds & {"integer", "number"}):
-            limits = {key: node[key] for key in node if key in _KEYWORDS["number"]}
-            options.append(self._json({"type": numbers[-1], **limits}))
-        if "string" in kinds:
-            body = f"{self._QUOTE} {_string(node, self._FORBIDDEN)} {self._QUOTE}"
-            options.append(self._rule(body, is_lexeme=True))
-        if "array" in kinds:
-            options.append(self._array(node))
-        if "object" in kinds:
-            options.append(self._object(node))
-        return " | ".join(options)
-
-    def _reference(self, pointer: Any) -> str:
-        if (target := resolve(pointer, self._root)) is None:
-            raise UnwritableError
-        if pointer not in self._references:
-            self._references[pointer] = f"{self._prefix}_ref_{len(self._references)}"
-            self._unwritten.append((self._references[pointer], target))
-        return self._references[pointer]
-
-    def _constant(self, value: Any) -> str:
-        if isinstance(value, dict | list):
-            raise UnwritableError
-        if not isinstance(value, str):
-            return _SCALARS["null"] if value is None else literal(json.dumps(value))
-        if any(tag in value for tag in self._FORBIDDEN):
-            raise UnwritableError
-        return literal(GEMMA_QUOTE + value + GEMMA_QUOTE)
-
-    def _array(self, node: Schema) -> str:
-        least, most = _bounds(node, "minItems", "maxItems")
-        if most == 0:
-            return '"[" "]"'
-        item = self._child(node.get("items", True))
-        count = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-        rest = "" if most == 1 else f' ("," {item}){count}'
-        return f'"[" ({item}{rest}){"?" * (least == 0)} "]"'
-
-    def _object(self, node: Schema) -> str:
-        listed, others = self._properties(node, self._BAD_KEY)
-        # From the last property back: what may remain before any is written, and after one is.
-        first = later = '""'
-        if others is not False:
-            key = _unlisted(self._KEY, [name for name, _, _ in listed])
-            pair = f"{self._rule(key + ' ' + literal(':'), is_lexeme=True)} {self._child(others)}"
-            later = self._rule(f'("," {pair})*')
-            first = self._rule(f"({pair} {later})?")
-        for name, schema, needed in sorted(listed, key=lambda p: p[0].lower(), reverse=True):
-            pair = f"{literal(name + ':')} {self._child(schema)}"
-            first = self._rule(f"{pair} {later}" + f" | {first}" * (not needed))
-            later = self._rule(f'("," {pair}){"?" * (not needed)} {later}')
-        return f'"{{" {first} "}}"'

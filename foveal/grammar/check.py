@@ -4,7 +4,7 @@ import re
 from copy import deepcopy
 from itertools import count
 
-from foveal.grammar.arguments import json_rule
+from foveal.grammar.lark import json_rule
 from foveal.grammar.loosen import find_culprit, loosenings
 from foveal.grammar.references import CircularSchemaError, SchemaFaultError, find_subschemas
 from foveal.grammar.schema import Schema, prepare, whole_counts

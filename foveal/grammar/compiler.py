@@ -7,16 +7,16 @@ from foveal.errors import RequestError, brief, is_out_of_memory
 from foveal.grammar.check import check, loosen, refuse_circles
 from foveal.grammar.schema import Schema
 from foveal.grammar.validation import UnenforcedSchema, refusal
-from foveal.grammar.writer import Grammar, ReasoningState, write_grammar
+from foveal.grammar.writer import CallWriter, Grammar, is_enforced, write_grammar
 from foveal.protocol.constraint import Constraint
-from foveal.protocol.markers import HERMES, THINK, CallFormat, ReasoningFormat
-from foveal.protocol.tools import Function, ToolChoice
+from foveal.protocol.reasoning import THINK, ReasoningFormat, ReasoningState
+from foveal.protocol.tools import ToolChoice
 
 
 @dataclass(frozen=True)
 class CheckedGrammar:
     lark: str
-    call_format: CallFormat
+    format_index: int  # which of the request's tool formats its calls are in
     # The answer's schema is under None, and tools' are under their names.
     unenforced: dict[str | None, UnenforcedSchema] = field(default_factory=dict)
 
@@ -29,7 +29,7 @@ class GrammarRequest:
     tool_choice: ToolChoice | None = None
     reasoning: ReasoningState = "never"
     answer_prefix: str = ""
-    call_format: CallFormat = HERMES
+    tool_formats: tuple[CallWriter, ...] = ()  # the preferred one first
     reasoning_format: ReasoningFormat = THINK
 
     @property
@@ -38,22 +38,23 @@ class GrammarRequest:
         return self.constraint.param if self.constraint else "tools"
 
     def compile(self) -> CheckedGrammar:
-        """Raises RequestError for a faulty grammar. A bad one may also crash or never return."""
+        """Writes and checks the grammar, and raises RequestError if it is faulty.
+
+        A bad one may also crash the process, or never return.
+        """
         if self.constraint and self.constraint.kind == "json":
             refuse_circles(dict(self.constraint.value), self.constraint.param)
-        for function in self.tool_choice.functions if self.tool_choice else ():
-            if self._is_enforced(function):
-                refuse_circles(dict(function.parameters), function.param)
+        if self.tool_choice:
+            for function in self.tool_choice.functions:
+                if is_enforced(function, self.tool_choice):
+                    refuse_circles(dict(function.parameters), function.param)
         try:
             grammar = self._write_and_check()
-            return CheckedGrammar(grammar.lark, grammar.call_format)
+            return CheckedGrammar(grammar.lark, grammar.format_index)
         except RequestError:
             loosened, unenforced = self._loosen()
         grammar = loosened._write_and_check()
-        return CheckedGrammar(grammar.lark, grammar.call_format, unenforced)
-
-    def _is_enforced(self, function: Function) -> bool:
-        return function.is_strict or bool(self.tool_choice and self.tool_choice.is_required)
+        return CheckedGrammar(grammar.lark, grammar.format_index, unenforced)
 
     def _write_and_check(self) -> Grammar:
         try:
@@ -62,7 +63,7 @@ class GrammarRequest:
                 tool_choice=self.tool_choice,
                 reasoning=self.reasoning,
                 answer_prefix=self.answer_prefix,
-                call_format=self.call_format,
+                tool_formats=self.tool_formats,
                 reasoning_format=self.reasoning_format,
             )
         except Exception as error:
@@ -90,7 +91,7 @@ class GrammarRequest:
         if choice:
             functions = []
             for function in choice.functions:
-                if self._is_enforced(function):
+                if is_enforced(function, choice):
                     schema = loosen_one(function.name, function.parameters, function.param)
                     function = replace(function, parameters=schema)
                 functions.append(function)

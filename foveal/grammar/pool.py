@@ -56,7 +56,7 @@ class _Try:
     interruption: Interruption = field(default_factory=Interruption)
 
     def __lt__(self, other: "_Try") -> bool:
-        """The newest goes first, so that no backlog, however long, stands before a new caller."""
+        """Puts the newest first, so that no backlog, however long, stands before a new caller."""
         return self.arrived_at > other.arrived_at
 
 

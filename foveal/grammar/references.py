@@ -19,18 +19,36 @@ _MAX_CHAIN = 100  # a validator recurses for each link
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 # The keywords, of any draft, that apply their schemas to the same value as their own schema.
 _IN_PLACE = {
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
-    *("dependentSchemas", "dependencies", "extends"),
-}
-_HOLD_SCHEMAS = _IN_PLACE | {
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
-    *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties"),
-    *("propertyNames", "$defs", "definitions"),
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "not",
+    "if",
+    "then",
+    "else",
+    "dependentSchemas",
+    "dependencies",
+    "extends",
 }
 _HOLD_BY_NAME = {
-    *("properties", "patternProperties", "dependentSchemas", "dependencies"),
-    *("$defs", "definitions"),
+    "properties",
+    "patternProperties",
+    "dependentSchemas",
+    "dependencies",
+    "$defs",
+    "definitions",
 }
+_HOLD_UNNAMED = {
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "unevaluatedItems",
+    "contains",
+    "additionalProperties",
+    "unevaluatedProperties",
+    "propertyNames",
+}
+_HOLD_SCHEMAS = _IN_PLACE | _HOLD_BY_NAME | _HOLD_UNNAMED
 
 
 class SchemaFaultError(Exception):
@@ -82,7 +100,8 @@ class _Search:
     def run(self) -> list[Subschema]:
         self._add(self._root, self._make_resolver())
         while self._unvisited:
-            self._visit(*self._unvisited.pop())
+            subschema, resolver = self._unvisited.pop()
+            self._visit(subschema, resolver)
         return list(self._found.values())
 
     def _make_resolver(self) -> "Resolver[Schema]":

@@ -10,23 +10,39 @@ from foveal.protocol.schema import resolve
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Other formats are annotations in JSON Schema, so they are dropped. The prompt still shows them.
 _FORMATS = {
-    *("date-time", "date", "time", "duration"),
-    *("email", "hostname", "ipv4", "ipv6", "uuid", "uri"),
+    "date-time",
+    "date",
+    "time",
+    "duration",
+    "email",
+    "hostname",
+    "ipv4",
+    "ipv6",
+    "uuid",
+    "uri",
 }
-_HOLD_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+_DEFINITIONS = ("$defs", "definitions")
+_HOLD_NAMED = ("properties", "patternProperties", *_DEFINITIONS)
 _HOLD_PLAIN = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _OPENINGS = {"additionalProperties", "patternProperties", "minProperties"}
 # These allow every value, but llguidance would refuse them.
 _IDLE = [("uniqueItems", False), ("propertyNames", {"type": "string"})]
 _COUNTS = {
-    *("minLength", "maxLength", "minItems", "maxItems"),
-    *("minProperties", "maxProperties", "minContains", "maxContains"),
+    "minLength",
+    "maxLength",
+    "minItems",
+    "maxItems",
+    "minProperties",
+    "maxProperties",
+    "minContains",
+    "maxContains",
 }
 
 Schema = dict[str, Any]
 
 
 def prepare(schema: Mapping[str, Any]) -> Schema:
+    """Returns the schema as llguidance is to read it: tidied, closed, and with a fixed layout."""
     tidied = walk(dict(schema), _tidy)
     # Objects stay open where schemas combine, since one may require a property that another does
     # not list. A reference from there could lead anywhere, so then all of them stay open.
@@ -42,17 +58,19 @@ def extract(node: Any, root: Schema) -> Schema:
     pointers: list[str] = []
 
     def relink(inner: Schema) -> Schema:
-        inner = {k: v for k, v in inner.items() if k not in ("$defs", "definitions", "x-guidance")}
-        if resolve(pointer := inner.get("$ref", ""), root) is None:
+        dropped = (*_DEFINITIONS, "x-guidance")
+        inner = {key: value for key, value in inner.items() if key not in dropped}
+        pointer = inner.get("$ref", "")
+        if resolve(pointer, root) is None:
             return inner
         if pointer not in names:
             names[pointer] = f"d{len(names)}"
             pointers.append(pointer)
         return inner | {"$ref": f"#/$defs/{names[pointer]}"}
 
-    whole = walk(node, relink, skipped=("$defs", "definitions"))
+    whole = walk(node, relink, skipped=_DEFINITIONS)
     parts = {  # `pointers` grows meanwhile
-        names[pointer]: walk(resolve(pointer, root), relink, skipped=("$defs", "definitions"))
+        names[pointer]: walk(resolve(pointer, root), relink, skipped=_DEFINITIONS)
         for pointer in pointers
     }
     return {"anyOf": [whole], "$defs": parts, "x-guidance": _LAYOUT}
@@ -78,10 +96,13 @@ def _tidy(node: Schema) -> Schema:
 
 
 def _is_combined(node: Schema) -> bool:
+    """Says whether several schemas apply to the same value here."""
     branches = node.keys() & {"anyOf", "oneOf", "allOf", "$ref"}
-    has_own = node.keys() & {"properties", "required", *_OPENINGS}
-    several = len(branches) + bool(has_own) > 1
-    return several or (isinstance(parts := node.get("allOf"), list) and len(parts) > 1)
+    has_properties = node.keys() & {"properties", "required", *_OPENINGS}
+    if len(branches) > 1 or (branches and has_properties):
+        return True
+    parts = node.get("allOf")
+    return isinstance(parts, list) and len(parts) > 1
 
 
 def property_names(schema: Mapping[str, Any]) -> set[str]:
@@ -102,7 +123,8 @@ def _nodes(schema: Mapping[str, Any]) -> list[Schema]:
 
 def _closed(node: Schema) -> Schema:
     """Forbids unlisted properties, which a model would otherwise keep inventing."""
-    listed, required = node.get("properties"), node.get("required", [])
+    listed = node.get("properties")
+    required = node.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list) or node.keys() & _OPENINGS:
         return node
     is_covered = all(isinstance(name, str) and name in listed for name in required)

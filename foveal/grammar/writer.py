@@ -1,24 +1,22 @@
 """Writes the grammar of a whole answer: its reasoning, and then its text or its tool calls."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from foveal.errors import RequestError, brief
-from foveal.grammar.arguments import (
-    ANY,
-    GemmaWriter,
-    UnwritableError,
-    XmlWriter,
-    json_rule,
-    literal,
-)
+from foveal.grammar.arguments import UnwritableError
+from foveal.grammar.lark import ANY, Fragment, json_rule, literal
 from foveal.grammar.schema import prepare
 from foveal.protocol.constraint import Constraint
-from foveal.protocol.markers import HERMES, THINK, CallFormat, ReasoningFormat
-from foveal.protocol.tools import SHORT_CALL_ID, Function, ToolChoice, needs_grammar
+from foveal.protocol.reasoning import THINK, ReasoningFormat, ReasoningState
+from foveal.protocol.tools import Function, ToolChoice, needs_grammar
 
-ReasoningState = Literal["never", "maybe", "begun"]
+
+class CallWriter(Protocol):
+    """The part of a `ToolFormat` that a grammar needs."""
+
+    def grammar(self, choice: ToolChoice, allows_text: bool) -> Fragment: ...
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Grammar:
     lark: str
     # A separate grammar for each constraint, by its field's name, to find which one is at fault.
     parts: dict[str, str]
-    call_format: CallFormat
+    format_index: int  # which of the tool formats its calls are in
 
 
 def write_grammar(
@@ -34,72 +32,82 @@ def write_grammar(
     tool_choice: ToolChoice | None = None,
     reasoning: ReasoningState = "never",
     answer_prefix: str = "",
-    call_format: CallFormat = HERMES,
+    tool_formats: Sequence[CallWriter] = (),
     reasoning_format: ReasoningFormat = THINK,
 ) -> Grammar | None:
-    """Returns None if nothing is constrained. `answer_prefix` is text that precedes any answer.
+    """Returns an answer's grammar, or None if nothing is constrained.
 
-    Calls are in the Hermes format if `call_format` cannot be held to their schemas.
+    `answer_prefix` is text that precedes any answer. Calls are in the first of `tool_formats` that
+    can be held to their schemas.
     """
     if not needs_grammar(constraint, tool_choice):
         return None
-    rules, parts, answers = {}, {}, []
+    rules = {}
+    parts = {}
+    answers = []
+    format_index = 0
+    must_call = bool(tool_choice and tool_choice.is_required)
     if constraint:
-        rules["text"] = parts[constraint.param] = _constrained(constraint)
-        answers = ["text"]
+        rules["text"] = _constrained(constraint)
+        parts[constraint.param] = rules["text"]
+        if not must_call:
+            answers.append("text")
     if tool_choice:
+        tool_choice = _with_enforced_schemas(tool_choice)
         for function in tool_choice.functions:
-            parts[function.param] = json_rule(prepare(_parameters(function, tool_choice)))
-        try:
-            rules |= _calls(tool_choice, call_format)
-        except UnwritableError:  # only from the XML format, which has Hermes's tags
-            rules |= _calls(tool_choice, call_format := HERMES)
-        calls = "calls" if call_format.is_start_implied else f"{literal(call_format.start)} calls"
-        if tool_choice.is_required or constraint:
-            answers = [calls] if tool_choice.is_required else ["text", calls]
-        else:
-            rules |= _prose(tool_choice, call_format)
-            answers = ["(before call)* PROSE"] if call_format.end else ["before calls", "PROSE"]
-            answers += ["calls"] * call_format.is_start_implied
+            parts[function.param] = json_rule(prepare(function.parameters))
+        allows_text = not (must_call or constraint)
+        format_index, calls = _write_calls(tool_choice, tool_formats, allows_text)
+        rules.update(calls.rules)
+        answers.append(calls.body)
 
     rules["answer"] = f"{literal(reasoning_format.answer_start)} ({' | '.join(answers)})"
+    rules.update(_start_rules(reasoning, reasoning_format, answer_prefix))
+    return Grammar(
+        lark="".join(f"{name}: {body}\n" for name, body in rules.items()),
+        parts={param: f"start: {body}\n" for param, body in parts.items()},
+        format_index=format_index,
+    )
+
+
+def is_enforced(function: Function, choice: ToolChoice) -> bool:
+    """Says whether a call's arguments have to fit the function's schema."""
+    return function.is_strict or choice.is_required
+
+
+def _with_enforced_schemas(choice: ToolChoice) -> ToolChoice:
+    """Returns the choice with any object allowed in place of each schema that is not enforced."""
+    functions = []
+    for function in choice.functions:
+        if not is_enforced(function, choice):
+            function = replace(function, parameters={"type": "object"})
+        functions.append(function)
+    return replace(choice, functions=tuple(functions))
+
+
+def _write_calls(
+    choice: ToolChoice, tool_formats: Sequence[CallWriter], allows_text: bool
+) -> tuple[int, Fragment]:
+    """Returns the index of the first format that can write the calls, and its grammar."""
+    for index, tool_format in enumerate(tool_formats):
+        try:
+            return index, tool_format.grammar(choice, allows_text)
+        except UnwritableError:
+            continue
+    raise UnwritableError
+
+
+def _start_rules(
+    reasoning: ReasoningState, tags: ReasoningFormat, answer_prefix: str
+) -> dict[str, str]:
+    """Returns the rules that lead to `answer`, through any reasoning."""
     plain = f"{literal(answer_prefix)} answer" if answer_prefix else "answer"
     if reasoning == "never":
-        rules["start"] = plain
-    else:
-        rules["thought[lazy]"] = f"{ANY} {literal(reasoning_format.end)}"
-        after = f"thought {literal(reasoning_format.gap)} answer"
-        either = f"{literal(reasoning_format.start)} {after} | {plain}"
-        rules["start"] = after if reasoning == "begun" else either
-    lark = "".join(f"{name}: {body}\n" for name, body in rules.items())
-    return Grammar(lark, {param: f"start: {body}\n" for param, body in parts.items()}, call_format)
-
-
-def _calls(tool_choice: ToolChoice, form: CallFormat) -> dict[str, str]:
-    """Returns the rules for what follows the format's `start`: one `call`, or all the `calls`."""
-    rules, functions = {}, []
-    for i, function in enumerate(tool_choice.functions):
-        name, schema = f"arguments_{i}", _parameters(function, tool_choice)
-        if form.syntax == "json":
-            rules[name] = json_rule(prepare(schema))
-        else:
-            writer_type = XmlWriter if form.syntax == "xml" else GemmaWriter
-            writer = writer_type(name, schema, function.param)
-            rules |= {name: writer.write()} | writer.rules
-        functions.append(f"{literal(form.head(function.name))} {name}")
-    call_id = f"""({literal(', "id": "')} /{SHORT_CALL_ID}"/)?""" if form.has_id else ""
-    rules["function"] = f"({' | '.join(functions)}) {call_id} {literal(form.tail)}"
-    rules["call"] = f"{literal(form.opening)} function"
-    more = f"({literal(form.separator)} function)*" if form.separator else ""
-    rules["calls"] = f"call {more * tool_choice.is_parallel} {literal(form.closing)}"
-    return rules
-
-
-def _prose(tool_choice: ToolChoice, form: CallFormat) -> dict[str, str]:
-    """Returns the rules for free text, and for free text `before` a call, up to its `start`."""
-    starts = form.bare_starts([function.name for function in tool_choice.functions])
-    prose = f"{ANY} & ~(({' | '.join(map(literal, starts))}) {ANY})" if starts else ANY
-    return {"PROSE": prose, "before[lazy]": f"PROSE {literal(form.start)}"}
+        return {"start": plain}
+    start = f"thought {literal(tags.gap)} answer"
+    if reasoning == "maybe":
+        start = f"{literal(tags.start)} {start} | {plain}"
+    return {"thought[lazy]": f"{ANY} {literal(tags.end)}", "start": start}
 
 
 def _constrained(constraint: Constraint) -> str:
@@ -117,7 +125,7 @@ def _constrained(constraint: Constraint) -> str:
 
 
 def _as_lark(constraint: Constraint) -> str:
-    """Takes Lark, or the GBNF that vLLM's xgrammar and llama.cpp read."""
+    """Returns a caller's grammar as Lark. It may also be GBNF, as for vLLM and llama.cpp."""
     from llguidance.gbnf_to_lark import any_to_lark
 
     try:
@@ -128,8 +136,3 @@ def _as_lark(constraint: Constraint) -> str:
             param=constraint.param,
             code="invalid_grammar",
         ) from None
-
-
-def _parameters(function: Function, tool_choice: ToolChoice) -> Mapping[str, Any]:
-    is_held = function.is_strict or tool_choice.is_required
-    return function.parameters if is_held else {"type": "object"}

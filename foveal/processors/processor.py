@@ -4,11 +4,10 @@ import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from foveal.chat_templates import response_template as responses
 from foveal.chat_templates.renderer import Renderer
 from foveal.chat_templates.template import Template, find_source
 from foveal.config.settings import REASONING_PARSERS, TOOL_CALL_PARSERS
@@ -16,74 +15,86 @@ from foveal.errors import ConfigError, RequestError
 from foveal.processors.base import Family, VisionFamily
 from foveal.processors.tokenizer import Tokenizer
 from foveal.protocol.chat import Chat
-from foveal.protocol.markers import CALL_FORMATS, GEMMA, HERMES, REASONING_FORMATS, CallFormat
 from foveal.protocol.prompt import Indices, PreparedImage, Prompt
+from foveal.protocol.reasoning import REASONING_FORMATS, ReasoningFormat, find_reasoning_format
+from foveal.tool_formats.base import ToolFormat
+from foveal.tool_formats.parsing.template import ResponseTemplate, find_response_template
+from foveal.tool_formats.registry import DEFAULT_FORMAT
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 # Some of Gemma's checkpoints list these in their generation config alone.
 _GEMMA_TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|tool_response>")
 
 
-def _ids(value: Any) -> set[int]:
-    return {i for i in (value if isinstance(value, list) else [value]) if isinstance(i, int)}
+def _ids(value: object) -> set[int]:
+    """Returns the token ids in a config's field, which holds one, a list or None."""
+    values = value if isinstance(value, list) else [value]
+    return {token_id for token_id in values if isinstance(token_id, int)}
+
+
+def _choose_reasoning_format(
+    detected: ReasoningFormat | None, parser_name: str | None
+) -> ReasoningFormat | None:
+    """Returns the format that `--reasoning-parser` names, or the model's own variant of it."""
+    if not parser_name:
+        return detected
+    named = REASONING_FORMATS[REASONING_PARSERS[parser_name]]
+    return detected if detected and detected.end == named.end else named
 
 
 class Processor:
+    """A model's chat template, tokenizer and markers, which turn a chat into a Prompt."""
+
     def __init__(
         self, family: Family, chat_template: str | None = None, reasoning_parser: str | None = None
     ) -> None:
         self.family = family
-        self.vision = vision = family if isinstance(family, VisionFamily) else None
-        tokenizer = family.tokenizer
+        self.vision = family if isinstance(family, VisionFamily) else None
         self.vocab_size = family.model_config.vocab_size
         self.generation_config = family.checkpoint.read_json("generation_config.json") or None
+
+        tokenizer = family.tokenizer
         # The tokenizer's EOS is added because it ends a turn, and fine-tunes often omit it.
         self.eos_token_ids = frozenset(self._configured_eos_ids() | _ids(tokenizer.eos_token_id))
+        self._bos: str | None = tokenizer.bos_token
         shipped = family.chat_template
         source = find_source(chat_template, shipped, family.template)
         # The checkpoint's own delimiters stay structural under another template.
-        self.tokenizer = Tokenizer(
-            tokenizer.backend_tokenizer, self._structural_ids(tokenizer, f"{source} {shipped}")
-        )
-        images = (vision.placeholder, vision.image_text) if vision else (None,)
+        structural_ids = self._structural_ids(tokenizer, f"{source} {shipped}")
+        self.tokenizer = Tokenizer(tokenizer.backend_tokenizer, structural_ids)
+
+        response_template = self._find_response_template(source)
+        self._renderer = Renderer(self._make_template(source), response_template)
+        self.call_rules = self._renderer.call_rules
+        self._template_format = self.call_rules.tool_format if self.call_rules else DEFAULT_FORMAT
+        # A first parser may import for a second, which must not happen on the event loop.
+        self._template_format.parser(())
+
         added: dict[str, int] = tokenizer.get_added_vocab()
-        described = getattr(tokenizer, "response_template", None)
-        if "tools" in source or GEMMA.start in added:  # the search takes a second to import
-            described = described or responses.find_response_template(family.hf_config.model_type)
-        template = Template(source, tokenizer.special_tokens_map, *images)
-        self._renderer = Renderer(template, described)
-        self.call_rules = rules = self._renderer.call_rules
-        # It reads the template's own calls, unless a parser of JSON does.
-        self.response_template = None
-        if rules and rules.call_format:
-            self.response_template = responses.calls_template(rules.call_format)
-        elif rules and rules.is_readable and described:
-            self.response_template = responses.only_calls(described)
-        self.reasoning_format = responses.find_reasoning_format(described, source, added)
-        if asked := REASONING_FORMATS.get(REASONING_PARSERS.get(reasoning_parser or "", "")):
-            is_found = self.reasoning_format and self.reasoning_format.end == asked.end
-            self.reasoning_format = self.reasoning_format if is_found else asked
+        detected = find_reasoning_format(response_template, source, added)
+        self.reasoning_format = _choose_reasoning_format(detected, reasoning_parser)
         self.marker_ids = self._marker_ids(added)
-        self._bos: str | None = tokenizer.bos_token
 
     def check_tool_call_parser(self, name: str | None) -> None:
         """Refuses another format than the one that the prompt will ask the model for."""
-        rules = self.call_rules
-        own = (rules.call_format if rules and rules.is_readable else HERMES) or HERMES
-        if name and own not in CALL_FORMATS[TOOL_CALL_PARSERS[name]]:
+        if name and TOOL_CALL_PARSERS[name] != self._template_format.parser_name:
             raise ConfigError(
                 f"--tool-call-parser {name} does not fit the calls that this model's chat template "
                 "asks for; leave it out, as the format is found from the template."
             )
 
-    def call_format(self, chat: Chat) -> CallFormat | None:
-        """Returns the format that the prompt asks for, or None for the response template's."""
-        return self._renderer.call_format(chat)
+    def tool_format(self, chat: Chat) -> ToolFormat:
+        """Returns the format in which the prompt asks for calls."""
+        return self._renderer.tool_format(chat)
 
     def render(self, chat: Chat) -> str:
         """Returns the prompt's escaped text, with one placeholder for each image."""
         return self._renderer.render(chat.map_text(self.tokenizer.escape))
 
     def expand(self, text: str, expansions: Sequence[str]) -> str:
+        """Replaces each image's placeholder with the text that the image expands to."""
         first, *rest = text.split(self.vision.placeholder) if self.vision else [text]
         if self.vision:
             expansions = [self.vision.numbered(image, i) for i, image in enumerate(expansions)]
@@ -107,9 +118,9 @@ class Processor:
             )
 
     def find_mm_positions(self, token_ids: list[int]) -> Indices:
-        return np.flatnonzero(
-            np.isin(token_ids, self.vision.image_token_ids if self.vision else [])
-        )
+        """Returns the positions of the tokens that an image's embeddings replace."""
+        image_token_ids = self.vision.image_token_ids if self.vision else []
+        return np.flatnonzero(np.isin(token_ids, image_token_ids))
 
     def place(
         self, token_ids: list[int], images: Sequence[PreparedImage], salt: str = ""
@@ -132,12 +143,27 @@ class Processor:
         positions = self.vision.find_positions(token_ids, images) if self.vision else None
         return Prompt(tuple(token_ids), tuple(images), tuple(by_image), digest, positions)
 
+    def _make_template(self, source: str) -> Template:
+        variables = self.family.tokenizer.special_tokens_map
+        if self.vision:
+            return Template(source, variables, self.vision.placeholder, self.vision.image_text)
+        return Template(source, variables, placeholder=None)
+
+    def _find_response_template(self, source: str) -> ResponseTemplate | None:
+        """Returns the checkpoint's response template, or else transformers' for its type."""
+        template: ResponseTemplate | None
+        template = getattr(self.family.tokenizer, "response_template", None)
+        if template or "tools" not in source:  # the search takes a second to import
+            return template
+        return find_response_template(self.family.hf_config.model_type)
+
     def _generation_ids(self, name: str) -> set[int]:
         return _ids((self.generation_config or {}).get(name))
 
     def _configured_eos_ids(self) -> set[int]:
         """Returns the generation config's EOS tokens, or else all the others that are known."""
-        if ids := self._generation_ids("eos_token_id"):
+        ids = self._generation_ids("eos_token_id")
+        if ids:
             return ids
         config = self.family.hf_config
         for level in (config, config.get_text_config()):
@@ -150,17 +176,13 @@ class Processor:
 
         Parsers and grammars take them for text, even where they are special tokens.
         """
-        markers = [*HERMES.markers]
-        if self.call_rules and self.call_rules.call_format:
-            markers += self.call_rules.call_format.markers
-        elif self.response_template:
-            markers.append(responses.call_delimiters(self.response_template))
+        markers = DEFAULT_FORMAT.markers() + self._template_format.markers()
         if self.reasoning_format:
             markers += astuple(self.reasoning_format)
         spelled = "\0".join(markers)
         return frozenset(i for token, i in added.items() if token in spelled) - self.eos_token_ids
 
-    def _structural_ids(self, tokenizer: Any, templates: str) -> set[int]:
+    def _structural_ids(self, tokenizer: "PreTrainedTokenizerFast", templates: str) -> set[int]:
         """Returns the tokens that a user may not type: delimiters, image markers, BOS and EOS.
 
         The other special tokens name the model's tasks, such as `<bbox>`, and may be typed.

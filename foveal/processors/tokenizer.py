@@ -7,48 +7,65 @@ tokenised whole, and the typed characters merge with their neighbours like any o
 
 import re
 from collections.abc import Collection
-from typing import Any
 
+import tokenizers
 from tokenizers import AddedToken, normalizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 # Unicode keeps these code points for a program's own use. A user's own U+FDD0 is escaped too.
 _ESCAPE = "\ufdd0"
-_BREAK, _LITERAL = _ESCAPE + "\ufdd1", _ESCAPE + "\ufdd2"
+_BREAK = _ESCAPE + "\ufdd1"
+_LITERAL = _ESCAPE + "\ufdd2"
 _BYTE_LEVEL_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().items()}
-_NEIGHBOURS = "\ufdd3", "\ufdd4"  # words that no decoder changes, or joins to a token
+_NEIGHBOURS = ("\ufdd3", "\ufdd4")  # words that no decoder changes, or joins to a token
+
+
+def _add_unescaping(backend: tokenizers.Tokenizer, structural: Collection[AddedToken]) -> None:
+    """Makes the normaliser remove the escapes, after the structural tokens have been matched."""
+    steps = [normalizers.Replace(_BREAK, ""), normalizers.Replace(_LITERAL, _ESCAPE)]
+    if backend.normalizer is not None:
+        steps.append(backend.normalizer)
+    backend.normalizer = normalizers.Sequence(steps)
+    # Structural tokens are matched before normalising, which would undo their escapes.
+    backend.add_special_tokens(
+        [
+            AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for token in structural
+            if token.normalized
+        ]
+    )
+
+
+def _typed_token_pattern(spellings: Collection[str]) -> re.Pattern[str]:
+    """Returns a regex for the first character of each of these tokens.
+
+    It also matches a token's start at the end of a text, since the next part may complete it.
+    """
+    whole = _any_of(spellings)
+    begun = _any_of({word[:i] for word in spellings for i in range(1, len(word))})
+    firsts = re.escape("".join({word[0] for word in spellings})) or "<"
+    return re.compile(rf"(?=[{firsts}])(?={whole}|(?:{begun})\s*\Z).", re.DOTALL)
+
+
+def _any_of(words: Collection[str]) -> str:
+    return "|".join(map(re.escape, words)) or "(?!)"
 
 
 class Tokenizer:
-    """Wraps and modifies `backend`, a `tokenizers.Tokenizer`."""
+    """Escapes, encodes and spells text with `backend`, which it modifies."""
 
-    def __init__(self, backend: Any, structural_ids: Collection[int]) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, structural_ids: Collection[int]) -> None:
         self._backend = backend
-        self._added: dict[int, Any] = backend.get_added_tokens_decoder()
+        self._added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
         self.structural_ids = frozenset(structural_ids) & self._added.keys()
         structural = [self._added[i] for i in self.structural_ids]
 
         backend.no_truncation()
         backend.no_padding()
-        unescape = [normalizers.Replace(_BREAK, ""), normalizers.Replace(_LITERAL, _ESCAPE)]
-        own = [] if backend.normalizer is None else [backend.normalizer]
-        backend.normalizer = normalizers.Sequence([*unescape, *own])
-        # Structural tokens are matched before normalising, which would undo their escapes.
-        backend.add_special_tokens(
-            [
-                AddedToken(t.content, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
-                for t in structural
-                if t.normalized
-            ]
-        )
+        _add_unescaping(backend, structural)
+        self._typed = _typed_token_pattern({token.content for token in structural})
 
-        # A token's start at the end of a text is escaped too, since the next part may complete it.
-        spellings = {token.content for token in structural}
-        starts = {word[:i] for word in spellings for i in range(1, len(word))}
-        whole, begun = ("|".join(map(re.escape, words)) or "(?!)" for words in (spellings, starts))
-        firsts = re.escape("".join({word[0] for word in spellings})) or "<"
-        self._typed = re.compile(rf"(?=[{firsts}])(?={whole}|(?:{begun})\s*\Z).", re.DOTALL)
         # Trying the decoder also finds a ByteLevel one inside a Sequence.
         self._decode = backend.decoder.decode if backend.decoder else " ".join
         self._is_byte_level = self._decode(["a\u0120b"]) == "a b"
@@ -57,6 +74,7 @@ class Tokenizer:
         self._after = self._decode(_NEIGHBOURS).removeprefix(self._before)
 
     def escape(self, text: str) -> str:
+        """Prepares text for `encode`, so that no part of it becomes a structural token."""
         return self._typed.sub(rf"\g<0>{_BREAK}", self.verbatim(text))
 
     def verbatim(self, text: str) -> str:

@@ -5,17 +5,20 @@ special one, so no grammar could match Qwen's `<tool_call>`. It also drops the b
 leaves the spaces of a Metaspace decoder undecoded.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from foveal.processors.base import Family
 from foveal.processors.processor import Processor
 
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
-def load_vocabulary(family: Family, chat_template: str | None) -> Any:
+
+def load_vocabulary(family: Family, chat_template: str | None) -> "LLTokenizer":
     return guidance_vocabulary(Processor(family, chat_template))
 
 
-def guidance_vocabulary(processor: Processor) -> Any:
+def guidance_vocabulary(processor: Processor) -> "LLTokenizer":
     from llguidance import LLTokenizer, TokenizerWrapper
 
     ends = sorted(i for i in processor.eos_token_ids if i < processor.vocab_size)
@@ -23,10 +26,13 @@ def guidance_vocabulary(processor: Processor) -> Any:
 
 
 class _Spellings:
+    """A vocabulary, in the form that llguidance's TokenizerWrapper reads."""
+
     bos_token_id = None
 
     def __init__(self, processor: Processor) -> None:
-        self._tokenizer = tokenizer = processor.tokenizer
+        tokenizer = processor.tokenizer
+        self._tokenizer = tokenizer
         self.tokens = [tokenizer.token_bytes(i) for i in range(processor.vocab_size)]
         self.eos_token_id = min(processor.eos_token_ids)
         hidden = tokenizer.special_ids | tokenizer.structural_ids | processor.eos_token_ids
@@ -38,6 +44,9 @@ class _Spellings:
 
     def __call__(self, data: bytes) -> list[int]:
         """Tokenises text that the grammar forces: as usual if that is exact, or else greedily."""
+        return self._tokenize_exactly(data) or self._tokenize_greedily(data)
+
+    def _tokenize_exactly(self, data: bytes) -> list[int] | None:
         text = self._tokenizer.verbatim(data.decode(errors="replace"))
         # Some tokenizers put a space before a text's first word, which a line break prevents.
         for ids in map(self._tokenizer.encode, (text, "\n" + text)):
@@ -45,6 +54,10 @@ class _Spellings:
                 spelled = [self.tokens[i] if i < len(self.tokens) else b"" for i in ids[start:]]
                 if b"".join(spelled) == data and all(token in self._ids for token in spelled):
                     return ids[start:]
+        return None
+
+    def _tokenize_greedily(self, data: bytes) -> list[int]:
+        """Takes the longest token each time, and skips a byte that begins none."""
         ids = []
         while data:
             size = next((n for n in range(min(len(data), 32), 0, -1) if data[:n] in self._ids), 0)

@@ -13,22 +13,17 @@ from foveal.grammar.compiler import GrammarRequest
 from foveal.grammar.pool import GrammarPool, UnfinishedError
 from foveal.grammar.schema import property_names
 from foveal.grammar.validation import UnenforcedSchema
-from foveal.grammar.writer import ReasoningState
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.completion import RawPrompts
-from foveal.protocol.markers import HERMES, THINK, CallFormat, ReasoningFormat
+from foveal.protocol.constraint import Constraint
+from foveal.protocol.reasoning import THINK, ReasoningFormat, ReasoningState
 from foveal.protocol.sampling import Sampling
 from foveal.protocol.tools import ToolChoice, needs_grammar
 from foveal.service.output.detokenizer import OutputParsers
 from foveal.service.output.reasoning_parser import ReasoningParser
-from foveal.service.output.tool_parser import (
-    AllOrNothing,
-    HermesToolParser,
-    ResponseTemplateToolParser,
-    ShortIds,
-    ToolParser,
-    TrailingToolParser,
-)
+from foveal.tool_formats.base import ToolFormat
+from foveal.tool_formats.parsing.calls import AllOrNothing, ShortIds, ToolParser
+from foveal.tool_formats.registry import DEFAULT_FORMAT
 
 if TYPE_CHECKING:
     from foveal.processors.processor import Processor
@@ -44,25 +39,11 @@ def with_schema_in_prompt(chat: Chat) -> Chat:
     before it stay in the prefix cache whatever the schema.
     """
     constraint = chat.constraint
-    if (
-        not constraint
-        or constraint.kind != "json"
-        or (chat.tool_choice and chat.tool_choice.is_required)
-    ):
+    must_call = chat.tool_choice and chat.tool_choice.is_required
+    if not constraint or constraint.kind != "json" or must_call:
         return chat
-    own = (message for message in chat.messages if message.role != "assistant")
-    text = "\n".join(part for message in own for part in message.parts if isinstance(part, str))
-    schema, names = (
-        json.dumps(constraint.value, ensure_ascii=False),
-        property_names(constraint.value),
-    )
-    if constraint.value == {"type": "object"}:
-        note = "" if "json" in text.lower() else "Answer with a JSON object."
-    else:
-        quoted = set(re.findall(r"""(?=["']([^"'\n]+)["'])""", text))
-        is_shown = (names and names <= quoted) or "".join(schema.split()) in "".join(text.split())
-        note = "" if is_shown else f"Answer with JSON that follows this schema:\n{schema}"
-    if not (note := f"{constraint.description}\n{note}".strip()):
+    note = f"{constraint.description}\n{_schema_note(constraint, chat)}".strip()
+    if not note:
         return chat
     *before, last = chat.messages
     if chat.ending == "open turn" and before:
@@ -72,8 +53,26 @@ def with_schema_in_prompt(chat: Chat) -> Chat:
         return replace(chat, messages=(*chat.messages, Message("user", (note,), constraint.param)))
     parts = last.parts
     if parts and isinstance(parts[-1], str):
-        parts, note = parts[:-1], f"{parts[-1]}\n\n{note}"
+        note = f"{parts[-1]}\n\n{note}"
+        parts = parts[:-1]
     return replace(chat, messages=(*before, replace(last, parts=(*parts, note))))
+
+
+def _schema_note(constraint: Constraint, chat: Chat) -> str:
+    """Returns the sentence that asks for the schema, or nothing if the caller already does."""
+    messages = [message for message in chat.messages if message.role != "assistant"]
+    parts = [part for message in messages for part in message.parts]
+    text = "\n".join(part for part in parts if isinstance(part, str))
+    if constraint.value == {"type": "object"}:
+        return "" if "json" in text.lower() else "Answer with a JSON object."
+    names = property_names(constraint.value)
+    quoted_words = set(re.findall(r"""(?=["']([^"'\n]+)["'])""", text))
+    if names and names <= quoted_words:
+        return ""
+    schema = json.dumps(constraint.value, ensure_ascii=False)
+    if "".join(schema.split()) in "".join(text.split()):
+        return ""
+    return f"Answer with JSON that follows this schema:\n{schema}"
 
 
 @dataclass(frozen=True)
@@ -85,20 +84,23 @@ class StructuredOutput:
     processor: "Processor"
     reasoning: ReasoningState
     answer_prefix: str
-    call_format: CallFormat | None  # None for the response template's
+    tool_format: ToolFormat
     unenforced: Unenforced = field(default_factory=dict)
     is_grammar_slow: bool = False  # to compile
 
     def thinking_budget(self, num_tokens: int) -> ThinkingBudget | None:
-        """Returns None if there is no limit, or no reasoning to limit."""
-        tags, encode = self.processor.reasoning_format, self.processor.tokenizer.encode
+        """Returns the engine's limit on reasoning, or None if there is no limit or no reasoning."""
+        tags = self.processor.reasoning_format
+        encode = self.processor.tokenizer.encode
         if num_tokens < 0 or not tags or self.reasoning == "never":
             return None
         start = () if self.reasoning == "begun" else tuple(encode(tags.start))
         return ThinkingBudget(num_tokens, start, tuple(encode(tags.end)))
 
     def new_parsers(self) -> OutputParsers:
-        chat, tags = self.source, self.processor.reasoning_format
+        """Returns the parsers for one choice."""
+        chat = self.source
+        tags = self.processor.reasoning_format
         # A grammar counts a marker as text, so the answer must keep it.
         is_parsed = self.grammar or (isinstance(chat, Chat) and (tags or chat.tool_choice))
         marker_ids = self.processor.marker_ids if is_parsed else frozenset()
@@ -108,31 +110,23 @@ class StructuredOutput:
         if tags:
             # A constrained answer ends where its grammar does, with no tag after it.
             tags = replace(tags, answer_end="") if chat.constraint else tags
-            parsers = replace(
-                parsers, reasoning_parser=ReasoningParser(self.reasoning == "begun", tags)
-            )
-        if choice := chat.tool_choice:
+            reasoning_parser = ReasoningParser(self.reasoning == "begun", tags)
+            parsers = replace(parsers, reasoning_parser=reasoning_parser)
+        choice = chat.tool_choice
+        if choice:
             max_calls = math.inf if choice.is_parallel else 1
             parser = self._new_tool_parser(chat, choice)
             parsers = replace(parsers, tool_parser=parser, max_calls=max_calls)
         return parsers
 
     def _new_tool_parser(self, chat: Chat, choice: ToolChoice) -> ToolParser:
-        form, template = self.call_format, self.processor.response_template
-        names = [function.name for function in choice.functions]
-        parser: ToolParser
-        if form is HERMES:
-            parser = HermesToolParser()
-        elif form and form.syntax == "json":
-            parser = TrailingToolParser(form, names)
-        else:
-            assert template
-            is_gemma = form is not None and form.syntax == "gemma"
-            parser = ResponseTemplateToolParser(template, choice.functions, is_gemma)
-        if form and chat.constraint:
-            parser = AllOrNothing(parser, form.bare_starts(names) or [form.start])
-        if (rules := self.processor.call_rules) and rules.needs_short_ids:
-            parser = ShortIds(parser, [call.id for m in chat.messages for call in m.tool_calls])
+        parser = self.tool_format.parser(choice.functions)
+        if chat.constraint:
+            parser = AllOrNothing(parser, self.tool_format.call_starts(choice.functions))
+        rules = self.processor.call_rules
+        if rules and rules.needs_short_ids:
+            taken = [call.id for message in chat.messages for call in message.tool_calls]
+            parser = ShortIds(parser, taken)
         return parser
 
 
@@ -152,25 +146,28 @@ class StructuredOutputBuilder:
         """
         tags = self._processor.reasoning_format if prompt else None
         tool_choice = source.tool_choice if isinstance(source, Chat) else None
-        call_format = self._processor.call_format(source) if isinstance(source, Chat) else None
+        tool_format: ToolFormat = DEFAULT_FORMAT
+        if isinstance(source, Chat) and tool_choice:
+            tool_format = self._processor.tool_format(source)
         unconstrained = StructuredOutput(
             grammar=None,
             source=source,
             processor=self._processor,
             reasoning=_find_reasoning_state(source, prompt, tags),
             answer_prefix="",
-            call_format=call_format,
+            tool_format=tool_format,
         )
         if not needs_grammar(source.constraint, tool_choice):
             return unconstrained
 
+        tool_formats = (tool_format, DEFAULT_FORMAT)
         request = GrammarRequest(
             constraint=source.constraint,
             tool_choice=tool_choice,
             reasoning=unconstrained.reasoning,
             # After "Assistant:" the model expects to begin with a space, so the grammar forces one.
             answer_prefix=" " if prompt.endswith(":") else "",
-            call_format=call_format or HERMES,
+            tool_formats=tool_formats,
             reasoning_format=tags or THINK,
         )
         if sampling.ignore_eos:
@@ -187,13 +184,11 @@ class StructuredOutputBuilder:
                 code="invalid_grammar",
             ) from None
         grammar = compiled.result
-        # The child returns a copy of the format, and the parsers tell formats by their identity.
-        kept_format = grammar.call_format == request.call_format
         return replace(
             unconstrained,
             grammar=grammar.lark,
             answer_prefix=request.answer_prefix,
-            call_format=request.call_format if kept_format else HERMES,
+            tool_format=tool_formats[grammar.format_index],
             unenforced=grammar.unenforced,
             is_grammar_slow=compiled.num_tries > 1,
         )

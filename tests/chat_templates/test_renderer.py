@@ -148,3 +148,35 @@ def test_a_role_that_is_read_from_its_first_part_alone_keeps_its_role():
 def test_joined_turns_stay_apart_when_each_part_is_trimmed():
     source = TEMPLATES["roles must alternate"].replace("p.text", "p.text | trim")
     assert render(source, [*ask("One"), *ask("Two")]) == "[user]One\n\nTwo"
+
+
+def knowing(*levels):
+    """A template that prints its effort, and raises for any but these levels."""
+    effort = "{% if reasoning_effort is defined %}{{ reasoning_effort }}"
+    check = f"{{{{ raise_exception('effort') if reasoning_effort not in {list(levels)} }}}}"
+    return each(PARTS, effort + check + "{% endif %}")
+
+
+@pytest.mark.parametrize(
+    ("levels", "asked", "shown"),
+    [
+        (("low", "medium", "xhigh"), "medium", "medium"),
+        (("low", "medium", "xhigh"), "minimal", "low"),
+        (("low", "medium", "xhigh"), "high", "xhigh"),
+        (("low", "medium", "xhigh"), "max", "xhigh"),
+        (("low", "medium", "xhigh"), "none", ""),
+        (("none", "high"), "none", "none"),
+        (("none", "high"), "minimal", "high"),
+    ],
+)
+def test_a_template_gets_the_nearest_effort_that_it_knows(levels, asked, shown):
+    assert render(knowing(*levels), ask("A"), reasoning_effort=asked) == f"{shown}[user]A"
+
+
+def test_an_effort_is_refused_if_the_template_knows_no_level():
+    with pytest.raises(RequestError, match="effort") as caught:
+        render(knowing("deep"), ask("A"), reasoning_effort="low")
+    assert caught.value.code == "chat_template_error"
+    kwargs = {"reasoning_effort": "deep"}
+    prompt = render(knowing("deep"), ask("A"), reasoning_effort="low", chat_template_kwargs=kwargs)
+    assert prompt == "deep[user]A"

@@ -12,11 +12,13 @@ from foveal import RequestError
 from foveal.grammar.compiler import GrammarRequest
 from foveal.grammar.writer import write_grammar
 from foveal.protocol.constraint import Constraint
-from foveal.protocol.markers import GEMMA, HERMES, QWEN_XML
 from foveal.protocol.tools import Function, ToolChoice
-from foveal.service.output.tool_arguments import cast_arguments
+from foveal.tool_formats.gemma import GemmaFormat
+from foveal.tool_formats.hermes import HermesFormat
+from foveal.tool_formats.parsing.arguments import cast_arguments
+from foveal.tool_formats.qwen_xml import QwenXmlFormat
 
-FORMATS = {"hermes": HERMES, "xml": QWEN_XML, "gemma": GEMMA}
+FORMATS = {"hermes": HermesFormat(), "xml": QwenXmlFormat(), "gemma": GemmaFormat()}
 GONE = {"$ref": "#/$defs/Gone"}
 
 
@@ -30,7 +32,8 @@ def as_tool(schema, form="hermes"):
         Function("first", {"type": "object"}, False, "other"),
         Function("go", schema | {"type": "object"}, False, "schema"),
     )
-    return GrammarRequest(None, ToolChoice(functions, is_required=True), call_format=FORMATS[form])
+    choice = ToolChoice(functions, is_required=True)
+    return GrammarRequest(None, choice, tool_formats=(FORMATS[form], HermesFormat()))
 
 
 def accepts(request, text):
@@ -248,7 +251,7 @@ def test_any_schema_is_usable_or_refused_by_its_place(schema, form):
     schema = json.loads(json.dumps(schema))
     before = deepcopy(schema)
     request = as_tool(schema, form) if form else as_answer(schema)
-    write_grammar(request.constraint, request.tool_choice, call_format=request.call_format)
+    write_grammar(request.constraint, request.tool_choice, tool_formats=request.tool_formats)
     cast_arguments({"a": "1", "b": "a"}, schema, are_quoted=False)
     refusal = None
     try:

@@ -11,6 +11,7 @@ from foveal.grammar.writer import write_grammar
 from foveal.processors.vocabulary import guidance_vocabulary
 from foveal.protocol.openai.messages import read_chat
 from foveal.service.input_processor import load_processor
+from foveal.tool_formats.hermes import HermesFormat
 from tests import zoo
 from tests.helpers import ask
 
@@ -28,7 +29,7 @@ def call(name, x=1):
 
 def grammar_of(*options, **fields):
     chat = read_chat({"messages": ask("Hi.")} | fields)
-    return write_grammar(chat.constraint, chat.tool_choice, *options)
+    return write_grammar(chat.constraint, chat.tool_choice, *options, tool_formats=[HermesFormat()])
 
 
 @pytest.fixture(scope="module", params=["qwen3", "llava"])

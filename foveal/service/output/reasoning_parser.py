@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from foveal.protocol.markers import THINK, ReasoningFormat
-from foveal.service.output.partial_match import OpeningTag, TagFinder, split_partial_match
+from foveal.protocol.reasoning import THINK, ReasoningFormat
+from foveal.utils.partial_match import OpeningTag, TagFinder, split_partial_match
 
 
 class ReasoningParser:

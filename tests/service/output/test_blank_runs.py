@@ -2,14 +2,12 @@
 
 import pytest
 
-from foveal.chat_templates.response_template import calls_template
-from foveal.protocol import markers
+from foveal.protocol.reasoning import THINK_AND_ANSWER
 from foveal.service.output.reasoning_parser import ReasoningParser
-from foveal.service.output.tool_parser import (
-    HermesToolParser,
-    ResponseTemplateToolParser,
-    TrailingToolParser,
-)
+from foveal.tool_formats.gemma import GemmaFormat
+from foveal.tool_formats.hermes import HermesFormat
+from foveal.tool_formats.mistral import MistralFormat
+from foveal.tool_formats.qwen_xml import QwenXmlFormat
 
 # A parser that reads the held text again for each token would need hours for these.
 BLANKS = ["\n" * 32] * 30_000
@@ -20,15 +18,12 @@ CALLS = {
     "xml": "<tool_call>\n<function=go>\n</function>\n</tool_call>",
     "gemma": "<|tool_call>call:go{}<tool_call|>",
 }
-
-
-def make_parser(name):
-    if name == "hermes":
-        return HermesToolParser()
-    if name == "mistral":
-        return TrailingToolParser(markers.MISTRAL, ["go"])
-    call_format = markers.GEMMA if name == "gemma" else markers.QWEN_XML
-    return ResponseTemplateToolParser(calls_template(call_format), [], is_gemma=name == "gemma")
+FORMATS = {
+    "hermes": HermesFormat(),
+    "mistral": MistralFormat(),
+    "xml": QwenXmlFormat(),
+    "gemma": GemmaFormat(),
+}
 
 
 def feed(parser, *pieces):
@@ -38,7 +33,7 @@ def feed(parser, *pieces):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_run_in_an_answer_is_kept_and_one_before_a_call_is_dropped(name):
-    texts, calls = feed(make_parser(name), "a", *BLANKS, "b", *BLANKS, CALLS[name])
+    texts, calls = feed(FORMATS[name].parser([]), "a", *BLANKS, "b", *BLANKS, CALLS[name])
     assert "".join(texts) == f"a{RUN}b"
     assert [call.name for some in calls for call in some] == ["go"]
 
@@ -46,13 +41,13 @@ def test_a_run_in_an_answer_is_kept_and_one_before_a_call_is_dropped(name):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_run_inside_a_call_that_never_ends_is_kept(name):
     begun = CALLS[name].partition("go")[0] + "go"
-    texts, calls = feed(make_parser(name), begun, *BLANKS)
+    texts, calls = feed(FORMATS[name].parser([]), begun, *BLANKS)
     assert "".join(texts) == begun + RUN
     assert not any(calls)
 
 
 def test_runs_around_and_inside_reasoning():
-    parser = ReasoningParser(False, markers.THINK_AND_ANSWER)
+    parser = ReasoningParser(False, THINK_AND_ANSWER)
     thought = ["<think>", *BLANKS, "a", *BLANKS, "b", *BLANKS, "</think>"]
     spaces = [" " * 32] * len(BLANKS)
     reasonings, texts = feed(parser, *BLANKS, *thought, *spaces, "<answer>c", *BLANKS, "</answer>")

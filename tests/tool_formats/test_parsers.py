@@ -2,19 +2,16 @@ import json
 
 import pytest
 
-from foveal.chat_templates.response_template import (
-    calls_template,
-    find_response_template,
-    only_calls,
-)
-from foveal.protocol import markers
 from foveal.protocol.tools import Function
-from foveal.service.output.tool_parser import (
-    AllOrNothing,
-    HermesToolParser,
-    ResponseTemplateToolParser,
-    TrailingToolParser,
-)
+from foveal.tool_formats.gemma import GemmaFormat
+from foveal.tool_formats.glm import GlmFormat
+from foveal.tool_formats.hermes import HermesFormat, HermesToolParser
+from foveal.tool_formats.llama import LlamaFormat
+from foveal.tool_formats.mistral import MistralFormat
+from foveal.tool_formats.parsing.calls import AllOrNothing
+from foveal.tool_formats.parsing.template import calls_template
+from foveal.tool_formats.qwen_xml import QwenXmlFormat
+from foveal.tool_formats.response_template import ResponseTemplateFormat
 
 PROPERTIES = {"x": {"type": "integer"}, "note": {"type": "string"}}
 FUNCTIONS = [Function("go", {"properties": PROPERTIES}, False, "tools[0]")]
@@ -26,17 +23,17 @@ XML = (
 )
 
 
-def parsed(template, **options):
-    return lambda: ResponseTemplateToolParser(template, FUNCTIONS, **options)
+def parsed(tool_format):
+    return lambda: tool_format.parser(FUNCTIONS)
 
 
 FORMATS = pytest.mark.parametrize(
     ("make", "call"),
     [
-        (HermesToolParser, JSON),
-        (parsed(only_calls(find_response_template("qwen3"))), JSON),
-        (parsed(calls_template(markers.QWEN_XML)), XML),
-        (parsed(calls_template(markers.GEMMA), is_gemma=True), GEMMA),
+        (parsed(HermesFormat()), JSON),
+        (parsed(ResponseTemplateFormat(calls_template("qwen3"))), JSON),
+        (parsed(QwenXmlFormat()), XML),
+        (parsed(GemmaFormat()), GEMMA),
     ],
     ids=["tagged", "qwen3", "qwen3_5", "gemma4"],
 )
@@ -91,17 +88,15 @@ def test_a_call_quoted_in_a_typed_answer_stays_there():
 
 
 @pytest.mark.parametrize(
-    ("call_format", "call"),
+    ("tool_format", "call"),
     [
-        (markers.MISTRAL, '[TOOL_CALLS][{"name": "go", "arguments": {"x": "[TOOL_CALLS]"}}]'),
-        (markers.LLAMA, '{"name": "go", "parameters": {"x": "[TOOL_CALLS]"}}'),
-        (markers.GLM, 'go \n{"x": "[TOOL_CALLS]"}'),
+        (MistralFormat(), '[TOOL_CALLS][{"name": "go", "arguments": {"x": "[TOOL_CALLS]"}}]'),
+        (LlamaFormat(), '{"name": "go", "parameters": {"x": "[TOOL_CALLS]"}}'),
+        (GlmFormat(), 'go \n{"x": "[TOOL_CALLS]"}'),
     ],
 )
-def test_a_call_that_ends_the_answer(call_format, call):
-    def make():
-        return TrailingToolParser(call_format, ["go"])
-
+def test_a_call_that_ends_the_answer(tool_format, call):
+    make = parsed(tool_format)
     assert read(make, call + "\n") == ("", [("go", '{"x": "[TOOL_CALLS]"}')])
     assert read(make, call + " Done.") == (" Done.", read(make, call)[1])
     for text in [*(call[:n] for n in range(1, len(call))), "go\n1", "good \n"]:

@@ -1,0 +1,102 @@
+"""The base of the formats that fixed delimiters describe. It writes their grammar from those."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import ClassVar
+
+from foveal.grammar.lark import ANY, Fragment, json_rule, literal
+from foveal.grammar.schema import prepare
+from foveal.protocol.constraint import Constraint
+from foveal.protocol.tools import Function, ToolChoice
+from foveal.tool_formats.base import TemplateSample, ToolFormat
+
+
+class DelimitedFormat(ToolFormat):
+    """An answer's calls are `start`, `opening`, the calls with `separator` between, and `closing`.
+
+    Each call is its `head`, its arguments and `tail`.
+    """
+
+    start: ClassVar[str]  # the marker that ends the answer's text
+    opening: ClassVar[str] = ""
+    before_name: ClassVar[str] = ""
+    after_name: ClassVar[str] = ""
+    tail: ClassVar[str] = ""
+    separator: ClassVar[str] = ""  # empty if an answer has one call at most
+    closing: ClassVar[str] = ""
+    end: ClassVar[str] = ""  # the marker after each call, if text may follow it
+    quotes_name: ClassVar[bool] = False  # as a JSON string
+    sample_arguments: ClassVar[str] = '{"x": 1}'  # how the arguments of a TemplateSample begin
+
+    @classmethod
+    def detect(cls, sample: TemplateSample) -> ToolFormat | None:
+        tool_format = cls()
+        call = cls.start + tool_format.sample_call(sample.name)
+        return tool_format if _without_blanks(call) in _without_blanks(sample.with_call) else None
+
+    def sample_call(self, name: str) -> str:
+        """Returns how a TemplateSample's call begins, after `start`."""
+        return self.opening + self.head(name) + self.sample_arguments
+
+    def head(self, name: str) -> str:
+        if self.quotes_name:
+            name = json.dumps(name, ensure_ascii=False)
+        return self.before_name + name + self.after_name
+
+    def bare_starts(self, functions: Sequence[Function]) -> list[str]:
+        """Returns the beginnings that make an answer a call although it has no `start`."""
+        return []
+
+    def call_starts(self, functions: Sequence[Function]) -> list[str]:
+        return self.bare_starts(functions) or [self.start]
+
+    def markers(self) -> list[str]:
+        return [self.start, self.end]
+
+    def can_serve(self, choice: ToolChoice, constraint: Constraint | None) -> bool:
+        names = "".join(function.name for function in choice.functions)
+        return self.quotes_name or not re.search(r"[<>{}\n]", names)
+
+    def grammar(self, choice: ToolChoice, allows_text: bool) -> Fragment:
+        rules = self._call_rules(choice)
+        bare_starts = self.bare_starts(choice.functions)
+        if not allows_text:
+            return Fragment("calls" if bare_starts else f"{literal(self.start)} calls", rules)
+
+        rules["PROSE"] = ANY
+        rules["before[lazy]"] = f"PROSE {literal(self.start)}"
+        body = "(before call)* PROSE" if self.end else "before calls | PROSE"
+        if bare_starts:
+            rules["PROSE"] += f" & ~(({' | '.join(map(literal, bare_starts))}) {ANY})"
+            body += " | calls"
+        return Fragment(body, rules)
+
+    def arguments_grammar(self, function: Function, prefix: str) -> Fragment:
+        """Returns the grammar of a function's arguments. Its rules' names begin with `prefix`."""
+        return Fragment(json_rule(prepare(function.parameters)))
+
+    def tail_grammar(self) -> str:
+        return literal(self.tail)
+
+    def _call_rules(self, choice: ToolChoice) -> dict[str, str]:
+        """Returns the rules for what follows `start`: one `call`, or all the `calls`."""
+        rules = {}
+        options = []
+        for i, function in enumerate(choice.functions):
+            name = f"arguments_{i}"
+            arguments = self.arguments_grammar(function, prefix=name)
+            rules[name] = arguments.body
+            rules.update(arguments.rules)
+            options.append(f"{literal(self.head(function.name))} {name}")
+        more = ""
+        if self.separator and choice.is_parallel:
+            more = f"({literal(self.separator)} function)*"
+        rules["function"] = f"({' | '.join(options)}) {self.tail_grammar()}"
+        rules["call"] = f"{literal(self.opening)} function"
+        rules["calls"] = f"call {more} {literal(self.closing)}"
+        return rules
+
+
+def _without_blanks(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,1 @@
+"""What the formats' parsers share. Anything that is not a valid call stays text."""
