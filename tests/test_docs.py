@@ -9,7 +9,7 @@ import pytest
 from foveal.api.openai.requests import UNSUPPORTED
 from foveal.cli import serve
 from foveal.cli.flags import describe_setting
-from foveal.cli.vllm_flags import NO_EFFECT_OPTIONS, NO_EFFECT_SWITCHES, REFUSED
+from foveal.cli.serve.vllm_flags import NO_EFFECT_OPTIONS, NO_EFFECT_SWITCHES, REFUSED
 from foveal.config.settings import ServerSettings, Settings, flag
 from tests.api.openai.test_vllm_fields import FIELDS
 from tests.helpers import ROOT
@@ -48,7 +48,8 @@ def test_links_lead_somewhere(page):
 
 def test_every_error_code_is_explained():
     source = "".join(path.read_text() for path in ROOT.glob("foveal/**/*.py"))
-    codes, page = set(re.findall(r'code="(\w+)"', source)), (ROOT / "docs/errors.md").read_text()
+    codes = set(re.findall(r'code="(\w+)"', source))
+    page = (ROOT / "docs/errors.md").read_text()
     assert len(codes) > 10
     assert {code for code in codes if f"`{code}`" not in page} == set()
 
@@ -56,7 +57,8 @@ def test_every_error_code_is_explained():
 def test_what_is_said_of_vllms_flags_and_fields_is_so():
     rows = re.findall(r"(?m)^\| (`.*?) \| (.*?) \|", (ROOT / "docs/from-vllm.md").read_text())
     said = {name: fate for names, fate in rows for name in re.findall(r"`(.*?)`", names)}
-    serve.configure(parser := argparse.ArgumentParser())
+    parser = argparse.ArgumentParser()
+    serve.configure(parser)
     fates = dict.fromkeys([*re.findall(r"--[\w-]+", parser.format_help()), *FIELDS], "Honoured")
     fates["--disable-uvicorn-access-log"] = "Honoured"
     idle = [*NO_EFFECT_SWITCHES, *NO_EFFECT_OPTIONS, "spaces_between_special_tokens"]

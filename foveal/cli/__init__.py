@@ -3,24 +3,32 @@
 import argparse
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
+from foveal.cli.spellings import normalise
 from foveal.cli.terminal import escaped, guard_stdout
-from foveal.cli.vllm_flags import join_dotted
 from foveal.errors import ConfigError, FovealError
 from foveal.utils import log_format, memory, system
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     _check_system()
-    from foveal.cli import chat, convert, describe, doctor, models, pull, render, serve
-    from foveal.cli.batch import run_batch
-    from foveal.cli.bench import command as bench
+    from foveal.cli import (
+        bench,
+        chat,
+        convert,
+        describe,
+        doctor,
+        models,
+        pull,
+        render,
+        run_batch,
+        serve,
+    )
 
     modules = {
         "describe-image": describe,
@@ -86,10 +94,9 @@ def _run(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> NoRetur
 
 
 def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
-    """Parses the arguments. Flags may use underscores, as in vLLM, and files may follow a flag."""
+    """Parses the arguments. Files may follow a flag."""
     end = words.index("--") if "--" in words else len(words)
-    flags = (re.sub(r"^--[\w-]+(?==|$)", lambda m: m[0].replace("_", "-"), w) for w in words[:end])
-    args, rest = parser.parse_known_args([*join_dotted(list(flags)), *words[end:]])
+    args, rest = parser.parse_known_args([*normalise(words[:end]), *words[end:]])
     if hasattr(args, "images") and not any(word.startswith("-") for word in rest):
         args.images += rest
     elif rest:

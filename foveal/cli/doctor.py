@@ -80,7 +80,8 @@ def _image_formats(_: Settings) -> str:
 
     kinds = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
     for kind in kinds:
-        Image.new("RGB", (16, 16)).save(buffer := io.BytesIO(), kind)
+        buffer = io.BytesIO()
+        Image.new("RGB", (16, 16)).save(buffer, kind)
         decode(buffer.getvalue(), 256)
     if not pi_heif.libheif_info()["decoders"]:
         raise OSError("libheif has no decoder for HEIC")
@@ -142,7 +143,8 @@ def _weight_formats(settings: Settings) -> str:
 def _kernels(settings: Settings) -> str:
     from foveal.kernels import checks
 
-    checks.check_decoder(kernels := _build_kernels(settings), _DEFAULT_CONFIG)
+    kernels = _build_kernels(settings)
+    checks.check_decoder(kernels, _DEFAULT_CONFIG)
     checks.check_encoder(kernels, _DEFAULT_CONFIG.head_dim)
     name = kernels.name
     if name == "cpu" and sys.platform == "linux":
@@ -153,4 +155,5 @@ def _kernels(settings: Settings) -> str:
                 "they work, but decoding is slow without OpenMP. Install it: apt install libgomp1"
             )
     faster = " or ".join(kernels.faster_flags())
-    return f"{name}, equal to the reference" + f"; for more speed, use {faster}" * bool(faster)
+    advice = f"; for more speed, use {faster}" if faster else ""
+    return f"{name}, equal to the reference{advice}"

@@ -1,14 +1,13 @@
 """Reads files that have one JSON value on each line, a line at a time."""
 
-import codecs
+import io
 import json
 import shutil
 import tempfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,21 +19,18 @@ class LinePlace:
     """Where a line is, which is all that need be held of it."""
 
     number: int
-    offset: int
+    position: int
     checksum: int
 
 
 class JsonLines:
-    """An open file of JSON lines, in UTF-8, UTF-16 or UTF-32, which may be a pipe.
-
-    Lines are read again by their place, so any but a regular UTF-8 file is copied to the disk.
-    """
+    """An open file of JSON lines, in UTF-8, UTF-16 or UTF-32, which may be a pipe."""
 
     def __init__(self, path: Path, flag: str) -> None:
         self._path = path
         self._flag = flag
         with self._reporting(), ExitStack() as stack:
-            self._file = _open_as_utf8(path, stack)
+            self._file = stack.enter_context(_open_text(path))
             self._check_layout()
             self._stack = stack.pop_all()
 
@@ -42,23 +38,24 @@ class JsonLines:
         """Yields each line that is not blank, after its place."""
         with self._reporting():
             self._file.seek(0)
-            offset = len(codecs.BOM_UTF8) if self._file.read(3) == codecs.BOM_UTF8 else 0
-            self._file.seek(offset)
-            for number, data in enumerate(self._file, 1):
-                text = _decode(data)
+            for number in count(1):
+                position = self._file.tell()
+                line = self._file.readline()
+                if not line:
+                    return
+                text = line.strip()
                 if text:
-                    yield LinePlace(number, offset, zlib.crc32(data.rstrip())), text
-                offset += len(data)
+                    yield LinePlace(number, position, hash(text)), text
 
     def read(self, place: LinePlace) -> str:
         with self._reporting():
-            self._file.seek(place.offset)
-            data = self._file.readline()
-        if zlib.crc32(data.rstrip()) != place.checksum:
+            self._file.seek(place.position)
+            text = self._file.readline().strip()
+        if hash(text) != place.checksum:
             raise ConfigError(
                 f"{self._flag} {self._path} has changed during the run; run the command again."
             )
-        return _decode(data)
+        return text
 
     def close(self) -> None:
         self._stack.close()
@@ -104,25 +101,20 @@ def read_jsonl(path: Path, flag: str) -> Iterator[tuple[int, Any]]:
                 ) from None
 
 
-def _open_as_utf8(path: Path, stack: ExitStack) -> IO[bytes]:
-    file: IO[bytes] = stack.enter_context(path.open("rb"))
-    if not file.seekable():
-        pipe = file
-        file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(pipe, file)
-        file.seek(0)
-    encoding = json.detect_encoding(file.read(4))
-    if encoding.startswith("utf-8"):
-        return file
-    file.seek(0)
-    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    chunks = iter(lambda: file.read(2**16), b"")
-    copy.writelines(text.encode() for text in codecs.iterdecode(chunks, encoding))
-    return copy
-
-
-def _decode(data: bytes) -> str:
-    return data.decode(errors="surrogateescape").strip()
+@contextmanager
+def _open_text(path: Path) -> Iterator[IO[str]]:
+    """Opens a file in its own encoding. A pipe is copied to the disk, to be read again."""
+    with ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        if not file.seekable():
+            pipe = file
+            file = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(pipe, file)
+            file.seek(0)
+        encoding = json.detect_encoding(file.read(4))
+        # A byte that is not UTF-8 then spoils only its own line.
+        with io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="\n") as text:
+            yield text
 
 
 def _is_json(text: str) -> bool:

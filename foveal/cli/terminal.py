@@ -1,4 +1,4 @@
-"""Keeps printed text from controlling the terminal, and reports a failure to print it."""
+"""Prints results, notes and the status line, and keeps their text from controlling the terminal."""
 
 import io
 import re
@@ -21,6 +21,25 @@ def for_stdout(text: str) -> str:
     return escaped(text, keep="\n\t") if sys.stdout.isatty() else text
 
 
+def name_of(source: str, page: int | None = None) -> str:
+    """Returns a source's name for display. A data URL is cut short."""
+    name = source if len(source) <= 300 else source[:60] + "..."
+    name = escaped(name.encode(errors="replace").decode())
+    return f"{name}, page {page}" if page else name
+
+
+def show_status(text: str) -> None:
+    """Replaces the last line of a terminal. A log gets nothing."""
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{escaped(text)}", end="", file=sys.stderr, flush=True)
+
+
+def say(text: str) -> None:
+    """Prints a line to standard error, over any status line."""
+    show_status("")
+    print(escaped(text), file=sys.stderr, flush=True)
+
+
 class _Stdout(io.FileIO):
     def write(self, data: Any) -> int:
         try:
@@ -33,8 +52,9 @@ class _Stdout(io.FileIO):
 
 def guard_stdout() -> None:
     """Makes a failed write to standard output, as to a full disk, raise ConfigError."""
-    if usual := sys.stdout:
-        raw = _Stdout(usual.fileno(), "w", closefd=False)
+    stdout = sys.stdout
+    if stdout:
+        raw = _Stdout(stdout.fileno(), "w", closefd=False)
         sys.stdout = io.TextIOWrapper(
-            io.BufferedWriter(raw), usual.encoding, usual.errors, line_buffering=raw.isatty()
+            io.BufferedWriter(raw), stdout.encoding, stdout.errors, line_buffering=raw.isatty()
         )

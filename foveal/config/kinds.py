@@ -12,8 +12,8 @@ from foveal.config.processor_kwargs import read_processor_kwargs
 from foveal.config.video_options import read_video_options
 from foveal.errors import ConfigError, RequestError
 
-USUAL_IMAGE_COUNT = 128
-USUAL_VIDEO_COUNT = 8
+DEFAULT_IMAGE_COUNT = 128
+DEFAULT_VIDEO_COUNT = 8
 
 _UNITS = {"": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
@@ -31,7 +31,8 @@ class Kind:
 
     def read(self, value: Any, where: str) -> Any:
         try:
-            if self.accepts(converted := self.convert(value)):
+            converted = self.convert(value)
+            if self.accepts(converted):
                 return converted
         except (ValueError, TypeError, KeyError, RequestError):
             pass
@@ -39,8 +40,9 @@ class Kind:
 
 
 def _whole(value: Any) -> int:
-    """Reads vLLM's suffixes too: 4k is 4,000, and 4K is 4,096."""
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmg])|(\d+)([KMG])", str(value).strip())):
+    """Reads a whole number, with vLLM's suffixes: 4k is 4,000, and 4K is 4,096."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmg])|(\d+)([KMG])", str(value).strip())
+    if not match:
         return int(str(value))
     number, suffix = filter(None, match.groups())
     base = 1000 if suffix.islower() else 1024
@@ -108,7 +110,7 @@ def _media_count(value: Any) -> int:
 
 
 def _image_count(value: Any) -> int:
-    return read_counts(value).get("image", USUAL_IMAGE_COUNT)
+    return read_counts(value).get("image", DEFAULT_IMAGE_COUNT)
 
 
 def _media_options(value: Any) -> dict[str, Any]:
@@ -123,7 +125,7 @@ def one_of(*options: str, **aliases: str) -> Kind:
 
 
 def several(metavar: str) -> Kind:
-    """One text or a list of them, none of which is split."""
+    """Returns the kind that takes one text or a list of them, none of which is split."""
 
     def convert(value: Any) -> tuple[str, ...]:
         return tuple(map(str, value if isinstance(value, list | tuple) else [value]))

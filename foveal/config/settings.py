@@ -7,6 +7,8 @@ from foveal.config.kinds import (
     CONTEXT,
     COUNT,
     COUNT_OR_NONE,
+    DEFAULT_IMAGE_COUNT,
+    DEFAULT_VIDEO_COUNT,
     DEVICE,
     DTYPE,
     FILE,
@@ -29,8 +31,6 @@ from foveal.config.kinds import (
     SIZE,
     SIZE_OR_NONE,
     SWITCH,
-    USUAL_IMAGE_COUNT,
-    USUAL_VIDEO_COUNT,
     Kind,
     one_of,
     read_counts,
@@ -45,13 +45,17 @@ DESCRIPTION_PROMPT = "Write one detailed paragraph about what this image shows."
 
 # vLLM's names for the formats that foveal parses, each with foveal's own name for that format.
 REASONING_PARSERS = {
-    **dict.fromkeys(["qwen3", "deepseek_r1", "glm45", "minicpmv"], "think"),
+    "qwen3": "think",
+    "deepseek_r1": "think",
+    "glm45": "think",
+    "minicpmv": "think",
     "gemma4": "gemma",
     "mistral": "mistral",
 }
 TOOL_CALL_PARSERS = {
     "hermes": "hermes",
-    **dict.fromkeys(["qwen3_coder", "qwen3_xml"], "xml"),
+    "qwen3_coder": "xml",
+    "qwen3_xml": "xml",
     "gemma4": "gemma",
     "mistral": "mistral",
     "llama3_json": "llama",
@@ -73,7 +77,8 @@ def _setting(kind: Kind, default: Any, description: str) -> Any:
     return field(default=value, metadata=metadata, hash=kind.metavar != "JSON")
 
 
-def _read_fields(settings: Any) -> None:
+def _read_fields(settings: "Settings | ServerSettings") -> None:
+    """Converts and checks each field, which may have been given as text."""
     for setting in fields(settings):
         value = getattr(settings, setting.name)
         if value is not None or setting.default is not None:
@@ -222,14 +227,14 @@ class Settings:
     )
     limit_mm_per_prompt: int = _setting(
         IMAGES,
-        USUAL_IMAGE_COUNT,
+        DEFAULT_IMAGE_COUNT,
         "Most images in a request; JSON may count videos too. With no images and no videos, no "
         "vision tower is loaded.",
     )
     limit_videos_per_prompt: int = _setting(
         COUNT_OR_NONE,
         None,  # replaced by a count in __post_init__
-        f"Most videos in a request. Default: {USUAL_VIDEO_COUNT}, or 0 if no images are taken.",
+        f"Most videos in a request. Default: {DEFAULT_VIDEO_COUNT}, or 0 if no images are taken.",
     )
     media_io_kwargs: dict[str, Any] | None = _setting(
         MEDIA_OPTIONS, None, "The fps or num_frames at which a video is sampled."
@@ -247,13 +252,15 @@ class Settings:
         limits = self.limit_mm_per_prompt  # reading the field keeps only its count of images
         _read_fields(self)
         object.__setattr__(self, "limit_videos_per_prompt", self._video_limit(read_counts(limits)))
-        context, cache = self.max_model_len, self.kv_cache_tokens
+        context = self.max_model_len
+        cache = self.kv_cache_tokens
         if context and cache and cache < context:
             raise ConfigError(
                 f"--kv-cache-tokens {cache} cannot hold one request of --max-model-len {context}; "
                 f"use --kv-cache-tokens {context} or --max-model-len {cache}."
             )
-        seqs, tokens = self.max_num_seqs, self.max_num_batched_tokens
+        seqs = self.max_num_seqs
+        tokens = self.max_num_batched_tokens
         if seqs and tokens and tokens < seqs:
             raise ConfigError(
                 f"--max-num-batched-tokens {tokens} cannot give a token to each of --max-num-seqs "
@@ -276,7 +283,7 @@ class Settings:
             return counts["video"]
         if self.limit_videos_per_prompt is not None:
             return self.limit_videos_per_prompt
-        return USUAL_VIDEO_COUNT if self.limit_mm_per_prompt else 0
+        return DEFAULT_VIDEO_COUNT if self.limit_mm_per_prompt else 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.batch.mocks import batch_server
+from tests.cli.mocks import batch_server
 from tests.helpers import SAMPLES
 from tests.release.surface import surface
 from tests.servers import run_foveal, scripted
@@ -84,6 +84,24 @@ def test_a_folders_results_are_kept_from_any_working_folder(tmp_path, release, p
         done = run_foveal("describe-image", ".", *flags, cwd=photos)
     assert done.stderr == b"0 answered, 3 done before.\n"
     assert (bodies, (tmp_path / place).read_bytes()) == ([], stored)
+
+
+def test_converts_released_page_cache_resumes_whole(tmp_path):
+    """The release failed on the rocket, so only that page is left to do."""
+    inputs = ["receipt.pdf", "cat.png", "rocket.jpg"]
+    for name in inputs:
+        shutil.copy(SAMPLES / name, tmp_path)
+    stored = (HERE / "pages-182456a.jsonl").read_bytes()
+    cache = tmp_path / "out/.pages.jsonl"
+    cache.parent.mkdir()
+    cache.write_bytes(stored)
+    with scripted(lambda _: ("<doctag><text>Now.</text></doctag>", "stop"), "docling") as (url, _):
+        done = run_foveal("convert", *inputs, "-o", "out", "--server", url, cwd=tmp_path)
+    assert done.stderr == b"1 page converted, 2 done before.\n"
+    texts = {path.name: path.read_text() for path in cache.parent.glob("*.md")}
+    assert texts == {"receipt.md": "Página 1.\n", "cat.md": "Página 2.\n", "rocket.md": "Now.\n"}
+    *finished, _ = stored.splitlines(keepends=True)
+    assert cache.read_bytes().startswith(b"".join(finished))
 
 
 def test_run_batch_resumes_its_released_output_under_the_same_model_only(tmp_path):

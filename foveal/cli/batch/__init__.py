@@ -1,1 +1,1 @@
-"""What the commands that ask about many files share."""
+"""What the commands that work through many files share: inputs, the runner and the journal."""

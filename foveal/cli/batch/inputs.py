@@ -14,21 +14,21 @@ from foveal.protocol.chat import is_link
 
 STDIN = "-"
 SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp"),
-    *(".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".pdf"),
-    *(".jp2", ".j2k", ".jpx", ".jpf", ".jxl"),
-}
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".gif", ".bmp",
+    ".tif", ".tiff", ".avif", ".heic", ".heif", ".hif", ".pdf",
+    ".jp2", ".j2k", ".jpx", ".jpf", ".jxl",
+}  # fmt: skip
 _RAW_SUFFIXES = {
-    *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".sr2", ".srf", ".raf", ".orf"),
-    *(".rw2", ".rwl", ".pef", ".srw", ".x3f", ".mrw", ".3fr", ".iiq", ".raw"),
-}
+    ".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".sr2", ".srf", ".raf", ".orf",
+    ".rw2", ".rwl", ".pef", ".srw", ".x3f", ".mrw", ".3fr", ".iiq", ".raw",
+}  # fmt: skip
 _TYPESCRIPT_SUFFIXES = {".ts", ".mts"}  # which transport streams have too
 # The folders of thumbnails, snapshots and deleted files that storage boxes and systems leave.
 _LITTER = {
-    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@transcode", "@tmp"),
-    *("@__thumb", "@sharebin", "$recycle.bin", "recycler", "system volume information"),
-    *("__macosx", "lost+found", "network trash folder", "temporary items", "~snapshot"),
-}
+    "@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@transcode", "@tmp",
+    "@__thumb", "@sharebin", "$recycle.bin", "recycler", "system volume information",
+    "__macosx", "lost+found", "network trash folder", "temporary items", "~snapshot",
+}  # fmt: skip
 
 
 def identity(source: str) -> str:
@@ -125,19 +125,22 @@ def _kind_of(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Pages:
+    """The pages that --pages selects."""
+
     ranges: tuple[tuple[int, float], ...] = ((1, math.inf),)
 
     @classmethod
     def read(cls, text: str) -> "Pages":
         ranges: list[tuple[int, float]] = []
         for part in text.split(","):
-            if match := re.fullmatch(r"(\d{1,9})(-(\d{1,9})?)?", part.strip(), re.ASCII):
-                first = int(match[1])
-                ranges.append((first, float(match[3] or math.inf) if match[2] else first))
-            if not match or not 0 < ranges[-1][0] <= ranges[-1][1]:
+            match = re.fullmatch(r"(\d{1,9})(-(\d{1,9})?)?", part.strip(), re.ASCII)
+            first = int(match[1]) if match else 0
+            last = float(match[3] or math.inf) if match and match[2] else first
+            if not 0 < first <= last:
                 raise ConfigError(
                     f"--pages must be a list of pages such as 1-3, 2,5 or 4-, not {text!r}."
                 )
+            ranges.append((first, last))
         return cls(tuple(ranges))
 
     def __contains__(self, page: int) -> bool:

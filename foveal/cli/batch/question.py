@@ -1,14 +1,14 @@
-"""The question that describe-image asks about each item."""
+"""The question that describe-image or convert asks about each item."""
 
-import hashlib
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-from foveal.cli.batch.asker import Answer, Picture, Request, user_message
+from foveal.cli.batch.loader import MediaLoader
+from foveal.cli.client.base import Answer, Client, Request, explained, user_message
+from foveal.cli.client.http import Json
 from foveal.config.settings import DESCRIPTION_PROMPT
-from foveal.protocol.chat import Detail
+from foveal.errors import ConfigError, EngineError, FovealError
+from foveal.protocol.chat import Detail, MediaFile
 
 # These keep a small model's description from going round in circles. Another prompt may want
 # repetition, as in reading a table. docs/performance.md has the measurements.
@@ -19,6 +19,17 @@ DESCRIPTION_SAMPLING = {
     "stop": [".\n\n", '."\n\n'],  # the end of the one paragraph that was asked for
     "include_stop_str_in_output": True,
 }
+# These errors would recur for every item, so they stop the run.
+_FATAL_CODES = {
+    "chat_template_error",
+    "engine_failed",
+    "images_not_supported",
+    "invalid_api_key",
+    "invalid_grammar",
+    "invalid_value",
+    "model_not_found",
+    "not_found",
+}
 
 
 @dataclass(frozen=True)
@@ -27,32 +38,37 @@ class Question:
     detail: Detail
     max_tokens: int
     max_image_tokens: int | None = None
-    schema: dict[str, Any] | None = None
+    schema: Json | None = None
     system: str | None = None
-    sampling: dict[str, Any] = field(default_factory=dict)
+    sampling: Json = field(default_factory=dict)  # further fields of the request
 
-    def as_asked(self, model: str) -> dict[str, Any]:
-        """Returns the options that must match for a results file to be resumed.
+    async def ask(
+        self, client: Client, loader: MediaLoader, file: MediaFile, page: int | None
+    ) -> Answer:
+        """Asks about one item. Only a RequestError or an EngineError concerns that item alone."""
+        try:
+            image = await loader.render(file, page, client.page_format)
+            return await client.chat(self.as_request([image]))
+        except FovealError as error:
+            if error.code in _FATAL_CODES:
+                raise ConfigError(explained(error)) from None
+            if error.code == "out_of_memory":  # the item may be too large
+                raise EngineError(str(error)) from None
+            raise
 
-        `max_tokens` is not among them, because a truncated answer is marked as such.
-        """
-        schema = self.schema and hashlib.sha256(json.dumps(self.schema).encode()).hexdigest()[:16]
-        asked = {"model": model, "prompt": self.prompt, "detail": self.detail}
-        more = {"max_image_tokens": self.max_image_tokens, "schema": schema, "system": self.system}
-        return asked | {name: value for name, value in more.items() if value} | self.sampling
-
-    def as_request(self, pictures: Iterable[Picture]) -> Request:
+    def as_request(self, files: Iterable[MediaFile]) -> Request:
         system = [{"role": "system", "content": self.system}] if self.system else []
-        request: Request = {"messages": [*system, user_message(pictures, self.prompt, self.detail)]}
+        request: Request = {"messages": [*system, user_message(files, self.prompt, self.detail)]}
         if self.max_image_tokens:
             request["max_image_tokens"] = self.max_image_tokens
         if self.schema is not None:
-            stated = {"name": "answer", "schema": self.schema}
-            request["response_format"] = {"type": "json_schema", "json_schema": stated}
+            json_schema = {"name": "answer", "schema": self.schema}
+            request["response_format"] = {"type": "json_schema", "json_schema": json_schema}
         elif self.prompt == DESCRIPTION_PROMPT:
             request |= DESCRIPTION_SAMPLING
             request["include_stop_str_in_output"] = "stop" not in self.sampling
         return request | self.sampling | {"max_tokens": self.max_tokens}
 
     def limit_of(self, cut: Answer) -> str:
+        """Returns the flag whose limit cut an answer off."""
         return "--max-tokens" if cut.completion_tokens == self.max_tokens else "--max-model-len"

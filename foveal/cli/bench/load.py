@@ -8,15 +8,8 @@ from dataclasses import dataclass, field
 import httpx
 
 from foveal.cli.bench.workloads import Body, count_images
-from foveal.cli.client import (
-    Json,
-    Target,
-    connect,
-    first_model,
-    refusal,
-    stream_chat,
-    wait_until_ready,
-)
+from foveal.cli.client.http import Json, Target, connect, refusal, stream_chat
+from foveal.cli.client.readiness import list_models, wait_until_ready
 from foveal.errors import EngineError, brief
 
 _OUTPUTS = ("content", "reasoning_content", "reasoning", "tool_calls")
@@ -33,11 +26,15 @@ class Outcome:
 async def send_all(
     target: Target, bodies: list[Body], concurrency: int, on_done: Callable[[], object]
 ) -> tuple[list[Outcome], float]:
-    """Sends the requests, and returns their outcomes and the total seconds."""
-    outcomes, pending = [], iter(bodies)
+    """Sends the requests, and returns their outcomes and the total seconds.
+
+    None is sent again, since a failure is one of the figures.
+    """
+    outcomes = []
+    pending = iter(bodies)
     async with connect(target) as client:
         await wait_until_ready(client)
-        model = target.model or await first_model(client)
+        model = target.model or (await list_models(client))[0].name
 
         async def work() -> None:
             for body in pending:

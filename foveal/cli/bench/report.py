@@ -14,22 +14,24 @@ _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 def summarise(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:
     whole = [outcome for outcome in outcomes if not outcome.failure]
 
-    def spread(values: list[float]) -> dict[str, float] | None:
-        ranks = _PERCENTILES.items()
-        return {name: float(np.percentile(values, p)) for name, p in ranks} if values else None
-
     # A server that reports no usage is taken to send a token at a time.
     num_tokens = sum(len(o.times) if o.num_tokens is None else o.num_tokens for o in whole)
     return {
         "requests": len(outcomes),
         "failures": dict(Counter(o.failure for o in outcomes if o.failure).most_common()),
         "seconds": seconds,
-        "first_token_seconds": spread([time for o in whole for time in o.times[:1]]),
-        "inter_token_seconds": spread([b - a for o in whole for a, b in pairwise(o.times)]),
+        "first_token_seconds": _percentiles([time for o in whole for time in o.times[:1]]),
+        "inter_token_seconds": _percentiles([b - a for o in whole for a, b in pairwise(o.times)]),
         "requests_per_second": len(whole) / seconds,
         "images_per_second": sum(outcome.num_images for outcome in whole) / seconds,
         "tokens_per_second": num_tokens / seconds,
     }
+
+
+def _percentiles(values: list[float]) -> dict[str, float] | None:
+    if not values:
+        return None
+    return {name: float(np.percentile(values, rank)) for name, rank in _PERCENTILES.items()}
 
 
 def as_text(summary: dict[str, Any]) -> str:
@@ -40,10 +42,10 @@ def as_text(summary: dict[str, Any]) -> str:
         f"{'':20}" + "".join(f"{name:>10}" for name in _PERCENTILES),
     ]
     for title, key in [("first token", "first_token"), ("between tokens", "inter_token")]:
-        if spread := summary[f"{key}_seconds"]:
-            lines.append(
-                f"{title + ', ms':20}" + "".join(f"{1e3 * s:10.1f}" for s in spread.values())
-            )
+        percentiles = summary[f"{key}_seconds"]
+        if percentiles:
+            cells = "".join(f"{1e3 * seconds:10.1f}" for seconds in percentiles.values())
+            lines.append(f"{title + ', ms':20}{cells}")
     rates = (f"{summary[f'{n}_per_second']:.2f} {n}" for n in ("requests", "images", "tokens"))
     lines.append("Per second: " + ", ".join(rates))
     lines += [f"{count} failed with {cause}" for cause, count in failures.items()]

@@ -30,11 +30,12 @@ def read_requests(path: Path) -> list[Body]:
     return bodies
 
 
-def new_question(size: tuple[int, int], prompt: str, detail: str, max_tokens: int) -> Body:
+def new_question(image_size: tuple[int, int], prompt: str, detail: str, max_tokens: int) -> Body:
     """Returns a request about an image that no cache has seen, with an answer of full length."""
     coarse = np.random.default_rng().integers(0, 256, (12, 16, 3), np.uint8)
-    image = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
-    image.save(file := io.BytesIO(), "JPEG", quality=90)
+    image = Image.fromarray(coarse).resize(image_size, Image.Resampling.BICUBIC)
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=90)
     url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
     content = [
         {"type": "image_url", "image_url": {"url": url, "detail": detail}},

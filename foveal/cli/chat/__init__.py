@@ -3,7 +3,7 @@
 import argparse
 
 from foveal.cli import asking
-from foveal.cli.flags import add_model, option, read_settings
+from foveal.cli.flags import add_model, read_option, read_settings
 from foveal.config.kinds import COUNT
 from foveal.config.settings import Settings
 
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     settings = read_settings(args, Settings)
     fields = asking.read_sampling(args) | {
         "messages": [{"role": "system", "content": args.system}] if args.system else [],
-        "max_tokens": COUNT.read(option(args, "max_tokens", _DEFAULT_MAX_TOKENS), "--max-tokens"),
+        "max_tokens": read_option(args, "max_tokens", COUNT, _DEFAULT_MAX_TOKENS),
         "max_image_tokens": settings.max_image_tokens,
     }
     return run_to_end(

@@ -13,7 +13,7 @@ _WORD = re.compile(r"""(?:'(?:[^']|'\\'')+'|"[^"]+")(?!\w)|(?:\\.|[^\s\\])+""")
 _PUNCTUATION = "?!.,;:"
 
 
-class Typed(NamedTuple):
+class TypedMessage(NamedTuple):
     text: str
     sources: list[str]
     doubtful: list[str]  # names such as logo.png that are no file here, and so stay in the text
@@ -25,9 +25,10 @@ def unquoted(word: str) -> str:
     return re.sub(r"\\(.)", r"\1", word)
 
 
-def split_message(line: str) -> Typed:
+def split_message(line: str) -> TypedMessage:
     """Takes the pictures out of a line, and leaves the rest as it was typed."""
-    sources, doubtful = [], []
+    sources = []
+    doubtful = []
 
     def take(found: re.Match[str]) -> str:
         word = found[0].rstrip(_PUNCTUATION)
@@ -42,4 +43,4 @@ def split_message(line: str) -> Typed:
         doubtful.append(source)
         return found[0]
 
-    return Typed(_WORD.sub(take, line).strip(), sources, doubtful)
+    return TypedMessage(_WORD.sub(take, line).strip(), sources, doubtful)

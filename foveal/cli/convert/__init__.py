@@ -1,13 +1,11 @@
 """Turn PDFs, scans and photos of pages into Markdown. The same command resumes after a kill."""
 
 import argparse
-from dataclasses import replace
 
 from foveal.cli import asking
-from foveal.cli.describe import check_input
-from foveal.cli.flags import option, read_settings
+from foveal.cli.flags import read_option, read_settings
 from foveal.config.kinds import COUNT, one_of
-from foveal.config.settings import DEFAULT_MODEL, Settings
+from foveal.config.settings import Settings
 from foveal.errors import ConfigError
 
 MODEL = "ibm-granite/granite-docling-258M"
@@ -31,9 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-p", "--prompt", help="What to ask about a page, for a model that has its own words.")
     add("--max-tokens", metavar="N", help=f"For a page. Default: {_DEFAULT_MAX_TOKENS}.")
     add("--concurrency", metavar="N", help=f"Pages at once. Default: {_DEFAULT_CONCURRENCY}.")
-    asking.add_model_or_server(parser)
-    for action in parser._actions:
-        action.help = action.help and action.help.replace(DEFAULT_MODEL, MODEL)
+    asking.add_model_or_server(parser, default_model=MODEL)
     parser.set_defaults(run=run)
 
 
@@ -44,16 +40,16 @@ def run(args: argparse.Namespace) -> int:
     from foveal.cli.loop import run_to_end
 
     if len(args.images) == 1:
-        check_input(args.images[0])
+        asking.check_input(args.images[0])
     if args.output == "":
         raise ConfigError("--output is empty; give a file or a folder.")
     command = Command(
-        settings=replace(read_settings(args, Settings), model=option(args, "model", MODEL)),
+        settings=read_settings(args, Settings, fallbacks={"model": MODEL}),
         server=asking.read_server(args),
         pages=Pages() if args.pages is None else Pages.read(args.pages),
         prompt=args.prompt,
-        max_tokens=COUNT.read(option(args, "max_tokens", _DEFAULT_MAX_TOKENS), "--max-tokens"),
-        concurrency=COUNT.read(option(args, "concurrency", _DEFAULT_CONCURRENCY), "--concurrency"),
+        max_tokens=read_option(args, "max_tokens", COUNT, _DEFAULT_MAX_TOKENS),
+        concurrency=read_option(args, "concurrency", COUNT, _DEFAULT_CONCURRENCY),
         plan=make_plan(args.images, args.output, args.to and _FORMS.read(args.to, "--to")),
     )
     return run_to_end(command.run())

@@ -39,7 +39,7 @@ from foveal.cli.convert.doctags import (
 from foveal.cli.convert.margins import MARGINS
 
 _GRID = 500  # a box's coordinates run up to this
-_OWN_NUMBER = re.compile(r"\d+\\?[.)] ")  # which may have been escaped for Markdown
+_PRINTED_NUMBER = re.compile(r"\d+\\?[.)] ")  # which may have been escaped for Markdown
 _LANGUAGES = {language.value: language for language in CodeLanguageLabel}
 _TEXT_LABELS = MARGINS | {
     "title",
@@ -115,7 +115,7 @@ class _PageBuilder:
 
     def _add_list(self, element: Element, parent: NodeItem | None) -> None:
         # Items that have the page's own numbers get no others.
-        has_numbers = any(_OWN_NUMBER.match(child.text) for child in element.children)
+        has_numbers = any(_PRINTED_NUMBER.match(child.text) for child in element.children)
         is_ordered = element.name == "ordered_list" and not has_numbers
         group = None
         item = None
@@ -125,7 +125,8 @@ class _PageBuilder:
                 self._add_list(child, parent=item or parent)
             elif child.name != "list_item":
                 self._add(child)
-                group = item = None  # the list goes on below it
+                group = None  # the list goes on below it
+                item = None
             elif child.text:
                 count += 1
                 group = group or self._document.add_list_group(name="list", parent=parent)

@@ -51,7 +51,8 @@ class Margins:
             return True
         if text in _ROMAN:
             return _ROMAN.index(text) + 1 == page
-        if not (found := _DOUBTFUL.fullmatch(text)):
+        found = _DOUBTFUL.fullmatch(text)
+        if not found:
             return False
         number = int(found["number"])
         offset = page - number

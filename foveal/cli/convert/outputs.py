@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import count
 from pathlib import Path
 from typing import IO
@@ -49,8 +50,19 @@ def save(document: Document, target: Path, store: PageStore, is_named: bool) -> 
         raise ConfigError(f"--output {target} cannot be written ({error.strerror}).") from None
 
 
+class _State(Enum):
+    """What is known of the file that is in an output's place."""
+
+    UNTOUCHED = auto()  # it holds what a run wrote
+    CORRECTED = auto()  # a person has changed a conversion of the same pages
+    EDITED = auto()  # a person has changed a conversion of other pages, or by another model
+    UNKNOWN = auto()  # no run has a record of it
+
+
 @dataclass(frozen=True)
 class _Output:
+    """A document's draft, on its way to the target."""
+
     document: Document
     draft: IO[str]
     record: Record  # of the draft
@@ -59,23 +71,36 @@ class _Output:
 
     def save(self, is_named: bool) -> str | None:
         digest = _digest_of(self.target)
-        last = self.store.record_of(self.target)
-        is_untouched = last is not None and last.digest == digest
         if digest in (None, self.record.digest):
             self._replace()
             return None
-        if last and not is_untouched and last.pages == self.record.pages:
-            if not self.document.is_whole:
-                return "kept as it was edited."
-            if not is_named:
-                return None  # there is nothing new to set against the edits
-        if not self.document.is_whole:
-            if last and is_untouched and self.document.has_text and self._loses_nothing(last):
-                self._replace()
-                return None
-            return self._keep_after_failure()
-        if is_untouched or (is_named and not last):
+        last = self.store.record_of(self.target)
+        if last is None:
+            state = _State.UNKNOWN
+        elif last.digest == digest:
+            state = _State.UNTOUCHED
+        elif last.pages == self.record.pages:
+            state = _State.CORRECTED
+        else:
+            state = _State.EDITED
+        if self.document.is_whole:
+            return self._save_whole(state, last, is_named)
+        return self._save_with_failures(state, last)
+
+    def _save_whole(self, state: _State, last: Record | None, is_named: bool) -> str | None:
+        """Saves a document that has all of its pages.
+
+        | The target | If named         | In a folder                                  |
+        | ---------- | ---------------- | -------------------------------------------- |
+        | UNTOUCHED  | Replace          | Replace                                      |
+        | CORRECTED  | Back up, replace | Keep                                         |
+        | EDITED     | Back up, replace | The same if outdated. Otherwise write beside |
+        | UNKNOWN    | Replace          | As for EDITED                                |
+        """
+        if state is _State.UNTOUCHED or (state is _State.UNKNOWN and is_named):
             self._replace()
+            return None
+        if state is _State.CORRECTED and not is_named:
             return None
         if is_named or self._is_outdated(last):
             backup = self._back_up()
@@ -85,13 +110,15 @@ class _Output:
         self.store.add_record(self.target, self.record)
         return f"kept, as it may have been edited. The new conversion is in {beside}."
 
-    def _loses_nothing(self, last: Record) -> bool:
-        """Says whether the last output had no page that this one lacks."""
-        return set(last.pages) <= set(self.record.pages)
-
-    def _keep_after_failure(self) -> str:
+    def _save_with_failures(self, state: _State, last: Record | None) -> str | None:
+        """Saves a document that lacks pages. It replaces only a run's own, with no more pages."""
+        if state is _State.CORRECTED:
+            return "kept as it was edited."
         if not self.document.has_text:
             return "kept as it was, since nothing was converted."
+        if last and state is _State.UNTOUCHED and set(last.pages) <= set(self.record.pages):
+            self._replace()
+            return None
         return (
             f"kept as it was, since pages failed. What was converted is in {self._write_beside()}, "
             "and the same command tries the rest again."
@@ -114,12 +141,14 @@ class _Output:
         for path in self._names_beside("new"):
             if not path.exists():
                 return
-            if self._is_ours(path):
+            if self._is_untouched(path):
                 path.unlink()
 
     def _write_beside(self) -> Path:
         path = next(
-            path for path in self._names_beside("new") if not path.exists() or self._is_ours(path)
+            path
+            for path in self._names_beside("new")
+            if not path.exists() or self._is_untouched(path)
         )
         self._write(path)
         return path
@@ -136,7 +165,7 @@ class _Output:
                 shutil.copyfileobj(self.draft, file)
         self.store.add_record(path, self.record)
 
-    def _is_ours(self, path: Path) -> bool:
+    def _is_untouched(self, path: Path) -> bool:
         """Says whether a file holds just what a run wrote there."""
         last = self.store.record_of(path)
         return _digest_of(path) == (last or self.record).digest

@@ -1,17 +1,15 @@
 """Has a model read one page, and tries once more in another way if that goes wrong."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from foveal.cli.batch.asker import Asker, Picture, Request, ask_patiently, explained, user_message
+from foveal.cli.batch.loader import MediaLoader
+from foveal.cli.batch.question import Question
+from foveal.cli.client.base import Client, explained
 from foveal.errors import EngineError, RequestError
+from foveal.protocol.chat import MediaFile
 
-DOCTAGS_PROMPT = "Convert this page to docling."
-MARKDOWN_PROMPT = (
-    "Convert this page to Markdown, in reading order, with its headings, lists and tables, and its "
-    "formulas in LaTeX. Write nothing else."
-)
 FAILURE_MARK = "Not converted in full"
 # The count is high because a table may have many empty cells in a row.
 _FIRST_TRY = {"temperature": 0, "repetition_detection": {"max_pattern_size": 200, "min_count": 30}}
@@ -35,30 +33,42 @@ class Section(NamedTuple):
     page: int | None = None  # within its file
 
 
+def first_question(
+    prompt: str, writes_doctags: bool, max_tokens: int, max_image_tokens: int | None
+) -> Question:
+    sampling = _FIRST_TRY | {"skip_special_tokens": not writes_doctags}
+    return Question(prompt, "high", max_tokens, max_image_tokens, sampling=sampling)
+
+
 @dataclass(frozen=True)
 class PageReader:
-    asker: Asker
-    prompt: str
-    writes_doctags: bool
-    max_tokens: int
-    max_image_tokens: int | None
+    client: Client
+    loader: MediaLoader
+    question: Question  # of the first try
 
-    async def read(self, picture: Picture, text_layer: str) -> Page:
-        request: Request = {"messages": [user_message([picture], self.prompt, "high")]}
-        request |= _FIRST_TRY | {"max_tokens": self.max_tokens}
-        request["skip_special_tokens"] = not self.writes_doctags
-        request["max_image_tokens"] = self.max_image_tokens
+    async def read(self, file: MediaFile, page: int | None) -> Page:
+        try:
+            text_layer = await self.loader.read_text(file, page)
+        except RequestError as error:
+            return Page("", explained(error))
+        question = self.question
         if text_layer:
-            request["prediction"] = {"type": "content", "content": text_layer}
-        if not (first := await self._try(request, text_layer)).fault:
+            prediction = {"type": "content", "content": text_layer}
+            question = replace(question, sampling=question.sampling | {"prediction": prediction})
+        first = await self._try(question, file, page, text_layer)
+        if not first.fault:
             return first
-        longer = {"max_tokens": 2 * self.max_tokens}
-        second = await self._try(request | _SECOND_TRY | longer, text_layer)
+        question = replace(
+            question, max_tokens=2 * question.max_tokens, sampling=question.sampling | _SECOND_TRY
+        )
+        second = await self._try(question, file, page, text_layer)
         return first if second.fault and not second.text else second
 
-    async def _try(self, request: Request, text_layer: str) -> Page:
+    async def _try(
+        self, question: Question, file: MediaFile, page: int | None, text_layer: str
+    ) -> Page:
         try:
-            answer = await ask_patiently(self.asker, request)
+            answer = await question.ask(self.client, self.loader, file, page)
         except (RequestError, EngineError) as error:
             return Page("", explained(error))
         is_empty = not re.sub(r"</?doctag>|\s", "", answer.text)

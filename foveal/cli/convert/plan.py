@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -25,7 +25,7 @@ class Plan:
     documents: dict[Path | None, list[str]]  # the sources of each file; None is standard output
     journal: Path | None  # where finished pages are kept
     is_folder: bool = False  # which keeps its journal even after a run without failures
-    skipped: str = ""  # a sentence about what else the inputs' folders hold
+    notes: tuple[str, ...] = ()  # about the files that the run leaves alone
 
 
 def make_plan(arguments: Sequence[str], output: str | None, form: str | None) -> Plan:
@@ -35,7 +35,8 @@ def make_plan(arguments: Sequence[str], output: str | None, form: str | None) ->
         message = f"There are no images or PDFs in {', '.join(arguments)}. {skipped.describe([])}"
         raise ConfigError(message.rstrip())
     plan = _plan_outputs(names, output, form)
-    return replace(plan, skipped=skipped.describe([*names, *plan.documents]))
+    skipped_note = skipped.describe([*names, *plan.documents])
+    return replace(plan, notes=(*plan.notes, skipped_note)) if skipped_note else plan
 
 
 def _plan_outputs(names: dict[str, Path], output: str | None, form: str | None) -> Plan:
@@ -56,7 +57,27 @@ def _plan_outputs(names: dict[str, Path], output: str | None, form: str | None) 
             folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"--output {output} cannot be made ({error.strerror}).") from None
-    return Plan(form, documents, path / ".pages.jsonl", is_folder=True)
+    notes = tuple(_note_renamed_outputs(documents, names))
+    return Plan(form, documents, path / ".pages.jsonl", is_folder=True, notes=notes)
+
+
+def _note_renamed_outputs(
+    documents: dict[Path | None, list[str]], names: dict[str, Path]
+) -> Iterator[str]:
+    """Names each output that is left behind, as b.md is when a b.jpg appears beside b.png."""
+    successors: defaultdict[Path, list[str]] = defaultdict(list)
+    for target, (source,) in documents.items():
+        if target is None or target.exists():
+            continue
+        name = names[source]
+        other_stem = name.name if target.stem == name.stem else name.stem
+        successors[target.with_name(other_stem + target.suffix)].append(str(target))
+    for former, targets in successors.items():
+        if former not in documents and former.is_file():
+            yield (
+                f"note: {former} is kept, with any corrections, but is no longer updated. This run "
+                f"writes {' and '.join(targets)}."
+            )
 
 
 def _name_sources(arguments: Sequence[str], skipped: Skipped) -> dict[str, Path]:
@@ -66,8 +87,8 @@ def _name_sources(arguments: Sequence[str], skipped: Skipped) -> dict[str, Path]
         top = os.path.expanduser(argument)
         for source in sorted(find_sources([argument], skipped), key=_counting_order):
             if source == STDIN or is_link(source):
-                own = Path(urlsplit(source).path).name if source[:5] != "data:" else ""
-                name = Path(own if own.strip(".-") else "document")
+                file_name = "" if source.startswith("data:") else Path(urlsplit(source).path).name
+                name = Path(file_name if file_name.strip(".-") else "document")
             else:
                 name = Path(source).relative_to(top if os.path.isdir(top) else Path(source).parent)
             found.setdefault(identity(source), (source, name if name.name else Path("document")))
@@ -84,12 +105,13 @@ def _counting_order(source: str) -> list[str]:
 def _one_file_each(
     names: dict[str, Path], folder: Path, suffix: str
 ) -> dict[Path | None, list[str]]:
-    """a.pdf becomes a.md, or a.pdf.md beside an a.png."""
+    """Gives each source an output: a.pdf becomes a.md, or a.pdf.md beside an a.png."""
     stems = Counter(str(name.with_suffix("")).lower() for name in names.values())
     documents: dict[Path | None, list[str]] = {}
     for source, name in names.items():
         stem = name if stems[str(name.with_suffix("")).lower()] > 1 else name.with_suffix("")
-        if (target := folder / f"{stem}{suffix}") in documents:
+        target = folder / f"{stem}{suffix}"
+        if target in documents:
             raise ConfigError(
                 f"{documents[target][0]} and {source} would both become {target}; convert them "
                 "into two folders."

@@ -5,9 +5,9 @@ import threading
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from foveal.cli.batch.asker import Picture
 from foveal.cli.batch.journal import Journal, Row, encode_row
 from foveal.cli.convert.pages import Page
+from foveal.protocol.chat import MediaFile
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class PageStore:
                 self._page_offsets[row["key"]] = offset
         self.is_of_use = bool(self._page_offsets or self._record_offsets)  # to a later run
 
-    def key_of(self, picture: Picture) -> str:
-        facts = picture.file.digest, picture.page, self._asked
+    def key_of(self, file: MediaFile, page: int | None) -> str:
+        facts = (file.digest, page, self._asked)
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
     def __contains__(self, key: str) -> bool:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from foveal.cli.batch.inputs import find_sources
 from foveal.cli.batch.skipped import Skipped
-from tests.cli.batch.mocks import batch_server
+from tests.cli.mocks import batch_server
 from tests.helpers import encoded, picture, video
 from tests.servers import run_foveal
 

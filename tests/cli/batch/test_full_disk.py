@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from foveal.cli.batch.journal import Journal, encode_row
-from foveal.cli.batch.sidecars import Sidecars
+from foveal.cli.describe.sidecars import Sidecars
 from foveal.errors import ConfigError, RequestError
 
 ROWS = [{"n": n, "text": "é" * 100} for n in range(6)]

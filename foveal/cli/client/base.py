@@ -1,0 +1,129 @@
+"""What a command can ask of a model, wherever that runs."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import httpx
+
+from foveal.cli.client.http import Json, ServedModel, check_key, error_of
+from foveal.cli.client.retries import Retries
+from foveal.errors import ConfigError, FovealError, UnavailableError, brief
+from foveal.mm.formats import is_video
+from foveal.protocol.chat import Detail, MediaFile
+from foveal.protocol.outputs import Piece
+
+Request = Json  # a chat request, in which the `url` of an image or a video is a MediaFile
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+
+    @property
+    def usage(self) -> dict[str, int]:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+        }
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """Functions that follow one answer's progress."""
+
+    on_piece: Callable[[Piece], None] = lambda _: None
+    on_tiles: Callable[[int, int], None] | None = None  # those done, and in all
+
+
+class Client(ABC):
+    """Sends requests to a model, and tries them again as `Retries` says."""
+
+    max_images: float = math.inf  # in one request, as far as is known
+    page_format = "PNG"  # in which a request about one page carries it
+
+    def __init__(self, name: str) -> None:
+        self._name = name  # of the server, in messages
+        self.num_retries = 0
+
+    @abstractmethod
+    async def list_models(self) -> list[ServedModel]:
+        """Returns the models, of which the first is the default. It loads none."""
+
+    @abstractmethod
+    async def find_model(self) -> ServedModel:
+        """Returns the model that `chat` asks. It loads none."""
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Gets ready now, which the first request would otherwise wait for."""
+
+    @abstractmethod
+    async def aclose(self) -> None: ...
+
+    async def chat(self, request: Request, callbacks: Callbacks | None = None) -> Answer:
+        """Returns a chat's answer. One whose text `callbacks` have seen is not begun again."""
+        await self.start()
+        is_shown = False
+
+        def on_piece(piece: Piece) -> None:
+            nonlocal is_shown
+            if callbacks:
+                is_shown = is_shown or bool(piece.text)
+                callbacks.on_piece(piece)
+
+        followers = replace(callbacks or Callbacks(), on_piece=on_piece)
+        retries = Retries(self._name)
+        while True:
+            try:
+                return await self._chat_once(request, followers)
+            except FovealError as error:
+                if is_shown or not await retries.wait_after(error):
+                    raise
+            self.num_retries += 1
+
+    async def post(self, path: str, body: bytes) -> httpx.Response:
+        """Sends JSON to a route under /v1, and returns the last reply, which may be a refusal."""
+        await self.start()
+        headers = {"content-type": "application/json"}
+        retries = Retries(self._name)
+        while True:
+            try:
+                response = await self._routes().post(path, content=body, headers=headers)
+            except httpx.TransportError as error:
+                if not await retries.wait_after(UnavailableError(brief(error))):
+                    raise ConfigError(
+                        f"{self._name} was lost ({brief(error)}); once it is back, the same "
+                        "command goes on from here."
+                    ) from None
+            else:
+                check_key(response)
+                if response.is_success or not await retries.wait_after(error_of(response)):
+                    return response
+            self.num_retries += 1
+
+    @abstractmethod
+    async def _chat_once(self, request: Request, callbacks: Callbacks) -> Answer: ...
+
+    @abstractmethod
+    def _routes(self) -> httpx.AsyncClient: ...
+
+
+def user_message(files: Iterable[MediaFile], text: str, detail: Detail) -> Json:
+    parts: list[Json] = []
+    for file in files:
+        kind = "video_url" if is_video(file.data) else "image_url"
+        parts.append({"type": kind, kind: {"url": file, "detail": detail}})
+    parts.append({"type": "text", "text": text})
+    return {"role": "user", "content": parts}
+
+
+def explained(error: FovealError) -> str:
+    """Returns an error's message with flags in place of a request's field names."""
+    cause = str(error).removeprefix(f"{error.param}: ")
+    return f"--schema: {cause}" if (error.param or "").startswith("response_format") else cause

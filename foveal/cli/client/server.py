@@ -1,0 +1,101 @@
+"""The client of a running server."""
+
+import asyncio
+import base64
+from typing import Any
+
+import httpx
+
+from foveal.cli.client.base import Answer, Callbacks, Client, Request
+from foveal.cli.client.http import (
+    Json,
+    ServedModel,
+    Target,
+    check_key,
+    connect,
+    error_of,
+    stream_chat,
+)
+from foveal.cli.client.readiness import list_models
+from foveal.errors import EngineError, UnavailableError, brief
+from foveal.mm.formats import is_video
+from foveal.protocol.chat import MediaFile
+from foveal.protocol.outputs import Piece
+
+_SILENCE_SECONDS = 600  # without data, after which the server counts as lost
+
+
+class ServerClient(Client):
+    def __init__(self, target: Target) -> None:
+        self._http = connect(target)
+        super().__init__(str(self._http.base_url))
+        self._model_name = target.model
+        self._models: list[ServedModel] = []
+
+    async def list_models(self) -> list[ServedModel]:
+        self._models = await list_models(self._http)
+        return self._models
+
+    async def find_model(self) -> ServedModel:
+        await self.start()
+        name = self._model_name or self._models[0].name
+        return next((model for model in self._models if model.name == name), ServedModel(name))
+
+    async def start(self) -> None:
+        if not self._models:
+            await self.list_models()  # which also finds a wrong address at once
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+    async def _chat_once(self, request: Request, callbacks: Callbacks) -> Answer:
+        model = await self.find_model()
+        body = await asyncio.to_thread(_with_data_urls, request | {"model": model.name})
+        try:
+            return await self._stream(body, callbacks)
+        except httpx.HTTPStatusError as error:
+            check_key(error.response)
+            raise error_of(error.response) from None
+        except httpx.ConnectError as error:
+            raise UnavailableError(f"The server cannot be reached ({brief(error)}).") from None
+        except (httpx.RequestError, ValueError, LookupError) as error:
+            raise EngineError(f"The server's answer broke off ({brief(error)}).") from None
+
+    async def _stream(self, body: Json, callbacks: Callbacks) -> Answer:
+        texts: list[str] = []
+        finish_reasons: list[str] = []
+        usage: dict[str, int] = {}
+
+        def read(chunk: Json) -> None:
+            usage.update(chunk.get("usage") or {})
+            for choice in chunk["choices"]:
+                text = choice["delta"].get("content") or ""
+                reasoning = choice["delta"].get("reasoning_content") or ""
+                texts.append(text)
+                if choice.get("finish_reason"):
+                    finish_reasons.append(choice["finish_reason"])
+                callbacks.on_piece(Piece(0, text, reasoning=reasoning))
+
+        await stream_chat(self._http, body, read, _SILENCE_SECONDS)
+        return Answer(
+            text="".join(texts),
+            finish_reason=finish_reasons[-1],
+            prompt_tokens=usage["prompt_tokens"],
+            completion_tokens=usage["completion_tokens"],
+        )
+
+    def _routes(self) -> httpx.AsyncClient:
+        return self._http
+
+
+def _with_data_urls(value: Any) -> Any:
+    """Returns a request with a data URL in place of each file."""
+    match value:
+        case MediaFile(data=data):
+            media_type = "video/mp4" if is_video(data) else "image/png"  # servers go by the bytes
+            return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+        case dict():
+            return {name: _with_data_urls(item) for name, item in value.items()}
+        case list():
+            return [_with_data_urls(item) for item in value]
+    return value
