@@ -100,7 +100,8 @@ def translate(args: argparse.Namespace) -> list[str]:
     """Sets the settings that vLLM's flags stand for, and returns the flags that have no effect."""
     _refuse_unsupported(args)
     if args.language_model_only:
-        args.limit_mm_per_prompt = args.limit_videos_per_prompt = 0
+        args.limit_mm_per_prompt = 0
+        args.limit_videos_per_prompt = 0
     if args.mm_processor_cache_gb is not None:
         size = _GIB.read(args.mm_processor_cache_gb, "--mm-processor-cache-gb")
         _set_default(args, "image_cache_bytes", int(size * 2**30))
