@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Dense, Weight, select_outputs
 
 Results = Iterator[tuple[str, Tensor]]
-Chunks = list[tuple[int, int]]  # each sequence's tokens already cached, and its new tokens
 
 _TOLERANCES = {
     torch.float32: 2e-4,
@@ -27,13 +27,23 @@ _TOLERANCES = {
 _KV_SCALES = KVScales(0.5, 0.25)
 _NUM_BLOCKS = 5  # that the short steps write
 _LONG_CONTEXT = 4100  # so that a lone decode's keys are split as finely as they ever are
-_STEPS: dict[str, Chunks] = {
-    "prefill": [(0, 37), (0, 3)],
-    "prefill over a cached prefix": [(3, 1), (37, 19)],
-    "decode": [(56, 1), (4, 1)],
-    "a lone decode": [(57, 1)],
-    "a padded decode": [(58, 1), (0, 1)],
-}
+_BLOCK_TABLES = [[3, 0, 2, 4], [1, 0, 0, 0]]  # of the two sequences
+
+
+class _Step(NamedTuple):
+    name: str
+    seqs: list[int]  # in the order of the batch
+    chunks: list[tuple[int, int]]  # each one's tokens already cached, and its new tokens
+    is_padded: bool = False  # the last row is a graph's padding
+
+
+_STEPS = [
+    _Step("prefill", [0, 1], [(0, 37), (0, 3)]),
+    _Step("prefill over a cached prefix", [1, 0], [(3, 1), (37, 19)]),
+    _Step("decode", [0, 1], [(56, 1), (4, 1)]),
+    _Step("a lone decode", [0], [(57, 1)]),
+    _Step("a padded decode", [0, 1], [(58, 1), (0, 1)], is_padded=True),
+]
 
 
 def check_decoder(kernels: Kernels, config: ModelConfig, schemes: Sequence[Scheme] = ()) -> None:
@@ -47,14 +57,14 @@ def check_decoder(kernels: Kernels, config: ModelConfig, schemes: Sequence[Schem
 
 
 def check_scheme(kernels: Kernels, scheme: Scheme, experts: MoeConfig | None = None) -> None:
-    """Does the same for the products of packed weights, which the reference dequantises."""
+    """Checks the products of packed weights against those of their dequantised ones."""
     is_rounded = kernels.is_approximate or scheme.is_rotated
     tolerance = _TOLERANCES[torch.bfloat16] if is_rounded else 0
     _compare(kernels, partial(exercise_products, scheme, experts), tolerance)
 
 
 def check_encoder(kernels: Kernels, head_dim: int) -> None:
-    """Does the same for a vision encoder with heads of this size."""
+    """Checks all that a vision encoder calls, with heads of this size."""
     tolerance = _TOLERANCES[torch.float16] if kernels.is_approximate else 0
     _compare(kernels, partial(exercise_encoder, head_dim), tolerance)
 
@@ -71,17 +81,17 @@ class _Noise:
     """Makes the same random inputs for every backend."""
 
     def __init__(self, kernels: Kernels) -> None:
-        self._kernels, self._generator = kernels, torch.Generator().manual_seed(0)
+        self._kernels = kernels
+        self._generator = torch.Generator().manual_seed(0)
 
     def __call__(self, *sizes: int) -> Tensor:
         values = torch.randn(sizes, generator=self._generator)
         return values.to(self._kernels.device, self._kernels.activation_dtype)
 
     def matrix(self, num_outputs: int, num_inputs: int, scheme: Scheme | None = None) -> Weight:
-        """Its outputs and inputs differ in size, so that a scale in the wrong place shows."""
-        sizes = torch.rand(num_outputs, 1, generator=self._generator) + torch.linspace(
-            0, 1, num_inputs
-        )
+        """Returns a weight whose outputs and inputs differ in size, so a misplaced scale shows."""
+        output_sizes = torch.rand(num_outputs, 1, generator=self._generator)
+        sizes = output_sizes + torch.linspace(0, 1, num_inputs)
         values = torch.randn(sizes.shape, generator=self._generator) * sizes / num_inputs**0.5
         return quantize(values, scheme) if scheme else Dense(values.bfloat16())
 
@@ -89,7 +99,8 @@ class _Noise:
 def exercise_products(
     scheme: Scheme | None, experts: MoeConfig | None, kernels: Kernels
 ) -> Results:
-    noise, kind = _Noise(kernels), f"{scheme.title} " if scheme else ""
+    noise = _Noise(kernels)
+    kind = f"{scheme.title} " if scheme else ""
     num_inputs = 2 * max(256, scheme.group_size if scheme else 0) + 64  # a short last group
     linear = kernels.linear(noise.matrix(80, num_inputs, scheme), noise(80))
     for num_rows in (1, 2, 3, 9, 70):
@@ -112,17 +123,20 @@ def exercise_encoder(head_dim: int, kernels: Kernels) -> Results:
 
 
 def exercise_decoder(config: ModelConfig, long_context: int, kernels: Kernels) -> Results:
-    hidden, inner, noise = config.hidden_size, config.intermediate_size, _Noise(kernels)
+    hidden = config.hidden_size
+    inner = config.intermediate_size
+    noise = _Noise(kernels)
     yield from exercise_products(None, config.experts, kernels)
     weight = noise(hidden).float()
     yield "the first norm", kernels.fused_add_rms_norm(noise(3, hidden), None, weight, 1e-5)
     yield "the norm", kernels.fused_add_rms_norm(noise(3, hidden), noise(3, hidden), weight, 1e-5)
     yield "the MLP's activation", kernels.act_and_mul(noise(3, 2 * inner), config.activation)
-    for own in dict.fromkeys(map(config.for_layer, config.layer_types)):
-        yield from _exercise_attention(kernels, own, noise)
-        yield from _exercise_long_context(kernels, own, long_context, noise)
+    for layer_config in dict.fromkeys(map(config.for_layer, config.layer_types)):
+        yield from _exercise_attention(kernels, layer_config, noise)
+        yield from _exercise_long_context(kernels, layer_config, long_context, noise)
     if config.architecture.scales_layer_outputs:
-        kernels.add_and_scale(residual := noise(3, hidden), noise(3, hidden), 0.5)
+        residual = noise(3, hidden)
+        kernels.add_and_scale(residual, noise(3, hidden), 0.5)
         yield "a layer's scale", residual
     if config.per_layer_input_size:
         x, gates = noise(2, 3, config.per_layer_input_size)
@@ -136,19 +150,27 @@ def exercise_decoder(config: ModelConfig, long_context: int, kernels: Kernels) -
 
 def _steps(device: torch.device) -> Iterator[tuple[str, AttentionMetadata, int]]:
     """Yields each step, and how many of its rows are not padding."""
-    for i, (path, chunks) in enumerate(_STEPS.items()):
-        order = [1, 0] if "prefix" in path else [0, 1][: len(chunks)]
-        tables = [[[3, 0, 2, 4], [1, 0, 0, 0]][s] for s in order]
-        states = [[2 * s + (i + 1) % 2 if i else -1, 2 * s + i % 2] for s in order]
-        metadata, num_padding = AttentionMetadata.causal(chunks, tables, device), "padded" in path
-        if num_padding:  # as in a graph: the row writes nothing, and has no keys
-            metadata.slot_mapping[-1], metadata.key_ends[-1], states[-1] = -1, 0, [-1, -1]
+    for i, step in enumerate(_STEPS):
+        tables = [_BLOCK_TABLES[seq] for seq in step.seqs]
+        metadata = AttentionMetadata.causal(step.chunks, tables, device)
+        # Each sequence has two recurrent states, and reads the one that the last step wrote.
+        states = []
+        for seq in step.seqs:
+            source = 2 * seq + (i + 1) % 2 if i else -1
+            states.append([source, 2 * seq + i % 2])
+        num_real = len(metadata.slot_mapping)
+        if step.is_padded:  # the row writes nothing, and has no keys
+            metadata.slot_mapping[-1] = -1
+            metadata.key_ends[-1] = 0
+            states[-1] = [-1, -1]
+            num_real -= 1
         metadata = replace(metadata, state_indices=torch.tensor(states, device=device))
-        yield path, metadata, len(metadata.slot_mapping) - num_padding
+        yield step.name, metadata, num_real
 
 
 def _exercise_attention(kernels: Kernels, config: ModelConfig, noise: _Noise) -> Results:
-    num_turned, dim = config.num_heads + config.num_kv_heads, config.head_dim
+    num_turned = config.num_heads + config.num_kv_heads
+    dim = config.head_dim
     cache = kernels.allocate_kv_cache(config.attention_spec, _NUM_BLOCKS)
     for path, metadata, num_real in _steps(kernels.device):
         qkv = noise(len(metadata.slot_mapping), num_turned + config.num_kv_heads, dim)
@@ -160,10 +182,8 @@ def _exercise_attention(kernels: Kernels, config: ModelConfig, noise: _Noise) ->
         )
         yield f"RoPE in {path}", queries
         if config.num_kv_shared_layers:
-            yield (
-                f"RoPE alone in {path}",
-                kernels.rotate(queries.clone(), angles.cos(), angles.sin()),
-            )
+            rotated = kernels.rotate(queries.clone(), angles.cos(), angles.sin())
+            yield f"RoPE alone in {path}", rotated
         weighted = kernels.paged_attention(queries, cache, metadata, dim**-0.5, _KV_SCALES)
         if config.architecture.attn_output_gate:
             kernels.apply_gates(weighted, noise(*weighted.shape), "sigmoid")
@@ -177,7 +197,9 @@ def _exercise_attention(kernels: Kernels, config: ModelConfig, noise: _Noise) ->
 def _exercise_long_context(
     kernels: Kernels, config: ModelConfig, length: int, noise: _Noise
 ) -> Results:
-    num_blocks, dim, device = -(-length // BLOCK_SIZE), config.head_dim, kernels.device
+    num_blocks = -(-length // BLOCK_SIZE)
+    dim = config.head_dim
+    device = kernels.device
     cache = kernels.allocate_kv_cache(config.attention_spec, num_blocks)
     table = list(range(num_blocks))[::-1]
     slots = AttentionMetadata.causal([(0, length)], [table], device).slot_mapping
@@ -186,8 +208,10 @@ def _exercise_long_context(
     queries = kernels.rotate_and_cache(qkv, angles.cos(), angles.sin(), cache, slots)
     for path, count in (("a long decode", 1), ("a long prefill", 5)):
         whole = AttentionMetadata.causal([(length - count, count)], [table], device)
-        windowed = replace(whole, key_starts=whole.key_ends - length * 2 // 3)
-        for metadata in [whole, windowed] if config.sliding_window else [whole]:
+        masks = [whole]
+        if config.sliding_window:
+            masks.append(replace(whole, key_starts=whole.key_ends - length * 2 // 3))
+        for metadata in masks:
             weighted = kernels.paged_attention(queries[-count:], cache, metadata, dim**-0.5)
             # A mean of so many values is near zero, and would pass for right whatever it was.
             yield f"attention in {path}", weighted * length**0.5 / 2
@@ -196,8 +220,11 @@ def _exercise_long_context(
 def _exercise_experts(
     kernels: Kernels, config: MoeConfig, scheme: Scheme | None, noise: _Noise
 ) -> Results:
-    """Uses the real number of experts, but small ones: a real layer has gigabytes."""
-    count, top_k, num_outputs, num_inputs = config.num_experts, config.top_k, 80, 144
+    """Runs the real number of experts, but small ones: a real layer has gigabytes."""
+    count = config.num_experts
+    top_k = config.top_k
+    num_outputs = 80
+    num_inputs = 144
     whole = noise.matrix(count * num_outputs, num_inputs, scheme)
     firsts = range(0, count * num_outputs, num_outputs)
     linear = kernels.grouped_linear(

@@ -17,7 +17,10 @@ _TOLERANCES = {
 
 @dataclass(frozen=True)
 class Precision:
-    """Independent choices. `foveal.engine.runner.platform` makes them from the settings."""
+    """The types of a model's weights, cache and encoder, which are chosen independently.
+
+    `foveal.engine.runner.platform` takes them from the settings.
+    """
 
     dtype: torch.dtype  # of dense weights, and of activations on a GPU
     schemes: tuple[Scheme, ...] = ()  # of the packed weights
@@ -28,4 +31,5 @@ class Precision:
     @property
     def tolerance(self) -> float:
         rounded = torch.bfloat16 if self.is_approximate else self.dtype
-        return max(_TOLERANCES[t] for t in (self.dtype, self.kv_cache_dtype or self.dtype, rounded))
+        dtypes = [self.dtype, self.kv_cache_dtype or self.dtype, rounded]
+        return max(_TOLERANCES[dtype] for dtype in dtypes)

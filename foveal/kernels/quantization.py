@@ -45,31 +45,36 @@ def quantize(
 
     Weights that will share a product have to be given the same `input_scales`, if it rotates.
     """
-    device, (num_outputs, num_inputs) = device or values.device, values.shape
+    device = device or values.device
+    num_outputs, num_inputs = values.shape
     multiple = ROTATED_BLOCK if scheme.is_rotated else 8
     depth = num_inputs + -num_inputs % multiple
-    size, scale_dtype = scheme.group_size or depth, getattr(torch, scheme.scale_dtype)
+    size = scheme.group_size or depth
+    scale_dtype = getattr(torch, scheme.scale_dtype)
 
     def empty(width: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         return torch.empty(num_outputs, width, dtype=dtype, device=device)
 
-    num_groups, bits = -(-depth // size), BITS[scheme.format]
-    codes, scales = empty(depth * bits // 8), empty(num_groups, scale_dtype)
+    num_groups = -(-depth // size)
+    bits = BITS[scheme.format]
+    codes = empty(depth * bits // 8)
+    scales = empty(num_groups, scale_dtype)
     zeros = empty(num_groups) if scheme.has_zeros else None
     weight = Quantized(scheme.format, codes, scales, size, num_inputs, zeros)
     if scheme.format == "fp4":  # its groups' scales are FP8, whose range is too short alone
         peaks = values.abs().amax(1).to(device, torch.float32).clamp_min(1e-20)
         weight = replace(weight, output_scales=peaks / (_LARGEST["fp4"] * _LARGEST["fp8"]))
     if scheme.is_rotated:
-        own = measure_inputs([values]) if input_scales is None else input_scales
-        weight = replace(weight, input_scales=own.to(device))
+        if input_scales is None:
+            input_scales = measure_inputs([values])
+        weight = replace(weight, input_scales=input_scales.to(device))
     if scheme.has_columns:
-        weight = replace(
-            weight, columns=torch.arange(depth, dtype=torch.int32).flip(0).clamp_max(num_inputs)
-        )
+        columns = torch.arange(depth, dtype=torch.int32).flip(0).clamp_max(num_inputs)
+        weight = replace(weight, columns=columns)
 
     step = max(1, _ELEMENTS_AT_ONCE.get(torch.device(device).type, values.numel()) // depth)
-    for span in (slice(start, start + step) for start in range(0, num_outputs, step)):
+    for start in range(0, num_outputs, step):
+        span = slice(start, start + step)
         rows = F.pad(values[span].to(device).float(), (0, depth - num_inputs))
         if weight.output_scales is not None:
             rows = rows / weight.output_scales[span, None]
@@ -87,19 +92,23 @@ def quantize(
 
 def _round(groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Returns a byte for each of [rows, groups, size], and each group's scale and zero."""
-    low, high = groups.amin(2), groups.amax(2)
+    low = groups.amin(2)
+    high = groups.amax(2)
     if scheme.format == "int4":
-        low, high = low.clamp_max(0), high.clamp_min(0)
+        low = low.clamp_max(0)
+        high = high.clamp_min(0)
         ideal = (high - low) * (_INT4_REACH / 15)
     else:
         ideal = high.maximum(-low) / _LARGEST[scheme.format]
     scales = ideal.clamp_min(max(torch.finfo(dtype).tiny, 1e-30)).to(dtype)
-    steps, zeros = groups / scales.float()[..., None], torch.full_like(low, 128)
+    steps = groups / scales.float()[..., None]
+    zeros = torch.full_like(low, 128)
     if scheme.format == "fp8":
         return steps.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8), scales, zeros
     if scheme.format == "fp4":
         sizes = torch.bucketize(steps.abs(), steps.new_tensor(_FP4_MIDPOINTS))
-        return (sizes + 8 * (steps < 0)).byte(), scales, zeros
+        codes = torch.where(steps < 0, sizes + 8, sizes)  # the fourth bit is the sign
+        return codes.byte(), scales, zeros
     if scheme.format == "int4":
         zeros = (7.5 - (low + high) / (2 * scales)).round().clamp(0, 15)
     top = 2 ** BITS[scheme.format] - 1

@@ -82,19 +82,25 @@ class AttentionMetadata:
         cls, chunks: list[tuple[int, int]], tables: list[list[int]], device: torch.device
     ) -> "AttentionMetadata":
         """Makes the metadata of a check, from chunks of (tokens already cached, new tokens)."""
-        places = [(s, old + i) for s, (old, new) in enumerate(chunks) for i in range(new)]
-        tensor = partial(torch.tensor, device=device)
+        slots = []
+        key_ends = []
+        for seq, (num_cached, num_new) in enumerate(chunks):
+            for position in range(num_cached, num_cached + num_new):
+                block, offset = divmod(position, BLOCK_SIZE)
+                slots.append(tables[seq][block] * BLOCK_SIZE + offset)
+                key_ends.append(position + 1)
         return cls(
-            tensor([tables[s][i // BLOCK_SIZE] * BLOCK_SIZE + i % BLOCK_SIZE for s, i in places]),
-            tensor([0] * len(places)),
-            tensor([i + 1 for _, i in places]),
-            Segments.of([new for _, new in chunks], device),
-            tensor(tables),
+            slot_mapping=torch.tensor(slots, device=device),
+            key_starts=torch.tensor([0] * len(slots), device=device),
+            key_ends=torch.tensor(key_ends, device=device),
+            queries=Segments.of([num_new for _, num_new in chunks], device),
+            block_tables=torch.tensor(tables, device=device),
         )
 
     def for_window(self, key_starts: Tensor) -> "AttentionMetadata":
         """Returns the metadata of a layer whose AttentionSpec has a window."""
-        slots, tables = self.window_slot_mapping, self.window_block_tables
+        slots = self.window_slot_mapping
+        tables = self.window_block_tables
         assert slots is not None
         assert tables is not None
         return AttentionMetadata(slots, key_starts, self.key_ends, self.queries, tables)
@@ -102,7 +108,8 @@ class AttentionMetadata:
     def recurrences(self) -> Iterator[tuple[int, int, int, int]]:
         """Yields each sequence's first row, the row after its last, and its two state indices."""
         assert self.state_indices is not None
-        spans, states = self.queries.spans(), self.state_indices.tolist()
+        spans = self.queries.spans()
+        states = self.state_indices.tolist()
         for (start, stop), (source, target) in zip(spans, states, strict=True):
             yield start, stop, source, target
 
@@ -141,7 +148,7 @@ class Kernels:
         return self.dtype.itemsize
 
     def matrix_itemsize(self, stored: torch.dtype) -> float:
-        """Does the same for one that `linear` is given, which a backend may compress."""
+        """Returns the bytes of one element of a dense matrix, which `linear` may compress."""
         return self.dense_itemsize(stored)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
@@ -150,7 +157,7 @@ class Kernels:
         return partial(F.linear, weight=self.place(dequantize(weight)), bias=placed)
 
     def encoder_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        """Like `linear`, for the vision encoder, whose inputs always have many rows."""
+        """Prepares a weight of the vision encoder, whose inputs always have many rows."""
         return self.linear(weight, bias)
 
     def faster_flags(self) -> list[str]:
@@ -202,24 +209,22 @@ class Kernels:
         A weight is the softmax over the chosen logits, times the expert's entry in `scales`.
         """
         ranked = logits.float().sort(dim=-1, descending=True, stable=True)
-        chosen, experts = (part[:, :top_k] for part in ranked)
+        chosen = ranked.values[:, :top_k]
+        experts = ranked.indices[:, :top_k]
         return Routing.of(experts, chosen.softmax(-1) * scales[experts], len(scales))
 
     def grouped_linear(self, weights: Sequence[Weight]) -> GroupedLinear:
-        """Like `linear`, for the experts' weights, which have one scheme and shape.
+        """Prepares the experts' weights, of one scheme and shape, and returns their product.
 
         The function takes a row for each token or for each choice, and gives one for each choice.
         """
         matrices = torch.stack([self.place(dequantize(weight)) for weight in weights])
 
         def apply(x: Tensor, routing: Routing) -> Tensor:
-            out, repeats = (
-                x.new_empty(len(routing.order), matrices.shape[1]),
-                len(routing.order) // len(x),
-            )
-            for matrix, rows in zip(
-                matrices, routing.order.split(routing.offsets.diff().tolist()), strict=True
-            ):
+            out = x.new_empty(len(routing.order), matrices.shape[1])
+            repeats = len(routing.order) // len(x)
+            rows_by_expert = routing.order.split(routing.offsets.diff().tolist())
+            for matrix, rows in zip(matrices, rows_by_expert, strict=True):
                 out[rows] = F.linear(x[rows // repeats], matrix)
             return out
 
@@ -286,9 +291,11 @@ class Kernels:
             ends = metadata.key_ends[start:stop, None]
             index = torch.arange(int(starts.min()), int(ends.max()), device=self.device)
             slots = table[index // BLOCK_SIZE] * BLOCK_SIZE + index % BLOCK_SIZE
-            cached = (own[slots].float() * by for own, by in zip(cache, kv_scales, strict=True))
-            heads = (queries[start:stop], *cached)
-            q, k, v = (part.to(queries.dtype).transpose(0, 1)[None] for part in heads)
+            keys = cache.keys[slots].float() * kv_scales.keys
+            values = cache.values[slots].float() * kv_scales.values
+            q = _batch_heads(queries[start:stop], 1)
+            k = _batch_heads(keys.to(queries.dtype), 1)
+            v = _batch_heads(values.to(queries.dtype), 1)
             mask = (index >= starts) & (index < ends)
             weighted = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
             out[start:stop] = weighted[0].transpose(0, 1)
@@ -309,28 +316,26 @@ class Kernels:
         encoder's tiles or windows.
         """
         outputs = []
-        for (num_queries, num_keys), run in groupby(
-            zip(query_segments.lengths, key_segments.lengths, strict=True)
-        ):
+        sizes = zip(query_segments.lengths, key_segments.lengths, strict=True)
+        for (num_queries, num_keys), run in groupby(sizes):
             count = len(list(run))  # segments of one size make one batch
-            taken = (
-                queries[: count * num_queries],
-                *(x[: count * num_keys] for x in (keys, values)),
-            )
-            q, k, v = (x.unflatten(0, (count, -1)).transpose(1, 2) for x in taken)
+            q = _batch_heads(queries[: count * num_queries], count)
+            k = _batch_heads(keys[: count * num_keys], count)
+            v = _batch_heads(values[: count * num_keys], count)
             weighted = F.scaled_dot_product_attention(q, k, v, scale=scale)
             outputs.append(weighted.transpose(1, 2).flatten(0, 1))
             queries = queries[count * num_queries :]
-            keys, values = keys[count * num_keys :], values[count * num_keys :]
+            keys = keys[count * num_keys :]
+            values = values[count * num_keys :]
         return torch.cat(outputs)
 
     def allocate_states(self, spec: RecurrentSpec, num_states: int) -> tuple[Tensor, ...]:
         """Returns one tensor of [num_states, *shape] for each that the spec lists."""
-        empty, dtype = partial(torch.empty, num_states, device=self.device), self.activation_dtype
-        return tuple(
-            empty(*state.shape, dtype=torch.float32 if state.is_float32 else dtype)
-            for state in spec.tensors
-        )
+        tensors = []
+        for state in spec.tensors:
+            dtype = torch.float32 if state.is_float32 else self.activation_dtype
+            tensors.append(torch.empty(num_states, *state.shape, dtype=dtype, device=self.device))
+        return tuple(tensors)
 
     def causal_conv1d(
         self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: AttentionMetadata
@@ -366,11 +371,13 @@ class Kernels:
         """
         num_heads, key_dim, value_dim = recurrent_state.shape[1:]
         qk, v = qkv.float().tensor_split([-num_heads * value_dim], 1)
-        qk, v = qk.unflatten(1, (2, -1, key_dim)), v.unflatten(1, (num_heads, value_dim))
-        qk = qk * torch.rsqrt(qk.pow(2).sum(-1, True) + 1e-6)
+        qk = qk.unflatten(1, (2, -1, key_dim))
+        v = v.unflatten(1, (num_heads, value_dim))
+        qk = qk * torch.rsqrt(qk.pow(2).sum(-1, keepdim=True) + 1e-6)
         q, k = qk.repeat_interleave(num_heads // qk.shape[2], 2)[..., None].unbind(1)
         b, a = gates.float().chunk(2, 1)
-        beta, decay = b.sigmoid(), (-rates[0] * F.softplus(a + rates[1])).exp()
+        beta = b.sigmoid()
+        decay = (-rates[0] * F.softplus(a + rates[1])).exp()
         out = torch.empty_like(v)
         for start, stop, source, target in metadata.recurrences():
             state = recurrent_state[source] if source >= 0 else torch.zeros_like(recurrent_state[0])
@@ -405,16 +412,24 @@ class Kernels:
         work()
 
 
+def _batch_heads(x: Tensor, batch_size: int) -> Tensor:
+    """Views [batch * tokens, heads, dim] as [batch, heads, tokens, dim], for torch's attention."""
+    batched: Tensor = x.unflatten(0, (batch_size, len(x) // batch_size))
+    return batched.transpose(1, 2)
+
+
 def _activate(x: Tensor, activation: Activation) -> Tensor:
     return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second, rest = heads.tensor_split([cos.shape[1], 2 * cos.shape[1]], dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
+    cos = cos[:, None]
+    sin = sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
-    return (weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, True) + eps)).to(x.dtype)).to(x.dtype)
+    normed = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
+    return (weight * normed.to(x.dtype)).to(x.dtype)

@@ -12,10 +12,14 @@ from foveal.kernels.transfer import upload
 
 
 class Segments:
-    """Keeps the lengths on the host too, so that a launch is sized without reading the device."""
+    """Where each sequence lies among a tensor's rows.
+
+    The lengths are on the host too, so that a launch is sized without reading the device.
+    """
 
     def __init__(self, lengths: Sequence[int], start_loc: Tensor) -> None:
-        self.lengths, self.max_length = lengths, max(lengths)
+        self.lengths = lengths
+        self.max_length = max(lengths)
         self.start_loc = start_loc  # [segments + 1] where each begins: flash attention's cu_seqlens
         self._blocks: dict[tuple[int, int, int], Tensor] = {}
 
@@ -45,7 +49,8 @@ class Segments:
         key = size, rows_per_token, min_length
         if key not in self._blocks:
             lengths = np.array(self.lengths)
-            counts = -(-lengths * rows_per_token // size) * (lengths >= min_length)
+            counts = -(-lengths * rows_per_token // size)
+            counts[lengths < min_length] = 0
             segments = np.repeat(np.arange(len(counts)), counts)
             first_rows = (np.arange(len(segments)) - (counts.cumsum() - counts)[segments]) * size
             self._blocks[key] = upload(np.stack([segments, first_rows], 1), self.start_loc.device)

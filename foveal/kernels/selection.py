@@ -14,13 +14,13 @@ Check = Callable[[Kernels, Kernels], None]  # takes the decoder's kernels and th
 
 
 def choose_name(asked: str, device: torch.device) -> str:
-    usual = "triton" if device.type == "cuda" else "cpu"
+    native = "triton" if device.type == "cuda" else "cpu"
     is_interpreted = asked == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
-    if asked not in ("auto", usual, "reference") and not is_interpreted:
+    if asked not in ("auto", native, "reference") and not is_interpreted:
         raise ConfigError(
-            f"--kernels {asked} cannot run on --device {device.type}; use --kernels {usual}."
+            f"--kernels {asked} cannot run on --device {device.type}; use --kernels {native}."
         )
-    return usual if asked == "auto" else asked
+    return native if asked == "auto" else asked
 
 
 def build(name: str, device: torch.device, precision: Precision) -> Kernels:
@@ -49,7 +49,8 @@ def select(
             remedy = "use unquantised weights" if precision.schemes else "use --kernels auto"
             raise ConfigError(f"{failure}; {remedy}, or run foveal doctor.") from error
         warning = f"{failure}; serving on the slower reference kernels."
-        return *_build_both("reference", device, precision), warning
+        kernels, encoder_kernels = _build_both("reference", device, precision)
+        return kernels, encoder_kernels, warning
     return kernels, encoder_kernels, kernels.dtype_warning()
 
 
@@ -64,10 +65,10 @@ def _build_checked(
     name: str, device: torch.device, precision: Precision, check: Check
 ) -> tuple[Kernels, Kernels]:
     def attempt() -> tuple[Kernels, Kernels]:
-        both = _build_both(name, device, precision)
+        kernels, encoder_kernels = _build_both(name, device, precision)
         if name != "reference":
-            check(*both)
-        return both
+            check(kernels, encoder_kernels)
+        return kernels, encoder_kernels
 
     if name != "triton":
         return attempt()

@@ -26,7 +26,8 @@ class Timestamp:
     """The moment at which a device finishes all that it has been given so far."""
 
     def __init__(self, device: torch.device) -> None:
-        self._seconds, self._event = time.perf_counter(), None
+        self._seconds = time.perf_counter()
+        self._event: torch.cuda.Event | None = None
         if device.type == "cuda":
             self._event = torch.cuda.Event(enable_timing=True)
             self._event.record()
@@ -36,7 +37,7 @@ class Timestamp:
             self._event.synchronize()
 
     def seconds_since(self, earlier: "Timestamp") -> float:
-        """Both have to be past."""
+        """Returns the time between two moments, which both have to be past."""
         if self._event and earlier._event:
             return float(earlier._event.elapsed_time(self._event)) / 1000
         return self._seconds - earlier._seconds

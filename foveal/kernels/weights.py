@@ -17,7 +17,7 @@ from foveal.config.quantization import BITS, Scheme, WeightFormat
 
 ROTATED_BLOCK = 64
 # Without them, inputs that share an offset would add up to an outlier in a block's first column.
-ROTATION_SIGNS = tuple(1 - 2 * (0x9E3779B97F4A7C15 >> i & 1) for i in range(ROTATED_BLOCK))
+ROTATION_SIGNS = tuple(-1 if 0x9E3779B97F4A7C15 >> i & 1 else 1 for i in range(ROTATED_BLOCK))
 _FP4_SIZES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _GROUP_MULTIPLE = 16
 _PER_OUTPUT = ("codes", "scales", "zeros", "output_scales")
@@ -33,12 +33,14 @@ class Dense(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantized:
-    """Stands for (code - zero) * scale * output_scale. Columns beyond the inputs meet zeros."""
+    """A packed weight, which stands for (code - zero) * scale * output_scale.
+
+    Columns beyond the inputs meet zeros.
+    """
 
     format: WeightFormat
-    codes: (
-        Tensor  # [outputs, bytes] of uint8. Two 4-bit codes share a byte, the first in its low half
-    )
+    # [outputs, bytes] of uint8. Two 4-bit codes share a byte, the first in its low half.
+    codes: Tensor
     scales: Tensor  # [outputs, groups] in any floating-point type
     group_size: int  # a multiple of 8, unless there is one group. The last may be shorter
     num_inputs: int
@@ -64,7 +66,11 @@ class Quantized:
     def scheme(self) -> Scheme:
         dtype = str(self.scales.dtype).removeprefix("torch.")
         return Scheme(
-            self.format, self.group_size, dtype, self.columns is not None, self.is_rotated
+            format=self.format,
+            group_size=self.group_size,
+            scale_dtype=dtype,
+            has_columns=self.columns is not None,
+            is_rotated=self.is_rotated,
         )
 
 
@@ -74,7 +80,8 @@ Weight = Dense | Quantized
 @cache
 def rotation(device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     """Returns a signed Hadamard matrix. It spreads an outlier over its block, and is orthogonal."""
-    matrix, butterfly = torch.ones(1, 1), torch.tensor([[1.0, 1], [1, -1]])
+    matrix = torch.ones(1, 1)
+    butterfly = torch.tensor([[1.0, 1], [1, -1]])
     while len(matrix) < ROTATED_BLOCK:
         matrix = torch.kron(butterfly, matrix)
     signed: Tensor = torch.tensor(ROTATION_SIGNS)[:, None] * matrix / ROTATED_BLOCK**0.5
@@ -83,7 +90,8 @@ def rotation(device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor
 
 def rotate_blocks(x: Tensor, inverse: bool = False) -> Tensor:
     """Pads rows to whole blocks, and rotates each block."""
-    missing, matrix = -x.shape[-1] % ROTATED_BLOCK, rotation(x.device, x.dtype)
+    missing = -x.shape[-1] % ROTATED_BLOCK
+    matrix = rotation(x.device, x.dtype)
     padded = F.pad(x, (0, missing)) if missing else x.contiguous()
     return (padded.view(-1, ROTATED_BLOCK) @ (matrix.T if inverse else matrix)).view(padded.shape)
 
@@ -130,11 +138,13 @@ def select_outputs(weight: Weight, outputs: Tensor | slice) -> Weight:
 
 def select_inputs(weight: Weight, inputs: range) -> Weight:
     """Returns the weight of some adjacent inputs, for a tensor-parallel rank."""
-    start, stop = inputs.start, inputs.stop
+    start = inputs.start
+    stop = inputs.stop
     if isinstance(weight, Dense):
         return Dense(weight.values[:, start:stop])
     assert not weight.is_rotated
-    size, per_byte = weight.group_size, 8 // BITS[weight.format]
+    size = weight.group_size
+    per_byte = 8 // BITS[weight.format]
     if weight.columns is not None:
         is_kept = (weight.columns >= start) & (weight.columns < stop)
         kept = is_kept.nonzero()[:, 0]
@@ -170,7 +180,8 @@ def _regroup(weight: Quantized, kept: Tensor, groups: Tensor, inputs: Tensor) ->
     places = groups * size + torch.arange(len(kept)) - (counts.cumsum(0) - counts)[groups]
     sources = torch.zeros(len(counts) * size, dtype=torch.int64)
     columns = torch.full_like(sources, weight.num_inputs, dtype=torch.int32)
-    sources[places], columns[places] = kept, inputs.int()
+    sources[places] = kept
+    columns[places] = inputs.int()
     bits = BITS[weight.format]
     codes = pack_codes(unpack_codes(weight.codes, bits).index_select(1, sources), bits)
     return replace(weight, codes=codes, group_size=size, columns=columns)
@@ -183,10 +194,12 @@ def align(weights: Sequence[Quantized]) -> list[Quantized]:
     size = max(weight.group_size for weight in weights)
 
     def pad(values: Tensor, weight: Quantized, per_element: int, filler: int) -> Tensor:
-        num_groups, own = weight.scales.shape[1], weight.group_size // per_element
-        whole = F.pad(values, (0, num_groups * own - values.shape[-1]), value=filler)
-        groups = F.pad(whole.unflatten(-1, (-1, own)), (0, size // per_element - own), value=filler)
-        return groups.flatten(-2)
+        num_groups = weight.scales.shape[1]
+        old_size = weight.group_size // per_element
+        new_size = size // per_element
+        whole = F.pad(values, (0, num_groups * old_size - values.shape[-1]), value=filler)
+        groups = whole.unflatten(-1, (-1, old_size))
+        return F.pad(groups, (0, new_size - old_size), value=filler).flatten(-2)
 
     def widen(weight: Quantized) -> Quantized:
         in_order = torch.arange(weight.depth, dtype=torch.int32).clamp_max(weight.num_inputs)
@@ -205,10 +218,18 @@ def are_alike(first: Weight, second: Weight) -> bool:
     """Says whether `concatenate` can join two weights of the same inputs."""
     if isinstance(first, Dense) or isinstance(second, Dense):
         return type(first) is type(second)
-    if (first.scheme, first.depth) != (second.scheme, second.depth):
-        return False
-    pairs = (first.columns, second.columns), (first.input_scales, second.input_scales)
-    return all(a is b or (a is not None and b is not None and torch.equal(a, b)) for a, b in pairs)
+    return (
+        first.scheme == second.scheme
+        and first.depth == second.depth
+        and _are_equal(first.columns, second.columns)
+        and _are_equal(first.input_scales, second.input_scales)
+    )
+
+
+def _are_equal(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return first is second or torch.equal(first, second)
 
 
 def concatenate(weights: Sequence[Weight]) -> Weight:
@@ -223,4 +244,6 @@ def concatenate(weights: Sequence[Weight]) -> Weight:
 
 
 def _per_output(weight: Quantized) -> dict[str, Any]:
-    return {name: rows for name in _PER_OUTPUT if (rows := getattr(weight, name)) is not None}
+    """Returns the fields that have a row for each output."""
+    fields = {name: getattr(weight, name) for name in _PER_OUTPUT}
+    return {name: rows for name, rows in fields.items() if rows is not None}

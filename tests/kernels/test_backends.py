@@ -18,7 +18,8 @@ from foveal.kernels.reference import AttentionMetadata, Kernels, KVScales
 from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Dense
 
-CPU, make_metadata = torch.device("cpu"), AttentionMetadata.causal
+CPU = torch.device("cpu")
+make_metadata = AttentionMetadata.causal
 TRITON_DEVICE = torch.device("cuda") if torch.cuda.is_available() else CPU
 SCHEMES = [
     AT_LOAD["int8"],
@@ -87,7 +88,9 @@ def noise_for(kernels, *shape):
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("rows", [1, 2, 3, 5, 6, 7, 8, 97, 200])
 def test_matrix_product_loses_nothing(stored, rows):
-    weight, bias, x = torch.randn(150, 70).to(stored), torch.randn(150), torch.randn(rows, 70)
+    weight = torch.randn(150, 70).to(stored)
+    bias = torch.randn(150)
+    x = torch.randn(rows, 70)
     expected = (x.double() @ weight.double().T + bias).float()
     linear = CpuKernels(CPU, torch.float32).linear(Dense(weight), bias)
     torch.testing.assert_close(linear(x), expected, atol=3e-5, rtol=1e-5)
@@ -107,7 +110,9 @@ def test_weights_are_rounded_only_when_asked():
 @pytest.mark.parametrize("width", [96, 100])
 def test_norms(kernels, width):
     def compute(backend, noise):
-        residual, weight, heads = noise(5, width), noise(width), noise(5, 3, width)
+        residual = noise(5, width)
+        weight = noise(width)
+        heads = noise(5, 3, width)
         backend.rms_norm_heads(heads, noise(2, width).float(), 1e-5)
         first = backend.fused_add_rms_norm(residual, None, weight, 1e-5)
         second = backend.fused_add_rms_norm(residual, noise(5, width), weight, 1e-5)
@@ -157,7 +162,8 @@ def test_encoder_attention_keeps_segments_apart(kernels, head_dim, lengths):
 
 def bidirectional(metadata):
     """The first chunk's tokens all see each other."""
-    ends, length = metadata.key_ends.clone(), metadata.queries.lengths[0]
+    ends = metadata.key_ends.clone()
+    length = metadata.queries.lengths[0]
     ends[:length] = ends[length - 1]
     return replace(metadata, key_ends=ends)
 
@@ -184,7 +190,8 @@ def test_paged_attention(kernels, heads, kv_heads, head_dim, pairs, mask):
 
     def compute(backend, noise):
         tables = torch.randperm(36).view(3, 12).tolist()
-        cache, results = backend.allocate_kv_cache(AttentionSpec(kv_heads, head_dim), 36), []
+        cache = backend.allocate_kv_cache(AttentionSpec(kv_heads, head_dim), 36)
+        results = []
         for half in cache:
             half.fill_(torch.nan)  # as a failed request might leave it
         for chunks in [*steps, [(188, 1)]]:
@@ -214,10 +221,8 @@ def test_recurrence(kernels, shape):
         conv_state, recurrent_state = (
             half.fill_(torch.nan) for half in backend.allocate_states(shape.cache_spec, 5)
         )
-        conv_weight, rates = (
-            noise(shape.conv_kernel_size, shape.conv_dim),
-            noise(2, shape.num_heads).abs(),
-        )
+        conv_weight = noise(shape.conv_kernel_size, shape.conv_dim)
+        rates = noise(2, shape.num_heads).abs()
         results = []
         for chunks, slots in steps:
             metadata = make_metadata(chunks, [[0] * 5] * len(chunks), backend.device)
@@ -245,7 +250,8 @@ def test_the_delta_rule_is_stable_when_a_key_repeats_and_nothing_fades(kernels):
         metadata = make_metadata([(0, 70)], [[0] * 5], backend.device)
         metadata = replace(metadata, state_indices=torch.tensor([[-1, 0]], device=backend.device))
         qkv = torch.cat([noise(1, 128).repeat(70, 2), noise(70, 128)], 1)
-        gates, rates = noise(70, 2) + 9, noise(2, 1).float() * 0
+        gates = noise(70, 2) + 9
+        rates = noise(2, 1).float() * 0
         return 11 * backend.gated_delta_rule(qkv, gates, rates, state, metadata)
 
     agree(kernels, compute)
@@ -264,7 +270,8 @@ def test_a_long_context_is_split_and_joined_beside_short_and_padded_rows(kernels
         )
         metadata = make_metadata([(2249, 1), (2, 1), (0, 1)], tables, backend.device)
         metadata.key_ends[2] = 0
-        queries, results = noise(3, 2, 128), []
+        queries = noise(3, 2, 128)
+        results = []
         for metadata.key_starts[0] in (0, 1001):
             long, short, _ = backend.paged_attention(queries, cache, metadata, 128**-0.5)
             results += [10 * long, short]
@@ -291,7 +298,8 @@ def test_a_mixed_step_launches_only_programs_that_have_work(monkeypatch):
 
 def test_gemmas_pointwise_steps(kernels):
     def compute(backend, noise):
-        backend.add_and_scale(residual := noise(3, 48), noise(3, 48), 0.7)
+        residual = noise(3, 48)
+        backend.add_and_scale(residual, noise(3, 48), 0.7)
         turned = backend.rotate(noise(3, 5, 24), noise(3, 8), noise(3, 8))
         return residual, turned, backend.soft_cap(9 * noise(2, 32), 3.0)
 
@@ -303,12 +311,18 @@ def test_experts(kernels, num_tokens, top_k):
     """The sizes are no multiples of any block, and the last expert is never chosen."""
 
     def compute(backend, noise):
-        first, second = noise(7, 40, 72) / 8, noise(7, 72, 40) / 6
-        logits, x, scales = noise(num_tokens, 7), noise(num_tokens, 72), noise(7).float()
-        logits[:, 6], first[6], second[6] = -99, torch.nan, torch.nan
+        first = noise(7, 40, 72) / 8
+        second = noise(7, 72, 40) / 6
+        logits = noise(num_tokens, 7)
+        x = noise(num_tokens, 72)
+        scales = noise(7).float()
+        logits[:, 6] = -99
+        first[6] = torch.nan
+        second[6] = torch.nan
         shared = noise(num_tokens, 72), noise(num_tokens, 1)
         if backend is kernels:
-            routing, rows = backend.route(logits, scales, top_k), x
+            routing = backend.route(logits, scales, top_k)
+            rows = x
             for weight in (first, second):
                 rows = backend.grouped_linear(list(map(Dense, weight)))(rows, routing)
             return backend.combine_experts(rows, routing, shared)
@@ -358,12 +372,11 @@ def test_a_narrow_cache_rounds_as_torch_does(monkeypatch, name, dtype):
     kernels = selection.build(name, device, Precision(torch.float32, kv_cache_dtype=dtype))
     exact = torch.arange(256).byte().view(torch.float8_e4m3fn).float().nan_to_num(1000)
     values = torch.stack([exact, (exact + exact.roll(1)) / 2, exact * 1.0321]).view(6, 1, 128)
-    metadata, scales = make_metadata([(0, 6)], [[0]], device), KVScales(4.0, 2.0)
+    metadata = make_metadata([(0, 6)], [[0]], device)
+    scales = KVScales(4.0, 2.0)
     metadata.key_starts.copy_(metadata.key_ends - 1)
-    cache, zeros = (
-        kernels.allocate_kv_cache(AttentionSpec(1, 128), 1),
-        torch.zeros(6, 1, device=device),
-    )
+    cache = kernels.allocate_kv_cache(AttentionSpec(1, 128), 1)
+    zeros = torch.zeros(6, 1, device=device)
     qkv = torch.cat([values * 0, values, 2 * values], 1).to(device)
     queries = kernels.rotate_and_cache(qkv, zeros + 1, zeros, cache, metadata.slot_mapping, scales)
     out = kernels.paged_attention(queries, cache, metadata, 1.0, scales).cpu()
@@ -372,7 +385,8 @@ def test_a_narrow_cache_rounds_as_torch_does(monkeypatch, name, dtype):
 
 
 def test_a_padding_row_writes_nothing(kernels):
-    cache, noise = kernels.allocate_kv_cache(AttentionSpec(2, 16), 2), partial(noise_for, kernels)
+    cache = kernels.allocate_kv_cache(AttentionSpec(2, 16), 2)
+    noise = partial(noise_for, kernels)
     for half in cache:
         half.zero_()
     slots = torch.tensor([-1], device=kernels.device)
@@ -381,16 +395,16 @@ def test_a_padding_row_writes_nothing(kernels):
 
 
 def test_reference_attention_is_the_formula():
-    reference, qkv = Kernels(CPU, torch.float32), torch.randn(40, 8, 16)
-    cache, metadata = (
-        reference.allocate_kv_cache(AttentionSpec(2, 16), 3),
-        make_metadata([(0, 40)], [[2, 0, 1]], CPU),
-    )
+    reference = Kernels(CPU, torch.float32)
+    qkv = torch.randn(40, 8, 16)
+    cache = reference.allocate_kv_cache(AttentionSpec(2, 16), 3)
+    metadata = make_metadata([(0, 40)], [[2, 0, 1]], CPU)
     unturned = torch.ones(40, 8), torch.zeros(40, 8)
     queries = reference.rotate_and_cache(qkv, *unturned, cache, metadata.slot_mapping)
     out = reference.paged_attention(queries, cache, metadata, 0.25).view(40, 4, 16)
     for token, head in [(0, 0), (17, 1), (39, 3)]:
-        keys, values = qkv[: token + 1, 4 + head // 2], qkv[: token + 1, 6 + head // 2]
+        keys = qkv[: token + 1, 4 + head // 2]
+        values = qkv[: token + 1, 6 + head // 2]
         expected = (keys @ qkv[token, head] * 0.25).softmax(0) @ values
         torch.testing.assert_close(out[token, head], expected)
 

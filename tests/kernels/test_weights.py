@@ -25,7 +25,8 @@ STORED = [
 def test_rounding_loses_little_even_beside_outliers(name, most):
     values = torch.randn(700, 300) * torch.rand(700, 1)
     values[:, ::50] *= 30
-    error = dequantize(weight := quantize(values, AT_LOAD[name])) - values
+    weight = quantize(values, AT_LOAD[name])
+    error = dequantize(weight) - values
     assert 0 < error.norm() / values.norm() < most
     stored = (weight.codes, weight.scales, weight.zeros)
     held = sum(tensor.nbytes for tensor in stored if tensor is not None)
@@ -61,7 +62,7 @@ def test_selecting_and_joining_outputs_loses_nothing(scheme):
 )
 def test_any_run_of_inputs_can_be_selected(scheme, inputs):
     weight = quantize(torch.randn(5, 100), scheme)
-    parts = [select_inputs(weight, own) for own in (inputs, range(100))]
+    parts = [select_inputs(weight, run) for run in (inputs, range(100))]
     assert torch.equal(dequantize(parts[0]), dequantize(weight)[:, inputs.start : inputs.stop])
     if scheme.has_columns:
         assert all(map(torch.equal, map(dequantize, align(parts)), map(dequantize, parts)))

@@ -1,11 +1,8 @@
-"""The CPU backend, which Numba compiles for this CPU."""
+"""The CPU backend, which Numba compiles for this CPU. docs/cpu-kernels.md explains it."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from math import gcd, inf
-from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,9 +18,10 @@ from foveal.kernels.cpu import (
     pointwise,
     target,
 )
+from foveal.kernels.cpu.dispatch import NumbaKernels
 from foveal.kernels.cpu.formats import LANES, storage_of
-from foveal.kernels.cpu.graph import Graph
 from foveal.kernels.cpu.linear import PackedLinear
+from foveal.kernels.cpu.matmul import FEW_ROWS
 from foveal.kernels.cpu.tile import WIDTH
 from foveal.kernels.reference import (
     UNSCALED,
@@ -35,14 +33,12 @@ from foveal.kernels.reference import (
     KVScales,
     Linear,
     Routing,
-    Step,
 )
 from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Dense, Weight
 
 _NOTHING_TO_ADD = np.empty((0, 0), np.float32)
-_FEW_ROWS = 16
-_TASKS_PER_THREAD = 16
+_MAX_KEY_PARTS = 8
 
 
 def _empty(*shape: int) -> Tensor:
@@ -53,8 +49,11 @@ def has_bfloat16() -> bool:
     return target.has("avx512bf16")
 
 
-class CpuKernels(Kernels):
-    """Activations are float32, though a product may round them. Odd widths use torch."""
+class CpuKernels(NumbaKernels):
+    """Gives each operation's tensors to its kernel, or to torch if their width does not suit it.
+
+    Activations are float32, though a product may round them.
+    """
 
     name = "cpu"
 
@@ -68,34 +67,30 @@ class CpuKernels(Kernels):
         super().__init__(device, dtype, kv_cache_dtype, is_approximate)
         self.activation_dtype = torch.float32
         self._uses_bfloat16 = has_bfloat16() and (dtype == torch.bfloat16 or is_approximate)
-        # Starting Numba's pool resets the OpenMP thread count that it shares with torch.
-        threads = torch.get_num_threads()
-        self._num_threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self._num_threads)
-        torch.set_num_threads(threads)
-        self._graph: Graph | None = None  # the one being captured
-        self._waiting: Graph | None = None  # calls that run with the next one
-        self._parts: list[Callable[[], object]] = []  # what a replay does before that graph
 
     def dense_itemsize(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, self.dtype.itemsize)
 
     def matrix_itemsize(self, stored: torch.dtype) -> float:
-        held = stored if self.dtype == torch.float32 else self.dtype
-        is_compressed = held == torch.bfloat16 and compression.is_supported()
-        return compression.BYTES_PER_WEIGHT if is_compressed else self.dense_itemsize(stored)
+        loaded = stored if self.dtype == torch.float32 else self.dtype
+        if loaded == torch.bfloat16 and compression.is_supported():
+            return compression.BYTES_PER_WEIGHT
+        return self.dense_itemsize(stored)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return self._pack([weight], None if bias is None else self.place(bias))
 
     def encoder_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         if self.dtype == torch.bfloat16 and isinstance(weight, Dense) and target.has("amx-bf16"):
-            native = Kernels(self.device, self.dtype).linear(weight, bias)  # oneDNN's
-            return lambda x: native(x.bfloat16()).float()
+            onednn_linear = Kernels(self.device, self.dtype).linear(weight, bias)
+            return lambda x: onednn_linear(x.bfloat16()).float()
         return self.linear(weight, bias)
 
     def faster_flags(self) -> list[str]:
-        return ["--quantization int8", *["--dtype bfloat16"] * has_bfloat16()]
+        flags = ["--quantization int8"]
+        if has_bfloat16():
+            flags.append("--dtype bfloat16")
+        return flags
 
     def dtype_warning(self) -> str | None:
         if self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and has_bfloat16()):
@@ -112,9 +107,16 @@ class CpuKernels(Kernels):
         if residual.shape[1] % LANES:
             return super().fused_add_rms_norm(residual, hidden_states, weight, eps)
         out = torch.empty_like(residual)
-        added = _NOTHING_TO_ADD if hidden_states is None else hidden_states.numpy()
-        arguments = residual.numpy(), added, weight.numpy(), eps, out.numpy()
-        self._run(pointwise.fused_add_rms_norm, *arguments, num_rows=len(out), is_light=True)
+        self._run(
+            pointwise.fused_add_rms_norm,
+            residual.numpy(),
+            _NOTHING_TO_ADD if hidden_states is None else hidden_states.numpy(),
+            weight.numpy(),
+            eps,
+            out.numpy(),
+            num_rows=len(out),
+            is_light=True,
+        )
         return out
 
     def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
@@ -125,9 +127,17 @@ class CpuKernels(Kernels):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         if len(weight) % LANES:
             return super().layer_norm(x, weight, bias, eps)
-        rows, out = x.contiguous().view(-1, len(weight)), _empty(*x.shape)
-        arrays = rows.numpy(), weight.numpy(), bias.numpy()
-        self._run(pointwise.layer_norm, *arrays, eps, out.view(-1).numpy(), num_rows=len(rows))
+        rows = x.contiguous().view(-1, len(weight))
+        out = _empty(*x.shape)
+        self._run(
+            pointwise.layer_norm,
+            rows.numpy(),
+            weight.numpy(),
+            bias.numpy(),
+            eps,
+            out.view(-1).numpy(),
+            num_rows=len(rows),
+        )
         return out
 
     def gelu(self, x: Tensor) -> Tensor:
@@ -141,15 +151,23 @@ class CpuKernels(Kernels):
         if width % (2 * LANES):
             return super().act_and_mul(gate_and_up, activation)
         out = _empty(num_tokens, width // 2)
-        arguments = gate_and_up.numpy(), activation == "silu", out.numpy()
-        self._run(pointwise.act_and_mul, *arguments, num_rows=num_tokens, is_light=True)
+        is_silu = activation == "silu"
+        self._run(
+            pointwise.act_and_mul,
+            gate_and_up.numpy(),
+            is_silu,
+            out.numpy(),
+            num_rows=num_tokens,
+            is_light=True,
+        )
         return out
 
     def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
         if x.shape[1] % LANES:
             return super().apply_gates(x, gates, gating)
-        kinds = gating == "silu", gating == "gelu_tanh"
-        return self._run(pointwise.apply_gates, x.numpy(), gates.numpy(), *kinds)
+        is_silu = gating == "silu"
+        is_gelu = gating == "gelu_tanh"
+        return self._run(pointwise.apply_gates, x.numpy(), gates.numpy(), is_silu, is_gelu)
 
     def add_and_scale(self, residual: Tensor, hidden_states: Tensor, scale: float) -> None:
         if residual.shape[1] % LANES:
@@ -163,12 +181,18 @@ class CpuKernels(Kernels):
         return logits
 
     def route(self, logits: Tensor, scales: Tensor, top_k: int) -> Routing:
-        order, offsets = (
-            torch.empty(n, dtype=torch.int64) for n in (len(logits) * top_k, len(scales) + 1)
+        weights = _empty(len(logits), top_k)
+        order = torch.empty(len(logits) * top_k, dtype=torch.int64)
+        offsets = torch.empty(len(scales) + 1, dtype=torch.int64)
+        self._run(
+            moe.route,
+            logits.numpy(),
+            scales.numpy(),
+            weights.numpy(),
+            order.numpy(),
+            offsets.numpy(),
         )
-        routing = Routing(_empty(len(logits), top_k), order, offsets)
-        self._run(moe.route, *(t.numpy() for t in (logits, scales, *routing)))
-        return routing
+        return Routing(weights, order, offsets)
 
     def grouped_linear(self, weights: Sequence[Weight]) -> GroupedLinear:
         return self._pack(weights, None)
@@ -177,14 +201,29 @@ class CpuKernels(Kernels):
         self, outputs: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
         out = _empty(len(routing.weights), outputs.shape[1])
-        added = [t.numpy() for t in shared] if shared else [_NOTHING_TO_ADD] * 2
-        self._run(moe.combine, outputs.numpy(), routing.weights.numpy(), *added, out.numpy())
+        shared_outputs = shared_gates = _NOTHING_TO_ADD
+        if shared:
+            shared_outputs = shared[0].numpy()
+            shared_gates = shared[1].numpy()
+        self._run(
+            moe.combine,
+            outputs.numpy(),
+            routing.weights.numpy(),
+            shared_outputs,
+            shared_gates,
+            out.numpy(),
+        )
         return out
 
     def allocate_kv_cache(self, spec: AttentionSpec, num_blocks: int) -> KVCache:
-        empty = partial(torch.empty, spec.num_kv_heads, dtype=storage_of(self.kv_cache_dtype))
-        values = empty(-(-spec.head_dim // LANES), num_blocks, LANES, LANES)
-        return KVCache(empty(num_blocks, spec.head_dim, LANES), values)
+        dtype = storage_of(self.kv_cache_dtype)
+        num_strips = -(-spec.head_dim // LANES)
+        return KVCache(
+            keys=torch.empty(spec.num_kv_heads, num_blocks, spec.head_dim, LANES, dtype=dtype),
+            values=torch.empty(
+                spec.num_kv_heads, num_strips, num_blocks, LANES, LANES, dtype=dtype
+            ),
+        )
 
     def rotate_and_cache(
         self,
@@ -195,7 +234,8 @@ class CpuKernels(Kernels):
         slot_mapping: Tensor,
         kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
-        keys, values = cache.keys.numpy(), cache.values.numpy()
+        keys = cache.keys.numpy()
+        values = cache.values.numpy()
         num_tokens, num_heads, head_dim = qkv.shape
         queries = _empty(num_tokens, num_heads - 2 * len(keys), head_dim)
         self._run(
@@ -205,7 +245,8 @@ class CpuKernels(Kernels):
             sin.numpy(),
             keys,
             values,
-            *kv_scales,
+            kv_scales.keys,
+            kv_scales.values,
             slot_mapping.numpy(),
             queries.numpy(),
             num_rows=num_tokens,
@@ -226,12 +267,7 @@ class CpuKernels(Kernels):
         kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
         out = torch.empty_like(queries)
-        # One decode request has too few heads to occupy the threads, so its keys are split too. A
-        # few rows are split alike, so that a draft token's logits are those of a lone step.
-        num_items, threads = len(cache.keys), self._num_threads
-        is_few = metadata.queries.max_length == 1 and len(queries) <= _FEW_ROWS
-        is_small = is_few and num_items < 4 * threads
-        num_parts = min(8, threads // gcd(threads, num_items)) if is_small else 1
+        num_parts = self._count_key_parts(metadata, len(queries), num_kv_heads=len(cache.keys))
         parts = out[None] if num_parts == 1 else _empty(num_parts, *out.shape)
         log_totals = np.empty(parts.shape[:3], np.float32)
         self._run(
@@ -262,20 +298,41 @@ class CpuKernels(Kernels):
         key_segments: Segments,
         scale: float,
     ) -> Tensor:
-        (num_heads, dim), start_loc = keys.shape[1:], key_segments.start_loc.numpy()
-        places = np.cumsum([0, *(length + length % 2 for length in key_segments.lengths)])
-        dtype, out = np.int16 if self._uses_bfloat16 else np.float32, _empty(*queries.shape)
+        num_heads, dim = keys.shape[1:]
+        key_start_loc = key_segments.start_loc.numpy()
+        even_lengths = [length + length % 2 for length in key_segments.lengths]
+        places = np.cumsum([0, *even_lengths])
+        dtype = np.int16 if self._uses_bfloat16 else np.float32
+        out = _empty(*queries.shape)
         laid_keys = np.empty((num_heads, places[-1], dim + dim % 2), dtype)
         # Rows that are a power of two apart would evict each other from the cache.
         laid_values = np.empty((num_heads, dim, places[-1] // 64 * 64 + 96), dtype)
-        q, k, v = (x.contiguous().numpy() for x in (queries, keys, values))
-        laid = laid_keys, laid_values
-        where = start_loc, key_segments.blocks(WIDTH).numpy(), places
-        self._run(encoder_attention.lay_out, k, v, *where, *laid, num_rows=len(k), with_next=True)
+        q = queries.contiguous().numpy()
+        k = keys.contiguous().numpy()
+        v = values.contiguous().numpy()
+        self._run(
+            encoder_attention.lay_out,
+            k,
+            v,
+            key_start_loc,
+            key_segments.blocks(WIDTH).numpy(),
+            places,
+            laid_keys,
+            laid_values,
+            num_rows=len(k),
+            with_next=True,
+        )
         self._run(
             encoder_attention.attend,
-            *(q, query_segments.start_loc.numpy(), query_segments.blocks(WIDTH).numpy()),
-            *(*laid, start_loc, places, scale, out.numpy()),
+            q,
+            query_segments.start_loc.numpy(),
+            query_segments.blocks(WIDTH).numpy(),
+            laid_keys,
+            laid_values,
+            key_start_loc,
+            places,
+            scale,
+            out.numpy(),
             num_rows=len(q),
         )
         return out
@@ -285,9 +342,18 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         if x.shape[1] % LANES:
             return super().causal_conv1d(x, conv_weight, conv_state, metadata)
-        return self._recur(
-            delta.causal_conv1d, [x, conv_weight, conv_state], metadata, torch.empty_like(x)
+        assert metadata.state_indices is not None
+        out = torch.empty_like(x)
+        self._run(
+            delta.causal_conv1d,
+            x.numpy(),
+            conv_weight.numpy(),
+            conv_state.numpy(),
+            metadata.queries.start_loc.numpy(),
+            metadata.state_indices.numpy(),
+            out.numpy(),
         )
+        return out
 
     def gated_delta_rule(
         self,
@@ -297,96 +363,51 @@ class CpuKernels(Kernels):
         recurrent_state: Tensor,
         metadata: AttentionMetadata,
     ) -> Tensor:
-        if recurrent_state.shape[3] % LANES:
+        _, num_heads, _, value_dim = recurrent_state.shape
+        if value_dim % LANES:
             return super().gated_delta_rule(qkv, gates, rates, recurrent_state, metadata)
-        out = torch.zeros(
-            len(qkv), recurrent_state.shape[1], recurrent_state.shape[3], dtype=torch.float32
+        assert metadata.state_indices is not None
+        out = torch.zeros(len(qkv), num_heads, value_dim, dtype=torch.float32)
+        self._run(
+            delta.gated_delta_rule,
+            qkv.numpy(),
+            gates.numpy(),
+            rates.numpy(),
+            recurrent_state.numpy(),
+            metadata.queries.start_loc.numpy(),
+            metadata.state_indices.numpy(),
+            out.numpy(),
+            num_rows=len(qkv),
         )
-        return self._recur(
-            delta.gated_delta_rule, [qkv, gates, rates, recurrent_state], metadata, out, len(qkv)
-        )
+        return out
 
     def find_largest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         # NumPy reduces a row many times faster than torch, which wakes its threads for it.
-        indices = (rows := logits.numpy()).argmax(-1)
-        return torch.from_numpy(rows[np.arange(len(rows)), indices]), torch.from_numpy(indices)
+        rows = logits.numpy()
+        indices = rows.argmax(-1)
+        largest = rows[np.arange(len(rows)), indices]
+        return torch.from_numpy(largest), torch.from_numpy(indices)
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
-        forbidden = np.unpackbits(~bitmask.numpy(), 1, logits.shape[1], "little").view(np.bool_)
-        for row, mask in zip(rows.tolist(), torch.from_numpy(forbidden), strict=True):
+        bits = np.unpackbits(~bitmask.numpy(), axis=1, count=logits.shape[1], bitorder="little")
+        forbidden = torch.from_numpy(bits.view(np.bool_))
+        for row, mask in zip(rows.tolist(), forbidden, strict=True):
             logits[row].masked_fill_(mask, -inf)
-
-    def graph_sizes(self, max_num_seqs: int) -> list[int]:
-        # In larger batches the arithmetic outweighs the Python, and padding costs time.
-        return [size for size in (1, 2, 3, 4, 6, 8) if size <= max_num_seqs]
-
-    def capture(self, step: Step) -> Step:
-        """Captures the compiled kernels' calls. A torch operation between them is not replayed."""
-        self._graph, self._parts = Graph(self._num_threads), []
-        try:
-            output = step()
-            parts = [*self._parts, self._graph.replay]
-        finally:
-            self._graph, self._parts = None, []
-
-        def replay() -> Tensor:
-            for part in parts:
-                part()
-            return output
-
-        return replay
-
-    def run_captured(self, work: Callable[[], object]) -> None:
-        """Ends the graph here, and begins another after the work."""
-        work()
-        if self._graph:
-            self._parts += [self._graph.replay, work]
-            self._graph = Graph(self._num_threads)
 
     def _pack(self, weights: Sequence[Weight], bias: Tensor | None) -> PackedLinear:
         is_dense = isinstance(weights[0], Dense)
-        in_pairs = self._uses_bfloat16 and (self.dtype == torch.bfloat16 or not is_dense)
-        return PackedLinear(weights, bias, self.dtype, in_pairs, self._run)
+        uses_bfloat16 = self._uses_bfloat16 and (self.dtype == torch.bfloat16 or not is_dense)
+        return PackedLinear(weights, bias, self.dtype, uses_bfloat16, self._run)
 
-    def _recur(
-        self,
-        function: Any,
-        inputs: list[Tensor],
-        metadata: AttentionMetadata,
-        out: Tensor,
-        num_rows: int = 0,
-    ) -> Tensor:
-        assert metadata.state_indices is not None
-        arrays = (
-            t.numpy() for t in (*inputs, metadata.queries.start_loc, metadata.state_indices, out)
-        )
-        self._run(function, *arrays, num_rows=num_rows)
-        return out
+    def _count_key_parts(
+        self, metadata: AttentionMetadata, num_rows: int, num_kv_heads: int
+    ) -> int:
+        """Returns how many parts attention splits each sequence's keys into.
 
-    def _run(
-        self,
-        function: Any,
-        *args: Any,
-        num_rows: int = 0,
-        is_light: bool = False,
-        with_next: bool = False,
-    ) -> None:
-        """Runs a kernel, and adds it to any graph being captured.
-
-        `num_rows` is for a kernel that takes tasks. One that `is_light` shares out only many rows.
-        One that may run `with_next` waits for that call, so that the threads are woken once.
+        One decode request has too few heads to occupy the threads. A few rows are split alike, so
+        that a draft token's logits are those of a lone step.
         """
-        num_tasks = self._num_threads * _TASKS_PER_THREAD
-        if num_rows <= _FEW_ROWS:  # memory is fastest with one long read for each thread
-            num_tasks = 1 if is_light or not num_rows else self._num_threads
-        if self._graph:
-            self._graph.add(function, *args, num_tasks=num_tasks)
-        if num_tasks == 1 and not self._waiting:
-            function(*args, *((0, 1) if num_rows or is_light else ()))
-            return
-        calls, self._waiting = self._waiting or Graph(self._num_threads), None
-        calls.add(function, *args, num_tasks=num_tasks)
-        if with_next:
-            self._waiting = calls
-        else:
-            calls.replay()
+        threads = self._num_threads
+        if metadata.queries.max_length != 1 or num_rows > FEW_ROWS or num_kv_heads >= 4 * threads:
+            return 1
+        return min(_MAX_KEY_PARTS, threads // gcd(threads, num_kv_heads))

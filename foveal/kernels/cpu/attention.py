@@ -9,12 +9,14 @@ So a sequence's blocks, which tend to be neighbours, are read as one stream.
 The heads that share a KV head are rows of one product, so they read its blocks once.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from foveal.kernels.cpu.simd import (
     LANES,
+    Array,
+    Vector,
     add_outer,
     as_element,
     helper,
@@ -39,8 +41,30 @@ _COLUMNS = MAX_SUMS // 6  # the vectors that six rows are multiplied by at once
 _THREE_ROWS = 3 * _COLUMNS
 
 
+class _Item(NamedTuple):
+    """A unit of work: some rows of one sequence and KV head, over one part of the keys.
+
+    Row i is token i // group, and the (i % group)-th of the heads that share the KV head.
+    """
+
+    seq: int
+    kv_head: int
+    first_row: int
+    num_rows: int
+    part: int
+
+
+class _Buffers(NamedTuple):
+    """A task's working space, with a row for each of an item's."""
+
+    queries: Array  # scaled
+    scores: Array  # and then their weights
+    weighted: Array  # the sum of the values, times those weights
+    totals: Array  # of the weights
+
+
 @helper
-def six_offsets(first: int, last: int, stride: int) -> tuple[int, ...]:
+def _six_offsets(first: int, last: int, stride: int) -> tuple[int, ...]:
     """Returns the offsets of six rows, repeating the last row for any beyond it."""
     return (
         first * stride,
@@ -53,9 +77,20 @@ def six_offsets(first: int, last: int, stride: int) -> tuple[int, ...]:
 
 
 @helper
-def _write(keys: Any, values: Any, slot: int, key: Any, value: Any, scales: Any) -> None:
-    block, offset = slot // LANES, slot % LANES
-    key_factor, value_factor = np.float32(1 / scales[0]), np.float32(1 / scales[1])
+def _write(
+    keys: Array,
+    values: Array,
+    slot: int,
+    key: Array,
+    value: Array,
+    key_scale: float,
+    value_scale: float,
+) -> None:
+    """Writes one head's key and value to a slot of the cache."""
+    block = slot // LANES
+    offset = slot % LANES
+    key_factor = np.float32(1 / key_scale)
+    value_factor = np.float32(1 / value_scale)
     for d in range(len(key)):
         keys[block, d, offset] = as_element(keys, key[d] * key_factor)
     for d in range(len(value)):
@@ -64,46 +99,59 @@ def _write(keys: Any, values: Any, slot: int, key: Any, value: Any, scales: Any)
 
 @kernel()
 def rotate_and_cache(
-    qkv: Any,
-    cos: Any,
-    sin: Any,
-    keys: Any,
-    values: Any,
+    qkv: Array,
+    cos: Array,
+    sin: Array,
+    keys: Array,
+    values: Array,
     key_scale: float,
     value_scale: float,
-    slot_mapping: Any,
-    queries: Any,
+    slot_mapping: Array,
+    queries: Array,
     task_id: int,
     num_tasks: int,
 ) -> None:
-    num_heads, num_kv_heads, n = queries.shape[1], len(keys), cos.shape[1]
-    key, scales = np.empty(qkv.shape[2], np.float32), (key_scale, value_scale)
+    num_heads = queries.shape[1]
+    num_kv_heads = len(keys)
+    n = cos.shape[1]
+    key = np.empty(qkv.shape[2], np.float32)
     for t in range(*span(len(qkv), task_id, num_tasks)):
         for h in range(num_heads + num_kv_heads):
-            source, turned = qkv[t, h], queries[t, h] if h < num_heads else key
+            source = qkv[t, h]
+            turned = queries[t, h] if h < num_heads else key
             for d in range(n):
                 turned[d] = source[d] * cos[t, d] - source[n + d] * sin[t, d]
                 turned[n + d] = source[n + d] * cos[t, d] + source[d] * sin[t, d]
             for d in range(2 * n, len(source)):
                 turned[d] = source[d]
             if h >= num_heads and slot_mapping[t] >= 0:
-                own, value = h - num_heads, qkv[t, h + num_kv_heads]
-                _write(keys[own], values[own], slot_mapping[t], key, value, scales)
+                kv_head = h - num_heads
+                value = qkv[t, h + num_kv_heads]
+                _write(
+                    keys[kv_head],
+                    values[kv_head],
+                    slot_mapping[t],
+                    key,
+                    value,
+                    key_scale,
+                    value_scale,
+                )
 
 
 @kernel()
-def rotate(x: Any, cos: Any, sin: Any) -> None:
+def rotate(x: Array, cos: Array, sin: Array) -> None:
     n = cos.shape[1]
     for t in range(x.shape[0]):
         for h in range(x.shape[1]):
             for d in range(n):
-                first, second = x[t, h, d], x[t, h, n + d]
+                first = x[t, h, d]
+                second = x[t, h, n + d]
                 x[t, h, d] = first * cos[t, d] - second * sin[t, d]
                 x[t, h, n + d] = second * cos[t, d] + first * sin[t, d]
 
 
 @helper
-def _some_blocks(blocks: Any, first: int, size: int) -> Any:
+def _some_blocks(blocks: Array, first: int, size: int) -> tuple[int, ...]:
     """Returns the offsets of `_COLUMNS` blocks, repeating the last for any beyond it."""
     last = len(blocks) - 1
     return (
@@ -115,14 +163,18 @@ def _some_blocks(blocks: Any, first: int, size: int) -> Any:
 
 
 @helper
-def _score(q: Any, num_rows: int, keys: Any, blocks: Any, scores: Any, zeros: Any) -> None:
+def _score(
+    q: Array, num_rows: int, keys: Array, blocks: Array, scores: Array, zeros: tuple[Vector, ...]
+) -> None:
     """Computes the scores of queries against blocks of keys, with a sum for each of `zeros`."""
-    dim, height = keys.shape[1], len(zeros) // _COLUMNS
+    dim = keys.shape[1]
+    height = len(zeros) // _COLUMNS
     for i in range(0, len(blocks), _COLUMNS):
         here = _some_blocks(blocks, i, dim * LANES)
         ahead = _some_blocks(blocks, i + _COLUMNS, dim * LANES)
         for row in range(0, num_rows, height):
-            rows, sums = six_offsets(row, num_rows - 1, dim), zeros
+            rows = _six_offsets(row, num_rows - 1, dim)
+            sums = zeros
             for d in range(dim):
                 prefetch(keys, ahead, d * LANES)
                 sums = add_outer(sums, q, rows, d, keys, here, d * LANES)
@@ -130,7 +182,7 @@ def _score(q: Any, num_rows: int, keys: Any, blocks: Any, scores: Any, zeros: An
 
 
 @helper
-def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
+def _exponentiate(row: Array, start: int, end: int, length: int) -> tuple[float, float]:
     """Turns scores into weights, zero outside start:end, and returns their maximum and sum."""
     # The mask is assigned and not added, because a block's unwritten slots may hold NaNs.
     for i in range(min(start, length)):
@@ -138,7 +190,8 @@ def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
     for i in range(max(end, 0), length):
         row[i] = -np.inf
     # Both start finite, so that a row with no keys in this range gives zeros and not NaNs.
-    peaks, total = splat(-1e30), splat(1e-30)
+    peaks = splat(-1e30)
+    total = splat(1e-30)
     for i in range(0, length, LANES):
         peaks = larger(peaks, load(row, i))
     peak = lane_max(peaks)
@@ -151,15 +204,26 @@ def _exponentiate(row: Any, start: int, end: int, length: int) -> Any:
 
 @helper
 def _sum_values(
-    weights: Any, num_rows: int, length: int, values: Any, blocks: Any, weighted: Any, zeros: Any
+    weights: Array,
+    num_rows: int,
+    length: int,
+    values: Array,
+    blocks: Array,
+    weighted: Array,
+    zeros: tuple[Vector, ...],
 ) -> None:
-    num_strips, size, height = len(values), LANES * LANES, len(zeros) // _COLUMNS
+    """Multiplies the weights by the blocks' values, with a sum for each of `zeros`."""
+    num_strips = len(values)
+    size = LANES * LANES
+    height = len(zeros) // _COLUMNS
     for strip in range(0, num_strips, _COLUMNS):
-        strips = six_offsets(strip, num_strips - 1, values.shape[1] * size)[:_COLUMNS]
+        strips = _six_offsets(strip, num_strips - 1, values.shape[1] * size)[:_COLUMNS]
         for row in range(0, num_rows, height):
-            rows, sums = six_offsets(row, num_rows - 1, weights.shape[1]), zeros
+            rows = _six_offsets(row, num_rows - 1, weights.shape[1])
+            sums = zeros
             for i in range(len(blocks)):
-                here, ahead = blocks[i] * size, blocks[min(i + 2, len(blocks) - 1)] * size
+                here = blocks[i] * size
+                ahead = blocks[min(i + 2, len(blocks) - 1)] * size
                 for t in range(min(LANES, length - i * LANES)):
                     prefetch(values, strips, ahead + t * LANES)
                     at = i * LANES + t
@@ -169,23 +233,38 @@ def _sum_values(
 
 @helper
 def _attend_rows(
-    queries: Any, cache: Any, metadata: Any, item: Any, buffers: Any, parts: Any, log_totals: Any
+    item: _Item,
+    buffers: _Buffers,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    key_starts: Array,
+    key_ends: Array,
+    block_tables: Array,
+    scale: float,
+    value_scale: float,
+    parts: Array,
+    log_totals: Array,
 ) -> None:
-    """Computes attention for some rows of one sequence and KV head, over one part of the keys."""
-    (keys, values), (key_starts, key_ends, block_tables) = cache, metadata
-    (seq, head, first, num_rows, part, scale, value_scale), (q, scores, weighted, totals) = (
-        item,
-        buffers,
-    )
-    dim, group = queries.shape[2], queries.shape[1] // len(keys)
-    low, high = 1 << 62, 0
+    """Computes one item's attention: the scores, their softmax, and the sum of the values."""
+    seq, head, first, num_rows, part = item
+    q, scores, weighted, totals = buffers
+    dim = queries.shape[2]
+    group = queries.shape[1] // len(keys)
+    low = 1 << 62
+    high = 0
     for r in range(num_rows):
-        t, h = (first + r) // group, head * group + (first + r) % group
-        low, high = min(low, key_starts[t] // LANES * LANES), max(high, key_ends[t])
+        t = (first + r) // group
+        h = head * group + (first + r) % group
+        low = min(low, key_starts[t] // LANES * LANES)
+        high = max(high, key_ends[t])
         for d in range(dim):
             q[r, d] = queries[t, h, d] * np.float32(scale / np.log(2))
     size = -((low - high) // (LANES * len(parts))) * LANES
-    low, high = min(low + part * size, high), min(low + (part + 1) * size, high)
+    part_start = low + part * size
+    part_end = low + (part + 1) * size
+    low = min(part_start, high)
+    high = min(part_end, high)
     blocks = block_tables[seq, low // LANES : low // LANES - (low - high) // LANES]
 
     three = zero_sums(_THREE_ROWS)
@@ -194,8 +273,10 @@ def _attend_rows(
     else:
         _score(q, num_rows, keys[head], blocks, scores, three + three)
     for r in range(num_rows):
-        t, h = (first + r) // group, head * group + (first + r) % group
-        start, end = key_starts[t] - low, key_ends[t] - low
+        t = (first + r) // group
+        h = head * group + (first + r) % group
+        start = key_starts[t] - low
+        end = key_ends[t] - low
         peak, totals[r] = _exponentiate(scores[r], start, end, len(blocks) * LANES)
         log_totals[part, t, h] = peak * np.log(2) + np.log(totals[r])
     if num_rows <= 3:
@@ -203,7 +284,8 @@ def _attend_rows(
     else:
         _sum_values(scores, num_rows, high - low, values[head], blocks, weighted, three + three)
     for r in range(num_rows):
-        t, h = (first + r) // group, head * group + (first + r) % group
+        t = (first + r) // group
+        h = head * group + (first + r) % group
         factor = np.float32(value_scale) / totals[r]
         for d in range(dim):
             parts[part, t, h, d] = weighted[r, d] * factor
@@ -211,17 +293,17 @@ def _attend_rows(
 
 @kernel()
 def paged_attention(
-    queries: Any,
-    keys: Any,
-    values: Any,
-    key_starts: Any,
-    key_ends: Any,
-    query_start_loc: Any,
-    block_tables: Any,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    key_starts: Array,
+    key_ends: Array,
+    query_start_loc: Array,
+    block_tables: Array,
     scale: float,
     value_scale: float,
-    parts: Any,
-    log_totals: Any,
+    parts: Array,
+    log_totals: Array,
     task_id: int,
     num_tasks: int,
 ) -> None:
@@ -229,13 +311,14 @@ def paged_attention(
 
     A task takes every `num_tasks`-th item, so that long and short rows are spread evenly.
     """
-    cache, metadata = (keys, values), (key_starts, key_ends, block_tables)
-    group, count = queries.shape[1] // len(keys), 0
-    buffers = (
-        np.empty((_ROWS_PER_ITEM, queries.shape[2]), np.float32),
-        scratch((_ROWS_PER_ITEM, (block_tables.shape[1] + _COLUMNS + 1) * LANES), np.float32),
-        scratch((_ROWS_PER_ITEM, (values.shape[1] + _COLUMNS) * LANES), np.float32),
-        np.empty(_ROWS_PER_ITEM, np.float32),
+    group = queries.shape[1] // len(keys)
+    count = 0
+    max_keys = (block_tables.shape[1] + _COLUMNS + 1) * LANES
+    buffers = _Buffers(
+        queries=np.empty((_ROWS_PER_ITEM, queries.shape[2]), np.float32),
+        scores=scratch((_ROWS_PER_ITEM, max_keys), np.float32),
+        weighted=scratch((_ROWS_PER_ITEM, (values.shape[1] + _COLUMNS) * LANES), np.float32),
+        totals=np.empty(_ROWS_PER_ITEM, np.float32),
     )
     for seq in range(len(block_tables)):
         stop = query_start_loc[seq + 1] * group
@@ -244,16 +327,30 @@ def paged_attention(
                 for part in range(len(parts)):
                     if count % num_tasks == task_id:
                         num_rows = min(_ROWS_PER_ITEM, stop - first)
-                        item = (seq, head, first, num_rows, part, scale, value_scale)
-                        _attend_rows(queries, cache, metadata, item, buffers, parts, log_totals)
+                        _attend_rows(
+                            _Item(seq, head, first, num_rows, part),
+                            buffers,
+                            queries,
+                            keys,
+                            values,
+                            key_starts,
+                            key_ends,
+                            block_tables,
+                            scale,
+                            value_scale,
+                            parts,
+                            log_totals,
+                        )
                     count += 1
 
 
 @kernel()
-def join_parts(parts: Any, log_totals: Any, out: Any) -> None:
+def join_parts(parts: Array, log_totals: Array, out: Array) -> None:
+    """Averages the parts' results, each by its share of the softmax's total."""
     for t in range(out.shape[0]):
         for h in range(out.shape[1]):
-            peak, total = log_totals[:, t, h].max(), np.float32(0)
+            peak = log_totals[:, t, h].max()
+            total = np.float32(0)
             out[t, h] = 0
             for part in range(len(parts)):
                 weight = np.exp(log_totals[part, t, h] - peak)

@@ -4,12 +4,11 @@ Both products are transposed: 64 queries are the outputs, and the keys and then 
 dimensions are the rows. So the softmax never sums across a vector, and heads of any size fit.
 """
 
-from typing import Any
-
 import numpy as np
 
 from foveal.kernels.cpu.simd import (
     LANES,
+    Array,
     as_element,
     helper,
     kernel,
@@ -22,7 +21,15 @@ from foveal.kernels.cpu.simd import (
     store,
     transpose,
 )
-from foveal.kernels.cpu.tile import HEIGHT, PANELS, WIDTH, Panels, Rows, multiply, store_inputs
+from foveal.kernels.cpu.tile import (
+    HEIGHT,
+    PANELS,
+    WIDTH,
+    Rows,
+    dense_panels,
+    multiply,
+    store_inputs,
+)
 
 _KEYS_AT_ONCE = 132
 
@@ -33,26 +40,26 @@ def _round_up(dim: int) -> int:
 
 
 @helper
-def _fill(matrix: Any, value: float) -> None:
+def _fill(matrix: Array, value: float) -> None:
     for at in range(0, matrix.size, LANES):
         store(matrix, at, splat(value))
 
 
 @helper
-def _convert(source: Any, target: Any, count: int, factor: float = 1.0) -> None:
+def _convert(source: Array, target: Array, count: int, factor: float = 1.0) -> None:
     for i in range(count):
         target[i] = as_element(target, source[i] * np.float32(factor))
 
 
 @kernel()
 def lay_out(
-    keys: Any,
-    values: Any,
-    start_loc: Any,
-    blocks: Any,
-    places: Any,
-    laid_keys: Any,
-    laid_values: Any,
+    keys: Array,
+    values: Array,
+    start_loc: Array,
+    blocks: Array,
+    places: Array,
+    laid_keys: Array,
+    laid_values: Array,
     task_id: int,
     num_tasks: int,
 ) -> None:
@@ -65,8 +72,10 @@ def lay_out(
     rows = scratch((WIDTH, _round_up(dim)), np.float32)
     columns = scratch((_round_up(dim), WIDTH), np.float32)
     for block in range(*span(len(blocks), task_id, num_tasks)):
-        segment, offset = blocks[block, 0], blocks[block, 1]
-        first, place = start_loc[segment] + offset, places[segment] + offset
+        segment = blocks[block, 0]
+        offset = blocks[block, 1]
+        first = start_loc[segment] + offset
+        place = places[segment] + offset
         count = min(WIDTH, start_loc[segment + 1] - first)
         for head in range(num_heads):
             for i in range(count):
@@ -80,16 +89,22 @@ def lay_out(
 
 
 @helper
-def _weigh(scores: Any, count: int, state: Any, weighted: Any, weights: Any) -> None:
+def _weigh(scores: Array, count: int, state: Array, weighted: Array, weights: Array) -> None:
     """Turns scores into `weights`, and fades what earlier keys have added if the peak rises."""
     _fill(scores[count], -np.inf)  # for an odd last key's partner
     is_rough = weights.itemsize == 2
-    a, b, c, d = load(state, 0), load(state, 16), load(state, 32), load(state, 48)
+    a = load(state, 0)
+    b = load(state, 16)
+    c = load(state, 32)
+    d = load(state, 48)
     for at in range(0, count * WIDTH, WIDTH):
-        a, b = larger(a, load(scores, at)), larger(b, load(scores, at + 16))
-        c, d = larger(c, load(scores, at + 32)), larger(d, load(scores, at + 48))
+        a = larger(a, load(scores, at))
+        b = larger(b, load(scores, at + 16))
+        c = larger(c, load(scores, at + 32))
+        d = larger(d, load(scores, at + 48))
     for p, peaks in enumerate((a, b, c, d)):
-        at, panel = p * LANES, weights[p]
+        at = p * LANES
+        panel = weights[p]
         fade = softmax_weight(load(state, at) - peaks, False)
         total = load(state, WIDTH + at) * fade
         for key in range(0, count, 2):
@@ -105,23 +120,29 @@ def _weigh(scores: Any, count: int, state: Any, weighted: Any, weights: Any) -> 
 
 @kernel()
 def attend(
-    queries: Any,
-    query_start_loc: Any,
-    blocks: Any,
-    keys: Any,
-    values: Any,
-    key_start_loc: Any,
-    places: Any,
+    queries: Array,
+    query_start_loc: Array,
+    blocks: Array,
+    keys: Array,
+    values: Array,
+    key_start_loc: Array,
+    places: Array,
     scale: float,
-    out: Any,
+    out: Array,
     task_id: int,
     num_tasks: int,
 ) -> None:
-    """`blocks` lists each 64 queries' segment, and the first of them within it."""
-    dim, depth, per_word = queries.shape[2], keys.shape[2], 4 // keys.itemsize
+    """Attends blocks of 64 queries over the keys and values that `lay_out` has written.
+
+    `blocks` lists each one's segment, and its first query within that.
+    """
+    dim = queries.shape[2]
+    depth = keys.shape[2]
+    per_word = 4 // keys.itemsize
     scores = scratch((max(_KEYS_AT_ONCE, _round_up(dim)) + HEIGHT, WIDTH), np.float32)
     weighted = scratch((_round_up(dim) + HEIGHT, WIDTH), np.float32)
-    rows, state = scratch((WIDTH, _round_up(dim)), np.float32), scratch((2, WIDTH), np.float32)
+    rows = scratch((WIDTH, _round_up(dim)), np.float32)
+    state = scratch((2, WIDTH), np.float32)
     laid = scratch((PANELS, depth // per_word, LANES * per_word), keys.dtype)
     weights = scratch((PANELS, _KEYS_AT_ONCE // per_word, LANES * per_word), keys.dtype)
     for item in range(*span(len(keys) * len(blocks), task_id, num_tasks)):
@@ -138,7 +159,8 @@ def attend(
                 at = d * WIDTH + p * LANES
                 store_inputs(laid[p], d * LANES, load(scores, at), load(scores, at + WIDTH))
 
-        state[0], state[1] = -1e30, 0
+        state[0] = -1e30
+        state[1] = 0
         _fill(weighted, 0.0)
         low = places[segment]
         high = low + key_start_loc[segment + 1] - key_start_loc[segment]
@@ -154,27 +176,31 @@ def attend(
 
 @helper
 def _scan(
-    keys: Any,
-    values: Any,
+    keys: Array,
+    values: Array,
     low: int,
     high: int,
-    queries: Any,
-    scores: Any,
-    weights: Any,
-    state: Any,
-    weighted: Any,
+    queries: Array,
+    scores: Array,
+    weights: Array,
+    state: Array,
+    weighted: Array,
 ) -> None:
-    """`state` holds each query's highest score, and then the total of its weights."""
-    key_rows, value_rows = Rows(keys, state, state), Rows(values, state, state)
-    laid, dims = Panels(queries, state, state, state, 0, 0, 1, 0), (0, keys.shape[1])
+    """Adds the values `low` to `high` to `weighted`, each times its key's weight.
+
+    `state` holds each query's highest score, and then the total of its weights.
+    """
+    unused = state
+    key_rows = Rows(keys, unused, unused)
+    value_rows = Rows(values, unused, unused)
+    laid = dense_panels(queries, 0)
+    dims = (0, keys.shape[1])
     for start in range(low, high, _KEYS_AT_ONCE):
         stop = min(start + _KEYS_AT_ONCE, high)
         for key in range(start, stop, HEIGHT):
             multiply(HEIGHT, scores[key - start :], False, key_rows, (key, stop), laid, dims)
         _weigh(scores, stop - start, state, weighted, weights)
-        panels, tokens = (
-            Panels(weights, state, state, state, 0, 0, 1, start),
-            (start, stop + stop % 2),
-        )
+        panels = dense_panels(weights, start)
+        tokens = (start, stop + stop % 2)
         for d in range(0, len(values), HEIGHT):
             multiply(HEIGHT, weighted[d:], True, value_rows, (d, len(values)), panels, tokens)

@@ -3,20 +3,25 @@
 NumPy and Numba lack most of those formats, so an array's integer type says which one it holds.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
+from foveal.kernels.cpu.numba_internals import get_or_insert_function
 from foveal.kernels.cpu.target import has
 
 LANES = 16
 
-BYTE, SHORT, INT = ir.IntType(8), ir.IntType(16), ir.IntType(32)
-FLOATS, INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT, LANES)
-_SHORTS, _PAIRS = ir.VectorType(SHORT, LANES), ir.VectorType(SHORT, 2 * LANES)
+BYTE = ir.IntType(8)
+SHORT = ir.IntType(16)
+INT = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
+INTS = ir.VectorType(INT, LANES)
+BYTE_POINTER = BYTE.as_pointer()
+_SHORTS = ir.VectorType(SHORT, LANES)
+_PAIRS = ir.VectorType(SHORT, 2 * LANES)
 
 STORAGE = {
     "float32": torch.float32,
@@ -36,43 +41,60 @@ _MINIFLOATS = {"float16": (16, 5), "fp8": (8, 4), "fp4": (4, 2)}
 
 
 def storage_of(dtype: torch.dtype) -> torch.dtype:
+    """Returns the type of the array that holds numbers of `dtype`."""
     return STORAGE["fp8" if dtype == torch.float8_e4m3fn else str(dtype).removeprefix("torch.")]
 
 
-def format_of(array_type: Any) -> str:
+def format_of(array_type: types.Array) -> str:
+    """Returns the name of the format that an array's type stands for."""
     return _FORMATS[array_type.dtype]
 
 
 def unit_of(name: str) -> float:
     """Returns what `unpack` leaves a format's numbers to be multiplied by."""
-    return float(2 ** (16 - 2 ** (_MINIFLOATS[name][1] - 1))) if name in _MINIFLOATS else 1
+    if name not in _MINIFLOATS:
+        return 1
+    _, exponent_bits = _MINIFLOATS[name]
+    return float(2 ** (16 - 2 ** (exponent_bits - 1)))
 
 
-def call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+def call(builder: ir.IRBuilder, name: str, returns: ir.Type, *args: ir.Value) -> ir.Value:
+    """Calls one of LLVM's intrinsic functions."""
     signature = ir.FunctionType(returns, [arg.type for arg in args])
-    function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
+    function = get_or_insert_function(builder.module, signature, f"llvm.{name}")
     return builder.call(function, args)
 
 
-def pick(builder: Any, lanes: Any, first: Any, second: Any = None) -> Any:
+def multiply_add(
+    builder: ir.IRBuilder, first: ir.Value, second: ir.Value, third: ir.Value
+) -> ir.Value:
+    """Returns first * second + third, in one instruction where the CPU has it."""
+    return call(builder, f"fmuladd.v{LANES}f32", FLOATS, first, second, third)
+
+
+def pick(
+    builder: ir.IRBuilder, lanes: Sequence[int], first: ir.Value, second: ir.Value | None = None
+) -> ir.Value:
+    """Returns a vector of these lanes of `first`, followed by `second` if there is one."""
     mask = ir.VectorType(INT, len(lanes))(list(lanes))
     return builder.shuffle_vector(first, first if second is None else second, mask)
 
 
-def broadcast(builder: Any, value: Any) -> Any:
+def broadcast(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Returns a vector with `value` in every lane."""
     single = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, INT(0))
     return pick(builder, [0] * LANES, single)
 
 
-def read_as(builder: Any, address: Any, kind: Any) -> Any:
+def read_as(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
     return builder.load(builder.bitcast(address, kind.as_pointer()), align=1, typ=kind)
 
 
-def write(builder: Any, address: Any, value: Any) -> None:
+def write(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
 
 
-def read(builder: Any, address: Any, name: str) -> Any:
+def read(builder: ir.IRBuilder, address: ir.Value, name: str) -> ir.Value:
     """Loads sixteen adjacent numbers as float32."""
     if name == "float32":
         return read_as(builder, address, FLOATS)
@@ -88,7 +110,7 @@ def read(builder: Any, address: Any, name: str) -> Any:
     return builder.fmul(_widen_float16(builder, halves), FLOATS(unit_of(name)))
 
 
-def unpack(builder: Any, words: Any, name: str) -> list[Any]:
+def unpack(builder: ir.IRBuilder, words: ir.Value, name: str) -> list[ir.Value]:
     """Widens the numbers in each lane's 32 bits. Returns a vector for each, the lowest first.
 
     In fp8, a lane's two 16-bit parts are in the two halves of the vector, which saves shuffles.
@@ -96,8 +118,9 @@ def unpack(builder: Any, words: Any, name: str) -> list[Any]:
     if name == "float32":
         return [builder.bitcast(words, FLOATS)]
     if name == "bfloat16":
-        halves = builder.shl(words, INTS(16)), builder.and_(words, INTS(-65536))
-        return [builder.bitcast(half, FLOATS) for half in halves]
+        low = builder.shl(words, INTS(16))
+        high = builder.and_(words, INTS(-65536))
+        return [builder.bitcast(low, FLOATS), builder.bitcast(high, FLOATS)]
     if name.endswith("4") and has("avx512f"):  # one instruction looks all sixteen values up
         table = _compute(builder, INTS(list(range(LANES))), name)[0]
         shifted = (builder.lshr(words, INTS(shift)) for shift in range(0, 32, 4))
@@ -105,33 +128,40 @@ def unpack(builder: Any, words: Any, name: str) -> list[Any]:
     return _compute(builder, words, name)
 
 
-def _compute(builder: Any, words: Any, name: str) -> list[Any]:
+def _compute(builder: ir.IRBuilder, words: ir.Value, name: str) -> list[ir.Value]:
+    """Does what `unpack` does, with arithmetic and no table."""
     if name in _MINIFLOATS:
-        pairs, shifts = builder.bitcast(words, _PAIRS), range(0, 16, _MINIFLOATS[name][0])
+        pairs = builder.bitcast(words, _PAIRS)
+        shifts = range(0, 16, _MINIFLOATS[name][0])
         halves = [_as_float16(builder, pairs, name, shift) for shift in shifts]
-        lanes = [range(first, 2 * LANES, 2) for first in (0, 1)]
         if name == "fp8":
-            lanes = [range(LANES), range(LANES, 2 * LANES)]
-        return [_widen_float16(builder, pick(builder, own, h)) for own in lanes for h in halves]
+            parts = [range(LANES), range(LANES, 2 * LANES)]
+        else:
+            parts = [range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)]
+        return [
+            _widen_float16(builder, pick(builder, part, half)) for part in parts for half in halves
+        ]
     bits = int(name[-1])
     shifted = (builder.lshr(words, INTS(shift)) for shift in range(0, 32, bits))
     return [builder.sitofp(builder.and_(s, INTS(2**bits - 1)), FLOATS) for s in shifted]
 
 
-def _as_float16(builder: Any, shorts: Any, name: str, shift: int) -> Any:
+def _as_float16(builder: ir.IRBuilder, shorts: ir.Value, name: str, shift: int) -> ir.Value:
     """Moves the sign, exponent and mantissa of the number at `shift` to a float16's places."""
-    (bits, exponent_bits), constant = _MINIFLOATS[name], shorts.type
+    bits, exponent_bits = _MINIFLOATS[name]
+    constant = shorts.type
     gap = 5 - exponent_bits
     moved = builder.ashr(builder.shl(shorts, constant(16 - bits - shift)), constant(gap))
     return builder.and_(moved, constant(-0x8000 | (2 ** (bits - 1) - 1) << (16 - bits - gap)))
 
 
-def _widen_float16(builder: Any, bits: Any) -> Any:
+def _widen_float16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     # Without the instruction, LLVM would call a library that Numba lacks, and abort.
     if has("f16c") or has("arm"):
         return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
     bits = builder.zext(bits, INTS)
-    size, sign = builder.and_(bits, INTS(0x7FFF)), builder.and_(bits, INTS(0x8000))
+    size = builder.and_(bits, INTS(0x7FFF))
+    sign = builder.and_(bits, INTS(0x8000))
     # The exponent's bias goes from 15 to 127, and that of infinity and NaN from 31 to 255.
     is_finite = builder.icmp_signed("<", size, INTS(0x7C00))
     bias = builder.select(is_finite, INTS(112 << 23), INTS(224 << 23))
@@ -141,14 +171,14 @@ def _widen_float16(builder: Any, bits: Any) -> Any:
     return builder.bitcast(builder.or_(wide, builder.shl(sign, INTS(16))), FLOATS)
 
 
-def pair_up(builder: Any, first: Any, second: Any) -> Any:
+def pair_up(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     """Rounds two vectors to bfloat16, and puts each lane's two numbers in one word."""
     rounded = call(builder, "x86.avx512bf16.cvtne2ps2bf16.512", _PAIRS, second, first)
     lanes = [lane + half for lane in range(LANES) for half in (0, LANES)]
     return builder.bitcast(pick(builder, lanes, rounded), INTS)
 
 
-def narrow(builder: Any, value: Any, name: str) -> Any:
+def narrow(builder: ir.IRBuilder, value: ir.Value, name: str) -> ir.Value:
     """Returns the bits nearest to one float32. A tie goes to the even one, and fp8 saturates."""
     if name == "float32":
         return value
@@ -159,8 +189,13 @@ def narrow(builder: Any, value: Any, name: str) -> Any:
         return builder.trunc(builder.lshr(rounded, INT(16)), SHORT)
     if name == "float16" and (has("f16c") or has("arm")):
         return builder.bitcast(builder.fptrunc(value, ir.HalfType()), SHORT)
+    return _round_to_minifloat(builder, value, name)
+
+
+def _round_to_minifloat(builder: ir.IRBuilder, value: ir.Value, name: str) -> ir.Value:
     num_bits, exponent_bits = _MINIFLOATS[name]
-    dropped, rebias = 24 - num_bits + exponent_bits, 128 - 2 ** (exponent_bits - 1)
+    dropped = 24 - num_bits + exponent_bits
+    rebias = 128 - 2 ** (exponent_bits - 1)
     bits = builder.bitcast(value, INT)
     size = builder.and_(bits, INT(0x7FFFFFFF))
     is_odd = builder.and_(builder.lshr(size, INT(dropped)), INT(1))
@@ -168,13 +203,17 @@ def narrow(builder: Any, value: Any, name: str) -> Any:
     result = builder.lshr(builder.add(builder.add(size, is_odd), half_up), INT(dropped))
     # Adding a number whose last bit is worth a subnormal's step does the rounding.
     magic = INT((rebias + dropped + 1) << 23)
-    shifted = builder.fadd(*(builder.bitcast(x, value.type) for x in (size, magic)))
-    specials = [("<", (rebias + 1) << 23, builder.sub(builder.bitcast(shifted, INT), magic))]
+    shifted = builder.fadd(builder.bitcast(size, value.type), builder.bitcast(magic, value.type))
+    subnormal = builder.sub(builder.bitcast(shifted, INT), magic)
+    is_subnormal = builder.icmp_signed("<", size, INT((rebias + 1) << 23))
+    result = builder.select(is_subnormal, subnormal, result)
     if name == "fp8":
-        specials.append((">", 0x43E00000, INT(0x7E)))  # 448
+        is_above_448 = builder.icmp_signed(">", size, INT(0x43E00000))
+        result = builder.select(is_above_448, INT(0x7E), result)
     else:
-        specials += [(">=", 143 << 23, INT(0x7C00)), (">", 255 << 23, INT(0x7E00))]  # inf and NaN
-    for comparison, bound, special in specials:
-        result = builder.select(builder.icmp_signed(comparison, size, INT(bound)), special, result)
+        is_infinite = builder.icmp_signed(">=", size, INT(143 << 23))
+        result = builder.select(is_infinite, INT(0x7C00), result)
+        is_nan = builder.icmp_signed(">", size, INT(255 << 23))
+        result = builder.select(is_nan, INT(0x7E00), result)
     sign = builder.shl(builder.lshr(bits, INT(31)), INT(num_bits - 1))
     return builder.trunc(builder.or_(result, sign), ir.IntType(num_bits))

@@ -6,6 +6,7 @@ core simply takes fewer tasks.
 """
 
 import struct
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -13,46 +14,65 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import prange, types
-from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
-from foveal.kernels.cpu.simd import kernel
+from foveal.kernels.cpu.numba_internals import (
+    ENTRY_TYPE,
+    WORD,
+    Context,
+    Entry,
+    Kernel,
+    Signature,
+    TypingContext,
+    array_fields,
+    compile_entry,
+)
+from foveal.kernels.cpu.simd import Array, Intrinsic, kernel
 
-_WORD = ir.IntType(64)
-# Takes a call's arguments as words, then `task_id` and `num_tasks`. Returns 0 unless it raised.
-_ENTRY = ir.FunctionType(ir.IntType(32), [_WORD.as_pointer(), _WORD, _WORD])
 _HEADER = 3  # words before a call's arguments: its entry, its `num_tasks` and its length
-_TAKEN, _DONE, _FAULTS = 0, 16, 17  # the first two on different cache lines
+# The threads' counters of tasks. The first two are on different cache lines.
+_TAKEN = 0
+_DONE = 16
+_FAULTS = 17
 _SPINS = 100_000  # about 0.1 ms, after which the other thread has probably lost its core
 _sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
-Kind = tuple[Any, int] | type  # an array's dtype and dimensions, or int, float or bool
+Argument = Array | int | float | bool
+Kind = tuple[np.dtype[Any], int] | type  # an array's dtype and dimensions, or int, float or bool
 
 
 class Graph:
-    """Holds its arrays by address, so they must be contiguous, and each replay reads them anew."""
+    """A list of kernel calls.
+
+    It holds arrays by address, so they must be contiguous, and each replay reads them anew.
+    """
 
     def __init__(self, num_threads: int) -> None:
         self._num_threads = num_threads
         self._words = bytearray()
-        self._kept: list[Any] = []
+        self._kept: list[tuple[Argument, ...]] = []  # so that the addresses stay valid
 
-    def add(self, function: Any, *args: Any, num_tasks: int = 1) -> None:
+    def add(self, function: Kernel, *args: Argument, num_tasks: int = 1) -> None:
         kinds: list[Kind] = []
         words: list[int] = []
         for arg in args:
-            if not isinstance(arg, np.ndarray):
-                kinds.append(type(arg))
-                is_float = isinstance(arg, float)
-                words += struct.unpack("q", struct.pack("d", arg)) if is_float else [arg]
-            elif arg.flags.c_contiguous:
+            if isinstance(arg, np.ndarray):
+                if not arg.flags.c_contiguous:
+                    raise ValueError(
+                        f"{function.__name__} was given an array that is not contiguous"
+                    )
                 kinds.append((arg.dtype, arg.ndim))
-                words += (arg.ctypes.data, *arg.shape)
+                words.append(arg.ctypes.data)
+                words += arg.shape
+            elif isinstance(arg, float):
+                kinds.append(type(arg))
+                words += struct.unpack("q", struct.pack("d", arg))
             else:
-                raise ValueError(f"{function.__name__} was given an array that is not contiguous")
+                kinds.append(type(arg))
+                words.append(arg)
         length = _HEADER + len(words)
-        entry, _ = _entry(function, tuple(kinds))
-        self._words += struct.pack(f"{length}q", entry, num_tasks, length, *words)
+        entry = _find_entry(function, tuple(kinds))
+        self._words += struct.pack(f"{length}q", entry.address, num_tasks, length, *words)
         self._kept.append(args)
 
     def replay(self) -> None:
@@ -61,84 +81,59 @@ class Graph:
 
 
 @cache
-@global_compiler_lock
-def _entry(function: Any, kinds: tuple[Kind, ...]) -> tuple[int, Any]:
-    """Compiles a stub that unpacks the words and calls `function`.
-
-    Returns its address, and the library that has to be kept alive with it.
-    """
-    packed = [
-        types.Array(numba.from_dtype(kind[0]), kind[1], "C")
-        if isinstance(kind, tuple)
-        else numba.typeof(kind())
-        for kind in kinds
-    ]
-    num_task_args = function.py_func.__code__.co_argcount - len(packed)
-    signature = (*packed, *[types.int64] * num_task_args)
-    function.compile(signature)
-    compiled = function.overloads[signature]
-    context, convention = compiled.target_context, compiled.target_context.call_conv
-
-    library = context.codegen().create_library(f"entry of {function.__name__}")
-    module, name = library.create_ir_module("entry"), f"entry_{compiled.fndesc.llvm_func_name}"
-    entry = ir.Function(module, _ENTRY, name)
-    builder = ir.IRBuilder(entry.append_basic_block())
-    words = (builder.load(builder.gep(entry.args[0], [_WORD(i)])) for i in range(1 << 16))
-    args = [*(_unpack(context, builder, kind, words) for kind in packed), *entry.args[1:]]
-    address = _WORD(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
-    kind = convention.get_function_type(types.none, signature)
-    callee = builder.inttoptr(address, kind.as_pointer())
-    outputs = [builder.alloca(pointer.pointee) for pointer in kind.args[:2]]  # result and exception
-    flat = context.get_arg_packer(signature).as_arguments(builder, args[: len(signature)])
-    status = builder.call(callee, [*outputs, *flat])
-    builder.ret(builder.zext(builder.icmp_signed(">", status, status.type(0)), status.type))
-    library.add_ir_module(module)
-    return library.get_pointer_to_function(name), library
+def _find_entry(function: Kernel, kinds: tuple[Kind, ...]) -> Entry:
+    entry: Entry = compile_entry(function, [_numba_type(kind) for kind in kinds])
+    return entry
 
 
-def _unpack(context: Any, builder: Any, kind: Any, words: Any) -> Any:
-    if kind == types.float64:
-        return builder.bitcast(next(words), ir.DoubleType())
-    if not isinstance(kind, types.Array):
-        return builder.trunc(next(words), context.get_value_type(kind))
-    array = context.make_array(kind)(context, builder)
-    data = builder.inttoptr(next(words), array.data.type)
-    shape, strides = [next(words) for _ in range(kind.ndim)], [_WORD(kind.dtype.bitwidth // 8)]
-    for size in reversed(shape):
-        strides.insert(0, builder.mul(strides[0], size))
-    context.populate_array(
-        array, data=data, shape=shape, strides=strides[1:], itemsize=strides[-1], meminfo=None
-    )
-    return array._getvalue()
+def _numba_type(kind: Kind) -> types.Type:
+    if isinstance(kind, tuple):
+        dtype, ndim = kind
+        return types.Array(numba.from_dtype(dtype), ndim, "C")
+    return numba.typeof(kind())
 
 
-def _word(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    array = context.make_array(signature.args[0])(context, builder, args[0])
+def _word(
+    context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+) -> ir.Value:
+    """Returns the address of the word that an intrinsic's first two arguments name."""
+    array = array_fields(context, builder, signature.args[0], args[0])
     return builder.gep(array.data, [args[1]])
 
 
 @intrinsic
-def _read(_: Any, counters: Any, which: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _read(_: TypingContext, counters: types.Type, which: types.Type) -> Intrinsic:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.load_atomic(_word(context, builder, signature, args), "acquire", 8)
 
     return types.int64(counters, types.intp), emit
 
 
 @intrinsic
-def _add(_: Any, counters: Any, which: Any, amount: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def _add(
+    _: TypingContext, counters: types.Type, which: types.Type, amount: types.Type
+) -> Intrinsic:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
         builder.atomic_rmw("add", _word(context, builder, signature, args), args[2], "acq_rel")
 
     return types.void(counters, types.intp, types.int64), emit
 
 
 @intrinsic
-def _claim(_: Any, counters: Any, which: Any, seen: Any) -> Any:
+def _claim(
+    _: TypingContext, counters: types.Type, which: types.Type, seen: types.Type
+) -> Intrinsic:
     """Adds one to the counter if it still equals `seen`, and says whether it did."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        counter, after = _word(context, builder, signature, args), builder.add(args[2], _WORD(1))
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        counter = _word(context, builder, signature, args)
+        after = builder.add(args[2], WORD(1))
         swap = builder.cmpxchg(counter, args[2], after, "acq_rel", "acquire")
         return builder.extract_value(swap, 1)
 
@@ -146,23 +141,31 @@ def _claim(_: Any, counters: Any, which: Any, seen: Any) -> Any:
 
 
 @intrinsic
-def _call(_: Any, words: Any, at: Any, task_id: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def _call(_: TypingContext, words: types.Type, at: types.Type, task_id: types.Type) -> Intrinsic:
+    """Runs one task of the call that begins at word `at`."""
+
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         call = _word(context, builder, signature, args)
-        entry = builder.inttoptr(builder.load(call), _ENTRY.as_pointer())
-        num_tasks = builder.load(builder.gep(call, [_WORD(1)]))
-        return builder.call(entry, [builder.gep(call, [_WORD(_HEADER)]), args[2], num_tasks])
+        entry = builder.inttoptr(builder.load(call), ENTRY_TYPE.as_pointer())
+        num_tasks = builder.load(builder.gep(call, [WORD(1)]))
+        return builder.call(entry, [builder.gep(call, [WORD(_HEADER)]), args[2], num_tasks])
 
     return types.int32(words, types.intp, types.int64), emit
 
 
 @kernel()
-def _work(words: Any, counters: Any) -> None:
-    at, first, spins = 0, 0, 0  # `first` counts the tasks of all the calls before `at`
+def _work(words: Array, counters: Array) -> None:
+    """Takes and runs tasks, on one thread, until none is left."""
+    at = 0  # the first word of the current call
+    first = 0  # counts the tasks of all the calls before it
+    spins = 0
     while at < len(words):
         task_id = _read(counters, _TAKEN) - first
         if task_id >= words[at + 1]:
-            at, first = at + words[at + 2], first + words[at + 1]
+            first += words[at + 1]
+            at += words[at + 2]
         elif _read(counters, _DONE) < first:
             spins += 1
             if spins > _SPINS:
@@ -175,7 +178,7 @@ def _work(words: Any, counters: Any) -> None:
 
 
 @kernel(parallel=True)
-def _replay(words: Any, num_threads: int) -> int:
+def _replay(words: Array, num_threads: int) -> int:
     counters = np.empty(_FAULTS + 1, np.int64)
     counters[_TAKEN] = counters[_DONE] = counters[_FAULTS] = 0
     for _ in prange(num_threads):

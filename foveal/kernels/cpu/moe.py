@@ -1,24 +1,26 @@
 """A mixture of experts' routing, and the sum of their results."""
 
-from typing import Any
-
 import numpy as np
 
-from foveal.kernels.cpu.simd import helper, kernel
+from foveal.kernels.cpu.simd import Array, helper, kernel
 
 
 @kernel()
-def route(logits: Any, scales: Any, weights: Any, order: Any, offsets: Any) -> None:
-    top_k, experts = weights.shape[1], np.empty(len(order), np.int64)
+def route(logits: Array, scales: Array, weights: Array, order: Array, offsets: Array) -> None:
+    """Chooses each token's experts and their weights, and sorts the choices by expert."""
+    top_k = weights.shape[1]
+    experts = np.empty(len(order), np.int64)
     counts = np.zeros(len(scales), np.int64)
     for token in range(len(logits)):
-        row, is_taken = logits[token], np.zeros(len(scales), np.bool_)
+        row = logits[token]
+        is_taken = np.zeros(len(scales), np.bool_)
         for j in range(top_k):
             best = -1  # some expert is taken even if every logit is NaN
             for expert in range(len(scales)):
                 if not is_taken[expert] and (best < 0 or row[expert] > row[best]):
                     best = expert
-            is_taken[best], experts[token * top_k + j] = True, best
+            is_taken[best] = True
+            experts[token * top_k + j] = best
             counts[best] += 1
             weights[token, j] = np.exp(row[best] - row[experts[token * top_k]])
         total = weights[token].sum()
@@ -33,8 +35,8 @@ def route(logits: Any, scales: Any, weights: Any, order: Any, offsets: Any) -> N
 
 
 @kernel()
-def combine(outputs: Any, weights: Any, shared: Any, gates: Any, out: Any) -> None:
-    """An empty `shared` adds nothing."""
+def combine(outputs: Array, weights: Array, shared: Array, gates: Array, out: Array) -> None:
+    """Sums each token's weighted rows, and its gated row of `shared` unless that is empty."""
     top_k = weights.shape[1]
     for token in range(len(out)):
         total = out[token]
@@ -46,6 +48,6 @@ def combine(outputs: Any, weights: Any, shared: Any, gates: Any, out: Any) -> No
 
 
 @helper
-def _add_scaled(total: Any, row: Any, factor: Any) -> None:
+def _add_scaled(total: Array, row: Array, factor: Array) -> None:
     for i in range(len(total)):
         total[i] += row[i] * factor

@@ -1,24 +1,35 @@
 """Norms and activations, each in one pass over memory."""
 
-from typing import Any
-
 import numpy as np
 
-from foveal.kernels.cpu.simd import LANES, exp, helper, kernel, lane_sum, load, span, splat, store
+from foveal.kernels.cpu.simd import (
+    LANES,
+    Array,
+    Vector,
+    exp,
+    helper,
+    kernel,
+    lane_sum,
+    load,
+    span,
+    splat,
+    store,
+)
 
 
 @kernel()
 def fused_add_rms_norm(
-    residual: Any,
-    hidden_states: Any,
-    weight: Any,
+    residual: Array,
+    hidden_states: Array,
+    weight: Array,
     eps: float,
-    out: Any,
+    out: Array,
     task_id: int,
     num_tasks: int,
 ) -> None:
     """Adds and normalises. Empty `hidden_states` add nothing. The width is a multiple of LANES."""
-    width, (start, stop) = out.shape[1], span(len(out), task_id, num_tasks)
+    width = out.shape[1]
+    start, stop = span(len(out), task_id, num_tasks)
     for row in range(start * width, stop * width, width):
         squares = splat(0.0)
         for i in range(row, row + width, LANES):
@@ -33,11 +44,12 @@ def fused_add_rms_norm(
 
 
 @kernel()
-def rms_norm_heads(x: Any, weights: Any, eps: float) -> None:
+def rms_norm_heads(x: Array, weights: Array, eps: float) -> None:
     num_heads, dim = x.shape[1:]
     for token in range(len(x)):
         for head in range(len(weights)):
-            start, squares = (token * num_heads + head) * dim, splat(0.0)
+            start = (token * num_heads + head) * dim
+            squares = splat(0.0)
             for i in range(start, start + dim, LANES):
                 squares = squares + load(x, i) * load(x, i)
             factor = 1 / np.sqrt(lane_sum(squares) / dim + eps)
@@ -47,11 +59,13 @@ def rms_norm_heads(x: Any, weights: Any, eps: float) -> None:
 
 @kernel()
 def layer_norm(
-    x: Any, weight: Any, bias: Any, eps: float, out: Any, task_id: int, num_tasks: int
+    x: Array, weight: Array, bias: Array, eps: float, out: Array, task_id: int, num_tasks: int
 ) -> None:
     width = x.shape[1]
     for row in range(*span(len(x), task_id, num_tasks)):
-        start, sums, squares = row * width, splat(0.0), splat(0.0)
+        start = row * width
+        sums = splat(0.0)
+        squares = splat(0.0)
         for i in range(0, width, LANES):
             sums = sums + load(x, start + i)
         mean = lane_sum(sums) / width
@@ -65,20 +79,23 @@ def layer_norm(
 
 
 @helper
-def _gelu(x: Any) -> Any:
+def _gelu(x: Vector) -> Vector:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u.
     return x / (1.0 + exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
 
 
 @kernel()
-def gelu(x: Any, task_id: int, num_tasks: int) -> None:
+def gelu(x: Array, task_id: int, num_tasks: int) -> None:
     for i in range(*span(x.size // LANES, task_id, num_tasks)):
         store(x, i * LANES, _gelu(load(x, i * LANES)))
 
 
 @kernel()
-def act_and_mul(gate_and_up: Any, is_silu: bool, out: Any, task_id: int, num_tasks: int) -> None:
-    width, (start, stop) = out.shape[1], span(len(out), task_id, num_tasks)
+def act_and_mul(
+    gate_and_up: Array, is_silu: bool, out: Array, task_id: int, num_tasks: int
+) -> None:
+    width = out.shape[1]
+    start, stop = span(len(out), task_id, num_tasks)
     for row in range(start * width, stop * width, width):
         for i in range(0, width, LANES):
             x = load(gate_and_up, 2 * row + i)
@@ -87,7 +104,7 @@ def act_and_mul(gate_and_up: Any, is_silu: bool, out: Any, task_id: int, num_tas
 
 
 @kernel()
-def apply_gates(x: Any, gates: Any, is_silu: bool, is_gelu: bool) -> None:
+def apply_gates(x: Array, gates: Array, is_silu: bool, is_gelu: bool) -> None:
     for i in range(0, x.size, LANES):
         opening = load(gates, i)
         if is_gelu:
@@ -98,12 +115,12 @@ def apply_gates(x: Any, gates: Any, is_silu: bool, is_gelu: bool) -> None:
 
 
 @kernel()
-def add_and_scale(residual: Any, hidden_states: Any, scale: float) -> None:
+def add_and_scale(residual: Array, hidden_states: Array, scale: float) -> None:
     for i in range(0, residual.size, LANES):
         store(residual, i, (load(residual, i) + load(hidden_states, i)) * scale)
 
 
 @kernel()
-def soft_cap(x: Any, cap: float) -> None:
+def soft_cap(x: Array, cap: float) -> None:
     for i in range(0, x.size, LANES):
         store(x, i, 2 * cap / (1.0 + exp(load(x, i) * (-2 / cap))) - cap)

@@ -1,6 +1,6 @@
 """Prepares the rows of a product: in the weight's order of inputs, and in the arithmetic's type."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -9,8 +9,12 @@ from numba.extending import intrinsic
 
 from foveal.kernels.cpu import formats
 from foveal.kernels.cpu.formats import BYTE, FLOATS, INTS
+from foveal.kernels.cpu.numba_internals import Context, Signature, TypingContext
 from foveal.kernels.cpu.simd import (
     LANES,
+    Array,
+    Intrinsic,
+    Vector,
     address,
     as_element,
     helper,
@@ -31,18 +35,20 @@ _ROUNDER = 1.5 * 2**23  # a float32 this large has no fraction
 
 
 @helper
-def nearest_whole(value: Any) -> Any:
+def _nearest_whole(value: Vector) -> Vector:
     return value + _ROUNDER - _ROUNDER
 
 
 @helper
-def _source(x: Any, order: Any, row: int) -> Any:
+def _source(x: Array, order: Array, row: int) -> int:
     """Returns the index in `x` of a sorted row. `x` has a row for each token or each choice."""
-    return order[row] // (len(order) // len(x)) if len(order) else row
+    if len(order):
+        return int(order[row] // (len(order) // len(x)))
+    return row
 
 
 @helper
-def _copy_padded(source: Any, target: Any) -> None:
+def _copy_padded(source: Array, target: Array) -> None:
     for i in range(len(source)):
         target[i] = as_element(target, source[i])
     for i in range(len(source), len(target)):
@@ -51,13 +57,14 @@ def _copy_padded(source: Any, target: Any) -> None:
 
 @kernel()
 def gather(
-    x: Any, order: Any, offsets: Any, columns: Any, out: Any, task_id: int, num_tasks: int
+    x: Array, order: Array, offsets: Array, columns: Array, out: Array, task_id: int, num_tasks: int
 ) -> None:
     """Sorts the rows by their expert, and their inputs by its `columns`, where those are given."""
     start, stop = span(len(out), task_id, num_tasks)
     for expert in range(len(columns)):
         for row in range(max(start, offsets[expert]), min(stop, offsets[expert + 1])):
-            source, target = x[_source(x, order, row)], out[row]
+            source = x[_source(x, order, row)]
+            target = out[row]
             if not columns.shape[1]:
                 _copy_padded(source, target)
             for i, column in enumerate(columns[expert]):
@@ -65,25 +72,35 @@ def gather(
 
 
 @intrinsic
-def _transform_lanes(_: Any, value: Any) -> Any:
+def _transform_lanes(_: TypingContext, value: types.Type) -> Intrinsic:
     """Multiplies a vector by the Hadamard matrix of its size."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         result = args[0]
         for gap in (1, 2, 4, 8):
             partners = formats.pick(builder, [lane ^ gap for lane in range(LANES)], result)
             signs = FLOATS([-1.0 if lane & gap else 1.0 for lane in range(LANES)])
-            result = formats.call(builder, f"fmuladd.v{LANES}f32", FLOATS, result, signs, partners)
+            result = formats.multiply_add(builder, result, signs, partners)
         return result
 
     return vector(vector), emit
 
 
 @intrinsic
-def store_bytes(_: Any, array: Any, offset: Any, value: Any, splits: Any) -> Any:
-    """Stores whole numbers as int8. If it `splits`, each eight's even lanes come before its odd."""
+def _store_bytes(
+    _: TypingContext,
+    array: types.Type,
+    offset: types.Type,
+    value: types.Type,
+    evens_first: types.Type,
+) -> Intrinsic:
+    """Stores whole numbers as int8. `evens_first` orders each eight as int4's codes are read."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
         octets = builder.trunc(builder.fptosi(args[2], INTS), ir.VectorType(BYTE, LANES))
         lanes = [first + i for first in (0, 1, 8, 9) for i in (0, 2, 4, 6)]
         chosen = builder.select(args[3], formats.pick(builder, lanes, octets), octets)
@@ -93,12 +110,14 @@ def store_bytes(_: Any, array: Any, offset: Any, value: Any, splits: Any) -> Any
 
 
 @helper
-def _rotate_block(source: Any, factors: Any, at: int, target: Any, to: int) -> Any:
+def _rotate_block(source: Array, factors: Array, at: int, target: Array, to: int) -> Vector:
     """Applies the factors and Hadamard's matrix, and returns each lane's largest magnitude."""
-    a, b = load(source, at) * load(factors, at), load(source, at + 16) * load(factors, at + 16)
+    a = load(source, at) * load(factors, at)
+    b = load(source, at + 16) * load(factors, at + 16)
     c = load(source, at + 32) * load(factors, at + 32)
     d = load(source, at + 48) * load(factors, at + 48)
-    a, b, c, d = a + b, a - b, c + d, c - d
+    a, b = a + b, a - b
+    c, d = c + d, c - d
     peaks = splat(0.0)
     for i, part in enumerate((a + c, b + d, a - c, b - d)):
         turned = _transform_lanes(part)
@@ -109,20 +128,21 @@ def _rotate_block(source: Any, factors: Any, at: int, target: Any, to: int) -> A
 
 @kernel()
 def rotate_and_round(
-    x: Any,
-    order: Any,
-    factors: Any,
+    x: Array,
+    order: Array,
+    factors: Array,
     group_size: int,
     largest: int,
-    splits: bool,
-    out: Any,
-    scales: Any,
-    sums: Any,
+    evens_first: bool,
+    out: Array,
+    scales: Array,
+    sums: Array,
     task_id: int,
     num_tasks: int,
 ) -> None:
     """Rounds each group of each row to int8. A value that is not finite makes its sum NaN."""
-    depth, rotated = out.shape[1], scratch((group_size,), np.float32)
+    depth = out.shape[1]
+    rotated = scratch((group_size,), np.float32)
     padded = np.empty(depth, np.float32)
     for row in range(*span(len(out), task_id, num_tasks)):
         source = x[_source(x, order, row)]
@@ -130,13 +150,16 @@ def rotate_and_round(
             _copy_padded(source, padded)
             source = padded
         for group, start in enumerate(range(0, depth, group_size)):
-            size, peaks, total = min(group_size, depth - start), splat(1e-30), splat(0.0)
+            size = min(group_size, depth - start)
+            peaks = splat(1e-30)
+            total = splat(0.0)
             for i in range(0, size, ROTATED_BLOCK):
                 peaks = larger(peaks, _rotate_block(source, factors, start + i, rotated, i))
-            scales[row, group] = scale = lane_max(peaks) / np.float32(largest)
+            scale = lane_max(peaks) / np.float32(largest)
+            scales[row, group] = scale
             factor = np.float32(1) / scale
             for i in range(0, size, LANES):
-                whole = nearest_whole(load(rotated, i) * factor)
-                store_bytes(out, row * depth + start + i, whole, splits)
+                whole = _nearest_whole(load(rotated, i) * factor)
+                _store_bytes(out, row * depth + start + i, whole, evens_first)
                 total = total + whole
             sums[row, group] = lane_sum(total)

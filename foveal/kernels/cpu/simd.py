@@ -5,38 +5,54 @@ vectors out. Arrays are addressed by flat offset and nothing here checks bounds.
 """
 
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numpy.typing import NDArray
 
-from foveal.kernels.cpu import disk_cache, formats
-from foveal.kernels.cpu.formats import FLOATS, INT, INTS, broadcast, format_of
+from foveal.kernels.cpu import formats
+from foveal.kernels.cpu.formats import BYTE_POINTER, FLOATS, INT, INTS, broadcast, format_of
+from foveal.kernels.cpu.numba_internals import (
+    NO_REFERENCE_COUNTS,
+    Context,
+    Kernel,
+    Signature,
+    TypingContext,
+    array_fields,
+    enable_disk_cache,
+    unpack_tuple,
+)
 from foveal.kernels.cpu.target import has
+
+Array: TypeAlias = NDArray[Any]
+Vector: TypeAlias = Any  # sixteen float32 lanes, which exist only inside a kernel
+# What an `intrinsic` returns: its signature, and the function that emits its code.
+Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
+Combine: TypeAlias = Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]
 
 LANES = formats.LANES
 _CACHE_LINE = 64
 _SHIFTER = 1.5 * 2**23 + 127  # a float32 this large has no fraction, so adding it rounds
 
 
-def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Any]:
+def kernel(*, parallel: bool = False) -> Callable[[Callable[..., object]], Kernel]:
     """Compiles a function for this CPU, and caches the machine code if any folder is writable."""
 
-    def decorate(function: Callable[..., Any]) -> Any:
+    def decorate(function: Callable[..., object]) -> Kernel:
         jitted = numba.njit(parallel=parallel, nogil=True, error_model="numpy")(function)
-        disk_cache.enable(jitted)
+        enable_disk_cache(jitted)
         return jitted
 
     return decorate
 
 
 # Helpers count no references to their arrays, or the threads would contend for the counters.
-helper: Any = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
+helper: Any = numba.njit(forceinline=True, error_model="numpy", **NO_REFERENCE_COUNTS)
 
 
 @helper
@@ -55,52 +71,60 @@ vector = _VectorType()
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
+    def __init__(self, manager: object, numba_type: types.Type) -> None:
         super().__init__(manager, numba_type, FLOATS)
 
 
-def _call(builder: Any, name: str, *args: Any, returns: Any = FLOATS) -> Any:
-    return formats.call(builder, f"{name}.v{LANES}f32", returns, *args)
-
-
-def _as_vector(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+def _as_vector(
+    context: Context, builder: ir.IRBuilder, kind: types.Type, value: ir.Value
+) -> ir.Value:
     if kind == vector:
         return value
     return broadcast(builder, context.cast(builder, value, kind, types.float32))
 
 
-def address(context: Any, builder: Any, kind: Any, array: Any, offset: Any) -> Any:
-    return builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+def address(
+    context: Context, builder: ir.IRBuilder, kind: types.Type, array: ir.Value, offset: ir.Value
+) -> ir.Value:
+    """Returns the address of an array's element, by its flat offset."""
+    return builder.gep(array_fields(context, builder, kind, array).data, [offset])
 
 
-def emit_prefetch(builder: Any, at: Any, is_read_once: bool = False) -> None:
-    """Only AMD's cores stream faster when told that a line is read once, so others are not told."""
+def emit_prefetch(builder: ir.IRBuilder, at: ir.Value, is_read_once: bool = False) -> None:
+    """Emits a hint to start reading a cache line.
+
+    Only AMD's cores stream faster when told that a line is read once, so others are not told.
+    """
     locality = INT(0 if is_read_once and has("sse4a") else 3)
-    line = builder.bitcast(at, cgutils.voidptr_t)
+    line = builder.bitcast(at, BYTE_POINTER)
     formats.call(builder, "prefetch.p0", ir.VoidType(), line, INT(0), locality, INT(1))
 
 
-def _define_operator(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
+def _define_operator(function: Callable[..., object], emit: Combine) -> None:
     """Lets `function` take two vectors, or a vector and a number."""
 
     @type_callable(function)
-    def infer(context: Any) -> Any:
+    def infer(context: TypingContext) -> Callable[[types.Type, types.Type], types.Type | None]:
         return lambda left, right: vector if vector in (left, right) else None
 
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pairs = zip(signature.args, args, strict=True)
-        return emit(builder, *(_as_vector(context, builder, *pair) for pair in pairs))
+    def lower(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        left = _as_vector(context, builder, signature.args[0], args[0])
+        right = _as_vector(context, builder, signature.args[1], args[1])
+        return emit(builder, left, right)
 
-    for kinds in [(vector, vector), (vector, types.Number), (types.Number, vector)]:
-        lower_builtin(function, *kinds)(lower)
+    lower_builtin(function, vector, vector)(lower)
+    lower_builtin(function, vector, types.Number)(lower)
+    lower_builtin(function, types.Number, vector)(lower)
 
 
-def larger(left: Any, right: Any) -> Any:
+def larger(left: Vector, right: Vector) -> Vector:
     """Returns the larger of each pair of lanes, or `right` where either is NaN."""
     raise TypeError("larger() exists only inside a kernel")
 
 
-def smaller(left: Any, right: Any) -> Any:
+def smaller(left: Vector, right: Vector) -> Vector:
     """Returns the smaller of each pair of lanes, or `right` where either is NaN."""
     raise TypeError("smaller() exists only inside a kernel")
 
@@ -114,49 +138,64 @@ _define_operator(smaller, lambda b, x, y: b.select(b.fcmp_ordered("<", x, y), x,
 
 
 @intrinsic
-def splat(_: Any, value: Any) -> Any:
+def splat(_: TypingContext, value: types.Type) -> Intrinsic:
     """Returns a vector with one number in every lane."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return _as_vector(context, builder, value, args[0])
 
     return vector(value), emit
 
 
 @intrinsic
-def load(_: Any, array: Any, offset: Any) -> Any:
+def load(_: TypingContext, array: types.Type, offset: types.Type) -> Intrinsic:
     """Reads sixteen adjacent numbers, in the format that the array's type stands for."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return formats.read(builder, address(context, builder, array, *args), format_of(array))
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        at = address(context, builder, array, args[0], args[1])
+        return formats.read(builder, at, format_of(array))
 
     return vector(array, types.intp), emit
 
 
 @intrinsic
-def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def store(_: TypingContext, array: types.Type, offset: types.Type, value: types.Type) -> Intrinsic:
+    """Writes a vector to sixteen adjacent elements of a float32 array."""
+
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
         formats.write(builder, address(context, builder, array, args[0], args[1]), args[2])
 
     return types.void(array, types.intp, vector), emit
 
 
 @intrinsic
-def as_element(_: Any, array: Any, value: Any) -> Any:
+def as_element(_: TypingContext, array: types.Type, value: types.Type) -> Intrinsic:
     """Rounds a float32 to the format of `array`."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return formats.narrow(builder, args[1], format_of(array))
 
     return array.dtype(array, types.float32), emit
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, starts: Any, offset: Any) -> Any:
+def prefetch(
+    _: TypingContext, array: types.Type, starts: types.Type, offset: types.Type
+) -> Intrinsic:
     """Starts reading the line at `offset` from each of `starts`. One past the end is harmless."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for start in cgutils.unpack_tuple(builder, args[1]):
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        for start in unpack_tuple(builder, args[1]):
             at = address(context, builder, array, args[0], builder.add(start, args[2]))
             emit_prefetch(builder, at)
 
@@ -164,36 +203,49 @@ def prefetch(_: Any, array: Any, starts: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def _transpose_square(_: Any, source: Any, row: Any, column: Any, target: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def lines(kind: Any, array: Any, first: Any, start: Any) -> Iterator[Any]:
-            width = builder.extract_value(
-                context.make_array(kind)(context, builder, array).shape, 1
-            )
+def _transpose_square(
+    _: TypingContext, source: types.Type, row: types.Type, column: types.Type, target: types.Type
+) -> Intrinsic:
+    """Copies the 16 by 16 square at [row, column] of `source` to [column, row] of `target`."""
+
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        source_value, row_value, column_value, target_value = args
+
+        def lines(
+            kind: types.Type, array: ir.Value, first: ir.Value, start: ir.Value
+        ) -> Iterator[ir.Value]:
+            width = builder.extract_value(array_fields(context, builder, kind, array).shape, 1)
             for i in range(LANES):
                 offset = builder.add(builder.mul(builder.add(first, first.type(i)), width), start)
                 yield address(context, builder, kind, array, offset)
 
-        rows = [formats.read_as(builder, at, FLOATS) for at in lines(source, *args[:3])]
+        sources = lines(source, source_value, row_value, column_value)
+        rows = [formats.read_as(builder, at, FLOATS) for at in sources]
         zips = [[h + i + side for i in range(8) for side in (0, LANES)] for h in (0, 8)]
         for _ in range(4):  # four perfect shuffles transpose sixteen rows
             rows = [formats.pick(builder, z, rows[i], rows[i + 8]) for i in range(8) for z in zips]
-        for at, own in zip(lines(target, args[3], args[2], args[1]), rows, strict=True):
-            formats.write(builder, at, own)
+        targets = lines(target, target_value, column_value, row_value)
+        for at, line in zip(targets, rows, strict=True):
+            formats.write(builder, at, line)
 
     return types.void(source, types.intp, types.intp, target), emit
 
 
 @helper
-def transpose(source: Any, target: Any) -> None:
-    """Takes float32 matrices whose widths are multiples of LANES. Further rows are left alone."""
+def transpose(source: Array, target: Array) -> None:
+    """Transposes a float32 matrix into `target`.
+
+    Both widths are multiples of LANES. Further rows are left alone.
+    """
     for row in range(0, target.shape[1], LANES):
         for column in range(0, source.shape[1], LANES):
             _transpose_square(source, row, column, target)
 
 
 @numba.njit
-def scratch(shape: Any, dtype: Any) -> Any:
+def scratch(shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
     """Returns an uninitialised array that starts at a cache line, so no vector straddles two."""
     size = 1
     for length in shape:
@@ -203,16 +255,19 @@ def scratch(shape: Any, dtype: Any) -> Any:
     return whole[start : start + size].reshape(shape)
 
 
-def _define_reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+def _define_reduction(combine: Combine) -> Kernel:
     """Halves a vector until one lane is left. LLVM's own reductions go lane by lane."""
 
     @intrinsic
-    def reduce(_: Any, value: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def reduce(_: TypingContext, value: types.Type) -> Intrinsic:
+        def emit(
+            context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+        ) -> ir.Value:
             result = args[0]
             for half in (8, 4, 2, 1):
-                parts = (formats.pick(builder, range(i, i + half), result) for i in (0, half))
-                result = combine(builder, *parts)
+                low = formats.pick(builder, range(half), result)
+                high = formats.pick(builder, range(half, 2 * half), result)
+                result = combine(builder, low, high)
             return builder.extract_element(result, INT(0))
 
         return types.float32(vector), emit
@@ -225,17 +280,19 @@ lane_max = _define_reduction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y),
 
 
 @intrinsic
-def _power_of_two(_: Any, shifted: Any) -> Any:
-    """Takes n + `_SHIFTER`, whose last bits are n's biased exponent. It gives 0 for -127."""
+def _power_of_two(_: TypingContext, shifted: types.Type) -> Intrinsic:
+    """Returns 2**n, or 0 for -127. It takes n + `_SHIFTER`, which ends in n's biased exponent."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return builder.bitcast(builder.shl(builder.bitcast(args[0], INTS), INTS(23)), FLOATS)
 
     return vector(vector), emit
 
 
 @helper
-def exp(x: Any) -> Any:
+def exp(x: Vector) -> Vector:
     """Computes e**x to float32 precision, as 2**n times a Taylor series. NaN stays NaN."""
     x = larger(-88.0, smaller(88.0, x))
     shifted = x * 1.4426950408889634 + _SHIFTER
@@ -247,7 +304,7 @@ def exp(x: Any) -> Any:
 
 
 @helper
-def softmax_weight(x: Any, is_rough: bool) -> Any:
+def softmax_weight(x: Vector, is_rough: bool) -> Vector:
     """Computes 2**x for x up to 0, to float32 precision or, if it `is_rough`, to bfloat16's."""
     x = larger(-127.0, x)
     shifted = x + _SHIFTER
@@ -259,48 +316,72 @@ def softmax_weight(x: Any, is_rough: bool) -> Any:
 
 
 @intrinsic
-def add_outer(_: Any, sums: Any, a: Any, rows: Any, i: Any, b: Any, columns: Any, j: Any) -> Any:
+def add_outer(
+    _: TypingContext,
+    sums: types.Type,
+    a: types.Type,
+    rows: types.Type,
+    i: types.Type,
+    b: types.Type,
+    columns: types.Type,
+    j: types.Type,
+) -> Intrinsic:
     """Adds `a[row + i] * load(b, column + j)` to `sums`, for each row and then each column.
 
     `rows` and `columns` are tuples of offsets, so their lengths fix the block's shape when it is
     compiled, and the sums stay in registers. Rows beyond those that have sums are left out.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def addresses(kind: Any, array: Any, starts: Any, step: Any) -> list[Any]:
-            offsets = [builder.add(s, step) for s in cgutils.unpack_tuple(builder, starts)]
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        def addresses(
+            kind: types.Type, array: ir.Value, starts: ir.Value, step: ir.Value
+        ) -> list[ir.Value]:
+            offsets = [builder.add(start, step) for start in unpack_tuple(builder, starts)]
             return [address(context, builder, kind, array, offset) for offset in offsets]
 
-        loaded = [formats.read(builder, at, format_of(b)) for at in addresses(b, *args[4:])]
-        before, after = iter(cgutils.unpack_tuple(builder, args[0])), []
-        for at in addresses(a, *args[1:4])[: len(sums) // len(columns)]:
+        sums_value, a_value, rows_value, i_value, b_value, columns_value, j_value = args
+        in_b = addresses(b, b_value, columns_value, j_value)
+        vectors = [formats.read(builder, at, format_of(b)) for at in in_b]
+        before = iter(unpack_tuple(builder, sums_value))
+        after = []
+        num_rows = len(sums) // len(columns)
+        for at in addresses(a, a_value, rows_value, i_value)[:num_rows]:
             factor = broadcast(builder, builder.load(at))
-            after += [_call(builder, "fmuladd", factor, own, next(before)) for own in loaded]
+            after += [formats.multiply_add(builder, factor, v, next(before)) for v in vectors]
         return context.make_tuple(builder, sums, after)
 
     return sums(sums, a, rows, types.intp, b, columns, types.intp), emit
 
 
 @intrinsic(prefer_literal=True)
-def zero_sums(_: Any, count: Any) -> Any:
+def zero_sums(_: TypingContext, count: types.Type) -> Intrinsic:
     """Returns a tuple of vectors of zeros, for `add_outer` to begin with."""
     kind = types.UniTuple(vector, count.literal_value)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
         return context.make_tuple(builder, kind, [FLOATS(0)] * len(kind))
 
     return kind(count), emit
 
 
 @intrinsic
-def store_sums(_: Any, array: Any, offset: Any, sums: Any, columns: Any) -> Any:
+def store_sums(
+    _: TypingContext, array: types.Type, offset: types.Type, sums: types.Type, columns: types.Type
+) -> Intrinsic:
     """Writes the block that `add_outer` has summed into a matrix."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        width = builder.extract_value(context.make_array(array)(context, builder, args[0]).shape, 1)
-        for i, own in enumerate(cgutils.unpack_tuple(builder, args[2])):
-            row, column = (width.type(n) for n in (i // len(columns), i % len(columns) * LANES))
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        width = builder.extract_value(array_fields(context, builder, array, args[0]).shape, 1)
+        for i, total in enumerate(unpack_tuple(builder, args[2])):
+            row = width.type(i // len(columns))
+            column = width.type(i % len(columns) * LANES)
             at = builder.add(args[1], builder.add(builder.mul(row, width), column))
-            formats.write(builder, address(context, builder, array, args[0], at), own)
+            formats.write(builder, address(context, builder, array, args[0], at), total)
 
     return types.void(array, types.intp, sums, columns), emit

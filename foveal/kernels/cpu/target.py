@@ -2,14 +2,13 @@
 
 from functools import cache
 
-from numba.core.registry import cpu_target
+from foveal.kernels.cpu.numba_internals import describe_target
 
 
 @cache
 def has(feature: str) -> bool:
-    """Takes one of LLVM's names for an x86 extension, or "arm"."""
-    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    """Says whether the CPU has an x86 extension, by LLVM's name for it, or is an "arm"."""
+    triple, flags = describe_target()
     if feature == "arm":
-        return bool(triple.startswith(("aarch64", "arm64")))
-    flags = features.split(",")
+        return triple.startswith(("aarch64", "arm64"))
     return f"+{feature}" in flags and "-avx" not in flags

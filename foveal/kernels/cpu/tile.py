@@ -5,19 +5,39 @@ is a 32-bit word of that output's row: one float32, two 16-bit numbers, or four 
 rows' type chooses the arithmetic: float32, pairs of bfloat16, or fours of int8.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from foveal.kernels.cpu import compression, formats
-from foveal.kernels.cpu.formats import BYTE, FLOATS, INT, INTS, LANES, SHORT, broadcast, format_of
-from foveal.kernels.cpu.simd import address, emit_prefetch, vector
+from foveal.kernels.cpu.formats import (
+    BYTE,
+    BYTE_POINTER,
+    FLOATS,
+    INT,
+    INTS,
+    LANES,
+    SHORT,
+    broadcast,
+    format_of,
+    multiply_add,
+)
+from foveal.kernels.cpu.numba_internals import (
+    Context,
+    Signature,
+    TypingContext,
+    alloca_once,
+    array_fields,
+    for_range,
+    for_range_slice,
+    unpack_tuple,
+)
+from foveal.kernels.cpu.simd import Array, Intrinsic, address, emit_prefetch, helper, vector
 from foveal.kernels.cpu.target import has
 
 PANELS = 4  # in a tile
@@ -36,22 +56,38 @@ _PREFETCHED_SCALE_BYTES = 256
 class Rows(NamedTuple):
     """The left of a product. Only rows of int8 have scales and sums."""
 
-    values: Any  # [rows, inputs]
-    scales: Any  # [rows, groups]
-    sums: Any  # [rows, groups] of the rounded values, for the weight's zeros
+    values: Array  # [rows, inputs]
+    scales: Array  # [rows, groups]
+    sums: Array  # [rows, groups] of the rounded values, for the weight's zeros
 
 
 class Panels(NamedTuple):
     """The right of a product: panels `first`, `first + gap` and so on of a weight."""
 
-    words: Any  # [panels, words, 64 bytes]
-    scales: Any  # [panels, groups, 16], unless the weight is dense
-    zeros: Any  # [panels, groups, 16], in the integer formats
-    high_bytes: Any  # that `compression.expand` reads, if the weight is compressed
+    words: Array  # [panels, words, 64 bytes]
+    scales: Array  # [panels, groups, 16], unless the weight is dense
+    zeros: Array  # [panels, groups, 16], in the integer formats
+    high_bytes: Array  # that `compression.expand` reads, if the weight is compressed
     group_size: int
     first: int
     gap: int
     origin: int  # the input that the first word begins with
+
+
+@helper
+def dense_panels(words: Array, origin: int) -> Panels:
+    """Returns four adjacent panels of float32 or bfloat16, which begin at the input `origin`."""
+    unused = words
+    return Panels(
+        words=words,
+        scales=unused,
+        zeros=unused,
+        high_bytes=unused,
+        group_size=0,
+        first=0,
+        gap=1,
+        origin=origin,
+    )
 
 
 def _per_word(name: str) -> int:
@@ -61,89 +97,100 @@ def _per_word(name: str) -> int:
 class _Fields:
     """Reads a NamedTuple's fields while code is emitted."""
 
-    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
-        self._context, self._builder = context, builder
+    def __init__(
+        self, context: Context, builder: ir.IRBuilder, kind: types.Type, value: ir.Value
+    ) -> None:
+        self._context = context
+        self._builder = builder
         self.types = dict(zip(kind.fields, kind.types, strict=True))
-        self.values = dict(zip(kind.fields, cgutils.unpack_tuple(builder, value), strict=True))
+        self.values = dict(zip(kind.fields, unpack_tuple(builder, value), strict=True))
 
-    def row(self, name: str, index: Any) -> Any:
+    def row(self, name: str, index: ir.Value) -> ir.Value:
         """Returns the address of an array's row or panel."""
         builder = self._builder
-        array = self._context.make_array(self.types[name])(
-            self._context, builder, self.values[name]
-        )
+        array = array_fields(self._context, builder, self.types[name], self.values[name])
         stride = builder.extract_value(array.strides, 0)
-        return builder.gep(
-            builder.bitcast(array.data, cgutils.voidptr_t), [builder.mul(index, stride)]
-        )
+        data = builder.bitcast(array.data, BYTE_POINTER)
+        return builder.gep(data, [builder.mul(index, stride)])
 
-    def spread(self, name: str, row: Any, column: Any) -> Any:
+    def spread(self, name: str, row: ir.Value, column: ir.Value) -> ir.Value:
         """Returns one float32 of a matrix in every lane."""
         at = _element(self._builder, self.row(name, row), column, 4)
         return broadcast(self._builder, formats.read_as(self._builder, at, FLOATS.element))
 
 
-def _element(builder: Any, start: Any, index: Any, size: int) -> Any:
+def _element(builder: ir.IRBuilder, start: ir.Value, index: ir.Value, size: int) -> ir.Value:
+    """Returns the address of an element of `size` bytes."""
     return builder.gep(start, [builder.mul(index, _INDEX(size))])
 
 
 class _WeightReader:
     """Emits the loops over a weight's groups and words, and turns each word into operands."""
 
-    def __init__(self, builder: Any, weight: _Fields, panels: range) -> None:
-        self._builder, self._weight = builder, weight
-        self.format, own = format_of(weight.types["words"]), weight.values
-        self._panels = [
-            builder.add(own["first"], builder.mul(own["gap"], _INDEX(p))) for p in panels
-        ]
-        self.scales: list[Any] = []
-        self.zeros: list[Any] = []
+    def __init__(self, builder: ir.IRBuilder, weight: _Fields, panels: range) -> None:
+        self._builder = builder
+        self._weight = weight
+        self.format = format_of(weight.types["words"])
+        first = weight.values["first"]
+        gap = weight.values["gap"]
+        self._panels = [builder.add(first, builder.mul(gap, _INDEX(p))) for p in panels]
+        self.scales: list[ir.Value] = []
+        self.zeros: list[ir.Value] = []
 
     @contextmanager
-    def groups(self, start: Any, stop: Any) -> Iterator[tuple[Any, Any, Any]]:
+    def groups(
+        self, start: ir.Value, stop: ir.Value
+    ) -> Iterator[tuple[ir.Value, ir.Value, ir.Value]]:
         """Yields a group's index, start and stop, having read its scales and zeros."""
-        builder, size = self._builder, self._weight.values["group_size"]
+        builder = self._builder
+        size = self._weight.values["group_size"]
         if self.format in ("float32", "bfloat16", "compressed", "float16"):
             yield None, start, stop
             return
         first = builder.udiv(start, size)
-        with cgutils.for_range_slice(builder, start, stop, size) as (low, count):
-            group, high = builder.add(first, count), builder.add(low, size)
+        with for_range_slice(builder, start, stop, size) as (low, count):
+            group = builder.add(first, count)
+            high = builder.add(low, size)
             unit = FLOATS(formats.unit_of(self.format))
             self.scales = [builder.fmul(scale, unit) for scale in self._read("scales", group)]
             self.zeros = self._read("zeros", group) if self.format.startswith("int") else []
             yield group, low, builder.select(builder.icmp_signed("<", high, stop), high, stop)
 
     @contextmanager
-    def words(self, start: Any, stop: Any, height: int) -> Iterator[tuple[Any, list[Any]]]:
+    def words(
+        self, start: ir.Value, stop: ir.Value, height: int
+    ) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
         """Yields a word's index in the whole row, and its address in each panel.
 
         A tile of a large product, which is known by its `height`, finds them in the cache.
         """
-        builder, step = self._builder, _INDEX(_per_word(self.format))
-        low, high, origin = (
-            builder.udiv(x, step) for x in (start, stop, self._weight.values["origin"])
-        )
+        builder = self._builder
+        step = _INDEX(_per_word(self.format))
+        low = builder.udiv(start, step)
+        high = builder.udiv(stop, step)
+        origin = builder.udiv(self._weight.values["origin"], step)
         panels = [self._weight.row("words", panel) for panel in self._panels]
         num_vectors = compression.NUM_VECTORS if self.format == "compressed" else 1
-        with cgutils.for_range(builder, high, low) as loop:
+        with for_range(builder, high, low) as loop:
             index = builder.sub(loop.index, origin)
             at = [_element(builder, panel, index, 4 * LANES * num_vectors) for panel in panels]
-            for one, i in product(at if height != HEIGHT else (), range(num_vectors)):
-                ahead = _element(builder, one, _INDEX(_PREFETCHED_VECTORS + i), 4 * LANES)
-                emit_prefetch(builder, ahead, is_read_once=height <= 3)
+            if height != HEIGHT:
+                for word, i in product(at, range(num_vectors)):
+                    ahead = _element(builder, word, _INDEX(_PREFETCHED_VECTORS + i), 4 * LANES)
+                    emit_prefetch(builder, ahead, is_read_once=height <= 2)
             yield loop.index, at
 
-    def operands(self, at: Any, panel: int, arithmetic: str) -> list[Any]:
+    def operands(self, at: ir.Value, panel: int, arithmetic: str) -> list[ir.Value]:
         """Returns the vectors that a panel holds at an address, each for one word of the rows."""
         builder = self._builder
         if self.format != "compressed":
             words = formats.read_as(builder, at, INTS)
             return self._convert(words, self.format, panel, arithmetic)
         pairs = compression.expand(builder, at, self._weight.row("high_bytes", _INDEX(0)))
-        return [v for own in pairs for v in self._convert(own, "bfloat16", panel, arithmetic)]
+        return [v for pair in pairs for v in self._convert(pair, "bfloat16", panel, arithmetic)]
 
-    def _convert(self, words: Any, name: str, panel: int, arithmetic: str) -> list[Any]:
+    def _convert(self, words: ir.Value, name: str, panel: int, arithmetic: str) -> list[ir.Value]:
+        """Turns a vector of words in the format `name` into the arithmetic's operands."""
         builder = self._builder
         if arithmetic == name:
             return [words]
@@ -151,32 +198,37 @@ class _WeightReader:
             return [builder.and_(builder.lshr(words, INTS(s)), INTS(0x0F0F0F0F)) for s in (0, 4)]
         values = formats.unpack(builder, words, name)
         if self.scales:
-            scale, offset = self.scales[panel], FLOATS(-0.0)
+            scale = self.scales[panel]
+            offset = FLOATS(-0.0)
             if self.zeros:
                 offset = builder.fneg(builder.fmul(self.zeros[panel], scale))
-            values = [_multiply_add(builder, value, scale, offset) for value in values]
+            values = [multiply_add(builder, value, scale, offset) for value in values]
         if arithmetic == "float32":
             return [builder.bitcast(value, INTS) for value in values]
-        return [formats.pair_up(builder, *values[i : i + 2]) for i in range(0, len(values), 2)]
+        return [
+            formats.pair_up(builder, values[i], values[i + 1]) for i in range(0, len(values), 2)
+        ]
 
-    def _read(self, name: str, group: Any) -> list[Any]:
-        builder, kind = self._builder, self._weight.types[name]
+    def _read(self, name: str, group: ir.Value) -> list[ir.Value]:
+        """Returns a group's scales or zeros: a vector for each panel."""
+        builder = self._builder
+        kind = self._weight.types[name]
         size = LANES * kind.dtype.bitwidth // 8
         at = [_element(builder, self._weight.row(name, p), group, size) for p in self._panels]
-        for one in at if self.format.startswith("int") else ():  # the others wait for arithmetic
-            emit_prefetch(builder, builder.gep(one, [_INDEX(_PREFETCHED_SCALE_BYTES)]))
-        return [formats.read(builder, one, format_of(kind)) for one in at]
+        if self.format.startswith("int"):  # the others wait for arithmetic
+            for place in at:
+                emit_prefetch(builder, builder.gep(place, [_INDEX(_PREFETCHED_SCALE_BYTES)]))
+        return [formats.read(builder, place, format_of(kind)) for place in at]
 
 
-def _multiply_add(builder: Any, first: Any, second: Any, third: Any) -> Any:
-    return formats.call(builder, f"fmuladd.v{LANES}f32", FLOATS, first, second, third)
-
-
-def _accumulate(builder: Any, arithmetic: str, sums: Any, operand: Any, word: Any) -> Any:
+def _accumulate(
+    builder: ir.IRBuilder, arithmetic: str, sums: ir.Value, operand: ir.Value, word: ir.Value
+) -> ir.Value:
     """Adds the products of the numbers in each lane's words."""
     if arithmetic == "float32":
-        operand, word = (builder.bitcast(v, FLOATS) for v in (operand, word))
-        return _multiply_add(builder, operand, word, sums)
+        operand = builder.bitcast(operand, FLOATS)
+        word = builder.bitcast(word, FLOATS)
+        return multiply_add(builder, operand, word, sums)
     if arithmetic == "bfloat16":
         return formats.call(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, sums, operand, word)
     if has("avx512vnni"):
@@ -184,10 +236,12 @@ def _accumulate(builder: Any, arithmetic: str, sums: Any, operand: Any, word: An
     if has("avx512bw"):
         return _add_bytes(builder, sums, operand, word)
     if has("avx2"):
-        halves = [
-            _add_bytes(builder, *(formats.pick(builder, lanes, v) for v in (sums, operand, word)))
-            for lanes in (range(LANES // 2), range(LANES // 2, LANES))
-        ]
+        halves = []
+        for lanes in (range(LANES // 2), range(LANES // 2, LANES)):
+            half_sums = formats.pick(builder, lanes, sums)
+            codes = formats.pick(builder, lanes, operand)
+            values = formats.pick(builder, lanes, word)
+            halves.append(_add_bytes(builder, half_sums, codes, values))
         return formats.pick(builder, range(LANES), *halves)
     for shift in (0, 8, 16, 24):
         code = builder.lshr(builder.shl(operand, INTS(shift)), INTS(24))
@@ -196,31 +250,47 @@ def _accumulate(builder: Any, arithmetic: str, sums: Any, operand: Any, word: An
     return sums
 
 
-def _add_bytes(builder: Any, sums: Any, codes: Any, values: Any) -> Any:
+def _add_bytes(
+    builder: ir.IRBuilder, sums: ir.Value, codes: ir.Value, values: ir.Value
+) -> ir.Value:
     """Does the 8-bit product on a whole vector or half of one, without AVX-512's VNNI."""
     count = sums.type.count
     if count == LANES:
-        multiply_pairs, add_pairs = "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"
+        multiply_pairs = "x86.avx512.pmaddubs.w.512"
+        add_pairs = "x86.avx512.pmaddw.d.512"
     elif has("avxvnni"):
         return formats.call(builder, "x86.avx512.vpdpbusd.256", sums.type, sums, codes, values)
     else:
-        multiply_pairs, add_pairs = "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"
-    shorts, octets = ir.VectorType(SHORT, 2 * count), ir.VectorType(BYTE, 4 * count)
-    factors = (builder.bitcast(v, octets) for v in (codes, values))
-    pairs = formats.call(builder, multiply_pairs, shorts, *factors)
+        multiply_pairs = "x86.avx2.pmadd.ub.sw"
+        add_pairs = "x86.avx2.pmadd.wd"
+    shorts = ir.VectorType(SHORT, 2 * count)
+    octets = ir.VectorType(BYTE, 4 * count)
+    codes = builder.bitcast(codes, octets)
+    values = builder.bitcast(values, octets)
+    pairs = formats.call(builder, multiply_pairs, shorts, codes, values)
     return builder.add(sums, formats.call(builder, add_pairs, sums.type, pairs, shorts(1)))
 
 
 def largest_rounded_input(weight_format: str) -> int:
-    """Returns 63 where two products with 8-bit codes would saturate AVX2's 16-bit sums."""
+    """Returns the largest value of a row that is rounded to int8.
+
+    It is 63 where two products with 8-bit codes would saturate AVX2's 16-bit sums.
+    """
     saturates = has("avx2") and not (has("avx512vnni") or has("avxvnni"))
     return 63 if saturates and weight_format == "int8" else 127
 
 
 @intrinsic(prefer_literal=True)
 def multiply(
-    _: Any, height: Any, totals: Any, adds: Any, x: Any, rows: Any, weight: Any, inputs: Any
-) -> Any:
+    _: TypingContext,
+    height: types.Type,
+    totals: types.Type,
+    adds: types.Type,
+    x: types.Type,
+    rows: types.Type,
+    weight: types.Type,
+    inputs: types.Type,
+) -> Intrinsic | None:
     """Sets the first `height` rows of `totals` [rows, 64] to a product, or adds it to them.
 
     `rows` and `inputs` are each a start and a stop, and rows past the stop repeat the last. Every
@@ -228,101 +298,145 @@ def multiply(
     """
     if not isinstance(height, types.IntegerLiteral):
         return None
-    count = height.literal_value
-    is_compressed = format_of(weight.types[0]) == "compressed"
-    per_panel = count + (_SUMS_LOST_TO_EXPANDING if is_compressed else 0)
-    width = next(n for n in (4, 2, 1) if per_panel * n <= MAX_SUMS or n == 1)
+    num_rows = height.literal_value
+    sums_per_panel = num_rows
+    if format_of(weight.types[0]) == "compressed":
+        sums_per_panel += _SUMS_LOST_TO_EXPANDING
+    panels_per_pass = next((n for n in (4, 2) if sums_per_panel * n <= MAX_SUMS), 1)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        left, right = (
-            _Fields(context, builder, x, args[3]),
-            _Fields(context, builder, weight, args[5]),
-        )
-        first, stop = cgutils.unpack_tuple(builder, args[4])
-        wanted, last = (
-            (builder.add(first, _INDEX(r)) for r in range(count)),
-            builder.sub(stop, _INDEX(1)),
-        )
-        indices = [builder.select(builder.icmp_signed("<", r, last), r, last) for r in wanted]
-        for panels in (range(p, p + width) for p in range(0, PANELS, width)):
-            offsets = [[_INDEX(r * WIDTH + p * LANES) for p in panels] for r in range(count)]
-            places = [
-                [address(context, builder, totals, args[1], o) for o in row] for row in offsets
-            ]
-            reader = _WeightReader(builder, right, panels)
-            span = cgutils.unpack_tuple(builder, args[6])
-            _emit_pass(builder, left, indices, reader, span, places, args[2])
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        _, totals_value, adds_value, x_value, rows_value, weight_value, inputs_value = args
+        left = _Fields(context, builder, x, x_value)
+        right = _Fields(context, builder, weight, weight_value)
+        first, stop = unpack_tuple(builder, rows_value)
+        last = builder.sub(stop, _INDEX(1))
+        indices = []
+        for r in range(num_rows):
+            row = builder.add(first, _INDEX(r))
+            indices.append(builder.select(builder.icmp_signed("<", row, last), row, last))
+
+        def place(r: int, p: int) -> ir.Value:
+            return address(context, builder, totals, totals_value, _INDEX(r * WIDTH + p * LANES))
+
+        for first_panel in range(0, PANELS, panels_per_pass):
+            panels = range(first_panel, first_panel + panels_per_pass)
+            places = {
+                (r, p): place(r, panel) for r in range(num_rows) for p, panel in enumerate(panels)
+            }
+            one_pass = _Pass(builder, left, indices, _WeightReader(builder, right, panels), places)
+            start, stop = unpack_tuple(builder, inputs_value)
+            one_pass.emit(start, stop, adds_value)
 
     span = types.UniTuple(types.intp, 2)
     return types.void(height, totals, types.boolean, x, span, weight, span), emit
 
 
-def _emit_pass(
-    builder: Any,
-    x: _Fields,
-    indices: list[Any],
-    reader: _WeightReader,
-    span: Any,
-    places: list[list[Any]],
-    adds: Any,
-) -> None:
-    """Emits the product of some rows with as many panels as the registers have room for."""
-    kind = x.types["values"]
-    arithmetic = "int8" if kind.dtype == types.int8 else format_of(kind)
-    is_integer, starts = arithmetic == "int8", [x.row("values", index) for index in indices]
-    cells = [(r, p) for r, row in enumerate(places) for p in range(len(row))]
-    sums = {cell: cgutils.alloca_once(builder, INTS if is_integer else FLOATS) for cell in cells}
+class _Pass:
+    """Emits the product of some rows with as many panels as the registers have room for.
 
-    def before(r: int, p: int) -> Any:
-        return builder.select(adds, formats.read_as(builder, places[r][p], FLOATS), FLOATS(0))
+    `places` has the address of the totals for each row and panel, and each has a sum in a register.
+    """
 
-    for r, p in cells:
-        if is_integer:
-            formats.write(builder, places[r][p], before(r, p))
+    def __init__(
+        self,
+        builder: ir.IRBuilder,
+        x: _Fields,
+        indices: list[ir.Value],
+        reader: _WeightReader,
+        places: dict[tuple[int, int], ir.Value],
+    ) -> None:
+        self._builder = builder
+        self._x = x
+        self._indices = indices
+        self._reader = reader
+        self._places = places
+        kind = x.types["values"]
+        self._arithmetic = "int8" if kind.dtype == types.int8 else format_of(kind)
+        self._rows = [x.row("values", index) for index in indices]
+        sum_type = INTS if self._arithmetic == "int8" else FLOATS
+        self._sums = {cell: alloca_once(builder, sum_type) for cell in places}
+
+    def emit(self, start: ir.Value, stop: ir.Value, adds: ir.Value) -> None:
+        """Emits the loop over the inputs `start` to `stop`."""
+        if self._arithmetic == "int8":
+            self._emit_in_integers(start, stop, adds)
         else:
-            builder.store(before(r, p), sums[r, p])
-    with reader.groups(*span) as (group, low, high):
-        for cell in cells if is_integer else ():
-            builder.store(INTS(0), sums[cell])
-        with reader.words(low, high, len(indices)) as (index, addresses):
+            self._emit_in_floats(start, stop, adds)
+
+    def _emit_in_floats(self, start: ir.Value, stop: ir.Value, adds: ir.Value) -> None:
+        """Keeps the sums in registers through all the groups, as the operands come scaled."""
+        builder = self._builder
+        for cell, place in self._places.items():
+            builder.store(self._initial_total(place, adds), self._sums[cell])
+        with self._reader.groups(start, stop) as (_, low, high):
+            self._add_products(low, high)
+        for cell, place in self._places.items():
+            formats.write(builder, place, builder.load(self._sums[cell]))
+
+    def _emit_in_integers(self, start: ir.Value, stop: ir.Value, adds: ir.Value) -> None:
+        """Sums each group in int32, and then scales it and adds it to the totals."""
+        builder = self._builder
+        reader = self._reader
+        for place in self._places.values():
+            formats.write(builder, place, self._initial_total(place, adds))
+        with reader.groups(start, stop) as (group, low, high):
+            for register in self._sums.values():
+                builder.store(INTS(0), register)
+            self._add_products(low, high)
+            for (r, p), place in self._places.items():
+                row_scale = self._x.spread("scales", self._indices[r], group)
+                row_sum = self._x.spread("sums", self._indices[r], group)
+                whole = builder.sitofp(builder.load(self._sums[r, p]), FLOATS)
+                centred = multiply_add(builder, builder.fneg(reader.zeros[p]), row_sum, whole)
+                so_far = formats.read_as(builder, place, FLOATS)
+                scale = builder.fmul(row_scale, reader.scales[p])
+                formats.write(builder, place, multiply_add(builder, centred, scale, so_far))
+
+    def _initial_total(self, place: ir.Value, adds: ir.Value) -> ir.Value:
+        builder = self._builder
+        return builder.select(adds, formats.read_as(builder, place, FLOATS), FLOATS(0))
+
+    def _add_products(self, start: ir.Value, stop: ir.Value) -> None:
+        """Emits the innermost loop: each row's word, in every lane, times each panel's vector."""
+        builder = self._builder
+        reader = self._reader
+        arithmetic = self._arithmetic
+        with reader.words(start, stop, height=len(self._rows)) as (index, addresses):
             operands = [reader.operands(at, p, arithmetic) for p, at in enumerate(addresses)]
             num_steps = len(operands[0])
             for step in range(num_steps):
                 at = builder.add(builder.mul(index, _INDEX(num_steps)), _INDEX(step))
-                for r, start in enumerate(starts):
-                    word = formats.read_as(builder, _element(builder, start, at, 4), INT)
-                    for p, own in enumerate(operands):
-                        terms = builder.load(sums[r, p]), own[step], broadcast(builder, word)
-                        builder.store(_accumulate(builder, arithmetic, *terms), sums[r, p])
-        for r, p in cells if is_integer else ():
-            scale, total = (x.spread(name, indices[r], group) for name in ("scales", "sums"))
-            whole = builder.sitofp(builder.load(sums[r, p]), FLOATS)
-            centred = _multiply_add(builder, builder.fneg(reader.zeros[p]), total, whole)
-            so_far = formats.read_as(builder, places[r][p], FLOATS)
-            scale = builder.fmul(scale, reader.scales[p])
-            formats.write(builder, places[r][p], _multiply_add(builder, centred, scale, so_far))
-    for r, p in () if is_integer else cells:
-        formats.write(builder, places[r][p], builder.load(sums[r, p]))
+                for r, row in enumerate(self._rows):
+                    word = formats.read_as(builder, _element(builder, row, at, 4), INT)
+                    for p, vectors in enumerate(operands):
+                        before = builder.load(self._sums[r, p])
+                        factor = broadcast(builder, word)
+                        after = _accumulate(builder, arithmetic, before, vectors[step], factor)
+                        builder.store(after, self._sums[r, p])
 
 
 @intrinsic
-def widen(_: Any, block: Any, weight: Any, start: Any, stop: Any) -> Any:
+def widen(
+    _: TypingContext, block: types.Type, weight: types.Type, start: types.Type, stop: types.Type
+) -> Intrinsic:
     """Dequantises some inputs of four panels into `block`, once for all the rows that need them."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        target = context.make_array(block)(context, builder, args[0])
-        data, stride = (
-            builder.bitcast(target.data, cgutils.voidptr_t),
-            builder.extract_value(target.strides, 0),
-        )
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        target = array_fields(context, builder, block, args[0])
+        data = builder.bitcast(target.data, BYTE_POINTER)
+        stride = builder.extract_value(target.strides, 0)
         reader = _WeightReader(builder, _Fields(context, builder, weight, args[1]), range(PANELS))
         first = builder.udiv(args[2], _INDEX(_per_word(reader.format)))
         with (
-            reader.groups(*args[2:]) as (_, low, high),
-            reader.words(low, high, 1) as (index, addresses),
+            reader.groups(args[2], args[3]) as (_, low, high),
+            reader.words(low, high, height=1) as (index, addresses),
         ):
-            for p, own in enumerate(addresses):
-                operands = reader.operands(own, p, format_of(block))
+            for p, word in enumerate(addresses):
+                operands = reader.operands(word, p, format_of(block))
                 panel = builder.gep(data, [builder.mul(stride, _INDEX(p))])
                 at = _element(builder, panel, builder.sub(index, first), 4 * LANES * len(operands))
                 for step, operand in enumerate(operands):
@@ -332,14 +446,18 @@ def widen(_: Any, block: Any, weight: Any, start: Any, stop: Any) -> Any:
 
 
 @intrinsic
-def store_inputs(_: Any, block: Any, offset: Any, first: Any, second: Any) -> Any:
+def store_inputs(
+    _: TypingContext, block: types.Type, offset: types.Type, first: types.Type, second: types.Type
+) -> Intrinsic:
     """Writes two adjacent inputs' vectors into a panel of float32 or bfloat16."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
         at = address(context, builder, block, args[0], args[1])
         if format_of(block) == "bfloat16":
-            formats.write(builder, at, formats.pair_up(builder, *args[2:]))
+            formats.write(builder, at, formats.pair_up(builder, args[2], args[3]))
         else:
-            formats.write(builder, at, formats.pick(builder, range(2 * LANES), *args[2:]))
+            formats.write(builder, at, formats.pick(builder, range(2 * LANES), args[2], args[3]))
 
     return types.void(block, types.intp, vector, vector), emit

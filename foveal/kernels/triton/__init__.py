@@ -35,6 +35,11 @@ _WINDOW_ROWS = 64  # the most patches in a window of Qwen2.5-VL's encoder
 _ANY_LENGTH = 2**31
 
 
+def _with_contiguous_tokens(x: Tensor) -> Tensor:
+    """Copies [tokens, heads, dim] unless its only gaps are between the tokens."""
+    return x if x[0].is_contiguous() else x.contiguous()
+
+
 class TritonKernels(Kernels):
     """Launches Triton kernels. It reads no tensor back, and compiles nothing after start-up."""
 
@@ -68,8 +73,8 @@ class TritonKernels(Kernels):
             weight,
             out,
             eps,
-            width,
-            size,
+            WIDTH=width,
+            PADDED=size,
             num_warps=8 if size > 2048 else 4,
         )
         return out
@@ -77,31 +82,38 @@ class TritonKernels(Kernels):
     def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
         num_tokens, num_heads, dim = x.shape
         pointwise.rms_norm_heads[num_tokens, len(weights)](
-            x, weights, eps, num_heads, dim, next_power_of_2(dim), num_warps=1
+            x, weights, eps, HEADS=num_heads, DIM=dim, PADDED=next_power_of_2(dim), num_warps=1
         )
 
     def apply_gates(self, x: Tensor, gates: Tensor, gating: Gating) -> None:
         num_tokens, width = x.shape
         pointwise.apply_gates[num_tokens, cdiv(width, _GATE_COLUMNS)](
-            x, gates, width, _GATE_COLUMNS, gating
+            x, gates, WIDTH=width, COLUMNS=_GATE_COLUMNS, GATING=gating
         )
 
     def add_and_scale(self, residual: Tensor, hidden_states: Tensor, scale: float) -> None:
         num_tokens, width = residual.shape
         pointwise.add_and_scale[num_tokens, cdiv(width, _GATE_COLUMNS)](
-            residual, hidden_states, scale, width, _GATE_COLUMNS
+            residual, hidden_states, scale, WIDTH=width, COLUMNS=_GATE_COLUMNS
         )
 
     def route(self, logits: Tensor, scales: Tensor, top_k: int) -> Routing:
         num_tokens, num_experts = logits.shape
         choices = logits.new_empty(num_tokens * top_k, dtype=torch.int64)
         weights = scales.new_empty(num_tokens, top_k)
-        order, offsets = torch.empty_like(choices), choices.new_empty(num_experts + 1)
+        order = torch.empty_like(choices)
+        offsets = choices.new_empty(num_experts + 1)
         moe.choose_experts[(num_tokens,)](
-            *(logits, scales, weights, choices, num_experts, padded(num_experts), top_k),
+            logits,
+            scales,
+            weights,
+            choices,
+            EXPERTS=num_experts,
+            PADDED_EXPERTS=padded(num_experts),
+            TOP_K=top_k,
             num_warps=1,
         )
-        moe.sort_rows[(num_experts + 1,)](choices, len(choices), order, offsets, _SORTED_ROWS)
+        moe.sort_rows[(num_experts + 1,)](choices, len(choices), order, offsets, ROWS=_SORTED_ROWS)
         return Routing(weights, order, offsets)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
@@ -115,19 +127,27 @@ class TritonKernels(Kernels):
     def combine_experts(
         self, outputs: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None
     ) -> Tensor:
-        (num_tokens, top_k), width = routing.weights.shape, outputs.shape[1]
+        num_tokens, top_k = routing.weights.shape
+        width = outputs.shape[1]
         out = outputs.new_empty(num_tokens, width)
         moe.combine[num_tokens, cdiv(width, _GATE_COLUMNS)](
-            *(outputs, routing.weights, *(shared or (None, None)), out),
-            *(top_k, width, _GATE_COLUMNS),
+            outputs,
+            routing.weights,
+            shared=shared[0] if shared else None,
+            gates=shared[1] if shared else None,
+            out=out,
+            TOP_K=top_k,
+            WIDTH=width,
+            COLUMNS=_GATE_COLUMNS,
         )
         return out
 
     def act_and_mul(self, gate_and_up: Tensor, activation: Activation) -> Tensor:
-        num_tokens, width = gate_and_up.shape[0], gate_and_up.shape[1] // 2
+        num_tokens = gate_and_up.shape[0]
+        width = gate_and_up.shape[1] // 2
         out = gate_and_up.new_empty(num_tokens, width)
         pointwise.act_and_mul[num_tokens, cdiv(width, _GATE_COLUMNS)](
-            gate_and_up, out, width, _GATE_COLUMNS, activation
+            gate_and_up, out, WIDTH=width, COLUMNS=_GATE_COLUMNS, ACTIVATION=activation
         )
         return out
 
@@ -140,11 +160,20 @@ class TritonKernels(Kernels):
         slot_mapping: Tensor,
         kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
-        num_tokens, num_kv_heads, head_dim = len(qkv), *cache.keys.shape[1:]
+        num_tokens = len(qkv)
+        num_kv_heads, head_dim = cache.keys.shape[1:]
         num_heads = qkv.shape[1] - 2 * num_kv_heads
         queries = qkv.new_empty(num_tokens, num_heads, head_dim)
         pointwise.rotate_and_cache[num_tokens, num_kv_heads](
-            *(qkv, cos, sin, slot_mapping, queries, *map(as_bytes, cache), *kv_scales),
+            qkv,
+            cos,
+            sin,
+            slot_mapping,
+            queries,
+            as_bytes(cache.keys),
+            as_bytes(cache.values),
+            kv_scales.keys,
+            kv_scales.values,
             KV_HEADS=num_kv_heads,
             GROUP=num_heads // num_kv_heads,
             DIM=head_dim,
@@ -155,10 +184,18 @@ class TritonKernels(Kernels):
         return queries
 
     def rotate(self, queries: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        out, (num_tokens, num_heads, dim) = torch.empty_like(queries), queries.shape
+        num_tokens, num_heads, dim = queries.shape
+        out = torch.empty_like(queries)
         pointwise.rotate[(num_tokens,)](
-            *(queries, cos, sin, out, num_heads, dim, cos.shape[1]),
-            *(next_power_of_2(num_heads), next_power_of_2(dim)),
+            queries,
+            cos,
+            sin,
+            out,
+            HEADS=num_heads,
+            DIM=dim,
+            PAIRS=cos.shape[1],
+            PADDED_HEADS=next_power_of_2(num_heads),
+            PADDED_DIM=next_power_of_2(dim),
         )
         return out
 
@@ -170,35 +207,52 @@ class TritonKernels(Kernels):
         scale: float,
         kv_scales: KVScales = UNSCALED,
     ) -> Tensor:
-        (num_heads, head_dim), num_kv_heads = queries.shape[1:], cache.keys.shape[1]
-        group, segments, out = (
-            num_heads // num_kv_heads,
-            metadata.queries,
-            torch.empty_like(queries),
-        )
-        inputs = (
-            *(queries, *map(as_bytes, cache), metadata.key_starts, metadata.key_ends),
-            *(segments.start_loc, metadata.block_tables, metadata.block_tables.shape[1]),
-            *(scale * kv_scales.keys, kv_scales.values),
-        )
-        sizes = {"KV_HEADS": num_kv_heads, "GROUP": group, "PAGE": BLOCK_SIZE}
-        if num_seqs := segments.decode_span:
+        num_heads, head_dim = queries.shape[1:]
+        num_kv_heads = cache.keys.shape[1]
+        group = num_heads // num_kv_heads
+        segments = metadata.queries
+        out = torch.empty_like(queries)
+        common = {
+            "queries": queries,
+            "keys": as_bytes(cache.keys),
+            "values": as_bytes(cache.values),
+            "key_starts": metadata.key_starts,
+            "key_ends": metadata.key_ends,
+            "query_start_loc": segments.start_loc,
+            "block_tables": metadata.block_tables,
+            "table_width": metadata.block_tables.shape[1],
+            "scale": scale * kv_scales.keys,
+            "value_scale": kv_scales.values,
+            "KV_HEADS": num_kv_heads,
+            "GROUP": group,
+            "PAGE": BLOCK_SIZE,
+        }
+        num_seqs = segments.decode_span
+        if num_seqs:
             # A few long contexts would leave most of the GPU idle, so each is split along its keys.
             splits = self._tiling.count_splits(num_seqs * num_kv_heads, _MAX_SPLITS)
             partial = queries.new_empty(num_seqs, num_heads, splits, head_dim, dtype=torch.float32)
             log_totals = partial.new_empty(partial.shape[:3])
             options = self._tiling.decode_attention(head_dim, group)
             attention.decode[num_seqs, num_kv_heads, splits](
-                *inputs, partial, log_totals, **sizes, **options
+                partial=partial, log_totals=log_totals, **common, **options
             )
             attention.join_splits[num_seqs, num_heads](
-                *(partial, log_totals, segments.start_loc, out, splits),
-                *(head_dim, padded(head_dim), _MAX_SPLITS),
+                partial,
+                log_totals,
+                segments.start_loc,
+                out,
+                splits,
+                DIM=head_dim,
+                PADDED_DIM=padded(head_dim),
+                MAX_SPLITS=_MAX_SPLITS,
             )
         if segments.max_length > 1:
             options = self._tiling.prefill_attention(head_dim, is_fp8=cache.keys.itemsize == 1)
             blocks = segments.blocks(options["ROWS"], rows_per_token=group, min_length=2)
-            attention.prefill[len(blocks), num_kv_heads](*inputs, blocks, out, **sizes, **options)
+            attention.prefill[len(blocks), num_kv_heads](
+                blocks=blocks, out=out, **common, **options
+            )
         return out.flatten(1)
 
     def encoder_attention(
@@ -212,15 +266,28 @@ class TritonKernels(Kernels):
     ) -> Tensor:
         is_windowed = query_segments.max_length <= _WINDOW_ROWS
         if not (is_windowed or self._tiling.has_tensor_cores):  # torch's kernel has a T4's
-            arguments = queries, keys, values, query_segments, key_segments, scale
-            return super().encoder_attention(*arguments)
-        (num_heads, head_dim), out = queries.shape[1:], queries.new_empty(queries.shape)
-        qkv = [x if x[0].is_contiguous() else x.contiguous() for x in (queries, keys, values)]
+            return super().encoder_attention(
+                queries, keys, values, query_segments, key_segments, scale
+            )
+        num_heads, head_dim = queries.shape[1:]
+        out = queries.new_empty(queries.shape)
+        q = _with_contiguous_tokens(queries)
+        k = _with_contiguous_tokens(keys)
+        v = _with_contiguous_tokens(values)
         options = self._tiling.prefill_attention(head_dim, _WINDOW_ROWS if is_windowed else 128)
         blocks = query_segments.blocks(options["ROWS"])
         attention.encoder[len(blocks), num_heads](
-            *(*qkv, *(x.stride(0) for x in qkv), query_segments.start_loc, key_segments.start_loc),
-            *(scale, blocks, out),
+            q,
+            k,
+            v,
+            q.stride(0),
+            k.stride(0),
+            v.stride(0),
+            query_segments.start_loc,
+            key_segments.start_loc,
+            scale,
+            blocks,
+            out,
             **options,
         )
         return out
@@ -228,11 +295,21 @@ class TritonKernels(Kernels):
     def causal_conv1d(
         self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: AttentionMetadata
     ) -> Tensor:
-        out, (num_kept, width) = torch.empty_like(x), conv_state.shape[1:]
+        out = torch.empty_like(x)
+        num_kept, width = conv_state.shape[1:]
         blocks = metadata.queries.blocks(padded(num_kept))
         delta.causal_conv1d[len(blocks), cdiv(width, _CONVOLVED_COLUMNS)](
-            *(x, conv_weight, conv_state, metadata.queries.start_loc, metadata.state_indices),
-            *(blocks, out, width, num_kept, padded(num_kept), _CONVOLVED_COLUMNS),
+            x,
+            conv_weight,
+            conv_state,
+            metadata.queries.start_loc,
+            metadata.state_indices,
+            blocks,
+            out,
+            WIDTH=width,
+            KEPT=num_kept,
+            ROWS=padded(num_kept),
+            COLUMNS=_CONVOLVED_COLUMNS,
         )
         return out
 
@@ -244,11 +321,14 @@ class TritonKernels(Kernels):
         recurrent_state: Tensor,
         metadata: AttentionMetadata,
     ) -> Tensor:
-        (num_heads, key_dim, value_dim), segments = recurrent_state.shape[1:], metadata.queries
+        num_heads, key_dim, value_dim = recurrent_state.shape[1:]
+        segments = metadata.queries
         out = qkv.new_empty(len(qkv), num_heads, value_dim)
-        inputs = qkv, gates, rates, segments.start_loc
-        outputs = recurrent_state, metadata.state_indices, out
-        sizes = {
+        common = {
+            "qkv": qkv,
+            "gates": gates,
+            "rates": rates,
+            "query_start_loc": segments.start_loc,
             "KEY_HEADS": (qkv.shape[1] - num_heads * value_dim) // (2 * key_dim),
             "HEADS": num_heads,
             "KEY_DIM": key_dim,
@@ -257,18 +337,32 @@ class TritonKernels(Kernels):
         }
         if segments.decode_span:
             delta.decode[segments.decode_span, num_heads, cdiv(value_dim, _STATE_COLUMNS)](
-                *inputs, *outputs, **sizes, COLUMNS=_STATE_COLUMNS, num_warps=1
+                recurrent_state=recurrent_state,
+                state_indices=metadata.state_indices,
+                out=out,
+                COLUMNS=_STATE_COLUMNS,
+                num_warps=1,
+                **common,
             )
         if segments.max_length > 1:
-            options = sizes | self._tiling.delta_chunks()
+            options = self._tiling.delta_chunks()
             chunk_size = 2 ** options["LEVELS"]
             chunks = segments.blocks(chunk_size, min_length=2)
             solved = qkv.new_empty(len(qkv), num_heads, 2, chunk_size)
-            delta.prepare_chunks[len(chunks), num_heads](*inputs, chunks, solved, **options)
+            delta.prepare_chunks[len(chunks), num_heads](
+                blocks=chunks, solved=solved, **common, **options
+            )
             sequences = segments.blocks(_ANY_LENGTH, min_length=2)
             columns = self._tiling.delta_columns
             delta.prefill[len(sequences), num_heads, cdiv(value_dim, columns)](
-                *inputs, *outputs, sequences, solved, **options, COLUMNS=columns
+                recurrent_state=recurrent_state,
+                state_indices=metadata.state_indices,
+                out=out,
+                sequences=sequences,
+                solved=solved,
+                COLUMNS=columns,
+                **common,
+                **options,
             )
         return out
 

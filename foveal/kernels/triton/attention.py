@@ -52,10 +52,12 @@ def _scan(
             seen = seen & (index[None, :] >= starts) & (index[None, :] < ends)
         scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
         v = load_as(values + slots[:, None] * value_stride + dims, inside, q.dtype)
         weighted = tl.dot(weights.to(v.dtype), v, weighted * fade[:, None], input_precision="ieee")
-        total, peak = total * fade + tl.sum(weights, 1), new_peak
+        total = total * fade + tl.sum(weights, 1)
+        peak = new_peak
     total = tl.maximum(total, 1e-30)
     return weighted / total[:, None], peak + tl.log2(total)
 
@@ -83,21 +85,26 @@ def prefill(
     ROWS: tl.constexpr,
 ) -> None:
     # A prompt's last blocks have the most keys, so they start first.
-    block, kv_head = blocks + 2 * (tl.num_programs(0) - 1 - tl.program_id(0)), tl.program_id(1)
-    seq, first_row = tl.load(block), tl.load(block + 1).to(tl.int32)
+    block = blocks + 2 * (tl.num_programs(0) - 1 - tl.program_id(0))
+    kv_head = tl.program_id(1)
+    seq = tl.load(block)
+    first_row = tl.load(block + 1).to(tl.int32)
     first_token = tl.load(query_start_loc + seq)
     num_rows = (tl.load(query_start_loc + seq + 1) - first_token).to(tl.int32) * GROUP
     # Rows past the end repeat the last one, and are not stored.
     wanted = first_row + tl.arange(0, ROWS)[:, None]
-    rows, dims = tl.minimum(wanted, num_rows - 1), tl.arange(0, PADDED_DIM)[None, :]
+    rows = tl.minimum(wanted, num_rows - 1)
+    dims = tl.arange(0, PADDED_DIM)[None, :]
     tokens = first_token + rows // GROUP
     at = ((tokens * KV_HEADS + kv_head) * GROUP + rows % GROUP) * DIM + dims
-    starts, ends = (
-        tl.load(key_starts + tokens).to(tl.int32),
-        tl.load(key_ends + tokens).to(tl.int32),
-    )
-    q, table = tl.load(queries + at, dims < DIM, 0.0), block_tables + seq * table_width
-    k, v, low, high = keys + kv_head * DIM, values + kv_head * DIM, tl.min(starts), tl.max(ends)
+    starts = tl.load(key_starts + tokens).to(tl.int32)
+    ends = tl.load(key_ends + tokens).to(tl.int32)
+    q = tl.load(queries + at, dims < DIM, 0.0)
+    table = block_tables + seq * table_width
+    k = keys + kv_head * DIM
+    v = values + kv_head * DIM
+    low = tl.min(starts)
+    high = tl.max(ends)
     stride: tl.constexpr = KV_HEADS * DIM
     weighted, _ = _scan(
         q, k, v, table, starts, ends, low, high, scale, stride, stride, DIM, PAGE, KEYS
@@ -127,19 +134,27 @@ def decode(
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    seq, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    token, num_splits = tl.load(query_start_loc + seq), tl.num_programs(2)
+    seq = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    token = tl.load(query_start_loc + seq)
+    num_splits = tl.num_programs(2)
     if tl.load(query_start_loc + seq + 1) - token != 1:
         return
-    start, end = tl.load(key_starts + token).to(tl.int32), tl.load(key_ends + token).to(tl.int32)
+    start = tl.load(key_starts + token).to(tl.int32)
+    end = tl.load(key_ends + token).to(tl.int32)
     split_size = tl.cdiv(end - start, num_splits * KEYS) * KEYS
     low = start + split * split_size
     high = tl.minimum(low + split_size, end)
 
-    rows, dims = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
-    heads, inside = kv_head * GROUP + rows, (rows[:, None] < GROUP) & (dims < DIM)
+    rows = tl.arange(0, ROWS)
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    heads = kv_head * GROUP + rows
+    inside = (rows[:, None] < GROUP) & (dims < DIM)
     q = tl.load(queries + (token * KV_HEADS * GROUP + heads[:, None]) * DIM + dims, inside, 0.0)
-    k, v, table = keys + kv_head * DIM, values + kv_head * DIM, block_tables + seq * table_width
+    k = keys + kv_head * DIM
+    v = values + kv_head * DIM
+    table = block_tables + seq * table_width
     stride: tl.constexpr = KV_HEADS * DIM
     weighted, logs = _scan(
         q, k, v, table, start, end, low, high, scale, stride, stride, DIM, PAGE, KEYS
@@ -160,12 +175,16 @@ def join_splits(
     PADDED_DIM: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
-    seq, head, num_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    seq = tl.program_id(0)
+    head = tl.program_id(1)
+    num_heads = tl.num_programs(1)
     token = tl.load(query_start_loc + seq)
     if tl.load(query_start_loc + seq + 1) - token != 1:
         return
-    splits, dims = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
-    places, real = (seq * num_heads + head) * num_splits + splits, splits < num_splits
+    splits = tl.arange(0, MAX_SPLITS)
+    dims = tl.arange(0, PADDED_DIM)
+    places = (seq * num_heads + head) * num_splits + splits
+    real = splits < num_splits
     logs = tl.load(log_totals + places, real, float("-inf"))
     weights = tl.exp2(logs - tl.max(logs))
     inside = real[:, None] & (dims[None, :] < DIM)
@@ -193,14 +212,17 @@ def encoder(
     ROWS: tl.constexpr,
 ) -> None:
     """Attends one block of one head's queries. The strides are those between tokens."""
-    block, head = blocks + 2 * tl.program_id(0), tl.program_id(1)
-    segment, dims = tl.load(block), tl.arange(0, PADDED_DIM)[None, :]
+    block = blocks + 2 * tl.program_id(0)
+    head = tl.program_id(1)
+    segment = tl.load(block)
+    dims = tl.arange(0, PADDED_DIM)[None, :]
     tokens = tl.load(query_start_loc + segment) + tl.load(block + 1) + tl.arange(0, ROWS)[:, None]
     inside = (tokens < tl.load(query_start_loc + segment + 1)) & (dims < DIM)
     q = tl.load(queries + tokens * query_stride + head * DIM + dims, inside, 0.0)
     low = tl.load(key_start_loc + segment).to(tl.int32)
     high = tl.load(key_start_loc + segment + 1).to(tl.int32)
-    k, v = keys + head * DIM, values + head * DIM
+    k = keys + head * DIM
+    v = values + head * DIM
     weighted, _ = _scan(
         q, k, v, None, None, None, low, high, scale, key_stride, value_stride, DIM, 1, KEYS
     )

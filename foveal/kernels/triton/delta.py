@@ -43,15 +43,20 @@ def causal_conv1d(
     COLUMNS: tl.constexpr,
 ) -> None:
     block = blocks + 2 * tl.program_id(0)
-    seq, start = tl.load(block), tl.load(block + 1).to(tl.int32)
+    seq = tl.load(block)
+    start = tl.load(block + 1).to(tl.int32)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     first = tl.load(query_start_loc + seq)
     length = (tl.load(query_start_loc + seq + 1) - first).to(tl.int32)
-    source, target = tl.load(state_indices + 2 * seq), tl.load(state_indices + 2 * seq + 1)
-    chunk, kept, real = x + first * WIDTH + columns, conv_state + columns, columns < WIDTH
+    source = tl.load(state_indices + 2 * seq)
+    target = tl.load(state_indices + 2 * seq + 1)
+    chunk = x + first * WIDTH + columns
+    kept = conv_state + columns
+    real = columns < WIDTH
     steps = tl.arange(0, ROWS)[:, None]
     rows = start + steps
-    inside, total = real & (rows < length), tl.zeros([ROWS, COLUMNS], tl.float32)
+    inside = real & (rows < length)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for tap in tl.static_range(KEPT + 1):
         values = _earlier(chunk, kept, source, rows - KEPT + tap, inside, WIDTH, KEPT)
         total += values * tl.load(conv_weight + tap * WIDTH + columns, real, 0.0)
@@ -76,9 +81,9 @@ def _gates(
     a = tl.load(gates + (tokens * 2 + 1) * HEADS + head, real, 0.0).to(tl.float32)
     a += tl.load(rates + HEADS + head)
     softplus = tl.maximum(a, 0.0) + tl.log(1 + tl.exp(-tl.abs(a)))
-    return tl.where(real, tl.sigmoid(b), 0.0), tl.where(
-        real, -tl.load(rates + head) * softplus, 0.0
-    )
+    beta = tl.where(real, tl.sigmoid(b), 0.0)
+    log_decay = tl.where(real, -tl.load(rates + head) * softplus, 0.0)
+    return beta, log_decay
 
 
 @triton.jit
@@ -92,7 +97,8 @@ def _queries_and_keys(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Loads and normalises both, as [rows, PADDED_KEY_DIM] in float32."""
     dims = tl.arange(0, PADDED_KEY_DIM)[None, :]
-    at, inside = rows[:, None] + key_head * KEY_DIM + dims, real[:, None] & (dims < KEY_DIM)
+    at = rows[:, None] + key_head * KEY_DIM + dims
+    inside = real[:, None] & (dims < KEY_DIM)
     q = tl.load(at, inside, 0.0).to(tl.float32)
     k = tl.load(at + KEY_HEADS * KEY_DIM, inside, 0.0).to(tl.float32)
     q *= tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_DIM)[:, None]
@@ -121,22 +127,29 @@ def decode(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Updates some columns of one head's state with one token."""
-    seq, head = tl.program_id(0), tl.program_id(1)
+    seq = tl.program_id(0)
+    head = tl.program_id(1)
     token = tl.load(query_start_loc + seq)
     if tl.load(query_start_loc + seq + 1) - token != 1:
         return
-    dims, columns = tl.arange(0, PADDED_KEY_DIM), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    is_key, is_value = dims < KEY_DIM, columns < VALUE_DIM
-    source, target = tl.load(state_indices + 2 * seq), tl.load(state_indices + 2 * seq + 1)
+    dims = tl.arange(0, PADDED_KEY_DIM)
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
+    is_key = dims < KEY_DIM
+    is_value = columns < VALUE_DIM
+    source = tl.load(state_indices + 2 * seq)
+    target = tl.load(state_indices + 2 * seq + 1)
     cells = recurrent_state + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
-    inside, size = is_key[:, None] & is_value[None, :], HEADS * KEY_DIM * VALUE_DIM
-    keys_width, q_at = KEY_HEADS * KEY_DIM, head // (HEADS // KEY_HEADS) * KEY_DIM + dims
+    inside = is_key[:, None] & is_value[None, :]
+    size = HEADS * KEY_DIM * VALUE_DIM
+    keys_width = KEY_HEADS * KEY_DIM
+    q_at = head // (HEADS // KEY_HEADS) * KEY_DIM + dims
 
     row = qkv + token * (2 * keys_width + HEADS * VALUE_DIM)
     q = tl.load(row + q_at, is_key, 0.0).to(tl.float32)
     k = tl.load(row + keys_width + q_at, is_key, 0.0).to(tl.float32)
     v = tl.load(row + 2 * keys_width + head * VALUE_DIM + columns, is_value, 0.0).to(tl.float32)
-    q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+    q = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM)
+    k = k * tl.rsqrt(tl.sum(k * k) + 1e-6)
     beta, log_decay = _gates(gates, rates, token, token >= 0, head, HEADS)
     state = tl.load(cells + source * size, inside & (source >= 0), 0.0) * tl.exp(log_decay)
     state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * beta)[None, :]
@@ -166,8 +179,12 @@ def prepare_chunks(
     D, -1), which resolves each correction's effect on the later ones, and tril(Q K.T * D).
     """
     CHUNK: tl.constexpr = 1 << LEVELS
-    block, head, steps = blocks + 2 * tl.program_id(0), tl.program_id(1), tl.arange(0, CHUNK)
-    seq, i, j = tl.load(block), steps[:, None], steps[None, :]
+    block = blocks + 2 * tl.program_id(0)
+    head = tl.program_id(1)
+    steps = tl.arange(0, CHUNK)
+    seq = tl.load(block)
+    i = steps[:, None]
+    j = steps[None, :]
     tokens = tl.load(query_start_loc + seq) + tl.load(block + 1) + steps
     real = tokens < tl.load(query_start_loc + seq + 1)
     dtype: tl.constexpr = qkv.dtype.element_ty
@@ -211,25 +228,32 @@ def prefill(
 ) -> None:
     """Updates some columns of one head's state, which stay in registers from chunk to chunk."""
     CHUNK: tl.constexpr = 1 << LEVELS
-    seq, head = tl.load(sequences + 2 * tl.program_id(0)), tl.program_id(1)
-    dims, steps = tl.arange(0, PADDED_KEY_DIM)[:, None], tl.arange(0, CHUNK)
+    seq = tl.load(sequences + 2 * tl.program_id(0))
+    head = tl.program_id(1)
+    dims = tl.arange(0, PADDED_KEY_DIM)[:, None]
+    steps = tl.arange(0, CHUNK)
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    source, target = tl.load(state_indices + 2 * seq), tl.load(state_indices + 2 * seq + 1)
+    source = tl.load(state_indices + 2 * seq)
+    target = tl.load(state_indices + 2 * seq + 1)
     cells = recurrent_state + (head * KEY_DIM + dims) * VALUE_DIM + columns
-    is_cell, size = (dims < KEY_DIM) & (columns < VALUE_DIM), HEADS * KEY_DIM * VALUE_DIM
+    is_cell = (dims < KEY_DIM) & (columns < VALUE_DIM)
+    size = HEADS * KEY_DIM * VALUE_DIM
     state = tl.load(cells + source * size, is_cell & (source >= 0), 0.0)
-    keys_width, key_head = KEY_HEADS * KEY_DIM, head // (HEADS // KEY_HEADS)
+    keys_width = KEY_HEADS * KEY_DIM
+    key_head = head // (HEADS // KEY_HEADS)
     end = tl.load(query_start_loc + seq + 1)
     dtype: tl.constexpr = qkv.dtype.element_ty
 
     for first in range(tl.load(query_start_loc + seq), end, CHUNK):
         tokens = steps.to(tl.int64) + first
-        real, rows = tokens < end, qkv + tokens * (2 * keys_width + HEADS * VALUE_DIM)
+        real = tokens < end
+        rows = qkv + tokens * (2 * keys_width + HEADS * VALUE_DIM)
         inside = real[:, None] & (columns < VALUE_DIM)
         q, k = _queries_and_keys(rows, real, key_head, KEY_HEADS, KEY_DIM, PADDED_KEY_DIM)
         v = tl.load(rows[:, None] + 2 * keys_width + head * VALUE_DIM + columns, inside, 0.0)
         beta, log_decay = _gates(gates, rates, tokens, real, head, HEADS)
-        total, log_decay = tl.sum(log_decay), tl.cumsum(log_decay, 0)[:, None]
+        total = tl.sum(log_decay)
+        log_decay = tl.cumsum(log_decay, 0)[:, None]
         at = solved + (tokens[:, None] * HEADS + head) * 2 * CHUNK + steps[None, :]
 
         missing = beta[:, None] * (v.to(tl.float32) - tl.exp(log_decay) * _dot(k, state, dtype))

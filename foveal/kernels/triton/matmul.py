@@ -73,7 +73,8 @@ def matmul(
     """
     block = tl.program_id(1)
     if order is None:
-        expert, places = block * 0, block * ROWS + tl.arange(0, ROWS)
+        expert = block * 0
+        places = block * ROWS + tl.arange(0, ROWS)
         real = places < num_rows
         rows = tl.where(real, places, 0).to(tl.int64)[:, None]
     else:
@@ -91,8 +92,9 @@ def matmul(
         rows = tl.load(order + places, real, 0)[:, None]
 
     # Rows and outputs past the end repeat real ones, and are not stored.
-    own = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    outputs, left = expert.to(tl.int64) * OUTPUTS + own % OUTPUTS, x + rows // repeats * WIDTH
+    wanted = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    outputs = expert.to(tl.int64) * OUTPUTS + wanted % OUTPUTS
+    left = x + rows // repeats * WIDTH
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for k in range(0, INPUTS, DEPTH):
         inputs = k + tl.arange(0, DEPTH)[None, :]
@@ -107,4 +109,6 @@ def matmul(
         total *= tl.load(output_scales + outputs)[None, :]
     if bias is not None:
         total += tl.load(bias + outputs).to(tl.float32)[None, :]
-    tl.store(out + rows * OUTPUTS + own[None, :], total, real[:, None] & (own < OUTPUTS)[None, :])
+    tl.store(
+        out + rows * OUTPUTS + wanted[None, :], total, real[:, None] & (wanted < OUTPUTS)[None, :]
+    )

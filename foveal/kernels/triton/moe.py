@@ -19,15 +19,18 @@ def choose_experts(
     PADDED_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> None:
-    token, experts = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_EXPERTS)
+    token = tl.program_id(0).to(tl.int64)
+    experts = tl.arange(0, PADDED_EXPERTS)
     real = experts < EXPERTS
     scores = tl.load(logits + token * EXPERTS + experts, real, 0.0).to(tl.float32)
     # Real experts outrank padding and those already taken, even if their logits are not finite.
     left = tl.where(real, tl.where(scores > -1e30, scores, -1e30), float("-inf"))
-    peak, ranks = tl.max(left), tl.full([PADDED_EXPERTS], TOP_K, tl.int32)
+    peak = tl.max(left)
+    ranks = tl.full([PADDED_EXPERTS], TOP_K, tl.int32)
     for rank in range(TOP_K):
         is_best = experts == tl.argmax(left, 0)
-        ranks, left = tl.where(is_best, rank, ranks), tl.where(is_best, float("-inf"), left)
+        ranks = tl.where(is_best, rank, ranks)
+        left = tl.where(is_best, float("-inf"), left)
     is_chosen = ranks < TOP_K
     shares = tl.where(is_chosen, tl.exp(scores - peak), 0.0)
     shares *= tl.load(scales + experts, real, 0.0) / tl.sum(shares)
@@ -40,16 +43,17 @@ def sort_rows(
     choices: tl.tensor, num_rows: int, order: tl.tensor, offsets: tl.tensor, ROWS: tl.constexpr
 ) -> None:
     """Lists one expert's rows. The program after the last expert's only writes the end."""
-    expert, steps = tl.program_id(0), tl.arange(0, ROWS)
+    expert = tl.program_id(0)
+    steps = tl.arange(0, ROWS)
     at = 0
     for first in range(0, num_rows, ROWS):
         chosen = tl.load(choices + first + steps, first + steps < num_rows, expert)
         at += tl.sum((chosen < expert).to(tl.int32))
     tl.store(offsets + expert, at)
     for first in range(0, num_rows, ROWS):
-        is_own = tl.load(choices + first + steps, first + steps < num_rows, -1) == expert
-        tl.store(order + at + tl.cumsum(is_own.to(tl.int32), 0) - 1, first + steps, is_own)
-        at += tl.sum(is_own.to(tl.int32))
+        is_chosen = tl.load(choices + first + steps, first + steps < num_rows, -1) == expert
+        tl.store(order + at + tl.cumsum(is_chosen.to(tl.int32), 0) - 1, first + steps, is_chosen)
+        at += tl.sum(is_chosen.to(tl.int32))
 
 
 @triton.jit
@@ -65,7 +69,8 @@ def combine(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside, total = columns < WIDTH, tl.zeros([COLUMNS], tl.float32)
+    inside = columns < WIDTH
+    total = tl.zeros([COLUMNS], tl.float32)
     for j in tl.static_range(TOP_K):
         row = tl.load(outputs + (token * TOP_K + j) * WIDTH + columns, inside, 0.0)
         total += row.to(tl.float32) * tl.load(weights + token * TOP_K + j)

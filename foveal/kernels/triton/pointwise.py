@@ -40,8 +40,10 @@ def rms_norm_heads(
     DIM: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    head, dims = tl.program_id(1), tl.arange(0, PADDED)
-    at, inside = x + (tl.program_id(0).to(tl.int64) * HEADS + head) * DIM + dims, dims < DIM
+    head = tl.program_id(1)
+    dims = tl.arange(0, PADDED)
+    at = x + (tl.program_id(0).to(tl.int64) * HEADS + head) * DIM + dims
+    inside = dims < DIM
     narrow = tl.load(at, inside, 0.0)
     wide = narrow.to(tl.float32)
     normed = (wide * tl.rsqrt(tl.sum(wide * wide) / DIM + eps)).to(narrow.dtype).to(tl.float32)
@@ -73,11 +75,11 @@ def apply_gates(
     GATING: tl.constexpr,
 ) -> None:
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
     opening = tl.load(gates + at, inside, 0.0).to(tl.float32)
-    tl.store(
-        x + at, tl.load(x + at, inside, 0.0).to(tl.float32) * _activate(opening, GATING), inside
-    )
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    tl.store(x + at, values * _activate(opening, GATING), inside)
 
 
 @triton.jit
@@ -89,8 +91,10 @@ def add_and_scale(
     COLUMNS: tl.constexpr,
 ) -> None:
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    x, added = tl.load(residual + at, inside, 0.0), tl.load(hidden_states + at, inside, 0.0)
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
+    x = tl.load(residual + at, inside, 0.0)
+    added = tl.load(hidden_states + at, inside, 0.0)
     tl.store(residual + at, (x.to(tl.float32) + added.to(tl.float32)) * scale, inside)
 
 
@@ -120,11 +124,11 @@ def _rotate(
     PAIRS: tl.constexpr,
 ) -> tl.tensor:
     """Loads heads [rows, 1], and turns them by one token's angles."""
-    turns, is_first = dims < 2 * PAIRS, dims < PAIRS
+    turns = dims < 2 * PAIRS
+    is_first = dims < PAIRS
     x = tl.load(heads + dims, dims < DIM, 0.0).to(tl.float32)
-    partner = tl.load(heads + tl.where(is_first, dims + PAIRS, dims - PAIRS), turns, 0.0).to(
-        tl.float32
-    )
+    partner_dims = tl.where(is_first, dims + PAIRS, dims - PAIRS)
+    partner = tl.load(heads + partner_dims, turns, 0.0).to(tl.float32)
     c = tl.load(cos + dims % PAIRS, turns, 1.0).to(tl.float32)
     s = tl.load(sin + dims % PAIRS, turns, 0.0).to(tl.float32)
     return x * c + tl.where(is_first, -partner, partner) * s
@@ -142,8 +146,10 @@ def rotate(
     PADDED_HEADS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ) -> None:
-    token, rows = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_HEADS)[:, None]
-    at, dims = (token * HEADS + rows % HEADS) * DIM, tl.arange(0, PADDED_DIM)[None, :]
+    token = tl.program_id(0).to(tl.int64)
+    rows = tl.arange(0, PADDED_HEADS)[:, None]
+    at = (token * HEADS + rows % HEADS) * DIM
+    dims = tl.arange(0, PADDED_DIM)[None, :]
     turned = _rotate(queries + at, cos + token * PAIRS, sin + token * PAIRS, dims, DIM, PAIRS)
     tl.store(out + at + dims, turned, (rows < HEADS) & (dims < DIM))
 
@@ -167,8 +173,10 @@ def rotate_and_cache(
     PADDED_DIM: tl.constexpr,
 ) -> None:
     """Handles one token and one KV head. The rows are that head's queries, and then its key."""
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    rows, dims = tl.arange(0, PADDED_ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    token = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    rows = tl.arange(0, PADDED_ROWS)[:, None]
+    dims = tl.arange(0, PADDED_DIM)[None, :]
     heads = tl.where(rows < GROUP, kv_head * GROUP + rows, KV_HEADS * GROUP + kv_head)
     source = qkv + token * (GROUP + 2) * KV_HEADS * DIM
     inside = dims < DIM
@@ -180,7 +188,8 @@ def rotate_and_cache(
     )
 
     slot = tl.load(slot_mapping + token)
-    target, written = (slot * KV_HEADS + kv_head) * DIM + dims, inside & (slot >= 0)
+    target = (slot * KV_HEADS + kv_head) * DIM + dims
+    written = inside & (slot >= 0)
     store_rounded(keys + target + 0 * rows, turned / key_scale, written & (rows == GROUP))
     value = tl.load(source + ((GROUP + 1) * KV_HEADS + kv_head) * DIM + dims, inside, 0.0)
     store_rounded(values + target, value.to(tl.float32) / value_scale, written)

@@ -17,13 +17,23 @@ class Gpu:
     def of(cls, device: torch.device) -> "Gpu":
         if device.type != "cuda":  # Triton's interpreter
             return cls((8, 0), 4)
-        found = torch.cuda.get_device_properties(device)
-        return cls((found.major, found.minor), found.multi_processor_count)
+        properties = torch.cuda.get_device_properties(device)
+        return cls((properties.major, properties.minor), properties.multi_processor_count)
 
 
 def padded(dim: int) -> int:
     """Returns the size of a block that holds `dim` values and can be multiplied."""
     return int(max(16, next_power_of_2(dim)))
+
+
+def _matmul_options(rows: int, columns: int, depth: int, num_warps: int) -> Options:
+    return {
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "DEPTH": depth,
+        "num_warps": num_warps,
+        "num_stages": 3,
+    }
 
 
 class Tiling:
@@ -57,23 +67,22 @@ class Tiling:
         return options
 
     def delta_chunks(self) -> Options:
-        """A chunk has 2**LEVELS tokens."""
+        """Returns the options of the delta rule's prefill, whose chunks have 2**LEVELS tokens."""
         return {"LEVELS": 5 if self.has_tensor_cores else 4, "num_warps": 8, "num_stages": 1}
 
     def matmul(self, rows_per_expert: float, is_packed: bool) -> Options:
-        """A few rows are bound by memory, and want long reads. Many want square blocks."""
+        """Returns a product's options. A few rows want long reads, and many want square blocks."""
         if not self.has_tensor_cores:
-            sizes = 16, 64, 32, 4
-        elif rows_per_expert <= 16:
-            sizes = (16, 32, 256, 4) if is_packed else (16, 64, 128, 4)
-        else:
-            sizes = (
-                (128, 128, 64, 8)
-                if is_packed and rows_per_expert > 64
-                else (64, 128, 64, 4 + 4 * is_packed)
-            )
-        names = "ROWS", "COLUMNS", "DEPTH", "num_warps"
-        return dict(zip(names, sizes, strict=True)) | {"num_stages": 3}
+            return _matmul_options(rows=16, columns=64, depth=32, num_warps=4)
+        if not is_packed:
+            if rows_per_expert <= 16:
+                return _matmul_options(rows=16, columns=64, depth=128, num_warps=4)
+            return _matmul_options(rows=64, columns=128, depth=64, num_warps=4)
+        if rows_per_expert <= 16:
+            return _matmul_options(rows=16, columns=32, depth=256, num_warps=4)
+        if rows_per_expert <= 64:
+            return _matmul_options(rows=64, columns=128, depth=64, num_warps=8)
+        return _matmul_options(rows=128, columns=128, depth=64, num_warps=8)
 
     def _attention(self, head_dim: int) -> Options:
         size = 8192 if self.has_tensor_cores else 1024

@@ -43,10 +43,8 @@ MATRICES = {
 def test_every_weight_comes_back(monkeypatch, name):
     monkeypatch.setattr(compression, "_WEIGHTS_AT_ONCE", 2**14)
     matrix = MATRICES[name]().bfloat16()
-    linear, ones = (
-        cpu.CpuKernels(CPU, torch.float32).linear(Dense(matrix)),
-        torch.eye(matrix.shape[1]),
-    )
+    linear = cpu.CpuKernels(CPU, torch.float32).linear(Dense(matrix))
+    ones = torch.eye(matrix.shape[1])
     assert torch.equal(linear(ones), matrix.T.float())
     for height in (1, 2, 4, 8):
         assert torch.equal(torch.cat(list(map(linear, ones.split(height)))), matrix.T.float())

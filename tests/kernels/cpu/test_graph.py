@@ -19,7 +19,8 @@ def allocate(size, out):
 
 @pytest.mark.parametrize("num_threads", [1, 2, 7])
 def test_a_call_begins_only_when_all_before_it_have_ended(num_threads):
-    arrays, graph = [np.zeros((50, 2)), np.zeros((50, 2))], Graph(num_threads)
+    arrays = [np.zeros((50, 2)), np.zeros((50, 2))]
+    graph = Graph(num_threads)
     for i in range(200):
         graph.add(gather, arrays[i % 2], arrays[1 - i % 2], 0.02, i % 3 == 0, num_tasks=1 + i % 9)
     for start in range(20):

@@ -18,8 +18,8 @@ from tests.helpers import ROOT
 from tests.kernels.test_backends import check
 
 CPU = torch.device("cpu")
-BY_DIGITS = {"gptq": Scheme("int4", 32, "float16", has_columns=True), "w8a8": Scheme("int8")}
-SCHEMES = {**AT_LOAD, **BY_DIGITS, "nvfp4": NVFP4}
+STORED_INTEGERS = {"gptq": Scheme("int4", 32, "float16", has_columns=True), "w8a8": Scheme("int8")}
+SCHEMES = {**AT_LOAD, **STORED_INTEGERS, "nvfp4": NVFP4}
 AVX2 = ["+avx", "+avx2", "+fma", "+f16c"]
 OLDER_CPUS = {"plainest": [], "avx2": AVX2, "avx512": [*AVX2, "+avx512f", "+avx512bw"]}
 
@@ -31,22 +31,28 @@ def make_linear(weight, bias=None):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_a_product_equals_that_of_the_dequantised_weight(name):
     """One input is a hundred times the others. The rotated schemes round the inputs too."""
-    weight, bias = quantize(torch.randn(150, 1100), SCHEMES[name]), torch.randn(150)
-    linear, x = (
-        make_linear(weight, bias),
-        torch.randn(200, 1100).index_fill(1, torch.tensor(0), 100),
-    )
-    whole, expected = linear(x), x @ dequantize(weight).T + bias
+    weight = quantize(torch.randn(150, 1100), SCHEMES[name])
+    bias = torch.randn(150)
+    linear = make_linear(weight, bias)
+    x = torch.randn(200, 1100).index_fill(1, torch.tensor(0), 100)
+    whole = linear(x)
+    expected = x @ dequantize(weight).T + bias
     assert (whole - expected).norm() / expected.norm() < (0.015 if weight.is_rotated else 2e-6)
-    few = linear(x[:16]) if name in BY_DIGITS else whole
-    for num_rows in (1, 2, 3, 8, 9, 17):
-        others = few if num_rows <= 16 else whole
-        assert torch.equal(linear(x[:num_rows]), others[:num_rows]), "a row depends on its batch"
 
 
-@pytest.mark.parametrize("name", BY_DIGITS)
+@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("num_inputs", [1100, 1104])
+def test_a_row_has_the_same_bits_in_any_batch(name, num_inputs):
+    linear = make_linear(quantize(torch.randn(150, num_inputs), SCHEMES[name]), torch.randn(150))
+    x = torch.randn(200, num_inputs)
+    whole = linear(x)
+    for num_rows in (1, 2, 3, 8, 9, 16, 17):
+        assert torch.equal(linear(x[-num_rows:]), whole[-num_rows:]), f"in {num_rows} rows"
+
+
+@pytest.mark.parametrize("name", STORED_INTEGERS)
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])
-def test_digits_are_as_fine_as_float32(name, size):
+def test_a_checkpoints_integer_codes_are_multiplied_as_finely_as_float32(name, size):
     """The inputs' sizes span many powers of ten, even within a group."""
     weight = quantize(torch.randn(150, 1104), SCHEMES[name])
     x = size * torch.randn(5, 1104) * (3 * torch.randn(1104)).exp()
@@ -57,7 +63,9 @@ def test_digits_are_as_fine_as_float32(name, size):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_zeros_stay_zeros_and_faults_stay_faults(name):
     x = torch.zeros(4, 45)
-    x[1, 3], x[2, 44], x[3, 0] = torch.nan, torch.nan, torch.inf
+    x[1, 3] = torch.nan
+    x[2, 44] = torch.nan
+    x[3, 0] = torch.inf
     out = make_linear(quantize(torch.randn(16, 45), SCHEMES[name]))(x)
     assert not out[0].any()
     assert not out[1:].isfinite().any()
@@ -67,7 +75,8 @@ def test_bfloat16_weights_far_apart_in_size_are_kept_exactly():
     """Where they are compressed, the first blocks escape and the others mostly do not."""
     matrix = torch.randn(40, 64)
     matrix[:8, :16] *= 10 ** (8 * torch.randn(8, 16)).clamp(-30, 30)
-    linear = make_linear(Dense(matrix := matrix.bfloat16()))
+    matrix = matrix.bfloat16()
+    linear = make_linear(Dense(matrix))
     for num_rows in (1, 64):
         assert torch.equal(linear(torch.eye(64)[:num_rows]), matrix.T[:num_rows].float())
 
@@ -95,7 +104,9 @@ def check_as_compiled_for(features):
     torch.set_num_threads(2)
     test_a_product_equals_that_of_the_dequantised_weight("int8")
     test_a_product_equals_that_of_the_dequantised_weight("nvfp4")
-    test_digits_are_as_fine_as_float32("gptq", 1)
+    test_a_checkpoints_integer_codes_are_multiplied_as_finely_as_float32("gptq", 1)
+    for name in ("int8", "nvfp4", "gptq"):
+        test_a_row_has_the_same_bits_in_any_batch(name, 1104)
     test_bfloat16_weights_far_apart_in_size_are_kept_exactly()
 
 

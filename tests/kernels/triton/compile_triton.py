@@ -31,8 +31,12 @@ TYPES = {
     float: "fp32",
 }
 SIZES = (
-    *("hidden_size", "intermediate_size", "num_heads", "num_kv_heads"),
-    *("head_dim", "num_rotary_pairs"),
+    "hidden_size",
+    "intermediate_size",
+    "num_heads",
+    "num_kv_heads",
+    "head_dim",
+    "num_rotary_pairs",
 )
 HYBRID = {
     "architecture": ARCHITECTURES["qwen3_5_text"],
@@ -52,17 +56,21 @@ MODELS = [  # SmolVLM2, Qwen2.5-VL, Gemma 3, Qwen3.5 and Gemma 4, with their enc
     (torch.bfloat16, (4096, 12288, 16, 4, 256, 32), HYBRID, 72),
     (torch.bfloat16, (2816, 2112, 16, 2, 512, 256), GEMMA4, 72),
 ]
-CAPABILITY, built = int(sys.argv[1]), {}
+CAPABILITY = int(sys.argv[1])
+built = {}
 
 
 def compile_instead(kernel, *args, grid, warmup, **named):
     options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
     values = dict(zip(kernel.arg_names, args, strict=False)) | named
-    signature, constants, aligned = {}, {}, {}
+    signature = {}
+    constants = {}
+    aligned = {}
     for i, parameter in enumerate(kernel.params):
         value = values[parameter.name]
         if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
+            signature[parameter.name] = "constexpr"
+            constants[parameter.name] = value
         elif isinstance(value, torch.Tensor):
             signature[parameter.name] = TYPES[value.dtype]
             aligned[i,] = [["tt.divisibility", 16]]
