@@ -1,28 +1,54 @@
 """Builds the ASGI app: every wire format's routes, the model list, health, metrics and the page."""
 
+import asyncio
 import time
-from typing import Any
+from typing import Literal
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
+from typing_extensions import TypedDict
 
-from foveal.api import openapi, page
+from foveal.api import openapi_document, page
 from foveal.api.body import BodyParser
 from foveal.api.errors import error_body, error_response, json_response
-from foveal.api.exchange import Exchange
+from foveal.api.exchange import AppState, Exchange
 from foveal.api.metrics import Metrics
 from foveal.api.middleware import Observe, RequireKey
 from foveal.api.origins import RefuseForeignOrigins, allowed_origins
 from foveal.api.registry import WIRE_FORMATS
 from foveal.api.root_path import UnderRootPath, route_path
 from foveal.api.store import ConversationStore
-from foveal.api.wire_format import check_model
+from foveal.api.wire_format import Endpoint, check_model
 from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError, RequestError
 from foveal.service.admission import loading
 from foveal.service.backend import Backend
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+_GET_ENDPOINTS = {
+    "/v1/models": Endpoint("The served names", reply=ModelList),
+    "/health": Endpoint("Whether requests are taken", reply=Health),
+    "/health/live": Endpoint("Whether the process is up", reply=Health),
+}
 
 
 def create_app(
@@ -36,25 +62,32 @@ def create_app(
         settings.response_store_bytes, settings.response_store_seconds
     )
     parser = BodyParser(settings.max_json_depth, backend.settings.max_text_chars)
+    state = AppState(backend, settings, parser, conversations, names)
     app = FastAPI(openapi_url=None)
 
-    def model_card(model: str) -> dict[str, Any]:
+    def model_card(model: str) -> ModelCard:
         if not backend.max_model_len:
             raise loading()
-        card = {"id": model, "object": "model", "created": created, "owned_by": "foveal"}
-        return card | {"max_model_len": backend.max_model_len}
+        return ModelCard(
+            id=model,
+            object="model",
+            created=created,
+            owned_by="foveal",
+            max_model_len=backend.max_model_len,
+        )
 
     async def exchange(request: Request) -> Response:
-        path = request.scope["route"].path
-        return Exchange(backend, settings, parser, conversations, names, path)
+        return Exchange(state, request.scope["route"].path)
 
+    endpoints = {}
     for wire_format in WIRE_FORMATS:
-        for path in wire_format.routes:
+        for path, route in wire_format.routes.items():
             app.post(path)(exchange)
+            endpoints[path] = route.endpoint
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": list(map(model_card, names))})
+        return json_response(ModelList(object="list", data=[model_card(name) for name in names]))
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
@@ -63,18 +96,24 @@ def create_app(
 
     @app.get("/openapi.json")
     async def describe(request: Request) -> Response:
-        root_path = request.scope["root_path"]
-        return json_response(openapi.describe(bool(settings.api_key), root_path))
+        document = await asyncio.to_thread(
+            openapi_document.generate,
+            endpoints | _GET_ENDPOINTS,
+            has_key=bool(settings.api_key),
+            root_path=request.scope["root_path"],
+        )
+        return json_response(document)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if error := backend.refusal():
+        error = backend.refusal()
+        if error:
             return json_response(error_body(error, "/health"), 503)
-        return json_response({"status": "ok"})
+        return json_response(Health(status="ok"))
 
     @app.api_route("/health/live", methods=["GET", "HEAD"])
     async def live() -> Response:
-        return json_response({"status": "ok"})
+        return json_response(Health(status="ok"))
 
     @app.get("/metrics")
     async def scrape() -> Response:

@@ -5,7 +5,6 @@ import json
 import re
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 
 from fastapi import Request
 
@@ -19,11 +18,13 @@ from foveal.utils.validation import is_deeper, load_json
 _MAX_VALUES = 1_000_000
 _MAX_OBJECTS = 500_000
 _MAX_SPARSE_VALUES = 50_000
+# A string is matched whole, so that the brackets inside it are not counted.
 _OBJECT = re.compile(rb'[\[{]|"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _MIN_BYTES_PER_SECOND = 4096  # that a body must average, beyond its first --client-timeout
 
 
 async def read_body(request: Request, settings: ServerSettings, charge: Charge) -> bytearray:
+    """Returns the body, unpacked if it is in gzip. Its bytes go to `charge` as they arrive."""
     limit = settings.max_body_bytes
     too_large = RequestError(
         f"The request's body is over {limit:,} bytes (--max-body-bytes). Send smaller images, or "
@@ -38,12 +39,12 @@ async def read_body(request: Request, settings: ServerSettings, charge: Charge) 
     started = time.monotonic()
     num_received = 0
 
-    def patience() -> float:
+    def seconds_left() -> float:
         lag = time.monotonic() - started - num_received / _MIN_BYTES_PER_SECOND
         return settings.client_timeout - max(0, lag)
 
     try:
-        while chunk := await asyncio.wait_for(anext(chunks, b""), patience()):
+        while chunk := await asyncio.wait_for(anext(chunks, b""), seconds_left()):
             num_received += len(chunk)
             if inflater:
                 chunk = await asyncio.to_thread(inflater.feed, chunk)
@@ -84,43 +85,51 @@ def _is_gzip(encoding: str) -> bool:
 class BodyParser:
     """Parses bodies in threads. A parsed value takes up to thirty times its bytes.
 
-    So values are counted first, and bodies with many are parsed one at a time.
+    No JSON library limits the number of values, so they are counted before `json.loads` makes any,
+    and bodies with many are parsed one at a time.
     """
 
     def __init__(self, max_depth: int, max_text_chars: int) -> None:
-        self._max_depth, self._max_text_chars = max_depth, max_text_chars
-        self._dense_turn = asyncio.Lock()
+        self._max_depth = max_depth
+        self._max_marks = _MAX_VALUES + max_text_chars
+        self._dense_lock = asyncio.Lock()
 
     async def parse(self, body: bytearray, read: Callable[[Json], Parsed]) -> Parsed:
         """Returns what `read` makes of the JSON object, which is then freed."""
 
         def parse_and_read() -> Parsed:
-            if num_marks >= _MAX_OBJECTS // 2:
-                _check_objects(body)
             return read(_parse_object(body, self._max_depth))
 
-        # Each value follows one of these marks. Base64 has none, and text is allowed for.
-        num_marks = len(body)
-        if num_marks > _MAX_SPARSE_VALUES:
-            num_marks = await asyncio.to_thread(lambda: sum(map(body.count, b"[{,:")))
-        if num_marks > _MAX_VALUES + self._max_text_chars:
+        may_be_dense = len(body) > _MAX_SPARSE_VALUES
+        num_marks = await asyncio.to_thread(_count_marks, body) if may_be_dense else 0
+        if num_marks <= _MAX_SPARSE_VALUES:
+            return await asyncio.to_thread(parse_and_read)
+        if num_marks > self._max_marks:
             raise RequestError(
                 "The request's body has too many JSON values, or too much text (--max-text-chars). "
                 "Send less.",
                 code="invalid_json",
             )
-        async with self._dense_turn if num_marks > _MAX_SPARSE_VALUES else nullcontext():
+        async with self._dense_lock:
+            if num_marks >= _MAX_OBJECTS // 2:  # with fewer, it cannot have too many
+                await asyncio.to_thread(_check_num_objects, body)
             return await asyncio.to_thread(parse_and_read)
 
 
-def _check_objects(body: bytearray) -> None:
-    """Counts the costly values, and skips the marks inside strings."""
-    if any(count > _MAX_OBJECTS for count, _ in enumerate(_OBJECT.finditer(body), 1)):
-        raise RequestError(
-            f"The request's body has over {_MAX_OBJECTS:,} JSON objects, lists and strings. "
-            "Send less.",
-            code="invalid_json",
-        )
+def _check_num_objects(body: bytearray) -> None:
+    """Refuses a body with too many of the costly values: objects, lists and strings."""
+    for count, _ in enumerate(_OBJECT.finditer(body), 1):
+        if count > _MAX_OBJECTS:
+            raise RequestError(
+                f"The request's body has over {_MAX_OBJECTS:,} JSON objects, lists and strings. "
+                "Send less.",
+                code="invalid_json",
+            )
+
+
+def _count_marks(body: bytearray) -> int:
+    """Counts the characters that a value may follow. Base64 has none, and text has some."""
+    return sum(body.count(mark) for mark in b"[{,:")
 
 
 def _parse_object(body: bytearray, max_depth: int) -> Json:

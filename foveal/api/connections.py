@@ -11,9 +11,11 @@ import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import cast
 
 from starlette.types import Receive, Scope, Send
+
+from foveal.api.uvicorn_server import UvicornServer
 
 logger = logging.getLogger(__name__)
 
@@ -25,21 +27,20 @@ _POLL_SECONDS = 0.02
 
 
 class Connections:
-    """`make_protocol` returns one of uvicorn's HTTP protocols."""
+    """Accepts a listener's connections, and keeps their number within the limit on open files."""
 
     def __init__(
-        self,
-        make_protocol: Callable[[], Any],
-        client_timeout: float,
-        tls: ssl.SSLContext | None = None,
+        self, server: UvicornServer, client_timeout: float, tls: ssl.SSLContext | None = None
     ) -> None:
-        self.make_protocol, self.client_timeout = make_protocol, client_timeout
+        self.server = server
+        self.client_timeout = client_timeout
         self.num_open = 0
         self.idle_since: dict[_Connection, float] = {}  # those with no request, oldest first
         num_files = _raise_open_file_limit()
         self._max_open = num_files - min(_RESERVED_FILES, num_files // 2)
         self._has_warned = False
-        self._tls, self._handshakes = tls, dict[asyncio.Task[None], float]()  # by their start
+        self._tls = tls
+        self._handshakes: dict[asyncio.Task[None], float] = {}  # with their starts, oldest first
 
     async def accept_forever(self, listener: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -55,15 +56,15 @@ class Connections:
             while self.num_open + len(self._handshakes) >= self._max_open:
                 await self._make_room()
             if self._tls:  # a slow handshake must not hold up the next client
-                self._handshakes[task := asyncio.create_task(self._connect(client))] = (
-                    time.monotonic()
-                )
+                task = asyncio.create_task(self._connect(client))
+                self._handshakes[task] = time.monotonic()
                 task.add_done_callback(self._handshakes.pop)
             else:
                 await self._connect(client)
 
     async def _connect(self, client: socket.socket) -> None:
-        loop, timeout = asyncio.get_running_loop(), self.client_timeout if self._tls else None
+        loop = asyncio.get_running_loop()
+        timeout = self.client_timeout if self._tls else None
         with suppress(OSError, MemoryError):
             await loop.connect_accepted_socket(
                 lambda: _Connection(self), client, ssl=self._tls, ssl_handshake_timeout=timeout
@@ -82,11 +83,12 @@ class Connections:
         if oldest and time.monotonic() - self.idle_since[oldest] > _MIN_IDLE_SECONDS:
             oldest.transport.abort()
             await asyncio.sleep(0)
-        else:
-            for task, started in list(self._handshakes.items())[:1]:
-                if time.monotonic() - started > _MAX_CROWDED_HANDSHAKE_SECONDS:
-                    task.cancel()
-            await asyncio.sleep(_POLL_SECONDS)
+            return
+        if self._handshakes:
+            task, started = next(iter(self._handshakes.items()))
+            if time.monotonic() - started > _MAX_CROWDED_HANDSHAKE_SECONDS:
+                task.cancel()
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 class _Connection(asyncio.Protocol):
@@ -99,14 +101,14 @@ class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, connections: Connections) -> None:
-        self._connections, self._http = connections, connections.make_protocol()
-        self._app, self._http.app = self._http.app, self._run_request
+        self._connections = connections
+        self._http = connections.server.new_protocol(self._run_request)
         self._deadline: asyncio.TimerHandle | None = None
         self._reading_deadline: asyncio.TimerHandle | None = None
         self._num_requests = 0  # a pipelined one may start before the last has returned
 
-    def connection_made(self, transport: Any) -> None:
-        self.transport = transport
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
         self._connections.num_open += 1
         self._connections.idle_since[self] = time.monotonic()
         self._start_deadline()
@@ -133,7 +135,7 @@ class _Connection(asyncio.Protocol):
         self._num_requests += 1
         self._stop_idling()
         try:
-            await self._app(scope, receive, send)
+            await self._connections.server.app(scope, receive, send)
         finally:
             self._num_requests -= 1
             if not self._num_requests:
@@ -142,7 +144,8 @@ class _Connection(asyncio.Protocol):
                     self._reading_deadline = self._call_later(self._abort_if_unread)
 
     def _start_deadline(self) -> None:
-        self._deadline = self._deadline or self._call_later(self.transport.abort)
+        if self._deadline is None:
+            self._deadline = self._call_later(self.transport.abort)
 
     def _call_later(self, callback: Callable[[], None]) -> asyncio.TimerHandle:
         return asyncio.get_running_loop().call_later(self._connections.client_timeout, callback)

@@ -6,7 +6,7 @@ from fastapi import Response
 
 from foveal.api.json_writer import to_json
 from foveal.api.registry import wire_format_of
-from foveal.api.wire_format import Json
+from foveal.api.wire_format import Body
 from foveal.errors import FovealError, OverloadedError, RequestError, UnavailableError
 
 _STATUS_BY_CODE = {
@@ -27,7 +27,7 @@ _HEADERS_BY_STATUS = {
 
 
 def json_response(
-    value: Json, status: int = 200, headers: Mapping[str, str] | None = None
+    value: Body, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(to_json(value), status, headers, "application/json")
 
@@ -40,7 +40,7 @@ def status_of(error: FovealError) -> int:
     return 503 if isinstance(error, UnavailableError) else 500
 
 
-def error_body(error: FovealError, path: str) -> Json:
+def error_body(error: FovealError, path: str) -> Body:
     return wire_format_of(path).error_body(error, status_of(error))
 
 

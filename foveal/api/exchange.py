@@ -1,8 +1,9 @@
 """Runs one POST from admission to its last byte, and aborts its work if the client leaves."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -14,7 +15,7 @@ from foveal.api.errors import error_body
 from foveal.api.json_writer import json_chunks
 from foveal.api.registry import wire_format_of
 from foveal.api.store import ConversationStore
-from foveal.api.wire_format import Events, Json, RequestContext, check_model
+from foveal.api.wire_format import Body, Events, Json, RequestContext, check_model
 from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError
 from foveal.service.backend import Backend, RequestHandle
@@ -26,28 +27,31 @@ _STREAM_HEADERS = [
 ]
 
 
+@dataclass(frozen=True)
+class AppState:
+    """What all of an app's exchanges share."""
+
+    backend: Backend
+    settings: ServerSettings
+    parser: BodyParser
+    store: ConversationStore
+    model_names: Sequence[str]
+
+
 class Exchange(Response):
     """A response that does the work itself, so that one `with` block covers the request's life."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        settings: ServerSettings,
-        parser: BodyParser,
-        store: ConversationStore,
-        names: Sequence[str],
-        path: str,
-    ) -> None:
+    def __init__(self, app: AppState, path: str) -> None:
         super().__init__()
-        self._backend, self._settings, self._names, self._path = backend, settings, names, path
-        self._store = store
-        self._parser, self._wire_format = parser, wire_format_of(path)
+        self._app = app
+        self._path = path
+        self._wire_format = wire_format_of(path)
         self._route = self._wire_format.routes[path]
         self._sent_last_event = False  # a client that hangs up after it has not left early
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        with self._backend.admit(request.state.trace) as handle:
+        with self._app.backend.admit(request.state.trace) as handle:
             try:
                 parsed = await self._read(request, handle)
             except ClientDisconnect:
@@ -66,27 +70,32 @@ class Exchange(Response):
                 disconnect.cancel()
 
     async def _read(self, request: Request, handle: RequestHandle) -> object:
-        body = await read_body(request, self._settings, handle.charge)
-        return await self._parser.parse(body, self._read_fields)
+        body = await read_body(request, self._app.settings, handle.charge)
+        return await self._app.parser.parse(body, self._read_fields)
 
     def _read_fields(self, fields: Json) -> object:
-        check_model(fields.get("model"), self._names)
+        check_model(fields.get("model"), self._app.model_names)
         return self._route.read(fields)
 
     async def _respond(
         self, request: Request, handle: RequestHandle, parsed: object, send: Send
     ) -> None:
         async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(self._settings.client_timeout):
+            async with asyncio.timeout(self._app.settings.client_timeout):
                 await send(message)
             if message.get("more_body"):
                 await asyncio.sleep(0)  # `send` lets others run only if the socket is full
 
-        limits = self._backend.max_model_len, self._settings.keep_alive_interval
-        context = RequestContext(handle, self._names[0], *limits, self._store)
+        context = RequestContext(
+            handle=handle,
+            model=self._app.model_names[0],
+            max_model_len=self._app.backend.max_model_len,
+            keep_alive=self._app.settings.keep_alive_interval,
+            store=self._app.store,
+        )
         result = await self._route.respond(context, parsed)
         try:
-            if isinstance(result, dict):
+            if isinstance(result, Mapping):
                 await _send_whole(result, send_in_time)
             else:
                 await self._stream(request, result, send_in_time)
@@ -109,14 +118,17 @@ class Exchange(Response):
         await send({"type": "http.response.body", "body": ending.encode()})
 
 
-async def _send_whole(reply: Json, send: Send) -> None:
+async def _send_whole(reply: Body, send: Send) -> None:
     """Sends a short reply with its length, and a long one in chunks as it is written."""
     chunks = (chunk.encode() for chunk in json_chunks(reply))
-    body, following = next(chunks), next(chunks, None)
+    chunk = next(chunks)
+    next_chunk = next(chunks, None)
     headers = [(b"content-type", b"application/json")]
-    headers += [] if following else [(b"content-length", b"%d" % len(body))]
+    if next_chunk is None:
+        headers.append((b"content-length", b"%d" % len(chunk)))
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    while following:
-        await send({"type": "http.response.body", "body": body, "more_body": True})
-        body, following = following, next(chunks, None)
-    await send({"type": "http.response.body", "body": body})
+    while next_chunk is not None:
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        chunk = next_chunk
+        next_chunk = next(chunks, None)
+    await send({"type": "http.response.body", "body": chunk})

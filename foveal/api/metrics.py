@@ -36,6 +36,8 @@ _ENGINE_COUNTS = {
 
 
 class Metrics(Collector):
+    """Records each request as it ends, and reports the backend's status when it is scraped."""
+
     def __init__(self, model: str) -> None:
         self._model = model
         self._status: Status | None = None
@@ -51,7 +53,7 @@ class Metrics(Collector):
                 f"foveal:{name}", text, ["model_name"], registry=self._registry, buckets=buckets
             ).labels(model)
 
-        self._stages = {stage: histogram(*about) for stage, about in _STAGES.items()}
+        self._stages = {stage: histogram(name, text) for stage, (name, text) in _STAGES.items()}
         self._latency = histogram("e2e_request_latency_seconds", "Time from arrival to the end.")
         self._per_token = histogram(
             "request_time_per_output_token_seconds", "Mean time between a request's tokens."
@@ -90,7 +92,8 @@ class Metrics(Collector):
             self._per_token.observe(decoding / (trace.completion_tokens - 1))
 
     def collect(self) -> Iterator[Metric]:
-        if not (status := self._status):
+        status = self._status
+        if status is None:
             return
         gauges: list[tuple[str, str, float]] = [
             ("num_requests_running", "Answers in the engine's batch.", status.num_running),
@@ -98,13 +101,14 @@ class Metrics(Collector):
             ("kv_cache_usage_perc", "Fraction of KV blocks in use, 0 to 1.", status.kv_cache_usage),
             ("engine_up", "Engines that are running.", status.num_engines_up),
         ]
-        counters: list[tuple[str, str, float]]
-        counters = [(*about, status.counts[field]) for field, about in _ENGINE_COUNTS.items()]
-        for kind, rows in [(GaugeMetricFamily, gauges), (CounterMetricFamily, counters)]:
-            for name, text, value in rows:
-                family = kind(f"foveal:{name}", text, labels=["model_name"])
-                family.add_metric([self._model], value)
-                yield family
+        for name, text, value in gauges:
+            gauge = GaugeMetricFamily(f"foveal:{name}", text, labels=["model_name"])
+            gauge.add_metric([self._model], value)
+            yield gauge
+        for field, (name, text) in _ENGINE_COUNTS.items():
+            counter = CounterMetricFamily(f"foveal:{name}", text, labels=["model_name"])
+            counter.add_metric([self._model], status.counts[field])
+            yield counter
 
     def render(self, status: Status | None) -> bytes:
         self._status = status

@@ -32,13 +32,16 @@ class Observe:
     def __init__(
         self, app: ASGIApp, record: Callable[[Trace, int, str], None], logs_requests: bool
     ) -> None:
-        self._app, self._record, self._logs_requests = app, record, logs_requests
+        self._app = app
+        self._record = record
+        self._logs_requests = logs_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        offered = Headers(scope=scope).get("x-request-id", "")
-        request_id = offered if re.fullmatch(r"[\w.:-]{1,128}", offered, re.A) else uuid.uuid4().hex
+        request_id = Headers(scope=scope).get("x-request-id", "")
+        if not re.fullmatch(r"[\w.:-]{1,128}", request_id, re.ASCII):
+            request_id = uuid.uuid4().hex
         state: dict[str, Any] = {"trace": Trace(), "outcome": ""}
         scope["state"] = state
         status = None
@@ -47,10 +50,10 @@ class Observe:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                names = b"x-request-id", b"request-id"  # OpenAI's, and Anthropic's
                 message["headers"] = [
                     *message["headers"],
-                    *((n, request_id.encode()) for n in names),
+                    (b"x-request-id", request_id.encode()),  # OpenAI's name
+                    (b"request-id", request_id.encode()),  # Anthropic's
                 ]
             await send(message)
 
@@ -68,10 +71,10 @@ class Observe:
                 await error_response(error, route_path(scope))(scope, receive, send_with_id)
         finally:
             if route_path(scope) not in _POLLED_PATHS:
-                ending = state["trace"], status or _CLIENT_LEFT, state["outcome"]
+                status = status or _CLIENT_LEFT
                 if self._logs_requests:
-                    self._log(scope, request_id, *ending)
-                self._record(*ending)
+                    self._log(scope, request_id, state["trace"], status, state["outcome"])
+                self._record(state["trace"], status, state["outcome"])
 
     def _log(self, scope: Scope, request_id: str, trace: Trace, status: int, outcome: str) -> None:
         head = {
@@ -81,22 +84,29 @@ class Observe:
             "status": status,
         }
         fields: dict[str, object] = {"id": request_id}
-        if outcome := outcome or ",".join(sorted(set(trace.finish_reasons))):
+        outcome = outcome or ",".join(sorted(set(trace.finish_reasons)))
+        if outcome:
             fields["outcome"] = outcome
         if trace.prompt_tokens:
-            fields |= {"images": trace.num_images, "prompt": trace.prompt_tokens}
-            fields |= {"cached": trace.cached_tokens, "completion": trace.completion_tokens}
+            fields["images"] = trace.num_images
+            fields["prompt"] = trace.prompt_tokens
+            fields["cached"] = trace.cached_tokens
+            fields["completion"] = trace.completion_tokens
         stages = trace.seconds | {"total": trace.elapsed}
-        words = [*map(str, head.values()), *(f"{name}={value}" for name, value in fields.items())]
+        words = [str(value) for value in head.values()]
+        words += (f"{name}={value}" for name, value in fields.items())
         words += (f"{name}={value:.3f}s" for name, value in stages.items())
         seconds = {"seconds": {name: round(value, 3) for name, value in stages.items()}}
         logger.info(" ".join(words), extra={"fields": head | fields | seconds})
 
 
 class RequireKey:
+    """Answers 401 to a request that has none of the API keys."""
+
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
         # Digests are compared, so that the time taken does not reveal a key's length.
-        self._app, self._digests = app, [hashlib.sha256(key.encode()).digest() for key in keys]
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or route_path(scope) in _OPEN_PATHS or self._is_allowed(scope):
@@ -111,6 +121,11 @@ class RequireKey:
     def _is_allowed(self, scope: Scope) -> bool:
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        digests = [hashlib.sha256(key.strip().encode("latin-1")).digest() for key in offered]
-        return any(hmac.compare_digest(one, own) for one in digests for own in self._digests)
+        keys = [headers.get("x-api-key", "")]
+        if scheme.lower() == "bearer":
+            keys.append(bearer)
+        return any(self._is_known(key) for key in keys)
+
+    def _is_known(self, key: str) -> bool:
+        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+        return any(hmac.compare_digest(digest, known) for known in self._digests)

@@ -7,15 +7,10 @@ import logging
 import signal
 import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
-
-import uvicorn
 
 from foveal.api.app import create_app
 from foveal.api.connections import Connections
+from foveal.api.uvicorn_server import UvicornServer
 from foveal.config.settings import ServerSettings
 from foveal.errors import ConfigError, brief
 from foveal.service.backend import Backend
@@ -25,31 +20,14 @@ logger = logging.getLogger(__name__)
 _BACKLOG = 4096
 
 
-class _Uvicorn(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Leaves signals to `serve`, because uvicorn would cut open streams without an error."""
-        yield
-
-
 async def serve(backend: Backend, options: ServerSettings) -> None:
     """Serves until a signal. Raises if the backend cannot start, or if its engine keeps failing."""
-    tls, listener = _load_certificate(options), _listen(options.host, options.port)
-    config = uvicorn.Config(
-        create_app(backend, options),
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        ws="none",
-        timeout_keep_alive=75,  # longer than clients' and proxies', so that they close first
-        timeout_graceful_shutdown=2,
-    )
-    server = _Uvicorn(config)
-    config.load()
-    protocol = partial(config.http_protocol_class, config, server.server_state, {})  # type: ignore[call-arg]
-    connections = Connections(protocol, options.client_timeout, tls)
+    tls = _load_certificate(options)
+    listener = _listen(options.host, options.port)
+    server = UvicornServer(create_app(backend, options))
+    connections = Connections(server, options.client_timeout, tls)
     # Both start now, so that /health/live answers while the model loads.
-    http = asyncio.create_task(server.serve(sockets=[]))
+    http = asyncio.create_task(server.run())
     accepting = asyncio.create_task(connections.accept_forever(listener))
 
     signals: asyncio.Queue[int] = asyncio.Queue()
@@ -57,13 +35,15 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda n, _: loop.call_soon_threadsafe(signals.put_nowait, n))
 
-    async def finishes(task: asyncio.Task[Any]) -> bool:
+    async def finishes(task: asyncio.Task[object]) -> bool:
         """Waits for the task or a signal, and says whether the task ended first."""
         signalled = asyncio.create_task(signals.get())
         await asyncio.wait([task, signalled, accepting], return_when=asyncio.FIRST_COMPLETED)
         signalled.cancel()
-        for ended in (one for one in (accepting, task) if one.done()):
-            ended.result()
+        if accepting.done():
+            accepting.result()
+        if task.done():
+            task.result()
         return task.done()
 
     logger.info("Loading %s", backend.settings.model)
@@ -81,7 +61,7 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
         starting.cancel()
         await backend.aclose()
         accepting.cancel()
-        server.should_exit = True
+        server.stop()
         await http
 
 
@@ -101,16 +81,16 @@ def _load_certificate(options: ServerSettings) -> ssl.SSLContext | None:
 
 def _listen(host: str, port: int) -> socket.socket:
     try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        entries = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(entries, key=lambda entry: entry[0] != socket.AF_INET)
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None)
         if number in (errno.EADDRINUSE, errno.EACCES):
-            why = "is already in use" if number == errno.EADDRINUSE else "needs root"
-            other = port + 1 if 1024 <= port < 65535 else 8000
+            problem = "is already in use" if number == errno.EADDRINUSE else "needs root"
+            other_port = port + 1 if 1024 <= port < 65535 else 8000
             raise ConfigError(
-                f"--port {port} {why}; use another, such as --port {other}."
+                f"--port {port} {problem}; use another, such as --port {other_port}."
             ) from None
         raise ConfigError(
             f"--host {host} is not an address of this machine; use --host 127.0.0.1, or "
@@ -123,4 +103,6 @@ def _listen(host: str, port: int) -> socket.socket:
 
 def _url(options: ServerSettings, listener: socket.socket) -> str:
     host = f"[{options.host}]" if ":" in options.host else options.host
-    return f"{'https' if options.ssl_certfile else 'http'}://{host}:{listener.getsockname()[1]}"
+    scheme = "https" if options.ssl_certfile else "http"
+    port = listener.getsockname()[1]
+    return f"{scheme}://{host}:{port}"

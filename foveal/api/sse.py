@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterator
 
 from foveal.api.json_writer import json_chunks, to_json
-from foveal.api.wire_format import Json, RequestContext
+from foveal.api.wire_format import Body, RequestContext
 from foveal.protocol.outputs import Piece
 
 KEEP_ALIVE = ": keep-alive\n\n"
 
 
-def event(data: Json, name: str | None = None) -> str:
+def event(data: Body, name: str | None = None) -> str:
     heading = f"event: {name}\n" if name else ""
     return f"{heading}data: {to_json(data)}\n\n"
 
 
-def event_chunks(data: Json, name: str) -> Iterator[str]:
+def event_chunks(data: Body, name: str) -> Iterator[str]:
     """Yields an event that may be large, in chunks."""
     return json_chunks(data, f"event: {name}\ndata: ", "\n\n")
 

@@ -25,21 +25,30 @@ class _Entry(NamedTuple):
 
 
 def _count_bytes(message: Message) -> int:
-    texts = (part if isinstance(part, str) else part.source for part in message.parts)
-    sizes = map(sys.getsizeof, (*texts, *message.extras.values(), repr(message.tool_calls)))
-    return sum(sizes) + _BYTES_PER_ENTRY * (1 + len(message.parts))
+    values: list[object] = [
+        part if isinstance(part, str) else part.source for part in message.parts
+    ]
+    values += message.extras.values()
+    values.append(repr(message.tool_calls))
+    return sum(map(sys.getsizeof, values)) + _BYTES_PER_ENTRY * (1 + len(message.parts))
 
 
 class ConversationStore:
-    """Drops the oldest first. A message is counted once, however many conversations have it."""
+    """Keeps conversations by id, for a time and within a size, and drops the oldest first.
+
+    A message is counted once, however many conversations have it.
+    """
 
     def __init__(
         self, max_bytes: int, seconds: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._max_bytes, self._seconds, self._clock = max_bytes, seconds, clock
+        self._max_bytes = max_bytes
+        self._seconds = seconds
+        self._clock = clock
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._holders: Counter[int] = Counter()  # of each message, by its identity
-        self._num_bytes, self._lock = 0, threading.Lock()
+        self._num_bytes = 0
+        self._lock = threading.Lock()
 
     def has_room_for(self, messages: tuple[Message, ...]) -> bool:
         """Says whether they take under half the store, which leaves room for their answer."""
@@ -47,17 +56,20 @@ class ConversationStore:
 
     def put(self, key: str, messages: tuple[Message, ...]) -> None:
         entry = _Entry(
-            messages, _BYTES_PER_ENTRY + 8 * len(messages), self._clock() + self._seconds
+            messages,
+            num_bytes=_BYTES_PER_ENTRY + 8 * len(messages),
+            deadline=self._clock() + self._seconds,
         )
         with self._lock:
             self._entries[key] = entry
-            self._count(entry, 1)
+            self._hold(entry)
             self._trim()
 
     def get(self, key: str) -> tuple[Message, ...] | None:
         with self._lock:
             self._trim()
-            return entry.messages if (entry := self._entries.get(key)) else None
+            entry = self._entries.get(key)
+            return entry.messages if entry else None
 
     def get_all(self, keys: Collection[str]) -> Conversations:
         """Returns those of the conversations that this process holds."""
@@ -73,16 +85,23 @@ class ConversationStore:
             is_expired = next(iter(self._entries.values())).deadline <= self._clock()
             if not is_expired and self._num_bytes <= self._max_bytes:
                 return
-            self._count(self._entries.popitem(last=False)[1], -1)
+            _, oldest = self._entries.popitem(last=False)
+            self._release(oldest)
 
-    def _count(self, entry: _Entry, change: int) -> None:
-        self._num_bytes += change * entry.num_bytes
+    def _hold(self, entry: _Entry) -> None:
+        self._num_bytes += entry.num_bytes
         for message in entry.messages:
-            before = self._holders.pop(id(message), 0)
-            if before + change:
-                self._holders[id(message)] = before + change
-            if not (before and before + change):
-                self._num_bytes += change * _count_bytes(message)
+            self._holders[id(message)] += 1
+            if self._holders[id(message)] == 1:
+                self._num_bytes += _count_bytes(message)
+
+    def _release(self, entry: _Entry) -> None:
+        self._num_bytes -= entry.num_bytes
+        for message in entry.messages:
+            self._holders[id(message)] -= 1
+            if self._holders[id(message)] == 0:
+                del self._holders[id(message)]
+                self._num_bytes -= _count_bytes(message)
 
 
 class SharedStore(ConversationStore):

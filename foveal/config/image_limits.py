@@ -24,17 +24,22 @@ def read_limits(fields: Mapping[str, object], param: str) -> dict[str, int]:
 
 def with_limits(images: Any, limits: Mapping[str, int]) -> tuple[Any, dict[str, int]]:
     """Returns a copy of an image processor with these limits, and the limits that it lacks."""
-    images, left = copy(images), dict(limits)
-    if "max_soft_tokens" in left and hasattr(images, "max_soft_tokens"):
-        images.max_soft_tokens = left.pop("max_soft_tokens")
-    if size := getattr(images, "size", None):
-        edges = {name: n for name, n in dict(size).items() if n}
-        # Qwen's processor and its like state their areas under the names of edges.
-        counts_pixels = hasattr(images, "merge_size") and edges.keys() == set(_EDGES.values())
-        for name in list(left):
-            if (edge := _EDGES.get(name, name) if counts_pixels else name) in edges:
-                edges[edge] = left.pop(name)
-        if counts_pixels:
-            edges["shortest_edge"] = min(edges.values())
-        images.size = type(size)(**edges)
-    return images, left
+    images = copy(images)
+    unused = dict(limits)
+    if "max_soft_tokens" in unused and hasattr(images, "max_soft_tokens"):
+        images.max_soft_tokens = unused.pop("max_soft_tokens")
+    size = getattr(images, "size", None)
+    if not size:
+        return images, unused
+
+    edges = {name: length for name, length in dict(size).items() if length}
+    # Qwen's processor and its like state their areas under the names of edges.
+    counts_pixels = hasattr(images, "merge_size") and edges.keys() == set(_EDGES.values())
+    for name in list(unused):
+        edge = _EDGES.get(name, name) if counts_pixels else name
+        if edge in edges:
+            edges[edge] = unused.pop(name)
+    if counts_pixels:
+        edges["shortest_edge"] = min(edges.values())
+    images.size = type(size)(**edges)
+    return images, unused

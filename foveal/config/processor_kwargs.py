@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from foveal.config.image_limits import LIMIT_NAMES, read_limits
 from foveal.config.video_options import MAX_SAMPLED_FRAMES, read_sampling
-from foveal.errors import RequestError, quoted
 from foveal.utils import validation
 
 _VIDEO_NAMES = ("fps", "num_frames", "do_sample_frames")
@@ -54,8 +53,4 @@ def _check_names(
 ) -> None:
     unsupported = [name for name in fields if name not in names]
     if unsupported:
-        raise RequestError(
-            f"{quoted(unsupported[0])} is not supported. Use {remedy}.",
-            param=param,
-            code="unsupported_parameter",
-        )
+        raise validation.unknown_name(unsupported[0], remedy, param)

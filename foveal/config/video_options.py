@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from foveal.errors import RequestError, quoted
+from foveal.errors import RequestError
 from foveal.utils import validation
 
 MAX_SAMPLED_FRAMES = 2048
@@ -16,11 +16,7 @@ def read_video_options(value: object, param: str) -> dict[str, float]:
     unsupported = [name for name, options in modalities.items() if options]
     unsupported += [name for name in video if name not in ("fps", "num_frames")]
     if unsupported:
-        raise RequestError(
-            f"{quoted(unsupported[0])} is not supported. Use video, with fps or num_frames.",
-            param=param,
-            code="unsupported_parameter",
-        )
+        raise validation.unknown_name(unsupported[0], "video, with fps or num_frames", param)
     return read_sampling(video, f"{param}.video")
 
 

@@ -7,12 +7,14 @@ from foveal.errors import RequestError
 from foveal.utils import validation
 
 _REMARKS = {"$schema", "$id", "$comment", "title", "description", "default", "examples"}
-_KEYWORDS = {
-    *("type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if"),
-    *("properties", "patternProperties", "additionalProperties", "required"),
-    *("items", "prefixItems", "pattern", "format", "multipleOf"),
-    *(end + kind for end in ("min", "max") for kind in ("imum", "Length", "Items", "Properties")),
-}
+_KEYWORDS = (
+    {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "not", "if"}
+    | {"properties", "patternProperties", "additionalProperties", "required"}
+    | {"minProperties", "maxProperties"}
+    | {"items", "prefixItems", "minItems", "maxItems"}
+    | {"pattern", "format", "minLength", "maxLength"}
+    | {"multipleOf", "minimum", "maximum"}
+)
 
 
 @dataclass(frozen=True)

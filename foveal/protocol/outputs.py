@@ -104,9 +104,15 @@ class Tokenized:
     def as_json(self) -> dict[str, object]:
         pairs = zip(self.image_tokens, self.image_starts, strict=True)
         images = [{"tokens": count, "start": start} for count, start in pairs]
-        ids = self.token_ids
-        preview = {"preview": self.preview} if self.preview else {}
-        return {"count": len(ids), "images": images, "prompt": self.text, "tokens": ids, **preview}
+        fields: dict[str, object] = {
+            "count": len(self.token_ids),
+            "images": images,
+            "prompt": self.text,
+            "tokens": self.token_ids,
+        }
+        if self.preview:
+            fields["preview"] = self.preview
+        return fields
 
 
 def join(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
@@ -114,18 +120,21 @@ def join(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
     by_choice: dict[int, list[Piece]] = {}
     for piece in pieces:
         by_choice.setdefault(piece.index, []).append(piece)
-    return tuple(
-        Piece(
-            index,
-            "".join(piece.text for piece in parts),
-            parts[-1].finish_reason,
-            tuple(logprob for piece in parts for logprob in piece.logprobs),
-            tuple(call for piece in parts for call in piece.tool_calls),
-            "".join(piece.reasoning for piece in parts),
-            parts[-1].stop_reason,
-            tuple(token_id for piece in parts for token_id in piece.token_ids),
-            parts[0].prompt_token_ids,
-            parts[0].prompt_text,
-        )
-        for index, parts in sorted(by_choice.items())
+    return tuple(_join_choice(by_choice[index]) for index in sorted(by_choice))
+
+
+def _join_choice(pieces: list[Piece]) -> Piece:
+    first = pieces[0]
+    last = pieces[-1]
+    return Piece(
+        index=first.index,
+        text="".join(piece.text for piece in pieces),
+        finish_reason=last.finish_reason,
+        logprobs=tuple(logprob for piece in pieces for logprob in piece.logprobs),
+        tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
+        reasoning="".join(piece.reasoning for piece in pieces),
+        stop_reason=last.stop_reason,
+        token_ids=tuple(token_id for piece in pieces for token_id in piece.token_ids),
+        prompt_token_ids=first.prompt_token_ids,
+        prompt_text=first.prompt_text,
     )

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Annotated, get_type_hints
 
 from foveal.errors import RequestError
 from foveal.utils import validation
+from foveal.utils.validation import Check, Integer, Number, boolean
 
 
 def _stop_strings(value: object, param: str) -> tuple[str, ...]:
-    listed = validation.items([value] if isinstance(value, str) else value, param)
-    stops = tuple(filter(None, (validation.string(item, param) for item, _ in listed)))
+    items = validation.items([value] if isinstance(value, str) else value, param)
+    strings = [validation.string(item, param) for item, _ in items]
+    stops = tuple(stop for stop in strings if stop)
     if len(stops) > 64 or any(len(stop) > 1000 for stop in stops):
         raise RequestError("takes at most 64 strings of 1,000 characters each.", param=param)
     return stops
@@ -31,17 +32,19 @@ def _biases(value: object, param: str) -> dict[int, float]:
 
 
 def _prediction(value: object, param: str) -> str:
-    """Takes the text, or OpenAI's object that holds it."""
+    """Returns the predicted text, which may come inside OpenAI's object."""
     if isinstance(value, str):
         return value
-    given = validation.mapping(value, param)
-    validation.choice(given.get("type"), ("content",), f"{param}.type")
-    if isinstance(content := given.get("content"), str):
+    fields = validation.mapping(value, param)
+    validation.choice(fields.get("type"), ("content",), f"{param}.type")
+    content = fields.get("content")
+    if isinstance(content, str):
         return content
-    return "".join(
-        validation.string(validation.mapping(part, own).get("text"), f"{own}.text")
-        for part, own in validation.items(content, f"{param}.content")
-    )
+    texts = []
+    for item, item_param in validation.items(content, f"{param}.content"):
+        part = validation.mapping(item, item_param)
+        texts.append(validation.string(part.get("text"), f"{item_param}.text"))
+    return "".join(texts)
 
 
 def _bad_words(value: object, param: str) -> tuple[str, ...]:
@@ -57,92 +60,64 @@ def _seed(value: object, param: str) -> int | None:
 
 
 def _repetition_detection(value: object, param: str) -> dict[str, int] | None:
-    given = validation.present(value, param)
+    fields = validation.present(value, param)
     sizes = {
-        name: validation.integer(given.get(name, 0), f"{param}.{name}", 0, 10_000)
+        name: validation.integer(fields.get(name, 0), f"{param}.{name}", 0, 10_000)
         for name in ("min_pattern_size", "max_pattern_size", "min_count")
     }
-    shortest, longest, count = sizes.values()
-    if given.keys() - sizes.keys() or shortest > longest or bool(longest) != (count >= 2):
+    has_unknown_names = not fields.keys() <= sizes.keys()
+    is_ordered = sizes["min_pattern_size"] <= sizes["max_pattern_size"]
+    has_size = sizes["max_pattern_size"] > 0
+    has_count = sizes["min_count"] >= 2
+    if has_unknown_names or not is_ordered or has_size != has_count:
         raise RequestError(
             "takes a max_pattern_size in tokens, a min_count of 2 or more, and perhaps a "
             "min_pattern_size.",
             param=param,
             code="invalid_value",
         )
-    return sizes if longest else None
-
-
-_CHECKS: dict[str, Any] = {
-    "max_tokens": partial(validation.integer, low=1),
-    "temperature": partial(validation.number, low=0, high=100),
-    "top_p": partial(validation.number, low=0, high=1),
-    "top_k": partial(validation.integer, low=-1),
-    "min_p": partial(validation.number, low=0, high=1),
-    "repetition_penalty": partial(validation.number, low=0.01, high=100),
-    "presence_penalty": partial(validation.number, low=-2, high=2),
-    "frequency_penalty": partial(validation.number, low=-2, high=2),
-    "logit_bias": _biases,
-    "seed": _seed,
-    "n": partial(validation.integer, low=1, high=128),
-    "stop": _stop_strings,
-    "stop_token_ids": _token_ids,
-    "ignore_eos": validation.boolean,
-    "logprobs": validation.boolean,
-    "top_logprobs": partial(validation.integer, low=0, high=20),
-    "skip_special_tokens": validation.boolean,
-    "prediction": _prediction,
-    "min_tokens": partial(validation.integer, low=0),
-    "bad_words": _bad_words,
-    "no_repeat_ngram_size": partial(validation.integer, low=0, high=10_000),
-    "no_repeat_window": partial(validation.integer, low=1),
-    "no_repeat_exempt_ids": _token_ids,
-    "repetition_detection": _repetition_detection,
-    "thinking_token_budget": partial(validation.integer, low=-1),
-    "include_reasoning": validation.boolean,
-    "include_stop_str_in_output": validation.boolean,
-    "return_token_ids": validation.boolean,
-    "return_prompt_text": validation.boolean,
-}
-FIELD_NAMES = tuple(_CHECKS)
+    return sizes if has_size else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """The sampling fields of a chat request, under the same names. `None` takes the default."""
 
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    logit_bias: Mapping[int, float] | None = None
-    seed: int | None = None
-    n: int = 1
-    stop: str | Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    logprobs: bool = False
-    top_logprobs: int = 0
-    skip_special_tokens: bool | None = None
-    prediction: str | None = None  # text that the answer may repeat, which then comes sooner
-    min_tokens: int | None = None
-    bad_words: Sequence[str] = ()
-    no_repeat_ngram_size: int | None = None
-    no_repeat_window: int | None = None  # of the answer's last tokens; None takes the prompt too
-    no_repeat_exempt_ids: Sequence[int] = ()
-    repetition_detection: Mapping[str, int] | None = None
-    thinking_token_budget: int = -1  # for no limit
-    include_reasoning: bool = True
-    include_stop_str_in_output: bool = False
-    return_token_ids: bool = False
-    return_prompt_text: bool = False
+    # Each annotation ends with the field's check. The HTTP requests get their fields from here.
+    max_tokens: Annotated[int | None, Integer(1)] = None
+    temperature: Annotated[float | None, Number(0, 100)] = None
+    top_p: Annotated[float | None, Number(0, 1)] = None
+    top_k: Annotated[int | None, Integer(-1)] = None
+    min_p: Annotated[float | None, Number(0, 1)] = None
+    repetition_penalty: Annotated[float | None, Number(0.01, 100)] = None
+    presence_penalty: Annotated[float | None, Number(-2, 2)] = None
+    frequency_penalty: Annotated[float | None, Number(-2, 2)] = None
+    logit_bias: Annotated[Mapping[int, float] | None, _biases] = None
+    seed: Annotated[int | None, _seed] = None
+    n: Annotated[int, Integer(1, 128)] = 1
+    stop: Annotated[str | Sequence[str], _stop_strings] = ()
+    stop_token_ids: Annotated[Sequence[int], _token_ids] = ()
+    ignore_eos: Annotated[bool, boolean] = False
+    logprobs: Annotated[bool, boolean] = False
+    top_logprobs: Annotated[int, Integer(0, 20)] = 0
+    skip_special_tokens: Annotated[bool | None, boolean] = None
+    # Text that the answer may repeat, which then comes sooner.
+    prediction: Annotated[str | None, _prediction] = None
+    min_tokens: Annotated[int | None, Integer(0)] = None
+    bad_words: Annotated[Sequence[str], _bad_words] = ()
+    no_repeat_ngram_size: Annotated[int | None, Integer(0, 10_000)] = None
+    # How many of the answer's last tokens count. None counts all, and the prompt too.
+    no_repeat_window: Annotated[int | None, Integer(1)] = None
+    no_repeat_exempt_ids: Annotated[Sequence[int], _token_ids] = ()
+    repetition_detection: Annotated[Mapping[str, int] | None, _repetition_detection] = None
+    thinking_token_budget: Annotated[int, Integer(-1)] = -1  # for no limit
+    include_reasoning: Annotated[bool, boolean] = True
+    include_stop_str_in_output: Annotated[bool, boolean] = False
+    return_token_ids: Annotated[bool, boolean] = False
+    return_prompt_text: Annotated[bool, boolean] = False
 
     def __post_init__(self) -> None:
-        for name, check in _CHECKS.items():
+        for name, check in CHECKS.items():
             value = getattr(self, name)
             if value is not None or getattr(Sampling, name) is not None:
                 object.__setattr__(self, name, check(value, name))
@@ -150,3 +125,10 @@ class Sampling:
             raise RequestError("needs logprobs set to true.", param="top_logprobs")
         if self.max_tokens and (self.min_tokens or 0) > self.max_tokens:
             raise RequestError("is above max_tokens. Lower it.", param="min_tokens")
+
+
+CHECKS: dict[str, Check] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(Sampling, include_extras=True).items()
+}
+FIELD_NAMES = tuple(CHECKS)

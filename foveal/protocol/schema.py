@@ -21,11 +21,11 @@ _NAMES = {
 }
 
 
-def type_of(value: Any) -> str:
+def type_of(value: object) -> str:
     return _NAMES[type(value)]
 
 
-def resolve(pointer: Any, root: Mapping[str, Any]) -> Any:
+def resolve(pointer: object, root: Mapping[str, Any]) -> Any:
     """Returns what a `$ref` points to within `root`, or None if there is nothing."""
     if not isinstance(pointer, str) or pointer.partition("/")[0] != "#":
         return None
@@ -42,9 +42,12 @@ def json_types(node: Any) -> frozenset[str]:
     """Returns the types that a schema's own `type`, `enum` and `const` allow."""
     if not isinstance(node, dict):
         return JSON_TYPES if node is True else frozenset()
-    stated = node.get("type", list(JSON_TYPES))
-    kinds = JSON_TYPES.intersection(map(str, stated if isinstance(stated, list) else [stated]))
-    kinds |= {"null"} if node.get("nullable") is True else set()
+    names = node.get("type", list(JSON_TYPES))
+    if not isinstance(names, list):
+        names = [names]
+    kinds = JSON_TYPES.intersection(map(str, names))
+    if node.get("nullable") is True:
+        kinds |= {"null"}
     values = [node["const"]] if "const" in node else node.get("enum")
     if isinstance(values, list):
         return _with_integers(kinds) & _with_integers(frozenset(map(type_of, values)))
@@ -61,9 +64,11 @@ def alternatives(node: Any, root: Mapping[str, Any], exact: bool = False) -> lis
     They may allow more than `node` does. With `exact`, the list is empty if they would.
     """
     leaves: list[Any] = []
-    unvisited, visited = [node], set[int]()
+    unvisited = [node]
+    visited: set[int] = set()
     while unvisited:
-        if id(node := unvisited.pop()) in visited:  # references may form a cycle
+        node = unvisited.pop()
+        if id(node) in visited:  # references may form a cycle
             continue
         visited.add(id(node))
         node = {} if node is True else node

@@ -27,8 +27,12 @@ class ToolChoice:
 
 
 def needs_grammar(constraint: Constraint | None, choice: ToolChoice | None) -> bool:
-    is_held = choice and (choice.is_required or any(f.is_strict for f in choice.functions))
-    return bool(constraint or is_held)
+    """Says whether a grammar has to guide the answer, or its calls."""
+    if constraint is not None:
+        return True
+    if choice is None:
+        return False
+    return choice.is_required or any(function.is_strict for function in choice.functions)
 
 
 def short_call_id(call_id: str) -> str:

@@ -1,14 +1,22 @@
-"""Validates single request values, with errors that name the field and never echo it."""
+"""Validates single values, with errors that name the field and never echo it.
+
+Settings and `Sampling` use these functions directly, since the command line starts without
+pydantic. The requests' models give their errors the same wording.
+"""
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from foveal.errors import RequestError, brief, quoted
 
-_MAX_ITEMS = 10_000
+# Takes a value and its field's name. It returns the value in its normal form, or raises.
+Check = Callable[[object, str], object]
+
+MAX_ITEMS = 10_000
 _MAX_DEPTH = 100
 _CONTAINERS = (dict, list)
 _KINDS = {
@@ -23,10 +31,35 @@ _KINDS = {
 
 
 def wrong(value: object, wanted: str, param: str) -> RequestError:
+    """Returns the error for a value that is missing, or of the wrong type."""
     if value is None:
         return RequestError(f"is missing; it must be {wanted}.", param=param, code="invalid_value")
     kind = _KINDS.get(type(value), type(value).__name__)
     return RequestError(f"must be {wanted}, not {kind}.", param=param, code="invalid_value")
+
+
+def not_among(value: object, options: Sequence[str], param: str) -> RequestError:
+    wanted = "one of " + ", ".join(options)
+    if not isinstance(value, str):
+        return wrong(value, wanted, param)
+    return RequestError(
+        f"{quoted(value)} is not supported; use {wanted}.", param=param, code="invalid_value"
+    )
+
+
+def too_many_items(param: str) -> RequestError:
+    return RequestError(f"has over {MAX_ITEMS:,} items. Send fewer.", param=param)
+
+
+def not_supported(param: str, remedy: str = "Leave it out") -> RequestError:
+    return RequestError(f"is not supported. {remedy}.", param=param, code="unsupported_parameter")
+
+
+def unknown_name(name: str, remedy: str, param: str) -> RequestError:
+    """Returns the error for a key of an object that takes only certain keys."""
+    return RequestError(
+        f"{quoted(name)} is not supported. Use {remedy}.", param=param, code="unsupported_parameter"
+    )
 
 
 def string(value: object, param: str) -> str:
@@ -91,10 +124,16 @@ def _too_deep(param: str) -> RequestError:
 
 
 def is_deeper(value: dict[str, Any] | list[Any], max_depth: int) -> bool:
-    level: list[Any] = [value]
+    """Says whether lists and objects are nested over `max_depth` deep. It does not recurse."""
+    level = [value]
     for _ in range(max_depth):
-        inside = (v for item in level for v in (item.values() if isinstance(item, dict) else item))
-        if not (level := [item for item in inside if isinstance(item, _CONTAINERS)]):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, _CONTAINERS)
+        ]
+        if not level:
             return False
     return True
 
@@ -108,19 +147,14 @@ def items(value: object, param: str) -> list[tuple[Any, str]]:
     """Returns a list's items, each with its field name for errors."""
     if not isinstance(value, list | tuple):
         raise wrong(value, "a list", param)
-    if len(value) > _MAX_ITEMS:
-        raise RequestError(f"has over {_MAX_ITEMS:,} items. Send fewer.", param=param)
+    if len(value) > MAX_ITEMS:
+        raise too_many_items(param)
     return [(item, f"{param}[{i}]") for i, item in enumerate(value)]
 
 
 def choice(value: object, options: tuple[str, ...], param: str) -> str:
-    wanted = "one of " + ", ".join(options)
-    if not isinstance(value, str):
-        raise wrong(value, wanted, param)
-    if value not in options:
-        raise RequestError(
-            f"{quoted(value)} is not supported; use {wanted}.", param=param, code="invalid_value"
-        )
+    if not isinstance(value, str) or value not in options:
+        raise not_among(value, options, param)
     return value
 
 
@@ -140,3 +174,25 @@ def integer(value: object, param: str, low: float, high: float = math.inf) -> in
     if not low <= value <= high or (isinstance(value, float) and not value.is_integer()):
         raise RequestError(f"must be {wanted}.", param=param, code="invalid_value")
     return int(value)
+
+
+@dataclass(frozen=True)
+class Number:
+    """A check of a number, whose bounds can be read for a JSON schema."""
+
+    low: float
+    high: float
+
+    def __call__(self, value: object, param: str) -> float:
+        return number(value, param, self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Integer:
+    """A check of a whole number, whose bounds can be read for a JSON schema."""
+
+    low: int
+    high: float = math.inf
+
+    def __call__(self, value: object, param: str) -> int:
+        return integer(value, param, self.low, self.high)

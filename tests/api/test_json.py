@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from foveal import RequestError, Settings
 from foveal.api.body import BodyParser
-from foveal.api.exchange import Exchange
-from foveal.api.json_writer import LazyList, json_chunks, to_json
+from foveal.api.exchange import AppState, Exchange
+from foveal.api.json_writer import json_chunks
 from foveal.api.store import ConversationStore
 from foveal.config.settings import ServerSettings
 from foveal.service.core import Service
@@ -22,11 +22,7 @@ from tests.helpers import ask
 
 VALUES = st.recursive(
     st.none() | st.integers() | st.text(),
-    lambda inner: (
-        st.lists(inner)
-        | st.dictionaries(st.text(), inner)
-        | st.builds(LazyList, st.just(str), st.lists(st.integers()))
-    ),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
     max_leaves=20,
 )
 
@@ -69,14 +65,19 @@ def test_dense_bodies_are_parsed_one_at_a_time_and_freed():
 
 @given(VALUES)
 def test_chunks_join_to_the_same_json(value):
-    assert "".join(json_chunks(value)) == to_json(value)
+    assert json.loads("".join(json_chunks(value))) == value
+    assert json.loads("".join(json_chunks({"lazy": iter([value] * 3)}))) == {"lazy": [value] * 3}
 
 
 def test_a_long_list_is_converted_only_as_it_is_written():
     converted = []
-    chunks = json_chunks({"a": [{"b": LazyList(converted.append, range(10**6))}]})
+    chunks = json_chunks({"a": [{"b": map(converted.append, range(10**6))}]})
     assert len(next(chunks)) < 40_000
     assert len(converted) < 20_000
+
+
+def test_a_long_list_of_token_ids_is_written_in_chunks():
+    assert max(map(len, json_chunks({"tokens": tuple(range(100_000))}))) < 40_000
 
 
 LOGPROBS = {"top_logprobs": 20, "include": ["message.output_text.logprobs"], "input": "Hi."}
@@ -112,14 +113,14 @@ def test_other_tasks_run_while_a_large_reply_is_written(tiny_model, path, fields
         scope = {"type": "http", "headers": [], "state": {"trace": Trace()}}
         async with aclosing(Service(Settings(model=tiny_model, kernels="reference"))) as service:
             await service.start()
-            exchange = Exchange(
-                service,
-                ServerSettings(),
-                BodyParser(64, 1000),
-                ConversationStore(0, 1),
-                ["tiny"],
-                path,
+            state = AppState(
+                backend=service,
+                settings=ServerSettings(),
+                parser=BodyParser(64, 1000),
+                store=ConversationStore(0, 1),
+                model_names=["tiny"],
             )
+            exchange = Exchange(state, path)
             counting = asyncio.create_task(count_turns())
             await exchange(scope, messages.get, send)
             counting.cancel()

@@ -1,7 +1,8 @@
 """Separate texts stay apart. They are one part, as a template may trim each and add nothing."""
 
 from foveal.api.anthropic.requests import read_chat
-from foveal.api.openai.responses_request import read_request, resolve
+from foveal.api.openai.conversations import resolve
+from foveal.api.openai.responses_request import read_request
 from tests.helpers import ask, say
 
 

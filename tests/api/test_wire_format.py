@@ -5,20 +5,26 @@ import asyncio
 import httpx
 from httpx_sse import EventSource
 
-from foveal import RequestError, Sampling, Settings
+from foveal import Sampling, Settings
 from foveal.api import registry, sse
 from foveal.api.app import create_app
-from foveal.api.wire_format import Route, WireFormat
+from foveal.api.wire_format import Endpoint, Route, WireFormat
 from foveal.config.settings import ServerSettings
 from foveal.protocol.chat import Chat, Message
+from foveal.protocol.request_model import RequestModel
 from foveal.service.core import Service
 from tests.helpers import ask
 
 
+class Shout(RequestModel):
+    say: str
+
+    def to_chat(self):
+        return Chat((Message("user", (self.say,)),))
+
+
 def read(body):
-    if "say" not in body:
-        raise RequestError("Say something.")
-    return Chat((Message("user", (body["say"],)),))
+    return Shout.read(body).to_chat()
 
 
 async def shout(context, chat):
@@ -45,8 +51,12 @@ def test_a_new_format_streams_and_fails_in_its_own_shape(tiny_model, server):
         finally:
             await service.aclose()
 
+    endpoint = Endpoint("Shout", request=Shout, reply=dict[str, str], can_stream=True)
     loud = WireFormat(
-        {"/shout": Route(read, shout)}, lambda _, status: {"oops": status}, last_event="never"
+        routes={"/shout": Route(endpoint, read, shout)},
+        error_body=lambda _, status: {"oops": status},
+        error_type=dict[str, int],
+        last_event="never",
     )
     registry.WIRE_FORMATS.append(loud)
     try:

@@ -1,94 +1,147 @@
-"""Reads Anthropic's messages and their content blocks."""
+"""The models of Anthropic's messages and their content blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
 
 from foveal.api.paragraphs import as_paragraphs, join_paragraphs
-from foveal.api.unsupported import Unsupported, refuse_fields
 from foveal.errors import RequestError
 from foveal.protocol.chat import DocumentPart, ImagePart, Message, Part, ToolCall
+from foveal.protocol.request_model import (
+    ByField,
+    ByKind,
+    Checked,
+    Fields,
+    Items,
+    JsonObject,
+    RequestModel,
+    Unsupported,
+    with_params,
+)
 from foveal.utils import validation
 
-_PLAIN_BLOCKS = ("text", "image", "document")
-_OWN_BLOCKS = {"user": ("tool_result",), "assistant": ("tool_use", "thinking", "redacted_thinking")}
-_UNSUPPORTED_IN_MESSAGE: Unsupported = {"clear_at": ("never",), "output_config": ({},)}
+_STRING_OR_BLOCKS = ByKind("a string or a list of blocks")
 
 
-def read_messages(value: object) -> list[Message]:
-    """Makes each tool's result a message of its own, as templates expect."""
-    messages: list[Message] = []
-    for item, param in validation.items(value, "messages"):
-        given = validation.mapping(item, param)
-        refuse_fields(given, _UNSUPPORTED_IN_MESSAGE, param)
-        role = validation.choice(
-            given.get("role"), ("user", "assistant", "system"), f"{param}.role"
+class Base64Source(RequestModel):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:application/octet-stream;base64,{self.data}"  # the bytes show their format
+
+
+class UrlSource(RequestModel):
+    type: Literal["url"]
+    url: str
+
+
+class TextSource(RequestModel):
+    type: Literal["text"]
+    data: str
+
+
+class ContentSource(RequestModel):
+    type: Literal["content"]
+    content: "PlainContent"
+
+
+class Block(RequestModel):
+    citations: object = None
+
+
+class TextBlock(Block):
+    type: Literal["text"]
+    text: str
+
+    @classmethod
+    def prepare(cls, fields: Fields) -> None:
+        if "source" in fields:
+            raise RequestError("has a source in a text block. Send two blocks.")
+
+    def to_parts(self, param: str) -> list[Part]:
+        return [self.text] if self.text else []
+
+
+def _refuse_citations(value: object, param: str) -> object:
+    if validation.mapping(value, param).get("enabled"):
+        raise RequestError(
+            "are not supported. Leave them out.", param=param, code="unsupported_parameter"
         )
-        blocks = _list_blocks(given.get("content"), f"{param}.content", _OWN_BLOCKS.get(role, ()))
-        runs = groupby(blocks, lambda block: block[0]["type"] == "tool_result")
-        for are_results, run in runs if blocks else [(False, iter(blocks))]:
-            if are_results:
-                messages += [_read_result(*block) for block in run]
-            else:
-                messages.append(_read_turn(role, list(run), param))
-    if not messages:
-        raise RequestError("is empty. Send at least one message.", param="messages")
-    return messages
+    return value
 
 
-def read_blocks(value: object, param: str) -> tuple[Part, ...]:
-    """Reads content that has only text, images and documents."""
-    blocks = _list_blocks(value, param, ())
-    return as_paragraphs(part for block in blocks for part in _read_parts(*block))
+class Transformations(RequestModel):
+    unsupported: ClassVar[Unsupported] = {"oversized_image": ("downsize",)}
 
 
-Block = tuple[dict[str, Any], str]  # with its name, for errors
+class _MediaBlock(Block):
+    citations: Annotated[dict[str, Any], Checked(_refuse_citations)] | None = None
+    transformations: Transformations | None = None
+    title: str | None = None
+    context: str | None = None
+
+    def _headings(self) -> list[Part]:
+        return [f"{text}\n" for text in (self.title, self.context) if text is not None]
 
 
-def _list_blocks(value: object, param: str, more_kinds: tuple[str, ...]) -> list[Block]:
-    if isinstance(value, str):
-        return [({"type": "text", "text": value}, param)]
-    if not isinstance(value, list):
-        raise validation.wrong(value, "a string or a list of blocks", param)
-    blocks = [(validation.present(item, own), own) for item, own in validation.items(value, param)]
-    for block, own in blocks:
-        validation.choice(block.get("type"), (*_PLAIN_BLOCKS, *more_kinds), f"{own}.type")
-    return blocks
+class ImageBlock(_MediaBlock):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, ByField()]
+
+    def to_parts(self, param: str) -> list[Part]:
+        return [*self._headings(), ImagePart(self.source.url, "auto", f"{param}.source")]
 
 
-def _string(given: Mapping[str, Any], name: str, param: str) -> str:
-    return validation.string(given.get(name), f"{param}.{name}")
+class DocumentBlock(_MediaBlock):
+    type: Literal["document"]
+    source: Annotated[Base64Source | UrlSource | TextSource | ContentSource, ByField()]
+
+    def to_parts(self, param: str) -> list[Part]:
+        param = f"{param}.source"
+        parts = self._headings()
+        if isinstance(self.source, TextSource):
+            parts.append(self.source.data)
+        elif isinstance(self.source, ContentSource):
+            parts += to_paragraphs(self.source.content, f"{param}.content")
+        else:
+            parts.append(DocumentPart(self.source.url, "auto", param))
+        return parts
 
 
-def _read_turn(role: str, blocks: list[Block], param: str) -> Message:
+PlainBlock = TextBlock | ImageBlock | DocumentBlock
+PlainContent = Annotated[str | Items[Annotated[PlainBlock, ByField()]], _STRING_OR_BLOCKS]
+# A document may hold blocks, so these two could not be finished until now.
+ContentSource.model_rebuild()
+DocumentBlock.model_rebuild()
+
+
+def to_paragraphs(content: str | Sequence[PlainBlock], param: str) -> tuple[Part, ...]:
+    if isinstance(content, str):
+        return as_paragraphs([content])
     parts: list[Part] = []
-    calls, thoughts = [], []
-    for block, own in blocks:
-        if block["type"] == "tool_use":
-            arguments = validation.json_object(block.get("input", {}), f"{own}.input")
-            calls.append(
-                ToolCall(_string(block, "id", own), _string(block, "name", own), arguments)
-            )
-        elif block["type"] == "thinking":
-            thoughts.append(_string(block, "thinking", own))
-        elif block["type"] in _PLAIN_BLOCKS:  # another model's redacted thinking cannot be read
-            parts += _read_parts(block, own)
-    extras = {"reasoning_content": join_paragraphs(thoughts)} if any(thoughts) else {}
-    # An answer with citations is split into blocks in the middle of its sentences.
-    is_one_text = role == "assistant" and any(block.get("citations") for block, _ in blocks)
-    content = tuple(parts) if is_one_text else as_paragraphs(parts)
-    return Message(role, content, param, tuple(calls), extras)
+    for block, block_param in with_params(content, param):
+        parts += block.to_parts(block_param)
+    return as_paragraphs(parts)
 
 
-def _read_result(block: Mapping[str, Any], param: str) -> Message:
-    parts = read_blocks(block.get("content", ""), f"{param}.content")
-    refuse_fields(block, {"status": ("completed", "failed")}, param)
-    is_error = validation.boolean(block.get("is_error", False), f"{param}.is_error")
-    if is_error or block.get("status") == "failed":
-        parts = _marked_as_error(parts)
-    return Message(
-        "tool", parts, param, extras={"tool_call_id": _string(block, "tool_use_id", param)}
-    )
+class ToolResultBlock(Block):
+    unsupported: ClassVar[Unsupported] = {"status": ("completed", "failed")}
+
+    type: Literal["tool_result"]
+    content: PlainContent = ""
+    status: Literal["completed", "failed"] = "completed"
+    is_error: bool = False
+    tool_use_id: str
+
+    def to_message(self, param: str) -> Message:
+        parts = to_paragraphs(self.content, f"{param}.content")
+        if self.is_error or self.status == "failed":
+            parts = _marked_as_error(parts)
+        return Message("tool", parts, param, extras={"tool_call_id": self.tool_use_id})
 
 
 def _marked_as_error(parts: tuple[Part, ...]) -> tuple[Part, ...]:
@@ -97,34 +150,95 @@ def _marked_as_error(parts: tuple[Part, ...]) -> tuple[Part, ...]:
     return ("Error: ", *parts)
 
 
-def _read_parts(block: Mapping[str, Any], param: str) -> list[Part]:
-    if block["type"] == "text":
-        if "source" in block:
-            raise RequestError("has a source in a text block. Send two blocks.", param=param)
-        return [text] if (text := _string(block, "text", param)) else []
-    is_document = block["type"] == "document"
-    if validation.mapping(block.get("citations", {}), f"{param}.citations").get("enabled"):
-        raise RequestError(
-            "are not supported. Leave them out.",
-            param=f"{param}.citations",
-            code="unsupported_parameter",
+class ToolUseBlock(Block):
+    type: Literal["tool_use"]
+    input: JsonObject = Field(default_factory=dict)
+    id: str
+    name: str
+
+
+class ThinkingBlock(Block):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class RedactedThinkingBlock(Block):
+    """Another model's thinking, which cannot be read."""
+
+    type: Literal["redacted_thinking"]
+
+
+class _Message(RequestModel):
+    unsupported: ClassVar[Unsupported] = {"clear_at": ("never",), "output_config": ({},)}
+
+
+class SystemMessage(_Message):
+    role: Literal["system"]
+    content: PlainContent
+
+    def to_messages(self, param: str) -> list[Message]:
+        return [Message("system", to_paragraphs(self.content, f"{param}.content"), param)]
+
+
+UserBlock = Annotated[PlainBlock | ToolResultBlock, ByField()]
+
+
+class UserMessage(_Message):
+    role: Literal["user"]
+    content: Annotated[str | Items[UserBlock], _STRING_OR_BLOCKS]
+
+    def to_messages(self, param: str) -> list[Message]:
+        """Returns each tool's result as a message of its own, as templates expect."""
+        if isinstance(self.content, str):
+            return [Message("user", as_paragraphs([self.content]), param)]
+        messages = []
+        blocks = with_params(self.content, f"{param}.content")
+        for are_results, run in groupby(blocks, lambda pair: isinstance(pair[0], ToolResultBlock)):
+            parts: list[Part] = []
+            for block, block_param in run:
+                if isinstance(block, ToolResultBlock):
+                    messages.append(block.to_message(block_param))
+                else:
+                    parts += block.to_parts(block_param)
+            if not are_results:
+                messages.append(Message("user", as_paragraphs(parts), param))
+        return messages or [Message("user", (), param)]
+
+
+AssistantBlock = Annotated[
+    PlainBlock | ToolUseBlock | ThinkingBlock | RedactedThinkingBlock, ByField()
+]
+
+
+class AssistantMessage(_Message):
+    role: Literal["assistant"]
+    content: Annotated[str | Items[AssistantBlock], _STRING_OR_BLOCKS]
+
+    def to_messages(self, param: str) -> list[Message]:
+        if isinstance(self.content, str):
+            return [Message("assistant", as_paragraphs([self.content]), param)]
+        parts: list[Part] = []
+        calls = []
+        thoughts = []
+        for block, block_param in with_params(self.content, f"{param}.content"):
+            if isinstance(block, ToolUseBlock):
+                calls.append(ToolCall(block.id, block.name, block.input))
+            elif isinstance(block, ThinkingBlock):
+                thoughts.append(block.thinking)
+            elif not isinstance(block, RedactedThinkingBlock):
+                parts += block.to_parts(block_param)
+
+        # An answer with citations is split into blocks in the middle of its sentences.
+        is_one_text = any(block.citations for block in self.content)
+        reasoning = join_paragraphs(thoughts)
+        message = Message(
+            role="assistant",
+            parts=tuple(parts) if is_one_text else as_paragraphs(parts),
+            param=param,
+            tool_calls=tuple(calls),
+            extras={"reasoning_content": reasoning} if reasoning else {},
         )
-    changes_param = f"{param}.transformations"
-    changes = validation.mapping(block.get("transformations", {}), changes_param)
-    refuse_fields(changes, {"oversized_image": ("downsize",)}, changes_param)
-    parts: list[Part] = [
-        f"{_string(block, n, param)}\n" for n in ("title", "context") if n in block
-    ]
-    source = validation.mapping(block.get("source"), param := f"{param}.source")
-    kinds = ("base64", "url", "text", "content") if is_document else ("base64", "url")
-    match validation.choice(source.get("type"), kinds, f"{param}.type"):
-        case "text":
-            return [*parts, _string(source, "data", param)]
-        case "content":
-            return [*parts, *read_blocks(source.get("content"), f"{param}.content")]
-        case "url":
-            url = _string(source, "url", param)
-        case _:  # the bytes say which format they are in
-            url = f"data:application/octet-stream;base64,{_string(source, 'data', param)}"
-    part_type = DocumentPart if is_document else ImagePart
-    return [*parts, part_type(url, param=param)]
+        return [message]
+
+
+AnthropicMessage = Annotated[UserMessage | AssistantMessage | SystemMessage, ByField("role")]

@@ -1,21 +1,72 @@
-"""POST /v1/messages: formats the reply. A whole one is what its stream's events add up to."""
+"""POST /v1/messages: the reply. A whole one is what its stream's events add up to."""
 
 import asyncio
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import Literal
+
+from typing_extensions import TypedDict
 
 from foveal.api import sse
-from foveal.api.anthropic.requests import MessagesRequest
-from foveal.api.wire_format import Events, Json, RequestContext
+from foveal.api.anthropic.requests import (
+    CountTokensRequest,
+    MessagesRequest,
+    ParsedRequest,
+    read_chat,
+    read_request,
+)
+from foveal.api.wire_format import Endpoint, Events, RequestContext, Route
 from foveal.protocol.chat import Chat
-from foveal.protocol.outputs import Piece, join
+from foveal.protocol.outputs import FunctionCall, Piece, join
 from foveal.utils.validation import json_or_text
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_EMPTY_BLOCKS: dict[str, Json] = {
-    "text": {"type": "text", "text": ""},
-    "thinking": {"type": "thinking", "thinking": "", "signature": ""},
-}
+
+
+class ReplyText(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class ReplyThinking(TypedDict):
+    type: Literal["thinking"]
+    thinking: str
+    signature: str
+
+
+class ReplyToolUse(TypedDict):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: object
+
+
+ReplyBlock = ReplyText | ReplyThinking | ReplyToolUse
+
+
+class MessageUsage(TypedDict):
+    input_tokens: int
+    cache_creation_input_tokens: int
+    cache_read_input_tokens: int
+    output_tokens: int
+
+
+class MessageEnding(TypedDict):
+    stop_reason: str | None
+    stop_sequence: str | None
+
+
+class MessageReply(MessageEnding):
+    id: str
+    type: Literal["message"]
+    role: Literal["assistant"]
+    model: str
+    content: list[ReplyBlock]
+    usage: MessageUsage
+
+
+class TokenCount(TypedDict):
+    input_tokens: int
 
 
 def _event(kind: str, **fields: object) -> str:
@@ -25,35 +76,61 @@ def _event(kind: str, **fields: object) -> str:
 LAST_EVENT = _event("message_stop")
 
 
-async def count_tokens(context: RequestContext, chat: Chat) -> Json:
-    return {"input_tokens": len((await context.handle.tokenize(chat)).token_ids)}
+async def count_tokens(context: RequestContext, chat: Chat) -> TokenCount:
+    tokenized = await context.handle.tokenize(chat)
+    return {"input_tokens": len(tokenized.token_ids)}
 
 
-async def respond(context: RequestContext, request: MessagesRequest) -> Json | Events:
-    message: Json = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"}
-    message |= {"model": context.model, "content": [], "stop_reason": None, "stop_sequence": None}
+async def respond(context: RequestContext, request: ParsedRequest) -> MessageReply | Events:
     if request.stream:
         await context.handle.start(request.chat, request.sampling)
-        return _events(context, message)
-    (whole,) = await asyncio.to_thread(
-        join, await context.handle.generate(request.chat, request.sampling)
-    )
-    texts = {"thinking": whole.reasoning, "text": whole.text}
-    blocks = [_EMPTY_BLOCKS[kind] | {kind: text} for kind, text in texts.items() if text]
+        return _events(context)
+    pieces = await context.handle.generate(request.chat, request.sampling)
+    (whole,) = await asyncio.to_thread(join, pieces)
+    blocks: list[ReplyBlock] = []
+    if whole.reasoning:
+        blocks.append(_thinking_block(whole.reasoning))
+    if whole.text:
+        blocks.append(_text_block(whole.text))
     for call in whole.tool_calls:
-        arguments = json_or_text(call.arguments, "input")
-        blocks.append({"type": "tool_use", "id": call.id, "name": call.name, "input": arguments})
-    return message | {"content": blocks, **_ending(whole), "usage": _usage(context)}
+        blocks.append(_tool_use_block(call, json_or_text(call.arguments, "input")))
+    return _message(context, blocks, _ending(whole))
 
 
-def _ending(piece: Piece) -> Json:
+def _message(
+    context: RequestContext, blocks: list[ReplyBlock], ending: MessageEnding
+) -> MessageReply:
+    return {
+        "id": f"msg_{uuid.uuid4().hex}",
+        "type": "message",
+        "role": "assistant",
+        "model": context.model,
+        "content": blocks,
+        **ending,
+        "usage": _usage(context),
+    }
+
+
+def _thinking_block(text: str) -> ReplyThinking:
+    return {"type": "thinking", "thinking": text, "signature": ""}
+
+
+def _text_block(text: str) -> ReplyText:
+    return {"type": "text", "text": text}
+
+
+def _tool_use_block(call: FunctionCall, arguments: object) -> ReplyToolUse:
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+
+
+def _ending(piece: Piece) -> MessageEnding:
     reason = _STOP_REASONS[str(piece.finish_reason)]
     if piece.stop_reason and reason == "end_turn":
         return {"stop_reason": "stop_sequence", "stop_sequence": piece.stop_reason}
     return {"stop_reason": reason, "stop_sequence": None}
 
 
-def _usage(context: RequestContext) -> Json:
+def _usage(context: RequestContext) -> MessageUsage:
     trace = context.handle.trace
     return {
         "input_tokens": trace.prompt_tokens - trace.cached_tokens,
@@ -63,14 +140,17 @@ def _usage(context: RequestContext) -> Json:
     }
 
 
-async def _events(context: RequestContext, message: Json) -> Events:
-    yield _event(
-        "message_start", message=message | {"usage": _usage(context) | {"output_tokens": 0}}
-    )
+async def _events(context: RequestContext) -> Events:
+    message = _message(context, [], MessageEnding(stop_reason=None, stop_sequence=None))
+    message["usage"]["output_tokens"] = 0
+    yield _event("message_start", message=message)
     blocks = _BlockWriter()
     async for piece in sse.pieces_or_pauses(context):
-        yield "".join(blocks.write(piece)) if piece else _event("ping")
-        if piece and piece.finish_reason:
+        if piece is None:
+            yield _event("ping")
+            continue
+        yield "".join(blocks.write(piece))
+        if piece.finish_reason:
             yield _event("message_delta", delta=_ending(piece), usage=_usage(context))
     yield LAST_EVENT
 
@@ -79,29 +159,47 @@ class _BlockWriter:
     """Turns pieces into events, and begins a new block whenever the kind of content changes."""
 
     def __init__(self) -> None:
-        self._index, self._open = -1, ""
+        self._index = -1
+        self._open_type: str | None = None
 
     def write(self, piece: Piece) -> Iterator[str]:
-        for kind, text in [("thinking", piece.reasoning), ("text", piece.text)]:
-            if text and self._open != kind:
-                yield from self._begin(_EMPTY_BLOCKS[kind])
-            if text:
-                yield self._delta(type=f"{kind}_delta", **{kind: text})
+        if piece.reasoning:
+            if self._open_type != "thinking":
+                yield from self._begin(_thinking_block(""))
+            yield self._delta(type="thinking_delta", thinking=piece.reasoning)
+        if piece.text:
+            if self._open_type != "text":
+                yield from self._begin(_text_block(""))
+            yield self._delta(type="text_delta", text=piece.text)
         for call in piece.tool_calls:
-            yield from self._begin(
-                {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
-            )
+            yield from self._begin(_tool_use_block(call, {}))
             yield self._delta(type="input_json_delta", partial_json=call.arguments)
         if piece.finish_reason:
             yield from self._close()
 
-    def _begin(self, block: Json) -> Iterator[str]:
+    def _begin(self, block: ReplyBlock) -> Iterator[str]:
         yield from self._close()
-        self._index, self._open = self._index + 1, block["type"]
+        self._index += 1
+        self._open_type = block["type"]
         yield _event("content_block_start", index=self._index, content_block=block)
 
     def _delta(self, **delta: str) -> str:
         return _event("content_block_delta", index=self._index, delta=delta)
 
-    def _close(self) -> Iterable[str]:
-        return [_event("content_block_stop", index=self._index)] if self._open else []
+    def _close(self) -> Iterator[str]:
+        if self._open_type:
+            yield _event("content_block_stop", index=self._index)
+
+
+ROUTE = Route(
+    Endpoint(
+        "Anthropic's Messages API", request=MessagesRequest, reply=MessageReply, can_stream=True
+    ),
+    read_request,
+    respond,
+)
+COUNT_TOKENS_ROUTE = Route(
+    Endpoint("Count a message's tokens", request=CountTokensRequest, reply=TokenCount),
+    read_chat,
+    count_tokens,
+)

@@ -1,85 +1,146 @@
-"""POST /v1/chat/completions: reads the request, and formats the reply whole or as events."""
+"""POST /v1/chat/completions: the request, and the reply whole or as events."""
 
 from collections import Counter
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Iterable
+from typing import ClassVar, Literal, NotRequired
 
-from foveal.api.json_writer import LazyList
+from typing_extensions import TypedDict
+
 from foveal.api.openai import replies
-from foveal.api.openai.requests import CompletionRequest, accepted_fields, with_sampling
-from foveal.api.wire_format import Events, Json, RequestContext
-from foveal.protocol.openai.messages import read_chat
-from foveal.protocol.outputs import FunctionCall, Piece, Reply
-
-_REFUSED = {"add_special_tokens": (False,)}
-_REASONING = ("reasoning_content", "reasoning")  # clients read one or the other
+from foveal.api.openai.requests import UNSUPPORTED, OpenAIRequest, ParsedRequest
+from foveal.api.wire_format import Body, Endpoint, Events, Json, RequestContext, Route
+from foveal.protocol.openai.messages import ChatPrompt
+from foveal.protocol.outputs import FunctionCall, Piece
+from foveal.protocol.request_model import Unsupported
 
 
-async def respond(context: RequestContext, request: CompletionRequest) -> Json | Events:
-    whole, stream = partial(_whole, context, request), partial(_events, context, request)
-    return await replies.respond(context, request, whole, stream)
+class ChatCompletionRequest(OpenAIRequest, ChatPrompt):
+    unsupported: ClassVar[Unsupported] = UNSUPPORTED | {"add_special_tokens": (False,)}
 
 
-def read_request(body: Mapping[str, Any]) -> CompletionRequest:
-    given = accepted_fields(body, _REFUSED)
-    return with_sampling(read_chat(given), given)
+class ChatFunctionCall(TypedDict):
+    name: str
+    arguments: str
 
 
-def _call(call: FunctionCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
+class ChatToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: ChatFunctionCall
 
 
-def _choice(piece: Piece, **content: Json) -> Json:
-    entries = LazyList(replies.logprob_json, piece.logprobs)
-    logprobs = {"content": entries, "refusal": None} if piece.logprobs else None
+class ChatAnswer(TypedDict):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    annotations: list[object]
+    reasoning_content: NotRequired[str]
+    reasoning: NotRequired[str]  # the same, as clients read one or the other
+    tool_calls: NotRequired[list[ChatToolCall]]
+
+
+class ChatLogprobs(TypedDict):
+    content: Iterable[replies.TokenLogprob]
+    refusal: None
+
+
+class ChatChoice(replies.ChoiceFields):
+    message: ChatAnswer
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(replies.Envelope, replies.PromptFields):
+    choices: list[ChatChoice]
+    usage: replies.CompletionUsage
+
+
+def read_request(body: Json) -> ParsedRequest:
+    request = ChatCompletionRequest.read(body)
+    return request.to_parsed(request.to_chat())
+
+
+async def respond(context: RequestContext, request: ParsedRequest) -> ChatCompletion | Events:
+    if request.stream:
+        await context.handle.start(request.source, request.sampling)
+        return _events(context, request)
+    reply = await replies.generate(context, request)
     return {
-        "index": piece.index,
-        **content,
-        "logprobs": logprobs,
-        "finish_reason": piece.finish_reason,
-        **replies.vllms_fields(piece),
+        **replies.envelope("chatcmpl", "chat.completion", context.model, request),
+        "choices": [_whole_choice(choice) for choice in reply.choices],
+        **replies.prompt_fields(reply.choices[0]),
+        "usage": replies.usage_json(reply.usage),
     }
 
 
-def _whole(context: RequestContext, request: CompletionRequest, reply: Reply) -> Json:
-    choices = []
-    for choice in reply.choices:
-        message: Json = {"role": "assistant", "content": choice.text, "refusal": None}
-        message["annotations"] = []
-        if choice.reasoning:
-            message |= dict.fromkeys(_REASONING, choice.reasoning)
-        if choice.tool_calls:
-            message |= {
-                "content": choice.text or None,
-                "tool_calls": list(map(_call, choice.tool_calls)),
-            }
-        choices.append(_choice(choice, message=message))
-    envelope = replies.envelope("chatcmpl", "chat.completion", context.model, request)
-    return envelope | {"choices": choices} | replies.prompt_fields(reply.choices[0])
+def _whole_choice(piece: Piece) -> ChatChoice:
+    message = ChatAnswer(role="assistant", content=piece.text, refusal=None, annotations=[])
+    if piece.reasoning:
+        message["reasoning_content"] = piece.reasoning
+        message["reasoning"] = piece.reasoning
+    if piece.tool_calls:
+        message["content"] = piece.text or None
+        message["tool_calls"] = [_tool_call(call) for call in piece.tool_calls]
+    return {**replies.choice_fields(piece), "message": message, "logprobs": _logprobs(piece)}
 
 
-def _events(context: RequestContext, request: CompletionRequest) -> Events:
-    num_calls: Counter[int] = Counter()
+def _tool_call(call: FunctionCall) -> ChatToolCall:
+    function = ChatFunctionCall(name=call.name, arguments=call.arguments)
+    return {"id": call.id, "type": "function", "function": function}
 
-    greeting = {"role": "assistant", "content": ""}
 
-    def opening(index: int) -> Json:
-        return {"choices": [_choice(Piece(index, ""), delta=greeting)]}
+def _logprobs(piece: Piece) -> ChatLogprobs | None:
+    if not piece.logprobs:
+        return None
+    return {"content": map(replies.logprob_json, piece.logprobs), "refusal": None}
 
-    def to_fields(piece: Piece) -> Json:
-        if prompt := replies.prompt_fields(piece):  # vLLM sends it in the very first chunk
-            return opening(piece.index) | ({} if piece.index else prompt)
-        texts = dict.fromkeys(_REASONING, piece.reasoning) | {"content": piece.text}
-        delta: Json = {name: text for name, text in texts.items() if text}
-        for call in piece.tool_calls:
-            numbered = {"index": num_calls[piece.index]} | _call(call)
-            delta.setdefault("tool_calls", []).append(numbered)
-            num_calls[piece.index] += 1
-        return {"choices": [_choice(piece, delta=delta)]}
+
+def _events(context: RequestContext, request: ParsedRequest) -> Events:
+    num_calls: Counter[int] = Counter()  # of each choice so far
+
+    def to_fields(piece: Piece) -> Body:
+        prompt = replies.prompt_fields(piece)
+        if prompt and piece.index == 0:  # vLLM sends it in the very first chunk
+            return {**_opening(0), **prompt}
+        if prompt:
+            return _opening(piece.index)
+        delta = _delta(piece, first_call_index=num_calls[piece.index])
+        num_calls[piece.index] += len(piece.tool_calls)
+        return _chunk(piece, delta)
 
     sampling = request.sampling
-    num_openings = 0 if sampling.return_token_ids or sampling.return_prompt_text else sampling.n
+    # Then each choice's first piece holds the prompt, and opens the choice.
+    returns_prompt = sampling.return_token_ids or sampling.return_prompt_text
+    openings = [] if returns_prompt else [_opening(index) for index in range(sampling.n)]
     envelope = replies.envelope("chatcmpl", "chat.completion.chunk", context.model, request)
-    return replies.events(context, request, envelope, map(opening, range(num_openings)), to_fields)
+    return replies.events(context, request, envelope, openings, to_fields)
+
+
+def _opening(index: int) -> Body:
+    return _chunk(Piece(index, ""), {"role": "assistant", "content": ""})
+
+
+def _delta(piece: Piece, first_call_index: int) -> Json:
+    delta: Json = {}
+    if piece.reasoning:
+        delta["reasoning_content"] = piece.reasoning
+        delta["reasoning"] = piece.reasoning
+    if piece.text:
+        delta["content"] = piece.text
+    if piece.tool_calls:
+        calls = enumerate(piece.tool_calls, first_call_index)
+        delta["tool_calls"] = [{"index": index, **_tool_call(call)} for index, call in calls]
+    return delta
+
+
+def _chunk(piece: Piece, delta: Json) -> Body:
+    choice = {**replies.choice_fields(piece), "delta": delta, "logprobs": _logprobs(piece)}
+    return {"choices": [choice]}
+
+
+ROUTE = Route(
+    Endpoint(
+        "OpenAI's chat API", request=ChatCompletionRequest, reply=ChatCompletion, can_stream=True
+    ),
+    read_request,
+    respond,
+)

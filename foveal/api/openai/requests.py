@@ -1,20 +1,25 @@
-"""Reads the fields that all of OpenAI's requests have. Known fields are honoured or refused.
+"""The fields that all of OpenAI's requests have. Known fields are honoured or refused."""
 
-Unknown fields are ignored.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_type_hints
 
-from foveal.api.unsupported import Unsupported, refuse_fields
-from foveal.errors import RequestError, quoted
+from pydantic import Field, SkipValidation, create_model
+from typing_extensions import TypedDict
+
+from foveal.protocol.request_model import (
+    Fields,
+    MaxTokens,
+    RequestModel,
+    Unsupported,
+    sampling_field,
+)
 from foveal.protocol.sampling import FIELD_NAMES, Sampling
 from foveal.service.backend import Source
 from foveal.utils import validation
 
 # Other servers' fields that foveal refuses, each with the neutral values that it accepts.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
     "best_of": (1,),
@@ -53,16 +58,12 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "watermarking": (False,),
     "web_search_options": (),
 }
-# The arguments of DeepSeek-OCR's logits processor, and the sampling fields that they are.
-_XARGS = {
-    "ngram_size": "no_repeat_ngram_size",
-    "window_size": "no_repeat_window",
-    "whitelist_token_ids": "no_repeat_exempt_ids",
-}
 
 
 @dataclass(frozen=True)
-class CompletionRequest:
+class ParsedRequest:
+    """What a request's body comes to, in the neutral types."""
+
     source: Source
     sampling: Sampling
     stream: bool
@@ -70,39 +71,92 @@ class CompletionRequest:
     request_id: str | None
 
 
-def accepted_fields(body: Mapping[str, Any], also_refused: Unsupported) -> dict[str, Any]:
-    given = validation.present(body, "request")
-    refuse_fields(given, {**UNSUPPORTED, **also_refused})
-    for name in ("store", "spaces_between_special_tokens"):  # no space is ever put between them
-        validation.boolean(given.get(name, False), name)
-    return given
+class StreamOptions(RequestModel):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+    def usage(self) -> Literal["never", "last", "always"]:
+        if self.continuous_usage_stats:
+            return "always"
+        return "last" if self.include_usage else "never"
 
 
-def with_sampling(source: Source, given: Mapping[str, Any]) -> CompletionRequest:
-    sampling = _read_xargs(given) | {name: given[name] for name in FIELD_NAMES if name in given}
-    if (name := "max_completion_tokens") in given:
-        sampling["max_tokens"] = validation.integer(given[name], name, 1)
-    options = validation.present(given.get("stream_options", {}), "stream_options")
-    at_end, always = (
-        validation.boolean(options.get(name, False), f"stream_options.{name}")
-        for name in ("include_usage", "continuous_usage_stats")
-    )
-    request_id = validation.string(given.get("request_id", ""), "request_id")
-    return CompletionRequest(
-        source,
-        Sampling(**sampling),
-        stream=validation.boolean(given.get("stream", False), "stream"),
-        usage="always" if always else "last" if at_end else "never",
-        request_id=request_id[:256] or None,
-    )
+class VllmXargs(RequestModel):
+    """The arguments of DeepSeek-OCR's logits processor, which are three of the sampling fields."""
+
+    ngram_size: SkipValidation[int | None] = sampling_field("no_repeat_ngram_size")
+    window_size: SkipValidation[int] = 100
+    whitelist_token_ids: SkipValidation[Sequence[int]] = sampling_field("no_repeat_exempt_ids")
+
+    @classmethod
+    def prepare(cls, fields: Fields) -> None:
+        unknown = [name for name in fields if name not in cls.model_fields]
+        if unknown:
+            raise validation.unknown_name(unknown[0], ", ".join(cls.model_fields), "")
+
+    def sampling_values(self) -> Fields:
+        if not self.model_fields_set:
+            return {}
+        return {
+            "no_repeat_ngram_size": self.ngram_size,
+            "no_repeat_window": self.window_size,
+            "no_repeat_exempt_ids": self.whitelist_token_ids,
+        }
 
 
-def _read_xargs(given: Mapping[str, Any]) -> dict[str, Any]:
-    xargs = validation.present(given.get("vllm_xargs", {}), "vllm_xargs")
-    for name in xargs.keys() - _XARGS.keys():
-        raise RequestError(
-            f"{quoted(name)} is not supported. Use {', '.join(_XARGS)}.",
-            param="vllm_xargs",
-            code="unsupported_parameter",
+class PredictedText(TypedDict):
+    text: str
+
+
+class Prediction(TypedDict):
+    type: Literal["content"]
+    content: str | list[PredictedText]
+
+
+def _sampling_model() -> type[RequestModel]:
+    """Returns a model with each of `Sampling`'s fields, whose values `Sampling` will check."""
+    # Where JSON has another form than Python.
+    json_types = {"logit_bias": dict[str, float], "prediction": str | Prediction}
+    fields: dict[str, Any] = {
+        name: (Annotated[json_type, SkipValidation()], sampling_field(name))
+        for name, json_type in (get_type_hints(Sampling) | json_types).items()
+    }
+    return create_model("SamplingFields", __base__=RequestModel, **fields)
+
+
+if TYPE_CHECKING:  # mypy cannot follow a base class that is made at run time
+    SamplingFields = RequestModel
+else:
+    SamplingFields = _sampling_model()
+
+
+class OpenAIRequest(SamplingFields):
+    unsupported: ClassVar[Unsupported] = UNSUPPORTED
+
+    model: str | None = None
+    max_completion_tokens: MaxTokens | None = None
+    vllm_xargs: VllmXargs = Field(default_factory=VllmXargs)
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    request_id: str = ""
+    store: bool | None = None
+    spaces_between_special_tokens: bool | None = None  # no space is ever put between them
+
+    def sampling_values(self) -> Fields:
+        """Returns the arguments for `Sampling`. A route may change some."""
+        values = self.vllm_xargs.sampling_values()
+        values |= {
+            name: getattr(self, name) for name in FIELD_NAMES if name in self.model_fields_set
+        }
+        if self.max_completion_tokens is not None:
+            values["max_tokens"] = self.max_completion_tokens
+        return values
+
+    def to_parsed(self, source: Source) -> ParsedRequest:
+        return ParsedRequest(
+            source=source,
+            sampling=Sampling(**self.sampling_values()),
+            stream=self.stream,
+            usage=self.stream_options.usage(),
+            request_id=self.request_id[:256] or None,
         )
-    return {"no_repeat_window": 100} | {_XARGS[k]: v for k, v in xargs.items()} if xargs else {}

@@ -1,27 +1,63 @@
 """POST /tokenize: the prompt that a chat or a text completion request would make."""
 
 from dataclasses import replace
+from typing import Annotated, NotRequired
 
-from foveal.api.json_writer import LazyList
-from foveal.api.openai import chat, completions
-from foveal.api.openai.requests import CompletionRequest
-from foveal.api.wire_format import Json, RequestContext
+from typing_extensions import TypedDict
+
+from foveal.api.openai import completions
+from foveal.api.openai.chat import ChatCompletionRequest
+from foveal.api.openai.requests import ParsedRequest
+from foveal.api.wire_format import Body, Endpoint, Json, RequestContext, Route
 from foveal.errors import RequestError
 from foveal.protocol.chat import Chat
-from foveal.utils import validation
+from foveal.protocol.request_model import RequestModel, if_empty
 
 
-def read_request(body: Json) -> CompletionRequest:
-    route = chat if body.get("prompt") is None else completions
-    request: CompletionRequest = route.read_request(body)
-    if validation.boolean(body.get(name := "return_preview") or False, name):
-        if not isinstance(request.source, Chat):
-            raise RequestError("needs messages, as a prompt has no image.", param=name)
-        return replace(request, source=replace(request.source, wants_preview=True))
-    return request
+class PreviewOption(RequestModel):
+    return_preview: Annotated[bool, if_empty(False)] = False
 
 
-async def respond(context: RequestContext, request: CompletionRequest) -> Json:
+class TokenizeChatRequest(ChatCompletionRequest, PreviewOption):
+    def to_chat(self) -> Chat:
+        return replace(super().to_chat(), wants_preview=self.return_preview)
+
+
+class ImagePlace(TypedDict):
+    tokens: int
+    start: int
+
+
+class TokenizeReply(TypedDict):
+    max_model_len: int
+    count: int
+    images: list[ImagePlace]
+    prompt: str
+    tokens: list[int]
+    preview: NotRequired[str]
+
+
+def read_request(body: Json) -> ParsedRequest:
+    if body.get("prompt") is None:
+        request = TokenizeChatRequest.read(body)
+        return request.to_parsed(request.to_chat())
+    parsed = completions.read_request(body)
+    if PreviewOption.read(body).return_preview:
+        raise RequestError("needs messages, as a prompt has no image.", param="return_preview")
+    return parsed
+
+
+async def respond(context: RequestContext, request: ParsedRequest) -> Body:
     tokenized = await context.handle.tokenize(request.source)
-    tokens = {"tokens": LazyList(int, tokenized.token_ids)}
-    return {"max_model_len": context.max_model_len} | tokenized.as_json() | tokens
+    return {"max_model_len": context.max_model_len, **tokenized.as_json()}
+
+
+ROUTE = Route(
+    Endpoint(
+        "Show a request's prompt",
+        request=TokenizeChatRequest | completions.CompletionRequest,
+        reply=TokenizeReply,
+    ),
+    read_request,
+    respond,
+)

@@ -1,62 +1,119 @@
-"""Reads `tools`, `tool_choice` and `parallel_tool_calls`."""
+"""The models of `tools` and `tool_choice`, and of the calls in earlier turns."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SkipValidation
 
 from foveal.errors import RequestError, quoted
+from foveal.protocol.chat import Chat, ToolCall
+from foveal.protocol.request_model import Checked, JsonObject, RequestModel, VerbatimModel, if_empty
 from foveal.protocol.tools import Function, ToolChoice
 from foveal.utils import validation
 
+ToolMode = Literal["auto", "none", "required"]
+Arguments = SkipValidation[str | Mapping[str, Any] | None]  # the model wrote them, so any are taken
 
-def read_tools(
-    request: Mapping[str, Any], nested: bool
-) -> tuple[tuple[Any, ...], ToolChoice | None]:
-    """Returns the tools as templates take them, and the tool choice. `request` has no nulls.
 
-    Each function is `nested` one level deeper in a chat than in the Responses API.
-    """
-    shown, functions = [], {}
-    for item in validation.items(request.get("tools", ()), "tools"):
-        stated, param = read_function(*item, nested)
-        if not stated["name"] or stated["name"] in functions:
+def _check_callers(value: object, param: str) -> object:
+    """Refuses a tool that only code may call, since the model runs no code."""
+    if not any(caller == "direct" for caller, _ in validation.items(value, param)):
+        raise validation.not_supported(param, 'Add "direct", or leave the tool out')
+    return value
+
+
+AllowedCallers = Annotated[list[str], Checked(_check_callers)]
+
+
+class OfFunctionType(RequestModel):
+    """A tool, a choice or a call. Functions are the only type of each."""
+
+    type: Annotated[Literal["function"], if_empty("function")] = "function"
+
+
+class FunctionName(RequestModel):
+    name: str
+
+
+class FunctionDefinition(VerbatimModel):
+    """A function that the model may call. The template is shown all of its fields."""
+
+    name: str
+    description: SkipValidation[str] = ""
+    strict: bool = False
+    parameters: JsonObject = Field(default_factory=dict)
+
+    def to_function(self, param: str) -> Function:
+        validation.json_object({"name": self.name}, f"{param}.name")  # a grammar will spell it
+        param = f"{param}.parameters"
+        parameters = self.parameters or {"properties": {}}
+        if parameters.get("type", "object") != "object":
+            raise RequestError('must describe an object. Set its type to "object".', param=param)
+        return Function(self.name, parameters | {"type": "object"}, self.strict, param)
+
+
+class ChatTool(OfFunctionType):
+    function: FunctionDefinition
+
+
+class ChatToolChoice(OfFunctionType):
+    function: FunctionName
+
+
+class CalledFunction(FunctionName):
+    arguments: Arguments = None
+
+
+class PastToolCall(OfFunctionType):
+    function: CalledFunction
+    id: Annotated[str, if_empty("")] = ""
+
+    def to_call(self, param: str) -> ToolCall:
+        arguments = decode_arguments(self.function.arguments, f"{param}.function.arguments")
+        return ToolCall(self.id, self.function.name, arguments)
+
+
+def decode_arguments(arguments: object, param: str) -> object:
+    """Returns a past call's arguments as templates expect them. Broken JSON stays as text."""
+    if not arguments:
+        return {}
+    if isinstance(arguments, str):
+        return validation.json_or_text(arguments, param)
+    return arguments
+
+
+def with_tools(
+    chat: Chat,
+    definitions: Mapping[str, FunctionDefinition],
+    choice: ToolMode | FunctionName,
+    is_parallel: bool,
+) -> Chat:
+    """Returns the chat with its tools and its tool choice. `definitions` is keyed by `param`."""
+    functions: dict[str, Function] = {}
+    for param, definition in definitions.items():
+        if not definition.name or definition.name in functions:
             raise RequestError(
                 "is empty or repeated. Give each tool its own name.", param=f"{param}.name"
             )
-        functions[stated["name"]] = _function(stated, param)
-        shown.append({"type": "function", "function": stated})
-    parallel = validation.boolean(request.get("parallel_tool_calls", True), "parallel_tool_calls")
+        functions[definition.name] = definition.to_function(param)
 
-    choice, names = request.get("tool_choice", "auto"), list(functions)
-    if isinstance(choice, Mapping):
-        names = [read_function(choice, "tool_choice", nested)[0]["name"]]
-        choice, parallel = "required", False
-        if names[0] not in functions:
-            raise RequestError(f"{quoted(names[0])} is not among the tools.", param="tool_choice")
-    choice = validation.choice(choice, ("auto", "none", "required"), "tool_choice")
-    if choice == "required" and not functions:
+    if isinstance(choice, FunctionName):
+        if choice.name not in functions:
+            raise RequestError(
+                f"{quoted(choice.name)} is not among the tools.", param="tool_choice"
+            )
+        tool_choice = ToolChoice((functions[choice.name],), is_required=True, is_parallel=False)
+    elif choice == "required" and not functions:
         raise RequestError("requires a call, but there are no tools.", param="tool_choice")
-    if choice == "none" or not functions:
-        return (), None
-    return tuple(shown), ToolChoice(
-        tuple(functions[n] for n in names), choice == "required", parallel
+    elif choice == "none" or not functions:
+        return chat
+    else:
+        tool_choice = ToolChoice(
+            tuple(functions.values()), is_required=choice == "required", is_parallel=is_parallel
+        )
+
+    tools = tuple(
+        {"type": "function", "function": definition.as_sent} for definition in definitions.values()
     )
-
-
-def read_function(value: object, param: str, nested: bool = True) -> tuple[dict[str, Any], str]:
-    """Returns the function in a tool, a tool choice or a call, and its field's name for errors."""
-    function = validation.present(value, param)
-    validation.choice(function.pop("type", None) or "function", ("function",), f"{param}.type")
-    if nested:
-        function = validation.present(function.get("function"), param := f"{param}.function")
-    validation.string(function.get("name"), f"{param}.name")
-    return function, param
-
-
-def _function(stated: Mapping[str, Any], param: str) -> Function:
-    is_strict = validation.boolean(stated.get("strict", False), f"{param}.strict")
-    name = validation.json_object({"name": stated["name"]}, f"{param}.name")["name"]
-    param = f"{param}.parameters"
-    parameters = validation.json_object(stated.get("parameters", {}), param) or {"properties": {}}
-    if parameters.get("type", "object") != "object":
-        raise RequestError('must describe an object. Set its type to "object".', param=param)
-    return Function(name, parameters | {"type": "object"}, is_strict, param)
+    return replace(chat, tools=tools, tool_choice=tool_choice)

@@ -7,7 +7,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from foveal.api.json_writer import json_chunks
-from foveal.api.openai.responses import ResponseBuilder, read_with_echo
+from foveal.api.openai.responses import read_with_echo
+from foveal.api.openai.responses_builder import ResponseBuilder
 from foveal.api.wire_format import RequestContext
 from foveal.protocol.outputs import FunctionCall, Piece
 from foveal.service.trace import Trace
@@ -127,8 +128,8 @@ def test_thinking_text_and_calls_are_items_of_their_own():
     context = RequestContext(SimpleNamespace(trace=Trace()), "m", 99, 5, None)
     call = FunctionCall("c1", "go", "{}")
     pieces = [Piece(0, "", reasoning="H"), Piece(0, "A", reasoning="m"), Piece(0, "B")]
-    _, echo = read_with_echo({"input": "Hi."})
-    whole = ResponseBuilder(context, echo | {"store": False}, ()).whole(
+    echo = read_with_echo({"input": "Hi."}).echo
+    whole = ResponseBuilder(context, echo, conversation=None).whole(
         [*pieces, Piece(0, "", "tool_calls", (), (call,))]
     )
     thought, message, made = Response.model_validate_json("".join(json_chunks(whole))).output
