@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_type_hints
 
 from pydantic import Field, SkipValidation, create_model
 from typing_extensions import TypedDict
@@ -118,7 +118,7 @@ def _sampling_model() -> type[RequestModel]:
     # Where JSON has another form than Python.
     json_types = {"logit_bias": dict[str, float], "prediction": str | Prediction}
     fields: dict[str, Any] = {
-        name: (Annotated[json_type, SkipValidation()], sampling_field(name))
+        name: (SkipValidation[json_type], sampling_field(name))  # type: ignore[misc, valid-type]
         for name, json_type in (get_type_hints(Sampling) | json_types).items()
     }
     return create_model("SamplingFields", __base__=RequestModel, **fields)

@@ -14,7 +14,6 @@ from foveal.api.openai.responses_reply import (
     OutputReasoning,
     OutputText,
     ReasoningText,
-    ResponseFailure,
     ResponseState,
     ResponseUsage,
     Status,
@@ -156,7 +155,7 @@ class ResponseBuilder:
                     yield event
         except FovealError as error:
             self._state["status"] = "failed"
-            self._state["error"] = ResponseFailure(code="server_error", message=str(error))
+            self._state["error"] = {"code": "server_error", "message": str(error)}
             yield "failed", {"response": self._response()}
             raise
 
