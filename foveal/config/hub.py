@@ -4,7 +4,7 @@ import glob
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -89,46 +89,47 @@ def _download(name: str, show_bars: bool, **options: Any) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    with _hooked("request", _add_timeout), nullcontext() if show_bars else disable_progress_bars():
+    with _default_timeout(), nullcontext() if show_bars else disable_progress_bars():
         return Path(snapshot_download(name, **options))
 
 
-def _add_timeout(request: Any) -> None:
-    """Gives the hub's listings its downloads' timeout, or a silent hub would hang the start."""
-    from huggingface_hub import constants
-
-    limits, usual = request.extensions["timeout"], constants.HF_HUB_DOWNLOAD_TIMEOUT
-    request.extensions["timeout"] = {stage: limit or usual for stage, limit in limits.items()}
-
-
 @contextmanager
-def _hooked(event: str, hook: Callable[[Any], None]) -> Iterator[None]:
-    from huggingface_hub import get_session
+def _default_timeout() -> Iterator[None]:
+    """Gives the hub's listings its downloads' timeout, or a silent hub would hang the start.
 
-    hooks = get_session().event_hooks[event]
-    hooks.append(hook)
+    huggingface_hub has no setting for this, and its listings turn off the session's own timeout.
+    """
+    from huggingface_hub import constants, get_session
+
+    def add_timeout(request: Any) -> None:
+        request.extensions["timeout"] = {
+            stage: seconds or constants.HF_HUB_DOWNLOAD_TIMEOUT
+            for stage, seconds in request.extensions["timeout"].items()
+        }
+
+    hooks = get_session().event_hooks["request"]
+    hooks.append(add_timeout)
     try:
         yield
     finally:
-        hooks.remove(hook)
+        hooks.remove(add_timeout)
 
 
 def _with_retries(name: str, download: Callable[[], Path]) -> Path:
-    """Tries a download again if its last answer was a 429.
+    """Tries a download again if a 429 stopped it.
 
-    The hub's library does that for a file, but not for the listing that comes first. It may also
-    swallow the status, so the responses are watched instead of the exception.
+    huggingface_hub does that for a file, but not for the look-up of the revision that comes first.
     """
     back_offs = iter(_BACK_OFF_SECONDS)
     while True:
-        responses: list[Any] = []
         try:
-            with _hooked("response", responses.append):
-                return download()
+            return download()
         except Exception as error:
-            if not responses or responses[-1].status_code != 429:
+            headers = _find_rate_limit(error)
+            if headers is None:
                 raise
-            asked, back_off = _asked_wait(responses[-1].headers), next(back_offs, None)
+            asked = _asked_wait(headers)
+            back_off = next(back_offs, None)
             if back_off is None or asked > _MAX_WAIT_SECONDS:
                 raise ConfigError(
                     f"The hub is limiting requests (429), so {name} could not be downloaded; set "
@@ -139,11 +140,23 @@ def _with_retries(name: str, download: Callable[[], Path]) -> Path:
         time.sleep(wait)
 
 
-def _asked_wait(headers: Any) -> int:
+def _find_rate_limit(error: BaseException | None) -> Mapping[str, str] | None:
+    """Returns the headers of the 429 that caused an error, if one did."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    while error:
+        if isinstance(error, HfHubHTTPError) and error.response.status_code == 429:
+            return error.response.headers
+        error = error.__cause__
+    return None
+
+
+def _asked_wait(headers: Mapping[str, str]) -> int:
     """Returns the seconds that a 429 asks for, or 0 if it does not say."""
     from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
-    if (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
+    limit = parse_ratelimit_headers(headers)
+    if limit and not limit.remaining:
         return int(limit.reset_in_seconds) + 1  # the header rounds down
     retry_after = headers.get("Retry-After", "")
     return int(retry_after) if retry_after.isdecimal() else 0
@@ -172,7 +185,9 @@ def _explained(name: str, missing: Callable[[], list[str]] = list) -> Iterator[N
         files = missing()
         if not files and isinstance(error, errors.IncompleteSnapshotError):
             files = _missing_small_files(name, Path(error.snapshot_path))
-        named = ", ".join(files[:3]) + (f" and {len(files) - 3} more" if files[3:] else "")
+        named = ", ".join(files[:3])
+        if len(files) > 3:
+            named += f" and {len(files) - 3} more"
         if constants.HF_HUB_OFFLINE:
             fault = f"lacks {named} in the cache" if files else "is not in the cache"
             raise ConfigError(
