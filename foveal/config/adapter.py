@@ -1,6 +1,7 @@
 """Reads a PEFT adapter's config, and refuses any option that merging would not honour."""
 
 import math
+import operator
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,17 +12,34 @@ from foveal.config import hub
 from foveal.config.files import read_headers, read_json
 from foveal.errors import ConfigError, quoted
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MERGE_IT_YOURSELF = "merge it with PEFT's merge_and_unload(), and serve the saved model"
 
 # These matter only to training, or choose tensors, which the weights file then names itself.
 _NO_EFFECT_ON_MERGING = frozenset(
     {
-        *("auto_mapping", "inference_mode", "peft_version", "runtime_config", "task_type"),
-        *("lora_dropout", "eva_config", "corda_config", "loftq_config", "lora_ga_config"),
-        *("megatron_core", "qalora_group_size", "fan_in_fan_out"),
-        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-        *("modules_to_save", "bias", "lora_bias", "ensure_weight_tying"),
+        "auto_mapping",
+        "inference_mode",
+        "peft_version",
+        "runtime_config",
+        "task_type",
+        "lora_dropout",
+        "eva_config",
+        "corda_config",
+        "loftq_config",
+        "lora_ga_config",
+        "megatron_core",
+        "qalora_group_size",
+        "fan_in_fan_out",
+        "target_modules",
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+        "modules_to_save",
+        "bias",
+        "lora_bias",
+        "ensure_weight_tying",
     }
 )
 _EMBEDDINGS = re.compile(r"\.embed_tokens\.(base_layer\.|modules_to_save\.default\.)?weight$")
@@ -65,13 +83,14 @@ class Adapter:
 
     @classmethod
     def read(cls, name: str, folder: Path) -> "Adapter":
-        stated = read_json(folder / ADAPTER_CONFIG, name)
-        options = {key: value for key, value in stated.items() if value is not None}
+        entries = read_json(folder / ADAPTER_CONFIG, name)
+        options = {key: value for key, value in entries.items() if value is not None}
         if not options.get("peft_type"):
             raise ConfigError(f"{ADAPTER_CONFIG} of {name} has no peft_type; add it.")
         for key in sorted(options.keys() - _NO_EFFECT_ON_MERGING, key=lambda k: k != "peft_type"):
             # An unknown option may be a new kind of LoRA, so it has to be off.
-            if not (_OPTIONS[key](options[key]) if key in _OPTIONS else not options[key]):
+            is_supported = _OPTIONS.get(key, operator.not_)
+            if not is_supported(options[key]):
                 raise ConfigError(
                     f"The adapter {name} has {key} {quoted(str(options[key]))}, which foveal "
                     f"cannot merge; {MERGE_IT_YOURSELF}."
@@ -119,12 +138,13 @@ class Adapter:
 
     def scaling(self, module: str) -> float:
         """Returns the factor of a module's `B @ A`."""
-        rank, alpha = self.rank(module), self._for_module(module, "alpha_pattern", "lora_alpha")
+        rank = self.rank(module)
+        alpha = self._for_module(module, "alpha_pattern", "lora_alpha")
         return alpha / (math.sqrt(rank) if self.options.get("use_rslora") else rank)
 
-    def _for_module(self, module: str, patterns: str, usual: str) -> float:
+    def _for_module(self, module: str, patterns: str, default: str) -> float:
         """Returns the value of the first pattern that matches the end of the module's name."""
         for pattern, value in self.options.get(patterns, {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return float(value)
-        return float(self.options.get(usual, 8))  # PEFT's default for both
+        return float(self.options.get(default, 8))  # PEFT's default for both

@@ -17,7 +17,8 @@ from foveal.config.processor_kwargs import read_processor_kwargs
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
 DOWNLOAD_INSTEAD = "download the original checkpoint, or its FP8, AWQ, GPTQ or NVFP4 one"
 
 
@@ -43,7 +44,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> "Checkpoint":
-        """Takes a local folder, or downloads a hub repository's configs, tokenizer and template."""
+        """Opens a local folder, or downloads a hub repository's configs, tokenizer and template."""
         _refuse_gguf(name)
         folder = hub.find_folder(name, revision)
         adapter = None
@@ -86,7 +87,8 @@ class Checkpoint:
             return
         with TemporaryDirectory(prefix="foveal-") as temporary:
             for file, source in overlay(self.folder, self.adapter.folder).items():
-                (path := Path(temporary, file)).parent.mkdir(parents=True, exist_ok=True)
+                path = Path(temporary, file)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 if isinstance(source, str):
                     path.write_text(source, "utf-8")
                 else:
@@ -120,8 +122,9 @@ def _is_whole_model(name: str, folder: Path) -> bool:
 
 
 def _refuse_gguf(name: str) -> None:
-    """Knows a file or a hub repository by its name, and a folder by having no other weights."""
-    if (folder := Path(name).expanduser()).is_dir():
+    """Refuses a file or repository that is named as GGUF, or a folder with no other weights."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
         suffixes = {path.suffix.lower() for path in folder.iterdir()}
         is_gguf = ".gguf" in suffixes and ".safetensors" not in suffixes
     else:

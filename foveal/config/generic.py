@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
 
-from foveal.config.model import ModelConfig, UnsupportedError, read_max_positions
+from foveal.config.model import TokenLimits, UnsupportedError, read_max_positions
 from foveal.errors import FovealError, brief, is_out_of_memory
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "mlp", "moe", "linear_attention", "conv")
@@ -18,38 +19,29 @@ _EMBEDDED_MARKERS = {
 }
 
 
-def read_model_config(hf_config: Any) -> ModelConfig:
-    """Returns the sizes that a config states. Raises UnsupportedError for what is never run."""
+def read_token_limits(hf_config: PreTrainedConfig) -> TokenLimits:
+    """Returns a config's vocabulary and context. Raises UnsupportedError for what is never run."""
     config = hf_config.get_text_config()
     if hf_config.is_encoder_decoder or config.is_encoder_decoder:
         raise UnsupportedError("it is an encoder-decoder, which needs cross-attention")
-    if any(
-        getattr(config, f"cross_{name}", None) for name in ("attention_layers", "layer_interval")
-    ):
+    cross_attention = ("cross_attention_layers", "cross_layer_interval")
+    if any(getattr(config, name, None) for name in cross_attention):
         raise UnsupportedError("it has cross-attention layers")
     for layer_type in getattr(config, "layer_types", None) or ():
         if layer_type not in _LAYER_TYPES:
             raise UnsupportedError(f"it has layers of type {layer_type}")
     rope = getattr(config, "rope_parameters", None) or {}
     # longrope's angles change with a sequence's length, so no prefix could be cached.
-    if any(
-        isinstance(r, dict) and r.get("rope_type") == "longrope" for r in [rope, *rope.values()]
-    ):
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    if any(parameters.get("rope_type") == "longrope" for parameters in [rope, *by_layer_type]):
         raise UnsupportedError("its RoPE is of type longrope")
     with refusing("its config does not state a decoder's sizes"):
-        return ModelConfig(
-            hidden_size=config.hidden_size,
-            intermediate_size=4 * config.hidden_size,
-            num_heads=config.num_attention_heads,
-            num_kv_heads=config.num_attention_heads,
-            head_dim=config.hidden_size // config.num_attention_heads,
-            num_rotary_pairs=1,
-            vocab_size=config.vocab_size,
-            max_positions=read_max_positions(config),
-        )
+        if not (config.hidden_size and config.num_attention_heads):
+            raise ValueError("it has no attention heads")
+        return TokenLimits(config.vocab_size, read_max_positions(config))
 
 
-def read_image_token_ids(hf_config: Any) -> list[int]:
+def read_image_token_ids(hf_config: PreTrainedConfig) -> list[int]:
     """Returns the tokens whose embeddings come from the vision encoder."""
     if not isinstance(getattr(hf_config, "image_token_id", None), int):
         raise UnsupportedError("its config names no placeholder token for images")
@@ -57,7 +49,9 @@ def read_image_token_ids(hf_config: Any) -> list[int]:
     return [int(i) for name in names for i in np.atleast_1d(getattr(hf_config, name))]
 
 
-def run_processor(processor: Any, text: str, images: Sequence[Any], **options: Any) -> Any:
+def run_processor(
+    processor: ProcessorMixin, text: str, images: Sequence[Image.Image], **options: Any
+) -> BatchFeature:
     """Returns the inputs that transformers' processor makes for one prompt, as tensors."""
     if "mm_token_type_ids" in processor.model_input_names:
         options["return_mm_token_type_ids"] = True
@@ -66,7 +60,7 @@ def run_processor(processor: Any, text: str, images: Sequence[Any], **options: A
     )
 
 
-def find_image_text(processor: Any) -> str:
+def find_image_text(processor: ProcessorMixin) -> str:
     """Returns the least text that the processor takes for one image, with {} as its placeholder."""
     try:
         run_processor(processor, find_placeholder(processor), [Image.new("RGB", (64, 64))])
@@ -77,7 +71,7 @@ def find_image_text(processor: Any) -> str:
     return "{}"
 
 
-def find_placeholder(processor: Any) -> str:
+def find_placeholder(processor: ProcessorMixin) -> str:
     """Returns the token that a processor expands for each image."""
     if not (hasattr(processor, "image_processor") and getattr(processor, "image_token", None)):
         raise UnsupportedError("its processor has no placeholder token for images")

@@ -6,6 +6,8 @@ transformers accepts an entry at the wrong level or under an old name, and then 
 from collections.abc import Mapping
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from foveal.config.files import merged
 from foveal.errors import ConfigError, brief
 
@@ -14,7 +16,7 @@ Entries = Mapping[str, Any]
 _ROPE_NAMES = ("rope_parameters", "rope_scaling", "rope_theta")
 
 
-def with_overrides(config: Any, overrides: Entries) -> Any:
+def with_overrides(config: PreTrainedConfig, overrides: Entries) -> PreTrainedConfig:
     """Returns the changed config. An entry of the decoder's may stand at the top level."""
     entries = config.to_dict()
     try:

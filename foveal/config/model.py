@@ -3,83 +3,42 @@
 The rest of foveal branches on these fields, and never on a model's name.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from foveal.config.cache import AttentionSpec, CacheSpec, RecurrentSpec, StateSpec
+from foveal.config.families import FAMILIES, Architecture
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 Activation = Literal["silu", "gelu_tanh"]
 LayerType = Literal["full_attention", "sliding_attention", "linear_attention"]
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+# The config fields that are refused, unless an Architecture lists them in its `options`.
 _UNSUPPORTED_OPTIONS = (
-    *("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
 )
 
-
-@dataclass(frozen=True)
-class Architecture:
-    """The ways in which a decoder differs from Llama's."""
-
-    # transformers' names for the norms before and after attention, then before and after the MLP.
-    norms: tuple[str, str | None, str, str | None] = (
-        *("input_layernorm", None, "post_attention_layernorm", None),
-    )
-    norm_offset: float = 0  # added to each stored norm weight
-    use_qk_norm: bool = False  # queries and keys are normalised before RoPE
-    use_v_norm: bool = False  # and so are the values, without a weight
-    attn_output_gate: bool = False  # the second half of each head of q_proj gates the output
-    is_neox_style: bool = True  # RoPE pairs the two halves of a head, not adjacent dimensions
-    interleaves_rope_table: bool = False  # transformers' table repeats each angle, not each half
-    rope_per_layer_type: bool = False  # sliding and full layers have different frequencies
-    scale_embeddings: bool = False  # by the square root of the hidden size
-    scales_layer_outputs: bool = False  # each layer multiplies the residual by a stored number
-    full_layers_are_causal: bool = False  # even within an image that is bidirectional
-    overflows_float16: bool = False
-    options: tuple[str, ...] = ()  # those of `_UNSUPPORTED_OPTIONS` that it does support
-
-
-_QWEN3 = Architecture(use_qk_norm=True)
-_QWEN3_5 = Architecture(norm_offset=1, use_qk_norm=True, attn_output_gate=True)
-_GLM4 = Architecture(
-    (
-        *("input_layernorm", "post_self_attn_layernorm"),
-        *("post_attention_layernorm", "post_mlp_layernorm"),
-    ),
-    is_neox_style=False,
-    overflows_float16=True,
-)
-_GEMMA = Architecture(
-    (
-        *("input_layernorm", "post_attention_layernorm"),
-        *("pre_feedforward_layernorm", "post_feedforward_layernorm"),
-    ),
-    use_qk_norm=True,
-    rope_per_layer_type=True,
-    scale_embeddings=True,
-)
 ARCHITECTURES = {
-    **dict.fromkeys(
-        ["llama", "mistral", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text"], Architecture()
-    ),
-    **dict.fromkeys(["qwen3", "qwen3_vl_text", "qwen3_vl_moe_text"], _QWEN3),
-    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text"], _QWEN3_5),
-    "glm": Architecture(is_neox_style=False),
-    "glm4": _GLM4,
-    "glm4v_text": replace(_GLM4, interleaves_rope_table=True),
-    "gemma3_text": replace(_GEMMA, norm_offset=1, overflows_float16=True),
-    "gemma4_text": replace(
-        _GEMMA,
-        use_v_norm=True,
-        scales_layer_outputs=True,
-        full_layers_are_causal=True,
-        options=("final_logit_softcapping", "use_bidirectional_attention"),
-    ),
+    model_type: architecture
+    for family in FAMILIES
+    for model_type, architecture in family.decoders.items()
 }
 
 
 class UnsupportedError(Exception):
     """Refuses a model. Its text completes the sentence "The model is not supported, as..."."""
+
+
+class TokenLimits(NamedTuple):
+    """What the server checks a prompt's tokens against."""
+
+    vocab_size: int
+    max_positions: int
 
 
 @dataclass(frozen=True)
@@ -115,6 +74,8 @@ class MoeConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
+    """The sizes of a native decoder, from which its layers are built and its kernels checked."""
+
     hidden_size: int
     intermediate_size: int
     num_heads: int
@@ -133,7 +94,7 @@ class ModelConfig:
     max_positions: int = 0
     rms_norm_eps: float = 1e-6
     activation: Activation = "silu"
-    architecture: Architecture = Architecture()
+    architecture: Architecture = field(default_factory=Architecture)
 
     @property
     def attention_spec(self) -> AttentionSpec:
@@ -141,10 +102,15 @@ class ModelConfig:
 
     def for_layer(self, layer_type: LayerType) -> "ModelConfig":
         """Returns this config with the heads of one kind of layer."""
-        if layer_type != "full_attention" or not (spec := self.full_attention):
+        spec = self.full_attention
+        if layer_type != "full_attention" or not spec:
             return self
-        num_kv_heads, dim = spec.num_kv_heads, spec.head_dim
-        return replace(self, num_kv_heads=num_kv_heads, head_dim=dim, num_rotary_pairs=dim // 2)
+        return replace(
+            self,
+            num_kv_heads=spec.num_kv_heads,
+            head_dim=spec.head_dim,
+            num_rotary_pairs=spec.head_dim // 2,
+        )
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
@@ -163,10 +129,12 @@ class ModelConfig:
         """Which cache each layer reads. One that has none reads the last of its own kind."""
         owners = self.layer_types[: len(self.cache_specs)]
         last = {layer_type: index for index, layer_type in enumerate(owners)}
-        return [*range(len(owners)), *(last[kind] for kind in self.layer_types[len(owners) :])]
+        borrowers = self.layer_types[len(owners) :]
+        return list(range(len(owners))) + [last[layer_type] for layer_type in borrowers]
 
     @classmethod
-    def from_hf_config(cls, hf_config: Any) -> "ModelConfig":
+    def from_hf_config(cls, hf_config: "PreTrainedConfig") -> "ModelConfig":
+        """Reads a model's config. Raises UnsupportedError if the native decoder cannot run it."""
         config = hf_config.get_text_config()
         if config.model_type not in ARCHITECTURES:
             raise UnsupportedError(f"its decoder is of type {config.model_type}")
@@ -174,25 +142,19 @@ class ModelConfig:
         if activation not in _ACTIVATIONS:
             raise UnsupportedError(f"its activation is {activation}")
         architecture = ARCHITECTURES[config.model_type]
-        for name in _UNSUPPORTED_OPTIONS:
-            if getattr(config, name, None) and name not in architecture.options:
-                raise UnsupportedError(f"it sets {name}")
-        if getattr(config, "use_bidirectional_attention", None) == "all":
-            raise UnsupportedError("its attention is not causal")
-        # longrope's angles change with a sequence's length, so no prefix could be cached.
-        if config.rope_parameters.get("rope_type") == "longrope":
-            raise UnsupportedError("its RoPE is of type longrope")
+        _check_options(config, architecture)
 
-        sliding_window = getattr(config, "sliding_window", None)
-        # Mistral has no layer_types. If it has a window, every layer uses it.
-        slides = sliding_window and hasattr(type(config), "sliding_window")
-        usual = ["sliding_attention" if slides else "full_attention"] * config.num_hidden_layers
-        layer_types: Any = tuple(getattr(config, "layer_types", None) or usual)
-        if unknown := set(layer_types) - set(get_args(LayerType)):
-            raise UnsupportedError(f"it has layers of type {unknown.pop()}")
+        layer_types = _read_layer_types(config)
+        sliding_window = None
+        if "sliding_attention" in layer_types:
+            sliding_window = getattr(config, "sliding_window", None)
+        linear_attention = None
+        if "linear_attention" in layer_types:
+            linear_attention = _gated_delta_net_config(config)
         specs = _attention_specs(config, layer_types)
         spec = specs.get("sliding_attention") or specs[layer_types[-1]]
-        full, experts = specs.get("full_attention"), _moe_config(config)
+        full = specs.get("full_attention")
+        experts = _moe_config(config)
         shared_size = getattr(config, "shared_expert_intermediate_size", None)
         rotary_fraction = config.rope_parameters.get("partial_rotary_factor", 1)
         return cls(
@@ -203,10 +165,8 @@ class ModelConfig:
             head_dim=spec.head_dim,
             num_rotary_pairs=int(spec.head_dim * rotary_fraction) // 2,
             layer_types=layer_types,
-            sliding_window=sliding_window if "sliding_attention" in layer_types else None,
-            linear_attention=_gated_delta_net_config(config)
-            if "linear_attention" in layer_types
-            else None,
+            sliding_window=sliding_window,
+            linear_attention=linear_attention,
             full_attention=None if full == spec else full,
             num_kv_shared_layers=getattr(config, "num_kv_shared_layers", 0),
             experts=experts,
@@ -220,29 +180,56 @@ class ModelConfig:
         )
 
 
-def read_max_positions(config: Any) -> int:
+def read_max_positions(config: "PreTrainedConfig") -> int:
     """Returns a decoder's context, which YaRN may stretch beyond what the config first stated."""
     rope = getattr(config, "rope_parameters", None) or {}
-    is_stretched = rope.get("rope_type") == "yarn" and rope.get("factor")
-    length = rope.get("original_max_position_embeddings", 0) * rope["factor"] if is_stretched else 0
-    return int(max(config.max_position_embeddings, length))
+    length = config.max_position_embeddings
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        length = max(length, rope.get("original_max_position_embeddings", 0) * rope["factor"])
+    return int(length)
 
 
-def _attention_specs(config: Any, layer_types: tuple[str, ...]) -> dict[str, AttentionSpec]:
+def _check_options(config: "PreTrainedConfig", architecture: Architecture) -> None:
+    for name in _UNSUPPORTED_OPTIONS:
+        if getattr(config, name, None) and name not in architecture.options:
+            raise UnsupportedError(f"it sets {name}")
+    if getattr(config, "use_bidirectional_attention", None) == "all":
+        raise UnsupportedError("its attention is not causal")
+    # longrope's angles change with a sequence's length, so no prefix could be cached.
+    if config.rope_parameters.get("rope_type") == "longrope":
+        raise UnsupportedError("its RoPE is of type longrope")
+
+
+def _read_layer_types(config: "PreTrainedConfig") -> tuple[LayerType, ...]:
+    layer_types = getattr(config, "layer_types", None)
+    if not layer_types:  # as in Mistral. If it has a window, every layer uses it.
+        slides = hasattr(type(config), "sliding_window") and config.sliding_window
+        layer_type = "sliding_attention" if slides else "full_attention"
+        layer_types = [layer_type] * config.num_hidden_layers
+    unknown = set(layer_types) - set(get_args(LayerType))
+    if unknown:
+        raise UnsupportedError(f"it has layers of type {unknown.pop()}")
+    return tuple(layer_types)
+
+
+def _attention_specs(
+    config: "PreTrainedConfig", layer_types: tuple[str, ...]
+) -> dict[str, AttentionSpec]:
     """Returns the heads of each kind of layer, which transformers may state layer by layer."""
     specs: dict[str, AttentionSpec] = {}
     for index, layer_type in enumerate(layer_types):
-        own = (
-            config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
-        )
-        head_dim = getattr(own, "head_dim", None) or own.hidden_size // own.num_attention_heads
-        spec = AttentionSpec(own.num_key_value_heads, head_dim)
+        layer = config
+        if getattr(config, "is_heterogeneous", False):
+            layer = config.per_layer_config[index]
+        head_dim = getattr(layer, "head_dim", None)
+        head_dim = head_dim or layer.hidden_size // layer.num_attention_heads
+        spec = AttentionSpec(layer.num_key_value_heads, head_dim)
         if specs.setdefault(layer_type, spec) != spec:
             raise UnsupportedError(f"its layers of type {layer_type} differ in their heads")
     return specs
 
 
-def _moe_config(config: Any) -> MoeConfig | None:
+def _moe_config(config: "PreTrainedConfig") -> MoeConfig | None:
     if not (getattr(config, "num_experts", None) and getattr(config, "enable_moe_block", True)):
         return None
     top_k = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", None)
@@ -252,11 +239,11 @@ def _moe_config(config: Any) -> MoeConfig | None:
     return MoeConfig(config.num_experts, top_k, config.moe_intermediate_size, has_shared_expert)
 
 
-def _gated_delta_net_config(config: Any) -> GatedDeltaNetConfig:
+def _gated_delta_net_config(config: "PreTrainedConfig") -> GatedDeltaNetConfig:
     return GatedDeltaNetConfig(
-        config.linear_num_key_heads,
-        config.linear_num_value_heads,
-        config.linear_key_head_dim,
-        config.linear_value_head_dim,
-        config.linear_conv_kernel_dim,
+        num_key_heads=config.linear_num_key_heads,
+        num_heads=config.linear_num_value_heads,
+        key_dim=config.linear_key_head_dim,
+        value_dim=config.linear_value_head_dim,
+        conv_kernel_size=config.linear_conv_kernel_dim,
     )

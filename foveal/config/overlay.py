@@ -16,8 +16,10 @@ Files = dict[str, Path | str]  # each file's path, or its text if it had to be r
 
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
 _TOKENIZER_FILES = {*_VOCABULARIES, "merges.txt", "added_tokens.json", "special_tokens_map.json"}
-_PROCESSOR, _TOKENIZER = "processor_config.json", "tokenizer_config.json"
-_JINJA, _LEGACY_TEMPLATE = "chat_template.jinja", "chat_template.json"
+_PROCESSOR = "processor_config.json"
+_TOKENIZER = "tokenizer_config.json"
+_JINJA = "chat_template.jinja"
+_LEGACY_TEMPLATE = "chat_template.json"
 # The parts of processor_config.json that may have a file of their own instead.
 _PROCESSOR_PARTS = {
     "image_processor": "preprocessor_config.json",
@@ -27,24 +29,29 @@ _PROCESSOR_PARTS = {
 
 def overlay(base: Path, adapter: Path) -> Files:
     """Returns the small files of the adapted model. As in PEFT, config.json is the base's."""
-    theirs, own = _small_files(base), _small_files(adapter)
+    base_files = _small_files(base)
+    adapter_files = _small_files(adapter)
     for name in ("config.json", "model.safetensors.index.json"):
-        own.pop(name, None)
-    inherited = theirs.keys() - (_TOKENIZER_FILES if own.keys() & _VOCABULARIES else set())
-    paths = {name: theirs[name] for name in inherited} | own
+        adapter_files.pop(name, None)
+    inherited = set(base_files)
+    if adapter_files.keys() & _VOCABULARIES:
+        inherited -= _TOKENIZER_FILES
+    paths = {name: base_files[name] for name in inherited} | adapter_files
     files: Files = {name: path for name, path in paths.items() if name != _LEGACY_TEMPLATE}
 
     processor = _read(paths, _PROCESSOR)
     if processor:
-        replaced = [p for p, file in _PROCESSOR_PARTS.items() if file in own]
-        for key in ("chat_template", *(replaced if _PROCESSOR not in own else ())):
-            processor.pop(key, None)
+        processor.pop("chat_template", None)
+        for part, file in _PROCESSOR_PARTS.items():
+            if file in adapter_files and _PROCESSOR not in adapter_files:
+                processor.pop(part, None)
         files[_PROCESSOR] = json.dumps(processor)
     # Trainers save the base's tokenizer unchanged, and its template may be one for text alone.
-    base_templates = _templates(theirs)
-    new_templates = [template for template in _templates(own) if template not in base_templates]
-    if template := next(iter(new_templates + base_templates), None):
-        files[_JINJA] = template
+    base_templates = _templates(base_files)
+    new_templates = [text for text in _templates(adapter_files) if text not in base_templates]
+    templates = new_templates or base_templates
+    if templates:
+        files[_JINJA] = templates[0]
     return files
 
 
@@ -60,12 +67,17 @@ def _read(paths: dict[str, Path], name: str) -> dict[str, Any]:
 def _templates(paths: dict[str, Path]) -> list[str]:
     """Returns a folder's chat templates, in the order in which transformers prefers them."""
 
-    def stated(name: str) -> Any:
+    def read_template(name: str) -> Any:
         value = _read(paths, name).get("chat_template")
         if isinstance(value, list):
             return next((one["template"] for one in value if one["name"] == "default"), None)
         return value
 
     jinja = paths[_JINJA].read_text("utf-8", "replace") if _JINJA in paths else None
-    found = stated(_PROCESSOR), stated(_LEGACY_TEMPLATE), jinja, stated(_TOKENIZER)
+    found = [
+        read_template(_PROCESSOR),
+        read_template(_LEGACY_TEMPLATE),
+        jinja,
+        read_template(_TOKENIZER),
+    ]
     return [template for template in found if template and isinstance(template, str)]

@@ -29,17 +29,20 @@ def silence_libraries() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def load_hf_config(checkpoint: Checkpoint) -> Any:
+def load_hf_config(checkpoint: Checkpoint) -> transformers.PreTrainedConfig:
     """Returns the model's config. An adapter may resize the vocabulary, and change no more."""
-    config, adapter = _load_config(checkpoint.folder, checkpoint.name), checkpoint.adapter
+    config = _load_config(checkpoint.folder, checkpoint.name)
+    adapter = checkpoint.adapter
     if adapter and (adapter.folder / "config.json").is_file():
-        own = _load_config(adapter.folder, adapter.name)
-        if changed := next(_differences(config.to_dict(), own.to_dict()), None):
+        adapter_config = _load_config(adapter.folder, adapter.name)
+        changed = next(_differences(config.to_dict(), adapter_config.to_dict()), None)
+        if changed:
             raise ConfigError(
                 f"config.json of the adapter {adapter.name} changes {changed} of its base model "
                 f"{checkpoint.name}; {MERGE_IT_YOURSELF}."
             )
-    if adapter and (vocab_size := adapter.vocab_size()):
+    vocab_size = adapter.vocab_size() if adapter else None
+    if vocab_size:
         config.get_text_config().vocab_size = vocab_size
     if checkpoint.hf_overrides:
         config = with_overrides(config, checkpoint.hf_overrides)
@@ -47,10 +50,9 @@ def load_hf_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def _check_rope(config: Any, name: str) -> None:
+def _check_rope(config: transformers.PreTrainedConfig, name: str) -> None:
     """Refuses the RoPE parameters that transformers only warns about."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
+    rope_types = transformers.ROPE_INIT_FUNCTIONS
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
     for parameters in by_layer_type or [rope]:
@@ -58,8 +60,8 @@ def _check_rope(config: Any, name: str) -> None:
         factor = parameters.get("factor") or 1
         if rope_type == "default":
             continue
-        if rope_type not in ROPE_INIT_FUNCTIONS:
-            fault = f"the rope_type {rope_type}; use one of {', '.join(ROPE_INIT_FUNCTIONS)}"
+        if rope_type not in rope_types:
+            fault = f"the rope_type {rope_type}; use one of {', '.join(rope_types)}"
         elif not isinstance(factor, int | float) or factor < 1:
             fault = f"a RoPE factor of {factor!r}; use a number of 1 or more"
         else:
@@ -67,17 +69,17 @@ def _check_rope(config: Any, name: str) -> None:
         raise ConfigError(f"The config of {name}, with any --hf-overrides, has {fault}.")
 
 
-def _load_config(folder: Path, name: str) -> Any:
-    stated = read_json(folder / "config.json", name)
+def _load_config(folder: Path, name: str) -> transformers.PreTrainedConfig:
+    entries = read_json(folder / "config.json", name)
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # Older checkpoints state the decoder at the top level. For some types, such as GLM-4.1V,
         # transformers would use its default decoder instead, without a word.
-        is_flat = "num_hidden_layers" in stated and "text_config" not in stated
+        is_flat = "num_hidden_layers" in entries and "text_config" not in entries
         if is_flat and "text_config" in config.sub_configs:
             outer = ("architectures", "model_type", "quantization_config", *config.sub_configs)
-            text = {key: value for key, value in stated.items() if key not in outer}
-            top = {key: value for key, value in stated.items() if not key.startswith("rope_")}
+            text = {key: value for key, value in entries.items() if key not in outer}
+            top = {key: value for key, value in entries.items() if not key.startswith("rope_")}
             config = type(config).from_dict(top | {"text_config": text})
     except Exception as error:
         raise ConfigError(f"config.json of {name} is not valid ({brief(error)}).") from error
@@ -134,7 +136,7 @@ def _tokenizer_options(folder: Path, name: str) -> dict[str, bool]:
     return {"fix_mistral_regex": is_mistrals}
 
 
-def _keeps_text(tokenizer: Any) -> bool:
+def _keeps_text(tokenizer: transformers.PreTrainedTokenizerBase) -> bool:
     """Says whether any letters survive. Given no files, transformers makes an empty tokenizer."""
     ids = tokenizer.encode("a picture of the sea", add_special_tokens=False)
     return any(map(str.isalpha, tokenizer.decode(ids, skip_special_tokens=True)))

@@ -24,7 +24,9 @@ class Scheme(NamedTuple):
 
     def count_bytes(self, num_outputs: int, num_inputs: int) -> int:
         num_groups = -(-num_inputs // (self.group_size or num_inputs))
-        per_group = {"float32": 4, "float8_e4m3fn": 1}.get(self.scale_dtype, 2) + self.has_zeros
+        per_group = {"float32": 4, "float8_e4m3fn": 1}.get(self.scale_dtype, 2)
+        if self.has_zeros:
+            per_group += 1
         return num_outputs * (num_inputs * BITS[self.format] // 8 + num_groups * per_group)
 
     @property
@@ -46,15 +48,19 @@ AT_LOAD = {
     "fp8": Scheme("fp8"),
 }
 _MODELOPT = {
-    **dict.fromkeys(["FP8", "FP8_PER_CHANNEL_PER_TOKEN"], Scheme("fp8")),
-    **dict.fromkeys(["NVFP4", "W4A16_NVFP4"], NVFP4),
+    "FP8": Scheme("fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8"),
+    "NVFP4": NVFP4,
+    "W4A16_NVFP4": NVFP4,
 }
+# The tools that may keep their config in a file of its own.
+_CONFIG_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"}
 _DENSE_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    """What the tensors themselves do not say. They decide which modules are read as quantised."""
+    """A checkpoint's quantisation config. The tensors decide which modules are read as packed."""
 
     method: str
     rules: tuple[tuple[str, Scheme | None], ...]  # patterns of modules; the first match counts
@@ -125,69 +131,79 @@ def _read(checkpoint: Checkpoint) -> QuantizationConfig | None:
     config = merged(checkpoint.read_json("config.json"), checkpoint.hf_overrides)
     levels = [config, *(value for value in config.values() if isinstance(value, dict))]
     names = ("quantization_config", "compression_config")
-    stated: Any = next((level[name] for level in levels for name in names if level.get(name)), {})
-    if "bits" in (config.get("quantization") or {}) and "quant_method" not in stated:
+    options: Any = next((level[name] for level in levels for name in names if level.get(name)), {})
+    if "bits" in (config.get("quantization") or {}) and "quant_method" not in options:
         _refuse("MLX, for Apple's chips")
-    if not stated and (own_file := checkpoint.read_json("hf_quant_config.json")):
-        stated = {"quant_method": "modelopt"} | own_file
-    if not stated and (own_file := checkpoint.read_json("quantize_config.json")):
-        stated = {"quant_method": "gptq"} | own_file
-    if not stated:
+    for file, default in _CONFIG_FILES.items():
+        if not options:
+            entries = checkpoint.read_json(file)
+            options = {"quant_method": default} | entries if entries else {}
+    if not options:
         return None
-    stated = stated | stated.get("quantization", {})  # ModelOpt's own file has one more level
-    is_bitsandbytes = stated.get("load_in_4bit") or stated.get("load_in_8bit")
-    method = "bitsandbytes" if is_bitsandbytes else str(stated["quant_method"]).lower()
+    options = options | options.get("quantization", {})  # ModelOpt's own file has one more level
+    is_bitsandbytes = options.get("load_in_4bit") or options.get("load_in_8bit")
+    method = "bitsandbytes" if is_bitsandbytes else str(options["quant_method"]).lower()
     if method not in _READERS:
         _refuse(method)
-    dense: Rules = [(pattern, None) for name in _DENSE_LISTS for pattern in stated.get(name) or ()]
-    return _READERS[method](stated, dense)
+    dense: Rules = [(pattern, None) for name in _DENSE_LISTS for pattern in options.get(name) or ()]
+    return _READERS[method](options, dense)
 
 
-def _read_fp8(stated: dict[str, Any], dense: Rules) -> QuantizationConfig:
-    if (kind := stated.get("fmt") or "e4m3") != "e4m3":
+def _read_fp8(options: dict[str, Any], dense: Rules) -> QuantizationConfig:
+    kind = options.get("fmt") or "e4m3"
+    if kind != "e4m3":
         _refuse(f"FP8 of type {kind}")
-    block = _block_size(stated.get("weight_block_size"))
+    block = _block_size(options.get("weight_block_size"))
     scheme = Scheme("fp8", block[1] if block else 0)
     return QuantizationConfig("fp8", (*dense, ("lm_head", None), ("Linear", scheme)), block)
 
 
-def _read_awq(stated: dict[str, Any], dense: Rules) -> QuantizationConfig:
-    bits, version = stated.get("bits", 4), stated.get("version") or stated.get("format") or "gemm"
+def _read_awq(options: dict[str, Any], dense: Rules) -> QuantizationConfig:
+    bits = options.get("bits", 4)
+    version = options.get("version") or options.get("format") or "gemm"
     if bits != 4 or version.lower() != "gemm":
         _refuse(f"AWQ's {bits}-bit {version} layout")
-    scheme = Scheme("int4", max(0, stated.get("group_size", 128)), "float16")
+    scheme = Scheme("int4", max(0, options.get("group_size", 128)), "float16")
     return QuantizationConfig("awq", (*dense, ("lm_head", None), ("Linear", scheme)))
 
 
-def _read_gptq(stated: dict[str, Any], dense: Rules) -> QuantizationConfig:
-    bits, layout = stated["bits"], stated.get("checkpoint_format") or stated.get("format") or "gptq"
-    if bits not in (4, 8) or layout not in ("gptq", "gptq_v2") or stated.get("is_marlin_format"):
-        _refuse(
-            f"GPTQ's {bits}-bit {'marlin' if stated.get('is_marlin_format') else layout} layout"
-        )
-    if rotation := stated.get("rotation"):
-        _refuse(f"GPTQ's {rotation} rotation")
-    group_size, has_columns = max(0, stated.get("group_size", 128)), bool(stated.get("desc_act"))
+def _read_gptq(options: dict[str, Any], dense: Rules) -> QuantizationConfig:
+    bits = options["bits"]
+    layout = options.get("checkpoint_format") or options.get("format") or "gptq"
+    if options.get("is_marlin_format"):
+        layout = "marlin"
+    if bits not in (4, 8) or layout not in ("gptq", "gptq_v2"):
+        _refuse(f"GPTQ's {bits}-bit {layout} layout")
+    if options.get("rotation"):
+        _refuse(f"GPTQ's {options['rotation']} rotation")
+    group_size = max(0, options.get("group_size", 128))
+    has_columns = bool(options.get("desc_act"))
     scheme = Scheme("int4" if bits == 4 else "int8", group_size, "float16", has_columns)
-    dense += [(f"re:{key[2:]}", None) for key in stated.get("dynamic") or () if key[:2] == "-:"]
-    head = ("lm_head", scheme if stated.get("lm_head") else None)
-    return QuantizationConfig("gptq", (*dense, head, ("Linear", scheme)), None, layout == "gptq")
+    dense += [(f"re:{key[2:]}", None) for key in options.get("dynamic") or () if key[:2] == "-:"]
+    head = ("lm_head", scheme if options.get("lm_head") else None)
+    rules = (*dense, head, ("Linear", scheme))
+    return QuantizationConfig("gptq", rules, zeros_are_one_low=layout == "gptq")
 
 
-def _read_compressed_tensors(stated: dict[str, Any], dense: Rules) -> QuantizationConfig:
-    if stated.get("transform_config"):
+def _read_compressed_tensors(options: dict[str, Any], dense: Rules) -> QuantizationConfig:
+    if options.get("transform_config"):
         _refuse("compressed-tensors' transforms")
-    if (sparsity := (stated.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+    sparsity = (options.get("sparsity_config") or {}).get("format", "dense")
+    if sparsity != "dense":
         _refuse(f"compressed-tensors' {sparsity} layout")
-    rules, blocks = dense, set()
-    for group in (stated.get("config_groups") or {}).values():
-        if not (weights := group.get("weights")):
+    rules = dense
+    blocks = set()
+    for group in (options.get("config_groups") or {}).values():
+        weights = group.get("weights")
+        if not weights:
             continue
         kind = f"{weights.get('type', 'int').replace('float', 'fp')}{weights.get('num_bits', 8)}"
         group_size = max(0, weights.get("group_size") or 0)
-        if kind not in BITS or (kind[:2] == "fp" and group_size == 32):
-            _refuse(f"{'MX' * (kind[:2] == 'fp')}{kind.upper()} weights")
-        if block := _block_size(weights.get("block_structure")):
+        is_float = kind.startswith("fp")
+        if kind not in BITS or (is_float and group_size == 32):
+            _refuse(f"MX{kind.upper()} weights" if is_float else f"{kind.upper()} weights")
+        block = _block_size(weights.get("block_structure"))
+        if block:
             blocks.add(block)
         scheme = Scheme(kind, block[1] if block else group_size, "bfloat16")
         rules += [(target, NVFP4 if kind == "fp4" else scheme) for target in group["targets"]]
@@ -197,22 +213,23 @@ def _read_compressed_tensors(stated: dict[str, Any], dense: Rules) -> Quantizati
     return QuantizationConfig("compressed-tensors", tuple(rules), next(iter(blocks), None))
 
 
-def _read_modelopt(stated: dict[str, Any], dense: Rules) -> QuantizationConfig:
-    layers = stated["quantized_layers"] if stated["quant_algo"] == "MIXED_PRECISION" else None
+def _read_modelopt(options: dict[str, Any], dense: Rules) -> QuantizationConfig:
+    layers = options["quantized_layers"] if options["quant_algo"] == "MIXED_PRECISION" else None
     rules = dense
-    for pattern, own in (layers or {"Linear": stated}).items():
-        if (algorithm := own["quant_algo"]) and algorithm not in _MODELOPT:
+    for pattern, layer in (layers or {"Linear": options}).items():
+        algorithm = layer["quant_algo"]
+        if algorithm and algorithm not in _MODELOPT:
             _refuse(f"ModelOpt's {algorithm}")
         rules.append((pattern, _MODELOPT.get(algorithm)))
     return QuantizationConfig("modelopt", tuple(rules))
 
 
-def _block_size(stated: Any) -> tuple[int, int] | None:
-    if not stated:
+def _block_size(value: str | list[int] | None) -> tuple[int, int] | None:
+    if not value:
         return None
-    num_outputs, num_inputs = map(int, stated.split("x") if isinstance(stated, str) else stated)
+    num_outputs, num_inputs = map(int, value.split("x") if isinstance(value, str) else value)
     if min(num_outputs, num_inputs) < 1:
-        raise ValueError(f"a block of {stated}")
+        raise ValueError(f"a block of {value}")
     return num_outputs, num_inputs
 
 

@@ -1,4 +1,4 @@
-"""Compares a generic model's answer in the engine with that of its own forward pass."""
+"""Compares a model's answer in the engine with that of its own forward pass."""
 
 from dataclasses import replace
 
@@ -14,8 +14,8 @@ from foveal.engine.runner.model_runner import ModelRunner
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.engine.structured_output import StructuredOutputManager
 from foveal.errors import ConfigError
-from foveal.models.interfaces import GenericModel
-from foveal.processors.generic_sample import Sample
+from foveal.models.interfaces import VerifiableModel
+from foveal.processors.base import Sample
 from foveal.protocol.prompt import Prompt
 from foveal.protocol.sampling import Sampling
 
@@ -32,15 +32,16 @@ def check_parity(
 
     It uses small caches of its own, so it is run before the real ones are allocated.
     """
-    assert isinstance(runner.model, GenericModel)
+    assert isinstance(runner.model, VerifiableModel)
     assert runner.encoder_runner
     with refusing("it cannot encode one image alone"), torch.inference_mode():
         for placed in sample.prompt.tiles:
             (embeddings,) = runner.encoder_runner.encoder.encode([placed.tile])
             runner.encoder_cache.put(placed.key, embeddings)
     tokens = _answer(runner, limits, grammars, sample.prompt)
+    token_ids = [token.id for token in tokens]
     with refusing("its own forward pass fails"):
-        logits = runner.model.compute_own_logits(sample.inputs, [token.id for token in tokens])
+        logits = runner.model.compute_reference_logits(sample.inputs, token_ids)
     logits = logits.float().cpu()
     top = torch.tensor([token.top_logprobs for token in tokens], dtype=torch.float64)
     expected = logits.log_softmax(1).gather(1, top[..., 0].long())
@@ -57,7 +58,7 @@ def _answer(
     """Answers in chunks and beside another request, so that a layer which mixes them is found."""
     length = len(prompt.token_ids) + _NUM_TOKENS
     size = PoolSize(length // BLOCK_SIZE + 3)
-    kinds = {CacheKind.FULL, *(spec.kind for spec in runner.model.cache_specs)}
+    kinds = {CacheKind.FULL} | {spec.kind for spec in runner.model.cache_specs}
     pools = dict.fromkeys(kinds, size)
     if CacheKind.RECURRENT in pools:
         pools[CacheKind.RECURRENT] = PoolSize(_NUM_STATES)
@@ -74,7 +75,8 @@ def _answer(
     runner.caches = []
     for tile in prompt.tiles:
         runner.encoder_cache.discard(tile.key)
-    for error in (output.error for output in outputs if output.error):
+    error = next((output.error for output in outputs if output.error), None)
+    if error:
         if error.code == "out_of_memory":
             raise ConfigError("Memory ran out in the model's start-up check; use a smaller model.")
         raise UnsupportedError(f"it fails in the engine: {str(error).rstrip('.')}")

@@ -1,4 +1,4 @@
-"""Starts an engine: estimate, load, profile, allocate, capture graphs, and warm up."""
+"""Starts an engine: estimate, load, profile, verify, allocate, capture graphs, and warm up."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,8 +14,6 @@ from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.engine.structured_output import StructuredOutputManager
 from foveal.errors import ConfigError
 from foveal.processors.base import Family
-from foveal.processors.generic import Generic
-from foveal.processors.generic_sample import Sample, make_sample
 from foveal.processors.registry import open_family, unsupported
 from foveal.processors.vocabulary import load_vocabulary
 from foveal.protocol.prompt import Prompt
@@ -27,20 +25,16 @@ def start_engine(
 ) -> tuple[EngineCore, Ready]:
     """Starts an engine. For a restart, `promised_context` is the context of the first start."""
     family = open_family(checkpoint, settings.model_impl)
-    if not isinstance(family, Generic):
-        return _start(settings, family, None, promised_context)
     try:
-        sample = make_sample(family, settings.chat_template)
-        # A graph on a CPU replays no torch operation, and transformers' code may read the device.
-        settings = replace(settings, model_impl="transformers", enforce_eager=True)
-        return _start(settings, family, sample, promised_context)
+        return _start(replace(settings, model_impl=family.model_impl), family, promised_context)
     except UnsupportedError as reason:
         raise unsupported(checkpoint, reason) from reason
 
 
 def _start(
-    settings: Settings, family: Family, sample: Sample | None, promised_context: int | None
+    settings: Settings, family: Family, promised_context: int | None
 ) -> tuple[EngineCore, Ready]:
+    sample = family.make_sample(settings.chat_template)
     grammars = StructuredOutputManager(partial(load_vocabulary, family, settings.chat_template))
     runner = _make_runner(settings, family.checkpoint)
     scheduler_config = runner.estimate()  # refuses a model that cannot fit, before it is read
@@ -49,15 +43,10 @@ def _start(
     if sample:
         check_parity(runner, scheduler_config, grammars, sample)
     runner.allocate(cache_config)
-    if sample:
-        runner.eager_reason = "the generic backend has no graphs"
-    else:
-        runner.capture_graphs(scheduler_config, cache_config)
+    runner.capture_graphs(scheduler_config, cache_config)
 
     scheduler = Scheduler(scheduler_config, cache_config, runner.encoder_cache)
     summary = runner.describe(scheduler_config, cache_config)
-    if sample:
-        summary += "\nThe generic backend runs this model, and agrees with its own forward pass"
     ready = Ready(scheduler_config, cache_config, summary, runner.warning)
     engine = EngineCore(scheduler, runner, grammars)
     _warm_up(engine, family.checkpoint)

@@ -43,7 +43,7 @@ class Decoder:
         self.embed_tokens = Embedding(table, scale, kernels)
         if head.weight is table:  # a GPU then holds it once
             head.weight = nn.Parameter(self.embed_tokens.weight, requires_grad=False)
-        self._lm_head = linears.sensitive.fuse(head)
+        self._lm_head = linears.high_precision.fuse(head)
         hf_model.set_output_embeddings(None)
         del source.embed_tokens, table, head
         self._per_layer = None

@@ -1,4 +1,4 @@
-"""All that the engine knows of a model. Any model that implements these can be served."""
+"""The interfaces through which the engine uses a model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from foveal.config.cache import CacheSpec
-from foveal.config.model import ModelConfig
+from foveal.config.cache import AttentionSpec, CacheSpec
 from foveal.config.quantization import Scheme
 from foveal.kernels.reference import AttentionMetadata, Kernels
 from foveal.protocol.prompt import Tile
@@ -17,6 +16,29 @@ LayerCache = tuple[Tensor, ...]  # a KVCache, or the tensors of a RecurrentSpec
 # The model chooses the names. In a batch without images, each tensor has one row for each token.
 ModelInputs = dict[str, Tensor]
 AllReduce = Callable[[Tensor], Tensor]  # sums a partial result over the tensor-parallel ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """What the engine knows of a language model before its weights are read."""
+
+    vocab_size: int
+    max_positions: int
+    cache_specs: Sequence[CacheSpec]
+    num_layers: int
+    activations_per_token: int  # how many numbers the decoder holds at its peak
+    stored_dtype: torch.dtype
+    schemes: Sequence[Scheme] = ()  # of the weights that will be packed, the commonest first
+    has_experts: bool = False
+    overflows_float16: bool = False
+    eager_reason: str | None = None  # why its steps cannot be captured in graphs
+    note: str | None = None  # a line for the start-up summary
+
+    @property
+    def sliding_window(self) -> int | None:
+        """The longest window among the layers that have one."""
+        attention = (spec for spec in self.cache_specs if isinstance(spec, AttentionSpec))
+        return max((spec.window for spec in attention if spec.window), default=None)
 
 
 @dataclass(frozen=True)
@@ -52,10 +74,10 @@ class LanguageModel(Protocol):
 
 
 @runtime_checkable
-class GenericModel(Protocol):
-    """What a LanguageModel that is transformers' own code adds, for the start-up check."""
+class VerifiableModel(Protocol):
+    """A LanguageModel that can also run without the engine, for the parity check at start-up."""
 
-    def compute_own_logits(self, inputs: Mapping[str, Any], answer: list[int]) -> Tensor:
+    def compute_reference_logits(self, inputs: Mapping[str, Any], answer: list[int]) -> Tensor:
         """Returns the logits before each token of `answer`, computed without the engine.
 
         `inputs` are what transformers' processor makes of the prompt.
@@ -97,18 +119,15 @@ class EncoderConfig(Protocol):
 class ModelLoader(Protocol):
     """One rank's model before its weights are read, so that one too large is refused early."""
 
-    config: ModelConfig
-    stored_dtype: torch.dtype
-    at_load: Scheme | None  # what `--quantization` rounds the decoder's dense weights to
-    schemes: list[Scheme]  # of all the weights that will be packed, the commonest first
+    spec: ModelSpec
 
     @property
     def encoder_config(self) -> EncoderConfig | None: ...
 
     def estimate_weight_bytes(self, kernels: Kernels) -> int: ...
 
-    def estimate_token_activations(self) -> int:
-        """Returns how many activations the decoder holds at its peak, for each token."""
+    def check_kernels(self, kernels: Kernels) -> None:
+        """Raises ArithmeticError unless the kernels that the decoder calls equal the reference."""
 
     def load(
         self,

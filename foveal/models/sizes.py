@@ -7,7 +7,7 @@ from torch import nn
 
 from foveal.config.quantization import Scheme
 from foveal.kernels.reference import Kernels
-from foveal.models.layers.linear import for_keys_and_values, sensitive
+from foveal.models.layers.linear import for_keys_and_values, high_precision
 from foveal.models.loading import lazy
 from foveal.models.loading.weights import WeightSource
 
@@ -55,7 +55,7 @@ def _matrices(
     small = {m for path, m in model.named_modules() if path.endswith((".k_proj", ".v_proj"))}
     for module, name in _products(model):
         rounded = for_keys_and_values(at_load) if module in small else at_load
-        rounded = rounded if module in in_layers else sensitive(at_load)
+        rounded = rounded if module in in_layers else high_precision(at_load)
         if parts := lazy.find(module, name):
             yield from ((part.shape, part.scheme or rounded) for own in parts for part in own)
         else:

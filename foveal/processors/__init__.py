@@ -1,1 +1,1 @@
-"""Turns prompt text and images into a checked Prompt. Each model family has one file."""
+"""Turns prompt text and images into a checked Prompt. A family's preprocessing has one file."""

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,30 +15,45 @@ from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.image_limits import with_limits
-from foveal.config.model import ModelConfig, UnsupportedError
+from foveal.config.model import ModelConfig, TokenLimits, UnsupportedError
 from foveal.config.pretrained import load_pretrained
 from foveal.errors import RequestError
 from foveal.mm.decode import Pixels
 from foveal.protocol.chat import Detail
-from foveal.protocol.prompt import Indices, PreparedImage, Tile
+from foveal.protocol.prompt import Indices, PreparedImage, Prompt, Tile
 
 MAX_ASPECT_RATIO = 200
+
+
+class Sample(NamedTuple):
+    """A prompt on which the engine's answer is compared with the model's own forward pass."""
+
+    prompt: Prompt  # as the server makes it, one image at a time
+    inputs: dict[str, Any]  # as transformers' processor makes them, all at once
 
 
 class Family:
     """A family that takes text. Making one raises UnsupportedError if it cannot be served."""
 
+    # From the family's row in `foveal.config.families`.
     title: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
-    template: ClassVar[str]  # the bundled chat template, for a checkpoint without one
+    template: ClassVar[str]
 
-    def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
+    model_impl: ClassVar[str] = "native"  # the `--model-impl` that runs it
+
+    def __init__(self, checkpoint: Checkpoint, hf_config: transformers.PreTrainedConfig) -> None:
         self.checkpoint = checkpoint
         self.hf_config = hf_config
-        self.model_config = ModelConfig.from_hf_config(hf_config)
+        config = ModelConfig.from_hf_config(hf_config)
+        self.model_config = TokenLimits(config.vocab_size, config.max_positions)
+
+    def make_sample(self, chat_template: str | None) -> Sample | None:
+        """Returns the prompt for a parity check at start-up. A native family's is in the tests."""
+        return None
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> transformers.PreTrainedTokenizerBase:
         return load_pretrained(self.checkpoint, transformers.AutoTokenizer, "tokenizer")
 
     @property
@@ -55,7 +70,7 @@ class VisionFamily(Family, ABC):
     image_text = "{}"  # what a chat template writes around it
     image_markers: str  # a regex for every token that an image expands to
 
-    def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
+    def __init__(self, checkpoint: Checkpoint, hf_config: transformers.PreTrainedConfig) -> None:
         super().__init__(checkpoint, hf_config)
         if self.encoder_types and hf_config.vision_config.model_type not in self.encoder_types:
             raise UnsupportedError(
@@ -63,13 +78,13 @@ class VisionFamily(Family, ABC):
             )
 
     @cached_property
-    def processor(self) -> Any:
+    def processor(self) -> transformers.ProcessorMixin:
         return load_pretrained(
             self.checkpoint, transformers.AutoProcessor, "tokenizer or image processor"
         )
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> transformers.PreTrainedTokenizerBase:
         return self.processor.tokenizer
 
     @property
@@ -122,26 +137,28 @@ class VisionFamily(Family, ABC):
 
         No limit rises above the server's, for which the engine has planned its memory.
         """
-        own = self.processor.image_processor
-        images, left = with_limits(own, limits)
-        if getattr(images, "max_soft_tokens", 0) > getattr(own, "max_soft_tokens", 0):
+        served = self.processor.image_processor
+        image_processor, unapplied = with_limits(served, limits)
+        if getattr(image_processor, "max_soft_tokens", 0) > getattr(served, "max_soft_tokens", 0):
             raise RequestError(
-                f"max_soft_tokens is at most {own.max_soft_tokens} here. Lower it, or raise it in "
-                "the server's --mm-processor-kwargs.",
+                f"max_soft_tokens is at most {served.max_soft_tokens} here. Lower it, or raise it "
+                "in the server's --mm-processor-kwargs.",
                 param=param,
                 code="invalid_value",
             )
-        if longest := dict(getattr(own, "size", None) or {}).get("longest_edge"):
-            images, _ = with_limits(
-                images, {"longest_edge": min(longest, images.size["longest_edge"])}
-            )
+        longest_edge = dict(getattr(served, "size", None) or {}).get("longest_edge")
+        if longest_edge:
+            longest_edge = min(longest_edge, image_processor.size["longest_edge"])
+            image_processor, _ = with_limits(image_processor, {"longest_edge": longest_edge})
         cap = None
-        if left and (tile_pixels := self.tile_pixels):
-            if "max_pixels" in left:
-                cap = self.min_tokens * max(1, left.pop("max_pixels") // tile_pixels)
-            if left.get("min_pixels", math.inf) <= tile_pixels:  # any image is enlarged to a tile
-                del left["min_pixels"]
-        for name in left:
+        tile_pixels = self.tile_pixels if unapplied else None
+        if tile_pixels:
+            if "max_pixels" in unapplied:
+                cap = self.min_tokens * max(1, unapplied.pop("max_pixels") // tile_pixels)
+            if unapplied.get("min_pixels", math.inf) <= tile_pixels:
+                del unapplied["min_pixels"]  # any image is enlarged to a tile
+        if unapplied:
+            name = next(iter(unapplied))
             raise RequestError(
                 f"this model's image processor has no {name}. Use max_image_tokens.",
                 param=param,
@@ -149,7 +166,7 @@ class VisionFamily(Family, ABC):
             )
         limited = copy(self)
         limited.processor = copy(self.processor)
-        limited.processor.image_processor = images
+        limited.processor.image_processor = image_processor
         return limited, cap
 
     def prepare(self, pixels: Pixels, detail: Detail, max_tokens: int | None) -> PreparedImage:
@@ -168,7 +185,7 @@ class VisionFamily(Family, ABC):
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         """Turns [3, height, width] bytes into tiles with at most `max_tokens` embeddings in all."""
 
-    def process(self, image: Tensor, **options: Any) -> Any:
+    def process(self, image: Tensor, **options: Any) -> transformers.BatchFeature:
         """Runs the checkpoint's image processor, but stops before it normalises the pixels.
 
         Bytes are a quarter of the size to hash and send. The vision encoder normalises them.
@@ -183,9 +200,10 @@ class VisionFamily(Family, ABC):
 
     def tile(self, pixels: Tensor, num_embeddings: int, made_by: Any = None, **inputs: Any) -> Tile:
         """Makes a tile of `pixels` [..., 3, height, width], with the values that normalise them."""
-        stated = made_by or self.processor.image_processor
-        factor = np.float32(1 / stated.rescale_factor if stated.do_rescale else 1)
-        mean, std = (stated.image_mean, stated.image_std) if stated.do_normalize else (0, 1)
+        processor = made_by or self.processor.image_processor
+        factor = np.float32(1 / processor.rescale_factor if processor.do_rescale else 1)
+        mean = processor.image_mean if processor.do_normalize else 0
+        std = processor.image_std if processor.do_normalize else 1
         scaling = {
             "mean": np.array(mean, np.float32).reshape(-1, 1, 1) * factor,
             "std": np.array(std, np.float32).reshape(-1, 1, 1) * factor,

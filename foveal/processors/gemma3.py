@@ -7,9 +7,6 @@ from foveal.protocol.prompt import PreparedImage
 
 
 class Gemma3(VisionFamily):
-    title = "Gemma 3"
-    model_types = ("gemma3",)
-    template = "gemma3"
     placeholder = "<start_of_image>"
     image_markers = r"<(start_of_image|end_of_image|image_soft_token)>"
 
@@ -21,7 +18,7 @@ class Gemma3(VisionFamily):
         return int(self.hf_config.vision_config.image_size) ** 2
 
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
-        made = self.process(image, do_pan_and_scan=False)
-        tile = self.tile(made["pixel_values"][0], self.min_tokens)
-        text = self.processor.replace_image_token(made, 0)
+        features = self.process(image, do_pan_and_scan=False)
+        tile = self.tile(features["pixel_values"][0], self.min_tokens)
+        text = self.processor.replace_image_token(features, 0)
         return PreparedImage(text, (tile,), is_bidirectional=True)

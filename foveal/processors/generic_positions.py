@@ -1,7 +1,7 @@
 """Asks a model with M-RoPE for a prompt's positions. That needs no weights."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,17 +16,24 @@ _PER_TOKEN = ("input_ids", "mm_token_type_ids", "attention_mask")
 class RopeIndex:
     """Calls the model's own `get_rope_index`, on a model that has no weights."""
 
-    def __init__(self, get_rope_index: Any, processor: Any) -> None:
-        self._get_rope_index, self._processor = get_rope_index, processor
+    def __init__(
+        self, get_rope_index: Callable[..., Any], processor: transformers.ProcessorMixin
+    ) -> None:
+        self._get_rope_index = get_rope_index
+        self._processor = processor
         self._accepted = inspect.signature(get_rope_index).parameters.keys()
 
     @classmethod
-    def find(cls, hf_config: Any, processor: Any) -> "RopeIndex | None":
+    def find(
+        cls, hf_config: transformers.PreTrainedConfig, processor: transformers.ProcessorMixin
+    ) -> "RopeIndex | None":
         """Returns None for a model whose positions are its tokens' indices."""
         with torch.device("meta"):
             model = transformers.AutoModelForImageTextToText.from_config(hf_config)
-        owners = (owner for owner in (model, model.base_model) if hasattr(owner, "get_rope_index"))
-        return next((cls(owner.get_rope_index, processor) for owner in owners), None)
+        for owner in (model, model.base_model):
+            if hasattr(owner, "get_rope_index"):
+                return cls(owner.get_rope_index, processor)
+        return None
 
     def __call__(self, token_ids: list[int], images: Sequence[PreparedImage]) -> Indices:
         """Returns [axes, tokens]. The images' sizes are joined, as its processor joins them."""

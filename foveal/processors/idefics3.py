@@ -3,15 +3,13 @@
 from typing import Any
 
 from torch import Tensor
+from transformers import BatchFeature
 
 from foveal.processors.base import VisionFamily
 from foveal.protocol.prompt import PreparedImage
 
 
 class Idefics3(VisionFamily):
-    title = "SmolVLM, SmolVLM2, Idefics3"
-    model_types = ("idefics3", "smolvlm")
-    template = "idefics3"
     placeholder = "<image>"
     image_markers = r"<(image|video|fake_token_around_image|global-img|row_\d+_col_\d+)>"
 
@@ -24,15 +22,17 @@ class Idefics3(VisionFamily):
         return int(self.processor.image_processor.size["longest_edge"]) ** 2
 
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
-        def split(**options: Any) -> Any:
+        def split(**options: Any) -> BatchFeature:
             return self.process(image, return_row_col_info=True, do_pad=False, **options)
 
-        made = split(do_image_splitting=False) if is_low else split()
+        features = split(do_image_splitting=False) if is_low else split()
         side = self.processor.image_processor.max_image_size["longest_edge"]
         # Take a tile off the longer side until the grid fits.
-        while len(made["pixel_values"][0]) * self.min_tokens > max_tokens:
-            across = max(made["rows"][0][0], made["cols"][0][0]) - 1
-            smaller = {"size": {"longest_edge": across * side}}
-            made = split(**smaller) if across > 1 else split(do_image_splitting=False)
-        tiles = (self.tile(pixels, self.min_tokens) for pixels in made["pixel_values"][0])
-        return PreparedImage(self.processor.replace_image_token(made, 0), tuple(tiles))
+        while len(features["pixel_values"][0]) * self.min_tokens > max_tokens:
+            across = max(features["rows"][0][0], features["cols"][0][0]) - 1
+            if across > 1:
+                features = split(size={"longest_edge": across * side})
+            else:
+                features = split(do_image_splitting=False)
+        tiles = (self.tile(pixels, self.min_tokens) for pixels in features["pixel_values"][0])
+        return PreparedImage(self.processor.replace_image_token(features, 0), tuple(tiles))

@@ -7,9 +7,6 @@ from foveal.protocol.prompt import PreparedImage
 
 
 class InternVL(VisionFamily):
-    title = "InternVL"
-    model_types = ("internvl",)
-    template = "chatml"
     placeholder = "<IMG_CONTEXT>"
     image_text = "{}\n"
     image_markers = r"<(IMG_CONTEXT|/?img|video)>"
@@ -19,18 +16,19 @@ class InternVL(VisionFamily):
         return int(self.hf_config.image_seq_length)
 
     def max_pixels(self, is_low: bool, max_tokens: int) -> int:
-        stated = self.processor.image_processor
-        return int(stated.max_patches * stated.size.height * stated.size.width)
+        image_processor = self.processor.image_processor
+        size = image_processor.size
+        return int(image_processor.max_patches * size.height * size.width)
 
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
-        stated = self.processor.image_processor
+        image_processor = self.processor.image_processor
         # One tile is the overview.
-        most = min(stated.max_patches, max_tokens // self.min_tokens - 1)
-        made = self.process(
+        max_patches = min(image_processor.max_patches, max_tokens // self.min_tokens - 1)
+        features = self.process(
             image,
-            crop_to_patches=not is_low and most > 1,
-            min_patches=min(stated.min_patches, most),
-            max_patches=most,
+            crop_to_patches=not is_low and max_patches > 1,
+            min_patches=min(image_processor.min_patches, max_patches),
+            max_patches=max_patches,
         )
-        tiles = (self.tile(pixels, self.min_tokens) for pixels in made["pixel_values"])
-        return PreparedImage(self.processor.replace_image_token(made, 0), tuple(tiles))
+        tiles = (self.tile(pixels, self.min_tokens) for pixels in features["pixel_values"])
+        return PreparedImage(self.processor.replace_image_token(features, 0), tuple(tiles))

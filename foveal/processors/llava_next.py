@@ -4,7 +4,7 @@ The grid's embeddings are stitched into rows, cut free of padding and ended with
 image is one Tile, whose parts are encoded and cached apart.
 """
 
-from typing import Any, ClassVar
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -19,9 +19,6 @@ _MAX_PADDED_SIDE = 4096
 
 
 class LlavaNext(Llava):
-    title = "LLaVA-NeXT"
-    model_types: ClassVar[tuple[str, ...]] = ("llava_next",)
-
     @property
     def min_tokens(self) -> int:
         return self.tokens_per_tile + 1  # and a newline
@@ -35,21 +32,24 @@ class LlavaNext(Llava):
         size = None if is_low else self._largest_size(height, width, max_tokens)
         if size is None:
             return self._join([self.overview(image)], self.min_tokens, (0, 0))
-        made = self.process(resized(image, *size), do_pad=False)
-        return self._join(made["pixel_values"][0], self._count(size), size)
+        features = self.process(resized(image, *size), do_pad=False)
+        return self._join(features["pixel_values"][0], self._count(size), size)
 
     def overview(self, image: Tensor) -> Tensor:
         side = self.hf_config.vision_config.image_size
         return resized(image, side, side)
 
-    def _join(self, pixels: Any, num_tokens: int, size: tuple[int, int]) -> PreparedImage:
+    def _join(
+        self, pixels: Iterable[Tensor], num_tokens: int, size: tuple[int, int]
+    ) -> PreparedImage:
         parts = [self.tile(part, self.tokens_per_tile) for part in pixels]
         whole = Tile.of({"size": size}, num_tokens, parts)
         return PreparedImage(self.placeholder * num_tokens, (whole,))
 
     def _largest_size(self, height: int, width: int, max_tokens: int) -> tuple[int, int] | None:
         """Returns the largest image size whose grid fits in `max_tokens`, or None if none does."""
-        size, scale = (height, width), 1.0
+        size = (height, width)
+        scale = 1.0
         while self._count(size) > max_tokens:
             if max(size) <= self.hf_config.vision_config.image_size:
                 return None
@@ -59,27 +59,28 @@ class LlavaNext(Llava):
 
     def _count(self, size: tuple[int, int]) -> int:
         side = self.hf_config.vision_config.image_size
-        made = {
+        features = {
             "image_sizes": [size],
             "pixel_values": torch.empty(1, 1, 3, side, side, device="meta"),
             "batch_num_images": [1],
         }
-        return int(self.processor.replace_image_token(made, 0).count(self.placeholder))
+        return int(self.processor.replace_image_token(features, 0).count(self.placeholder))
 
 
 class LlavaOnevision(LlavaNext):
-    title = "LLaVA-OneVision"
-    model_types = ("llava_onevision",)
-    template = "chatml"
-
     def detail_among(self, detail: Detail, num_images: int) -> Detail:
         return detail if num_images == 1 else "low"  # as it was trained
 
-    def overview(self, image: Tensor) -> Any:
+    def overview(self, image: Tensor) -> Tensor:
         """Returns the whole image as one tile. Without a grid, it is padded to a square."""
-        stated, (height, width) = self.processor.image_processor, image.shape[1:]
+        image_processor = self.processor.image_processor
+        _, height, width = image.shape
         if max(height, width) > max(_MAX_PADDED_SIDE, 2 * min(height, width)):
             scale = _MAX_PADDED_SIDE / max(height, width)  # or the padding would take gigabytes
             image = resized(image, height * scale, width * scale)
-        grey = tuple(int(255 * level) for level in stated.image_mean)
-        return stated.resize(stated.pad_to_square(image, grey), stated.size, stated.resample)
+        grey = tuple(int(255 * level) for level in image_processor.image_mean)
+        square = image_processor.pad_to_square(image, grey)
+        tile: Tensor = image_processor.resize(
+            square, image_processor.size, image_processor.resample
+        )
+        return tile

@@ -2,30 +2,35 @@
 
 import torch
 
-from foveal.config.model import ModelConfig
+from foveal.config.cache import AttentionSpec
 from foveal.engine.runner import model_runner
+from foveal.models.interfaces import ModelSpec
 from foveal.protocol.prompt import Prompt
 from tests.engines import Run, make_engine
 
 SIZE = 32
-CONFIG = ModelConfig(
-    **dict.fromkeys(["hidden_size", "intermediate_size", "head_dim", "vocab_size"], SIZE),
-    **dict.fromkeys(["num_heads", "num_kv_heads", "num_rotary_pairs"], 1),
+SPEC = ModelSpec(
+    vocab_size=SIZE,
     max_positions=256,
+    cache_specs=[AttentionSpec(num_kv_heads=1, head_dim=SIZE)],
+    num_layers=1,
+    activations_per_token=3 * SIZE,
+    stored_dtype=torch.float32,
 )
 
 
 class CommonestToken:
     """Attends evenly to one-hot tokens, and so predicts the commonest one so far."""
 
-    config, cache_specs, stored_dtype = CONFIG, CONFIG.cache_specs, torch.float32
-    encoder_config, schemes = None, ()
+    spec = SPEC
+    cache_specs = SPEC.cache_specs
+    encoder_config = None
 
     def estimate_weight_bytes(self, kernels):
         return 0
 
-    def estimate_token_activations(self):
-        return 3 * SIZE
+    def check_kernels(self, kernels):
+        pass
 
     def load(self, kernels, encoder_kernels, all_reduce, pause):
         self.kernels = kernels

@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import pytest
 
+from foveal.config.families import NATIVE_TYPES
+from foveal.config.model import ModelConfig
 from foveal.engine.runner.model_runner import ModelRunner
 from foveal.engine.scheduling.fairness import PriorityClass
-from foveal.models.vision.families import VISION_ADAPTERS
-from foveal.processors.native import FAMILIES
 from tests import zoo
 from tests.engines import Run, assert_all_same, make_prompts
 from tests.helpers import ask, image, picture, say
 
 
 def test_the_zoo_has_every_model_type():
-    model_types = {name for family in FAMILIES for name in family.model_types}
-    assert {name.partition("-")[0] for name in zoo.BUILDERS} == model_types
-    assert {name.partition("-")[0] for name in zoo.VISION} == set(VISION_ADAPTERS)
+    vision_types = {name for name, family in NATIVE_TYPES.items() if family.vision_adapter}
+    assert {name.partition("-")[0] for name in zoo.BUILDERS} == set(NATIVE_TYPES)
+    assert {name.partition("-")[0] for name in zoo.VISION} == vision_types
 
 
 def test_tokens_and_logits_equal_transformers(case):
@@ -25,9 +25,8 @@ def test_tokens_and_logits_equal_transformers(case):
         inputs = case.reference.inputs(chat)
         assert list(prompt.token_ids) == inputs["input_ids"][0].tolist()
         case.reference.check(tokens, inputs)
-    assert len(case.prompts[0].token_ids) > 2 * (
-        case.processor.family.model_config.sliding_window or 0
-    )
+    window = ModelConfig.from_hf_config(case.processor.family.hf_config).sliding_window
+    assert len(case.prompts[0].token_ids) > 2 * (window or 0)
 
 
 @pytest.mark.parametrize("budget", [1, 37])
@@ -159,12 +158,13 @@ def drop_deep_features(engine, prompt):
 
 
 def narrow_the_window(runner):
-    runner.model.config = replace(runner.config, sliding_window=runner.config.sliding_window - 1)
+    config = runner.model.config
+    runner.model.config = replace(config, sliding_window=config.sliding_window - 1)
 
 
 def make_every_layer_bidirectional(runner):
-    architecture = replace(runner.config.architecture, full_layers_are_causal=False)
-    runner.model.config = replace(runner.config, architecture=architecture)
+    architecture = replace(runner.model.config.architecture, full_layers_are_causal=False)
+    runner.model.config = replace(runner.model.config, architecture=architecture)
 
 
 def take_half_of_the_rope_table(runner):

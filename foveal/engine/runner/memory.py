@@ -136,11 +136,11 @@ def estimate(
     available: int,
 ) -> tuple[SchedulerConfig, MemoryBudget]:
     """Chooses the limits on a step, and estimates its memory from the model's sizes alone."""
-    config = model.config
+    spec = model.spec
     encoder = model.encoder_config
     on_gpu = kernels.device.type == "cuda"
     weight_bytes = model.estimate_weight_bytes(kernels)
-    block_bytes = _count_block_bytes(kernels, config.cache_specs)
+    block_bytes = _count_block_bytes(kernels, spec.cache_specs)
     state_bytes = block_bytes[CacheKind.RECURRENT]
     limits = _choose_limits(settings, model, on_gpu, available - weight_bytes, state_bytes)
 
@@ -153,21 +153,21 @@ def estimate(
     if encoder:
         held["encoder cache"] = settings.encoder_cache_bytes
         per_pixel = encoder.estimate_bytes_per_pixel(encoder_kernels.activation_dtype)
-    per_token = model.estimate_token_activations() * kernels.activation_dtype.itemsize
-    per_seq = _LOGITS_COPIES * config.vocab_size * torch.float32.itemsize
+    per_token = spec.activations_per_token * kernels.activation_dtype.itemsize
+    per_seq = _LOGITS_COPIES * spec.vocab_size * torch.float32.itemsize
     sizes = [] if settings.enforce_eager else kernels.graph_sizes(limits.max_num_seqs)
     if on_gpu:  # CUDA graphs share one step's buffers
-        launches = len(sizes) * len(config.layer_types) * _BYTES_PER_GRAPH_LAYER
+        launches = len(sizes) * spec.num_layers * _BYTES_PER_GRAPH_LAYER
         held["graphs"] = launches + max(sizes, default=0) * per_token
     else:  # each CPU graph keeps the buffers of every layer
-        held["graphs"] = sum(sizes) * len(config.layer_types) * per_token
+        held["graphs"] = sum(sizes) * spec.num_layers * per_token
     num_states = 2 * limits.max_num_seqs + _SPARE_STATES if state_bytes else 0
     if num_states:
         held["recurrent states"] = num_states * state_bytes
 
     layout = CacheLayout(block_bytes[CacheKind.FULL])
-    if block_bytes[CacheKind.WINDOW] and config.sliding_window:
-        layout.window = config.sliding_window
+    if block_bytes[CacheKind.WINDOW] and spec.sliding_window:
+        layout.window = spec.sliding_window
         layout.window_block_bytes = block_bytes[CacheKind.WINDOW]
         # A step's blocks are taken before those that the last step passed are freed.
         step_tokens = limits.max_num_batched_tokens + limits.max_bidirectional_tokens
@@ -180,7 +180,7 @@ def estimate(
         encoder_pixels=encoder_pixels,
         layout=layout,
         num_states=num_states,
-        max_positions=config.max_positions,
+        max_positions=spec.max_positions,
         on_gpu=on_gpu,
     )
     return limits, budget
@@ -253,8 +253,8 @@ def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
     elif budget.on_gpu:
         num_tokens = room
     else:  # a CPU's memory also holds the requests, and other programs
-        usual = max(wanted, layout.count_blocks(_CPU_CACHE_BYTES) * BLOCK_SIZE)
-        num_tokens = max(min(usual, room // 2), settings.max_model_len or 0)
+        default = max(wanted, layout.count_blocks(_CPU_CACHE_BYTES) * BLOCK_SIZE)
+        num_tokens = max(min(default, room // 2), settings.max_model_len or 0)
     context = min(context, num_tokens)
     num_blocks = count_blocks(num_tokens)
     num_usual = None
@@ -294,12 +294,12 @@ def _choose_limits(
         max_bidirectional_tokens=span,
         max_draft_tokens=max_drafts,
         max_draft_rows=min(defaults.max_draft_rows, max_seqs) if max_drafts else 0,
-        row_cost=max(defaults.row_cost, _EXPERTS_ROW_COST if model.config.experts else 0),
+        row_cost=max(defaults.row_cost, _EXPERTS_ROW_COST if model.spec.has_experts else 0),
     )
 
 
 def _batch_limits(
-    settings: Settings, usual_seqs: int, usual_tokens: int, span: int
+    settings: Settings, default_seqs: int, default_tokens: int, span: int
 ) -> tuple[int, int]:
     """Returns the most sequences and tokens in a step.
 
@@ -314,8 +314,8 @@ def _batch_limits(
             f"{span} tokens in one step, beside the other answers; use --max-num-batched-tokens "
             f"{least}."
         )
-    seqs = seqs or min(usual_seqs, tokens - span + 1 if tokens else usual_seqs)
-    return seqs, tokens or max(usual_tokens, span + seqs - 1)
+    seqs = seqs or min(default_seqs, tokens - span + 1 if tokens else default_seqs)
+    return seqs, tokens or max(default_tokens, span + seqs - 1)
 
 
 def _count_block_bytes(kernels: Kernels, specs: Sequence[CacheSpec]) -> dict[CacheKind, int]:

@@ -1,6 +1,7 @@
 """Owns one device's model, caches and graphs."""
 
 import math
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -36,18 +37,20 @@ class ModelRunner:
     sampler: Sampler
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> None:
-        self._settings = settings
         self._loader = open_model(settings, checkpoint, rank)
-        self.config = self._loader.config
+        self.config = self._loader.spec
+        if self.config.eager_reason:
+            settings = replace(settings, enforce_eager=True)
+        self._settings = settings
         self.device = platform.claim_device(settings, rank)
         encoder = self._loader.encoder_config
         self.precision = platform.choose_precision(
             settings,
             self.device,
-            stored=self._loader.stored_dtype,
-            overflows_float16=self.config.architecture.overflows_float16,
+            stored=self.config.stored_dtype,
+            overflows_float16=self.config.overflows_float16,
             encoder_overflows_float16=encoder is not None and encoder.overflows_float16,
-            schemes=self._loader.schemes,
+            schemes=self.config.schemes,
         )
         self.kernels, self.encoder_kernels, self.warning = selection.select(
             settings.kernels, self.device, self.precision, self._check_kernels
@@ -100,8 +103,14 @@ class ModelRunner:
     def capture_graphs(self, limits: SchedulerConfig, config: CacheConfig) -> None:
         """Captures decode steps, unless the backend cannot or a replay differs from a step."""
         sizes = self.kernels.graph_sizes(limits.max_num_seqs)
-        reason = "--enforce-eager" if self._settings.enforce_eager else None
-        self.eager_reason = self.agree_on(reason if sizes else "these kernels have no graphs")
+        reason = None
+        if self.config.eager_reason:
+            reason = self.config.eager_reason
+        elif not sizes:
+            reason = "these kernels have no graphs"
+        elif self._settings.enforce_eager:
+            reason = "--enforce-eager"
+        self.eager_reason = self.agree_on(reason)
         if self.eager_reason:
             return
         try:
@@ -129,9 +138,8 @@ class ModelRunner:
         if self._settings.load_format == "dummy":
             line += ", with random weights"
         advice = platform.suggest_faster(self._settings, self.kernels, self.precision)
-        if advice:
-            line += f"\n{advice}"
-        return f"{line}\n{self.budget.describe(self._settings, limits, config)}"
+        plan = self.budget.describe(self._settings, limits, config)
+        return "\n".join(filter(None, [line, advice, plan, self.config.note]))
 
     def forward(self, packed: PackedBatch) -> Tensor:
         """Runs the model, and returns the logits of each chunk's last token."""
@@ -154,7 +162,7 @@ class ModelRunner:
         return objection
 
     def _check_kernels(self, kernels: Kernels, encoder_kernels: Kernels) -> None:
-        checks.check_decoder(kernels, self.config, self.precision.schemes)
+        self._loader.check_kernels(kernels)
         encoder = self._loader.encoder_config
         if encoder:
             checks.check_encoder(encoder_kernels, encoder.head_dim)

@@ -8,20 +8,24 @@ import torch
 from torch import Tensor
 
 from foveal.config.cache import CacheSpec
+from foveal.config.transformers_internals import set_attention
 from foveal.kernels.reference import AttentionMetadata, Kernels
 from foveal.models.generic import recurrent
 from foveal.models.generic.model import SplitModel
-from foveal.models.generic.modules import set_attention
 from foveal.models.generic.step import PAGED_ATTENTION, Step
-from foveal.models.generic.survey import Survey
+from foveal.models.generic.trace import DecoderTrace
 from foveal.models.interfaces import InputBatch, LayerCache, ModelInputs
 
 
 class GenericDecoder:
-    def __init__(self, model: SplitModel, survey: Survey, kernels: Kernels) -> None:
-        self._model, self._survey, self._kernels = model, survey, kernels
+    """Runs a step's sequences through transformers' decoder end to end, as one row."""
+
+    def __init__(self, model: SplitModel, trace: DecoderTrace, kernels: Kernels) -> None:
+        self._model = model
+        self._trace = trace
+        self._kernels = kernels
         self._embed_tokens = model.hf_model.get_input_embeddings()
-        self.cache_specs: Sequence[CacheSpec] = survey.cache_specs
+        self.cache_specs: Sequence[CacheSpec] = trace.cache_specs
         set_attention(model.decoder.modules(), PAGED_ATTENTION)
         for index, mixer in recurrent.find_mixers(model.decoder).items():
             mixer.forward = partial(_mix, mixer.forward, index)
@@ -39,7 +43,7 @@ class GenericDecoder:
     def forward(
         self, inputs: ModelInputs, metadata: AttentionMetadata, caches: Sequence[LayerCache]
     ) -> Tensor:
-        step = Step(self._survey, self._kernels, inputs["indices"], metadata, caches)
+        step = Step(self._trace, self._kernels, inputs["indices"], metadata, caches)
         positions = inputs["positions"].T
         output = self._model.run_decoder(
             inputs_embeds=inputs["embeds"][None],
@@ -54,7 +58,7 @@ class GenericDecoder:
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self._model.run_from_decoder(hidden_states)
 
-    def compute_own_logits(self, inputs: Mapping[str, Any], answer: list[int]) -> Tensor:
+    def compute_reference_logits(self, inputs: Mapping[str, Any], answer: list[int]) -> Tensor:
         return self._model.run_whole(inputs, answer)
 
 

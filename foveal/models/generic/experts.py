@@ -1,21 +1,24 @@
-"""Runs transformers' usual experts on the kernels. The router and the gating stay the model's."""
+"""Runs transformers' standard experts on the kernels. Routing and gating stay the model's."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from foveal.config.transformers_internals import apply_gate
 from foveal.kernels.reference import Routing
 from foveal.models.layers.linear import LinearFactory
 
 
 def replace_experts(module: Any, linears: LinearFactory) -> None:
-    kernels, num_experts = linears.kernels, len(module.down_proj)
-    gate_up, down = (linears.build_grouped(module, name) for name in ("gate_up_proj", "down_proj"))
+    kernels = linears.kernels
+    num_experts = len(module.down_proj)
+    gate_up = linears.build_grouped(module, "gate_up_proj")
+    down = linears.build_grouped(module, "down_proj")
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         routing = Routing.of(top_k_index, top_k_weights, num_experts)
-        inner = module._apply_gate(gate_up(hidden_states.contiguous(), routing))
+        inner = apply_gate(module, gate_up(hidden_states.contiguous(), routing))
         return kernels.combine_experts(down(inner.contiguous(), routing), routing)
 
     module.forward = forward

@@ -1,4 +1,4 @@
-"""Moves a decoder's layers onto the kernels, fusing those that are seen to be the usual ones.
+"""Fuses a decoder's MLPs, QKV projections and RMS norms, where they are the standard ones.
 
 A name is only a hint. A norm or an MLP is tried on test values, and left alone unless it computes
 exactly what the kernel does.
@@ -13,46 +13,72 @@ from torch import Tensor, nn
 
 from foveal.config.model import Activation
 from foveal.kernels.reference import Kernels
-from foveal.models.generic.modules import replace_linear
-from foveal.models.generic.replay import Operation, Replayed
-from foveal.models.layers.linear import LinearFactory
+from foveal.models.generic.modules import on_last_axis
+from foveal.models.layers.linear import LinearFactory, Operation, replace_forward
 
 _REFERENCE = Kernels(torch.device("cpu"), torch.float32)
-_MLP = ("gate_proj", "up_proj", "down_proj")
-_QKV = ("q_proj", "k_proj", "v_proj")
 
 
-def fuse(module: Any, movable: set[Any], linears: LinearFactory) -> None:
+def fuse(module: nn.Module, movable: set[nn.Linear], linears: LinearFactory) -> None:
     """Fuses what it can of `module`, and takes the linear layers that it uses out of `movable`."""
+    mlp = _find_children(module, ("gate_proj", "up_proj", "down_proj"), movable)
+    qkv = _find_children(module, ("q_proj", "k_proj", "v_proj"), movable)
+    activation = _probe_mlp(module, mlp) if mlp else None
+    if activation:
+        _fuse_mlp(module, mlp, activation, linears)
+        movable.difference_update(mlp)
+    elif qkv and len({projection.in_features for projection in qkv}) == 1:
+        _fuse_qkv(qkv, linears)
+        movable.difference_update(qkv)
+    elif type(module).__name__.endswith("RMSNorm"):
+        _fuse_rms_norm(module, linears.kernels)
+
+
+def _find_children(
+    module: nn.Module, names: tuple[str, ...], movable: set[nn.Linear]
+) -> list[nn.Linear]:
+    """Returns these children if they are all movable, and all or none have a bias."""
+    children: list[Any] = [getattr(module, name, None) for name in names]
+    if not all(isinstance(child, nn.Linear) and child in movable for child in children):
+        return []
+    return children if len({child.bias is None for child in children}) == 1 else []
+
+
+def _fuse_mlp(
+    module: Any, projections: list[nn.Linear], activation: Activation, linears: LinearFactory
+) -> None:
     kernels = linears.kernels
-    if (parts := _find_parts(module, _MLP, movable)) and (activation := _try_as_mlp(module, parts)):
-        gate_up, down = linears.fuse(*parts[:2]), linears.fuse(parts[2])
-        module.forward = Replayed(
-            lambda x: down(kernels.act_and_mul(gate_up(x), activation)), kernels
-        )
-        for part in parts:
-            replace_linear(part, None, kernels)
-        movable.difference_update(parts)
-    elif (parts := _find_parts(module, _QKV, movable)) and len({p.in_features for p in parts}) == 1:
-        qkv = linears.build(
-            linears.read(parts[0]), *map(linears.for_keys_and_values.read, parts[1:])
-        )
-        shared = _SharedInput(Replayed(qkv, kernels), parts)
-        for index, part in enumerate(parts):
-            replace_linear(part, partial(shared.output, index), kernels)
-        movable.difference_update(parts)
-    elif type(module).__name__.endswith("RMSNorm") and (found := _try_as_rms_norm(module)):
-        weight, eps = kernels.place_float32(found[0]), found[1]
-        module.forward = Replayed(
-            lambda x: kernels.fused_add_rms_norm(x, None, weight, eps), kernels
-        )
+    gate, up, down = projections
+    gate_up_proj = linears.fuse(gate, up)
+    down_proj = linears.fuse(down)
+
+    def forward(x: Tensor) -> Tensor:
+        return down_proj(kernels.act_and_mul(gate_up_proj(x), activation))
+
+    module.forward = on_last_axis(forward)
+    for projection in projections:
+        replace_forward(projection, None, kernels)
+
+
+def _fuse_qkv(projections: list[nn.Linear], linears: LinearFactory) -> None:
+    q, k, v = projections
+    qkv_proj = linears.build(
+        linears.read(q),
+        linears.for_keys_and_values.read(k),
+        linears.for_keys_and_values.read(v),
+    )
+    widths = [projection.out_features for projection in projections]
+    shared = _SharedInput(on_last_axis(qkv_proj), widths)
+    for index, projection in enumerate(projections):
+        replace_forward(projection, partial(shared.output, index), linears.kernels)
 
 
 class _SharedInput:
     """Computes several projections in one product, when the first of them is given a new input."""
 
-    def __init__(self, fused: Operation, parts: list[Any]) -> None:
-        self._fused, self._widths = fused, [part.out_features for part in parts]
+    def __init__(self, fused: Operation, widths: list[int]) -> None:
+        self._fused = fused
+        self._widths = widths
         self._input: Tensor | None = None
         self._outputs: dict[int, Tensor] = {}
 
@@ -64,50 +90,61 @@ class _SharedInput:
         return output
 
 
-def _find_parts(module: Any, names: tuple[str, ...], movable: set[Any]) -> list[Any]:
-    """Returns these children if they are all movable, and all or none have a bias."""
-    parts = [module._modules.get(name) for name in names]
-    is_alike = movable.issuperset(parts) and len({part.bias is None for part in parts}) == 1
-    return parts if is_alike else []
+def _fuse_rms_norm(module: Any, kernels: Kernels) -> None:
+    weight = getattr(module, "weight", None)
+    eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    if not (isinstance(weight, nn.Parameter) and weight.ndim == 1 and isinstance(eps, float)):
+        return
+    scale = _probe_rms_norm(module, weight.float(), eps)
+    if scale is not None:
+        placed = kernels.place_float32(scale)
+        module.forward = on_last_axis(lambda x: kernels.fused_add_rms_norm(x, None, placed, eps))
 
 
-def _try_as_mlp(module: Any, parts: list[Any]) -> Activation | None:
-    """Runs the module around made-up projections, which are large enough to show any clamp."""
-    gate, _, down = parts
-    if {*module.parameters()} != {p for part in parts for p in part.parameters()}:
+def _probe_mlp(module: nn.Module, projections: list[Any]) -> Activation | None:
+    """Returns the activation of a standard gated MLP, or None for any other module.
+
+    The module is run around made-up projections, whose outputs are large enough to show a clamp.
+    """
+    gate, _, down = projections
+    in_projections = {weight for projection in projections for weight in projection.parameters()}
+    if set(module.parameters()) != in_projections:
         return None
-    x, y, *halves = (
-        _wide_range(n) for n in (gate.in_features, down.out_features, *[down.in_features] * 2)
-    )
-    halves[1] = halves[1].flip(-1)
-    seen: dict[int, Tensor] = {}
+    x = _wide_range(gate.in_features)
+    gates = _wide_range(down.in_features)
+    ups = gates.flip(-1)
+    y = _wide_range(down.out_features)
+    inputs: dict[str, Tensor] = {}
 
-    def stand_in(index: int, output: Tensor, given: Tensor) -> Tensor:
-        seen[index] = given
+    def stand_in(name: str, output: Tensor, hidden_states: Tensor) -> Tensor:
+        inputs[name] = hidden_states
         return output.clone()
 
-    for index, (part, output) in enumerate(zip(parts, [*halves, y], strict=True)):
-        part.forward = partial(stand_in, index, output)
-    result = _attempt(module, x)
-    for part in parts:
-        del part.forward
-    if not (_is_close(result, y) and _is_close(seen.get(0), x) and _is_close(seen.get(1), x)):
+    outputs = {"gate": gates, "up": ups, "down": y}
+    for projection, (name, output) in zip(projections, outputs.items(), strict=True):
+        projection.forward = partial(stand_in, name, output)
+    result = _try_call(module, x)
+    for projection in projections:
+        del projection.forward
+
+    reads_input = _is_close(inputs.get("gate"), x) and _is_close(inputs.get("up"), x)
+    if not (reads_input and _is_close(result, y)):
         return None
-    gated = partial(_REFERENCE.act_and_mul, torch.cat(halves, -1))
-    return next((name for name in get_args(Activation) if _is_close(seen[2], gated(name))), None)
+    activation: Activation
+    for activation in get_args(Activation):
+        expected = _REFERENCE.act_and_mul(torch.cat([gates, ups], -1), activation)
+        if _is_close(inputs.get("down"), expected):
+            return activation
+    return None
 
 
-def _try_as_rms_norm(module: Any) -> tuple[Tensor, float] | None:
-    """Returns the weight and epsilon that give the module's output, for large inputs and small."""
-    weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", None)
-    eps = eps or getattr(module, "eps", None)
-    if not (isinstance(weight, nn.Parameter) and weight.ndim == 1 and isinstance(eps, float)):
-        return None
+def _probe_rms_norm(module: nn.Module, weight: Tensor, eps: float) -> Tensor | None:
+    """Returns the scale that gives the module's output, for large inputs and small."""
     x = _wide_range(len(weight)) * torch.tensor([[1], [1e-6]])
-    result = _attempt(module, x)
-    for scale in (weight.float(), weight.float() + 1):
+    result = _try_call(module, x)
+    for scale in (weight, weight + 1):
         if _is_close(result, _REFERENCE.fused_add_rms_norm(x, None, scale, eps)):
-            return scale, eps
+            return scale
     return None
 
 
@@ -115,7 +152,7 @@ def _wide_range(width: int) -> Tensor:
     return (torch.linspace(-8, 9, width) ** 3).view(1, 1, width)
 
 
-def _attempt(module: Any, x: Tensor) -> object:
+def _try_call(module: nn.Module, x: Tensor) -> object:
     """Returns the module's output, or None if it takes anything but one tensor."""
     if len(inspect.signature(module.forward).parameters) != 1:
         return None

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import GenerationConfig
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
 
 from foveal.config.model import UnsupportedError
+from foveal.config.transformers_internals import get_attention, set_attention
 from foveal.kernels.reference import Kernels
 from foveal.models.generic.modules import find_decoder
 
@@ -22,18 +23,20 @@ class _ReachedDecoderError(Exception):
 
 
 class SplitModel:
-    """Make it before changing any attention function, so that it can restore the model's own."""
+    """Runs a model up to its decoder, from its decoder on, or whole.
 
-    def __init__(self, hf_model: Any, kernels: Kernels, output_type: Any) -> None:
-        self.hf_model, self.decoder = hf_model, find_decoder(hf_model)
-        self._kernels, self._output_type = kernels, output_type
-        self._own_attention = [
-            (module.config, module.config._attn_implementation)
-            for module in hf_model.modules()
-            if hasattr(getattr(module, "config", None), "_attn_implementation")
-        ]
+    Make it before changing any attention function, so that it can restore the model's own.
+    """
+
+    def __init__(self, hf_model: PreTrainedModel, kernels: Kernels, output_type: type) -> None:
+        self.hf_model = hf_model
+        self.decoder = find_decoder(hf_model)
+        self._kernels = kernels
+        self._output_type = output_type
+        self._original_attention = self._read_attention()
         self._hidden_states: Tensor | None = None  # what the decoder is to return, if anything
-        self.run_decoder, self.decoder.forward = self.decoder.forward, self._stand_in
+        self.run_decoder = self.decoder.forward
+        self.decoder.forward = self._stand_in
 
     def run_to_decoder(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the arguments that the model would call its decoder with."""
@@ -74,16 +77,18 @@ class SplitModel:
 
     @contextmanager
     def _as_transformers_made_it(self) -> Iterator[None]:
-        ours = [(config, config._attn_implementation) for config, _ in self._own_attention]
+        attention = self._read_attention()
         try:
             self.decoder.forward = self._run_if_causal
-            for config, name in self._own_attention:
-                config._attn_implementation_internal = name
+            _restore_attention(self._original_attention)
             yield
         finally:
             self.decoder.forward = self._stand_in
-            for config, name in ours:
-                config._attn_implementation_internal = name
+            _restore_attention(attention)
+
+    def _read_attention(self) -> dict[nn.Module, str | None]:
+        modules = self.hf_model.modules()
+        return {module: get_attention(module) for module in modules if hasattr(module, "config")}
 
     def _run_if_causal(self, *args: Any, attention_mask: Any = None, **kwargs: Any) -> Any:
         """Refuses a mask that lets a token see later ones. Rounding could hide its effect."""
@@ -108,3 +113,8 @@ class SplitModel:
             return value.to(self._kernels.device, dtype)
 
         return {name: move(value) for name, value in inputs.items()}
+
+
+def _restore_attention(names: Mapping[nn.Module, str | None]) -> None:
+    for module, name in names.items():
+        set_attention([module], name)

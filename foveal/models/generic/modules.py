@@ -1,37 +1,36 @@
 """Finds the parts of transformers' model, and moves them onto the kernels."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 
-from foveal.kernels.reference import Kernels, Linear
+from foveal.kernels.reference import Kernels
+from foveal.models.layers.linear import Operation
 
 
-def find_decoder(hf_model: Any) -> Any:
+def find_decoder(hf_model: PreTrainedModel) -> PreTrainedModel:
     """Returns the stack of text layers, without any output head."""
     decoder = hf_model.get_decoder()
     return getattr(decoder, "base_model", decoder)
 
 
-def set_attention(modules: Iterable[Any], name: str) -> None:
-    """Names the attention function of these modules, and not of the configs nested in theirs."""
-    for module in modules:
-        if hasattr(getattr(module, "config", None), "_attn_implementation"):
-            module.config._attn_implementation_internal = name
+def on_last_axis(operation: Operation) -> Operation:
+    """Makes a kernel, which takes [rows, width], take transformers' tensors of any shape."""
 
+    def apply(x: Tensor) -> Tensor:
+        output = operation(x.reshape(-1, x.shape[-1]).contiguous())
+        return output.view(*x.shape[:-1], output.shape[1])
 
-def replace_linear(module: Any, linear: Linear | None, kernels: Kernels) -> None:
-    """Makes an nn.Linear call `linear`, and drops its own weights. None: it is fused away."""
-    module.forward = linear
-    # Models read a module's weight to learn which type to compute in.
-    module.weight = nn.Parameter(kernels.place(torch.empty(0)), requires_grad=False)
-    module.bias = None
+    return apply
 
 
 def place_rest(
-    hf_model: Any, kernels: Kernels, stored: torch.dtype, release_pages: Callable[[], None]
+    hf_model: PreTrainedModel,
+    kernels: Kernels,
+    stored: torch.dtype,
+    release_pages: Callable[[], None],
 ) -> None:
     """Moves the tensors that torch will compute with to the device, in the activations' type.
 

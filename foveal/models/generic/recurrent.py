@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import Cache, LinearAttentionLayer
+from transformers import Cache
 
 from foveal.config.cache import RecurrentSpec, StateSpec
+from foveal.config.transformers_internals import get_states, make_recurrent_layer
 from foveal.kernels.reference import AttentionMetadata
 from foveal.models.interfaces import LayerCache
 
 
-def find_mixers(decoder: Any) -> dict[int, Any]:
+def find_mixers(decoder: nn.Module) -> dict[int, Any]:
     """Returns, by layer index, the modules that mix tokens with a convolution and a state."""
     return {
         module.layer_idx: module
@@ -24,10 +25,13 @@ def find_mixers(decoder: Any) -> dict[int, Any]:
 
 def read_spec(layer: Any) -> RecurrentSpec:
     """Describes the convolution's state in a used cache layer, and then any recurrent state."""
-    states = [(layer.conv_states[0], False), (layer.recurrent_states[0], True)]
-    return RecurrentSpec(
-        tuple(StateSpec(tuple(s.shape[1:]), wide) for s, wide in states if s is not None)
-    )
+    conv_state, recurrent_state = get_states(layer)
+    specs = []
+    if conv_state is not None:
+        specs.append(StateSpec(tuple(conv_state.shape[1:])))
+    if recurrent_state is not None:
+        specs.append(StateSpec(tuple(recurrent_state.shape[1:]), is_float32=True))
+    return RecurrentSpec(tuple(specs))
 
 
 def run_mixer(
@@ -43,10 +47,10 @@ def run_mixer(
     """
     outputs = []
     for rows, sources, targets in _batches(metadata):
-        layer = _cache_layer([_read(tensor, sources) for tensor in states])
+        layer = make_recurrent_layer([_read(tensor, sources) for tensor in states])
         batch = hidden_states[0, rows].unflatten(0, (len(sources), -1))
         outputs.append(mixer(batch, cache=Cache([layer] * (layer_index + 1))).flatten(0, 1))
-        updated = layer.conv_states[0], layer.recurrent_states[0]
+        updated = [state for state in get_states(layer) if state is not None]
         for tensor, values in zip(states, updated, strict=False):
             for target, value in zip(targets, values, strict=True):
                 if target >= 0:
@@ -55,20 +59,10 @@ def run_mixer(
 
 
 def _batches(metadata: AttentionMetadata) -> Iterator[tuple[slice, list[int], list[int]]]:
-    for _, run in groupby(metadata.recurrences(), lambda one: one[1] - one[0]):
+    for _, run in groupby(metadata.recurrences(), lambda span: span[1] - span[0]):
         starts, stops, sources, targets = map(list, zip(*run, strict=True))
         yield slice(starts[0], stops[-1]), sources, targets
 
 
 def _read(states: Tensor, sources: list[int]) -> Tensor:
     return torch.stack([states[i] if i >= 0 else torch.zeros_like(states[0]) for i in sources])
-
-
-def _cache_layer(states: list[Tensor]) -> Any:
-    """Returns transformers' cache layer, as if it had reached these states itself."""
-    layer: Any = LinearAttentionLayer()
-    layer.conv_states[0], layer.conv_kernel_size[0] = states[0], states[0].shape[-1]
-    layer.is_conv_states_initialized[0] = layer.has_previous_state[0] = True
-    if len(states) > 1:
-        layer.recurrent_states[0], layer.is_recurrent_states_initialized[0] = states[1], True
-    return layer

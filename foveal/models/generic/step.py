@@ -10,11 +10,11 @@ from transformers import AttentionInterface
 
 from foveal.config.model import UnsupportedError
 from foveal.kernels.reference import AttentionMetadata, Kernels, KVCache
-from foveal.models.generic.survey import Survey
+from foveal.models.generic.trace import DecoderTrace
 from foveal.models.interfaces import LayerCache
 from foveal.models.layers.attention import read_kv_scales
 
-# No mask function has this name, so transformers builds no mask. The survey has read their rules.
+# No mask function has this name, so transformers builds no mask. The trace has read their rules.
 PAGED_ATTENTION = "foveal_paged"
 
 
@@ -23,18 +23,19 @@ class Step:
 
     def __init__(
         self,
-        survey: Survey,
+        trace: DecoderTrace,
         kernels: Kernels,
         token_indices: Tensor,
         metadata: AttentionMetadata,
         caches: Sequence[LayerCache],
     ) -> None:
-        self._kernels, self.metadata = kernels, metadata
-        self._calls = zip(survey.attention, caches, strict=False)
-        self.states = dict(zip(survey.recurrent, caches[len(survey.attention) :], strict=True))
+        self._kernels = kernels
+        self.metadata = metadata
+        self._calls = zip(trace.attention, caches, strict=False)
+        self.states = dict(zip(trace.recurrent, caches[len(trace.attention) :], strict=True))
         self._by_window = {
             window: metadata.for_window((token_indices + 1 - window).clamp_min(0))
-            for window in {call.spec.window for call in survey.attention}
+            for window in {call.spec.window for call in trace.attention}
             if window
         }
         # The model has applied its own RoPE, so the kernel is given an angle of zero.
@@ -50,16 +51,16 @@ class Step:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, module: Any) -> Tensor:
         """Takes [1, heads, tokens, dim], and returns [1, tokens, heads, dim]."""
-        (call, cache), kernels, value_dim = next(self._calls), self._kernels, v.shape[3]
+        kernels = self._kernels
+        call, cache = next(self._calls)
+        value_dim = v.shape[3]
         if value_dim != k.shape[3]:  # as in latent attention. The cache has one size for both.
             q, k, v = (F.pad(x, (0, call.spec.head_dim - x.shape[3])) for x in (q, k, v))
         qkv = torch.cat([q, k, v], 1)[0].transpose(0, 1).to(kernels.activation_dtype).contiguous()
         metadata = self._by_window[call.spec.window] if call.spec.window else self.metadata
-        cache, scales, slots = (
-            KVCache(*cache),
-            read_kv_scales(module, kernels),
-            metadata.slot_mapping,
-        )
+        cache = KVCache(*cache)
+        scales = read_kv_scales(module, kernels)
+        slots = metadata.slot_mapping
         queries = kernels.rotate_and_cache(qkv, self._cos, self._sin, cache, slots, scales)
         output = kernels.paged_attention(queries, cache, metadata, scale, scales)
         output = output.view(1, *queries.shape)

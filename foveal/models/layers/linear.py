@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from foveal.config.quantization import AT_LOAD, BITS, Scheme
 from foveal.kernels.quantization import measure_inputs, quantize
@@ -21,6 +21,8 @@ from foveal.kernels.weights import (
     select_outputs,
 )
 from foveal.models.loading import lazy
+
+Operation = Callable[[Tensor], Tensor]
 
 # A tower loses little to long groups, and each group's end costs a product some time.
 _FOR_ENCODER = AT_LOAD["int8"]._replace(group_size=1024)
@@ -38,14 +40,22 @@ class Projection(NamedTuple):
         return self._replace(weight=select_outputs(self.weight, outputs), bias=bias)
 
 
-def sensitive(scheme: Scheme | None) -> Scheme | None:
+def high_precision(scheme: Scheme | None) -> Scheme | None:
     """Returns the scheme for the output head and the vision tower, which need more bits."""
     return scheme and AT_LOAD["int8"]
 
 
 def for_keys_and_values(scheme: Scheme | None) -> Scheme | None:
     """Those two are small, and at four bits they would cause nearly half of a model's error."""
-    return sensitive(scheme) if scheme and BITS[scheme.format] < 8 else scheme
+    return high_precision(scheme) if scheme and BITS[scheme.format] < 8 else scheme
+
+
+def replace_forward(module: Any, operation: Operation | None, kernels: Kernels) -> None:
+    """Makes a module call `operation`, and drops its weights. None means that it is fused away."""
+    module.forward = operation
+    # Models read a module's weight to learn which type to compute in.
+    module.weight = nn.Parameter(kernels.place(torch.empty(0)), requires_grad=False)
+    module.bias = None
 
 
 @dataclass(frozen=True)
@@ -56,8 +66,8 @@ class LinearFactory:
     scheme: Scheme | None = None
 
     @property
-    def sensitive(self) -> "LinearFactory":
-        return replace(self, scheme=sensitive(self.scheme))
+    def high_precision(self) -> "LinearFactory":
+        return replace(self, scheme=high_precision(self.scheme))
 
     @property
     def exact(self) -> "LinearFactory":

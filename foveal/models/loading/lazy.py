@@ -73,3 +73,13 @@ def unpack(module: Any, name: str, parts: LazyParts) -> None:
     hollow = getattr(module, name)
     values = torch.cat([dequantize(part.read()) for own in parts for part in own])
     setattr(module, name, nn.Parameter(values.view(hollow.shape).to(hollow.dtype), False))
+
+
+def walk(model: nn.Module, release_pages: Callable[[], None]) -> Iterator[tuple[str, Any]]:
+    """Yields each module with its name, and releases the pages read before each layer."""
+    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    layers = {layer for stack in stacks for layer in stack}
+    for name, module in model.named_modules():
+        if module in layers:
+            release_pages()
+        yield name, module

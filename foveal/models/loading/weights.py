@@ -4,8 +4,6 @@ import ctypes
 import mmap
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -20,6 +18,7 @@ from foveal.config.checkpoint import Checkpoint
 from foveal.config.pretrained import load_hf_config
 from foveal.config.quantization import AT_LOAD, QuantizationConfig, Scheme, read_quantization
 from foveal.config.settings import Settings
+from foveal.config.transformers_internals import keep_in_float32, no_init_weights
 from foveal.errors import ConfigError, brief
 from foveal.kernels.quantization import quantize
 from foveal.kernels.weights import Weight, select_outputs
@@ -106,7 +105,7 @@ class StoredWeights:
     def load(self) -> Any:
         name = self._name
         try:
-            with _kept_in_float32(self._unusual):
+            with keep_in_float32({".".join(n.split(".")[-2:]) for n in self._unusual}):
                 model, report = type(self.meta_model).from_pretrained(
                     None,
                     config=self._hf_config,
@@ -156,21 +155,6 @@ class StoredWeights:
         memory.trim()
 
 
-@contextmanager
-def _kept_in_float32(names: set[str]) -> Iterator[None]:
-    """Makes transformers load these tensors in float32.
-
-    They match by suffix, as it renames them.
-    """
-    base = transformers.PreTrainedModel
-    before = base._keep_in_fp32_modules_strict
-    base._keep_in_fp32_modules_strict = {".".join(name.split(".")[-2:]) for name in names}
-    try:
-        yield
-    finally:
-        base._keep_in_fp32_modules_strict = before
-
-
 class RandomWeights:
     """Random weights of the sizes and formats that the config states, the same every time."""
 
@@ -180,8 +164,6 @@ class RandomWeights:
         self.meta_model = self._with_packed_weights(build_on_meta(hf_config, self.dtype))
 
     def load(self) -> Any:
-        from transformers.initialization import no_init_weights
-
         with no_init_weights():  # and so the weights take no memory until they are written
             model = _build(self._hf_config, self.dtype).requires_grad_(False).eval()
         model.tie_weights()

@@ -17,8 +17,11 @@ _ROW_MULTIPLE = 96  # so that the kernels' blocks of rows stay whole
 
 
 class Splitter:
+    """Runs products and attention in parts of at most `max_flops`, with a pause after each."""
+
     def __init__(self, kernels: Kernels, pause: Callable[[], None]) -> None:
-        self._kernels, self._pause = kernels, pause
+        self._kernels = kernels
+        self._pause = pause
         on_cpu = kernels.device.type == "cpu"
         self.max_flops = _FLOPS_PER_THREAD * torch.get_num_threads() if on_cpu else sys.maxsize
 
@@ -38,20 +41,25 @@ class Splitter:
         self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments, scale: float
     ) -> Tensor:
         """Computes `Kernels.encoder_attention` for some segments at a time, or for part of one."""
-        attend, device = self._kernels.encoder_attention, queries.device
+        attend = self._kernels.encoder_attention
         flops_per_score = 4 * queries.shape[1] * queries.shape[2]
         self._pause()
         if flops_per_score * len(queries) * segments.max_length <= self.max_flops:
             return attend(queries, keys, values, segments, segments, scale)
-        out, start = queries.new_empty(queries.shape), 0
+        out = queries.new_empty(queries.shape)
+        start = 0
         for lengths in _runs(segments, self.max_flops // flops_per_score):
-            span, some = slice(start, start := start + sum(lengths)), Segments.of(lengths, device)
-            q, k, v = queries[span], keys[span], values[span]
-            if flops_per_score * some.max_length**2 <= self.max_flops:
-                out[span] = attend(q, k, v, some, some, scale)
+            span = slice(start, start + sum(lengths))
+            start = span.stop
+            run = Segments.of(lengths, queries.device)
+            q = queries[span]
+            k = keys[span]
+            v = values[span]
+            if flops_per_score * run.max_length**2 <= self.max_flops:
+                out[span] = attend(q, k, v, run, run, scale)
                 self._pause()
             else:
-                self._attend_in_parts(q, k, v, some, scale, out[span])
+                self._attend_in_parts(q, k, v, run, scale, out[span])
         return out
 
     def _attend_in_parts(
@@ -59,7 +67,7 @@ class Splitter:
         queries: Tensor,
         keys: Tensor,
         values: Tensor,
-        one: Segments,
+        segment: Segments,
         scale: float,
         out: Tensor,
     ) -> None:
@@ -69,9 +77,10 @@ class Splitter:
         for head in range(num_heads):
             k, v = (x[:, head : head + 1].contiguous() for x in (keys, values))
             for start in range(0, length, step):
-                q = queries[part := (slice(start, start + step), slice(head, head + 1))]
+                part = (slice(start, start + step), slice(head, head + 1))
+                q = queries[part]
                 rows = Segments.of([len(q)], q.device)
-                out[part] = self._kernels.encoder_attention(q, k, v, rows, one, scale)
+                out[part] = self._kernels.encoder_attention(q, k, v, rows, segment, scale)
                 self._pause()
 
     def _rows_at_once(self, flops_per_row: int) -> int:
@@ -85,7 +94,8 @@ def _runs(segments: Segments, max_scores: int) -> Iterator[list[int]]:
     for length in segments.lengths:
         if run and num_scores + length**2 > max_scores:
             yield run
-            run, num_scores = [], 0
+            run = []
+            num_scores = 0
         run.append(length)
         num_scores += length**2
     yield run

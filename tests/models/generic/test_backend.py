@@ -69,7 +69,7 @@ def test_the_estimate_counts_a_tied_head_and_the_real_caches(shrunk):
     folder = shrunk("lfm2_vl")
     engine = make_engine(folder)
     loader = open_model(Settings(model_impl="transformers"), Checkpoint.find(str(folder)))
-    conv, attention = loader.config.cache_specs[1], loader.config.cache_specs[0]
+    attention, conv, *_ = loader.spec.cache_specs
     assert (attention.num_kv_heads, attention.head_dim) == (2, 16)
     assert [state.shape for state in conv.tensors] == [(64, 3)]
     stored = (folder / "model.safetensors").stat().st_size

@@ -2,7 +2,7 @@
 
 import pytest
 
-from foveal.processors.generic import Generic
+from foveal.config.families import GENERIC_TYPES
 from tests.helpers import matrix
 from tests.models.generic.compare import assert_equals_transformers
 
@@ -10,6 +10,6 @@ from tests.models.generic.compare import assert_equals_transformers
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 
 
-@pytest.mark.parametrize("name", matrix([*Generic.model_types, "pixtral"], quick=["pixtral"]))
+@pytest.mark.parametrize("name", matrix([*GENERIC_TYPES, "pixtral"], quick=["pixtral"]))
 def test_chunked_and_batched_answers_equal_transformers(shrunk, name):
     assert_equals_transformers(shrunk(name))

@@ -1,4 +1,4 @@
-"""How each family's tiles go through its vision tower. `foveal.processors` makes the tiles."""
+"""The adapters that put each family's tiles through its tower. `foveal.processors` makes them."""
 
 import math
 from abc import ABC, abstractmethod
@@ -25,8 +25,9 @@ class VisionAdapter(ABC):
     unused_modules: tuple[str, ...] = ()  # that are dropped from the model, not loaded
     num_float32_copies = 0  # of a layer's input that exist at its peak, whatever the type is
 
-    def __init__(self, checkpoint: Checkpoint, hf_config: Any) -> None:
-        self.checkpoint, self.hf_config = checkpoint, hf_config
+    def __init__(self, checkpoint: Checkpoint, hf_config: transformers.PreTrainedConfig) -> None:
+        self.checkpoint = checkpoint
+        self.hf_config = hf_config
 
     @property
     def max_bidirectional_tokens(self) -> int:
@@ -42,7 +43,8 @@ class VisionAdapter(ABC):
         return int(getattr(vision, "embed_dim", vision.hidden_size))
 
     def estimate_bytes_per_pixel(self, dtype: torch.dtype) -> float:
-        vision, width = self.hf_config.vision_config, self._width
+        vision = self.hf_config.vision_config
+        width = self._width
         patch_pixels = int(np.prod(np.broadcast_to(vision.patch_size, 2)))
         mlp = self.count_mlp_activations() * dtype.itemsize
         attention = (4 * dtype.itemsize + 4 * self.num_float32_copies) * width
@@ -62,16 +64,21 @@ class VisionAdapter(ABC):
     def blank_inputs(self, num_pixels: int) -> list[dict[str, NDArray[Any]]]:
         """Returns the inputs of tiles that have about this many pixels in all."""
         sides = np.broadcast_to(self.hf_config.vision_config.image_size, 2)
-        return [{"pixels": np.zeros((3, *sides), np.uint8)}] * -(-num_pixels // int(sides.prod()))
+        num_tiles = math.ceil(num_pixels / sides.prod())
+        return [{"pixels": np.zeros((3, *sides), np.uint8)}] * num_tiles
 
     @abstractmethod
-    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Iterable[Tensor]:
+    def get_image_features(
+        self, model: transformers.PreTrainedModel, tiles: list[TileInputs]
+    ) -> Iterable[Tensor]:
         """Returns [tokens, hidden] for each tile, or [tokens, levels, hidden] for DeepStack.
 
         The first level replaces the placeholders, and level n is added to them after layer n.
         """
 
-    def merge(self, model: Any, inputs: TileInputs, parts: list[Tensor]) -> Tensor:
+    def merge(
+        self, model: transformers.PreTrainedModel, inputs: TileInputs, parts: list[Tensor]
+    ) -> Tensor:
         """Returns the embeddings of a tile that has parts, given those of its parts."""
         raise NotImplementedError
 
@@ -81,9 +88,11 @@ def _stack_pixels(tiles: list[TileInputs]) -> Tensor:
 
 
 class FixedTiles(VisionAdapter):
-    """For a model whose own `get_image_features` takes a stack of equal tiles."""
+    """Calls the model's own `get_image_features` on a stack of equal tiles."""
 
-    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
+    def get_image_features(
+        self, model: transformers.PreTrainedModel, tiles: list[TileInputs]
+    ) -> Any:
         return model.model.get_image_features(_stack_pixels(tiles), return_dict=True).pooler_output
 
 
@@ -94,7 +103,9 @@ class Gemma3(FixedTiles):
 
 
 class Idefics3(VisionAdapter):
-    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
+    def get_image_features(
+        self, model: transformers.PreTrainedModel, tiles: list[TileInputs]
+    ) -> Any:
         # The model's own method takes a tile of zeros for padding, and drops it.
         patches = model.model.vision_model(_stack_pixels(tiles)).last_hidden_state
         return model.model.connector(patches)
@@ -105,18 +116,22 @@ class Llava(VisionAdapter):
         every_layer = int(self.hf_config.vision_config.num_hidden_layers) * self._width
         return super().count_kept_activations(patch_pixels) + every_layer
 
-    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
+    def get_image_features(
+        self, model: transformers.PreTrainedModel, tiles: list[TileInputs]
+    ) -> Any:
         output = model.model.vision_tower(_stack_pixels(tiles), output_hidden_states=True)
         layers = self.hf_config.vision_feature_layer
         chosen = [output.hidden_states[i] for i in np.atleast_1d(layers)]
-        first = int(self.hf_config.vision_feature_select_strategy == "default")
+        first = 1 if self.hf_config.vision_feature_select_strategy == "default" else 0
         return model.model.multi_modal_projector(torch.cat(chosen, -1)[:, first:])
 
 
 class LlavaNext(Llava):
     packing_option = "vision_feature_select_strategy"  # the config field that packing depends on
 
-    def merge(self, model: Any, inputs: TileInputs, parts: list[Tensor]) -> Any:
+    def merge(
+        self, model: transformers.PreTrainedModel, inputs: TileInputs, parts: list[Tensor]
+    ) -> Any:
         option = {self.packing_option: getattr(self.hf_config, self.packing_option)}
         packed, _ = model.model.pack_image_features(
             [torch.stack(parts)],
@@ -142,18 +157,21 @@ class QwenVL(VisionAdapter):
         return super().count_kept_activations(patch_pixels) + 2 * 3 * patch_pixels  # both frames
 
     def blank_inputs(self, num_pixels: int) -> list[dict[str, NDArray[Any]]]:
-        side, merge = self._processor.patch_size, self._processor.merge_size
+        side = self._processor.patch_size
+        merge = self._processor.merge_size
         num_patches = math.ceil(num_pixels**0.5 / (side * merge)) * merge
         pixels = np.zeros((num_patches**2, 3, side, side), np.uint8)
         return [{"pixels": pixels, "grid": np.array([1, num_patches, num_patches])}]
 
     @cached_property
-    def _processor(self) -> Any:
+    def _processor(self) -> "transformers.BaseImageProcessor":
         return load_pretrained(
             self.checkpoint, transformers.Qwen2VLImageProcessor, "image processor"
         )
 
-    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
+    def get_image_features(
+        self, model: transformers.PreTrainedModel, tiles: list[TileInputs]
+    ) -> Any:
         # The tower takes video, so an image is given as several copies of one frame.
         num_frames = self.hf_config.vision_config.temporal_patch_size
         steps = (t["pixels"] if t["pixels"].ndim == 5 else t["pixels"][:, None] for t in tiles)
@@ -202,12 +220,16 @@ class Gemma4(VisionAdapter):
         return 3 * int(self.hf_config.vision_config.intermediate_size)
 
     def blank_inputs(self, num_pixels: int) -> list[dict[str, NDArray[Any]]]:
-        side, pool = self._processor.patch_size, self._processor.pooling_kernel_size
+        side = self._processor.patch_size
+        pool = self._processor.pooling_kernel_size
         positions = np.indices((pool * self._processor.max_soft_tokens, pool)).reshape(2, -1).T
         pixels = np.zeros((len(positions), 3, side, side), np.uint8)
-        return [{"pixels": pixels, "positions": positions}] * -(-3 * num_pixels // pixels.size)
+        num_tiles = math.ceil(3 * num_pixels / pixels.size)
+        return [{"pixels": pixels, "positions": positions}] * num_tiles
 
-    def get_image_features(self, model: Any, tiles: list[TileInputs]) -> Any:
+    def get_image_features(
+        self, model: transformers.PreTrainedModel, tiles: list[TileInputs]
+    ) -> Any:
         """Batches only tiles of one size, as padding would need a mask."""
         features: dict[int, Tensor] = {}
         for size in {len(tile["pixels"]) for tile in tiles}:
@@ -219,26 +241,7 @@ class Gemma4(VisionAdapter):
         return [features[i] for i in range(len(tiles))]
 
     @cached_property
-    def _processor(self) -> Any:
+    def _processor(self) -> "transformers.BaseImageProcessor":
         return load_pretrained(
             self.checkpoint, transformers.Gemma4ImageProcessor, "image processor"
         )
-
-
-VISION_ADAPTERS: dict[str, type[VisionAdapter]] = {
-    "gemma3": Gemma3,
-    "gemma4": Gemma4,
-    "glm4v": Glm4v,
-    "idefics3": Idefics3,
-    "internvl": FixedTiles,
-    "llava": Llava,
-    "llava_next": LlavaNext,
-    "llava_onevision": LlavaOnevision,
-    "qwen2_5_vl": Qwen25VL,
-    "qwen2_vl": QwenVL,
-    "qwen3_5": QwenVL,
-    "qwen3_5_moe": QwenVL,
-    "qwen3_vl": QwenVL,
-    "qwen3_vl_moe": QwenVL,
-    "smolvlm": Idefics3,
-}

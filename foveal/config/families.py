@@ -1,0 +1,240 @@
+"""The registry of model families: a row for each one that foveal's own decoder runs.
+
+A row names its classes and does not import them. The server then loads no model code, the engine
+loads no preprocessing for it, and this module needs no torch.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+
+class NormNames(NamedTuple):
+    """transformers' names for the norms of a decoder layer."""
+
+    pre_attention: str = "input_layernorm"
+    post_attention: str | None = None
+    pre_mlp: str = "post_attention_layernorm"
+    post_mlp: str | None = None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The ways in which a decoder differs from Llama's."""
+
+    norms: NormNames = field(default_factory=NormNames)
+    norm_offset: float = 0  # added to each stored norm weight
+    use_qk_norm: bool = False  # queries and keys are normalised before RoPE
+    use_v_norm: bool = False  # and so are the values, without a weight
+    attn_output_gate: bool = False  # the second half of each head of q_proj gates the output
+    is_neox_style: bool = True  # RoPE pairs the two halves of a head, not adjacent dimensions
+    interleaves_rope_table: bool = False  # transformers' table repeats each angle, not each half
+    rope_per_layer_type: bool = False  # sliding and full layers have different frequencies
+    scale_embeddings: bool = False  # by the square root of the hidden size
+    scales_layer_outputs: bool = False  # each layer multiplies the residual by a stored number
+    full_layers_are_causal: bool = False  # even within an image that is bidirectional
+    overflows_float16: bool = False
+    options: tuple[str, ...] = ()  # config fields that it supports, and other decoders do not
+
+
+@dataclass(frozen=True, kw_only=True)
+class FamilySpec:
+    """One row of the registry. A family without a `vision_adapter` takes only text."""
+
+    title: str
+    model_types: tuple[str, ...]
+    template: str  # the bundled chat template, for a checkpoint without one
+    processor: str = "base:Family"  # a module of `foveal.processors`, and a class in it
+    vision_adapter: str | None = None  # a class in `foveal.models.vision.adapters`
+    # The decoders that this family brings, by their own model_type. Any family may use them.
+    decoders: Mapping[str, Architecture] = field(default_factory=dict)
+
+
+_LLAMA = Architecture()
+_QWEN3 = Architecture(use_qk_norm=True)
+_QWEN3_5 = Architecture(norm_offset=1, use_qk_norm=True, attn_output_gate=True)
+_GLM4 = Architecture(
+    norms=NormNames(post_attention="post_self_attn_layernorm", post_mlp="post_mlp_layernorm"),
+    is_neox_style=False,
+    overflows_float16=True,
+)
+_GEMMA = Architecture(
+    norms=NormNames(
+        post_attention="post_attention_layernorm",
+        pre_mlp="pre_feedforward_layernorm",
+        post_mlp="post_feedforward_layernorm",
+    ),
+    use_qk_norm=True,
+    rope_per_layer_type=True,
+    scale_embeddings=True,
+)
+_GEMMA4 = replace(
+    _GEMMA,
+    use_v_norm=True,
+    scales_layer_outputs=True,
+    full_layers_are_causal=True,
+    options=("final_logit_softcapping", "use_bidirectional_attention"),
+)
+
+FAMILIES = (
+    FamilySpec(
+        title="SmolVLM, SmolVLM2, Idefics3",
+        model_types=("idefics3", "smolvlm"),
+        template="idefics3",
+        processor="idefics3:Idefics3",
+        vision_adapter="Idefics3",
+    ),
+    FamilySpec(
+        title="Qwen2-VL",
+        model_types=("qwen2_vl",),
+        template="chatml",
+        processor="qwen_vl:QwenVL",
+        vision_adapter="QwenVL",
+        decoders={"qwen2_vl_text": _LLAMA},
+    ),
+    FamilySpec(
+        title="Qwen2.5-VL",
+        model_types=("qwen2_5_vl",),
+        template="chatml",
+        processor="qwen_vl:QwenVL",
+        vision_adapter="Qwen25VL",
+        decoders={"qwen2_5_vl_text": _LLAMA},
+    ),
+    FamilySpec(
+        title="Qwen3-VL",
+        model_types=("qwen3_vl", "qwen3_vl_moe"),
+        template="chatml",
+        processor="qwen_vl:QwenVL",
+        vision_adapter="QwenVL",
+        decoders={"qwen3_vl_text": _QWEN3, "qwen3_vl_moe_text": _QWEN3},
+    ),
+    FamilySpec(
+        title="Qwen3.5",
+        model_types=("qwen3_5", "qwen3_5_moe"),
+        template="chatml",
+        processor="qwen_vl:QwenVL",
+        vision_adapter="QwenVL",
+        decoders={"qwen3_5_text": _QWEN3_5, "qwen3_5_moe_text": _QWEN3_5},
+    ),
+    FamilySpec(
+        title="Gemma 3",
+        model_types=("gemma3",),
+        template="gemma3",
+        processor="gemma3:Gemma3",
+        vision_adapter="Gemma3",
+    ),
+    FamilySpec(
+        title="Gemma 4",
+        model_types=("gemma4",),
+        template="gemma4",
+        processor="gemma4:Gemma4",
+        vision_adapter="Gemma4",
+        decoders={"gemma4_text": _GEMMA4},
+    ),
+    FamilySpec(
+        title="GLM-4.1V",
+        model_types=("glm4v",),
+        template="glm",
+        processor="qwen_vl:Glm4v",
+        vision_adapter="Glm4v",
+        decoders={"glm4v_text": replace(_GLM4, interleaves_rope_table=True)},
+    ),
+    FamilySpec(
+        title="LLaVA-1.5",
+        model_types=("llava",),
+        template="vicuna",
+        processor="llava:Llava",
+        vision_adapter="Llava",
+    ),
+    FamilySpec(
+        title="LLaVA-NeXT",
+        model_types=("llava_next",),
+        template="vicuna",
+        processor="llava_next:LlavaNext",
+        vision_adapter="LlavaNext",
+    ),
+    FamilySpec(
+        title="LLaVA-OneVision",
+        model_types=("llava_onevision",),
+        template="chatml",
+        processor="llava_next:LlavaOnevision",
+        vision_adapter="LlavaOnevision",
+    ),
+    FamilySpec(
+        title="InternVL",
+        model_types=("internvl",),
+        template="chatml",
+        processor="internvl:InternVL",
+        vision_adapter="FixedTiles",
+    ),
+    FamilySpec(
+        title="Llama, Mistral",
+        model_types=("llama", "mistral"),
+        template="vicuna",
+        decoders={"llama": _LLAMA, "mistral": _LLAMA},
+    ),
+    FamilySpec(
+        title="Qwen2, Qwen2.5, Qwen3",
+        model_types=("qwen2", "qwen3"),
+        template="chatml",
+        decoders={"qwen2": _LLAMA, "qwen3": _QWEN3},
+    ),
+    FamilySpec(
+        title="GLM-4",
+        model_types=("glm", "glm4"),
+        template="glm",
+        decoders={"glm": Architecture(is_neox_style=False), "glm4": _GLM4},
+    ),
+    FamilySpec(
+        title="Gemma 3 (270M, 1B)",
+        model_types=("gemma3_text",),
+        template="gemma3",
+        decoders={"gemma3_text": replace(_GEMMA, norm_offset=1, overflows_float16=True)},
+    ),
+)
+
+NATIVE_TYPES = {model_type: family for family in FAMILIES for model_type in family.model_types}
+
+# The types that a test compares with transformers on the generic backend. Any other may be tried.
+GENERIC_TYPES = (
+    "aria",
+    "aya_vision",
+    "cohere2_vision",
+    "cohere_compass",
+    "cosmos3_edge",
+    "cosmos3_omni",
+    "deepseek_ocr2",
+    "deepseek_vl",
+    "deepseek_vl_hybrid",
+    "exaone4_5",
+    "glm46v",
+    "glm4v_moe",
+    "glm_ocr",
+    "glmga",
+    "got_ocr2",
+    "granite_docling",
+    "hunyuan_vl",
+    "hyperclovax_vision_v2",
+    "janus",
+    "kimi_k25",
+    "lfm2_vl",
+    "lfm3_vl",
+    "lighton_ocr",
+    "llava_next_video",
+    "llava_onevision1_5",
+    "minicpm_ocr",
+    "minicpmv4_6",
+    "minicpmv4_7",
+    "mistral3",
+    "muse_glimmer",
+    "muse_spark",
+    "nemotron_h_omni",
+    "ovis2",
+    "ovis2_5",
+    "paddleocr_vl",
+    "qianfan_ocr",
+    "step3p7",
+    "video_llama_3",
+    "video_llava",
+    "vipllava",
+)

@@ -1,0 +1,155 @@
+"""Everything that foveal uses of transformers and that transformers does not export.
+
+Any minor release may change these names, so check this module before raising the version's cap.
+Imports are local, since the server's process needs few of them and each one is slow.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import transformers
+from torch import Tensor, nn
+
+# Models and their weights
+
+
+def takes_images(model_type: str) -> bool:
+    """Says whether transformers has an image-text model of this type, without importing it."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    return model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def no_init_weights() -> AbstractContextManager[None]:
+    """Makes new models leave their weights unwritten."""
+    from transformers import initialization
+
+    context: AbstractContextManager[None] = initialization.no_init_weights()
+    return context
+
+
+@contextmanager
+def keep_in_float32(suffixes: set[str]) -> Iterator[None]:
+    """Makes `from_pretrained` load the tensors with these names in float32."""
+    base = transformers.PreTrainedModel
+    previous = base._keep_in_fp32_modules_strict
+    base._keep_in_fp32_modules_strict = suffixes
+    try:
+        yield
+    finally:
+        base._keep_in_fp32_modules_strict = previous
+
+
+def make_key_renamer(
+    model: "transformers.PreTrainedModel", state: Mapping[str, Tensor]
+) -> Callable[[str], tuple[str, bool]]:
+    """Returns a function that gives a stored tensor's name now, and whether it is rearranged."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    prefix = model.base_model_prefix
+
+    def rename(name: str) -> tuple[str, bool]:
+        new_name, converter = rename_source_key(name, renamings, converters, prefix, state)
+        return new_name, bool(converter)
+
+    return rename
+
+
+# Attention and experts
+
+
+def get_attention(module: nn.Module) -> str | None:
+    """Returns the name of a module's attention function, if it has a config."""
+    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+
+
+def set_attention(modules: Iterable[Any], name: str | None) -> None:
+    """Names the attention function of these modules, and not of the configs nested in theirs."""
+    for module in modules:
+        if hasattr(getattr(module, "config", None), "_attn_implementation"):
+            module.config._attn_implementation_internal = name
+
+
+def use_eager_experts(config: transformers.PreTrainedConfig) -> None:
+    config._experts_implementation = "eager"
+
+
+def apply_gate(experts: Any, gates_and_ups: Tensor) -> Tensor:
+    """Applies the gated activation of a module of experts."""
+    activations: Tensor = experts._apply_gate(gates_and_ups)
+    return activations
+
+
+# Recurrent layers' caches
+
+
+def is_recurrent_layer(layer: object) -> bool:
+    """Says whether a layer of transformers' cache has states, and no keys."""
+    from transformers.cache_utils import LinearAttentionLayer
+
+    return type(layer) is LinearAttentionLayer
+
+
+def get_states(layer: Any) -> tuple[Tensor | None, Tensor | None]:
+    """Returns a recurrent cache layer's convolution state and its recurrent state."""
+    return layer.conv_states[0], layer.recurrent_states[0]
+
+
+def make_recurrent_layer(states: Sequence[Tensor]) -> Any:
+    """Returns a cache layer that has reached a convolution's state, and any recurrent one."""
+    from transformers.cache_utils import LinearAttentionLayer
+
+    layer = LinearAttentionLayer()
+    layer.conv_states[0] = states[0]
+    layer.conv_kernel_size[0] = states[0].shape[-1]
+    layer.is_conv_states_initialized[0] = True
+    layer.has_previous_state[0] = True
+    if len(states) > 1:
+        layer.recurrent_states[0] = states[1]
+        layer.is_recurrent_states_initialized[0] = True
+    return layer
+
+
+# Image processors
+
+
+def list_options(image_processor: Any) -> Collection[str]:
+    """Returns the names of the keyword arguments that an image processor takes."""
+    return list(image_processor.valid_kwargs.__annotations__)
+
+
+def qwen_image_size(
+    height: int, width: int, factor: int, min_pixels: int, max_pixels: int
+) -> tuple[int, int]:
+    """Returns the height and width that Qwen's processors resize an image to."""
+    from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
+
+    size: tuple[int, int] = smart_resize(height, width, factor, min_pixels, max_pixels)
+    return size
+
+
+def glm_image_size(
+    height: int, width: int, factor: int, min_pixels: int, max_pixels: int
+) -> tuple[int, int]:
+    """Returns the height and width that GLM-4.1V's processor resizes a single frame to."""
+    from transformers.models.glm4v.image_processing_glm4v import smart_resize
+
+    size: tuple[int, int] = smart_resize(1, height, width, 1, factor, min_pixels, max_pixels)
+    return size
+
+
+def gemma4_image_size(
+    height: int, width: int, patch_size: int, max_patches: int, pooling_size: int
+) -> tuple[int, int]:
+    """Returns the height and width that Gemma 4's processor resizes an image to."""
+    from transformers.models.gemma4.image_processing_gemma4 import get_aspect_ratio_preserving_size
+
+    size: tuple[int, int] = get_aspect_ratio_preserving_size(
+        height, width, patch_size, max_patches, pooling_size
+    )
+    return size

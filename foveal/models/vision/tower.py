@@ -1,0 +1,148 @@
+"""Puts the heavy operations of transformers' vision towers on foveal's kernels."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from foveal.config.transformers_internals import get_attention, set_attention
+from foveal.kernels.segments import Segments
+from foveal.kernels.weights import Dense
+from foveal.models.layers.linear import LinearFactory, Operation, replace_forward
+from foveal.models.vision.splitter import Splitter
+
+# With "flash" in the name, a tower builds no mask, and passes all its windows in one call.
+_PACKED_ATTENTION = "foveal_flash"
+_MASKED_ATTENTION = "foveal_encoder"
+
+
+class TowerConverter:
+    """Converts a tower's modules in place. Each converted one offers a pause before it runs.
+
+    Every tower's linear layers and plain attention move to the kernels. A native family's tower is
+    tested, so its norms, activations and patch embedding move too, and it attends without masks.
+    """
+
+    def __init__(self, linears: LinearFactory, pause: Callable[[], None], is_native: bool) -> None:
+        self.splitter = Splitter(linears.kernels, pause)
+        self._linears = linears
+        self._kernels = linears.kernels
+        self._pause = pause
+        self._is_native = is_native
+
+    def convert(self, module: Any) -> None:
+        """Converts one module, and not its children."""
+        module.foveal_splitter = self.splitter
+        if self._is_native:
+            set_attention([module], _PACKED_ATTENTION)
+        elif get_attention(module) == "sdpa":
+            set_attention([module], _MASKED_ATTENTION)
+        operation = self._find_operation(module)
+        if operation:
+            replace_forward(module, partial(_after_pause, self._pause, operation), self._kernels)
+
+    def _find_operation(self, module: Any) -> Operation | None:
+        """Returns the kernel that does this module's work, if there is one."""
+        kernels = self._kernels
+        if type(module) is nn.Linear:
+            linear = self._linears.build_for_encoder(self._linears.read(module))
+            return partial(self.splitter.linear, linear, module.out_features)
+        if not self._is_native:
+            return None
+        if _is_patch_embedding(module):
+            return self._patch_embedding(module)
+        if type(module).__name__ in ("GELUTanh", "PytorchGELUTanh"):
+            return kernels.gelu
+        if type(module) is nn.LayerNorm and module.bias is not None:
+            weight = kernels.place(module.weight)
+            bias = kernels.place(module.bias)
+            eps = module.eps
+            return lambda x: kernels.layer_norm(x, weight, bias, eps)
+        return None
+
+    def _patch_embedding(self, convolution: nn.Conv2d | nn.Conv3d) -> Operation:
+        """Runs a convolution whose patches do not overlap as a matrix product.
+
+        The result has its channels last in memory. Otherwise the tower's residual would stay
+        transposed, and be copied before every norm.
+        """
+        weight = Dense(convolution.weight.flatten(1))
+        projection = self._linears.read(convolution)._replace(weight=weight)
+        linear = self._linears.build_for_encoder(projection)
+        sides = convolution.kernel_size
+
+        def apply(images: Tensor) -> Tensor:
+            for axis, side in enumerate(sides, 2):
+                images = images.unfold(axis, side, side)
+            patches = images.movedim(1, 1 + len(sides)).flatten(1 + len(sides))
+            return linear(patches).movedim(-1, 1)
+
+        return apply
+
+
+def _after_pause(pause: Callable[[], None], operation: Operation, x: Tensor) -> Tensor:
+    pause()
+    return operation(x)
+
+
+def _is_patch_embedding(module: Any) -> bool:
+    if type(module) not in (nn.Conv2d, nn.Conv3d):
+        return False
+    is_padded = module.padding != "valid" and any(module.padding)
+    return module.kernel_size == module.stride and not is_padded
+
+
+def _packed_attention(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: None,
+    scaling: float,
+    cu_seq_lens_q: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Attends within each row of [batch, heads, tokens, dim], or each segment, without a mask."""
+    batch_size = len(q)
+    if cu_seq_lens_q is None:
+        segments = _equal_segments(batch_size, q.shape[2], q.device)
+    else:
+        segments = _read_segments(cu_seq_lens_q)
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    output = module.foveal_splitter.attention(q, k, v, segments, scaling)
+    return output.unflatten(0, (batch_size, -1)), None
+
+
+def _masked_attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Runs plain attention on the kernels, and leaves a masked or causal call to transformers."""
+    is_causal = options.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    is_plain = attention_mask is None and not is_causal and options.get("position_bias") is None
+    if is_plain and q.shape == k.shape == v.shape and hasattr(module, "foveal_splitter"):
+        scale = float(options.get("scaling") or q.shape[3] ** -0.5)
+        return _packed_attention(module, q, k, v, None, scale)
+    output, _ = AttentionInterface()["sdpa"](module, q, k, v, attention_mask, **options)
+    return output, None
+
+
+@lru_cache(8)
+def _equal_segments(count: int, length: int, device: torch.device) -> Segments:
+    return Segments.of([length] * count, device)
+
+
+@lru_cache(8)
+def _read_segments(cu_seqlens: Tensor) -> Segments:
+    """Reads the lengths back, so only the first layer that is given this tensor has to wait."""
+    return Segments(np.diff(cu_seqlens.tolist()).tolist(), cu_seqlens.long())
+
+
+AttentionInterface.register(_PACKED_ATTENTION, _packed_attention)
+AttentionInterface.register(_MASKED_ATTENTION, _masked_attention)
+AttentionMaskInterface.register(_MASKED_ATTENTION, AttentionMaskInterface()["sdpa"])
