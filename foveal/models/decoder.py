@@ -1,10 +1,9 @@
 """The native LanguageModel: one decoder for every family, built from transformers' modules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from foveal.config.cache import CacheSpec
 from foveal.config.model import LayerType, ModelConfig
@@ -20,40 +19,35 @@ from foveal.models.layers.rotary import RotaryEmbedding
 
 
 class Decoder:
-    """Removes the language model from `hf_model` one layer at a time, as it builds its own.
+    """Runs any native family's decoder on the kernels.
 
-    So two whole copies never exist. It calls `release_pages` whenever it has let some weights go.
+    It takes the language model out of the store one layer at a time, so two copies never exist.
     """
 
-    def __init__(
-        self,
-        hf_model: Any,
-        config: ModelConfig,
-        linears: LinearFactory,
-        all_reduce: AllReduce,
-        release_pages: Callable[[], None],
-    ) -> None:
-        source, kernels = hf_model.get_decoder(), linears.kernels
-        self.config, self._kernels = config, kernels
+    def __init__(self, config: ModelConfig, linears: LinearFactory, all_reduce: AllReduce) -> None:
+        store = linears.store
+        kernels = linears.kernels
+        source = store.model.get_decoder()
+        self.config = config
         self.cache_specs: Sequence[CacheSpec] = config.cache_specs
+        self._kernels = kernels
         self._cache_indices = config.cache_indices
 
-        table, head = source.embed_tokens.weight, hf_model.get_output_embeddings()
+        table = source.embed_tokens.weight
+        head = store.model.get_output_embeddings()
         scale = config.hidden_size**0.5 if config.architecture.scale_embeddings else 1
         self.embed_tokens = Embedding(table, scale, kernels)
         if head.weight is table:  # a GPU then holds it once
-            head.weight = nn.Parameter(self.embed_tokens.weight, requires_grad=False)
+            store.assign(head, "weight", self.embed_tokens.weight)
         self._lm_head = linears.high_precision.fuse(head)
-        hf_model.set_output_embeddings(None)
+        store.model.set_output_embeddings(None)
         del source.embed_tokens, table, head
         self._per_layer = None
         if config.per_layer_input_size:
             self._per_layer = PerLayerEmbedding(source, config, linears)
 
-        rotary, per_type = (
-            source.rotary_emb.to(kernels.device),
-            config.architecture.rope_per_layer_type,
-        )
+        rotary = source.rotary_emb.to(kernels.device)
+        per_type = config.architecture.rope_per_layer_type
         self._rope_keys = {kind: kind if per_type else None for kind in config.layer_types}
         self._ropes = {
             key: RotaryEmbedding(rotary, config, key) for key in self._rope_keys.values()
@@ -62,16 +56,17 @@ class Decoder:
         share_kv_scales(source.layers, self._cache_indices)
         self._layers = []
         for layer_type in config.layer_types:
-            release_pages()
-            self._layers.append(
-                DecoderLayer(source.layers.pop(0), layer_type, config, linears, all_reduce)
-            )
+            store.release_pages()
+            layer = DecoderLayer(source.layers.pop(0), layer_type, config, linears, all_reduce)
+            self._layers.append(layer)
 
     def prepare_inputs(self, batch: InputBatch) -> ModelInputs:
-        inputs = {"embeds": (embeds := self.embed_tokens(batch.token_ids))}
+        embeds = self.embed_tokens(batch.token_ids)
+        inputs = {"embeds": embeds}
         for key, rope in self._ropes.items():
             inputs[f"cos {key}"], inputs[f"sin {key}"] = rope(embeds, batch)
-        if window := self.config.sliding_window:
+        window = self.config.sliding_window
+        if window:
             inputs["window_starts"] = (batch.token_indices + 1 - window).clamp_min(0)
         if batch.image_rows is not None and batch.image_embeds is not None:
             embeds[batch.image_rows] = batch.image_embeds[:, 0].to(embeds.dtype)
@@ -81,31 +76,37 @@ class Decoder:
             if self.config.architecture.full_layers_are_causal:
                 inputs["causal_ends"] = batch.token_indices + 1
         if self._per_layer:
-            inputs |= {f"layer {i}": own for i, own in enumerate(self._per_layer(embeds, batch))}
+            for i, layer_input in enumerate(self._per_layer(embeds, batch)):
+                inputs[f"layer {i}"] = layer_input
         return inputs
 
     def forward(
         self, inputs: ModelInputs, metadata: AttentionMetadata, caches: Sequence[LayerCache]
     ) -> Tensor:
         by_type = {kind: self._layer_inputs(kind, inputs, metadata) for kind in self._rope_keys}
-        residual, hidden_states, deepstack = inputs["embeds"], None, inputs.get("deepstack_embeds")
+        residual = inputs["embeds"]
+        deepstack = inputs.get("deepstack_embeds")
         take_last = metadata.queries.take_last
+        hidden_states = None
         for i, layer in enumerate(self._layers):
-            shared, cache = by_type[layer.layer_type], caches[self._cache_indices[i]]
-            hidden_states = layer.attend(residual, hidden_states, shared, cache)
-            own_input, is_last = inputs.get(f"layer {i}"), i == len(self._layers) - 1
+            cache = caches[self._cache_indices[i]]
+            hidden_states = layer.attend(residual, hidden_states, by_type[layer.layer_type], cache)
+            layer_input = inputs.get(f"layer {i}")
             added = deepstack[:, i] if deepstack is not None and i < deepstack.shape[1] else None
-            if is_last and added is None:  # no cache or logit depends on the other rows any more
-                residual, hidden_states = take_last(residual), take_last(hidden_states)
-                own_input = None if own_input is None else take_last(own_input)
-                return self._norm(residual, layer.feed_forward(residual, hidden_states, own_input))
-            hidden_states = layer.feed_forward(residual, hidden_states, own_input)
+            if layer is self._layers[-1] and added is None:
+                # No cache or logit depends on the other rows any more.
+                residual = take_last(residual)
+                layer_input = None if layer_input is None else take_last(layer_input)
+                output = layer.feed_forward(residual, take_last(hidden_states), layer_input)
+                return self._norm(residual, output)
+            hidden_states = layer.feed_forward(residual, hidden_states, layer_input)
             if added is not None:
                 residual[inputs["image_rows"]] += added
         return take_last(self._norm(residual, hidden_states))
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        logits, cap = self._lm_head(hidden_states), self.config.final_logit_softcapping
+        logits = self._lm_head(hidden_states)
+        cap = self.config.final_logit_softcapping
         return self._kernels.soft_cap(logits, float(cap)) if cap else logits
 
     def _layer_inputs(

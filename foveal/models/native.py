@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-from transformers import PreTrainedModel
-
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.families import NATIVE_TYPES
 from foveal.config.model import ModelConfig
@@ -14,8 +12,9 @@ from foveal.kernels.reference import Kernels
 from foveal.models.decoder import Decoder
 from foveal.models.interfaces import AllReduce, LanguageModel, ModelSpec, VisionEncoder
 from foveal.models.layers.linear import LinearFactory
+from foveal.models.loading.store import WeightStore
 from foveal.models.loading.weights import open_weights
-from foveal.models.sharding import Shard, ShardedWeights
+from foveal.models.sharding import Shard
 from foveal.models.sizes import count_weight_bytes, list_schemes
 from foveal.models.vision import adapters
 from foveal.models.vision.encoder import TransformersEncoder
@@ -32,10 +31,11 @@ class NativeLoader:
             self.encoder_config = getattr(adapters, adapter_name)(checkpoint, hf_config)
         self.config = ModelConfig.from_hf_config(hf_config)
         self.weights, self._at_load = open_weights(checkpoint, hf_config, settings)
+        self._shard: Shard | None = None
         if settings.tensor_parallel_size > 1:
-            shard = Shard(self.config, rank, settings.tensor_parallel_size)
-            self.config, self.weights = shard.config, ShardedWeights(self.weights, shard)
-        self._drop_unused(self.weights.meta_model)
+            self._shard = Shard(self.config, rank, settings.tensor_parallel_size)
+            self.config = self._shard.config
+        self._narrow(self.weights.meta_store)
         self.spec = ModelSpec(
             vocab_size=self.config.vocab_size,
             max_positions=self.config.max_positions,
@@ -61,21 +61,27 @@ class NativeLoader:
         all_reduce: AllReduce,
         pause: Callable[[], None],
     ) -> tuple[LanguageModel, VisionEncoder | None]:
-        hf_model, release_pages = self.weights.load(), self.weights.release_pages
-        linears = LinearFactory(kernels, self._at_load)
-        decoder = Decoder(hf_model, self.config, linears, all_reduce, release_pages)
+        store = self.open_store()
+        decoder = Decoder(self.config, LinearFactory(store, kernels, self._at_load), all_reduce)
         encoder = None
-        if adapter := self.encoder_config:
-            self._drop_unused(hf_model)
-            linears = LinearFactory(encoder_kernels, self._at_load)
-            encoder = TransformersEncoder(hf_model, adapter, linears, pause, release_pages)
-        release_pages()
+        if self.encoder_config:
+            linears = LinearFactory(store, encoder_kernels, self._at_load)
+            encoder = TransformersEncoder(self.encoder_config, linears, pause)
+        store.release_pages()
         return decoder, encoder
 
-    def _drop_unused(self, hf_model: PreTrainedModel) -> None:
-        """Removes the towers that will not run, so that they are neither read nor counted."""
-        base = hf_model.base_model
-        decoder = hf_model.get_decoder()
+    def open_store(self) -> WeightStore:
+        """Returns the weights that this rank will run."""
+        store = self.weights.open_store()
+        self._narrow(store)
+        return store
+
+    def _narrow(self, store: WeightStore) -> None:
+        """Removes other ranks' parts and unused towers, so that they are not read or counted."""
+        if self._shard:
+            self._shard.apply(store)
+        base = store.model.base_model
+        decoder = store.model.get_decoder()
         if base is decoder:
             return
         unused = [name for name, child in base.named_children() if child is not decoder]

@@ -1,63 +1,61 @@
 """Counts what a model's weights will take once they are loaded, before any is read."""
 
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
-
-from torch import nn
 
 from foveal.config.quantization import Scheme
 from foveal.kernels.reference import Kernels
 from foveal.models.layers.linear import for_keys_and_values, high_precision
-from foveal.models.loading import lazy
+from foveal.models.loading.store import WeightStore
 from foveal.models.loading.weights import WeightSource
 
 
 def list_schemes(weights: WeightSource, at_load: Scheme | None) -> list[Scheme]:
     """Returns the schemes of the packed weights, beginning with the one that has most bytes."""
-    sizes: dict[Scheme, int] = {}
-    for shape, scheme in _matrices(weights.meta_model, at_load):
+    sizes: Counter[Scheme] = Counter()
+    for shape, scheme in _matrices(weights.meta_store, at_load):
         if scheme:
-            sizes[scheme] = sizes.get(scheme, 0) + scheme.count_bytes(*shape)
-    return sorted(sizes, key=sizes.__getitem__, reverse=True)
+            sizes[scheme] += scheme.count_bytes(*shape)
+    return [scheme for scheme, _ in sizes.most_common()]
 
 
 def count_weight_bytes(
     weights: WeightSource, at_load: Scheme | None, kernels: Kernels, widens_others: bool = False
 ) -> int:
-    """With `widens_others`, parameters outside the products have the activations' type."""
-    model, itemsize = weights.meta_model, kernels.dense_itemsize(weights.dtype)
-    in_matrix = kernels.matrix_itemsize(weights.dtype)
-    total = sum(
-        scheme.count_bytes(*shape) if scheme else round(shape[0] * shape[1] * in_matrix)
-        for shape, scheme in _matrices(model, at_load)
+    """Returns the bytes of the loaded weights.
+
+    With `widens_others`, the parameters that are no matrices have the activations' type.
+    """
+    store = weights.meta_store
+    matrix_itemsize = kernels.matrix_itemsize(weights.dtype)
+    matrix_bytes = sum(
+        scheme.count_bytes(*shape) if scheme else round(shape[0] * shape[1] * matrix_itemsize)
+        for shape, scheme in _matrices(store, at_load)
     )
-    in_products = {id(getattr(module, name)) for module, name in _products(model)}
-    head, table = model.get_output_embeddings(), model.get_input_embeddings().weight
+    counted = {getattr(module, name) for module, name, _ in store.items()}
     # A tied table is a second copy, unless the head is dense too or the table stays in its file.
-    if id(table) in in_products and (widens_others or (at_load and kernels.device.type != "cpu")):
-        in_products.remove(id(head.weight))
-    num_others = sum(p.numel() for p in model.parameters() if id(p) not in in_products)
-    return total + num_others * (kernels.activation_dtype.itemsize if widens_others else itemsize)
-
-
-def _products(model: Any) -> Iterator[tuple[Any, str]]:
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            yield module, "weight"
-        elif lazy.has_usual_experts(module):
-            yield from ((module, "gate_up_proj"), (module, "down_proj"))
+    if widens_others or (at_load and kernels.device.type != "cpu"):
+        counted.discard(store.model.get_input_embeddings().weight)
+    others = set(store.model.parameters()) - counted
+    itemsize = kernels.dense_itemsize(weights.dtype)
+    if widens_others:
+        itemsize = kernels.activation_dtype.itemsize
+    return matrix_bytes + itemsize * sum(int(parameter.numel()) for parameter in others)
 
 
 def _matrices(
-    model: Any, at_load: Scheme | None
+    store: WeightStore, at_load: Scheme | None
 ) -> Iterator[tuple[tuple[int, int], Scheme | None]]:
+    """Yields each matrix's shape, and the scheme that it will have."""
+    model = store.model
     in_layers = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    small = {m for path, m in model.named_modules() if path.endswith((".k_proj", ".v_proj"))}
-    for module, name in _products(model):
-        rounded = for_keys_and_values(at_load) if module in small else at_load
-        rounded = rounded if module in in_layers else high_precision(at_load)
-        if parts := lazy.find(module, name):
-            yield from ((part.shape, part.scheme or rounded) for own in parts for part in own)
-        else:
-            weight = getattr(module, name)
-            yield (weight.numel() // weight.shape[-1], weight.shape[-1]), rounded
+    keys_and_values = {
+        module for path, module in model.named_modules() if path.endswith((".k_proj", ".v_proj"))
+    }
+    for module, _, parts in store.items():
+        rounded = at_load
+        if module not in in_layers:
+            rounded = high_precision(at_load)
+        elif module in keys_and_values:
+            rounded = for_keys_and_values(at_load)
+        yield from ((part.shape, part.scheme or rounded) for expert in parts for part in expert)

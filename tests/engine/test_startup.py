@@ -48,7 +48,7 @@ def test_a_refusal_names_a_value_that_works(tiny_model, name):
 
 def test_a_model_that_does_not_fit_is_refused_before_its_weights_are_read(tiny_model, monkeypatch):
     monkeypatch.setattr(platform, "available_memory", lambda *_: 8 * MIB)
-    monkeypatch.setattr(StoredWeights, "load", lambda _: pytest.fail("the weights were read"))
+    monkeypatch.setattr(StoredWeights, "open_store", lambda _: pytest.fail("the weights were read"))
     with pytest.raises(ConfigError, match="8 MiB is available"):
         make_engine(tiny_model)
 

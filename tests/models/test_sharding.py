@@ -66,13 +66,13 @@ def test_more_ranks_than_key_heads(cases, sharded_engine, name, size):
 
 def test_a_rank_loads_its_shard_and_no_more(cases):
     case = cases("llama")
-    first, second = (case.loader(rank, tensor_parallel_size=2).weights for rank in (0, 1))
+    first, second = (case.loader(rank, tensor_parallel_size=2) for rank in (0, 1))
     whole = case.loader()
+    counts = [loader.weights.meta_store.model.num_parameters() for loader in (whole, first, second)]
     # Both have the embeddings.
-    counts = [own.meta_model.num_parameters() for own in (whole.weights, first, second)]
     total = counts[0] + whole.config.vocab_size * whole.config.hidden_size
     assert total < counts[1] + counts[2] < 1.02 * total
-    assert second.load().num_parameters() == counts[2]
+    assert second.open_store().model.num_parameters() == counts[2]
 
 
 def test_too_many_ranks_are_refused_with_the_sizes_that_work(cases):

@@ -16,6 +16,7 @@ from foveal.kernels.reference import Kernels
 from foveal.models.generic.modules import on_last_axis
 from foveal.models.layers.linear import LinearFactory, Operation, replace_forward
 
+_ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 _REFERENCE = Kernels(torch.device("cpu"), torch.float32)
 
 
@@ -130,8 +131,7 @@ def _probe_mlp(module: nn.Module, projections: list[Any]) -> Activation | None:
     reads_input = _is_close(inputs.get("gate"), x) and _is_close(inputs.get("up"), x)
     if not (reads_input and _is_close(result, y)):
         return None
-    activation: Activation
-    for activation in get_args(Activation):
+    for activation in _ACTIVATIONS:
         expected = _REFERENCE.act_and_mul(torch.cat([gates, ups], -1), activation)
         if _is_close(inputs.get("down"), expected):
             return activation

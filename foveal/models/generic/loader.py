@@ -23,7 +23,7 @@ from foveal.models.generic.modules import find_decoder, on_last_axis, place_rest
 from foveal.models.generic.trace import trace_decoder
 from foveal.models.interfaces import AllReduce, LanguageModel, ModelSpec, VisionEncoder
 from foveal.models.layers.linear import LinearFactory, replace_forward
-from foveal.models.loading import lazy
+from foveal.models.loading.store import has_standard_experts
 from foveal.models.loading.weights import build_on_meta, open_weights
 from foveal.models.sizes import count_weight_bytes, list_schemes
 from foveal.models.vision.tower import TowerConverter
@@ -90,29 +90,27 @@ class GenericLoader:
         all_reduce: AllReduce,
         pause: Callable[[], None],
     ) -> tuple[LanguageModel, VisionEncoder | None]:
-        hf_model = self._weights.load()
-        model = SplitModel(hf_model, kernels, self._trace.output_type)
-        self._convert(hf_model, LinearFactory(kernels, self._at_load), pause)
-        for unreplaced in list(lazy.find_all(hf_model)):
-            lazy.unpack(*unreplaced)
-        place_rest(hf_model, kernels, self._weights.dtype, self._weights.release_pages)
-        self._weights.release_pages()
+        store = self._weights.open_store()
+        model = SplitModel(store.model, kernels, self._trace.output_type)
+        self._convert(LinearFactory(store, kernels, self._at_load), pause)
+        store.restore_rest()
+        place_rest(store, kernels, self._weights.dtype)
+        store.release_pages()
         encoder = GenericEncoder(model, self.encoder_config)
         return GenericDecoder(model, self._trace, kernels), encoder
 
-    def _convert(
-        self, hf_model: PreTrainedModel, linears: LinearFactory, pause: Callable[[], None]
-    ) -> None:
+    def _convert(self, linears: LinearFactory, pause: Callable[[], None]) -> None:
         """Moves the linear layers, the experts and the tower's attention, to the kernels."""
+        hf_model = linears.store.model
         tower = TowerConverter(linears, pause, is_native=False)
         head = hf_model.get_output_embeddings()
         text_modules = set(find_decoder(hf_model).modules()) | {head}
         movable = self._find_movable(hf_model)
-        for _, module in lazy.walk(hf_model, self._weights.release_pages):
+        for _, module in linears.store.walk():
             is_text = module in text_modules
             if type(module) is nn.Linear and module not in movable:
                 continue
-            if lazy.has_usual_experts(module):
+            if has_standard_experts(module):
                 replace_experts(module, linears if is_text else linears.high_precision)
             elif not is_text:
                 tower.convert(module)
@@ -132,18 +130,15 @@ class GenericLoader:
             for name, module in find_decoder(hf_model).named_modules()
             if name not in self._trace.called_linears
         }
-        return {
-            module
-            for module in hf_model.modules()
-            if type(module) is nn.Linear
-            and module not in uncalled
-            and module.weight.dtype == self._weights.dtype
-        }
+        linears = {module for module in hf_model.modules() if type(module) is nn.Linear}
+        if self._weights.dtype != torch.float32:
+            linears = {module for module in linears if module.weight.dtype != torch.float32}
+        return linears - uncalled
 
 
 def _has_unusual_experts(model: PreTrainedModel) -> bool:
     return any(
-        "experts" in path and weight.ndim == 3 and not lazy.has_usual_experts(module)
+        "experts" in path and weight.ndim == 3 and not has_standard_experts(module)
         for path, module in model.named_modules()
         for weight in module.parameters(recurse=False)
     )

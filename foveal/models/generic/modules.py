@@ -1,13 +1,12 @@
 """Finds the parts of transformers' model, and moves them onto the kernels."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from foveal.kernels.reference import Kernels
 from foveal.models.layers.linear import Operation
+from foveal.models.loading.store import WeightStore
 
 
 def find_decoder(hf_model: PreTrainedModel) -> PreTrainedModel:
@@ -26,12 +25,7 @@ def on_last_axis(operation: Operation) -> Operation:
     return apply
 
 
-def place_rest(
-    hf_model: PreTrainedModel,
-    kernels: Kernels,
-    stored: torch.dtype,
-    release_pages: Callable[[], None],
-) -> None:
+def place_rest(store: WeightStore, kernels: Kernels, stored: torch.dtype) -> None:
     """Moves the tensors that torch will compute with to the device, in the activations' type.
 
     One that the model keeps in float32 among 16-bit weights stays so.
@@ -43,11 +37,11 @@ def place_rest(
             return tensor.to(kernels.device)
         return kernels.place(tensor)
 
-    for parameter in hf_model.parameters():
+    for parameter in store.model.parameters():
         parameter.data = place(parameter.data, is_weight=True)
         if parameter.numel() > 2**22:
-            release_pages()
-    for module in hf_model.modules():
+            store.release_pages()
+    for module in store.model.modules():
         if hasattr(getattr(module, "config", None), "dtype"):  # some models cast their inputs to it
             module.config.dtype = kernels.activation_dtype
         for name, buffer in list(module.named_buffers(recurse=False)):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from foveal.config.cache import RecurrentSpec, StateSpec
 from foveal.config.transformers_internals import get_states, make_recurrent_layer
@@ -14,7 +14,7 @@ from foveal.kernels.reference import AttentionMetadata
 from foveal.models.interfaces import LayerCache
 
 
-def find_mixers(decoder: nn.Module) -> dict[int, Any]:
+def find_mixers(decoder: PreTrainedModel) -> dict[int, Any]:
     """Returns, by layer index, the modules that mix tokens with a convolution and a state."""
     return {
         module.layer_idx: module

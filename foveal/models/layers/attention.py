@@ -36,12 +36,16 @@ def share_kv_scales(layers: Sequence[Any], cache_indices: list[int]) -> None:
 
 
 class Attention:
-    """A layer without a `k_proj` reads the keys and values that an earlier one has cached."""
+    """Attends over the paged cache. A layer without a `k_proj` reads an earlier layer's cache."""
 
     def __init__(self, module: Any, config: ModelConfig, linears: LinearFactory) -> None:
-        self._config, self._kernels, self._scale = config, linears.kernels, float(module.scaling)
-        architecture, q = config.architecture, linears.read(module.q_proj)
-        self._gate_proj, self._has_keys = None, hasattr(module, "k_proj")
+        architecture = config.architecture
+        self._config = config
+        self._kernels = linears.kernels
+        self._scale = float(module.scaling)
+        self._has_keys = hasattr(module, "k_proj")
+        self._gate_proj = None
+        q = linears.read(module.q_proj)
         if architecture.attn_output_gate:
             q, gate = _split_off_gate(q, config)
             self._gate_proj = linears.build(gate)
@@ -57,7 +61,9 @@ class Attention:
         self._head_norms = self._read_head_norms(module) if architecture.use_qk_norm else None
 
     def __call__(self, x: Tensor, inputs: LayerInputs, cache: LayerCache) -> Tensor:
-        kernels, (cos, sin, metadata), kv_cache = self._kernels, inputs, KVCache(*cache)
+        kernels = self._kernels
+        cos, sin, metadata = inputs
+        kv_cache = KVCache(*cache)
         qkv = self._qkv_proj(x).view(len(x), -1, self._config.head_dim)
         if self._head_norms is not None:
             kernels.rms_norm_heads(qkv, self._head_norms, self._config.rms_norm_eps)
@@ -79,9 +85,8 @@ class Attention:
         if self._has_keys:
             k_norm = RMSNorm(module.k_norm.weight, config, self._kernels).weight
             weights += [k_norm] * config.num_kv_heads
-            weights += (
-                [torch.ones_like(k_norm)] * config.num_kv_heads * config.architecture.use_v_norm
-            )
+            if config.architecture.use_v_norm:
+                weights += [torch.ones_like(k_norm)] * config.num_kv_heads
         return torch.stack(weights)
 
 
@@ -98,7 +103,9 @@ def _to_neox_order(projection: Projection, config: ModelConfig) -> Projection:
     """
     if config.architecture.is_neox_style:
         return projection
-    rotary_dim, head_dim = 2 * config.num_rotary_pairs, config.head_dim
-    order = [*range(0, rotary_dim, 2), *range(1, rotary_dim, 2), *range(rotary_dim, head_dim)]
+    rotary_dim = 2 * config.num_rotary_pairs
+    head_dim = config.head_dim
+    dims = torch.arange(head_dim)
+    order = torch.cat([dims[0:rotary_dim:2], dims[1:rotary_dim:2], dims[rotary_dim:]])
     outputs = torch.arange(projection.weight.shape[0]).view(-1, head_dim)
     return projection.select(outputs[:, order].flatten())

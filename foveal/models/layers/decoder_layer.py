@@ -24,7 +24,9 @@ class DecoderLayer:
         linears: LinearFactory,
         all_reduce: AllReduce,
     ) -> None:
-        self.layer_type, self._all_reduce, self._kernels = layer_type, all_reduce, linears.kernels
+        self.layer_type = layer_type
+        self._all_reduce = all_reduce
+        self._kernels = linears.kernels
         self._self_attn: Attention | GatedDeltaNet
         if layer_type == "linear_attention":
             self._self_attn = GatedDeltaNet(module.linear_attn, config, linears)
@@ -32,7 +34,9 @@ class DecoderLayer:
             self._self_attn = Attention(module.self_attn, config.for_layer(layer_type), linears)
         mlp = SparseMoeBlock if hasattr(module.mlp, "experts") else MLP
         self._mlp = mlp(module.mlp, config, linears)
-        self._parallel_moe = self._per_layer_input = self._scale = None
+        self._parallel_moe = None
+        self._per_layer_input = None
+        self._scale = None
         if hasattr(module, "experts"):
             self._parallel_moe = ParallelMoeBlock(module, config, linears, all_reduce)
         if config.per_layer_input_size:
@@ -43,10 +47,11 @@ class DecoderLayer:
         def norm(name: str) -> RMSNorm:
             return RMSNorm(getattr(module, name).weight, config, linears.kernels)
 
-        pre_attn, post_attn, pre_mlp, post_mlp = config.architecture.norms
-        self._pre_attn_norm, self._pre_mlp_norm = norm(pre_attn), norm(pre_mlp)
-        self._post_attn_norm = norm(post_attn) if post_attn else None
-        self._post_mlp_norm = norm(post_mlp) if post_mlp else None
+        names = config.architecture.norms
+        self._pre_attn_norm = norm(names.pre_attention)
+        self._post_attn_norm = norm(names.post_attention) if names.post_attention else None
+        self._pre_mlp_norm = norm(names.pre_mlp)
+        self._post_mlp_norm = norm(names.post_mlp) if names.post_mlp else None
 
     def attend(
         self, residual: Tensor, hidden_states: Tensor | None, inputs: LayerInputs, cache: LayerCache
@@ -55,7 +60,7 @@ class DecoderLayer:
         return self._self_attn(self._pre_attn_norm(residual, hidden_states), inputs, cache)
 
     def feed_forward(
-        self, residual: Tensor, hidden_states: Tensor, own_input: Tensor | None
+        self, residual: Tensor, hidden_states: Tensor, layer_input: Tensor | None
     ) -> Tensor | None:
         """Does the rest, row by row. Returns what the next norm has still to add to `residual`."""
         hidden_states = self._all_reduce(hidden_states)
@@ -67,9 +72,9 @@ class DecoderLayer:
             hidden_states = self._post_mlp_norm(*self._parallel_moe(residual, hidden_states))
         elif self._post_mlp_norm:
             hidden_states = self._post_mlp_norm(hidden_states)
-        if self._per_layer_input and own_input is not None:
+        if self._per_layer_input and layer_input is not None:
             self._kernels.add_and_scale(residual, hidden_states, 1.0)
-            hidden_states = self._per_layer_input(residual, own_input)
+            hidden_states = self._per_layer_input(residual, layer_input)
         if self._scale is None:
             return hidden_states
         self._kernels.add_and_scale(residual, hidden_states, self._scale)

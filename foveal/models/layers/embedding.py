@@ -7,7 +7,7 @@ from foveal.kernels.reference import Kernels
 
 
 class Embedding:
-    """In float32 the table keeps its stored type, and rows are widened as they are looked up."""
+    """Looks up tokens. In float32 the table keeps its stored type, and each row is widened."""
 
     def __init__(self, weight: Tensor, scale: float, kernels: Kernels) -> None:
         self.weight = weight.to(

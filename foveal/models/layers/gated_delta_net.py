@@ -14,7 +14,8 @@ from foveal.models.layers.linear import LinearFactory
 class GatedDeltaNet:
     def __init__(self, module: Any, config: ModelConfig, linears: LinearFactory) -> None:
         assert config.linear_attention
-        self._kernels, self._eps = linears.kernels, config.rms_norm_eps
+        self._kernels = linears.kernels
+        self._eps = config.rms_norm_eps
         self._in_proj_qkv = linears.fuse(module.in_proj_qkv)
         self._in_proj_ba = linears.fuse(module.in_proj_b, module.in_proj_a)
         self._in_proj_z = linears.fuse(module.in_proj_z)
@@ -25,7 +26,9 @@ class GatedDeltaNet:
         self._norm_weights = place(module.norm.weight).repeat(config.linear_attention.num_heads, 1)
 
     def __call__(self, x: Tensor, inputs: LayerInputs, cache: LayerCache) -> Tensor:
-        kernels, metadata, (conv_state, recurrent_state) = self._kernels, inputs.metadata, cache
+        kernels = self._kernels
+        metadata = inputs.metadata
+        conv_state, recurrent_state = cache
         qkv = kernels.causal_conv1d(self._in_proj_qkv(x), self._conv_weight, conv_state, metadata)
         gates = self._in_proj_ba(x)
         output = kernels.gated_delta_rule(qkv, gates, self._rates, recurrent_state, metadata)

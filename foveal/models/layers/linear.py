@@ -1,6 +1,6 @@
-"""Reads linear layers out of transformers' modules, fuses them, and hands them to the kernels."""
+"""Takes linear layers out of a WeightStore, and rounds and fuses them for the kernels."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from foveal.kernels.weights import (
     concatenate,
     select_outputs,
 )
-from foveal.models.loading import lazy
+from foveal.models.loading.store import WeightStore
 
 Operation = Callable[[Tensor], Tensor]
 
@@ -46,7 +46,10 @@ def high_precision(scheme: Scheme | None) -> Scheme | None:
 
 
 def for_keys_and_values(scheme: Scheme | None) -> Scheme | None:
-    """Those two are small, and at four bits they would cause nearly half of a model's error."""
+    """Returns the scheme for the keys' and values' projections.
+
+    They are small, and at four bits they would cause nearly half of a model's error.
+    """
     return high_precision(scheme) if scheme and BITS[scheme.format] < 8 else scheme
 
 
@@ -62,6 +65,7 @@ def replace_forward(module: Any, operation: Operation | None, kernels: Kernels) 
 class LinearFactory:
     """Makes every linear layer of a model. It rounds dense weights to `scheme`, if there is one."""
 
+    store: WeightStore
     kernels: Kernels
     scheme: Scheme | None = None
 
@@ -71,7 +75,7 @@ class LinearFactory:
 
     @property
     def exact(self) -> "LinearFactory":
-        """For a router, whose choices rounding would change."""
+        """The factory for a router, whose choices rounding would change."""
         return replace(self, scheme=None)
 
     @property
@@ -79,8 +83,12 @@ class LinearFactory:
         return replace(self, scheme=for_keys_and_values(self.scheme))
 
     def read(self, module: Any) -> Projection:
-        parts = lazy.find(module)
-        weight = parts[0][0].read() if parts else Dense(module.weight.detach())
+        """Takes a linear layer's weight from the store. A router or a convolution holds its own."""
+        if self.store.has(module):
+            ((lazy_weight,),) = self.store.take(module)
+            weight = lazy_weight.read()
+        else:
+            weight = Dense(module.weight.detach())
         return Projection(weight, getattr(module, "bias", None), self.scheme)
 
     def fuse(self, *modules: Any) -> Linear:
@@ -92,45 +100,39 @@ class LinearFactory:
         Those in different formats stay apart, and their outputs are joined.
         """
         runs: list[list[Projection]] = []
-        for own in self._round(projections):
-            last = runs[-1][-1] if runs else None
-            if (
-                last
-                and are_alike(last.weight, own.weight)
-                and (last.bias is None) == (own.bias is None)
-            ):
-                runs[-1].append(own)
+        for projection in self._round(projections):
+            if runs and _can_fuse(runs[-1][-1], projection):
+                runs[-1].append(projection)
             else:
-                runs.append([own])
+                runs.append([projection])
         products = []
         for run in runs:
-            biases = [own.bias for own in run if own.bias is not None]
-            weight = concatenate([own.weight for own in run])
+            biases = [projection.bias for projection in run if projection.bias is not None]
+            weight = concatenate([projection.weight for projection in run])
             products.append(self.kernels.linear(weight, torch.cat(biases) if biases else None))
-        return self._side_by_side(products) if products[1:] else products[0]
+        return products[0] if len(products) == 1 else _side_by_side(products, self.kernels)
 
     def build_for_encoder(self, projection: Projection) -> Linear:
         scheme = projection.scheme and _FOR_ENCODER
-        ((weight, bias, _),) = self._round([projection._replace(scheme=scheme)])
-        return self.kernels.encoder_linear(weight, bias)
+        (rounded,) = self._round([projection._replace(scheme=scheme)])
+        return self.kernels.encoder_linear(rounded.weight, rounded.bias)
 
-    def build_grouped(self, module: Any, name: str) -> GroupedLinear:
-        """Takes one of a module's stacks of experts, [experts, ..., inputs]."""
-        if parts := lazy.find(module, name):
-            weights = [part.read() for own in parts for part in own]
-        else:
-            weights = [Dense(matrix.flatten(0, -2)) for matrix in getattr(module, name).detach()]
-        weights = [
-            own.weight for own in self._round([Projection(w, None, self.scheme) for w in weights])
+    def build_grouped(self, module: nn.Module, name: str) -> GroupedLinear:
+        """Builds one product for a matrix of every expert."""
+        experts = self.store.take(module, name)
+        projections = [
+            Projection(part.read(), None, self.scheme) for expert in experts for part in expert
         ]
-        if not parts or len(parts[0]) == 1:
+        weights = [projection.weight for projection in self._round(projections)]
+        if len(experts[0]) == 1:
             return self._stack(weights)
-        gates, ups = weights[0::2], weights[1::2]
+        gates = weights[0::2]
+        ups = weights[1::2]
         if all(map(are_alike, gates, ups)):
-            return self._stack(list(map(concatenate, zip(gates, ups, strict=True))))
-        return self._side_by_side([self._stack(gates), self._stack(ups)])
+            return self._stack([concatenate(pair) for pair in zip(gates, ups, strict=True)])
+        return _side_by_side([self._stack(gates), self._stack(ups)], self.kernels)
 
-    def _round(self, projections: Sequence[Projection]) -> Iterator[Projection]:
+    def _round(self, projections: Sequence[Projection]) -> list[Projection]:
         """Rounds the dense ones that have a scheme, with the same scales for their inputs."""
         rotated = [
             weight.values
@@ -139,20 +141,29 @@ class LinearFactory:
         ]
         device = self.kernels.device
         scales = measure_inputs(rotated).to(device) if rotated else None
-        for own in projections:
-            if own.scheme and isinstance(own.weight, Dense):
-                own = own._replace(weight=quantize(own.weight.values, own.scheme, device, scales))
-            yield own
+        rounded = []
+        for weight, bias, scheme in projections:
+            if scheme and isinstance(weight, Dense):
+                weight = quantize(weight.values, scheme, device, scales)
+            rounded.append(Projection(weight, bias, scheme))
+        return rounded
 
     def _stack(self, weights: Sequence[Weight]) -> GroupedLinear:
         packed = [weight for weight in weights if isinstance(weight, Quantized)]
         return self.kernels.grouped_linear(align(packed) if packed else weights)
 
-    def _side_by_side(self, products: Sequence[Callable[..., Tensor]]) -> Callable[..., Tensor]:
-        def apply(*inputs: Any) -> Tensor:
-            parts = [product(*inputs) for product in products]
-            out = parts[0].new_empty(*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
-            self.kernels.run_captured(partial(torch.cat, parts, -1, out=out))
-            return out
 
-        return apply
+def _can_fuse(first: Projection, second: Projection) -> bool:
+    return are_alike(first.weight, second.weight) and (first.bias is None) == (second.bias is None)
+
+
+def _side_by_side(
+    products: Sequence[Callable[..., Tensor]], kernels: Kernels
+) -> Callable[..., Tensor]:
+    def apply(*inputs: Any) -> Tensor:
+        parts = [product(*inputs) for product in products]
+        out = parts[0].new_empty(*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
+        kernels.run_captured(partial(torch.cat, parts, -1, out=out))
+        return out
+
+    return apply

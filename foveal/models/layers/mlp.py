@@ -10,7 +10,8 @@ from foveal.models.layers.linear import LinearFactory
 
 class MLP:
     def __init__(self, module: Any, config: ModelConfig, linears: LinearFactory) -> None:
-        self._kernels, self._activation = linears.kernels, config.activation
+        self._kernels = linears.kernels
+        self._activation = config.activation
         if hasattr(module, "gate_up_proj"):
             self._gate_up_proj = linears.fuse(module.gate_up_proj)
         else:

@@ -25,8 +25,10 @@ class Experts:
         linears: LinearFactory,
     ) -> None:
         assert config.experts
-        self._kernels, self._activation = linears.kernels, config.activation
-        self._router, self._top_k = linears.exact.fuse(router), config.experts.top_k
+        self._kernels = linears.kernels
+        self._activation = config.activation
+        self._router = linears.exact.fuse(router)
+        self._top_k = config.experts.top_k
         self._scales = self._kernels.place_float32(scales)
         self._gate_up_proj = linears.build_grouped(module, "gate_up_proj")
         self._down_proj = linears.build_grouped(module, "down_proj")
@@ -52,8 +54,10 @@ class SparseMoeBlock:
             self._shared = MLP(module.shared_expert, config, linears), gate
 
     def __call__(self, x: Tensor) -> Tensor:
-        shared = (self._shared[0](x), self._shared[1](x)) if self._shared else None
-        return self._experts(x, x, shared)
+        if not self._shared:
+            return self._experts(x, x)
+        expert, gate = self._shared
+        return self._experts(x, x, shared=(expert(x), gate(x)))
 
 
 class ParallelMoeBlock:
@@ -62,7 +66,9 @@ class ParallelMoeBlock:
     def __init__(
         self, layer: Any, config: ModelConfig, linears: LinearFactory, all_reduce: AllReduce
     ) -> None:
-        kernels, router, self._all_reduce = linears.kernels, layer.router, all_reduce
+        kernels = linears.kernels
+        router = layer.router
+        self._all_reduce = all_reduce
         self._experts = Experts(
             layer.experts, router.proj, router.per_expert_scale, config, linears
         )

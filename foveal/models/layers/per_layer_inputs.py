@@ -15,11 +15,13 @@ class PerLayerEmbedding:
     """Mixes a table's row for the token with a projection of its main embedding."""
 
     def __init__(self, source: Any, config: ModelConfig, linears: LinearFactory) -> None:
-        kernels, self._size = linears.kernels, config.per_layer_input_size
+        kernels = linears.kernels
+        self._size = config.per_layer_input_size
         self._table = Embedding(source.embed_tokens_per_layer.weight, self._size**0.5, kernels)
         self._projection = linears.fuse(source.per_layer_model_projection)
         self._norm = RMSNorm(source.per_layer_projection_norm.weight, config, kernels)
-        self._scale, self._pad_token_id = config.hidden_size**-0.5, source.padding_idx
+        self._scale = config.hidden_size**-0.5
+        self._pad_token_id = source.padding_idx
         del source.embed_tokens_per_layer, source.per_layer_model_projection
 
     def __call__(self, embeds: Tensor, batch: InputBatch) -> tuple[Tensor, ...]:
@@ -36,11 +38,12 @@ class PerLayerInput:
     """Gates one layer's input by the residual, and projects it to the residual's width."""
 
     def __init__(self, layer: Any, config: ModelConfig, linears: LinearFactory) -> None:
-        self._kernels, self._activation = linears.kernels, config.activation
+        self._kernels = linears.kernels
+        self._activation = config.activation
         self._gate = linears.fuse(layer.per_layer_input_gate)
         self._projection = linears.fuse(layer.per_layer_projection)
         self._norm = RMSNorm(layer.post_per_layer_input_norm.weight, config, self._kernels)
 
-    def __call__(self, residual: Tensor, own_input: Tensor) -> Tensor:
-        self._kernels.apply_gates(own_input, self._gate(residual), self._activation)
-        return self._norm(self._projection(own_input))
+    def __call__(self, residual: Tensor, layer_input: Tensor) -> Tensor:
+        self._kernels.apply_gates(layer_input, self._gate(residual), self._activation)
+        return self._norm(self._projection(layer_input))

@@ -1,19 +1,20 @@
 """RoPE's cosines and sines, computed by transformers' own module."""
 
-from typing import Any
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from foveal.config.model import LayerType, ModelConfig
 from foveal.models.interfaces import InputBatch
 
 
 class RotaryEmbedding:
-    """`layer_type` is given for a model whose kinds of layer have different frequencies."""
+    """Computes RoPE's angles, for one `layer_type` if the kinds of layer differ in them."""
 
-    def __init__(self, module: Any, config: ModelConfig, layer_type: LayerType | None) -> None:
-        self._module, self._max_positions = module, config.max_positions
+    def __init__(
+        self, module: nn.Module, config: ModelConfig, layer_type: LayerType | None
+    ) -> None:
+        self._module = module
+        self._max_positions = config.max_positions
         self._is_interleaved = config.architecture.interleaves_rope_table
         self._module_args = (layer_type,) if layer_type else ()
         self._table: Tensor | None = None  # [2, positions, pairs]

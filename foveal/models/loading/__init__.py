@@ -1,1 +1,1 @@
-"""Reads a checkpoint's tensors into transformers' model, leaving the quantised ones packed."""
+"""Reads a checkpoint's tensors into a WeightStore, leaving the quantised ones packed."""

@@ -1,18 +1,14 @@
-"""Loads transformers' model with its weights as they are stored, or with random ones."""
+"""Makes a WeightStore from a checkpoint's files, or from random numbers."""
 
-import ctypes
-import mmap
-import sys
 from collections import Counter
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 import transformers
-from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.pretrained import load_hf_config
@@ -22,94 +18,95 @@ from foveal.config.transformers_internals import keep_in_float32, no_init_weight
 from foveal.errors import ConfigError, brief
 from foveal.kernels.quantization import quantize
 from foveal.kernels.weights import Weight, select_outputs
-from foveal.models.loading import lazy
-from foveal.models.loading.lazy import LazyWeight
+from foveal.models.loading.index import CheckpointIndex
+from foveal.models.loading.lazy import LazyParts, LazyWeight
 from foveal.models.loading.lora import LoraMerger
-from foveal.models.loading.tensors import SortedTensors
-from foveal.utils import memory
+from foveal.models.loading.mapped import MappedFiles
+from foveal.models.loading.store import EXPERT_MATRICES, WeightStore, list_matrices
 
 
 class WeightSource(Protocol):
+    """Where a model's weights come from."""
+
     dtype: torch.dtype  # of most of the dense ones
-    meta_model: Any  # what `load` returns, without data
+    meta_store: WeightStore  # with the shapes and schemes that `open_store` gives, and no data
 
-    def load(self) -> Any:
-        """Returns transformers' model."""
-
-    def release_pages(self) -> None:
-        """Frees the memory that reading the weights has used so far."""
+    def open_store(self) -> WeightStore: ...
 
 
 def open_weights(
-    checkpoint: Checkpoint, hf_config: Any, settings: Settings
+    checkpoint: Checkpoint, hf_config: PreTrainedConfig, settings: Settings
 ) -> tuple[WeightSource, Scheme | None]:
     """Returns the weights, and the scheme that `--quantization` rounds them to, if it does."""
-    stated = read_quantization(checkpoint, settings.quantization)
-    at_load = None if stated else AT_LOAD.get(settings.quantization or "")
+    quantization = read_quantization(checkpoint, settings.quantization)
+    at_load = None if quantization else AT_LOAD.get(settings.quantization or "")
     if settings.load_format == "dummy":
-        return RandomWeights(hf_config, stated), at_load
-    return StoredWeights(checkpoint, hf_config, stated), at_load
+        return RandomWeights(hf_config, quantization), at_load
+    return StoredWeights(checkpoint, hf_config, quantization), at_load
 
 
-def build_on_meta(hf_config: Any, dtype: torch.dtype) -> Any:
+def build_on_meta(hf_config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """Returns transformers' model on the meta device, where its weights have shapes but no data."""
     with torch.device("meta"):
         return _build(hf_config, dtype)
 
 
-def _auto_class(hf_config: Any) -> Any:
-    """Prefers the class with a vision tower, as some configs also have one for text alone."""
+def _build(hf_config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """Builds the class with a vision tower, as some configs also have one for text alone."""
+    auto_class = transformers.AutoModelForCausalLM
     if type(hf_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
-
-
-def _build(hf_config: Any, dtype: torch.dtype) -> Any:
-    return _auto_class(hf_config).from_config(hf_config, dtype=dtype, trust_remote_code=False)
+        auto_class = transformers.AutoModelForImageTextToText
+    return auto_class.from_config(hf_config, dtype=dtype, trust_remote_code=False)
 
 
 class StoredWeights:
-    """A checkpoint's files, with its adapter merged in.
-
-    They are mapped, so a weight takes no memory until it is read.
-    """
+    """A checkpoint's files, with its adapter merged in."""
 
     def __init__(
-        self, checkpoint: Checkpoint, hf_config: Any, quantization: QuantizationConfig | None
+        self,
+        checkpoint: Checkpoint,
+        hf_config: PreTrainedConfig,
+        quantization: QuantizationConfig | None,
     ) -> None:
-        self._name, self._files = checkpoint.name, checkpoint.weight_files()
         checkpoint.check_weights()
-        stored = {name: t for file in self._files for name, t in load_file(file).items()}
-        # An adapter may resize the vocabulary, but the base model is loaded as it was saved.
-        self._hf_config = (
-            load_hf_config(replace(checkpoint, adapter=None)) if checkpoint.adapter else hf_config
-        )
-        self.meta_model = build_on_meta(hf_config, torch.float32)
-        self._tensors = SortedTensors(self._name, stored, self.meta_model, quantization)
-        self._tensors.attach_to(self.meta_model)
-        floats = {n: t for n, t in self._tensors.dense.items() if t.is_floating_point()}
-        counts: Counter[torch.dtype] = Counter()
-        for tensor in floats.values():
-            counts[tensor.dtype] += tensor.numel()
+        self._name = checkpoint.name
+        self._files = MappedFiles()
+        tensors: dict[str, Tensor] = {}
+        for path in checkpoint.weight_files():
+            tensors |= self._files.open(path)
+        meta_model = build_on_meta(hf_config, torch.float32)
+        self._index = CheckpointIndex(self._name, tensors, meta_model, quantization)
+        self.meta_store = WeightStore(meta_model, self._index.lazy_weights)
+
         # Configs often state another type. Qwen3.5 has a few float32 tensors among bfloat16 ones.
-        usual = max(counts, key=counts.__getitem__, default=torch.float32)
-        self._unusual = {name for name, tensor in floats.items() if tensor.dtype != usual}
-        self.dtype = self._base_dtype = usual if usual.itemsize == 2 else torch.float32
+        commonest, self._float32_suffixes = _find_dtypes(self._index.dense)
+        self._base_dtype = commonest if commonest.itemsize == 2 else torch.float32
+        self.dtype = self._base_dtype
+        self._base_config = hf_config
         self._merger: LoraMerger | None = None
         if checkpoint.adapter:
-            self._merger = LoraMerger(checkpoint.adapter, self.meta_model)
-            self._files.append(self._merger.path)
-            if 2 * self._merger.num_merged > self.meta_model.num_parameters():
+            # An adapter may resize the vocabulary, but the base model is loaded as it was saved.
+            self._base_config = load_hf_config(replace(checkpoint, adapter=None))
+            self._merger = LoraMerger(checkpoint.adapter, meta_model)
+            if 2 * self._merger.num_merged > meta_model.num_parameters():
                 self.dtype = torch.float32
 
-    def load(self) -> Any:
-        name = self._name
+    def open_store(self) -> WeightStore:
+        model = self._load_model()
+        self._index.attach_kv_scales(model)
+        store = WeightStore(model, self._index.lazy_weights, self._files.release_pages)
+        if self._merger:
+            self._merger.apply(store, self._files.open(self._merger.path))
+        return store
+
+    def _load_model(self) -> PreTrainedModel:
+        """Has transformers rename and tie the dense tensors, which stay in their mapped files."""
         try:
-            with keep_in_float32({".".join(n.split(".")[-2:]) for n in self._unusual}):
-                model, report = type(self.meta_model).from_pretrained(
+            with keep_in_float32(self._float32_suffixes):
+                model, report = type(self.meta_store.model).from_pretrained(
                     None,
-                    config=self._hf_config,
-                    state_dict=self._tensors.state_dict(self._base_dtype),
+                    config=self._base_config,
+                    state_dict=self._index.state_dict(self._base_dtype),
                     dtype=self._base_dtype,
                     generation_config=transformers.GenerationConfig(),
                     ignore_mismatched_sizes=True,  # so that they are reported, and named below
@@ -117,91 +114,103 @@ class StoredWeights:
                 )
         except (OSError, RuntimeError, ValueError) as error:
             raise ConfigError(
-                f"The weights of {name} do not fit its config ({brief(error)})."
+                f"The weights of {self._name} do not fit its config ({brief(error)})."
             ) from error
-        for key, stored, wanted in sorted(report["mismatched_keys"]):
-            raise ConfigError(
-                f"The weights of {name} do not fit its config: {key} has the shape {list(stored)}, "
-                f"not {list(wanted)}."
-            )
-        if unused := sorted(report["unexpected_keys"]):  # such as scales, which change an answer
-            raise ConfigError(
-                f"{name} has {len(unused)} tensors that its model does not use, such as "
-                f"{unused[0]}; check that its config files are the original ones."
-            )
-        if missing := sorted(report["missing_keys"]):  # transformers would fill them at random
-            raise ConfigError(
-                f"{name} lacks {len(missing)} of its weights, such as {missing[0]}; download the "
-                "checkpoint again."
-            )
-        self._tensors.attach_to(model.requires_grad_(False).eval())
-        if self._merger:
-            self._merger.apply(model, self.release_pages)
-        return model
+        _check_report(self._name, report)
+        return model.requires_grad_(False).eval()
 
-    def release_pages(self) -> None:
-        """Unmaps the files' pages that have been read, or each weight would be held twice.
 
-        Nothing writes to them, so a page that is needed again is simply read again.
-        """
-        if sys.platform != "linux":
-            return
-        files = tuple(f" {path.resolve()}" for path in self._files)
-        for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
-            if line.endswith(files):
-                start, end = (int(address, 16) for address in line.split()[0].split("-"))
-                span = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-                ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
-        memory.trim()
+def _find_dtypes(tensors: dict[str, Tensor]) -> tuple[torch.dtype, set[str]]:
+    """Returns the commonest type, and the ends of the names of the tensors that have another.
+
+    transformers renames tensors, and the last two parts of a name survive that.
+    """
+    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point()}
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in floats.values():
+        counts[tensor.dtype] += tensor.numel()
+    commonest = max(counts, key=counts.__getitem__, default=torch.float32)
+    others = (name for name, tensor in floats.items() if tensor.dtype != commonest)
+    return commonest, {".".join(name.split(".")[-2:]) for name in others}
+
+
+def _check_report(name: str, report: dict[str, Any]) -> None:
+    """Raises ConfigError unless `from_pretrained` matched every tensor with a parameter."""
+    if report["mismatched_keys"]:
+        key, stored, wanted = min(report["mismatched_keys"])
+        raise ConfigError(
+            f"The weights of {name} do not fit its config: {key} has the shape {list(stored)}, "
+            f"not {list(wanted)}."
+        )
+    unused = report["unexpected_keys"]
+    if unused:  # such as scales, which change an answer
+        raise ConfigError(
+            f"{name} has {len(unused)} tensors that its model does not use, such as "
+            f"{min(unused)}; check that its config files are the original ones."
+        )
+    missing = report["missing_keys"]
+    if missing:  # transformers would fill them at random
+        raise ConfigError(
+            f"{name} lacks {len(missing)} of its weights, such as {min(missing)}; download the "
+            "checkpoint again."
+        )
 
 
 class RandomWeights:
     """Random weights of the sizes and formats that the config states, the same every time."""
 
-    def __init__(self, hf_config: Any, quantization: QuantizationConfig | None) -> None:
-        self._hf_config, self._quantization = hf_config, quantization
+    def __init__(
+        self, hf_config: PreTrainedConfig, quantization: QuantizationConfig | None
+    ) -> None:
+        self._hf_config = hf_config
+        self._quantization = quantization
         self.dtype: torch.dtype = hf_config.dtype or torch.bfloat16
-        self.meta_model = self._with_packed_weights(build_on_meta(hf_config, self.dtype))
+        meta_model = build_on_meta(hf_config, self.dtype)
+        self.meta_store = WeightStore(meta_model, self._make_packed_weights(meta_model))
 
-    def load(self) -> Any:
+    def open_store(self) -> WeightStore:
         with no_init_weights():  # and so the weights take no memory until they are written
             model = _build(self._hf_config, self.dtype).requires_grad_(False).eval()
         model.tie_weights()
-        for name, weight in self._with_packed_weights(model).named_parameters():
+        store = WeightStore(model, self._make_packed_weights(model))
+        for name, weight in model.named_parameters():
             if not weight.is_meta:
                 _fill(weight, is_scale=weight.ndim == 1 and name.endswith("weight"))
-        for name, stored in model.state_dict(keep_vars=True).items():
-            is_buffer = not isinstance(stored, nn.Parameter) and stored.is_floating_point()
-            if is_buffer and stored.ndim == 1:  # such as Gemma 4's, which begin as empty memory
-                _fill(stored, is_scale=not name.endswith("bias"))
-        return model
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            is_buffer = not isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
+            if is_buffer and tensor.ndim == 1:  # such as Gemma 4's, which begin as empty memory
+                _fill(tensor, is_scale=not name.endswith("bias"))
+        return store
 
-    def release_pages(self) -> None:
-        """Does nothing, as there are no files."""
+    def load(self) -> PreTrainedModel:
+        """Returns transformers' model with these weights, dense, to compare an engine with."""
+        store = self.open_store()
+        store.restore_rest()
+        return store.model
 
-    def _with_packed_weights(self, model: Any) -> Any:
+    def _make_packed_weights(self, model: PreTrainedModel) -> dict[str, LazyParts]:
         """Packs what the config does of the decoder and the head. The tools leave towers dense."""
         if not self._quantization:
-            return model
-        for_text = {*model.get_decoder().modules(), model.get_output_embeddings()}
+            return {}
+        text_modules = set(model.get_decoder().modules()) | {model.get_output_embeddings()}
+        weights = {}
         for path, module in model.named_modules():
-            is_linear = type(module) is nn.Linear
-            if module not in for_text or not (is_linear or lazy.has_usual_experts(module)):
+            scheme = self._quantization.scheme_of(path) if module in text_modules else None
+            if not scheme:
                 continue
-            if not (scheme := self._quantization.scheme_of(path)):
-                continue
-            for name in ["weight"] if is_linear else ["gate_up_proj", "down_proj"]:
+            for name in list_matrices(module):
                 *stacked, num_outputs, num_inputs = getattr(module, name).shape
-                num_parts = 1 + (name == "gate_up_proj")
-                shape = num_outputs // num_parts, num_inputs
+                num_parts = EXPERT_MATRICES.get(name, 1)
+                num_experts = stacked[0] if stacked else 1
+                shape = (num_outputs // num_parts, num_inputs)
                 part = LazyWeight(shape, scheme, partial(_make_up, shape, scheme))
-                lazy.attach(module, name, [[part] * num_parts] * (stacked[0] if stacked else 1))
-        return model
+                weights[f"{path}.{name}"] = [[part] * num_parts] * num_experts
+        return weights
 
 
 @cache
 def _noise() -> Tensor:
-    """Drawing billions of numbers would take minutes, so these repeat. Their count is prime."""
+    """Returns a prime count of random numbers to repeat, as billions would take minutes to draw."""
     return 0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
 
 
@@ -213,5 +222,5 @@ def _fill(weight: Tensor, is_scale: bool = False) -> Tensor:
 
 
 def _make_up(shape: tuple[int, int], scheme: Scheme) -> Weight:
-    some = quantize(_fill(torch.empty(min(shape[0], 251), shape[1])), scheme)
-    return select_outputs(some, torch.arange(shape[0]) % some.shape[0])
+    rows = quantize(_fill(torch.empty(min(shape[0], 251), shape[1])), scheme)
+    return select_outputs(rows, torch.arange(shape[0]) % rows.shape[0])

@@ -1,42 +1,41 @@
 """The native VisionEncoder: transformers' own tower, called through its family's adapter."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from foveal.errors import ConfigError
 from foveal.kernels.transfer import upload
+from foveal.kernels.weights import Dense, Weight
 from foveal.models.layers.linear import LinearFactory
-from foveal.models.loading import lazy
+from foveal.models.loading.lazy import LazyWeight
 from foveal.models.vision.adapters import TileInputs, VisionAdapter
 from foveal.models.vision.tower import TowerConverter
 from foveal.protocol.prompt import Tile
 
 
 class TransformersEncoder:
-    """Takes over what is left of `hf_model` once the decoder has been removed from it.
+    """Runs what is left of the store's model once the decoder has been taken out of it.
 
     Its embeddings are [tokens, levels, hidden], with one level unless the model uses DeepStack.
     """
 
     def __init__(
-        self,
-        hf_model: PreTrainedModel,
-        adapter: VisionAdapter,
-        linears: LinearFactory,
-        pause: Callable[[], None],
-        release_pages: Callable[[], None],
+        self, adapter: VisionAdapter, linears: LinearFactory, pause: Callable[[], None]
     ) -> None:
+        store = linears.store
         self._kernels = linears.kernels
         self._adapter = adapter
-        self._model = hf_model
+        self._model = store.model
         converter = TowerConverter(linears, pause, is_native=True)
         self.splitter = converter.splitter
-        for path, module in lazy.walk(hf_model, release_pages):
+        for path, module in store.walk():
+            if store.has(module):
+                store.update(module, "weight", partial(_with_check, name=f"{path}.weight"))
             for name, parameter in module.named_parameters(path, recurse=False):
                 _check_finite(parameter, name)
             converter.convert(module)
@@ -72,6 +71,17 @@ class TransformersEncoder:
             parameter.data = self._kernels.place(parameter)
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(self._kernels.device))
+
+
+def _with_check(lazy_weight: LazyWeight, name: str) -> LazyWeight:
+    """Has a dense weight checked when it is read. A packed one's reader checks its scales."""
+
+    def check(weight: Weight) -> Weight:
+        if isinstance(weight, Dense):
+            _check_finite(weight.values, name)
+        return weight
+
+    return lazy_weight.then(check)
 
 
 def _check_finite(weight: Tensor, name: str) -> None:

@@ -1,7 +1,6 @@
 """The memory plan for whole models on simulated cards, whose tensors have sizes and no data."""
 
 import asyncio
-import copy
 import json
 import os
 import sys
@@ -19,7 +18,6 @@ from benchmarks import qwen
 from foveal import ConfigError, Settings
 from foveal.engine import client, startup
 from foveal.engine.runner import memory, model_runner, platform
-from foveal.models.loading.weights import build_on_meta
 from foveal.models.registry import open_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
@@ -75,9 +73,9 @@ def load(tmp_path_factory):
             config = checkpoint.read_json("config.json") | {"quantization_config": stated}
             (checkpoint.folder / "config.json").write_text(json.dumps(config))
         loader = open_model(Settings(load_format="dummy"), checkpoint)
-        loader.weights.load = partial(build_on_meta, loader.encoder_config.hf_config, dtype)
-        if is_awq:
-            loader.weights.load = partial(copy.deepcopy, loader.weights.meta_model)
+        # Loading uses up a store, and the first loader's is needed for the estimates.
+        twin = open_model(Settings(load_format="dummy"), checkpoint)
+        loader.open_store = lambda: twin.weights.meta_store
         backends = [TritonKernels(META, own) for own in (dtype, encoder_dtype)]
         parts = loader.load(*backends, lambda x: x, lambda: None)
         loader.load = lambda *_: parts

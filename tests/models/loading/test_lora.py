@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from foveal import ConfigError, Settings
 from foveal.config.checkpoint import Checkpoint
+from foveal.kernels.reference import Kernels
 from foveal.models.loading import lora
 from foveal.models.registry import open_model
 from foveal.service.input_processor import load_processor
@@ -120,8 +121,8 @@ def test_released_pages_do_not_undo_a_merge(adapters, tmp_path):
 
 @pytest.mark.parametrize("size", [1, 2])
 def test_only_the_weights_in_use_are_merged_and_held(adapters, monkeypatch, size):
-    def merge(*args):
-        merged = real_merge(*args)
+    def merge(*args, **options):
+        merged = real_merge(*args, **options)
         storages.append(torch.multiprocessing.reductions.StorageWeakRef(merged.untyped_storage()))
         held.append(sum(not storage.expired() for storage in storages))
         return merged
@@ -129,12 +130,30 @@ def test_only_the_weights_in_use_are_merged_and_held(adapters, monkeypatch, size
     real_merge, storages, held = lora._merge, [], []
     monkeypatch.setattr(lora, "_merge", merge)
     checkpoint = Checkpoint.find(str(adapters("hybrid").folder))
-    model = open_model(Settings(tensor_parallel_size=size), checkpoint).weights.load()
-    layers = model.get_decoder().layers
-    while layers:
-        assert all(weight.isfinite().all() for weight in layers.pop(0).parameters())
+    loader = open_model(Settings(tensor_parallel_size=size), checkpoint)
+    kernels = Kernels(torch.device("cpu"), torch.bfloat16)  # which keeps no float32 weight
+    loader.load(kernels, kernels, lambda x: x, lambda: None)
     assert len(storages) >= 8 + 7 + 8
     assert max(held) <= 8  # the linear layers of one decoder layer
+
+
+def test_a_shard_does_not_hold_the_rest_of_a_merged_weight(adapters):
+    checkpoint = Checkpoint.find(str(adapters("hybrid").folder))
+    store = open_model(Settings(tensor_parallel_size=2), checkpoint).open_store()
+    shards = [parts[0][0].read().values for _, _, parts in store.items() if parts[0][0].is_merged]
+    assert shards
+    assert all(shard.untyped_storage().nbytes() == shard.nbytes for shard in shards)
+
+
+def test_the_generic_backend_merges_an_adapter(adapters):
+    adapter = adapters("tower and decoder")
+    settings = {"model_impl": "transformers"}
+    processor = load_processor(Settings(model=adapter.folder, **settings))
+    chat = adapter.case.chats[1]
+    engine = make_engine(adapter.folder, **settings)
+    (tokens,) = Run(engine, make_prompts(processor, chat), max_tokens=3).tokens
+    native = Run(make_engine(adapter.folder), adapter.case.prompts[1:2], max_tokens=3)
+    assert_all_same(native, [tokens])
 
 
 def test_tokens_that_training_added_are_honoured(cases, tmp_path):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers.initialization import no_init_weights
 
 from foveal import ConfigError, Settings
+from foveal.models.loading.mapped import MappedFiles
 from foveal.models.loading.weights import build_on_meta
 from foveal.service.input_processor import load_processor
 from tests.engines import Reference, Run, make_engine
@@ -76,6 +77,21 @@ def test_float32_tensors_among_bfloat16_ones_are_not_rounded(cases, tmp_path):
 def test_an_image_that_is_read_at_once_must_fit_in_a_step(cases):
     with pytest.raises(ConfigError, match="use --max-num-batched-tokens 19"):
         cases("gemma3").engine(max_num_batched_tokens=16, max_num_seqs=4)
+
+
+def test_mapped_tensors_equal_safetensors_own_after_their_pages_are_released(tmp_path):
+    tensors = {
+        "odd": torch.arange(3, dtype=torch.uint8),
+        "empty": torch.empty(0, 4),
+        "scalar": torch.tensor(2.5),
+        "matrix": torch.randn(70, 90).bfloat16(),
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    files = MappedFiles()
+    mapped = files.open(tmp_path / "model.safetensors")
+    for _ in range(2):
+        torch.testing.assert_close(mapped, tensors, rtol=0, atol=0)
+        files.release_pages()
 
 
 MEASURE = """
