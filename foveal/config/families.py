@@ -1,7 +1,7 @@
 """The registry of model families: a row for each one that foveal's own decoder runs.
 
-A row names its classes and does not import them. The server then loads no model code, the engine
-loads no preprocessing for it, and this module needs no torch.
+A row names its classes and does not import them. The server then loads no model code, and this
+module needs no torch.
 """
 
 from collections.abc import Mapping

@@ -129,7 +129,7 @@ def _refuse(what: str) -> NoReturn:
 
 def _read(checkpoint: Checkpoint) -> QuantizationConfig | None:
     config = merged(checkpoint.read_json("config.json"), checkpoint.hf_overrides)
-    levels = [config, *(value for value in config.values() if isinstance(value, dict))]
+    levels = [config] + [value for value in config.values() if isinstance(value, dict)]
     names = ("quantization_config", "compression_config")
     options: Any = next((level[name] for level in levels for name in names if level.get(name)), {})
     if "bits" in (config.get("quantization") or {}) and "quant_method" not in options:

@@ -1,5 +1,6 @@
 import argparse
 import json
+import threading
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,21 @@ def test_a_limit_that_lasts_ends_the_start(hub, waits, headers, num_waits):
     with pytest.raises(ConfigError, match=r"limiting requests \(429\).*HF_TOKEN"):
         Checkpoint.find(NAME)
     assert len(waits) == num_waits
+
+
+def test_a_silent_hub_stops_the_start(hub, monkeypatch):
+    has_given_up = threading.Event()
+    answer = hub.answer
+
+    def answer_late(*request):
+        has_given_up.wait(30)
+        return answer(*request)
+
+    monkeypatch.setattr(hub, "answer", answer_late)
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.1)
+    with pytest.raises(ConfigError, match="could not be downloaded"):
+        Checkpoint.find(NAME)
+    has_given_up.set()
 
 
 def test_a_cached_model_does_not_wait_for_the_limit(hub, waits):
