@@ -52,7 +52,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
         return True
     phrases = ("can't allocate memory", "out of memory", "can't start new thread")
-    return isinstance(error, RuntimeError | OSError) and any(p in str(error) for p in phrases)
+    if not isinstance(error, RuntimeError | OSError):
+        return False
+    return any(phrase in str(error) for phrase in phrases)
 
 
 def out_of_memory() -> UnavailableError:

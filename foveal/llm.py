@@ -14,7 +14,15 @@ from PIL.Image import Image
 from foveal.config.settings import DEFAULT_MODEL, DEFAULT_PROMPT, Settings
 from foveal.errors import UnavailableError
 from foveal.mm import formats
-from foveal.protocol.chat import Chat, Detail, ImagePart, Message, is_link
+from foveal.protocol.chat import (
+    Chat,
+    Detail,
+    DocumentPart,
+    ImageSource,
+    Message,
+    VideoPart,
+    is_link,
+)
 from foveal.protocol.constraint import read_schema
 from foveal.protocol.openai.messages import read_chat, read_detail, with_extra_fields
 from foveal.protocol.outputs import Piece, Reply, join
@@ -32,22 +40,22 @@ Result = TypeVar("Result")
 
 def question_about(image: ImageInput, prompt: str, detail: Detail) -> Chat:
     """Returns a chat about one file. Its path or link is the user's own, so no guard applies."""
-    is_linked = isinstance(image, str) and is_link(image)
-    source = image if is_linked or isinstance(image, bytes | Image) else Path(image).expanduser()
+    source = _as_source(image)
     name = str(source) if isinstance(source, Path) else "image"
-    is_video = _is_video(source)
-    part = ImagePart(
-        source,  # type: ignore[arg-type]
-        detail=read_detail(detail, "detail"),
-        param=name[:200],
-        trusted=True,
-        is_document=not is_video,
-        is_video=is_video,
-    )
+    part_type = VideoPart if _is_video(source) else DocumentPart
+    part = part_type(source, detail=read_detail(detail, "detail"), param=name[:200], trusted=True)
     return Chat((Message("user", (part, string(prompt, "prompt"))),))
 
 
-def _is_video(source: object) -> bool:
+def _as_source(image: ImageInput) -> ImageSource:
+    if isinstance(image, bytes | Image):
+        return image
+    if isinstance(image, str) and is_link(image):
+        return image
+    return Path(image).expanduser()
+
+
+def _is_video(source: ImageSource) -> bool:
     if isinstance(source, bytes):
         return formats.is_video(source)
     if isinstance(source, str) and source[:5].lower() == "data:":
@@ -57,19 +65,18 @@ def _is_video(source: object) -> bool:
 
 
 def _unpacked(piece: Piece) -> Piece:
-    """Gives callers plain tuples, which they can compare, hash and copy."""
-    return replace(piece, logprobs=tuple(replace(e, top=tuple(e.top)) for e in piece.logprobs))
+    """Returns the piece with plain tuples, which callers can compare, hash and copy."""
+    logprobs = [replace(logprob, top=tuple(logprob.top)) for logprob in piece.logprobs]
+    return replace(piece, logprobs=tuple(logprobs))
 
 
 def _with_schema(chat: Chat, schema: Schema | None) -> Chat:
     return chat if schema is None else replace(chat, constraint=read_schema(schema, "schema"))
 
 
-def _read(messages: Messages, schema: Schema | None, *options: object) -> Chat:
-    names = ("tools", "tool_choice", "max_image_tokens", "chat_template_kwargs")
-    return _with_schema(
-        read_chat({"messages": messages, **dict(zip(names, options, strict=True))}), schema
-    )
+def _read(messages: Messages, schema: Schema | None, **fields: object) -> Chat:
+    """Reads the arguments as the fields of a chat request."""
+    return _with_schema(read_chat({"messages": messages, **fields}), schema)
 
 
 class AsyncModel:
@@ -120,7 +127,14 @@ class AsyncModel:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Reply:
         """Answers OpenAI-style messages. An image's `url` may also be a Path, bytes or an Image."""
-        chat = _read(messages, schema, tools, tool_choice, max_image_tokens, chat_template_kwargs)
+        chat = _read(
+            messages,
+            schema,
+            tools=tools,
+            tool_choice=tool_choice,
+            max_image_tokens=max_image_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         return await self._reply(chat, sampling)
 
     async def stream(
@@ -135,7 +149,14 @@ class AsyncModel:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[Piece, None]:
         """Answers like `chat`, in pieces. Closing the generator stops the work."""
-        chat = _read(messages, schema, tools, tool_choice, max_image_tokens, chat_template_kwargs)
+        chat = _read(
+            messages,
+            schema,
+            tools=tools,
+            tool_choice=tool_choice,
+            max_image_tokens=max_image_tokens,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         with self._open_service().admit(Trace()) as job:
             await job.start(chat, sampling or Sampling())
             while piece := await job.next_piece():
@@ -266,9 +287,8 @@ class Model:
 
     async def _shut_down(self) -> None:
         await self._model.__aexit__()
-        await asyncio.gather(
-            *asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True
-        )
+        other_tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.gather(*other_tasks, return_exceptions=True)
         await self._loop.shutdown_asyncgens()
 
     def _check_open(self) -> None:

@@ -57,13 +57,16 @@ class _LastingDecoders(DecoderPool):
         pass
 
 
-@patch("foveal.service.image_loader.DecoderPool", _LastingDecoders)
+@patch("foveal.service.media.pipeline.DecoderPool", _LastingDecoders)
 def make_prompts(processor, *chats, max_model_len=100_000, **fields):
     async def build():
-        async with aclosing(InputProcessor(Settings(), processor)) as prompts:
+        async with aclosing(InputProcessor(Settings(), processor)) as inputs:
             parsed = [read_chat({"messages": chat} | fields) for chat in chats]
-            rendered = [await prompts.render(chat, lambda _: None, Trace()) for chat in parsed]
-            return [await prompts.build(one, max_model_len, Trace()) for one in rendered]
+            prompts = []
+            for chat in parsed:
+                prepared = await inputs.prepare(chat, lambda _: None, Trace())
+                prompts += await inputs.build_prompts(prepared, max_model_len, Trace())
+            return prompts
 
     return asyncio.run(build())
 

@@ -36,7 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from foveal.cli.loop import run_to_end
 
-    tokenized = run_to_end(_tokenize(read_settings(args, Settings), _read_chat(args)))
+    settings = read_settings(args, Settings)
+    tokenized = run_to_end(_tokenize(settings, _read_chat(args)))
     if args.json:
         print(json.dumps(tokenized.as_json()))
         return 0
@@ -80,5 +81,7 @@ async def _tokenize(settings: Settings, chat: "Chat") -> "Tokenized":
     from foveal.service.input_processor import InputProcessor, load_processor
     from foveal.service.trace import Trace
 
-    async with aclosing(InputProcessor(settings, load_processor(settings))) as prompts:
-        return await prompts.tokenize(await prompts.render(chat, lambda _: None, Trace()), Trace())
+    async with aclosing(InputProcessor(settings, load_processor(settings))) as inputs:
+        trace = Trace()
+        prepared = await inputs.prepare(chat, charge=lambda _: None, trace=trace)
+        return await inputs.tokenize(prepared, trace)

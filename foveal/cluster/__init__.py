@@ -40,6 +40,6 @@ def open_cluster(settings: Settings, options: ServerSettings) -> Backend:
     return on_ray.ManagedRayBackend(settings, options)
 
 
-def _require_ray(wanted: str) -> None:
+def _require_ray(feature: str) -> None:
     if not (find_spec("ray") and find_spec("grpc")):  # Ray alone lacks what Serve needs
-        raise ConfigError(f"{wanted} needs Ray Serve; install it with: pip install 'foveal[ray]'")
+        raise ConfigError(f"{feature} needs Ray Serve; install it with: pip install 'foveal[ray]'")

@@ -13,9 +13,9 @@ _MAX_ENTRIES = 100_000
 
 def affinity_key(source: Source) -> bytes | None:
     """Returns a digest of the first image's link or data, or None if there is no image."""
-    if not isinstance(source, Chat) or not (images := source.images):
+    if not isinstance(source, Chat) or not source.images:
         return None
-    return hashlib.sha256(str(images[0].source).encode(errors="replace")).digest()
+    return hashlib.sha256(str(source.images[0].source).encode(errors="replace")).digest()
 
 
 class AffinityTable:
@@ -29,9 +29,9 @@ class AffinityTable:
         replica = self._replicas.pop(key, "")
         if replica not in loads or loads[replica] > 2 * min(loads.values()) + _SLACK:
             # The key breaks ties, so that routers in different processes tend to agree.
-            replica = min(
-                loads, key=lambda n: (loads[n], hashlib.sha256(key + n.encode()).digest())
-            )
+            fewest = min(loads.values())
+            idlest = [name for name, load in loads.items() if load == fewest]
+            replica = min(idlest, key=lambda name: hashlib.sha256(key + name.encode()).digest())
         self._replicas[key] = replica
         if len(self._replicas) > _MAX_ENTRIES:
             self._replicas.popitem(last=False)

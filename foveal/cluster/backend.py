@@ -15,6 +15,8 @@ from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.sampling import Sampling
 from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
 from foveal.service.backend import Source, Status
+from foveal.service.tasks.generate import Generate
+from foveal.service.tasks.tokenize import Tokenize
 from foveal.service.trace import Trace
 
 logger = logging.getLogger(__name__)
@@ -24,8 +26,11 @@ _POLL_TIMEOUT = 3
 
 
 class RayBackend:
+    """Admits requests, and polls the replicas. `deployment` is their Serve handle."""
+
     def __init__(self, settings: Settings, deployment: Any = None) -> None:
-        self.settings, self.deployment = settings, deployment
+        self.settings = settings
+        self.deployment = deployment
         self.max_model_len = 0
         self.queue: AdmissionQueue[RayRequest] = AdmissionQueue(settings)
         self._replicas: list[ReplicaStatus] = []  # those that answered the last poll
@@ -34,7 +39,11 @@ class RayBackend:
     @property
     def unavailable(self) -> set[str]:
         """The replicas that are gone, silent or restarting."""
-        return self._counts.keys() - {r.replica for r in self._replicas if r.status.num_engines_up}
+        return self._counts.keys() - self._available
+
+    @property
+    def _available(self) -> set[str]:
+        return {reply.replica for reply in self._replicas if reply.status.num_engines_up}
 
     async def start(self) -> str:
         await self._poll()
@@ -50,15 +59,17 @@ class RayBackend:
             await self._poll()
 
     def refusal(self) -> FovealError | None:
-        if error := self.queue.refusal():
+        error = self.queue.refusal()
+        if error:
             return error
         if not self.max_model_len:
             return loading()
-        return None if any(r.status.num_engines_up for r in self._replicas) else restarting()
+        return None if self._available else restarting()
 
     @contextmanager
     def admit(self, trace: Trace) -> Iterator["RayRequest"]:
-        if error := self.refusal():
+        error = self.refusal()
+        if error:
             raise error
         with self.queue.hold(RayRequest(self, trace)) as request:
             yield request
@@ -67,13 +78,13 @@ class RayBackend:
         if not self.max_model_len:
             return None
         await self._poll()
-        each = [replica.status for replica in self._replicas]
+        statuses = [replica.status for replica in self._replicas]
         num_unrouted = sum(not request.is_accepted for request in self.queue)
         return Status(
-            num_engines_up=sum(status.num_engines_up for status in each),
-            num_running=sum(status.num_running for status in each),
-            num_waiting=sum(status.num_waiting for status in each) + num_unrouted,
-            kv_cache_usage=sum(status.kv_cache_usage / len(each) for status in each),
+            num_engines_up=sum(status.num_engines_up for status in statuses),
+            num_running=sum(status.num_running for status in statuses),
+            num_waiting=sum(status.num_waiting for status in statuses) + num_unrouted,
+            kv_cache_usage=sum(status.kv_cache_usage / len(statuses) for status in statuses),
             counts=sum(self._counts.values(), Counter()),
         )
 
@@ -105,52 +116,56 @@ class RayRequest:
     """The RequestHandle of a request that a replica answers."""
 
     def __init__(self, backend: RayBackend, trace: Trace) -> None:
-        self.trace, self.is_accepted = trace, False
-        self._backend, self._num_bytes = backend, 0
+        self.trace = trace
+        self.is_accepted = False
+        self._backend = backend
+        self._num_bytes = 0
         self._messages: asyncio.Queue[ReplicaMessage | None] = asyncio.Queue()  # None: the end
         self._unread: deque[Piece] = deque()
-        self._task: asyncio.Task[None] | None = None
+        self._relaying: asyncio.Task[None] | None = None
 
     def charge(self, num_bytes: int) -> None:
         self._backend.queue.charge(self, num_bytes)
         self._num_bytes += num_bytes
 
     async def tokenize(self, source: Source) -> Tokenized:
-        return cast(Tokenized, await self._send(source, None, is_stream=False))
+        return cast(Tokenized, await self._send(source, Tokenize(), is_stream=False))
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
-        pieces = cast(list[Piece], await self._send(source, sampling, is_stream=False))
+        pieces = cast(list[Piece], await self._send(source, Generate(sampling), is_stream=False))
         meter = self._backend.queue.meter_reply(self)
         for piece in pieces:
             meter.add(piece)
         return pieces
 
     async def start(self, source: Source, sampling: Sampling) -> None:
-        await self._send(source, sampling, is_stream=True)
+        await self._send(source, Generate(sampling), is_stream=True)
 
     async def next_piece(self) -> Piece | None:
         while not self._unread:
-            if not isinstance(pieces := await self._receive(), list):
+            pieces = await self._receive()
+            if not isinstance(pieces, list):
                 return None
             self._unread += pieces
         return self._unread.popleft()
 
     def fail(self, error: FovealError) -> None:
         self._messages.put_nowait(error)
-        if self._task:
-            self._task.cancel()
+        if self._relaying:
+            self._relaying.cancel()
 
     async def _send(
-        self, source: Source, sampling: Sampling | None, is_stream: bool
+        self, source: Source, task: Generate | Tokenize, is_stream: bool
     ) -> ReplicaMessage | None:
         """Sends the request to a replica, and returns the first message after Accepted."""
         if self._messages.empty():  # otherwise it has already failed
-            call = ReplicaCall(source, sampling, is_stream, self._num_bytes, self.trace.elapsed)
-            self._task = asyncio.create_task(self._route(call))
+            call = ReplicaCall(source, task, is_stream, self._num_bytes, self.trace.elapsed)
+            self._relaying = asyncio.create_task(self._route(call))
         return await self._receive()
 
     async def _receive(self) -> ReplicaMessage | None:
-        if isinstance(message := await self._messages.get(), FovealError):
+        message = await self._messages.get()
+        if isinstance(message, FovealError):
             raise message
         return message
 

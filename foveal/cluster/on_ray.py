@@ -1,4 +1,4 @@
-"""Deploys and routes to the replicas. This is the only module that imports Ray."""
+"""Deploys and routes to the replicas. Only this module and `ray_internals` import Ray."""
 
 import asyncio
 import logging
@@ -9,16 +9,25 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import fields
-from typing import Any
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeVar
 
 import ray
 from ray import serve
+from ray.serve import Application
 from ray.serve.config import RequestRouterConfig
-from ray.serve.request_router import RequestRouter
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import (
+    PendingRequest,
+    ReplicaID,
+    RequestRouter,
+    RunningReplica,
+)
+from ray.serve.schema import ApplicationStatusOverview
 
 from foveal.api.app import create_app
 from foveal.api.store import Conversations, SharedStore
+from foveal.cluster import ray_internals
 from foveal.cluster.affinity import AffinityTable
 from foveal.cluster.backend import RayBackend
 from foveal.cluster.replica import Replica
@@ -29,44 +38,65 @@ from foveal.utils import log_format
 
 logger = logging.getLogger(__name__)
 
+AnySettings = TypeVar("AnySettings", Settings, ServerSettings)
+
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}  # the front logs each request
-_SERVES_OWN = {"host", "port", "ray_address", "ssl_certfile", "ssl_keyfile", "log_format"}
+_SET_BY_SERVE = {"host", "port", "ray_address", "ssl_certfile", "ssl_keyfile", "log_format"}
 _MAX_LOOKUPS = 8  # that a front has open with the others; Ray puts no bound on broadcasts
 _LOOKUP_TIMEOUT = 10
 _SPARE_REQUESTS = 16  # so that a full replica, and not Ray, refuses the request
 
 
+@dataclass(frozen=True)
+class Reservation:
+    """The resources of one replica, by Ray's names for them."""
+
+    num_cpus: int
+    num_gpus: int
+
+
 class AffinityRouter(RequestRouter):
+    """Prefers the replica that has a request's first image, and avoids those that refused it."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._affinity = AffinityTable()
         self._open: dict[str, str] = {}  # each request's replica
 
     async def choose_replicas(
-        self, candidate_replicas: list[Any], pending_request: Any = None
-    ) -> list[list[Any]]:
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
         """Returns replicas in tiers of preference. Ray takes the shortest queue within a tier."""
         routing = {}
         if pending_request:
-            routing, pending_request.routing_context.should_backoff = pending_request.kwargs, True
+            routing = pending_request.kwargs
+            pending_request.routing_context.should_backoff = True
         named = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         names = [name for name in named if name not in routing.get("avoided", ())] or list(named)
         tiers = [names]
-        if key := routing.get("affinity"):
+        key = routing.get("affinity")
+        if key:
             loads = Counter(self._open.values())
-            tiers.insert(0, [self._affinity.choose(key, {name: loads[name] for name in names})])
+            preferred = self._affinity.choose(key, {name: loads[name] for name in names})
+            tiers.insert(0, [preferred])
         return [[named[name] for name in tier] for tier in tiers]
 
-    def on_request_routed(self, pending_request: Any, replica_id: Any, result: Any) -> None:
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: object
+    ) -> None:
         self._open[pending_request.metadata.internal_request_id] = replica_id.unique_id
 
-    def on_request_completed(self, replica_id: Any, internal_request_id: str) -> None:
+    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._open.pop(internal_request_id, None)
 
 
 class ServedReplica(Replica):
+    """A Replica as a deployment, which Serve counts as ready once its constructor has returned."""
+
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
-        _keep_replica_on_loopback()
+        ray_internals.keep_replica_on_loopback()
         super().__init__(serve.get_replica_context().replica_id.unique_id, settings)
         await self.start()
 
@@ -74,8 +104,10 @@ class ServedReplica(Replica):
 class Front:
     """Serves the routes behind Ray Serve's own HTTP proxy."""
 
-    def __init__(self, replicas: Any, settings: Settings, options: ServerSettings) -> None:
-        _keep_replica_on_loopback()
+    def __init__(
+        self, replicas: DeploymentHandle, settings: Settings, options: ServerSettings
+    ) -> None:
+        ray_internals.keep_replica_on_loopback()
         self._backend = RayBackend(settings, replicas)
         self._options = options
         self._store = SharedStore(
@@ -108,28 +140,14 @@ class Front:
         return await asyncio.get_running_loop().run_in_executor(self._lookups, ask)
 
 
-def build_app(args: Mapping[str, Any]) -> Any:
-    given = {name.replace("-", "_"): value for name, value in args.items()}
+def build_app(args: Mapping[str, Any]) -> Application:
+    arguments = {name.replace("-", "_"): value for name, value in args.items()}
     fallbacks = read_vllm_variables()
-
-    def take(kind: Any) -> Any:
-        values = {}
-        for setting in fields(kind):
-            name = setting.name
-            if name in _SERVES_OWN:
-                continue
-            if name in given:
-                values[name] = given.pop(name)
-                continue
-            value = read_variable(setting) or fallbacks.get(name)
-            if value is not None:
-                values[name] = value
-        return kind(**values)
-
-    settings = take(Settings)
-    options = take(ServerSettings)
-    for name in given:
-        place = "set in Ray Serve's own config" if name in _SERVES_OWN else "not a foveal setting"
+    settings = _take_settings(Settings, arguments, fallbacks)
+    options = _take_settings(ServerSettings, arguments, fallbacks)
+    if arguments:
+        name = next(iter(arguments))
+        place = "set in Ray Serve's own config" if name in _SET_BY_SERVE else "not a foveal setting"
         raise ConfigError(f"The application's args have {name}, which is {place}; leave it out.")
     front = serve.deployment(
         serve.ingress()(Front),
@@ -138,6 +156,24 @@ def build_app(args: Mapping[str, Any]) -> Any:
         **_shared_options(settings, options),
     )
     return front.bind(_replicas(settings, options), settings, options)
+
+
+def _take_settings(
+    kind: type[AnySettings], arguments: dict[str, Any], fallbacks: Mapping[str, Any]
+) -> AnySettings:
+    """Makes settings from the arguments, which it removes, and then from the environment."""
+    values = {}
+    for setting in fields(kind):
+        name = setting.name
+        if name in _SET_BY_SERVE:
+            continue
+        if name in arguments:
+            values[name] = arguments.pop(name)
+            continue
+        value = read_variable(setting) or fallbacks.get(name)
+        if value is not None:
+            values[name] = value
+    return kind(**values)
 
 
 def _shared_options(settings: Settings, options: ServerSettings) -> dict[str, Any]:
@@ -149,12 +185,12 @@ def _shared_options(settings: Settings, options: ServerSettings) -> dict[str, An
     }
 
 
-def _replicas(settings: Settings, options: ServerSettings) -> Any:
+def _replicas(settings: Settings, options: ServerSettings) -> Application:
     deployment = serve.deployment(
         ServedReplica,
         name="replica",
         num_replicas=options.data_parallel_size,
-        ray_actor_options=_reservation(settings, options),
+        ray_actor_options=asdict(_reservation(settings, options)),
         request_router_config=RequestRouterConfig(
             request_router_class=f"{__name__}.AffinityRouter"
         ),
@@ -166,7 +202,7 @@ def _replicas(settings: Settings, options: ServerSettings) -> Any:
     return deployment.bind(settings)
 
 
-def _reservation(settings: Settings, options: ServerSettings) -> dict[str, int]:
+def _reservation(settings: Settings, options: ServerSettings) -> Reservation:
     """Returns a replica's resources: its GPUs, and the most cores that let every replica fit."""
     if ":" in settings.device:
         raise ConfigError(
@@ -177,39 +213,35 @@ def _reservation(settings: Settings, options: ServerSettings) -> dict[str, int]:
     has_gpus = any(node.get("GPU") for node in nodes)
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and has_gpus)
     cores = [int(node.get("CPU", 0)) for node in nodes if node.get("GPU") or not on_gpu]
-    sizes = range(max(cores, default=1), 1, -1)
-    fitting = (n for n in sizes if sum(c // n for c in cores) >= options.data_parallel_size)
-    num_cpus = options.cpus_per_replica or next(fitting, 1)
-    return {"num_cpus": num_cpus, "num_gpus": settings.tensor_parallel_size * on_gpu}
+    return Reservation(
+        num_cpus=options.cpus_per_replica or _share_cores(cores, options.data_parallel_size),
+        num_gpus=settings.tensor_parallel_size if on_gpu else 0,
+    )
+
+
+def _share_cores(cores_by_node: list[int], num_replicas: int) -> int:
+    """Returns the most cores for each replica with which all of them fit the nodes."""
+    for share in range(max(cores_by_node, default=1), 1, -1):
+        if sum(cores // share for cores in cores_by_node) >= num_replicas:
+            return share
+    return 1
 
 
 def _nodes() -> list[dict[str, float]]:
-    return [n["Resources"] for n in ray.nodes() if n["Alive"]] if ray.is_initialized() else []
+    """Returns the resources of each living node."""
+    if not ray.is_initialized():
+        return []
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def _count_replicas_that_fit(each: Mapping[str, int]) -> int:
-    needs = [("CPU", each["num_cpus"]), ("GPU", each["num_gpus"])]
-    return sum(min(int(node.get(kind, 0)) // n for kind, n in needs if n) for node in _nodes())
-
-
-def leave_out_dashboard() -> None:
-    """Stops Ray from starting its dashboard process.
-
-    Even with the dashboard turned off, that process starts and queries the clouds' metadata
-    addresses.
-    """
-    from ray._private.node import Node
-
-    Node.start_api_server = lambda *_, **__: None
-
-
-def _keep_replica_on_loopback() -> None:
-    """Binds this replica to loopback on a local Ray. Serve would listen on every interface."""
-    from ray.serve._private import replica
-
-    if (host := ray.util.get_node_ip_address()).startswith("127."):
-        listen = replica.add_port_to_grpc_server
-        replica.add_port_to_grpc_server = lambda server, _: listen(server, f"{host}:0")
+def _count_replicas_that_fit(reservation: Reservation) -> int:
+    total = 0
+    for node in _nodes():
+        room = int(node.get("CPU", 0)) // reservation.num_cpus
+        if reservation.num_gpus:
+            room = min(room, int(node.get("GPU", 0)) // reservation.num_gpus)
+        total += room
+    return total
 
 
 class ManagedRayBackend(RayBackend):
@@ -239,19 +271,19 @@ class ManagedRayBackend(RayBackend):
             return  # nothing is deployed, and the thread may be connecting for minutes yet
         await asyncio.get_running_loop().run_in_executor(self._thread, self._take_down)
 
-    def _progress(self) -> Any:
+    def _progress(self) -> ApplicationStatusOverview:
         return serve.status().applications[self._name]
 
     def _deploy(self) -> None:
-        # Ray resets their levels, but keeps filters.
-        for name in ("ray.serve", "ray._private.worker"):
-            logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+        ray_internals.log_only_errors()
         self._connect()
-        options, each = self._options, _reservation(self.settings, self._options)
-        if (room := _count_replicas_that_fit(each)) < options.data_parallel_size:
+        options = self._options
+        reservation = _reservation(self.settings, options)
+        room = _count_replicas_that_fit(reservation)
+        if room < options.data_parallel_size:
             lack = (
                 f"Ray has room for {room} of {options.data_parallel_size} replicas, at "
-                f"{each['num_cpus']} CPUs and {each['num_gpus']} GPUs of one node each"
+                f"{reservation.num_cpus} CPUs and {reservation.num_gpus} GPUs of one node each"
             )
             if not options.ray_address:
                 raise ConfigError(f"{lack}; lower --data-parallel-size, or --cpus-per-replica.")
@@ -261,21 +293,20 @@ class ManagedRayBackend(RayBackend):
         (self.deployment,) = serve.run_many([target], wait_for_applications_running=False)
 
     def _connect(self) -> None:
-        address, local = self._options.ray_address, {}
+        address = self._options.ray_address
+        local_options = {}
         if not address:
-            leave_out_dashboard()
-            local = {
+            ray_internals.leave_out_dashboard()
+            local_options = {
                 "include_dashboard": False,
                 "resources": {"TPU": 0},  # or Ray would query Google's metadata server for TPUs
-                "num_cpus": max(
-                    ray._private.utils.get_num_cpus(), self._options.data_parallel_size
-                ),
+                "num_cpus": max(ray_internals.count_cpus(), self._options.data_parallel_size),
             }
         try:
             # The address is tried first, because Ray itself would retry for a quarter of an hour.
             if found := re.fullmatch(r"(?:ray://)?\[?(.+?)]?:(\d+)", address or ""):
                 socket.create_connection((found[1], int(found[2])), timeout=10).close()
-            ray.init(address or "local", logging_level=logging.ERROR, **local)
+            ray.init(address or "local", logging_level=logging.ERROR, **local_options)
         except (OSError, ValueError, OverflowError, RuntimeError) as error:
             remedy = "check --ray-address, such as auto or HOST:6379" if address else "see /tmp/ray"
             raise ConfigError(f"Ray could not be reached ({brief(error)}); {remedy}.") from error
@@ -285,6 +316,7 @@ class ManagedRayBackend(RayBackend):
             with suppress(ray.exceptions.RayError):  # the cluster has already stopped
                 serve.delete(self._name)
                 # A Serve that foveal started has no HTTP proxy, which its next user would need.
-                if not ((left := serve.status()).applications or left.proxies):
+                status = serve.status()
+                if not (status.applications or status.proxies):
                     serve.shutdown()
         ray.shutdown()

@@ -8,10 +8,11 @@ from typing import Any
 from foveal.config.settings import Settings
 from foveal.errors import FovealError
 from foveal.protocol.outputs import Piece, Tokenized
-from foveal.protocol.sampling import Sampling
 from foveal.service.backend import Source, Status
 from foveal.service.core import Service
 from foveal.service.job import Job
+from foveal.service.tasks.generate import Generate
+from foveal.service.tasks.tokenize import Tokenize
 from foveal.service.trace import Trace
 from foveal.utils import log_format, memory
 
@@ -20,8 +21,10 @@ _MAX_PIECES = 256  # in one message, since unpickling it holds up the front's ot
 
 @dataclass(frozen=True)
 class ReplicaCall:
+    """One request, as the front sends it."""
+
     source: Source
-    sampling: Sampling | None  # None asks only for the tokens
+    task: Generate | Tokenize
     is_stream: bool
     num_bytes: int  # that the request holds
     elapsed: float  # since the request arrived, because the machines' clocks need not agree
@@ -57,8 +60,11 @@ class ReplicaStatus:
 
 
 class Replica:
+    """A Service behind the methods that Ray Serve calls."""
+
     def __init__(self, name: str, settings: Settings) -> None:
-        self._name, self._service = name, Service(settings, owns_process=True)
+        self._name = name
+        self._service = Service(settings, owns_process=True)
 
     async def start(self) -> None:
         memory.leave_out_triton()
@@ -70,21 +76,22 @@ class Replica:
     ) -> AsyncIterator[tuple[ReplicaMessage, Trace]]:
         """Yields each message with the trace so far, from which the front takes its usage."""
         trace = Trace(started=time.perf_counter() - call.elapsed)
-        if error := self._service.refusal():
-            yield Refused(self._name, error), trace
+        refusal = self._service.refusal()
+        if refusal:
+            yield Refused(self._name, refusal), trace
             return
         try:
             with self._service.admit(trace) as job:
                 yield Accepted(), trace
                 job.charge(call.num_bytes)
-                if not call.sampling:
+                if isinstance(call.task, Tokenize):
                     yield await job.tokenize(call.source), trace
                 elif not call.is_stream:
-                    whole = await job.generate(call.source, call.sampling)
+                    whole = await job.generate(call.source, call.task.sampling)
                     for start in range(0, len(whole), _MAX_PIECES):
                         yield whole[start : start + _MAX_PIECES], trace
                 else:
-                    await job.start(call.source, call.sampling)
+                    await job.start(call.source, call.task.sampling)
                     yield Started(), trace
                     async for pieces in _in_lists(job):
                         yield pieces, trace

@@ -30,7 +30,7 @@ def decode(data: bytes, max_pixels: int, page: int | None = None) -> Image.Image
     return open_file(data, max_pixels, page is not None).read(page or 1, None)
 
 
-def open_file(data: bytes, max_pixels: int, is_document: bool) -> ImageReader | PdfReader:
+def open_file(data: bytes, max_pixels: int, is_document: bool) -> Reader:
     kind = formats.identify(data, is_document)
     return PdfReader(data, max_pixels) if kind == "PDF" else ImageReader(data, kind, max_pixels)
 
@@ -62,7 +62,10 @@ class Decoder:
     def _answer(
         self, task: Task, digest: bytes | None, data: bytes | None, max_pixels: int, *args: Any
     ) -> Any:
-        """A document has a `digest`. Returns None if it is not open and its `data` is needed."""
+        """Runs a task on a file. Returns None if the file is not open and its `data` is needed.
+
+        Only a document has a `digest`, by which it is kept open.
+        """
         if digest and digest in self._documents:
             reader = self._documents[digest].reader
         elif data is None:
@@ -70,19 +73,32 @@ class Decoder:
         else:
             reader = open_file(data, max_pixels, is_document=bool(digest))
             if digest:
-                num_bytes = len(data) + _READER_BYTES
-                if isinstance(reader, PdfReader):
-                    num_bytes += reader.num_unpacked_bytes
-                self._documents.put(digest, _OpenDocument(reader, num_bytes))
-                self._documents.trim(keep={digest})
-        if task == "text":
-            return reader.read_text(*args) if isinstance(reader, PdfReader) else ""
-        if task != "decode":
-            return reader.count_pages() if task == "count" else reader.measure(*args)
-        is_open_tiff = digest and isinstance(reader, ImageReader)
-        if is_open_tiff and reader.measure(*args)[0] > 8 * _READER_BYTES:
-            self._documents.discard(digest)  # Pillow would keep this large page
-        return to_array(reader.read(*args))
+                self._keep_open(digest, reader, len(data))
+        match task:
+            case "count":
+                return reader.count_pages()
+            case "measure":
+                return reader.measure(*args)
+            case "text":
+                return reader.read_text(*args) if isinstance(reader, PdfReader) else ""
+            case "decode":
+                return self._decode(reader, digest, *args)
+
+    def _keep_open(self, digest: bytes, reader: Reader, file_bytes: int) -> None:
+        num_bytes = file_bytes + _READER_BYTES
+        if isinstance(reader, PdfReader):
+            num_bytes += reader.num_unpacked_bytes
+        self._documents.put(digest, _OpenDocument(reader, num_bytes))
+        self._documents.trim(keep={digest})
+
+    def _decode(
+        self, reader: Reader, digest: bytes | None, page: int, min_side: int | None
+    ) -> Pixels:
+        if digest and isinstance(reader, ImageReader):  # an open TIFF
+            working_bytes, _ = reader.measure(page, min_side)
+            if working_bytes > 8 * _READER_BYTES:
+                self._documents.discard(digest)  # Pillow would keep this large page
+        return to_array(reader.read(page, min_side))
 
 
 def to_array(image: Image.Image) -> Pixels:

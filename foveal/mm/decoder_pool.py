@@ -26,38 +26,43 @@ class DecoderPool:
         self, file: MediaFile, page: int | None = None, min_side: int | None = None
     ) -> Pixels:
         """Returns the pixels of an image or a page. A huge one may be reduced to `min_side`."""
-        return cast(Pixels, self._call("decode", file, page is not None, page or 1, min_side))
+        pixels = self._call("decode", file, page or 1, min_side, is_document=page is not None)
+        return cast(Pixels, pixels)
 
     def estimate_bytes(self, file: MediaFile, page: int | None, min_side: int | None) -> int:
         """Returns the peak memory of decoding and preprocessing, judged from the file's headers."""
-        working, num_pixels = self._call("measure", file, page is not None, page or 1, min_side)
-        return int(len(file.data) * (page is None) + working + _BYTES_PER_PIXEL * num_pixels)
+        working_bytes, num_pixels = self._call(
+            "measure", file, page or 1, min_side, is_document=page is not None
+        )
+        file_bytes = len(file.data) if page is None else 0  # a document is open already
+        return int(file_bytes + working_bytes + _BYTES_PER_PIXEL * num_pixels)
 
     def count_pages(self, file: MediaFile) -> int:
-        has_pages = formats.identify(file.data, is_document=True) in _DOCUMENT_KINDS
-        return int(self._call("count", file, True)) if has_pages else 1
+        if formats.identify(file.data, is_document=True) not in _DOCUMENT_KINDS:
+            return 1
+        return int(self._call("count", file, is_document=True))
 
     def read_text(self, file: MediaFile, page: int | None) -> str:
         """Returns a page's text layer, which only a PDF has."""
-        return str(self._call("text", file, True, page)) if page else ""
+        return str(self._call("text", file, page, is_document=True)) if page else ""
 
     def close(self) -> None:
         self._pool.close()
 
-    def _send(self, task: Task, file: MediaFile, digest: bytes | None, *args: Any) -> Any:
+    def _send(self, task: Task, file: MediaFile, digest: bytes | None, *args: object) -> Any:
         """Sends a file that has a `digest` only to a child that does not have it open."""
         result = self._pool.call(task, digest, None, self._max_pixels, *args) if digest else None
         if result is None:
             result = self._pool.call(task, digest, file.data, self._max_pixels, *args)
         return result
 
-    def _call(self, task: Task, file: MediaFile, is_document: bool, *args: Any) -> Any:
+    def _call(self, task: Task, file: MediaFile, *args: object, is_document: bool) -> Any:
         kind = formats.identify(file.data, is_document)
         digest = file.digest if is_document and kind in _DOCUMENT_KINDS else None
         try:
             return self._send(task, file, digest, *args)
         except EOFError:
-            remedy = "Save it again" + " as PNG or JPEG" * (kind != "PDF")
+            remedy = "Save it again" if kind == "PDF" else "Save it again as PNG or JPEG"
             raise RequestError(
                 f"the {kind} decoder crashed or ran out of time on this file. {remedy}.",
                 code="invalid_image",

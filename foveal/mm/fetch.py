@@ -20,6 +20,7 @@ Charge = Callable[[int], None]  # counts bytes as they arrive, and raises if the
 
 _MAX_REDIRECTS = 5
 _MAX_DOWNLOADS = 256
+_MAX_PORT = 65535
 _NETWORK_ERRORS = (
     httpx.HTTPError,
     httpcore.NetworkError,
@@ -41,8 +42,11 @@ def _failed(cause: str, remedy: str = "Check the link, or send a data URL") -> R
 
 
 class Fetcher:
+    """Downloads the links that one guard allows."""
+
     def __init__(self, guard: Guard, max_bytes: int, timeout: float) -> None:
-        self._max_bytes, self._timeout = max_bytes, timeout
+        self._max_bytes = max_bytes
+        self._timeout = timeout
         self._downloads = asyncio.Semaphore(_MAX_DOWNLOADS)
         self._client = httpx.AsyncClient(
             transport=GuardedTransport(guard),
@@ -61,8 +65,8 @@ class Fetcher:
             async with self._downloads, asyncio.timeout(self._timeout):
                 return await self._follow(link, charge)
         except TimeoutError:
-            late = f"the download timed out after {self._timeout:g} s (--media-timeout)"
-            raise _failed(late) from None
+            cause = f"the download timed out after {self._timeout:g} s (--media-timeout)"
+            raise _failed(cause) from None
         except (httpx.InvalidURL, ValueError):
             raise _failed("the link, or one that it redirects to, is not a valid URL") from None
         except InflateError as error:
@@ -78,7 +82,8 @@ class Fetcher:
         # Redirects are followed here, because httpx reads a redirect's whole body, however large.
         for _ in range(_MAX_REDIRECTS + 1):
             url = request.url
-            if url.scheme not in ("http", "https") or not url.host or (url.port or 0) >> 16:
+            has_valid_port = 0 <= (url.port or 0) <= _MAX_PORT
+            if url.scheme not in ("http", "https") or not url.host or not has_valid_port:
                 raise httpx.InvalidURL("not an http link")
             async with aclosing(await self._client.send(request, stream=True)) as response:
                 if response.next_request is None:

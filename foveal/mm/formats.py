@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from PIL.ExifTags import Base
@@ -11,8 +11,21 @@ from foveal.errors import RequestError
 
 SUPPORTED = "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC, JPEG 2000 or JPEG XL"
 VIDEO_SUFFIXES = {
-    *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts"),
-    *(".mpg", ".mpeg", ".flv", ".wmv", ".ogv"),
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".3gp",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".ts",
+    ".mts",
+    ".m2ts",
+    ".mpg",
+    ".mpeg",
+    ".flv",
+    ".wmv",
+    ".ogv",
 }
 FRAME_LIST_MARK = b"\x89frames\n"  # begins the file that a list of frames is packed into
 
@@ -43,7 +56,10 @@ _CONTAINERS = {
 }
 _WEBP_ANIMATED = 0b10  # among the flags of its VP8X chunk
 _RAW = rb"II\*\0....CR|IIR[OS]|MMOR|IIU\0|FUJIFILMCCD-RAW|FOVb|II.{4}HEAPCCDR|\0MRM|....ftypcrx "
+_TIFF_SHORT = 3  # the type of a 16-bit value
+_MAX_TAGS = 512
 _RAW_PHOTOMETRICS = (32803, 34892)  # a colour filter array, and linear raw
+_EXTERNAL_REFERENCE = rb"dref\0{7}.\0\0..(url |urn |alis)\0{4}"  # in an MP4 or a MOV
 _HTML = "an HTML page, not an image. Use the file's direct link"
 _PLAYLIST = "a playlist, which refers to other files. Send the video itself"
 _MISTAKES = {
@@ -65,7 +81,8 @@ def identify(data: bytes, is_document: bool = False) -> str:
             "the data is a camera's raw file, which has to be developed. Export it as JPEG.",
             code="invalid_image",
         )
-    if name := _image_format(data):
+    name = _image_format(data)
+    if name:
         return name
     if is_video(data):
         raise RequestError(
@@ -73,7 +90,8 @@ def identify(data: bytes, is_document: bool = False) -> str:
         )
     if is_document and b"%PDF-" in data[:1024]:  # PDF readers allow that much before the header
         return "PDF"
-    what = _mistake(data) or f"in an unknown format. Send {'PDF, ' * is_document}{SUPPORTED}"
+    supported = f"PDF, {SUPPORTED}" if is_document else SUPPORTED
+    what = _mistake(data) or f"in an unknown format. Send {supported}"
     raise RequestError(f"the data is {what}.", code="invalid_image")
 
 
@@ -97,44 +115,55 @@ def is_animation(data: bytes) -> bool:
 
 def find_container(data: bytes) -> str:
     """Returns FFmpeg's name for a video's format, judging by the bytes alone."""
-    if (name := _container(data)) and (name == "gif" or is_video(data)):
-        if name == "mov" and re.search(rb"dref\0{7}.\0\0..(url |urn |alis)\0{4}", data, re.S):
-            what = "a video that refers to other files. Export it as one file"
-        else:
+    name = _container(data)
+    if name and (name == "gif" or is_video(data)):
+        if name != "mov" or not re.search(_EXTERNAL_REFERENCE, data, re.S):
             return name
+        what = "a video that refers to other files. Export it as one file"
     elif _image_format(data):
         what = "an image, not a video. Send it as an image_url part"
+    elif not data:
+        what = "empty (0 bytes). Send the video"
     else:
-        usual = "in an unknown format. Send MP4, MOV, WebM, MKV or AVI"
-        what = (_mistake(data) or usual) if data else "empty (0 bytes). Send the video"
+        what = _mistake(data) or "in an unknown format. Send MP4, MOV, WebM, MKV or AVI"
         what = what.replace("not an image", "not a video")
     raise RequestError(f"the data is {what}.", code="invalid_video")
 
 
 def _container(data: bytes) -> str | None:
-    return next((n for n, mark in _CONTAINERS.items() if re.match(mark, data[:1024], re.S)), None)
+    return _find_format(_CONTAINERS, data[:1024])
 
 
 def _is_raw(data: bytes) -> bool:
-    """Most raw files are TIFFs whose first page is a thumbnail, which Pillow would gladly read."""
+    """Says whether the data is a camera's raw file.
+
+    Most are TIFFs whose first page is a thumbnail, which Pillow would gladly read.
+    """
     if re.match(_RAW, data[:32], re.S):
         return True
     if not data.startswith((b"II*\0", b"MM\0*")):
         return False
+    tags = _read_first_tags(data)
+    is_thumbnail = tags.get(Base.NewSubfileType, 0) & 1 and Base.SubIFDs in tags
+    is_dng = Base.DNGVersion in tags or Base.DNGPrivateData in tags
+    has_raw_pixels = tags.get(Base.PhotometricInterpretation) in _RAW_PHOTOMETRICS
+    return bool(is_thumbnail or is_dng or has_raw_pixels)
+
+
+def _read_first_tags(data: bytes) -> dict[int, int]:
+    """Returns the tags of a TIFF's first directory, each with its first value or its offset."""
     order: Literal["little", "big"] = "little" if data[:2] == b"II" else "big"
 
     def number(at: int, size: int) -> int:
         return int.from_bytes(data[at : at + size], order)
 
-    first = number(4, 4)
-    entries = range(first + 2, first + 2 + 12 * min(number(first, 2), 512), 12)
-    tags = {number(at, 2): number(at + 8, 2 if number(at + 2, 2) == 3 else 4) for at in entries}
-    is_thumbnail = tags.get(Base.NewSubfileType, 0) & 1 and Base.SubIFDs in tags
-    is_marked = Base.DNGVersion in tags or Base.DNGPrivateData in tags
-    return (
-        bool(is_thumbnail or is_marked)
-        or tags.get(Base.PhotometricInterpretation) in _RAW_PHOTOMETRICS
-    )
+    directory = number(4, 4)
+    tags = {}
+    for index in range(min(number(directory, 2), _MAX_TAGS)):
+        entry = directory + 2 + 12 * index
+        is_short = number(entry + 2, 2) == _TIFF_SHORT
+        tags[number(entry, 2)] = number(entry + 8, 2 if is_short else 4)
+    return tags
 
 
 def is_recognised(data: bytes) -> bool:
@@ -145,12 +174,22 @@ def is_recognised(data: bytes) -> bool:
 
 
 def _image_format(data: bytes) -> str | None:
-    return next((n for n, mark in _SIGNATURES.items() if re.match(mark, data[:64], re.S)), None)
+    return _find_format(_SIGNATURES, data[:64])
 
 
 def _mistake(data: bytes) -> str | None:
     head = data[:2048].removeprefix(b"\xef\xbb\xbf")
-    return next((w for mark, w in _MISTAKES.items() if re.match(mark, head, re.S | re.I)), None)
+    for pattern, description in _MISTAKES.items():
+        if re.match(pattern, head, re.S | re.I):
+            return description
+    return None
+
+
+def _find_format(signatures: Mapping[str, bytes], head: bytes) -> str | None:
+    for name, signature in signatures.items():
+        if re.match(signature, head, re.S):
+            return name
+    return None
 
 
 def without_metadata(data: bytes, kind: str) -> bytes:

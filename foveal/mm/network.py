@@ -32,8 +32,10 @@ def is_public(address: str) -> bool:
     if isinstance(ip, ipaddress.IPv6Address):
         if ip.is_site_local:
             return False
-        carried = any(ip in network for network in _CARRIERS)
-        ip = ipaddress.IPv4Address(ip.packed[-4:]) if carried else ip.sixtofour or ip
+        if any(ip in network for network in _CARRIERS):
+            ip = ipaddress.IPv4Address(ip.packed[-4:])
+        elif ip.sixtofour:
+            ip = ip.sixtofour
     return ip.is_global and not ip.is_multicast
 
 

@@ -6,18 +6,31 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
 
 from foveal.errors import RequestError
 
+if TYPE_CHECKING:
+    from pypdfium2 import PdfPage
+
 _DOTS_PER_POINT = 150 / 72
-_LONG_SIDES = (1024, 3508)  # pixels, so that a label is legible and a poster costs no more than A2
+_MIN_LONG_SIDE = 1024  # pixels, so that a label is legible
+_MAX_LONG_SIDE = 3508  # pixels, so that a poster costs no more than A2
 _A4_LENGTH = 842  # points
 _OVERLAP = 14  # points that two parts share, so that a line of text is whole in one of them
 _MAX_PARTS = 100  # of one page
 _LAST_LATIN = 0x24F  # pdfium has fonts of its own up to here
+
+
+class _Margins(NamedTuple):
+    """What is cropped from a page, in points and in pdfium's order."""
+
+    left: float = 0
+    bottom: float = 0
+    right: float = 0
+    top: float = 0
 
 
 class _Part(NamedTuple):
@@ -26,7 +39,7 @@ class _Part(NamedTuple):
     page_index: int  # of the PDF's own page
     width: float
     height: float
-    margins: tuple[float, float, float, float] = (0, 0, 0, 0)  # left, bottom, right and top
+    margins: _Margins = _Margins()
 
 
 class PdfPages:
@@ -46,8 +59,10 @@ class PdfPages:
                     code="invalid_document",
                 )
             document.init_forms()  # or the values in form fields would not be drawn
-            sizes = map(document.get_page_size, range(len(document)))
-            self._parts = [part for i, size in enumerate(sizes) for part in _cut(i, *size)]
+            self._parts: list[_Part] = []
+            for index in range(len(document)):
+                width, height = document.get_page_size(index)
+                self._parts += _cut(index, width, height)
 
     def count_pages(self) -> int:
         return len(self._parts)
@@ -59,7 +74,8 @@ class PdfPages:
         with self._open(page) as (opened, part):
             num_pixels = int(part.width * part.height * self._scale(part) ** 2)
             scans = opened.get_objects([FPDF_PAGEOBJ_IMAGE])  # pdfium decodes these whole
-            return 8 * num_pixels + 4 * sum(math.prod(s.get_px_size()) for s in scans), num_pixels
+            num_scan_pixels = sum(math.prod(scan.get_px_size()) for scan in scans)
+        return 8 * num_pixels + 4 * num_scan_pixels, num_pixels
 
     def read(self, page: int, min_side: int | None) -> Image.Image:
         with self._open(page) as (opened, part):
@@ -71,15 +87,17 @@ class PdfPages:
     def read_text(self, page: int) -> str:
         """Returns the text layer in one line, with the words that line breaks had split joined."""
         with self._open(page) as (opened, part):
-            box = [
-                e + m * sign
-                for e, m, sign in zip(opened.get_bbox(), part.margins, (1, 1, -1, -1), strict=True)
-            ]
-            text = opened.get_textpage().get_text_bounded(*box)
+            left, bottom, right, top = opened.get_bbox()
+            text = opened.get_textpage().get_text_bounded(
+                left=left + part.margins.left,
+                bottom=bottom + part.margins.bottom,
+                right=right - part.margins.right,
+                top=top - part.margins.top,
+            )
         return " ".join(re.sub("[\x02\ufffe]", "", text).split())
 
     @contextmanager
-    def _open(self, page: int) -> Iterator[tuple[Any, _Part]]:
+    def _open(self, page: int) -> Iterator[tuple["PdfPage", _Part]]:
         part = self._parts[page - 1]
         with _explaining_errors():
             if not self.document.formenv:
@@ -101,48 +119,58 @@ class PdfPages:
                     return
 
     def _scale(self, part: _Part) -> float:
-        width, height = max(part.width, 1), max(part.height, 1)
-        least, most = (pixels / max(width, height) for pixels in _LONG_SIDES)
-        allowed = math.sqrt(self._max_pixels / (width * height))
-        return float(min(max(_DOTS_PER_POINT, least), most, allowed))
+        """Returns the pixels for each point."""
+        width = max(part.width, 1)
+        height = max(part.height, 1)
+        long_side = max(width, height)
+        scale = max(_DOTS_PER_POINT, _MIN_LONG_SIDE / long_side)
+        max_scale = math.sqrt(self._max_pixels / (width * height))
+        return float(min(scale, _MAX_LONG_SIDE / long_side, max_scale))
 
 
 def _cut(index: int, width: float, height: float) -> Iterator[_Part]:
+    """Yields a page whole, or in overlapping parts if it is far longer than it is wide."""
     short, long = sorted((width, height))
-    usual = max(_A4_LENGTH, math.sqrt(2) * short)
+    max_length = max(_A4_LENGTH, math.sqrt(2) * short)
     if long <= max(3 * short, 2 * _A4_LENGTH):
         yield _Part(index, width, height)
         return
-    count = min(_MAX_PARTS, math.ceil(long / usual))
+    count = min(_MAX_PARTS, math.ceil(long / max_length))
     length = (long + (count - 1) * _OVERLAP) / count
-    for before in (number * (length - _OVERLAP) for number in range(count)):
+    for number in range(count):
+        before = number * (length - _OVERLAP)
         after = max(0, long - before - length)
         if height > width:
-            yield _Part(index, width, length, (0, after, 0, before))
+            yield _Part(index, width, length, _Margins(top=before, bottom=after))
         else:
-            yield _Part(index, length, height, (before, 0, after, 0))
+            yield _Part(index, length, height, _Margins(left=before, right=after))
 
 
-def _check_fonts(page: Any) -> None:
+def _check_fonts(page: "PdfPage") -> None:
     """Raises if a font is neither embedded nor installed, as pdfium then draws nothing for it."""
     from pypdfium2 import raw
 
-    text, balance = page.get_textpage(), Counter[str]()
+    text = page.get_textpage()
+    balance: Counter[str] = Counter()  # each font's missing glyphs, less those that it has
     for index in range(text.count_chars()):
         code = raw.FPDFText_GetUnicode(text, index)
         if not (_LAST_LATIN < code < 0x110000 and chr(code).isalpha()):
             continue
         run = raw.FPDFText_GetTextObject(text, index)
-        is_hidden = raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE
-        if is_hidden or raw.FPDFFont_GetIsEmbedded(font := raw.FPDFTextObj_GetFont(run)):
+        if raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE:
             continue
-        raw.FPDFFont_GetBaseFontName(font, name := ctypes.create_string_buffer(128), len(name))
+        font = raw.FPDFTextObj_GetFont(run)
+        if raw.FPDFFont_GetIsEmbedded(font):
+            continue
+        name = ctypes.create_string_buffer(128)
+        raw.FPDFFont_GetBaseFontName(font, name, len(name))
         has_glyph = bool(raw.FPDFFont_GetGlyphPath(font, code, 1))
         balance[name.value.decode("latin-1")] += -1 if has_glyph else 1
-    for missing in +balance:
+    missing = [font_name for font_name, count in balance.items() if count > 0]
+    if missing:
         raise RequestError(
-            f"the PDF does not embed its font {missing!r}, and no font here can stand in. Save it "
-            "with its fonts, or install that one or Noto's (fonts-noto-cjk, fonts-noto-core).",
+            f"the PDF does not embed its font {missing[0]!r}, and no font here can stand in. Save "
+            "it with its fonts, or install that one or Noto's (fonts-noto-cjk, fonts-noto-core).",
             code="invalid_document",
         )
 

@@ -1,4 +1,4 @@
-"""Gets an image's bytes from wherever a request says they are."""
+"""Gets a file's bytes from wherever a request says they are."""
 
 import asyncio
 import binascii
@@ -18,7 +18,7 @@ from foveal.mm.fetch import Charge, Fetcher, too_many_bytes
 from foveal.mm.images import check_size
 from foveal.mm.network import Guard, Resolver, resolve
 from foveal.mm.video import frame_list
-from foveal.protocol.chat import ImagePart, MediaFile
+from foveal.protocol.chat import MediaFile, MediaPart, VideoPart
 
 _BREAKS = b" \t\r\n"
 _MAX_HEADER = 200
@@ -27,6 +27,8 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
 class Sources:
+    """Loads links, data URLs, paths, bytes and Pillow images, within the server's limits."""
+
     def __init__(self, settings: Settings, resolver: Resolver = resolve) -> None:
         self._settings = settings
         self._guards = {
@@ -35,14 +37,14 @@ class Sources:
         }
         self._fetchers: dict[bool, Fetcher] = {}
 
-    async def load(self, image: ImagePart, charge: Charge) -> MediaFile:
-        source = image.source
+    async def load(self, part: MediaPart, charge: Charge) -> MediaFile:
+        source = part.source
         if isinstance(source, MediaFile):
             return source
         if isinstance(source, str) and re.match(r"\s*https?:", source, re.IGNORECASE):
-            data = await self._fetcher(image.trusted).fetch(source.strip(), charge)
+            data = await self._fetcher(part.trusted).fetch(source.strip(), charge)
             return await asyncio.to_thread(MediaFile.of, data)
-        file = await asyncio.to_thread(lambda: MediaFile.of(self._load_here(source, image)))
+        file = await asyncio.to_thread(lambda: MediaFile.of(self._load_here(source, part)))
         charge(len(file.data))
         return file
 
@@ -51,13 +53,16 @@ class Sources:
             await fetcher.aclose()
 
     def _fetcher(self, trusted: bool) -> Fetcher:
-        """Keeps trusted and guarded links apart, so that they never share a connection."""
+        """Returns the fetcher for trusted or for guarded links, which never share a connection."""
         if trusted not in self._fetchers:
-            limits = self._settings.max_image_bytes, self._settings.media_timeout
-            self._fetchers[trusted] = Fetcher(self._guards[trusted], *limits)
+            self._fetchers[trusted] = Fetcher(
+                self._guards[trusted],
+                max_bytes=self._settings.max_image_bytes,
+                timeout=self._settings.media_timeout,
+            )
         return self._fetchers[trusted]
 
-    def _load_here(self, source: str | bytes | Path | Image, part: ImagePart) -> bytes:
+    def _load_here(self, source: str | bytes | Path | Image, part: MediaPart) -> bytes:
         limit = self._settings.max_image_bytes
         if isinstance(source, Image):
             return _uncompressed(source, self._settings.max_image_pixels)
@@ -67,7 +72,7 @@ class Sources:
             data = source
         elif re.match(r"\s*file:", source, re.IGNORECASE):
             data = _read_file(self._allowed_path(source.strip(), part.trusted), limit)
-        elif _FRAME_LIST_HEADER.match(source) and (part.is_video or source.count(",") > 1):
+        elif _is_frame_list(source, part):
             data = _read_frame_list(source.partition(",")[2], limit)
         elif _is_surely_over(source, limit):
             raise too_many_bytes(limit)
@@ -171,6 +176,13 @@ def _read_inline(text: str, limit: int) -> bytes:
         "file: URL under the server's --allowed-local-media-path.",
         code="invalid_image_url",
     )
+
+
+def _is_frame_list(source: str, part: MediaPart) -> bool:
+    """Says whether a data URL lists frames. In an image's part, a lone frame is that image."""
+    if not _FRAME_LIST_HEADER.match(source):
+        return False
+    return isinstance(part, VideoPart) or source.count(",") > 1
 
 
 def _read_frame_list(payload: str, limit: int) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -17,9 +17,12 @@ from foveal.processors.qwen_vl import largest_grid
 from foveal.protocol.prompt import PreparedImage
 from foveal.protocol.video import Clip, VideoFacts
 
+if TYPE_CHECKING:
+    from transformers import BaseVideoProcessor, BatchFeature
+
 Options = Mapping[str, float]  # fps and num_frames
-_USUAL_FPS = 2
-_USUAL_STILLS = 16
+_DEFAULT_FPS = 2
+_DEFAULT_NUM_FRAMES = 16
 # The limits of qwen-vl-utils, with which Qwen2-VL and 2.5 are meant to be used.
 _MAX_STEP_TOKENS = 768
 _SHARE_OF_CONTEXT = 0.9
@@ -35,8 +38,11 @@ class TokenBudget:
     max_tokens: int  # this video's part of the context
 
 
-class Stills:
-    """For a model that knows no video: a few frames as images, each after its time."""
+class FrameLayout:
+    """Lays a video out as a few images, each after its time.
+
+    That is for a model that knows no video. The subclasses have the other models' layouts.
+    """
 
     def __init__(self, family: VisionFamily) -> None:
         self.family = family
@@ -53,11 +59,11 @@ class Stills:
         return self._arrange(facts, indices, budget)
 
     def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
-        """Whatever the request's detail, a frame is one small tile."""
+        """Makes a clip's tiles. A frame is one small tile, whatever the request's detail."""
         return self.family.preprocess(next(frames), True, max_tokens)
 
     def _choose_frames(self, facts: VideoFacts, options: Options) -> list[int]:
-        options = options or {"fps": 1, "num_frames": _USUAL_STILLS}
+        options = options or {"fps": 1, "num_frames": _DEFAULT_NUM_FRAMES}
         return _spread(facts, _count_frames(facts, options))
 
     def _arrange(
@@ -68,22 +74,30 @@ class Stills:
             yield Clip((index,))
 
     @property
-    def _stated(self) -> Any:
+    def _processor(self) -> "BaseVideoProcessor":
         return self.family.processor.video_processor
 
     def _sample(self, facts: VideoFacts, **options: Any) -> list[int]:
         from transformers.video_utils import VideoMetadata
 
         metadata = VideoMetadata(facts.num_frames, fps=facts.fps, duration=facts.seconds)
-        return [int(index) for index in self._stated.sample_frames(metadata, **options)]
+        return [int(index) for index in self._processor.sample_frames(metadata, **options)]
 
-    def _resize(self, frames: Tensor, **options: Any) -> Any:
+    def _resize(self, frames: Tensor, **options: Any) -> "BatchFeature":
         """Runs the checkpoint's video processor, but stops before it normalises the pixels."""
-        kept = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False}
-        return self._stated([frames], input_data_format="channels_first", **kept, **options)
+        return self._processor(
+            [frames],
+            input_data_format="channels_first",
+            do_sample_frames=False,
+            do_rescale=False,
+            do_normalize=False,
+            **options,
+        )
 
 
-class SmolVlmVideo(Stills):
+class SmolVlmVideo(FrameLayout):
+    """SmolVLM2: an introduction, and then each frame after its time."""
+
     def _choose_frames(self, facts: VideoFacts, options: Options) -> list[int]:
         if not options:
             return self._sample(facts)
@@ -111,27 +125,26 @@ class SmolVlmVideo(Stills):
     def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
         pixels = self._resize(next(frames)[None], do_pad=False)["pixel_values"][0][0]
         text = self.family.processor.replace_image_token({"rows": [[0]], "cols": [[0]]}, 0)
-        return PreparedImage(
-            text, (self.family.tile(pixels, self.family.min_tokens, self._stated),)
-        )
+        tile = self.family.tile(pixels, self.family.min_tokens, self._processor)
+        return PreparedImage(text, (tile,))
 
 
-class QwenVideo(Stills):
+class QwenVideo(FrameLayout):
     """Qwen2-VL and 2.5: one clip, with a tile for each step of a few frames."""
 
     def _choose_frames(self, facts: VideoFacts, options: Options) -> list[int]:
-        depth = self._stated.temporal_patch_size
+        depth = self._processor.temporal_patch_size
         if facts.num_frames < depth:
             return [0]
         if "num_frames" in options:
             count = max(depth, _count_frames(facts, options) // depth * depth)
             return self._sample(facts, num_frames=count)
-        return self._sample(facts, fps=options.get("fps", self._stated.fps or _USUAL_FPS))
+        return self._sample(facts, fps=options.get("fps", self._processor.fps or _DEFAULT_FPS))
 
     def _arrange(
         self, facts: VideoFacts, indices: list[int], budget: TokenBudget
     ) -> Iterator[str | Clip]:
-        depth = self._stated.temporal_patch_size
+        depth = self._processor.temporal_patch_size
         sampled_fps = len(indices) / facts.num_frames * facts.fps
         padding = [indices[-1]] * (-len(indices) % depth)
         indices = indices + padding
@@ -140,16 +153,17 @@ class QwenVideo(Stills):
 
     def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
         assert clip.size
-        depth, side, tiles = self._stated.temporal_patch_size, self._stated.patch_size, []
-        rows, columns = (length // self._cell for length in clip.size)
-        while step := [resized(frame, *clip.size) for frame in islice(frames, depth)]:
-            made = self._resize(torch.stack(step), do_resize=False)
-            patches = made["pixel_values_videos"].view(-1, 3, depth, side, side).transpose(1, 2)
-            tiles.append(
-                self.family.tile(
-                    patches, rows * columns, self._stated, grid=made["video_grid_thw"][0]
-                )
-            )
+        depth = self._processor.temporal_patch_size
+        side = self._processor.patch_size
+        height, width = clip.size
+        rows = height // self._cell
+        columns = width // self._cell
+        tiles = []
+        while step := [resized(frame, height, width) for frame in islice(frames, depth)]:
+            features = self._resize(torch.stack(step), do_resize=False)
+            patches = features["pixel_values_videos"].view(-1, 3, depth, side, side).transpose(1, 2)
+            grid = features["video_grid_thw"][0]
+            tiles.append(self.family.tile(patches, rows * columns, self._processor, grid=grid))
         positions = np.indices((len(tiles), rows, columns)).reshape(3, -1)
         positions[0] = positions[0].astype(np.float32) * np.float32(clip.positions_per_step)
         text = self.family.processor.video_token * clip.num_tokens
@@ -157,20 +171,24 @@ class QwenVideo(Stills):
 
     @property
     def _cell(self) -> int:
-        return int(self._stated.patch_size * self._stated.merge_size)
+        return int(self._processor.patch_size * self._processor.merge_size)
 
     def _choose_size(self, facts: VideoFacts, count: int, budget: TokenBudget) -> tuple[int, int]:
-        """Asks the processor, with frames that have no data. A step is no larger than an image."""
+        """Returns the frames' height and width, so that a step is no larger than an image.
+
+        It asks the processor, with frames that have no data.
+        """
         longest = MAX_ASPECT_RATIO * min(facts.height, facts.width)
         height = min(facts.height, longest)
         width = min(facts.width, longest)
         frames = torch.empty(count, 3, height, width, device="meta")
         pixel_limits = {
-            "shortest_edge": self._stated.size.shortest_edge,
+            "shortest_edge": self._processor.size.shortest_edge,
             "longest_edge": self._max_pixels(count, budget),
         }
-        _, *grid = self._resize(frames, size=pixel_limits)["video_grid_thw"][0].tolist()
-        rows, columns = (length // self._stated.merge_size for length in grid)
+        grid = self._resize(frames, size=pixel_limits)["video_grid_thw"][0].tolist()
+        rows = grid[1] // self._processor.merge_size
+        columns = grid[2] // self._processor.merge_size
         max_cells = self.family.max_pixels(budget.is_low, budget.max_image_tokens) // self._cell**2
         if rows * columns > max_cells:
             rows, columns = largest_grid(height / width, max_cells)
@@ -181,9 +199,9 @@ class QwenVideo(Stills):
 
         These checkpoints state only the limit for an image, which is 21 times a frame's.
         """
-        num_steps = count // self._stated.temporal_patch_size
+        num_steps = count // self._processor.temporal_patch_size
         num_tokens = min(_MAX_STEP_TOKENS, _SHARE_OF_CONTEXT * budget.max_tokens / num_steps)
-        size = self._stated.size
+        size = self._processor.size
         num_pixels = max(num_tokens * self._cell**2, _ROOM_OVER_MIN_PIXELS * size.shortest_edge)
         return int(min(num_pixels, size.longest_edge))
 
@@ -194,7 +212,7 @@ class QwenVideo(Stills):
         yield self._clip(indices, size, rate * step_seconds if rate else 1)
 
     def _clip(self, indices: list[int], size: tuple[int, int], positions_per_step: float) -> Clip:
-        num_steps = len(indices) // self._stated.temporal_patch_size
+        num_steps = len(indices) // self._processor.temporal_patch_size
         num_tokens = num_steps * size[0] * size[1] // self._cell**2
         return Clip(tuple(indices), num_tokens, size, positions_per_step)
 
@@ -204,23 +222,24 @@ class StampedQwenVideo(QwenVideo):
 
     def _max_pixels(self, count: int, budget: TokenBudget) -> int:
         """Returns the processor's own limit, which counts the pixels of all the frames."""
-        return int(self._stated.size.longest_edge)
+        return int(self._processor.size.longest_edge)
 
     def _clips(
         self, facts: VideoFacts, indices: list[int], size: tuple[int, int], step_seconds: float
     ) -> Iterator[str | Clip]:
-        depth = self._stated.temporal_patch_size
-        for step in (indices[start : start + depth] for start in range(0, len(indices), depth)):
+        depth = self._processor.temporal_patch_size
+        for start in range(0, len(indices), depth):
+            step = indices[start : start + depth]
             seconds = (step[0] / facts.fps + step[-1] / facts.fps) / 2
-            yield from (f"<{seconds:.1f} seconds>", self._clip(step, size, 1))
+            yield f"<{seconds:.1f} seconds>"
+            yield self._clip(step, size, 1)
 
 
 def _count_frames(facts: VideoFacts, options: Options) -> int:
     """Returns the fewest that any of the options allows."""
     by_rate = round(options["fps"] * facts.seconds) if "fps" in options else facts.num_frames
-    return int(
-        max(1, min(by_rate, facts.num_frames, options.get("num_frames", MAX_SAMPLED_FRAMES)))
-    )
+    limit = options.get("num_frames", MAX_SAMPLED_FRAMES)
+    return int(max(1, min(by_rate, facts.num_frames, limit)))
 
 
 def _spread(facts: VideoFacts, count: int) -> list[int]:
@@ -248,16 +267,21 @@ def _cover_held_frames(indices: list[int], facts: VideoFacts) -> list[int]:
     return sorted(moved)
 
 
-_LAYOUTS: dict[str, type[Stills]] = {
+_LAYOUTS: dict[str, type[FrameLayout]] = {
     "smolvlm": SmolVlmVideo,
-    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl"], QwenVideo),
-    **dict.fromkeys(["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"], StampedQwenVideo),
+    "qwen2_vl": QwenVideo,
+    "qwen2_5_vl": QwenVideo,
+    "qwen3_vl": StampedQwenVideo,
+    "qwen3_vl_moe": StampedQwenVideo,
+    "qwen3_5": StampedQwenVideo,
+    "qwen3_5_moe": StampedQwenVideo,
 }
 
 
-def find_layout(family: VisionFamily) -> Stills:
+def find_layout(family: VisionFamily) -> FrameLayout:
+    """Returns the model's own layout if it runs natively, and otherwise the plain one."""
     model_type = family.hf_config.model_type
-    is_native = model_type in family.model_types and getattr(
-        family.processor, "video_processor", None
-    )
-    return (_LAYOUTS.get(model_type, Stills) if is_native else Stills)(family)
+    is_native = model_type in family.model_types
+    if is_native and getattr(family.processor, "video_processor", None):
+        return _LAYOUTS.get(model_type, FrameLayout)(family)
+    return FrameLayout(family)

@@ -11,7 +11,6 @@ from PIL.Image import Image
 
 from foveal.protocol.constraint import Constraint
 from foveal.protocol.tools import ToolChoice
-from foveal.protocol.video import Clip
 
 Detail = Literal["auto", "low", "high"]
 # What the prompt ends with: the start of an answer, a message to go on with, or a whole message.
@@ -34,25 +33,28 @@ ImageSource = str | bytes | Path | Image | MediaFile
 
 
 @dataclass(frozen=True)
-class ImagePart:
+class MediaPart:
+    """A file in a message. Each kind of media is a subclass, with a loader in the service."""
+
     source: ImageSource = field(repr=False)
     detail: Detail = "auto"
     param: str = "image"  # its field's name, for errors
     trusted: bool = False  # the user's own link, to be opened without the network guards
-    is_document: bool = False  # it stands for each of its pages
-    page: int | None = None  # of a document, from 1
-    is_video: bool = False  # it stands for its clips, and the text between them
-    clip: Clip | None = None
 
 
 @dataclass(frozen=True)
-class DocumentPart(ImagePart):
-    is_document: bool = True
+class ImagePart(MediaPart):
+    """An image."""
 
 
 @dataclass(frozen=True)
-class VideoPart(ImagePart):
-    is_video: bool = True
+class DocumentPart(MediaPart):
+    """A PDF, a TIFF or a plain image, which stands for an image of each of its pages."""
+
+
+@dataclass(frozen=True)
+class VideoPart(MediaPart):
+    """A video, which stands for clips of its sampled frames and the text between them."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class ToolCall:
     arguments: Any  # decoded from JSON
 
 
-Part = str | ImagePart
+Part = str | MediaPart
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,9 @@ class Message:
     extras: Mapping[str, str] = field(default_factory=dict)  # such as name and tool_call_id
 
     @property
-    def images(self) -> list[ImagePart]:
-        return [part for part in self.parts if isinstance(part, ImagePart)]
+    def images(self) -> list[MediaPart]:
+        """The parts that are not text, of every kind."""
+        return [part for part in self.parts if isinstance(part, MediaPart)]
 
 
 @dataclass(frozen=True)
@@ -95,28 +98,32 @@ class Chat:
     param: str = "messages"  # the messages' field name, for errors
 
     @property
-    def images(self) -> list[ImagePart]:
+    def images(self) -> list[MediaPart]:
+        """The parts that are not text, of every kind."""
         return [image for message in self.messages for image in message.images]
 
     def count_characters(self) -> int:
         """Counts every character that a template may write out, including those of schemas."""
-        texts = [part for m in self.messages for part in m.parts if isinstance(part, str)]
-        others = [self.tools, self.template_kwargs, self.constraint]
-        others += [extra for m in self.messages for extra in (m.tool_calls, m.extras)]
-        return sum(map(len, texts)) + sum(len(repr(other)) for other in others if other)
+        num_chars = 0
+        structures: list[object] = [self.tools, self.template_kwargs, self.constraint]
+        for message in self.messages:
+            num_chars += sum(len(part) for part in message.parts if isinstance(part, str))
+            structures += [message.tool_calls, message.extras]
+        return num_chars + sum(len(repr(structure)) for structure in structures if structure)
 
     def trusted(self) -> "Chat":
         """Returns the chat as the user's own, whose links and files are opened unguarded."""
         return self.map_images(lambda image: [replace(image, trusted=True)])
 
-    def map_images(self, change: Callable[[ImagePart], Sequence[Part]]) -> "Chat":
-        """Returns the chat with each image replaced, in order, by the parts from `change`."""
-
-        def changed(message: Message) -> Message:
-            parts = ([part] if isinstance(part, str) else change(part) for part in message.parts)
-            return replace(message, parts=tuple(part for some in parts for part in some))
-
-        return replace(self, messages=tuple(map(changed, self.messages)))
+    def map_images(self, change: Callable[[MediaPart], Sequence[Part]]) -> "Chat":
+        """Returns the chat with each media part replaced, in order, by the parts from `change`."""
+        messages = []
+        for message in self.messages:
+            parts: list[Part] = []
+            for part in message.parts:
+                parts += [part] if isinstance(part, str) else change(part)
+            messages.append(replace(message, parts=tuple(parts)))
+        return replace(self, messages=tuple(messages))
 
     def map_text(self, change: Callable[[str], str]) -> "Chat":
         """Returns the chat with `change` applied to each of the caller's strings."""
@@ -132,12 +139,20 @@ class Chat:
                 case ToolCall():
                     return ToolCall(walk(value.id), walk(value.name), walk(value.arguments))
                 case Message():
-                    parts, calls, extras = walk((value.parts, value.tool_calls, value.extras))
-                    return replace(value, parts=parts, tool_calls=calls, extras=extras)
+                    return replace(
+                        value,
+                        parts=walk(value.parts),
+                        tool_calls=walk(value.tool_calls),
+                        extras=walk(value.extras),
+                    )
             return value
 
-        messages, tools, kwargs = walk((self.messages, self.tools, self.template_kwargs))
-        return replace(self, messages=messages, tools=tools, template_kwargs=kwargs)
+        return replace(
+            self,
+            messages=walk(self.messages),
+            tools=walk(self.tools),
+            template_kwargs=walk(self.template_kwargs),
+        )
 
 
 def is_link(source: str) -> bool:

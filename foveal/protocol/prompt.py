@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.errors import RequestError
@@ -29,46 +29,60 @@ class Tile:
 
     inputs: Mapping[str, NDArray[Any]] = field(repr=False)
     num_embeddings: int
+    num_pixels: int  # its cost, in the encoder's budget for a step
     key: bytes
     parts: tuple["Tile", ...] = ()
 
     @classmethod
     def of(
-        cls, inputs: Mapping[str, Any], num_embeddings: int, parts: Sequence["Tile"] = ()
+        cls,
+        inputs: Mapping[str, ArrayLike],
+        num_embeddings: int,
+        parts: Sequence["Tile"] = (),
+        num_pixels: int | None = None,
     ) -> "Tile":
-        """Makes a tile whose key covers all that affects its embeddings, and not its source."""
+        """Makes a tile whose key covers all that affects its embeddings, and not its source.
+
+        A processor states `num_pixels`. If it does not know its inputs, as the generic one does
+        not, the largest is taken for RGB pixels.
+        """
         arrays = {name: np.ascontiguousarray(value) for name, value in inputs.items()}
+        if num_pixels is None:
+            num_pixels = 0 if parts else max(values.size for values in arrays.values()) // 3
         digest = hashlib.sha256(b"".join(part.key for part in parts))
         for name, values in arrays.items():
             digest.update(f"{name}{values.dtype}{values.shape}".encode())
             digest.update(values.data)
-        return _shared(arrays, num_embeddings, digest.digest(), tuple(parts))
+        return _shared(arrays, num_embeddings, num_pixels, digest.digest(), tuple(parts))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, (self.inputs, self.num_embeddings, self.key, self.parts)
-
-    @property
-    def num_pixels(self) -> int:
-        """Counts the pixels in its largest input, whatever the model's name for that is."""
-        return 0 if self.parts else max(values.size for values in self.inputs.values()) // 3
+    def __reduce__(self) -> tuple[Callable[..., "Tile"], tuple[object, ...]]:
+        return _shared, (self.inputs, self.num_embeddings, self.num_pixels, self.key, self.parts)
 
     @property
     def nbytes(self) -> int:
-        return sum(a.nbytes for a in self.inputs.values()) + sum(part.nbytes for part in self.parts)
+        input_bytes = sum(values.nbytes for values in self.inputs.values())
+        return input_bytes + sum(part.nbytes for part in self.parts)
 
 
 _tiles: WeakValueDictionary[tuple[bytes, int], Tile] = WeakValueDictionary()
 
 
 def _shared(
-    inputs: Mapping[str, NDArray[Any]], num_embeddings: int, key: bytes, parts: tuple[Tile, ...]
+    inputs: Mapping[str, NDArray[Any]],
+    num_embeddings: int,
+    num_pixels: int,
+    key: bytes,
+    parts: tuple[Tile, ...],
 ) -> Tile:
     """Returns this process's one copy of a tile, however many requests contain it."""
-    return _tiles.setdefault((key, num_embeddings), Tile(inputs, num_embeddings, key, parts))
+    tile = Tile(inputs, num_embeddings, num_pixels, key, parts)
+    return _tiles.setdefault((key, num_embeddings), tile)
 
 
 @dataclass(frozen=True, eq=False)
 class PreparedImage:
+    """An image, a page or a clip, as tiles and the text that holds their placeholders."""
+
     text: str  # what its placeholder expands to
     tiles: tuple[Tile, ...]
     # RoPE positions, [axes, embeddings], from the image's first token. None: they run on like text.
@@ -86,6 +100,8 @@ class PreparedImage:
 
 @dataclass(frozen=True, eq=False)
 class PlacedTile:
+    """A tile at its place in a prompt."""
+
     tile: Tile
     mm_positions: Indices  # sorted token indices, one for each embedding
     salt: bytes
@@ -118,9 +134,8 @@ class Prompt:
     position_shift: int = field(init=False)
 
     def __post_init__(self) -> None:
-        for number, (image, mm_positions) in enumerate(
-            zip(self.images, self.mm_positions, strict=True), 1
-        ):
+        pairs = zip(self.images, self.mm_positions, strict=True)
+        for number, (image, mm_positions) in enumerate(pairs, 1):
             if len(mm_positions) != image.num_embeddings:
                 raise RequestError(
                     f"image {number} has {len(mm_positions):,} placeholders but yields "
@@ -202,14 +217,18 @@ class Prompt:
     def _find_positions(self) -> Indices:
         if self.positions is not None:
             return self.positions
-        pairs = zip((image.positions for image in self.images), self.mm_positions, strict=True)
-        grids = [(grid, mm_positions) for grid, mm_positions in pairs if grid is not None]
+        grids = [
+            (image.positions, mm_positions)
+            for image, mm_positions in zip(self.images, self.mm_positions, strict=True)
+            if image.positions is not None
+        ]
         # The text after an image continues from the image's largest position.
         jumps = np.zeros(len(self.token_ids) + 1, np.int64)
         for grid, mm_positions in grids:
             jumps[mm_positions[-1] + 1] = grid.max() + 1 - len(mm_positions)
         as_text = np.arange(len(self.token_ids)) + np.cumsum(jumps[:-1])
-        positions = np.tile(as_text, (len(grids[0][0]) if grids else 1, 1))
+        num_axes = len(grids[0][0]) if grids else 1
+        positions = np.tile(as_text, (num_axes, 1))
         for grid, mm_positions in grids:
             positions[:, mm_positions] = as_text[mm_positions[0]] + grid
         return positions

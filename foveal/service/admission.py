@@ -108,11 +108,13 @@ class ReplyMeter:
     """
 
     def __init__(self, charge: Callable[[int], None], max_queued_bytes: int) -> None:
-        self._charge, self._max_bytes = charge, max_queued_bytes // 4
+        self._charge = charge
+        self._max_bytes = max_queued_bytes // 4
         self._num_bytes = 0
 
     def add(self, piece: Piece) -> None:
-        num_bytes = _BYTES_PER_ENTRY * (1 + sum(1 + len(one.top) for one in piece.logprobs))
+        num_logprobs = sum(1 + len(logprob.top) for logprob in piece.logprobs)
+        num_bytes = _BYTES_PER_ENTRY * (1 + num_logprobs)
         self._num_bytes += num_bytes
         if self._num_bytes <= _FREE_REPLY_BYTES:
             return

@@ -15,6 +15,7 @@ from foveal.service.defaults import SamplingDefaults
 from foveal.service.engine_queue import EngineQueue
 from foveal.service.input_processor import InputProcessor, load_processor
 from foveal.service.job import Job
+from foveal.service.served_model import ServedModel
 from foveal.service.structured_output import StructuredOutputBuilder
 from foveal.service.trace import Trace
 
@@ -22,36 +23,46 @@ _SPARE_REQUESTS = 8  # that wait inside the engine, so that it never idles for t
 
 
 class Service:
-    """`owns_process` lets it tune the whole process, which it must not do as a library."""
+    """Serves one model from this process.
 
-    _engine: EngineCoreClient
-    _inputs: InputProcessor
-    _structured_outputs: StructuredOutputBuilder
-    _engine_queue: EngineQueue
+    `owns_process` lets it tune the whole process, which it must not do as a library.
+    """
+
+    _model: ServedModel
     supervision: asyncio.Task[None]  # fails once the engine has been restarted too often
 
     def __init__(self, settings: Settings, owns_process: bool = False) -> None:
-        self.settings, self._owns_process = settings, owns_process
+        self.settings = settings
         self.max_model_len = 0
+        self._owns_process = owns_process
         self._queue: AdmissionQueue[Job] = AdmissionQueue(settings)
 
     async def start(self) -> str:
-        self._engine = EngineCoreClient(self.settings)
+        settings = self.settings
+        engine = EngineCoreClient(settings)
         try:
-            processor = await asyncio.to_thread(load_processor, self.settings)
-            self._defaults = SamplingDefaults(self.settings, processor.generation_config)
-            if self.settings.load_format != "dummy":
+            processor = await asyncio.to_thread(load_processor, settings)
+            defaults = SamplingDefaults(settings, processor.generation_config)
+            if settings.load_format != "dummy":
                 await asyncio.to_thread(processor.family.checkpoint.fetch_weights)
-            ready = await self._engine.load(processor.family.checkpoint)
+            ready = await engine.load(processor.family.checkpoint)
         except BaseException:
-            await self._engine.close()
+            await engine.close()
             raise
-        self._inputs = InputProcessor(self.settings, processor, ready.cache_config.max_model_len)
-        self._structured_outputs = StructuredOutputBuilder(processor)
-        num_places = ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS
-        self._engine_queue = EngineQueue(num_places, self.settings.max_queued_bytes // 16)
-        self.supervision = asyncio.create_task(self._engine.run(on_loss=self._fail_all))
-        self.max_model_len = ready.cache_config.max_model_len
+        max_model_len = ready.cache_config.max_model_len
+        self._model = ServedModel(
+            inputs=InputProcessor(settings, processor, max_model_len),
+            structured_outputs=StructuredOutputBuilder(processor),
+            defaults=defaults,
+            engine_queue=EngineQueue(
+                num_places=ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS,
+                max_waiting_bytes=settings.max_queued_bytes // 16,
+            ),
+            engine=engine,
+            max_model_len=max_model_len,
+        )
+        self.supervision = asyncio.create_task(engine.run(on_loss=self._fail_all))
+        self.max_model_len = max_model_len
         if self._owns_process:
             _tune_process()
         return ready.summary
@@ -60,34 +71,35 @@ class Service:
         await self.supervision
 
     def refusal(self) -> FovealError | None:
-        if error := self._queue.refusal():
+        error = self._queue.refusal()
+        if error:
             return error
         if not self.max_model_len:
             return loading()
         if self.supervision.done():
             return UnavailableError(str(self.supervision.exception()), code="engine_failed")
-        return None if self._engine.is_up else restarting()
+        return None if self._model.engine.is_up else restarting()
 
     @contextmanager
     def admit(self, trace: Trace) -> Iterator[Job]:
-        if error := self.refusal():
+        error = self.refusal()
+        if error:
             raise error
-        stages = self._inputs, self._structured_outputs, self._engine, self._engine_queue
-        with self._queue.hold(
-            Job(trace, self._queue, *stages, self._defaults, self.max_model_len)
-        ) as job:
+        with self._queue.hold(Job(self._model, self._queue, trace)) as job:
             yield job
 
     async def status(self) -> Status | None:
         if not self.max_model_len:
             return None
-        step = self._engine.last_step
+        engine = self._model.engine
+        step = engine.last_step
+        num_unsubmitted = sum(not job.is_submitted for job in self._queue)
         return Status(
-            num_engines_up=int(self._engine.is_up),
+            num_engines_up=1 if engine.is_up else 0,
             num_running=step.num_running,
-            num_waiting=step.num_waiting + sum(not job.is_submitted for job in self._queue),
+            num_waiting=step.num_waiting + num_unsubmitted,
             kv_cache_usage=step.kv_cache_usage,
-            counts=self._engine.counts.copy(),
+            counts=engine.counts.copy(),
         )
 
     async def drain(self, grace: float) -> None:
@@ -101,9 +113,7 @@ class Service:
         self.supervision.cancel()
         with suppress(asyncio.CancelledError, EngineError):
             await self.supervision
-        await self._engine.close()
-        await self._inputs.aclose()
-        self._structured_outputs.close()
+        await self._model.aclose()
 
     def _fail_all(self, error: FovealError) -> None:
         for job in self._queue:

@@ -104,12 +104,14 @@ def _asks_for_variety(sampling: Sampling) -> bool:
     )
 
 
-def _choose_config(settings: Settings, checkpoints: GenerationConfig | None) -> dict[str, Any]:
+def _choose_config(
+    settings: Settings, checkpoint_config: GenerationConfig | None
+) -> dict[str, Any]:
     source = settings.generation_config
     config: dict[str, Any] = {"do_sample": True}
-    if source == "auto" and checkpoints is not None:
+    if source == "auto" and checkpoint_config is not None:
         # A checkpoint's max_new_tokens is meant for transformers' examples, and is no cap.
-        config = {**checkpoints, "max_new_tokens": None}
+        config = {**checkpoint_config, "max_new_tokens": None}
     elif source not in ("auto", "vllm"):
         config |= read_json(Path(source, "generation_config.json"), source)
 
@@ -126,7 +128,9 @@ def _choose_config(settings: Settings, checkpoints: GenerationConfig | None) -> 
 
 
 def _refuse_unsupported(config: GenerationConfig) -> None:
-    names = [n for n, neutral in _UNSUPPORTED.items() if config.get(n) not in (None, neutral)]
+    names = [
+        name for name, neutral in _UNSUPPORTED.items() if config.get(name) not in (None, neutral)
+    ]
     if names:
         raise ConfigError(
             f"The generation config sets {' and '.join(names)}, which foveal cannot honour; to "
@@ -145,6 +149,8 @@ def _read_bad_words(config: GenerationConfig) -> tuple[tuple[int, ...], ...]:
     words = [token_ids(word, param) for word, param in listed]
     # As in transformers, an answer may still end.
     eos = config.get("eos_token_id")
-    ends = [(token_id,) for token_id in (eos if isinstance(eos, list) else [eos])]
+    eos_ids = eos if isinstance(eos, list) else [eos]
+    ends = [(token_id,) for token_id in eos_ids]
     words = [word for word in words if word and word not in ends]
-    return (*words, *((token_id,) for token_id in suppressed))
+    words += [(token_id,) for token_id in suppressed]
+    return tuple(words)

@@ -9,9 +9,10 @@ from foveal.service.trace import Trace
 
 
 class EngineQueue:
-    """Tiles are many times their file's size, and are made only once.
+    """Limits the requests in the engine, and the preprocessed images that wait for it.
 
-    So when waiting requests hold too many, later requests with images wait to be preprocessed.
+    Tiles are many times their file's size, and are made only once. So when waiting requests hold
+    too many bytes of them, later requests with images wait to be preprocessed.
     """
 
     def __init__(self, num_places: int, max_waiting_bytes: int) -> None:
@@ -29,7 +30,8 @@ class EngineQueue:
                     await self._preprocess_permits.acquire()
                 held.callback(self._preprocess_permits.release)
             prompts = await build()
-            if (num_bytes := sum(prompt.nbytes for prompt in prompts)) <= self._free_bytes:
+            num_bytes = sum(prompt.nbytes for prompt in prompts)
+            if num_bytes <= self._free_bytes:
                 held.close()  # otherwise it keeps its permit while it waits
                 self._free_bytes -= num_bytes
                 held.callback(self._give_back, num_bytes)

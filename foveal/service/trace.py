@@ -31,10 +31,15 @@ class Trace:
 
     @property
     def usage(self) -> Usage:
-        counts = self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.image_tokens
-        if not self.has_prediction:
-            return Usage(*counts)
-        return Usage(*counts, self.accepted_tokens, self.draft_tokens - self.accepted_tokens)
+        num_rejected = self.draft_tokens - self.accepted_tokens
+        return Usage(
+            prompt_tokens=self.prompt_tokens,
+            completion_tokens=self.completion_tokens,
+            cached_tokens=self.cached_tokens,
+            image_tokens=self.image_tokens,
+            accepted_prediction_tokens=self.accepted_tokens if self.has_prediction else None,
+            rejected_prediction_tokens=num_rejected if self.has_prediction else None,
+        )
 
     def add(self, stage: str, seconds: float) -> None:
         self.seconds[stage] = self.seconds.get(stage, 0) + seconds

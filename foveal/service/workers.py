@@ -20,8 +20,9 @@ class _Ticket:
 
 
 class WorkerPool:
-    """Jobs start in order within three quarters of the budget, and one beyond that runs alone.
+    """Runs jobs in threads, admitting each by the memory that it needs.
 
+    Jobs start in order within three quarters of the budget, and one beyond that runs alone.
     The last quarter and two threads go to the smallest waiting job, so that it can pass large ones.
     """
 
@@ -68,9 +69,11 @@ class WorkerPool:
 
     def _admit(self) -> None:
         while self._waiting:
-            ticket, running = self._waiting[0], self._in_order
+            ticket = self._waiting[0]
+            running = self._in_order
             if running and not _fits([*running, ticket], self.width, self._max_bytes * 3 // 4):
-                ticket, running = min(self._waiting, key=lambda t: t.num_bytes), self._passing
+                ticket = min(self._waiting, key=lambda waiting: waiting.num_bytes)
+                running = self._passing
                 if not _fits([*running, ticket], _SPARE_THREADS, self._max_bytes // 4):
                     return
             self._waiting.remove(ticket)
@@ -85,4 +88,4 @@ class WorkerPool:
 
 
 def _fits(tickets: list[_Ticket], max_count: int, max_bytes: int) -> bool:
-    return len(tickets) <= max_count and sum(t.num_bytes for t in tickets) <= max_bytes
+    return len(tickets) <= max_count and sum(ticket.num_bytes for ticket in tickets) <= max_bytes

@@ -15,26 +15,41 @@ def _words(path: Path) -> list[str]:
 
 def _groups(root: Path) -> list[Path]:
     """Returns this process's control group and its ancestors, any of which may set the limit."""
-    own = [line[4:] for line in _words(Path("/proc/self/cgroup")) if line.startswith("0::/")]
-    return [root / part for name in own for part in (Path(name), *Path(name).parents)] or [root]
+    groups = []
+    for line in _words(Path("/proc/self/cgroup")):
+        if line.startswith("0::/"):
+            path = Path(line.removeprefix("0::/"))
+            groups += [root / name for name in (path, *path.parents)]
+    return groups or [root]
 
 
 def free_memory(root: Path = _CGROUP) -> int:
+    """Returns the bytes that are free on the machine and within every group's limit."""
     import psutil
 
-    free = psutil.virtual_memory().available
-    places = [(group, "memory.max", "anon") for group in _groups(root)]
-    for group, limit_file, used_key in [*places, (root / "memory", "memory.limit_in_bytes", "rss")]:
-        limit, stat = _words(group / limit_file), _words(group / "memory.stat")
-        if limit and limit[0].isdigit():
-            # The group's total usage is not used, since it counts cached files that can be evicted.
-            used = dict(zip(stat[::2], stat[1::2], strict=False)).get(used_key, 0)
-            free = min(free, int(limit[0]) - int(used))
-    return int(free)
+    rooms = [psutil.virtual_memory().available]
+    rooms += [_room(group, "memory.max", "anon") for group in _groups(root)]
+    rooms.append(_room(root / "memory", "memory.limit_in_bytes", "rss"))  # cgroup v1
+    return int(min(rooms))
+
+
+def _room(group: Path, limit_file: str, usage_key: str) -> float:
+    limit = _words(group / limit_file)
+    if not (limit and limit[0].isdigit()):
+        return math.inf
+    # The group's total usage is not used, since it counts cached files that can be evicted.
+    stat = _words(group / "memory.stat")
+    usage = dict(zip(stat[::2], stat[1::2], strict=False)).get(usage_key, 0)
+    return int(limit[0]) - int(usage)
 
 
 def cpu_quota(root: Path = _CGROUP) -> int | None:
-    old = _words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us")
-    pairs = [*(_words(group / "cpu.max") for group in _groups(root)), old]
-    quotas = [int(p[0]) / int(p[1]) for p in pairs if len(p) == 2 and p[0].isdigit()]
+    """Returns the cores' worth of time that the groups allow, or None if they set no limit."""
+    # Each limit is a quota and its period. cgroup v1 has them in two files.
+    limits = [_words(group / "cpu.max") for group in _groups(root)]
+    limits.append(_words(root / "cpu/cpu.cfs_quota_us") + _words(root / "cpu/cpu.cfs_period_us"))
+    quotas = []
+    for limit in limits:
+        if len(limit) == 2 and limit[0].isdigit():
+            quotas.append(int(limit[0]) / int(limit[1]))
     return math.ceil(min(quotas)) if quotas else None

@@ -14,7 +14,10 @@ Value = TypeVar("Value", bound=Sized)
 
 
 class LruCache(Generic[Value]):
-    """Evicts only when `trim` is called, so a value can be relied on just after `put`."""
+    """Keeps values in the order of their use.
+
+    It evicts only when `trim` is called, so a value can be relied on just after `put`.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -38,7 +41,9 @@ class LruCache(Generic[Value]):
             self.nbytes -= self._values.pop(key).nbytes
 
     def trim(self, keep: Container[Hashable] = ()) -> None:
-        excess, dropped = self.nbytes - self.max_bytes, []
+        """Evicts the oldest values, but for those in `keep`, until the rest fit."""
+        excess = self.nbytes - self.max_bytes
+        dropped = []
         for key, value in self._values.items():
             if excess <= 0:
                 break

@@ -5,7 +5,9 @@ import gc
 import platform
 import sys
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+# The parameters of glibc's mallopt.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:

@@ -39,7 +39,8 @@ class Channel:
     """A pair of pipes. Its calls block, and raise EOFError once the other side has gone."""
 
     def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     def send(self, message: object) -> None:
         try:
@@ -167,7 +168,8 @@ class ProcessPool:
     """Keeps children that call `serve`, one for each thread that is calling at the same time."""
 
     def __init__(self, module: str, timeout: float) -> None:
-        self._module, self._timeout = module, timeout
+        self._module = module
+        self._timeout = timeout
         # The child that was used last has the warmest caches.
         self._idle: LifoQueue[ChildProcess] = LifoQueue()
         self._children: set[ChildProcess] = set()

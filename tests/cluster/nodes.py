@@ -18,7 +18,7 @@ def main():
     from ray.serve.context import _get_global_client
     from ray.serve.schema import ServeDeploySchema
 
-    from foveal.cluster.on_ray import leave_out_dashboard
+    from foveal.cluster.ray_internals import leave_out_dashboard
 
     leave_out_dashboard()
     node = {"num_cpus": 1, "num_gpus": 0, "resources": {"TPU": 0}, "include_dashboard": False}

@@ -32,10 +32,10 @@ def spy(monkeypatch, owner, name):
 def build(processor, text, limit, is_raw):
     async def main():
         async with aclosing(InputProcessor(Settings(), processor)) as inputs:
-            if is_raw:
-                return (await inputs.build_raw(RawPrompts((text,)), limit, Trace()))[0]
-            chat = read_chat({"messages": ask(text)})
-            return await inputs.build(await inputs.render(chat, int, Trace()), limit, Trace())
+            source = RawPrompts((text,)) if is_raw else read_chat({"messages": ask(text)})
+            prepared = await inputs.prepare(source, int, Trace())
+            (prompt,) = await inputs.build_prompts(prepared, limit, Trace())
+            return prompt
 
     return asyncio.run(main())
 
@@ -72,7 +72,7 @@ def test_images_are_preprocessed_once_when_the_engine_is_full(tiny_model, monkey
         settings = Settings(model=tiny_model, max_num_seqs=1, image_cache_bytes=1)
         async with aclosing(Service(settings)) as service:
             await service.start()
-            prepared = spy(monkeypatch, service._inputs.processor.vision, "prepare")
+            prepared = spy(monkeypatch, service._model.inputs.processor.vision, "prepare")
             await asyncio.gather(*(answer(service, seed) for seed in range(30)))
             return len(prepared)
 

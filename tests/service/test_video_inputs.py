@@ -5,7 +5,6 @@ import base64
 import re
 import threading
 from contextlib import aclosing
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -48,7 +47,7 @@ def with_inputs(processor, work, **settings):
 
 
 async def tokenize(inputs, chat):
-    return await inputs.tokenize(await inputs.render(chat, int, Trace()), Trace())
+    return await inputs.tokenize(await inputs.prepare(chat, int, Trace()), Trace())
 
 
 def times_in(prompt):
@@ -102,7 +101,7 @@ def test_kwargs_that_cannot_be_honoured_are_refused(kwargs, words):
 def test_the_servers_kwargs_set_the_sampling_unless_a_request_does(processor):
     async def count_frames(inputs):
         chats = [chat_of(CLIP), chat_of(CLIP, media_io_kwargs={"video": {"fps": 3}})]
-        return [len((await inputs.render(chat, int, Trace())).images) for chat in chats]
+        return [len((await inputs.prepare(chat, int, Trace())).items) for chat in chats]
 
     assert with_inputs(processor, count_frames, mm_processor_kwargs='{"fps": 2}') == [8, 12]
 
@@ -139,17 +138,17 @@ def test_videos_are_counted_apart_from_images(processor):
         )
 
 
-def test_the_python_api_gives_every_page_and_the_command_line_only_its_own(processor):
+def test_a_document_or_a_tiff_sent_as_an_image_gives_every_page(processor):
     pages = [picture(seed) for seed in range(3)]
     tiff = document(pages, "TIFF")
     chats = [question_about(data, "What?", "auto") for data in (tiff, document(pages))]
-    chats.append(chat_of(image(tiff)).map_images(lambda part: [replace(part, page=2)]))
+    chats.append(chat_of(image(tiff)))
 
     async def find_pages(inputs):
-        prompts = [await inputs.render(chat, int, Trace()) for chat in chats]
-        return [[part.page for part in prompt.images] for prompt in prompts]
+        requests = [await inputs.prepare(chat, int, Trace()) for chat in chats]
+        return [[item.number for item in request.items] for request in requests]
 
-    assert with_inputs(processor, find_pages) == [[1, 2, 3], [1, 2, 3], [2]]
+    assert with_inputs(processor, find_pages) == [[1, 2, 3]] * 3
 
 
 def test_samples_that_would_repeat_a_screen_go_to_one_that_has_none(server):

@@ -15,9 +15,9 @@ from foveal.mm.colour import as_seen
 from foveal.mm.video.limits import FrameLimits, LargerFramesError, damaged
 from foveal.mm.video.timeline import Timeline
 
-# As in browsers, a frame with next to no duration is shown for a usual one.
+# As in browsers, a frame with next to no duration is shown for a tenth of a second.
 _NO_SECONDS = 0.01
-_USUAL_SECONDS = 0.1
+_DEFAULT_SECONDS = 0.1
 
 
 class AnimationReader:
@@ -29,12 +29,12 @@ class AnimationReader:
             self._image = Image.open(io.BytesIO(data), formats=[kind])
             self._code_points = hdr.find_code_points(self._image, data)
             # A PNG may begin with an image for viewers that cannot animate.
-            self._num_stills = 1 if self._image.info.get("default_image") else 0
+            self._first_frame = 1 if self._image.info.get("default_image") else 0
             durations = np.fromiter(_DURATION_READERS[kind](data), float)
-            num_frames = getattr(self._image, "n_frames", 1) - self._num_stills
+            num_frames = getattr(self._image, "n_frames", 1) - self._first_frame
             if not 0 < num_frames == len(durations):
                 raise damaged()
-            durations[durations <= _NO_SECONDS] = _USUAL_SECONDS
+            durations[durations <= _NO_SECONDS] = _DEFAULT_SECONDS
             ends = durations.cumsum().round(6)
             self._timeline = Timeline(np.append(0, ends[:-1]), float(ends[-1]))
         width, height = self.read(0).size
@@ -42,7 +42,7 @@ class AnimationReader:
 
     def read(self, index: int) -> Image.Image:
         with _explaining_errors():
-            self._image.seek(self._num_stills + self._timeline.find_frame(index))
+            self._image.seek(self._first_frame + self._timeline.find_frame(index))
             return as_seen(self._image, code_points=self._code_points).copy()
 
 

@@ -38,7 +38,7 @@ class ContainerReader:
             self._next_frame: av.VideoFrame | None = None
             self._later_frames: Iterator[av.VideoFrame] = iter(())
             self._rewind()
-            self._survey()
+            self._join_segments()
 
     def read(self, index: int) -> Image.Image:
         packet_number = int(self._shown_packets[self._timeline.find_frame(index)])
@@ -46,7 +46,7 @@ class ContainerReader:
             image = self._to_image(self._find(packet_number))
         return fit(image, (self.facts.width, self.facts.height))
 
-    def _survey(self) -> None:
+    def _join_segments(self) -> None:
         """Lays the segments end to end, each from the first of its frames that can be decoded."""
         index = self._index
         packet_numbers = []
@@ -59,7 +59,7 @@ class ContainerReader:
                     raise damaged()
                 continue
             if not starts:
-                self._turn = pixels.find_turn(first_frame)
+                self._orientation = pixels.find_orientation(first_frame)
                 width, height = self._to_image(first_frame).size
             origin = self._start_of(first_frame)
             numbers = _in_shown_order(index, segment, origin)
@@ -96,7 +96,8 @@ class ContainerReader:
             self._next_frame = self._next_frame or next(self._later_frames, None)
             if not self._next_frame or self._start_of(self._next_frame) > seconds:
                 break
-            frame = self._frame = self._next_frame
+            frame = self._next_frame
+            self._frame = frame
             self._next_frame = None
         if frame.is_corrupt:
             raise damaged()
@@ -148,7 +149,7 @@ class ContainerReader:
     def _to_image(self, frame: av.VideoFrame) -> Image.Image:
         width = max(1, round(frame.width * self._demuxer.pixel_aspect))
         self._limits.check(max(width, frame.width), frame.height)
-        return pixels.to_image(frame, width, self._turn)
+        return pixels.to_image(frame, width, self._orientation)
 
 
 def _numbered_in_order(frames: Iterator[av.VideoFrame], segment: range) -> Iterator[av.VideoFrame]:

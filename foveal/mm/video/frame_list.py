@@ -15,7 +15,7 @@ from foveal.mm.video.limits import FrameLimits, LargerFramesError, damaged, inva
 from foveal.protocol.video import VideoFacts
 
 _LENGTH_BYTES = 8
-_USUAL_FPS = 1  # as in vLLM
+_DEFAULT_FPS = 1  # as in vLLM
 
 
 def pack(frames: Iterable[bytes]) -> bytes:
@@ -40,7 +40,7 @@ class FrameListReader:
         self._limits = limits
         self._frames = _unpack(data)
         width, height = self._decode(0).size
-        self.facts = VideoFacts(width, height, len(self._frames), _USUAL_FPS, is_frame_list=True)
+        self.facts = VideoFacts(width, height, len(self._frames), _DEFAULT_FPS, is_frame_list=True)
 
     def read(self, index: int) -> Image.Image:
         return fit(self._decode(index), (self.facts.width, self.facts.height))

@@ -18,7 +18,7 @@ from foveal.mm.video.timeline import Seconds
 _JUMP_SECONDS = 10  # past which FFmpeg too takes a gap for a jump of the clock
 _MAX_HOLD_SECONDS = 600  # past which a gap is a jump, whatever follows it
 _MAX_MISSING_SECONDS = 1  # between the last packet and the length that the header states
-_USUAL_FPS = 25  # as FFmpeg assumes
+_DEFAULT_FPS = 25  # as FFmpeg assumes
 _MAX_TRAILER_BYTES = 65536  # or a tenth of the file, for an index after the last packet
 _VIDEO_PES_HEADER = re.compile(rb"\0\0\x01[\xe0-\xef]..[\x80-\x8f][\x80\xc0][\x05\x0a]", re.S)
 
@@ -46,7 +46,8 @@ def index_packets(demuxer: Demuxer, data: bytes, container: str) -> PacketIndex:
         is_key[1:] = False
 
     joins: list[int] = []
-    video_end = file_end = None
+    video_end = None
+    file_end = None
     if container in JOINABLE:
         joins = _find_joins(scan)
         _check_joins(scan, joins, data)
@@ -86,7 +87,7 @@ class _Scan:
         self.end_offset = 0
 
         videos = {stream.index for stream in find_videos(demuxer.opened)}
-        self._usual_duration = 1 / float(demuxer.stream.guessed_rate or _USUAL_FPS)
+        self._default_duration = 1 / float(demuxer.stream.guessed_rate or _DEFAULT_FPS)
         for packet in demuxer.packets():
             stamp = packet.dts if packet.pts is None else packet.pts
             end = _seconds(packet, stamp) + _seconds(packet, packet.duration)
@@ -116,7 +117,7 @@ class _Scan:
         stamp = packet.pts if packet.dts is None else packet.dts
         if stamp is not None or not self.decode_times:
             return _seconds(packet, stamp)
-        return self.decode_times[-1] + (self.durations[-1] or self._usual_duration)
+        return self.decode_times[-1] + (self.durations[-1] or self._default_duration)
 
 
 def _seconds(packet: av.Packet, ticks: int | None) -> float:

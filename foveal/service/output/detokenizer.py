@@ -6,6 +6,7 @@ call.
 
 import codecs
 import math
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,8 @@ class OutputParsers:
 
 
 class IncrementalDetokenizer:
+    """Turns one choice's tokens into pieces, one token at a time."""
+
     def __init__(
         self,
         index: int,
@@ -40,62 +43,95 @@ class IncrementalDetokenizer:
         sampling: Sampling,
         parsers: OutputParsers,
     ) -> None:
-        self._index, self._tokenizer, self._stops = index, tokenizer, sampling.stop
-        hidden = {None: tokenizer.structural_ids, True: tokenizer.special_ids, False: frozenset()}
-        self._hidden = hidden[sampling.skip_special_tokens] - parsers.marker_ids
-        self._reasoning_parser, self._tool_parser = parsers.reasoning_parser, parsers.tool_parser
-        self._answer_prefix = parsers.answer_prefix
-        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
-        self._pending = ""
+        self._index = index
+        self._tokenizer = tokenizer
+        self._sampling = sampling
+        self._parsers = parsers
+        self._hidden_ids = _find_hidden_ids(tokenizer, sampling) - parsers.marker_ids
         self._min_tokens = sampling.min_tokens or 0
-        self._max_calls, self._num_calls = parsers.max_calls, 0
-        self._sampling, self._num_tokens, loops = sampling, 0, sampling.repetition_detection
-        self._repetition = RepetitionDetector(**loops) if loops else None
+        self._repetition: RepetitionDetector | None = None
+        if sampling.repetition_detection:
+            self._repetition = RepetitionDetector(**sampling.repetition_detection)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._answer_prefix = parsers.answer_prefix  # until it has been removed
+        self._pending = ""  # that may begin a stop string
+        self._num_tokens = 0
+        self._num_calls = 0
 
     @property
     def is_reasoning(self) -> bool:
-        return self._reasoning_parser is not None and self._reasoning_parser.stage == "reasoning"
+        parser = self._parsers.reasoning_parser
+        return parser is not None and parser.stage == "reasoning"
 
     def add(self, token: Token, reason: FinishReason | None) -> Piece:
         """Returns the piece for a token.
 
         It has a finish reason if one is given or the text ends it.
         """
-        sampling, self._num_tokens = self._sampling, self._num_tokens + 1
+        self._num_tokens += 1
         is_looping = self._repetition and self._repetition.add(token.id)
         if is_looping and self._num_tokens >= self._min_tokens:
             reason = reason or "repetition"
-        data = self._tokenizer.token_bytes(token.id)
-        if reason == "stop" or token.id in self._hidden:
-            data = b""
-        reasoning, text = "", self._characters.decode(data, final=reason is not None)
-        if text and self._answer_prefix:
-            text, self._answer_prefix = text.removeprefix(self._answer_prefix), ""
-        if self._reasoning_parser:  # stop strings and tool calls are looked for in the answer alone
-            reasoning, text = self._reasoning_parser.feed(text, is_last=reason is not None)
-        text, stop = self._pending + text, None
-        stops = self._stops if self._num_tokens > self._min_tokens else ()
-        if found := [(text.index(stop), stop) for stop in stops if stop in text]:
-            at, stop = min(found)
-            text, reason = text[: at + len(stop) * sampling.include_stop_str_in_output], "stop"
-        elif reason is None:
-            text, self._pending = split_partial_match(text, self._stops)
+        text = self._decode(token.id, reason)
+
+        # Stop strings and tool calls are looked for in the answer alone.
+        reasoning = ""
+        if self._parsers.reasoning_parser:
+            reasoning, text = self._parsers.reasoning_parser.feed(text, is_last=reason is not None)
+        text, stop = self._cut_at_stop(text, is_last=reason is not None)
+        if stop is not None:
+            reason = "stop"
 
         calls: list[FunctionCall] = []
-        if self._tool_parser:
-            text, calls = self._tool_parser.feed(text, is_last=reason is not None)
-            calls = [call for i, call in enumerate(calls, self._num_calls) if i < self._max_calls]
+        if self._parsers.tool_parser:
+            text, calls = self._parsers.tool_parser.feed(text, is_last=reason is not None)
+            max_calls = self._parsers.max_calls
+            calls = [call for i, call in enumerate(calls, self._num_calls) if i < max_calls]
             self._num_calls += len(calls)
-            if self._num_calls >= self._max_calls or (self._num_calls and reason == "stop"):
+            if self._num_calls >= max_calls or (self._num_calls and reason == "stop"):
                 reason = "tool_calls"
 
-        logprobs: tuple[Logprob, ...] = ()
-        if token.logprob is not None:
-            top = PackedLogprobs((*self._spell(i), value) for i, value in token.top_logprobs)
-            logprobs = (Logprob(*self._spell(token.id), token.logprob, top or ()),)
-        reasoning = reasoning if sampling.include_reasoning else ""
-        token_ids = (token.id,) if sampling.return_token_ids else ()
-        return Piece(self._index, text, reason, logprobs, tuple(calls), reasoning, stop, token_ids)
+        return Piece(
+            index=self._index,
+            text=text,
+            finish_reason=reason,
+            logprobs=self._logprobs(token),
+            tool_calls=tuple(calls),
+            reasoning=reasoning if self._sampling.include_reasoning else "",
+            stop_reason=stop,
+            token_ids=(token.id,) if self._sampling.return_token_ids else (),
+        )
+
+    def _decode(self, token_id: int, reason: FinishReason | None) -> str:
+        """Returns the characters that a token completes."""
+        is_hidden = reason == "stop" or token_id in self._hidden_ids
+        data = b"" if is_hidden else self._tokenizer.token_bytes(token_id)
+        text = self._utf8.decode(data, final=reason is not None)
+        if text and self._answer_prefix:
+            text = text.removeprefix(self._answer_prefix)
+            self._answer_prefix = ""
+        return text
+
+    def _cut_at_stop(self, text: str, is_last: bool) -> tuple[str, str | None]:
+        """Returns the text that can be sent, and the stop string that ends it, if any."""
+        text = self._pending + text
+        stops = self._sampling.stop
+        matches = [(text.index(stop), stop) for stop in stops if stop in text]
+        if matches and self._num_tokens > self._min_tokens:
+            end, stop = min(matches)
+            if self._sampling.include_stop_str_in_output:
+                end += len(stop)
+            return text[:end], stop
+        if not is_last:
+            text, self._pending = split_partial_match(text, stops)
+        return text, None
+
+    def _logprobs(self, token: Token) -> tuple[Logprob, ...]:
+        if token.logprob is None:
+            return ()
+        top = PackedLogprobs((*self._spell(i), value) for i, value in token.top_logprobs)
+        text, data = self._spell(token.id)
+        return (Logprob(text, data, token.logprob, top or ()),)
 
     def _spell(self, token_id: int) -> tuple[str, bytes]:
         data = self._tokenizer.token_bytes(token_id)
@@ -103,3 +139,10 @@ class IncrementalDetokenizer:
             return data.decode(), data
         except UnicodeDecodeError:  # part of a character, spelled as OpenAI does
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
+
+
+def _find_hidden_ids(tokenizer: "Tokenizer", sampling: Sampling) -> Set[int]:
+    """Returns the tokens that an answer does not show. By default, the structural ones."""
+    if sampling.skip_special_tokens is None:
+        return tokenizer.structural_ids
+    return tokenizer.special_ids if sampling.skip_special_tokens else frozenset()

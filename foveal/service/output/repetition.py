@@ -14,6 +14,7 @@ class RepetitionDetector:
 
     def add(self, token_id: int) -> bool:
         """Says whether this token completes such a loop."""
-        self._runs = (self._runs + 1) * (self._recent == token_id)
-        self._recent[1:], self._recent[0] = self._recent[:-1], token_id
+        self._runs = np.where(self._recent == token_id, self._runs + 1, 0)
+        self._recent[1:] = self._recent[:-1]
+        self._recent[0] = token_id
         return bool((self._runs >= self._needed).any())

@@ -1,0 +1,1 @@
+"""Turns the files of a chat into tiles, with a loader for each kind of media."""

@@ -1,0 +1,1 @@
+"""What can be done with a prepared request: one module for each task."""

@@ -1,0 +1,82 @@
+"""The interface of a task, and its way into the engine."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+from foveal.engine.messages import EngineCoreOutput, EngineCoreRequest
+from foveal.mm.fetch import Charge
+from foveal.protocol.prompt import Prompt
+from foveal.service.input_processor import PreparedRequest
+from foveal.service.served_model import ServedModel
+from foveal.service.trace import Trace
+
+Result_co = TypeVar("Result_co", covariant=True)
+
+_BYTES_PER_TOKEN = 40  # of a prompt, as a Python integer in a tuple
+_request_ids = itertools.count()
+
+
+def new_request_id() -> int:
+    return next(_request_ids)
+
+
+class TaskContext:
+    """One request's use of the model: its trace, its memory and its place in the engine."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        trace: Trace,
+        charge: Charge,
+        on_progress: Callable[[int, int], None],
+    ) -> None:
+        self.model = model
+        self.trace = trace
+        self.on_progress = on_progress  # with the tiles that are done, and all of them
+        self.is_checked = asyncio.Event()  # no mistake of the caller's is left to be found
+        self.is_submitted = False
+        self._charge = charge
+        self._has_place = False
+        self._request_ids: list[int] = []
+
+    def charge_tokens(self, num_tokens: int) -> None:
+        self._charge(_BYTES_PER_TOKEN * num_tokens)
+
+    async def enter_engine(self, prepared: PreparedRequest) -> list[Prompt]:
+        """Builds the prompts, which is the last of the checks, and waits for a place."""
+        model = self.model
+
+        async def build() -> list[Prompt]:
+            prompts = await model.inputs.build_prompts(prepared, model.max_model_len, self.trace)
+            self.charge_tokens(self.trace.prompt_tokens)
+            self.is_checked.set()
+            return prompts
+
+        prompts = await model.engine_queue.enter(build, bool(prepared.items), self.trace)
+        self._has_place = True
+        return prompts
+
+    def submit(self, requests: list[EngineCoreRequest]) -> asyncio.Queue[EngineCoreOutput]:
+        """Sends sequences to the engine, and returns the queue that their outputs arrive in."""
+        outputs: asyncio.Queue[EngineCoreOutput] = asyncio.Queue()
+        self._request_ids = [request.id for request in requests]
+        self.model.engine.submit(requests, outputs.put_nowait)
+        self.is_submitted = True
+        return outputs
+
+    def leave_engine(self) -> None:
+        """Aborts the sequences that have not ended, and gives up the place."""
+        # The waiting choices go first, or they would start in the running ones' places.
+        while self._request_ids:
+            self.model.engine.abort(self._request_ids.pop())
+        if self._has_place:
+            self._has_place = False
+            self.model.engine_queue.leave()
+
+
+class Task(Protocol[Result_co]):
+    """Something to do with a prepared request."""
+
+    async def run(self, prepared: PreparedRequest, context: TaskContext) -> Result_co: ...
