@@ -59,7 +59,8 @@ def to_srgb(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
 
 def _from_pq(levels: Floats) -> Floats:
     root = levels ** (1 / 78.84375)
-    return 10_000 * ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593018)
+    ratio: Floats = (root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)
+    return 10_000 * ratio ** (1 / 0.1593018)
 
 
 def _from_hlg(levels: Floats) -> Floats:
@@ -71,5 +72,7 @@ def _encode(linear: Floats) -> Floats:
     """Returns linear light as sRGB levels, with its highlights squeezed in."""
     peak = linear.max(-1, keepdims=True).clip(_KNEE)
     linear = linear * (_KNEE + (1 - _KNEE) * np.tanh((peak - _KNEE) / (1 - _KNEE))) / peak
-    encoded = np.where(linear <= 0.0031308, 12.92 * linear, 1.055 * linear ** (1 / 2.4) - 0.055)
-    return (255 * encoded).round()
+    encoded: Floats = np.where(
+        linear <= 0.0031308, 12.92 * linear, 1.055 * linear ** (1 / 2.4) - 0.055
+    )
+    return np.round(255 * encoded)

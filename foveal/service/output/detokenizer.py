@@ -143,6 +143,9 @@ class IncrementalDetokenizer:
 
 def _find_hidden_ids(tokenizer: "Tokenizer", sampling: Sampling) -> Set[int]:
     """Returns the tokens that an answer does not show. By default, the structural ones."""
+    hidden_ids: Set[int] = frozenset()
     if sampling.skip_special_tokens is None:
-        return tokenizer.structural_ids
-    return tokenizer.special_ids if sampling.skip_special_tokens else frozenset()
+        hidden_ids = tokenizer.structural_ids
+    elif sampling.skip_special_tokens:
+        hidden_ids = tokenizer.special_ids
+    return hidden_ids
