@@ -54,7 +54,7 @@ class Timing:
 
     def decode_attention(self) -> Figures:
         kernels = self._engine.runner.kernels
-        config = self._engine.runner.config
+        config = self._engine.runner.model.config
         count = self._num_requests
         context = self._bench.size(4096, 32)
         cache = kernels.allocate_kv_cache(config.attention_spec, count * context // BLOCK_SIZE)
@@ -71,7 +71,7 @@ class Timing:
     def lone_step(self) -> Figures:
         """A step reads every matrix but the embeddings, in two bytes a weight."""
         engine = self._engine
-        config = self._engine.runner.config
+        config = self._engine.runner.model.config
         per_layer = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
         per_layer += 3 * config.intermediate_size
         num_rows = len(config.layer_types) * per_layer + config.vocab_size

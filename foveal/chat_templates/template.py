@@ -6,8 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Literal
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
+from foveal.config.transformers_internals import render_chat
 from foveal.errors import ConfigError
 from foveal.protocol.chat import Message, Part
 
@@ -63,14 +62,12 @@ class Template:
         messages = [self._as_dict(message, form) for message, form in turns]
         if tools and self.takes_tools_in_message:
             messages.insert(0, {"role": "system", "content": "", "tools": list(tools)})
-        rendered, _ = render_jinja_template(
-            conversations=[messages],
-            tools=list(tools) or None,
-            chat_template=self.source,
-            image_text=self.image_text.format(self.placeholder),  # for the bundled templates
-            **{"add_generation_prompt": True, **self.variables, **kwargs},
-        )
-        return str(rendered[0])
+        fixed = {
+            "tools": list(tools) or None,
+            "image_text": self.image_text.format(self.placeholder),  # for the bundled templates
+        }
+        variables = {"add_generation_prompt": True, **self.variables, **kwargs}
+        return render_chat(self.source, messages, dict(**fixed, **variables))
 
     def _as_dict(self, message: Message, form: Form) -> dict[str, object]:
         parts = message.parts or ("",)  # templates index the first part without a check

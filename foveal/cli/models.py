@@ -2,21 +2,19 @@
 
 import argparse
 
+from foveal.config.families import FAMILIES, GENERIC_TYPES
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    from foveal.processors.base import VisionFamily
-    from foveal.processors.generic import Generic
-    from foveal.processors.native import FAMILIES
-
     rows = [("model_type", "Takes", "Backend", "Family")]
     for family in FAMILIES:
-        takes = "images" if issubclass(family, VisionFamily) else "text"
+        takes = "images" if family.vision_adapter else "text"
         rows += [(name, takes, "native", family.title) for name in family.model_types]
-    rows += [(name, "images", "generic", "") for name in Generic.model_types]
+    rows += [(name, "images", "generic", "") for name in GENERIC_TYPES]
     width = max(len(name) for name, *_ in rows)
     for name, takes, backend, title in rows:
         print(f"{name:{width}}  {takes:6}  {backend:7}  {title}".rstrip())

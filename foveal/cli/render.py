@@ -7,8 +7,7 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foveal.cli.asking import PROMPT_SETTINGS, read_detail
-from foveal.cli.describe import add_question, check_input
+from foveal.cli.asking import PROMPT_SETTINGS, add_question, check_input, read_detail
 from foveal.cli.flags import add_flags, option, read_settings
 from foveal.cli.terminal import for_stdout
 from foveal.config.settings import DESCRIPTION_PROMPT, Settings

@@ -46,6 +46,7 @@ class FamilySpec:
     template: str  # the bundled chat template, for a checkpoint without one
     processor: str = "base:Family"  # a module of `foveal.processors`, and a class in it
     vision_adapter: str | None = None  # a class in `foveal.models.vision.adapters`
+    video_layout: str = "FrameLayout"  # a class in `foveal.processors.video`
     # The decoders that this family brings, by their own model_type. Any family may use them.
     decoders: Mapping[str, Architecture] = field(default_factory=dict)
 
@@ -78,11 +79,19 @@ _GEMMA4 = replace(
 
 FAMILIES = (
     FamilySpec(
-        title="SmolVLM, SmolVLM2, Idefics3",
-        model_types=("idefics3", "smolvlm"),
+        title="SmolVLM, Idefics3",
+        model_types=("idefics3",),
         template="idefics3",
         processor="idefics3:Idefics3",
         vision_adapter="Idefics3",
+    ),
+    FamilySpec(
+        title="SmolVLM2",
+        model_types=("smolvlm",),
+        template="idefics3",
+        processor="idefics3:Idefics3",
+        vision_adapter="Idefics3",
+        video_layout="SmolVlmVideo",
     ),
     FamilySpec(
         title="Qwen2-VL",
@@ -90,6 +99,7 @@ FAMILIES = (
         template="chatml",
         processor="qwen_vl:QwenVL",
         vision_adapter="QwenVL",
+        video_layout="QwenVideo",
         decoders={"qwen2_vl_text": _LLAMA},
     ),
     FamilySpec(
@@ -98,6 +108,7 @@ FAMILIES = (
         template="chatml",
         processor="qwen_vl:QwenVL",
         vision_adapter="Qwen25VL",
+        video_layout="QwenVideo",
         decoders={"qwen2_5_vl_text": _LLAMA},
     ),
     FamilySpec(
@@ -106,6 +117,7 @@ FAMILIES = (
         template="chatml",
         processor="qwen_vl:QwenVL",
         vision_adapter="QwenVL",
+        video_layout="StampedQwenVideo",
         decoders={"qwen3_vl_text": _QWEN3, "qwen3_vl_moe_text": _QWEN3},
     ),
     FamilySpec(
@@ -114,6 +126,7 @@ FAMILIES = (
         template="chatml",
         processor="qwen_vl:QwenVL",
         vision_adapter="QwenVL",
+        video_layout="StampedQwenVideo",
         decoders={"qwen3_5_text": _QWEN3_5, "qwen3_5_moe_text": _QWEN3_5},
     ),
     FamilySpec(
@@ -238,3 +251,4 @@ GENERIC_TYPES = (
     "video_llava",
     "vipllava",
 )
+GENERIC = FamilySpec(title="Generic", model_types=GENERIC_TYPES, template="missing")

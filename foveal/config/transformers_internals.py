@@ -6,7 +6,8 @@ Imports are local, since the server's process needs few of them and each one is 
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import transformers
 from torch import Tensor, nn
@@ -153,3 +154,68 @@ def gemma4_image_size(
         height, width, patch_size, max_patches, pooling_size
     )
     return size
+
+
+# Video processors
+
+
+class VideoTexts(NamedTuple):
+    """What a processor writes around a video's frames, as format strings."""
+
+    intro: str
+    timestamp: str
+    outro: str
+
+
+def get_smolvlm_video_texts() -> VideoTexts:
+    from transformers.models.smolvlm import video_processing_smolvlm as module
+
+    return VideoTexts(
+        intro=module.DEFAULT_VIDEO_INTRO,
+        timestamp=module.FRAME_TIMESTAMP_MESSAGE,
+        outro=module.DEFAULT_MEDIA_OUTTRO,
+    )
+
+
+def make_video_metadata(num_frames: int, fps: float) -> object:
+    from transformers.video_utils import VideoMetadata
+
+    return VideoMetadata(num_frames, fps=fps, duration=num_frames / fps)
+
+
+# Tokenizers and templates
+
+
+def get_byte_level_alphabet() -> dict[str, int]:
+    """Returns the byte that each letter of a byte-level vocabulary stands for."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    return {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+
+def render_chat(template: str, messages: Sequence[object], variables: Mapping[str, object]) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    rendered, _ = render_jinja_template([messages], chat_template=template, **variables)
+    return str(rendered[0])
+
+
+def get_response_template(model_type: str) -> Mapping[str, Any] | None:
+    """Returns the response template that transformers' own server has for a model type."""
+    from transformers.cli.serving import utils
+
+    template: Mapping[str, Any] | None
+    template = utils.get_response_template(None, SimpleNamespace(model_type=model_type))
+    return template
+
+
+def parse_response(text: str, template: Mapping[str, Any]) -> Any:
+    from transformers.utils import chat_parsing
+
+    return chat_parsing.parse_response(text, template, prefix="")
+
+
+def make_response_parser(template: Mapping[str, Any]) -> Any:
+    from transformers.utils.chat_parsing import ResponseParser
+
+    return ResponseParser(template, prefix="")

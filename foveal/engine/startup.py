@@ -35,7 +35,7 @@ def _start(
     settings: Settings, family: Family, promised_context: int | None
 ) -> tuple[EngineCore, Ready]:
     sample = family.make_sample(settings.chat_template)
-    grammars = StructuredOutputManager(partial(load_vocabulary, family, settings.chat_template))
+    grammars = StructuredOutputManager(partial(load_vocabulary, family, settings))
     runner = _make_runner(settings, family.checkpoint)
     scheduler_config = runner.estimate()  # refuses a model that cannot fit, before it is read
     runner.load()

@@ -14,6 +14,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import InterpolationMode, resize
 
 from foveal.config.checkpoint import Checkpoint
+from foveal.config.families import NATIVE_TYPES, FamilySpec
 from foveal.config.image_limits import with_limits
 from foveal.config.model import ModelConfig, TokenLimits, UnsupportedError
 from foveal.config.pretrained import load_pretrained
@@ -35,11 +36,6 @@ class Sample(NamedTuple):
 class Family:
     """A family that takes text. Making one raises UnsupportedError if it cannot be served."""
 
-    # From the family's row in `foveal.config.families`.
-    title: ClassVar[str]
-    model_types: ClassVar[tuple[str, ...]]
-    template: ClassVar[str]
-
     model_impl: ClassVar[str] = "native"  # the `--model-impl` that runs it
 
     def __init__(self, checkpoint: Checkpoint, hf_config: transformers.PreTrainedConfig) -> None:
@@ -47,6 +43,11 @@ class Family:
         self.hf_config = hf_config
         config = ModelConfig.from_hf_config(hf_config)
         self.model_config = TokenLimits(config.vocab_size, config.max_positions)
+
+    @cached_property
+    def spec(self) -> FamilySpec:
+        """The family's row in the registry."""
+        return NATIVE_TYPES[self.checkpoint.read_json("config.json")["model_type"]]
 
     def make_sample(self, chat_template: str | None) -> Sample | None:
         """Returns the prompt for a parity check at start-up. A native family's is in the tests."""

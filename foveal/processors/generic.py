@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from foveal.config.checkpoint import Checkpoint
-from foveal.config.families import GENERIC_TYPES
+from foveal.config.families import GENERIC
 from foveal.config.generic import (
     find_image_text,
     find_placeholder,
@@ -39,9 +39,7 @@ _ONE_TILE = {"do_image_splitting": False, "crop_to_patches": False, "slice_mode"
 
 
 class Generic(VisionFamily):
-    title = "Generic"
-    template = "missing"
-    model_types = GENERIC_TYPES
+    spec = GENERIC
     model_impl = "transformers"
 
     def __init__(self, checkpoint: Checkpoint, hf_config: PreTrainedConfig) -> None:

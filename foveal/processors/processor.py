@@ -60,7 +60,7 @@ class Processor:
         self.eos_token_ids = frozenset(self._configured_eos_ids() | _ids(tokenizer.eos_token_id))
         self._bos: str | None = tokenizer.bos_token
         shipped = family.chat_template
-        source = find_source(chat_template, shipped, family.template)
+        source = find_source(chat_template, shipped, family.spec.template)
         # The checkpoint's own delimiters stay structural under another template.
         structural_ids = self._structural_ids(tokenizer, f"{source} {shipped}")
         self.tokenizer = Tokenizer(tokenizer.backend_tokenizer, structural_ids)

@@ -1,5 +1,6 @@
 """Finds a checkpoint's family."""
 
+import pkgutil
 from typing import Any
 
 from foveal.config.checkpoint import Checkpoint
@@ -10,9 +11,6 @@ from foveal.config.transformers_internals import takes_images
 from foveal.errors import ConfigError
 from foveal.processors.base import Family
 from foveal.processors.generic import Generic
-from foveal.processors.native import FAMILIES
-
-_CLASSES = {model_type: family for family in FAMILIES for model_type in family.model_types}
 
 
 def open_family(checkpoint: Checkpoint, model_impl: str = "auto") -> Family:
@@ -40,9 +38,11 @@ def unsupported(checkpoint: Checkpoint, reason: UnsupportedError) -> ConfigError
 
 
 def _open(checkpoint: Checkpoint, model_type: str, model_impl: str) -> Family:
-    if model_type in _CLASSES and model_impl != "transformers":
+    spec = NATIVE_TYPES.get(model_type)
+    if spec and model_impl != "transformers":
+        family_type: type[Family] = pkgutil.resolve_name(f"foveal.processors.{spec.processor}")
         try:
-            return _CLASSES[model_type](checkpoint, load_hf_config(checkpoint))
+            return family_type(checkpoint, load_hf_config(checkpoint))
         except UnsupportedError:  # such as LLaVA with Pixtral's tower
             if model_impl == "native" or not takes_images(model_type):
                 raise

@@ -10,13 +10,14 @@ from collections.abc import Collection
 
 import tokenizers
 from tokenizers import AddedToken, normalizers
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from foveal.config.transformers_internals import get_byte_level_alphabet
 
 # Unicode keeps these code points for a program's own use. A user's own U+FDD0 is escaped too.
 _ESCAPE = "\ufdd0"
 _BREAK = _ESCAPE + "\ufdd1"
 _LITERAL = _ESCAPE + "\ufdd2"
-_BYTE_LEVEL_ALPHABET = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_BYTE_LEVEL_ALPHABET = get_byte_level_alphabet()
 _NEIGHBOURS = ("\ufdd3", "\ufdd4")  # words that no decoder changes, or joins to a token
 
 

@@ -1,5 +1,6 @@
 """Lays a video out as text and clips, in the way that each model's own processor does."""
 
+import pkgutil
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.config import transformers_internals
 from foveal.config.video_options import MAX_SAMPLED_FRAMES
 from foveal.processors.base import MAX_ASPECT_RATIO, VisionFamily, resized
 from foveal.processors.qwen_vl import largest_grid
@@ -78,9 +80,7 @@ class FrameLayout:
         return self.family.processor.video_processor
 
     def _sample(self, facts: VideoFacts, **options: Any) -> list[int]:
-        from transformers.video_utils import VideoMetadata
-
-        metadata = VideoMetadata(facts.num_frames, fps=facts.fps, duration=facts.seconds)
+        metadata = transformers_internals.make_video_metadata(facts.num_frames, facts.fps)
         return [int(index) for index in self._processor.sample_frames(metadata, **options)]
 
     def _resize(self, frames: Tensor, **options: Any) -> "BatchFeature":
@@ -108,19 +108,19 @@ class SmolVlmVideo(FrameLayout):
         self, facts: VideoFacts, indices: list[int], budget: TokenBudget
     ) -> Iterator[str | Clip]:
         from num2words import num2words
-        from transformers.models.smolvlm import video_processing_smolvlm as texts
 
-        intro = texts.DEFAULT_VIDEO_INTRO.format(
+        texts = transformers_internals.get_smolvlm_video_texts()
+        intro = texts.intro.format(
             frame_count=num2words(len(indices)),
             video_duration=timedelta(seconds=int(facts.seconds)),
         )
         for index in indices:
             minutes, seconds = divmod(int(index / facts.fps), 60)
             stamp = f"{minutes:02d}:{seconds:02d}"
-            yield intro + texts.FRAME_TIMESTAMP_MESSAGE.format(timestamp=stamp)
+            yield intro + texts.timestamp.format(timestamp=stamp)
             yield Clip((index,))
             intro = ""
-        yield texts.DEFAULT_MEDIA_OUTTRO
+        yield texts.outro
 
     def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
         pixels = self._resize(next(frames)[None], do_pad=False)["pixel_values"][0][0]
@@ -267,21 +267,9 @@ def _cover_held_frames(indices: list[int], facts: VideoFacts) -> list[int]:
     return sorted(moved)
 
 
-_LAYOUTS: dict[str, type[FrameLayout]] = {
-    "smolvlm": SmolVlmVideo,
-    "qwen2_vl": QwenVideo,
-    "qwen2_5_vl": QwenVideo,
-    "qwen3_vl": StampedQwenVideo,
-    "qwen3_vl_moe": StampedQwenVideo,
-    "qwen3_5": StampedQwenVideo,
-    "qwen3_5_moe": StampedQwenVideo,
-}
-
-
 def find_layout(family: VisionFamily) -> FrameLayout:
-    """Returns the model's own layout if it runs natively, and otherwise the plain one."""
-    model_type = family.hf_config.model_type
-    is_native = model_type in family.model_types
-    if is_native and getattr(family.processor, "video_processor", None):
-        return _LAYOUTS.get(model_type, FrameLayout)(family)
-    return FrameLayout(family)
+    """Returns the layout of the family's row, or the plain one if it has no video processor."""
+    if not getattr(family.processor, "video_processor", None):
+        return FrameLayout(family)
+    layout_type: type[FrameLayout] = pkgutil.resolve_name(f"{__name__}:{family.spec.video_layout}")
+    return layout_type(family)

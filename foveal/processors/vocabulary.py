@@ -7,6 +7,7 @@ leaves the spaces of a Metaspace decoder undecoded.
 
 from typing import TYPE_CHECKING
 
+from foveal.config.settings import Settings
 from foveal.processors.base import Family
 from foveal.processors.processor import Processor
 
@@ -14,8 +15,9 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 
-def load_vocabulary(family: Family, chat_template: str | None) -> "LLTokenizer":
-    return guidance_vocabulary(Processor(family, chat_template))
+def load_vocabulary(family: Family, settings: Settings) -> "LLTokenizer":
+    """Returns the vocabulary, with the markers that the server's grammars have under `settings`."""
+    return guidance_vocabulary(Processor(family, settings.chat_template, settings.reasoning_parser))
 
 
 def guidance_vocabulary(processor: Processor) -> "LLTokenizer":

@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-EFFORT_LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORT_LEVELS: tuple[str, ...] = get_args(Effort)
 
 # Whether the model may still reason after a prompt, or has already begun to.
 ReasoningState = Literal["never", "maybe", "begun"]

@@ -183,9 +183,11 @@ class InputProcessor:
 
     def _render(self, chat: Chat) -> str:
         self.text_encoder.check_length(chat.count_characters(), chat.param)
-        kwargs = {**(self._settings.default_chat_template_kwargs or {}), **chat.template_kwargs}
-        if chat.reasoning_effort and "enable_thinking" not in chat.template_kwargs:
-            kwargs["enable_thinking"] = chat.reasoning_effort != "none"
+        defaults = dict(self._settings.default_chat_template_kwargs or {})
+        if chat.reasoning_effort:  # the request's field wins over the server's variables
+            defaults.pop("reasoning_effort", None)
+            defaults["enable_thinking"] = chat.reasoning_effort != "none"
+        kwargs = {**defaults, **chat.template_kwargs}
         return self.processor.render(with_schema_in_prompt(replace(chat, template_kwargs=kwargs)))
 
     async def _preprocess(

@@ -25,13 +25,13 @@ class ResponseTemplateFormat(ToolFormat):
 
     @classmethod
     def detect(cls, sample: TemplateSample) -> ToolFormat | None:
-        from transformers.utils.chat_parsing import parse_response
+        from foveal.config.transformers_internals import parse_response
 
         if not (sample.response_template and sample.shows_calls):
             return None
         try:
             template = only_calls(sample.response_template)
-            calls = parse_response(sample.with_call, template, prefix="")["tool_calls"]
+            calls = parse_response(sample.with_call, template)["tool_calls"]
         except (ValueError, TypeError, LookupError):
             return None
         return cls(template) if sample.name in str(calls) else None

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from foveal.cli import logs
+from foveal.cli.serve import logs
 from foveal.config.settings import ServerSettings
 from tests.api.apps import App
 

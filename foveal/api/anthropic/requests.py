@@ -12,7 +12,7 @@ from foveal.api.wire_format import Json
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.constraint import Constraint, read_schema
 from foveal.protocol.openai.constraints import Schema
-from foveal.protocol.openai.messages import Effort, PromptOptions, continuing, no_messages
+from foveal.protocol.openai.messages import PromptOptions, continuing, no_messages
 from foveal.protocol.openai.tools import (
     AllowedCallers,
     FunctionDefinition,
@@ -20,6 +20,7 @@ from foveal.protocol.openai.tools import (
     ToolMode,
     with_tools,
 )
+from foveal.protocol.reasoning import Effort
 from foveal.protocol.request_model import (
     AnyObject,
     ByField,

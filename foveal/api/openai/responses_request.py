@@ -18,7 +18,7 @@ from foveal.protocol.openai.constraints import (
     JsonObjectFormat,
     TextFormat,
 )
-from foveal.protocol.openai.messages import Effort, PromptOptions, no_messages
+from foveal.protocol.openai.messages import PromptOptions, no_messages
 from foveal.protocol.openai.tools import (
     AllowedCallers,
     FunctionDefinition,
@@ -27,6 +27,7 @@ from foveal.protocol.openai.tools import (
     ToolMode,
     with_tools,
 )
+from foveal.protocol.reasoning import Effort
 from foveal.protocol.request_model import (
     AnyObject,
     ByField,

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from foveal.cli.describe.sidecars import Sidecars
     from foveal.cli.describe.table import Table
 
-__all__ = ["add_question", "check_input", "configure", "run"]
-
 _DEFAULT_MAX_TOKENS = 512  # a small model can repeat itself until the context is full
 _DEFAULT_CONCURRENCY = 16
 

@@ -7,8 +7,8 @@ import logging
 from dataclasses import fields
 from pathlib import Path
 
-from foveal.cli import logs
 from foveal.cli.flags import add_flags, add_model, option, read_settings
+from foveal.cli.serve import logs
 from foveal.cli.serve.config_file import read_config
 from foveal.cli.serve.vllm_flags import add_vllm_flags, translate
 from foveal.config.environment import idle_vllm_variables, read_vllm_variables

@@ -21,6 +21,7 @@ from foveal.protocol.openai.tools import (
     ToolMode,
     with_tools,
 )
+from foveal.protocol.reasoning import Effort
 from foveal.protocol.request_model import (
     AnyObject,
     ByKind,
@@ -31,8 +32,6 @@ from foveal.protocol.request_model import (
     with_params,
 )
 from foveal.utils.validation import Integer
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _REFUSED_IN_MESSAGE = {
     "audio": "is not supported. Send text.",

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 from foveal.engine.messages import Token
 from foveal.protocol.outputs import FinishReason, FunctionCall, Logprob, PackedLogprobs, Piece
 from foveal.protocol.sampling import Sampling
-from foveal.service.output.partial_match import split_partial_match
 from foveal.service.output.reasoning_parser import ReasoningParser
 from foveal.service.output.repetition import RepetitionDetector
-from foveal.service.output.tool_parser import ToolParser
+from foveal.tool_formats.parsing.calls import ToolParser
+from foveal.utils.partial_match import split_partial_match
 
 if TYPE_CHECKING:
     from foveal.processors.tokenizer import Tokenizer

@@ -1,16 +1,12 @@
 """Parses calls with a response template, which is how transformers describes an answer's parts."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from foveal.protocol.outputs import FunctionCall
 from foveal.protocol.tools import Function
 from foveal.tool_formats.parsing.arguments import cast_arguments
 from foveal.tool_formats.parsing.calls import TextAndCalls, make_call
-
-if TYPE_CHECKING:
-    from transformers.utils.chat_parsing import ResponseParser
 
 ResponseTemplate = Mapping[str, Any]
 
@@ -20,11 +16,10 @@ _SHORT_RUN = 64  # of whitespace characters
 
 def find_response_template(model_type: str) -> ResponseTemplate | None:
     """Returns the template that transformers has for checkpoints of this type that ship none."""
-    from transformers.cli.serving.utils import get_response_template
+    from foveal.config.transformers_internals import get_response_template
 
     for name in (model_type, model_type.removesuffix("_text")):
-        template: ResponseTemplate | None
-        template = get_response_template(None, SimpleNamespace(model_type=name))
+        template = get_response_template(name)
         if template:
             return template
     return None
@@ -118,10 +113,10 @@ class ResponseTemplateToolParser:
         self._held = self._held[stop:]
         return taken
 
-    def _new_parser(self) -> "ResponseParser":
-        from transformers.utils.chat_parsing import ResponseParser
+    def _new_parser(self) -> Any:
+        from foveal.config.transformers_internals import make_response_parser
 
-        return ResponseParser(self._template, prefix="")
+        return make_response_parser(self._template)
 
     def _calls_in(self, value: object) -> list[FunctionCall]:
         items = value if isinstance(value, list) else [value]

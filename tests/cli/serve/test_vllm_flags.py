@@ -15,7 +15,7 @@ from tests.servers import Server, run_foveal
 
 HELLO = ask("Hello.")
 THINKS = (
-    "{{ mood }}{% for m in messages %}{{ m.reasoning }}|"
+    "{{ reasoning_effort }}{{ mood }}{% for m in messages %}{{ m.reasoning }}|"
     "{{ m.content if m.content is string else m.content | map(attribute='text') | join }}"
     "{% endfor %}<think>{{ '</think>' if enable_thinking is false }}"
 )
@@ -70,6 +70,7 @@ def thinker(tiny_model):
     flags = shlex.split(
         "--served-model-name a b --api-key one two --log-format json --language-model-only "
         "--reasoning-parser qwen3 --default-chat-template-kwargs.mood calm --async-scheduling "
+        "--default-chat-template-kwargs.reasoning_effort high "
         "--no-enable-prefix-caching --override-generation-config.max_new_tokens 60 "
         "--hf-overrides.text_config.max_position_embeddings 999"
     )
@@ -103,6 +104,8 @@ def test_the_template_gets_defaults_past_reasoning_and_the_effort(thinker):
 
     assert prompt().endswith("calm|Hello.<think>")
     assert prompt(chat_template_kwargs={"mood": "glad"}).endswith("glad|Hello.<think>")
+    assert "highcalm" in prompt()
+    assert "lowcalm" in prompt(reasoning_effort="low")
     assert prompt(reasoning_effort="none").endswith("<think></think>")
     past = {"role": "assistant", "content": "Hi.", "reasoning": "Hm."}
     assert "Hm.|Hi." in prompt([*HELLO, past, *HELLO])

@@ -5,7 +5,7 @@ from foveal.engine.messages import Token
 from foveal.protocol.outputs import join
 from foveal.service.output.detokenizer import IncrementalDetokenizer, OutputParsers
 from foveal.service.output.reasoning_parser import ReasoningParser
-from foveal.service.output.tool_parser import HermesToolParser
+from foveal.tool_formats.hermes import HermesToolParser
 
 
 @pytest.fixture

@@ -1,1 +1,0 @@
-from foveal.utils.partial_match import split_partial_match as split_partial_match
