@@ -54,8 +54,9 @@ class EngineCore:
 
     def _overlapped_step(self) -> EngineCoreOutputs:
         step = self.scheduler.schedule(may_draft=False)
-        if self._pending and step.encoder.tiles:
-            # Launching the encoder takes nearly as long as running it, so tokens are sent first.
+        # Launching the encoder takes nearly as long as running it, so tokens are sent first.
+        # A request that has just failed would otherwise be run, and fail, once more.
+        if self._pending and (step.encoder.tiles or self._pending.executed.errors):
             return self.scheduler.report(self._finish_pending(), step.stats)
         executed = self._executor.execute(step, self._pending)
         outputs = self._finish_pending()  # before sampling, as a grammar has to know the last token

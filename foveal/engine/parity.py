@@ -62,7 +62,7 @@ def _answer(
     pools = dict.fromkeys(kinds, size)
     if CacheKind.RECURRENT in pools:
         pools[CacheKind.RECURRENT] = PoolSize(_NUM_STATES)
-    caches = CacheConfig(length, pools, runner.config.sliding_window)
+    caches = CacheConfig(length, pools, runner.spec.sliding_window)
     runner.allocate(caches)
     budget = min(limits.max_num_batched_tokens, length // _NUM_CHUNKS)
     limits = replace(limits, max_num_seqs=2, max_num_batched_tokens=max(2, budget))

@@ -55,7 +55,7 @@ def _start(
 
 def _warm_up(engine: EngineCore, checkpoint: Checkpoint) -> None:
     """Raises ConfigError unless the model can answer some prompt. One token's fault is allowed."""
-    vocab_size = engine.runner.config.vocab_size
+    vocab_size = engine.runner.spec.vocab_size
     for token_id in (vocab_size // 8, vocab_size // 4):
         engine.add_request(EngineCoreRequest(-1, Prompt((token_id,)), Sampling(max_tokens=1)))
         outputs = []

@@ -90,12 +90,14 @@ def test_a_fault_in_the_middle_of_an_answer(tiny_model, engine, prompts, monkeyp
     options = {"temperature": 1, "repetition_penalty": 1.5}
     expected = Run(make_engine(tiny_model), prompts, **options).tokens
     pack, sample = executor.pack_batch, engine.runner.sampler._sample
+    failed_batches = []
 
     def is_doomed(sequence):
         return sequence.prompt is prompts[1] and sequence.num_outputs >= 3
 
     def faulty_pack(requests, *rest):
         if stage == "forward" and any(is_doomed(request.sequence) for request in requests):
+            failed_batches.append(len(requests))
             raise RuntimeError
         return pack(requests, *rest)
 
@@ -115,6 +117,7 @@ def test_a_fault_in_the_middle_of_an_answer(tiny_model, engine, prompts, monkeyp
     assert 3 <= len(run.tokens[1]) <= 4
     assert [output for output in run.outputs[1] if output.is_last] == run.outputs[1][-1:]
     assert run.outputs[1][-1].error.code == "request_failed"
+    assert failed_batches == ([3, 1] if stage == "forward" else [])  # once together, once alone
     assert_all_same(run, expected)
 
 

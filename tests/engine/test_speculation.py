@@ -16,13 +16,22 @@ _ids = itertools.count(10**6)
 
 def answer(engine, prompt, prediction=(), stop_ids=(), grammar=None, **sampling):
     """Returns the outputs that have tokens, and the number of steps."""
-    usual = {"max_tokens": 60, "logprobs": True, "top_logprobs": 3}
-    own = prompt, Sampling(**usual | sampling), frozenset(stop_ids), "7", grammar
-    engine.add_request(EngineCoreRequest(next(_ids), *own, prediction=tuple(prediction)))
+    defaults = {"max_tokens": 60, "logprobs": True, "top_logprobs": 3}
+    request = EngineCoreRequest(
+        next(_ids),
+        prompt,
+        Sampling(**defaults | sampling),
+        stop_token_ids=frozenset(stop_ids),
+        seed="7",
+        grammar=grammar,
+        prediction=tuple(prediction),
+    )
+    engine.add_request(request)
     reports = []
     while engine.has_work:
         reports.append(engine.step())
     assert reports[-1].kv_cache_usage == 0
+    assert not any(output.error for report in reports for output in report.outputs)
     outputs = [output for report in reports for output in report.outputs if output.tokens]
     return outputs, len(outputs)
 
@@ -83,6 +92,18 @@ def test_each_row_is_sampled_as_a_step_of_its_own_would_be(cases, options):
     assert_same(tokens_of(outputs), tokens_of(plain))
     assert len(tokens_of(outputs)) > 1.5 * num_steps
     assert [output.finish_reason for output in outputs][-2:] == [None, "length"]
+
+
+def test_a_draft_that_only_seems_to_fit_its_grammar_is_cut(cases):
+    """llguidance checks a draft without its rules' max_tokens."""
+    case = cases("llama")
+    (letter,) = case.processor.tokenizer.encode("a")
+    grammar = 'start: run "!" /[b-z]{30}/\nrun[max_tokens=5]: /a+/'
+    options = {"grammar": grammar, "logit_bias": {letter: 50}, "max_tokens": 9}
+    plain, _ = answer(case.engine(num_speculative_tokens=0), case.prompts[0], **options)
+    outputs, num_steps = answer(case.engine(), case.prompts[0], [letter] * 30, **options)
+    assert_same(tokens_of(outputs), tokens_of(plain))
+    assert num_steps < len(tokens_of(outputs)) == 9
 
 
 def test_a_stop_token_inside_a_draft_ends_the_answer(cases):

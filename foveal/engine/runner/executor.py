@@ -1,6 +1,7 @@
 """Runs the scheduler's steps on a model runner: the encoder, the model and the sampler."""
 
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -122,16 +123,16 @@ class Executor:
             are_finite = download(others.amax(1).isfinite())
 
         rows = _rows_of(requests)
-        num_logprobs = count_logprobs(rows, self._runner.config.vocab_size)
+        num_logprobs = count_logprobs(rows, self._runner.spec.vocab_size)
 
-        def sample(some: list[ScheduledRequest]) -> Tensor:
+        def sample(subset: list[ScheduledRequest]) -> Tensor:
             assert logits is not None
-            if len(some) == len(requests):
+            if len(subset) == len(requests):
                 return self._runner.sampler.sample(logits, rows, num_logprobs)
-            own_rows = _rows_of(some)
-            start = rows.index(own_rows[0])
-            own_logits = logits[start : start + len(own_rows)]
-            return self._runner.sampler.sample(own_logits, own_rows, num_logprobs)
+            subset_rows = _rows_of(subset)
+            start = rows.index(subset_rows[0])
+            subset_logits = logits[start : start + len(subset_rows)]
+            return self._runner.sampler.sample(subset_logits, subset_rows, num_logprobs)
 
         results, faults = run_isolated_rows(sample, requests, self._device)
         sampled = _without(requests, faults)
@@ -191,20 +192,26 @@ def _rows_of(requests: list[ScheduledRequest]) -> list[Row]:
 def _verify_drafts(
     requests: list[ScheduledRequest], tokens: list[Token | None], output: RunnerOutput
 ) -> None:
-    """Gives each request its rows' tokens, up to the first that differs from its draft."""
+    """Gives each request its rows' tokens, up to the first that differs from its draft.
+
+    A draft row without a token only ends the draft. If the answer gets there, the next step says
+    what is wrong.
+    """
     start = 0
     for request in requests:
-        last = start
-        for draft_id in request.draft:
-            token = tokens[last]
-            if not token or token.id != draft_id:
+        stop = start + 1 + len(request.draft)
+        accepted = []
+        for token, draft_id in zip_longest(tokens[start:stop], request.draft):
+            if not token:
                 break
-            last += 1
-        if tokens[last]:
-            output.tokens[request.request_id] = tuple(filter(None, tokens[start : last + 1]))
+            accepted.append(token)
+            if token.id != draft_id:
+                break
+        if accepted:
+            output.tokens[request.request_id] = tuple(accepted)
         else:
             output.errors[request.request_id] = _failure(_LOGITS_NOT_FINITE)
-        start += 1 + len(request.draft)
+        start = stop
 
 
 def _find_encoder_errors(step: SchedulerOutput, tiles: EncodedTiles) -> Errors:

@@ -99,8 +99,14 @@ class DecodeGraphs:
             window_slot_mapping=metadata.slot_mapping,
             window_block_tables=metadata.block_tables,
         )
-        token_ids = indices + n + self._vocab_size // 3
-        batch = InputBatch(token_ids, indices, indices[None] + 1, n, metadata)
+        batch = replace(
+            dummy_batch([1] * n, table_width=1, device=device),
+            token_ids=indices + n + self._vocab_size // 3,
+            token_indices=indices,
+            positions=indices[None] + 1,
+            max_position=n,
+            metadata=metadata,
+        )
         inputs = self._model.prepare_inputs(batch)
         replayed = self.replay(inputs, metadata).float()
         eager = self._model.compute_logits(self._model.forward(inputs, metadata, self._caches))

@@ -257,15 +257,15 @@ def size_caches(settings: Settings, budget: MemoryBudget) -> CacheConfig:
         num_tokens = max(min(default, room // 2), settings.max_model_len or 0)
     context = min(context, num_tokens)
     num_blocks = count_blocks(num_tokens)
-    num_usual = None
+    num_preferred = None
     if not (budget.on_gpu or settings.kv_cache_tokens):  # an unwritten block takes no memory
-        num_usual = max(count_blocks(context), layout.count_blocks(_CPU_PREFIX_BYTES))
+        num_preferred = max(count_blocks(context), layout.count_blocks(_CPU_PREFIX_BYTES))
 
-    pools = {CacheKind.FULL: PoolSize(num_blocks, num_usual)}
+    pools = {CacheKind.FULL: PoolSize(num_blocks, num_preferred)}
     if layout.window:
         pools[CacheKind.WINDOW] = PoolSize(
             num_blocks=layout.count_window_blocks(num_blocks),
-            num_usual=num_usual and layout.count_window_blocks(num_usual),
+            num_preferred=num_preferred and layout.count_window_blocks(num_preferred),
         )
     if budget.num_states:
         pools[CacheKind.RECURRENT] = PoolSize(budget.num_states)

@@ -38,8 +38,8 @@ class ModelRunner:
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> None:
         self._loader = open_model(settings, checkpoint, rank)
-        self.config = self._loader.spec
-        if self.config.eager_reason:
+        self.spec = self._loader.spec
+        if self.spec.eager_reason:
             settings = replace(settings, enforce_eager=True)
         self._settings = settings
         self.device = platform.claim_device(settings, rank)
@@ -47,10 +47,10 @@ class ModelRunner:
         self.precision = platform.choose_precision(
             settings,
             self.device,
-            stored=self.config.stored_dtype,
-            overflows_float16=self.config.overflows_float16,
+            stored=self.spec.stored_dtype,
+            overflows_float16=self.spec.overflows_float16,
             encoder_overflows_float16=encoder is not None and encoder.overflows_float16,
-            schemes=self.config.schemes,
+            schemes=self.spec.schemes,
         )
         self.kernels, self.encoder_kernels, self.warning = selection.select(
             settings.kernels, self.device, self.precision, self._check_kernels
@@ -104,8 +104,8 @@ class ModelRunner:
         """Captures decode steps, unless the backend cannot or a replay differs from a step."""
         sizes = self.kernels.graph_sizes(limits.max_num_seqs)
         reason = None
-        if self.config.eager_reason:
-            reason = self.config.eager_reason
+        if self.spec.eager_reason:
+            reason = self.spec.eager_reason
         elif not sizes:
             reason = "these kernels have no graphs"
         elif self._settings.enforce_eager:
@@ -120,7 +120,7 @@ class ModelRunner:
                 kernels=self.kernels,
                 sizes=sizes,
                 max_model_len=config.max_model_len,
-                vocab_size=self.config.vocab_size,
+                vocab_size=self.spec.vocab_size,
                 capture=self.capture,
             )
         except RuntimeError as error:
@@ -139,7 +139,7 @@ class ModelRunner:
             line += ", with random weights"
         advice = platform.suggest_faster(self._settings, self.kernels, self.precision)
         plan = self.budget.describe(self._settings, limits, config)
-        return "\n".join(filter(None, [line, advice, plan, self.config.note]))
+        return "\n".join(filter(None, [line, advice, plan, self.spec.note]))
 
     def forward(self, packed: PackedBatch) -> Tensor:
         """Runs the model, and returns the logits of each chunk's last token."""

@@ -41,7 +41,11 @@ class GrammarMask(LogitsProcessor):
                     matcher = matcher.deep_copy()
                 matcher.consume_token(row.draft[-1])
                 fill_bitmask(bitmask, {number: matcher})
-            if matcher.is_error() and not row.sequence.is_finished:
+            if not matcher.is_error():
+                continue
+            if row.draft:  # checking a draft overlooks some rules, such as max_tokens
+                bitmask[number] = 0  # the row then has no token, which ends the draft
+            elif not row.sequence.is_finished:
                 raise ValueError(f"the grammar cannot go on: {matcher.get_error()}")
         on_device = upload(bitmask.view(np.uint8), scores.device)
         self._kernels.apply_token_bitmask(scores, self._indices, on_device)

@@ -32,19 +32,20 @@ class _Batch:
         vocab_size: int,
         device: torch.device,
     ) -> None:
-        self.processors = [p for p in processors if p.begin_batch(rows, vocab_size)]
+        self.processors = [
+            processor for processor in processors if processor.begin_batch(rows, vocab_size)
+        ]
         params = [row.sequence.request.sampling for row in rows]
 
-        self.random_rows = [
-            i for i, p in enumerate(params) if (p.temperature or 0) >= _GREEDY_BELOW
-        ]
+        temperatures = [sampling.temperature or 0 for sampling in params]
+        self.random_rows = [i for i, value in enumerate(temperatures) if value >= _GREEDY_BELOW]
         self.random_sampler = None
         if self.random_rows:
             self.random_indices = upload(np.array(self.random_rows, np.int64), device)
             random_params = [params[i] for i in self.random_rows]
             self.random_sampler = TopKTopPSampler(random_params, vocab_size, device)
 
-        logprob_rows = [i for i, p in enumerate(params) if p.logprobs]
+        logprob_rows = [i for i, sampling in enumerate(params) if sampling.logprobs]
         self.logprob_indices = None
         if logprob_rows:
             self.logprob_indices = upload(np.array(logprob_rows, np.int64), device)
@@ -126,7 +127,7 @@ class Sampler:
 def count_logprobs(rows: list[Row], vocab_size: int) -> int | None:
     """Returns the `num_logprobs` that a batch needs."""
     params = [row.sequence.request.sampling for row in rows]
-    counts = [p.top_logprobs for p in params if p.logprobs]
+    counts = [sampling.top_logprobs for sampling in params if sampling.logprobs]
     return min(max(counts), vocab_size) if counts else None
 
 

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 class BlockPool:
     """Counts references to blocks, and finds cached ones by their hash.
 
-    Once `num_usual` blocks have been used, the pool evicts a cached block in preference to using a
-    new one. This limits resident memory on a CPU.
+    Once `num_preferred` blocks have been used, the pool evicts a cached block before it uses
+    a new one. This limits resident memory on a CPU.
     """
 
-    def __init__(self, num_blocks: int, num_usual: int | None = None) -> None:
+    def __init__(self, num_blocks: int, num_preferred: int | None = None) -> None:
         self.num_blocks = num_blocks
-        self._num_usual = min(num_usual or num_blocks, num_blocks)
+        self._num_preferred = min(num_preferred or num_blocks, num_blocks)
         self._ref_counts = [0] * num_blocks
         self._num_touched = 0
         self._empty: list[int] = []
@@ -80,7 +80,7 @@ class BlockPool:
             self._empty.append(block)
 
     def _allocate_one(self) -> int:
-        if not self._empty and self._evictable and self._num_touched >= self._num_usual:
+        if not self._empty and self._evictable and self._num_touched >= self._num_preferred:
             self._evict(next(iter(self._evictable)))
         if self._empty:
             return self._empty.pop()

@@ -118,8 +118,8 @@ class Scheduler:
                 continue
             output = self._update_request(request, result.tokens.get(request_id, ()))
             if request.awaited_tiles and step.encoder.tiles:
-                own_tiles = step.encoder.tiles.keys() & request.awaited_tiles
-                share = len(own_tiles) / len(step.encoder.tiles)
+                request_tiles = step.encoder.tiles.keys() & request.awaited_tiles
+                share = len(request_tiles) / len(step.encoder.tiles)
                 output = output._replace(encoder_seconds=share * result.encoder_seconds)
             outputs.append(output)
         return outputs

@@ -123,9 +123,9 @@ def random_request(rng, number, parent_id, is_bidirectional):
 
 
 @pytest.mark.parametrize("kind", ["causal", "bidirectional", "recurrent", "windowed", "all"])
-@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("overlapped_share", [0, 0.5, 1])
 @pytest.mark.parametrize("seed", range(20))
-def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, is_async):
+def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, overlapped_share):
     rng = random.Random(seed)
     num_seqs, num_pixels = rng.randint(1, 8), rng.randint(0, 3)
     pools, window, max_draft_rows = {"full": rng.randint(11, 30)}, None, 8
@@ -164,6 +164,9 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, is_
             victim = rng.choice(list(admission.sequences))
             dropped.add(victim)
             scheduler.abort_request(victim)
+        is_async = rng.random() < overlapped_share
+        if not is_async:
+            finish()
         step = scheduler.schedule(may_draft=not is_async)
         assert sum(r.stop - r.start for r in step.requests) <= limits.max_num_batched_tokens
         assert len(step.encoder.tiles) <= max(1, num_pixels)

@@ -25,7 +25,7 @@ class CacheGroup(ABC):
     kind: CacheKind
 
     def __init__(self, size: PoolSize) -> None:
-        self.pool = BlockPool(size.num_blocks, size.num_usual)
+        self.pool = BlockPool(size.num_blocks, size.num_preferred)
 
     @property
     def usage(self) -> float:
