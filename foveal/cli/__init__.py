@@ -46,7 +46,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser.add_argument("--version", action="version", version=f"foveal {version('foveal')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module in modules.items():
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(parser=command)
+        module.configure(command)
     _run(parser, argv)
 
 
@@ -55,6 +57,7 @@ def describe_image() -> NoReturn:
     from foveal.cli import describe
 
     parser = argparse.ArgumentParser("describe-image", description=describe.__doc__)
+    parser.set_defaults(parser=parser)
     describe.configure(parser)
     _run(parser, None)
 
@@ -100,7 +103,7 @@ def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Na
     if hasattr(args, "images") and not any(word.startswith("-") for word in rest):
         args.images += rest
     elif rest:
-        parser.error(f"unrecognized arguments: {escaped(' '.join(rest))}")
+        args.parser.error(f"unrecognized arguments: {escaped(' '.join(rest))}")
     return args
 
 

@@ -72,7 +72,9 @@ def add_model_or_server(
 ) -> None:
     add_server(parser)
     common = parser.add_argument_group("model")
-    others = parser.add_argument_group("further settings", "foveal serve --help explains these.")
+    client_flags = ", ".join(map(flag, _CLIENT_SETTINGS))
+    note = f"foveal serve --help explains these. With --server, only {client_flags} apply."
+    others = parser.add_argument_group("further settings", note)
     for setting in _MODEL_SETTINGS:
         if setting.name in _COMMON_SETTINGS:
             description = describe_setting(setting).replace(DEFAULT_MODEL, default_model)

@@ -112,8 +112,9 @@ def _open_text(path: Path) -> Iterator[IO[str]]:
             shutil.copyfileobj(pipe, file)
             file.seek(0)
         encoding = json.detect_encoding(file.read(4))
-        # A byte that is not UTF-8 then spoils only its own line.
-        with io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="\n") as text:
+        # In UTF-8 a wrong byte spoils only its own line. In the others it may shift all the rest.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+        with io.TextIOWrapper(file, encoding, errors, newline="\n") as text:
             yield text
 
 

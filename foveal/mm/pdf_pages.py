@@ -124,7 +124,9 @@ class PdfPages:
         height = max(part.height, 1)
         long_side = max(width, height)
         scale = max(_DOTS_PER_POINT, _MIN_LONG_SIDE / long_side)
-        max_scale = math.sqrt(self._max_pixels / (width * height))
+        exact_fit = math.sqrt(self._max_pixels / (width * height))
+        # pdfium rounds each side up to a whole pixel.
+        max_scale = max(exact_fit - 1 / min(width, height), exact_fit / 2)
         return float(min(scale, _MAX_LONG_SIDE / long_side, max_scale))
 
 

@@ -29,6 +29,13 @@ class MediaFile:
         return cls(data, hashlib.sha256(data).digest())
 
 
+@dataclass(frozen=True)
+class DocumentPage(MediaFile):
+    """A document, of which only one page is meant."""
+
+    number: int  # from 1
+
+
 ImageSource = str | bytes | Path | Image | MediaFile
 
 

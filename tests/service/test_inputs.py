@@ -7,6 +7,8 @@ from contextlib import aclosing
 import pytest
 
 from foveal import RequestError, Sampling, Settings
+from foveal.mm.pdf_pages import PdfPages
+from foveal.protocol.chat import DocumentPage, MediaFile
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.openai.messages import read_chat
 from foveal.service.core import Service
@@ -101,3 +103,18 @@ def test_waiting_tiles_are_bounded_and_text_is_still_checked(processor):
 
     asyncio.run(main())
     assert len(built) == 21
+
+
+def test_one_page_of_a_document_is_the_image_that_the_whole_has(processor):
+    pdf = document([picture(seed) for seed in range(3)])
+    page = DocumentPage(pdf, MediaFile.of(pdf).digest, number=2)
+    part = {"type": "image_url", "image_url": {"url": page}}
+    whole, alone = make_prompts(processor, ask(file(pdf)), ask(part))
+    (only,) = alone.images
+    assert [tile.key for tile in only.tiles] == [tile.key for tile in whole.images[1].tiles]
+
+
+@pytest.mark.parametrize("max_pixels", [1000, 500_000, 1_000_000, 2_000_000])
+def test_a_page_is_drawn_within_the_limit_on_pixels(max_pixels):
+    width, height = PdfPages(document([picture(size=(595, 842))]), max_pixels).read(1, None).size
+    assert 0.9 * max_pixels < width * height <= max_pixels

@@ -3,7 +3,8 @@
 import asyncio
 import io
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from foveal.mm import formats
 from foveal.mm.decoder_pool import DecoderPool
 from foveal.mm.sources import Sources
 from foveal.protocol.chat import ImagePart, MediaFile, is_link
+
+_RENDERS_AT_ONCE = 4  # each holds a page's pixels
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class MediaLoader:
         self.pages = pages
         self._decoders = DecoderPool(settings.max_image_pixels)
         self._sources = Sources(settings)
+        self._render_permits = asyncio.Semaphore(_RENDERS_AT_ONCE)
 
     async def load(self, source: str) -> Media:
         place: str | bytes | Path = source
@@ -53,28 +57,37 @@ class MediaLoader:
             raise RequestError(f"it has {count} {noun}, and --pages selects none.")
         return Media(file, pages, count)
 
-    async def load_all(self, sources: Iterable[str], max_pages: float) -> list[MediaFile]:
+    async def load_all(self, sources: Iterable[str], max_images: float) -> list[MediaFile]:
         """Returns a file for every image, video and page. An error names its source."""
-        files = []
+        loaded = []
+        num_pages = 0
         for source in sources:
-            try:
+            with _naming_errors(source):
                 media = await self.load(source)
-                if media.num_pages and len(media.pages) > max_pages:  # before they are rendered
+                if media.num_pages:
+                    num_pages += len(media.pages)
+                if num_pages > max_images:  # before any is rendered
                     raise RequestError(
-                        f"its {len(media.pages):,} pages are over the limit of {max_pages} images "
+                        f"with it there are {num_pages:,} pages; the limit is {max_images} images "
                         "(--limit-mm-per-prompt). Send fewer."
                     )
+            loaded.append((source, media))
+
+        files = []
+        for source, media in loaded:
+            with _naming_errors(source):
                 files += [await self.render(media.file, page) for page in media.pages]
-            except RequestError as error:
-                raise RequestError(f"{name_of(source)}: {explained(error)}") from None
         return files
 
-    async def render(self, file: MediaFile, page: int | None, kind: str = "PNG") -> MediaFile:
+    async def render(self, file: MediaFile, page: int | None) -> MediaFile:
         """Returns a page as an image, or without a page the file itself.
 
         A request would otherwise carry the whole document for each page.
         """
-        return await asyncio.to_thread(self._render, file, page, kind) if page else file
+        if not page:
+            return file
+        async with self._render_permits:
+            return await asyncio.to_thread(self._render, file, page)
 
     async def read_text(self, file: MediaFile, page: int | None) -> str:
         """Returns a page's text layer, if it has one."""
@@ -84,7 +97,15 @@ class MediaLoader:
         await self._sources.aclose()
         self._decoders.close()
 
-    def _render(self, file: MediaFile, page: int, kind: str) -> MediaFile:
+    def _render(self, file: MediaFile, page: int) -> MediaFile:
         buffer = io.BytesIO()
-        Image.fromarray(self._decoders.decode(file, page)).save(buffer, kind, compress_level=1)
+        Image.fromarray(self._decoders.decode(file, page)).save(buffer, "PNG", compress_level=1)
         return MediaFile.of(buffer.getvalue())
+
+
+@contextmanager
+def _naming_errors(source: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{name_of(source)}: {explained(error)}") from None

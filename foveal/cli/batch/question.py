@@ -8,7 +8,7 @@ from foveal.cli.client.base import Answer, Client, Request, explained, user_mess
 from foveal.cli.client.http import Json
 from foveal.config.settings import DESCRIPTION_PROMPT
 from foveal.errors import ConfigError, EngineError, FovealError
-from foveal.protocol.chat import Detail, MediaFile
+from foveal.protocol.chat import Detail, DocumentPage, MediaFile
 
 # These keep a small model's description from going round in circles. Another prompt may want
 # repetition, as in reading a table. docs/performance.md has the measurements.
@@ -47,7 +47,10 @@ class Question:
     ) -> Answer:
         """Asks about one item. Only a RequestError or an EngineError concerns that item alone."""
         try:
-            image = await loader.render(file, page, client.page_format)
+            if page and client.takes_pages:
+                image: MediaFile = DocumentPage(file.data, file.digest, page)
+            else:
+                image = await loader.render(file, page)
             return await client.chat(self.as_request([image]))
         except FovealError as error:
             if error.code in _FATAL_CODES:

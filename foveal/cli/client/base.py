@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import httpx
 
 from foveal.cli.client.http import Json, ServedModel, check_key, error_of
-from foveal.cli.client.retries import Retries
+from foveal.cli.client.retries import Outages, Retries
 from foveal.errors import ConfigError, FovealError, UnavailableError, brief
 from foveal.mm.formats import is_video
 from foveal.protocol.chat import Detail, MediaFile
@@ -45,10 +45,11 @@ class Client(ABC):
     """Sends requests to a model, and tries them again as `Retries` says."""
 
     max_images: float = math.inf  # in one request, as far as is known
-    page_format = "PNG"  # in which a request about one page carries it
+    takes_pages = False  # as a DocumentPage. Otherwise a page has to be sent as an image.
 
     def __init__(self, name: str) -> None:
         self._name = name  # of the server, in messages
+        self._outages = Outages(name)
         self.num_retries = 0
 
     @abstractmethod
@@ -78,7 +79,7 @@ class Client(ABC):
                 callbacks.on_piece(piece)
 
         followers = replace(callbacks or Callbacks(), on_piece=on_piece)
-        retries = Retries(self._name)
+        retries = Retries(self._outages)
         while True:
             try:
                 return await self._chat_once(request, followers)
@@ -91,7 +92,7 @@ class Client(ABC):
         """Sends JSON to a route under /v1, and returns the last reply, which may be a refusal."""
         await self.start()
         headers = {"content-type": "application/json"}
-        retries = Retries(self._name)
+        retries = Retries(self._outages)
         while True:
             try:
                 response = await self._routes().post(path, content=body, headers=headers)

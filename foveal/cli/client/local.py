@@ -21,7 +21,7 @@ class LocalClient(Client):
     A chat goes straight to it, for its tiles' progress. `post` goes through the server's routes.
     """
 
-    page_format = "BMP"  # which takes no time to write
+    takes_pages = True  # the service decodes them within its budget of memory
 
     def __init__(
         self, settings: Settings, options: ServerSettings, on_status: Callable[[str], None]

@@ -19,7 +19,7 @@ from foveal.cli.client.http import (
     error_of,
     refusal,
 )
-from foveal.cli.client.retries import Retries
+from foveal.cli.client.retries import Outages, Retries
 from foveal.errors import ConfigError, OverloadedError, UnavailableError, brief
 
 # A server that was started a moment ago has yet to open its port.
@@ -52,7 +52,7 @@ async def list_models(http: httpx.AsyncClient) -> list[ServedModel]:
 
 async def wait_until_ready(http: httpx.AsyncClient) -> httpx.Response:
     """Waits while the server is loading or busy, and returns its reply to GET /models."""
-    retries = Retries(str(http.base_url))
+    retries = Retries(Outages(str(http.base_url)))
     while True:
         response = await _get_models(http, retries)
         error = error_of(response)

@@ -16,21 +16,33 @@ from foveal.cli.terminal import say
 from foveal.errors import ConfigError, EngineError, FovealError, OverloadedError, UnavailableError
 
 LOADING_SECONDS = 3600  # a large model may have to be downloaded first
+_BUSY_SECONDS = 120
+# A longer pause would only give the next free place to someone else.
 _PAUSE_SECONDS = 1
-_BUSY_PAUSES = (1, 2, 4, 8, 15, 30, 30, 30)
 _OUTAGE_GAP_SECONDS = 60  # waits that are closer than this belong to one outage
 
-# When a request last waited, by its server and that server's state.
-_last_waits: dict[tuple[str, str], float] = {}
+
+class Outages:
+    """Tells the user of a server's outage once, however many requests wait for its end."""
+
+    def __init__(self, server: str) -> None:
+        self.server = server
+        self._last_waits: dict[str, float] = {}  # when a request last waited, by the state
+
+    def announce(self, state: str, seconds: float, cause: str = "") -> None:
+        now = time.monotonic()
+        if now - self._last_waits.get(state, -math.inf) > _OUTAGE_GAP_SECONDS:
+            say(f"{self.server} is {state}{cause}. Waiting for up to {seconds / 60:g} minutes.")
+        self._last_waits[state] = now
 
 
 class Retries:
     """The tries that one request has left."""
 
-    def __init__(self, server: str) -> None:
-        self._server = server
-        self._busy_pauses = list(_BUSY_PAUSES)
+    def __init__(self, outages: Outages) -> None:
+        self._outages = outages
         self._has_failed = False
+        self._busy_since: float | None = None
         self._loading_since: float | None = None
 
     @property
@@ -46,10 +58,8 @@ class Retries:
             return True
         if isinstance(error, EngineError) or error.code == "out_of_memory":
             return await self._wait_after_failure()
-        if isinstance(error, OverloadedError | UnavailableError) and self._busy_pauses:
-            self._announce("not available", sum(_BUSY_PAUSES), cause=f" ({error})")
-            await asyncio.sleep(self._busy_pauses.pop(0))
-            return True
+        if isinstance(error, OverloadedError | UnavailableError):
+            return await self._wait_while_busy(error)
         return False
 
     async def wait_for_loading(self) -> None:
@@ -58,10 +68,10 @@ class Retries:
             self._loading_since = time.monotonic()
         if time.monotonic() - self._loading_since > LOADING_SECONDS:
             raise ConfigError(
-                f"{self._server} is still loading its model after {LOADING_SECONDS / 60:g} "
+                f"{self._outages.server} is still loading its model after {LOADING_SECONDS / 60:g} "
                 "minutes; see the server's log, and run the command again once it is ready."
             )
-        self._announce("loading its model", LOADING_SECONDS)
+        self._outages.announce("loading its model", LOADING_SECONDS)
         await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _wait_after_failure(self) -> bool:
@@ -72,9 +82,11 @@ class Retries:
         await asyncio.sleep(_PAUSE_SECONDS)
         return True
 
-    def _announce(self, state: str, seconds: float, cause: str = "") -> None:
-        """Tells the user of an outage once, however many requests wait for its end."""
-        now = time.monotonic()
-        if now - _last_waits.get((self._server, state), -math.inf) > _OUTAGE_GAP_SECONDS:
-            say(f"{self._server} is {state}{cause}. Waiting for up to {seconds / 60:g} minutes.")
-        _last_waits[self._server, state] = now
+    async def _wait_while_busy(self, error: FovealError) -> bool:
+        if self._busy_since is None:
+            self._busy_since = time.monotonic()
+        if time.monotonic() - self._busy_since >= _BUSY_SECONDS:
+            return False
+        self._outages.announce("not available", _BUSY_SECONDS, cause=f" ({error})")
+        await asyncio.sleep(_PAUSE_SECONDS)
+        return True

@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--to", metavar=_FORMS.metavar, help="Default: as the output's name says, or markdown.")
     add("--pages", metavar="1-3,7", help="The pages of each PDF or TIFF. Default: all.")
-    add("-p", "--prompt", help="What to ask about a page, for a model that has its own words.")
+    add("-p", "--prompt", help="What to ask about each page. Default: as suits the model.")
     add("--max-tokens", metavar="N", help=f"For a page. Default: {_DEFAULT_MAX_TOKENS}.")
     add("--concurrency", metavar="N", help=f"Pages at once. Default: {_DEFAULT_CONCURRENCY}.")
     asking.add_model_or_server(parser, default_model=MODEL)

@@ -47,7 +47,7 @@ def _plan_outputs(names: dict[str, Path], output: str | None, form: str | None) 
         implied = _FORMS.get(path.suffix.lower())
         if not implied or form not in (None, implied):
             wanted = _SUFFIXES[form] if form else ".md, .html or .json"
-            raise ConfigError(f"--output {output} has to end in {wanted}, or in / for a folder.")
+            raise ConfigError(f"--output {output} has to end in {wanted}, or be a folder.")
         check_writable(path, "--output")
         return Plan(implied, {path: list(names)}, path.with_name(f".{path.name}.pages.jsonl"))
     form = form or "markdown"

@@ -1,5 +1,7 @@
 """The two prompts of convert, and how to tell which of them a model understands."""
 
+from pathlib import PurePosixPath
+
 from foveal.cli.client.http import ServedModel
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError
@@ -27,7 +29,14 @@ def is_named_docling(model: ServedModel) -> bool:
 
     A server tells no more of what it runs.
     """
-    return any("docling" in name.lower() for name in (model.name, str(model.checkpoint)))
+    names = (_without_folders(name) for name in (model.name, str(model.checkpoint)))
+    return any("docling" in name.lower() for name in names)
+
+
+def _without_folders(name: str) -> str:
+    """Returns a model's own name. In a hub's cache, that is two folders above its files."""
+    path = PurePosixPath(name)
+    return path.parents[1].name if path.parent.name == "snapshots" else path.name
 
 
 def asks_for_doctags(prompt: str | None) -> bool:

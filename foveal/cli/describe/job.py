@@ -125,6 +125,8 @@ class DescribeJob:
         except RequestError as error:
             self.runner.progress.expect(1)
             self.runner.fail(item.name, str(error))
+        if self.sidecars and self.sidecars.read(item.source, item.page) != row["text"]:
+            self._check_sidecar(item)
         if is_copied:
             fields = {name: row[name] for name in _ANSWER_FIELDS if name in row}
             results.add(item.as_row() | fields, item.version)

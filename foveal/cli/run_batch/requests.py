@@ -84,8 +84,11 @@ def read_request(line: str, number: int) -> BatchRequest:
 
 def _parse(line: str) -> Any:
     try:
-        return validation.parse_json(line.encode(), "the line")
+        return json.loads(line.encode())
     except UnicodeError:
-        raise RequestError(
-            "The line is not UTF-8. Save the file in that.", code="invalid_json"
-        ) from None
+        message = "The line is not UTF-8. Save the file in that."
+    except json.JSONDecodeError as error:
+        message = f"The line is not valid JSON at column {error.colno} ({error.msg})."
+    except (ValueError, RecursionError):
+        message = "The line's JSON is too deep, or has too long a number."
+    raise RequestError(message, code="invalid_json")

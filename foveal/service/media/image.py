@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from foveal.mm import formats
 from foveal.mm.decoder_pool import DecoderPool
-from foveal.protocol.chat import MediaFile, MediaPart
+from foveal.protocol.chat import DocumentPage, MediaFile, MediaPart
 from foveal.protocol.prompt import PreparedImage
 from foveal.service.media.loader import (
     PREVIEW_SIDE,
@@ -61,6 +61,8 @@ class ImageLoader(MediaLoader[ImageItem]):
     async def expand(
         self, part: MediaPart, file: MediaFile, options: MediaOptions
     ) -> list[ImageItem]:
+        if isinstance(file, DocumentPage):
+            return [PageItem(part, file, part.detail, file.number)]
         if formats.identify(file.data) == "TIFF":
             pages = await self._find_pages(part, file)
             if len(pages) > 1:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import pytest
 
@@ -52,10 +53,15 @@ def test_a_command_waits_and_says_so(tmp_path, command, method):
 
 @pytest.fixture
 def no_pauses(monkeypatch):
+    """Gives the retries a clock on which a pause passes at once."""
+    pauses = []
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+
     monkeypatch.setattr(readiness, "_REFUSAL_SECONDS", 0)
-    monkeypatch.setattr(retries, "_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(retries, "_BUSY_PAUSES", (0, 0, 0))
-    monkeypatch.setattr(retries, "_last_waits", {})
+    monkeypatch.setattr(retries, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: sum(pauses)))
 
 
 async def first_model_at(url):
@@ -108,8 +114,8 @@ async def is_answered(url, method):
 @pytest.mark.parametrize(
     ("reply", "num_retries"),
     [
-        (refusal(429), 3),
-        (refusal(502), 3),
+        (refusal(429), 120),  # so a run gets through a server that is nearly always full
+        (refusal(502), 120),
         (refusal(500), 1),
         (refusal(503, "out_of_memory"), 1),
         (refusal(503, "engine_failed"), 0),

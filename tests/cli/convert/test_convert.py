@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from foveal.cli.client.http import ServedModel
 from foveal.cli.convert.documents import Section, render
-from foveal.cli.convert.prompts import has_doctags_tokens
+from foveal.cli.convert.prompts import has_doctags_tokens, is_named_docling
 from foveal.config.settings import Settings
 from tests.cli.mocks import batch_server
 from tests.helpers import encoded, picture, text_pdf, wait_until
@@ -149,6 +150,19 @@ def test_a_served_name_may_hide_a_model_that_writes_doctags(root, flags):
     assert done.returncode == 0, done.stderr
     assert "docling" in bodies[0]["messages"][0]["content"][1]["text"]
     assert bodies[0]["skip_special_tokens"] is False
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "is_docling"),
+    [
+        ("/data/docling-eval/qwen", False),
+        ("/data/docling/models--Qwen--Qwen3-VL/snapshots/1f2e", False),
+        ("/data/granite-docling/", True),
+        ("/hub/models--ibm-granite--granite-docling-258M/snapshots/1f2e", True),
+    ],
+)
+def test_the_folders_above_a_model_say_nothing_of_it(checkpoint, is_docling):
+    assert is_named_docling(ServedModel("default", checkpoint)) == is_docling
 
 
 @pytest.mark.parametrize("token", ["<doctag>", "<image>"])

@@ -52,9 +52,15 @@ def test_one_question_about_several_pictures_has_every_option():
 
 
 def test_too_many_pages_are_refused_before_the_model_loads():
-    flags = ["--together", "--model", "no-model", "--limit-mm-per-prompt", 1]
-    done = run_foveal("describe-image", "b.pdf", *flags, env={"HF_HUB_OFFLINE": "1"}, text=True)
-    assert "b.pdf: its 2 pages are over the limit of 1" in done.stderr
+    Path("c.pdf").write_bytes(document([picture(3), picture(4)]))
+    flags = ["b.pdf", "c.pdf", "--together", "--model", "no-model", "--limit-mm-per-prompt", 3]
+    done = run_foveal("describe-image", *flags, env={"HF_HUB_OFFLINE": "1"}, text=True)
+    assert "c.pdf: with it there are 4 pages; the limit is 3" in done.stderr
+
+
+def test_an_unknown_flag_shows_the_commands_own_usage():
+    done, _ = describe(".", "--warp-drive")
+    assert done.stderr.startswith("usage: foveal describe-image")
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,16 @@ def test_a_sidecar_that_is_older_than_its_picture_is_named():
     assert "photos/b.bmp changed after the sidecar" in describe("photos", "--sidecar")[0]
 
 
+def test_so_is_an_edited_one_whose_picture_has_become_a_copy_of_another():
+    describe("photos", "-o", "out.jsonl", "--sidecar")
+    Path("photos/a.txt").write_text("Mine.")
+    os.utime("photos/a.txt", (0, 0))
+    shutil.copy("photos/b.bmp", "photos/a.bmp")
+    said, num_asked = describe("photos", "-o", "out.jsonl", "--sidecar")
+    assert "note: photos/a.bmp changed after the sidecar was written" in said
+    assert (num_asked, Path("photos/a.txt").read_text()) == (0, "Mine.")
+
+
 def test_a_table_replaces_neither_answers_with_a_failure_nor_another_kind_of_file():
     Path("photos/z.png").touch()
     describe("photos", *OUTPUTS)

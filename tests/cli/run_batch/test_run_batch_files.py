@@ -117,6 +117,15 @@ def test_lines_are_read_again_in_any_order_and_encoding(encoding):
     assert [place.number for place in places] == [1, 3, 5, 7, 9]
 
 
+def test_utf16_that_has_lost_a_byte_is_refused():
+    Path("in.jsonl").write_bytes(as_lines(request("a")).encode("utf-16") + b"\x80")
+    with (
+        pytest.raises(ConfigError, match="cannot be read"),
+        closing(JsonLines(Path("in.jsonl"), "-i")) as lines,
+    ):
+        list(lines)
+
+
 def test_a_line_that_is_not_utf8_fails_alone():
     Path("in.jsonl").write_bytes(as_lines(request("a", "é"), request("b")).encode("latin-1"))
     with closing(JsonLines(Path("in.jsonl"), "-i")) as lines, closing(Replies("out")) as replies:
