@@ -37,7 +37,8 @@ def new_photo(path: Path) -> bytes:
     """With faint noise, so that no cache holds any of its tiles."""
     pixels = np.array(Image.open(path).convert("RGB").resize((640, 480)))
     pixels ^= np.random.default_rng().integers(0, 2, pixels.shape, np.uint8)
-    Image.fromarray(pixels).save(buffer := io.BytesIO(), "PNG")
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG")
     return buffer.getvalue()
 
 

@@ -39,9 +39,7 @@ class Driver:
         self._ids = itertools.count()
 
     def add(self, prompt_length: int, max_tokens: int) -> int:
-        token_ids = random.choices(
-            range(100, self.engine.runner.config.vocab_size), k=prompt_length
-        )
+        token_ids = random.choices(range(100, self.engine.runner.spec.vocab_size), k=prompt_length)
         sampling = Sampling(max_tokens=max_tokens)
         request = EngineCoreRequest(next(self._ids), Prompt(tuple(token_ids)), sampling)
         self.engine.add_request(request)

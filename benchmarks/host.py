@@ -71,7 +71,9 @@ class Meter(TorchDispatchMode):
         key = op, *(shape[:1] for shape in shapes)
         if not is_wide or (op.is_view and op.overloadpacket is not aten.to):  # `to` may copy
             result = op(*args, **kwargs or {})
-        elif (result := self._results.get(key)) is None:
+        elif key in self._results:
+            result = self._results[key]
+        else:
             result = self._results[key] = op(*args, **kwargs or {})
         self.device_seconds += time.perf_counter() - started
         if op.is_view:

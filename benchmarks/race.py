@@ -54,8 +54,9 @@ class Peer:
             for chunk in (event.json() for event in source.iter_sse() if event.data != "[DONE]"):
                 usage = chunk.get("usage") or usage
                 for choice in chunk["choices"]:
-                    if (piece := choice["delta"].get("content")) or choice.get("finish_reason"):
-                        text += piece or ""
+                    piece = choice["delta"].get("content") or ""
+                    if piece or choice.get("finish_reason"):
+                        text += piece
                         times.append(time.perf_counter() - started)
         if usage.get("completion_tokens") != num_tokens:
             sys.exit(f"{self._client.base_url} did not write {num_tokens} tokens: {usage}")
@@ -69,7 +70,8 @@ def new_photo() -> Image.Image:
 
 
 def about(photo: Image.Image, question: str = "Describe this image in detail.") -> Message:
-    photo.save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    photo.save(file, "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
     return {"role": "user", "content": parts}
@@ -109,7 +111,8 @@ class Round:
         return self._peer.ask([system, self._question]).times[0]
 
     def changed_corner(self) -> float:
-        (changed := self._photo.copy()).paste("blue", (570, 425, 620, 455))
+        changed = self._photo.copy()
+        changed.paste("blue", (570, 425, 620, 455))
         return self._peer.ask([about(changed)]).times[0]
 
     def longest_stall(self) -> float:

@@ -88,7 +88,8 @@ def read_ending(response: httpx.Response, errand: Errand) -> str:
     else:
         is_whole = True
         bodies = [response.json()]
-    if (error := bodies[-1].get("error")) and error["code"] == "engine_lost":
+    error = bodies[-1].get("error")
+    if error and error["code"] == "engine_lost":
         return "told of a lost engine"
     if response.status_code != errand.request.status or (error and response.is_success):
         return f"{errand.kind}, but got {response.status_code} {error}"

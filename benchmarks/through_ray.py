@@ -39,7 +39,8 @@ def serving(*flags: str) -> Iterator[httpx.Client]:
 
 def new_photo(seed: int) -> dict[str, object]:
     coarse = np.random.default_rng(seed).integers(0, 256, (60, 80, 3), np.uint8)
-    Image.fromarray(coarse).resize((640, 480)).save(file := io.BytesIO(), "JPEG", quality=90)
+    file = io.BytesIO()
+    Image.fromarray(coarse).resize((640, 480)).save(file, "JPEG", quality=90)
     url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
     content = [{"type": "image_url", "image_url": {"url": url, "detail": "low"}}]
     return {"messages": [{"role": "user", "content": content}], "ignore_eos": True, "stream": True}

@@ -29,7 +29,7 @@ from foveal.protocol.outputs import Piece, Reply, join
 from foveal.protocol.sampling import Sampling
 from foveal.service.core import Service
 from foveal.service.trace import Trace
-from foveal.utils.validation import present, string
+from foveal.utils.validation import present, string, wrong
 
 Messages = Sequence[Mapping[str, Any]]
 ImageInput = str | os.PathLike[str] | bytes | Image
@@ -72,6 +72,12 @@ def _unpacked(piece: Piece) -> Piece:
 
 def _with_schema(chat: Chat, schema: Schema | None) -> Chat:
     return chat if schema is None else replace(chat, constraint=read_schema(schema, "schema"))
+
+
+def _read_sampling(sampling: object) -> Sampling:
+    if not isinstance(sampling, Sampling | None):
+        raise wrong(sampling, "a foveal.Sampling, as in Sampling(max_tokens=50)", "sampling")
+    return sampling or Sampling()
 
 
 def _read(messages: Messages, schema: Schema | None, **fields: object) -> Chat:
@@ -158,13 +164,13 @@ class AsyncModel:
             chat_template_kwargs=chat_template_kwargs,
         )
         with self._open_service().admit(Trace()) as job:
-            await job.start(chat, sampling or Sampling())
+            await job.start(chat, _read_sampling(sampling))
             while piece := await job.next_piece():
                 yield _unpacked(piece)
 
     async def _reply(self, chat: Chat, sampling: Sampling | None) -> Reply:
         with self._open_service().admit(Trace()) as job:
-            pieces = await job.generate(chat, sampling or Sampling())
+            pieces = await job.generate(chat, _read_sampling(sampling))
         return Reply(join(map(_unpacked, pieces)), job.trace.usage)
 
     def _open_service(self) -> Service:

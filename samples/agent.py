@@ -28,7 +28,8 @@ def screenshot(label: str) -> dict[str, str]:
     draw = ImageDraw.Draw(screen)
     draw.rounded_rectangle((126, 110, 386, 210), 16, "navy")
     draw.text((256, 160), label, "white", anchor="mm", font_size=56)
-    screen.save(buffer := io.BytesIO(), "PNG")
+    buffer = io.BytesIO()
+    screen.save(buffer, "PNG")
     url = "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
     return {"type": "input_image", "image_url": url, "detail": "low"}
 

@@ -46,6 +46,8 @@ def test_the_sync_api_answers_as_the_server_does(tiny_model, server, tmp_path):
         assert model.describe(png, sampling=SHORT, max_image_tokens=4).usage.image_tokens == 4
         with pytest.raises(foveal.RequestError, match="chat_template_kwargs"):
             next(model.stream(CHAT, chat_template_kwargs={"messages": []}))
+        with pytest.raises(foveal.RequestError, match=r"must be a foveal\.Sampling"):
+            model.chat(CHAT, {"max_tokens": 3})
         with pytest.raises(foveal.RequestError, match="--allow-private-media"):
             model.chat(ask(image(url)))  # a message may be a stranger's
 

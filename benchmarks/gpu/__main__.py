@@ -20,7 +20,8 @@ DEADLINES = {"kernels": 120, "eager": 70, "graphs": 80, "requests": 90, "timing"
 
 
 def report(folder: Path | None, **result: object) -> None:
-    print(line := json.dumps(result), flush=True)
+    line = json.dumps(result)
+    print(line, flush=True)
     if folder:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "gpu.jsonl").open("a") as file:
@@ -63,7 +64,8 @@ def main() -> int:
     parser.add_argument("--patience", type=float, default=1, help="multiplies the deadlines")
     parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if unknown := set(args.stages) - set(DEADLINES):
+    unknown = set(args.stages) - set(DEADLINES)
+    if unknown:
         parser.error(f"there is no stage {unknown.pop()}; use {', '.join(DEADLINES)}")
     if args.child:
         return int(not run_cases(*args.stages, args.toy, args.out))

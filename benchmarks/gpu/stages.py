@@ -69,12 +69,13 @@ def eager(bench: Workbench) -> Cases:
     """Images and a long text through the whole model, against the reference kernels."""
 
     def run(model: str) -> dict[str, Any]:
-        prompts = bench.mixed_prompts(checkpoint := bench.checkpoint(model))
+        checkpoint = bench.checkpoint(model)
+        prompts = bench.mixed_prompts(checkpoint)
         answers = []
         for name in ("triton", "reference"):
             engine = bench.engine(checkpoint, kernels=name, enforce_eager=True)
             answers.append(generate(engine, prompts, max_tokens=2, **_LOGPROBS))
-        return compare(until_they_part(*answers), engine.runner.config.vocab_size)
+        return compare(until_they_part(*answers), engine.runner.spec.vocab_size)
 
     for model in _MODELS:
         yield model, partial(run, model)
@@ -84,8 +85,10 @@ def graphs(bench: Workbench) -> Cases:
     """Padded graphs, launched a step ahead, against eager steps that are each waited for."""
 
     def run(model: str) -> dict[str, Any]:
-        engine = bench.engine(checkpoint := bench.checkpoint(model))
-        if not (captured := engine.runner.graphs):
+        checkpoint = bench.checkpoint(model)
+        engine = bench.engine(checkpoint)
+        captured = engine.runner.graphs
+        if not captured:
             raise RuntimeError(f"there are no graphs: {engine.runner.eager_reason}")
         prompts = bench.mixed_prompts(checkpoint)
         short = [qwen.make_prompt(bench.rng, 1 + 7 * i) for i in range(bench.size(17, 1))]
@@ -104,7 +107,7 @@ def graphs(bench: Workbench) -> Cases:
         finally:
             if torch.cuda.is_available():
                 torch.cuda.set_sync_debug_mode("default")
-        return compare(until_they_part(*answers), engine.runner.config.vocab_size)
+        return compare(until_they_part(*answers), engine.runner.spec.vocab_size)
 
     for model in _MODELS:
         yield model, partial(run, model)
@@ -115,7 +118,8 @@ def requests(bench: Workbench) -> Cases:
 
     @torch.inference_mode()
     def run(model: str) -> dict[str, Any]:
-        prompts = bench.mixed_prompts(checkpoint := bench.checkpoint(model))
+        checkpoint = bench.checkpoint(model)
+        prompts = bench.mixed_prompts(checkpoint)
         engine = bench.engine(checkpoint, max_num_batched_tokens=bench.size(1000, 16))
         answers = generate(engine, prompts, max_tokens=bench.size(40, 3), **_LOGPROBS)
         theirs = bench.transformers_model(checkpoint)
@@ -130,7 +134,7 @@ def requests(bench: Workbench) -> Cases:
             pairs += [
                 (t, row[_top_ids(t)].tolist()) for t, row in zip(answer, logprobs, strict=True)
             ]
-        return compare(pairs, engine.runner.config.vocab_size)
+        return compare(pairs, engine.runner.spec.vocab_size)
 
     for model in _MODELS:
         yield model, partial(run, model)

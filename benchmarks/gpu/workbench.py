@@ -88,7 +88,8 @@ class Workbench:
     def transformers_inputs(self, rows: list[list[int]], prompts: list[Prompt]) -> dict[str, Any]:
         ids = torch.tensor(rows, device=self.device)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if tiles := [placed.tile.inputs for prompt in prompts for placed in prompt.tiles]:
+        tiles = [placed.tile.inputs for prompt in prompts for placed in prompt.tiles]
+        if tiles:
             pixels = torch.from_numpy(np.concatenate([tile["pixels"] for tile in tiles]))
             frames = torch.stack([pixels.to(self.device)] * 2, 2).flatten(1)
             inputs["pixel_values"] = (frames / 127.5 - 1).to(getattr(torch, self.dtype))

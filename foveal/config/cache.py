@@ -55,7 +55,7 @@ class PoolSize:
     """The blocks of one cache group. A recurrent group's block is a state."""
 
     num_blocks: int
-    num_usual: int | None = None  # further blocks serve running sequences, not old prefixes
+    num_preferred: int | None = None  # further blocks serve running sequences, not old prefixes
 
 
 @dataclass(frozen=True)

@@ -209,7 +209,8 @@ class VisionFamily(Family, ABC):
             "mean": np.array(mean, np.float32).reshape(-1, 1, 1) * factor,
             "std": np.array(std, np.float32).reshape(-1, 1, 1) * factor,
         }
-        return Tile.of({"pixels": pixels.to(torch.uint8), **scaling, **inputs}, num_embeddings)
+        inputs = {"pixels": pixels.to(torch.uint8), **scaling, **inputs}
+        return Tile.of(inputs, num_embeddings, num_pixels=pixels.numel() // 3)
 
 
 def as_tensor(pixels: Pixels) -> Tensor:

@@ -40,6 +40,8 @@ def _prediction(value: object, param: str) -> str:
     content = fields.get("content")
     if isinstance(content, str):
         return content
+    if not isinstance(content, list | tuple):
+        raise validation.wrong(content, "a string or a list of text parts", f"{param}.content")
     texts = []
     for item, item_param in validation.items(content, f"{param}.content"):
         part = validation.mapping(item, item_param)

@@ -66,7 +66,7 @@ class OutputProcessor:
 
     async def _validate(self, piece: Piece) -> None:
         """Checks each call, and each answer that is whole, before its end is sent."""
-        validate = self._model.structured_outputs.verify
+        validate = self._model.structured_outputs.validate
         for call in piece.tool_calls:
             schema = self._unenforced.get(call.name)
             if schema:

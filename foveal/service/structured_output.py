@@ -193,7 +193,7 @@ class StructuredOutputBuilder:
             is_grammar_slow=compiled.num_tries > 1,
         )
 
-    async def verify(self, schema: UnenforcedSchema, text: str) -> None:
+    async def validate(self, schema: UnenforcedSchema, text: str) -> None:
         """Raises unless a finished answer, or a call's arguments, fit the whole of their schema."""
         try:
             checked = await self._pool.run(partial(schema.find_violation, text))

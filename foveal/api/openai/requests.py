@@ -113,10 +113,20 @@ class Prediction(TypedDict):
     content: str | list[PredictedText]
 
 
+class RepetitionDetection(TypedDict, total=False):
+    min_pattern_size: int
+    max_pattern_size: int
+    min_count: int
+
+
 def _sampling_model() -> type[RequestModel]:
     """Returns a model with each of `Sampling`'s fields, whose values `Sampling` will check."""
     # Where JSON has another form than Python.
-    json_types = {"logit_bias": dict[str, float], "prediction": str | Prediction}
+    json_types = {
+        "logit_bias": dict[str, float],
+        "prediction": str | Prediction,
+        "repetition_detection": RepetitionDetection,
+    }
     fields: dict[str, Any] = {
         name: (SkipValidation[json_type], sampling_field(name))  # type: ignore[misc, valid-type]
         for name, json_type in (get_type_hints(Sampling) | json_types).items()

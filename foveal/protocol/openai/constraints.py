@@ -30,7 +30,9 @@ class JsonObjectFormat(RequestModel):
     schema_: Schema | None = Field(default=None, alias="schema")  # llama.cpp's clients put one here
 
     def to_constraint(self, param: str) -> Constraint:
-        return read_schema(self.schema_ or _ANY_OBJECT, f"{param}.schema")
+        if not self.schema_:
+            return read_schema(_ANY_OBJECT, param)
+        return read_schema(self.schema_, f"{param}.schema")
 
 
 class DescribedSchema(RequestModel):
