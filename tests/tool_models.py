@@ -9,6 +9,7 @@ from llguidance import LLMatcher
 
 from foveal import Sampling
 from foveal.config.checkpoint import Checkpoint
+from foveal.config.families import NATIVE_TYPES
 from foveal.engine.messages import Token
 from foveal.processors.base import Family
 from foveal.processors.processor import Processor
@@ -127,7 +128,7 @@ KINDS = {
 
 
 class WeightlessFamily(Family):
-    template = "chatml"
+    spec = NATIVE_TYPES["llama"]
 
     def __init__(self, folder, model_type, tokenizer):
         self.checkpoint, self.tokenizer = Checkpoint("test", folder), tokenizer

@@ -5,8 +5,8 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 
 from foveal.config.checkpoint import Checkpoint
@@ -70,16 +70,30 @@ class _Process:
         return messages
 
     def _read(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            with suppress(EOFError):
-                while True:
-                    self._loop.call_soon_threadsafe(self.inbox.put_nowait, self.child.receive())
-            self._loop.call_soon_threadsafe(self.inbox.put_nowait, None)
+        with self._ending_on_failure():
+            while True:
+                self._pass_on(self.child.receive())
+        self._pass_on(None)
 
     def _write(self) -> None:
-        with suppress(EOFError):
+        with self._ending_on_failure():
             for make_message in iter(self._outbox.get, None):
                 self.child.send(make_message())
+
+    def _pass_on(self, message: Ready | EngineCoreOutputs | ConfigError | None) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.inbox.put_nowait, message)
+
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        """Kills the engine if a pipe's thread fails, or its requests would wait for the timeout."""
+        try:
+            yield
+        except EOFError:  # it has ended already
+            pass
+        except Exception:
+            logger.exception("The pipe to the engine failed.")
+            self.child.kill()
 
 
 class EngineCoreClient:

@@ -20,10 +20,14 @@ _GRAMMAR_POLL_SECONDS = 0.002  # while every request waits for its grammar to co
 
 
 def _listen(parent: process.Channel, inbox: SimpleQueue[Any]) -> None:
-    with suppress(EOFError):
+    try:
         while True:
             inbox.put(parent.receive())
-    os._exit(0)
+    except EOFError:
+        os._exit(0)
+    except Exception:  # an engine that hears nothing more would only seem to hang
+        logging.exception("The engine could not read a message.")
+        os._exit(1)
 
 
 def prepare_process() -> None:

@@ -147,6 +147,10 @@ class Prompt:
         shift = int(self._find_positions().max(initial=-1)) + 1 - len(self.token_ids)
         object.__setattr__(self, "position_shift", shift)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy, since one thread may fill a cached property while another pickles the prompt.
+        return vars(self).copy()
+
     @cached_property
     def tiles(self) -> tuple[PlacedTile, ...]:
         placed = []

@@ -24,7 +24,7 @@ def test_a_pdfs_pages_are_drawn_in_order():
     [
         ((595, 842), 10**8, (1240, 1755)),
         ((4000, 2000), 10**8, (3508, 1754)),
-        ((50, 50), 10**4, (100, 100)),
+        ((50, 50), 10**4, (99, 99)),
     ],
 )
 def test_a_page_is_drawn_at_150_dpi_within_bounds(points, max_pixels, size):

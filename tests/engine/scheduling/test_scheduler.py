@@ -76,7 +76,9 @@ class FakeModel:
         self.encoder_cache = LruCache(0)
         self.slots, self.window_slots, self.states = {}, {}, {-1: []}
 
-    def encode(self, work):
+    def encode(self, work, is_paused):
+        if is_paused and len(work.tiles) == 1:  # as on a CPU, whose slice of time has run out
+            return
         for key in work.tiles:
             self.encoder_cache.put(key, np.zeros(1))
         for whole in work.merges.values():
@@ -145,6 +147,7 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, ove
     model = FakeModel(window)
     scheduler = Scheduler(limits, caches(176, pools, window), model.encoder_cache)
     admission, groups = scheduler.admission, scheduler.kv_cache.groups
+    pause_chance = rng.choice([0, 0.1, 0.7])
     family = rng.choice([1, 3, 20])  # sequences to a request
     is_bidirectional = kind in ("bidirectional", "windowed")
     requests = [random_request(rng, i, i // family, is_bidirectional) for i in range(40)]
@@ -176,9 +179,12 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, ove
             finish()
             continue
 
-        model.encode(step.encoder)
+        model.encode(step.encoder, is_paused=rng.random() < pause_chance)
         result, skipped = RunnerOutput(seconds=rng.random()), set()
         for chunk in step.requests:
+            if not all(key in model.encoder_cache for key in chunk.awaited_tiles):
+                skipped.add(chunk.request_id)
+                continue
             inputs = inputs_of(chunk.sequence.prompt, chunk.sequence.token_ids)
             if len(inputs) < chunk.stop:
                 inputs.append(pending[0][1].tokens[chunk.request_id][0].id)
