@@ -1,5 +1,6 @@
 """Runs the scheduler's steps on a model runner: the encoder, the model and the sampler."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
@@ -199,19 +200,24 @@ def _verify_drafts(
     """
     start = 0
     for request in requests:
-        stop = start + 1 + len(request.draft)
-        accepted = []
-        for token, draft_id in zip_longest(tokens[start:stop], request.draft):
-            if not token:
-                break
-            accepted.append(token)
-            if token.id != draft_id:
-                break
-        if accepted:
-            output.tokens[request.request_id] = tuple(accepted)
-        else:
+        token = tokens[start]
+        if not token:
             output.errors[request.request_id] = _failure(_LOGITS_NOT_FINITE)
-        start = stop
+        elif request.draft:
+            rows = tokens[start : start + 1 + len(request.draft)]
+            output.tokens[request.request_id] = tuple(_accept(rows, request.draft))
+        else:
+            output.tokens[request.request_id] = (token,)
+        start += 1 + len(request.draft)
+
+
+def _accept(tokens: list[Token | None], draft: tuple[int, ...]) -> Iterator[Token]:
+    for token, draft_id in zip_longest(tokens, draft):
+        if not token:
+            return
+        yield token
+        if token.id != draft_id:
+            return
 
 
 def _find_encoder_errors(step: SchedulerOutput, tiles: EncodedTiles) -> Errors:
@@ -226,6 +232,8 @@ def _find_encoder_errors(step: SchedulerOutput, tiles: EncodedTiles) -> Errors:
 def _without(
     requests: list[ScheduledRequest], faults: dict[int, Exception]
 ) -> list[ScheduledRequest]:
+    if not faults:
+        return requests
     return [request for index, request in enumerate(requests) if index not in faults]
 
 

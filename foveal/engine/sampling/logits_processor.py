@@ -1,14 +1,15 @@
 """The interface of whatever changes a batch's logits before a token is chosen."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from foveal.engine.scheduling.sequence import Sequence
 
 
-class Row(NamedTuple):
+@dataclass(slots=True)  # which is quicker to make than a NamedTuple
+class Row:
     """What one row of logits predicts the next token of: a sequence, and then any draft tokens."""
 
     sequence: Sequence
