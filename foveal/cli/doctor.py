@@ -53,6 +53,7 @@ def run(args: argparse.Namespace) -> int:
         ("device", _device, _REINSTALL),
         ("kernels", _kernels, "Triton needs gcc and Python's headers; the cpu kernels need numba."),
         ("weight formats", _weight_formats, "Only unquantised weights can be served until then."),
+        ("speed", _speed, "Use --cpu-products vector until then."),
     ]
     print(f"foveal {version('foveal')}, Python {python_version()}, {describe_system()}")
     num_faults = 0
@@ -154,6 +155,19 @@ def _kernels(settings: Settings) -> str:
             raise ConfigError(
                 "they work, but decoding is slow without OpenMP. Install it: apt install libgomp1"
             )
-    faster = " or ".join(kernels.faster_flags())
-    advice = f"; for more speed, use {faster}" if faster else ""
-    return f"{name}, equal to the reference{advice}"
+    return f"{name}, equal to the reference"
+
+
+def _speed(settings: Settings) -> str:
+    """Times a CPU's faster modes, and lists the products that have been timed on it."""
+    kernels = _build_kernels(settings)
+    if kernels.name != "cpu":
+        return f"the {kernels.name} kernels have no choices to time"
+    from foveal.kernels.cpu import CpuKernels
+
+    assert isinstance(kernels, CpuKernels)
+    kernels.tuner.time_modes()
+    flags = kernels.tuner.find_faster_flags() or {}
+    gains = [f"{gain:.1f} times as fast with {flag}" for flag, gain in flags.items()]
+    summary = f"products are {', and '.join(gains)}" if gains else "no mode beats the exact one"
+    return "\n        ".join([summary, *kernels.tuner.describe()])

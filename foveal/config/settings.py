@@ -160,6 +160,12 @@ class Settings:
         "auto",
         "auto falls back on the reference if the fast kernels fail their start-up check.",
     )
+    cpu_products: str = _setting(
+        one_of("auto", "vector", "onednn"),
+        "auto",
+        "What multiplies a CPU's large matrices. auto times both once, and keeps the result. Name "
+        "one to repeat a run to the bit.",
+    )
     enforce_eager: bool = _setting(
         SWITCH, False, "Decode without capturing graphs, on a GPU or a CPU."
     )

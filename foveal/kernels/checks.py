@@ -111,8 +111,8 @@ def exercise_products(
 
 def exercise_encoder(head_dim: int, kernels: Kernels) -> Results:
     noise = _Noise(kernels)
-    linear = kernels.encoder_linear(noise.matrix(16, 32), noise(16))
-    yield "the encoder's matrix product", linear(noise(20, 32))
+    linear = kernels.linear_gelu(noise.matrix(16, 32), noise(16))
+    yield "the product with GELU", linear(noise(20, 32))
     yield "layer norm", kernels.layer_norm(noise(3, 96), noise(96), noise(96), 1e-5)
     yield "GELU", kernels.gelu(noise(3, 96))
     for lengths in ([19, 64, 1], [140]):

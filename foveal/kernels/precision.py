@@ -27,6 +27,7 @@ class Precision:
     kv_cache_dtype: torch.dtype | None = None  # None: `dtype`
     encoder_dtype: torch.dtype | None = None  # a wider one, if the vision encoder would overflow
     is_approximate: bool = False  # the weights are rounded at load, so activations may be too
+    cpu_products: str = "auto"  # as the setting
 
     @property
     def tolerance(self) -> float:

@@ -156,13 +156,17 @@ class Kernels:
         placed = None if bias is None else self.place(bias)
         return partial(F.linear, weight=self.place(dequantize(weight)), bias=placed)
 
-    def encoder_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        """Prepares a weight of the vision encoder, whose inputs always have many rows."""
-        return self.linear(weight, bias)
+    def linear_gelu(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        """Does what `linear` does, and applies `gelu` to each result."""
+        linear = self.linear(weight, bias)
+        return lambda x: self.gelu(linear(x))
 
-    def faster_flags(self) -> list[str]:
-        """Returns the flags that trade a little of float32's accuracy for speed, fastest first."""
-        return []
+    def faster_flags(self) -> dict[str, float] | None:
+        """Returns the flags that trade a little accuracy for speed, with how many times faster.
+
+        It returns None if there may be some, and they have not been timed on this machine.
+        """
+        return {}
 
     def dtype_warning(self) -> str | None:
         """Returns a warning for the user if `dtype` gives no speed-up on this device."""

@@ -24,16 +24,20 @@ def choose_name(asked: str, device: torch.device) -> str:
 
 
 def build(name: str, device: torch.device, precision: Precision) -> Kernels:
-    backend = Kernels
+    dtype = precision.dtype
+    kv_cache_dtype = precision.kv_cache_dtype
+    is_approximate = precision.is_approximate
     if name == "cpu":
         from foveal.kernels.cpu import CpuKernels
 
-        backend = CpuKernels
-    elif name == "triton":
+        return CpuKernels(device, dtype, kv_cache_dtype, is_approximate, precision.cpu_products)
+    if precision.cpu_products != "auto":
+        raise ConfigError(f"--cpu-products does nothing on the {name} kernels; leave it out.")
+    if name == "triton":
         from foveal.kernels.triton import TritonKernels
 
-        backend = TritonKernels
-    return backend(device, precision.dtype, precision.kv_cache_dtype, precision.is_approximate)
+        return TritonKernels(device, dtype, kv_cache_dtype, is_approximate)
+    return Kernels(device, dtype, kv_cache_dtype, is_approximate)
 
 
 def select(
@@ -43,8 +47,12 @@ def select(
     name = choose_name(asked, device)
     try:
         kernels, encoder_kernels = _build_checked(name, device, precision, check)
+    except ConfigError:
+        raise
     except Exception as error:
         failure = f"The {name} kernels failed their start-up check ({brief(error)})"
+        if precision.cpu_products != "auto":
+            raise ConfigError(f"{failure}; leave --cpu-products out.") from error
         if asked != "auto" or precision.schemes:  # the reference would unpack the weights
             remedy = "use unquantised weights" if precision.schemes else "use --kernels auto"
             raise ConfigError(f"{failure}; {remedy}, or run foveal doctor.") from error

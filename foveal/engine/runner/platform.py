@@ -67,7 +67,14 @@ def choose_precision(
     encoder_dtype = None
     if encoder_overflows_float16 and dtype == torch.float16 and device.type == "cuda":
         encoder_dtype = choose_dtype("auto", device, stored, overflows_float16=True)
-    return Precision(dtype, tuple(schemes), kv_cache_dtype, encoder_dtype, is_approximate)
+    return Precision(
+        dtype=dtype,
+        schemes=tuple(schemes),
+        kv_cache_dtype=kv_cache_dtype,
+        encoder_dtype=encoder_dtype,
+        is_approximate=is_approximate,
+        cpu_products=settings.cpu_products,
+    )
 
 
 def choose_dtype(
@@ -105,8 +112,12 @@ def describe(device: torch.device, precision: Precision) -> str:
 
 def suggest_faster(settings: Settings, kernels: Kernels, precision: Precision) -> str | None:
     """Returns a line about this CPU's faster modes, for someone who has chosen none."""
+    if settings.dtype != "auto" or precision.schemes:
+        return None
     flags = kernels.faster_flags()
-    if settings.dtype != "auto" or precision.schemes or not flags:
+    if flags is None:
+        return "Answers are exact; foveal doctor times the modes that give nearly the same sooner"
+    if not flags:
         return None
     return f"Answers are exact; for nearly the same ones sooner, use {' or '.join(flags)}"
 

@@ -16,26 +16,25 @@ from foveal.kernels.cpu import (
     encoder_attention,
     moe,
     pointwise,
-    target,
 )
 from foveal.kernels.cpu.dispatch import NumbaKernels
 from foveal.kernels.cpu.formats import LANES, storage_of
 from foveal.kernels.cpu.linear import PackedLinear
 from foveal.kernels.cpu.matmul import FEW_ROWS
-from foveal.kernels.cpu.tile import WIDTH
+from foveal.kernels.cpu.products import has_bfloat16
+from foveal.kernels.cpu.tuner import Tuner
 from foveal.kernels.reference import (
     UNSCALED,
     AttentionMetadata,
     Gating,
     GroupedLinear,
-    Kernels,
     KVCache,
     KVScales,
     Linear,
     Routing,
 )
 from foveal.kernels.segments import Segments
-from foveal.kernels.weights import Dense, Weight
+from foveal.kernels.weights import Weight
 
 _NOTHING_TO_ADD = np.empty((0, 0), np.float32)
 _MAX_KEY_PARTS = 8
@@ -43,10 +42,6 @@ _MAX_KEY_PARTS = 8
 
 def _empty(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.float32)
-
-
-def has_bfloat16() -> bool:
-    return target.has("avx512bf16")
 
 
 class CpuKernels(NumbaKernels):
@@ -63,10 +58,12 @@ class CpuKernels(NumbaKernels):
         dtype: torch.dtype,
         kv_cache_dtype: torch.dtype | None = None,
         is_approximate: bool = False,
+        products: str = "auto",
     ) -> None:
+        """`products` is the setting that chooses among the kinds of product."""
         super().__init__(device, dtype, kv_cache_dtype, is_approximate)
         self.activation_dtype = torch.float32
-        self._uses_bfloat16 = has_bfloat16() and (dtype == torch.bfloat16 or is_approximate)
+        self.tuner = Tuner(self._run, dtype, is_approximate, products)
 
     def dense_itemsize(self, stored: torch.dtype) -> int:
         return min(stored.itemsize, self.dtype.itemsize)
@@ -78,22 +75,17 @@ class CpuKernels(NumbaKernels):
         return self.dense_itemsize(stored)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        return self._pack([weight], None if bias is None else self.place(bias))
+        return self._pack([weight], bias)
 
-    def encoder_linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
-        if self.dtype == torch.bfloat16 and isinstance(weight, Dense) and target.has("amx-bf16"):
-            onednn_linear = Kernels(self.device, self.dtype).linear(weight, bias)
-            return lambda x: onednn_linear(x.bfloat16()).float()
-        return self.linear(weight, bias)
+    def linear_gelu(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        return self._pack([weight], bias, applies_gelu=True)
 
-    def faster_flags(self) -> list[str]:
-        flags = ["--quantization int8"]
-        if has_bfloat16():
-            flags.append("--dtype bfloat16")
-        return flags
+    def faster_flags(self) -> dict[str, float] | None:
+        return self.tuner.find_faster_flags()
 
     def dtype_warning(self) -> str | None:
-        if self.dtype == torch.float32 or (self.dtype == torch.bfloat16 and has_bfloat16()):
+        is_native = self.dtype == torch.bfloat16 and has_bfloat16()
+        if self.dtype == torch.float32 or is_native:
             return None
         name = str(self.dtype).removeprefix("torch.")
         return (
@@ -298,44 +290,10 @@ class CpuKernels(NumbaKernels):
         key_segments: Segments,
         scale: float,
     ) -> Tensor:
-        num_heads, dim = keys.shape[1:]
-        key_start_loc = key_segments.start_loc.numpy()
-        even_lengths = [length + length % 2 for length in key_segments.lengths]
-        places = np.cumsum([0, *even_lengths])
-        dtype = np.int16 if self._uses_bfloat16 else np.float32
-        out = _empty(*queries.shape)
-        laid_keys = np.empty((num_heads, places[-1], dim + dim % 2), dtype)
-        # Rows that are a power of two apart would evict each other from the cache.
-        laid_values = np.empty((num_heads, dim, places[-1] // 64 * 64 + 96), dtype)
-        q = queries.contiguous().numpy()
-        k = keys.contiguous().numpy()
-        v = values.contiguous().numpy()
-        self._run(
-            encoder_attention.lay_out,
-            k,
-            v,
-            key_start_loc,
-            key_segments.blocks(WIDTH).numpy(),
-            places,
-            laid_keys,
-            laid_values,
-            num_rows=len(k),
-            with_next=True,
+        product = self.tuner.choose_for_attention(head_dim=keys.shape[2])
+        return encoder_attention.run(
+            self._run, product, queries, keys, values, query_segments, key_segments, scale
         )
-        self._run(
-            encoder_attention.attend,
-            q,
-            query_segments.start_loc.numpy(),
-            query_segments.blocks(WIDTH).numpy(),
-            laid_keys,
-            laid_values,
-            key_start_loc,
-            places,
-            scale,
-            out.numpy(),
-            num_rows=len(q),
-        )
-        return out
 
     def causal_conv1d(
         self, x: Tensor, conv_weight: Tensor, conv_state: Tensor, metadata: AttentionMetadata
@@ -394,10 +352,13 @@ class CpuKernels(NumbaKernels):
         for row, mask in zip(rows.tolist(), forbidden, strict=True):
             logits[row].masked_fill_(mask, -inf)
 
-    def _pack(self, weights: Sequence[Weight], bias: Tensor | None) -> PackedLinear:
-        is_dense = isinstance(weights[0], Dense)
-        uses_bfloat16 = self._uses_bfloat16 and (self.dtype == torch.bfloat16 or not is_dense)
-        return PackedLinear(weights, bias, self.dtype, uses_bfloat16, self._run)
+    def _pack(
+        self, weights: Sequence[Weight], bias: Tensor | None, applies_gelu: bool = False
+    ) -> PackedLinear:
+        placed = None if bias is None else self.place(bias)
+        linear = PackedLinear(weights, placed, self.dtype, self._run, applies_gelu)
+        linear.choice = self.tuner.choose_for_linear(linear, weights)
+        return linear
 
     def _count_key_parts(
         self, metadata: AttentionMetadata, num_rows: int, num_kv_heads: int

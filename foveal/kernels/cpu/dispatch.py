@@ -11,6 +11,8 @@ from foveal.kernels.cpu.matmul import FEW_ROWS
 from foveal.kernels.cpu.numba_internals import Kernel
 from foveal.kernels.reference import Kernels, Step
 
+Run = Callable[..., None]  # `NumbaKernels._run`
+
 _TASKS_PER_THREAD = 16
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,17 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.config.quantization import BITS
-from foveal.kernels.cpu import compression, rows
+from foveal.kernels.cpu import compression, onednn, onednn_matmul, rows
+from foveal.kernels.cpu.dispatch import Run
 from foveal.kernels.cpu.formats import LANES, STORAGE, storage_of
+from foveal.kernels.cpu.graph import Argument
 from foveal.kernels.cpu.matmul import FEW_ROWS, matmul
-from foveal.kernels.cpu.simd import Array
+from foveal.kernels.cpu.numba_internals import Kernel
+from foveal.kernels.cpu.products import Choice, Product
+from foveal.kernels.cpu.simd import Array, aligned_empty
 from foveal.kernels.cpu.tile import PANELS, WIDTH, Rows, largest_rounded_input
 from foveal.kernels.reference import Routing
 from foveal.kernels.weights import Dense, Quantized, Weight, rotation
 
-Run = Callable[..., None]  # calls a kernel with these arguments, on this many rows
-
-_INPUTS_AT_ONCE = 8  # a word of the _narrowest_dtype format
+_INPUTS_AT_ONCE = 8  # a word of the narrowest format
 _SHORT_GROUP = 256
 _ROWS_COMPARED = 256
 _NO_ORDER = np.empty(0, np.int64)
@@ -70,19 +73,35 @@ def _with_short_groups(weight: Quantized) -> Quantized:
     return replace(weight, scales=weight.scales.expand(shape), zeros=zeros, group_size=_SHORT_GROUP)
 
 
+class _Batch(NamedTuple):
+    """The rows of one call, and the experts that they go to."""
+
+    x: Array
+    order: Array  # as in a Routing. It is empty for a plain layer.
+    offsets: Array
+    num_tokens: int
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.order) or len(self.x)
+
+
 class PackedLinear:
-    """A linear layer, or a layer's experts, in panels. `dtype` is that of dense weights."""
+    """A linear layer, or a layer's experts, in panels. `dtype` is that of dense weights.
+
+    Every kind of product reads the same panels, so `choice` may be changed at any time.
+    """
 
     def __init__(
         self,
         weights: Sequence[Weight],
         bias: Tensor | None,
         dtype: torch.dtype,
-        uses_bfloat16: bool,
         run: Run,
+        applies_gelu: bool = False,
     ) -> None:
         self._run = run
-        self._uses_bfloat16 = uses_bfloat16
+        self._applies_gelu = applies_gelu
         self._num_outputs, self._num_inputs = weights[0].shape
         num_experts = len(weights)
         padding = -self._num_outputs % WIDTH
@@ -91,8 +110,7 @@ class PackedLinear:
         self._bias = F.pad(bias, (0, padding)).numpy()
 
         # An array that the format does not need stays empty, since a kernel takes no None.
-        self._format = "dense"
-        self._is_rotated = False
+        self._factors = np.empty(0, np.float32)
         self._columns = np.empty((num_experts, 0), np.int32)
         self._scales = np.empty((num_experts, 0, 0, LANES), np.float32)
         self._zeros = np.empty((num_experts, 0, 0, LANES), np.uint8)
@@ -100,11 +118,16 @@ class PackedLinear:
         self._output_scales = np.ones((num_experts, self._num_outputs + padding), np.float32)
         matrices = [weight.values for weight in weights if isinstance(weight, Dense)]
         if matrices:
-            self._pack_dense(
-                matrices, _narrowest_dtype(matrices) if dtype == torch.float32 else dtype
-            )
+            narrowest = _narrowest_dtype(matrices) if dtype == torch.float32 else dtype
+            self._pack_dense(matrices, narrowest)
         else:
             self._pack_codes([_with_short_groups(w) for w in weights if isinstance(w, Quantized)])
+        plainest = Product.INT8 if self.is_rotated else Product.FLOAT32
+        self.choice = Choice(few_rows=plainest, many_rows=plainest)
+
+    @property
+    def is_rotated(self) -> bool:
+        return len(self._factors) > 0
 
     def __call__(self, x: Tensor, routing: Routing | None = None) -> Tensor:
         if x.ndim != 2:
@@ -114,82 +137,107 @@ class PackedLinear:
             raise ValueError(f"expected {self._num_inputs} float32 inputs, not {x.shape[1]}")
         if routing:
             order = routing.order.numpy()
-            offsets = routing.offsets.numpy()
-            num_tokens = len(routing.weights)
+            batch = _Batch(inputs, order, routing.offsets.numpy(), len(routing.weights))
         else:
-            order = _NO_ORDER
-            offsets = np.array([0, len(inputs)])
-            num_tokens = len(inputs)
-        out = x.new_empty(len(order) or len(inputs), self._num_outputs)
-        if self._is_rotated:
-            left = self._round_rows(inputs, order, num_tokens)
-        else:
-            left = self._gather_rows(inputs, order, offsets, num_tokens)
+            batch = _Batch(inputs, _NO_ORDER, np.array([0, len(inputs)]), len(inputs))
+        out = x.new_empty(batch.num_rows, self._num_outputs)
+        product = self.choice.many_rows if batch.num_tokens > FEW_ROWS else self.choice.few_rows
+        kernel, operands = self._prepare(product, batch)
         self._run(
-            matmul,
-            left.values,
-            left.scales,
-            left.sums,
-            self._words,
-            self._scales,
-            self._zeros,
-            self._high_bytes,
+            kernel,
+            *operands,
             self._output_scales,
             self._bias,
-            self._group_size,
-            order,
-            offsets,
+            self._applies_gelu,
+            batch.order,
+            batch.offsets,
             out.numpy(),
-            num_rows=num_tokens or 1,
+            num_rows=batch.num_tokens or 1,
         )
         return out
 
-    def _round_rows(self, x: Array, order: Array, num_tokens: int) -> Rows:
-        """Returns the rows sorted by their expert, rotated, and rounded to int8."""
-        num_rows = len(order) or len(x)
-        values = np.empty((num_rows, self._depth), np.int8)
-        scales, sums = np.empty((2, num_rows, self._scales.shape[2]), np.float32)
-        evens_first = self._format == "int4"
+    def _prepare(self, product: Product, batch: _Batch) -> tuple[Kernel, list[Argument]]:
+        """Returns a product's kernel, and the rows and the weight in the form that it takes."""
+        weight = [self._words, self._scales, self._zeros, self._high_bytes, self._group_size]
+        match product:
+            case Product.FLOAT32:
+                return matmul, [*self._gather_rows(batch, np.float32), *weight]
+            case Product.BFLOAT16:
+                return matmul, [*self._gather_rows(batch, np.int16), *weight]
+            case Product.INT8:
+                return matmul, [*self._round_rows(batch, np.int8), *weight]
+            case Product.ONEDNN_INT8:
+                left = self._round_rows(batch, np.uint8, num_spare=onednn.ROW_MULTIPLE)
+                operands = [left.values, left.scales, self._words, self._scales, self._group_size]
+                return onednn_matmul.matmul_int8, [onednn.find_functions(), *operands]
+            case Product.ONEDNN_BFLOAT16 | Product.ONEDNN_SPLIT:
+                parts = self._split_rows(batch, 2 if product is Product.ONEDNN_SPLIT else 1)
+                operands = [parts, *weight, self._depth]
+                return onednn_matmul.matmul_bfloat16, [onednn.find_functions(), *operands]
+
+    def _round_rows(self, batch: _Batch, dtype: type[np.generic], num_spare: int = 0) -> Rows:
+        """Returns the rows sorted by their expert, rotated, and rounded to bytes."""
+        values = aligned_empty((batch.num_rows + num_spare, self._depth), dtype)
+        scales, sums = np.empty((2, batch.num_rows, self._scales.shape[2]), np.float32)
+        evens_first = self.format == "int4"
         self._run(
             rows.rotate_and_round,
-            x,
-            order,
+            batch.x,
+            batch.order,
             self._factors,
             self._group_size,
-            largest_rounded_input(self._format),
+            largest_rounded_input(self.format),
             evens_first,
             values,
             scales,
             sums,
-            num_rows=num_tokens,
+            num_rows=batch.num_tokens,
             is_light=True,
             with_next=True,
         )
         return Rows(values, scales, sums)
 
-    def _gather_rows(self, x: Array, order: Array, offsets: Array, num_tokens: int) -> Rows:
-        """Returns the rows in the weight's order, in float32 or bfloat16. They may be `x`."""
-        shape = (len(order) or len(x), self._depth)
-        # Rounding codes to bfloat16 costs more than it saves, unless many rows share the work.
-        in_bfloat16 = self._uses_bfloat16 and (self._format == "dense" or num_tokens > FEW_ROWS)
-        is_reordered = len(order) or self._columns.size
-        if x.shape == shape and not (in_bfloat16 or is_reordered):
-            return Rows(x, _NO_GROUPS, _NO_GROUPS)
-        values = np.empty(shape, np.int16 if in_bfloat16 else np.float32)
+    def _gather_rows(self, batch: _Batch, dtype: type[np.generic]) -> Rows:
+        """Returns the rows in the weight's order, in float32 or bfloat16. They may be the input."""
+        shape = (batch.num_rows, self._depth)
+        is_reordered = len(batch.order) or self._columns.size
+        if batch.x.shape == shape and batch.x.dtype == dtype and not is_reordered:
+            return Rows(batch.x, _NO_GROUPS, _NO_GROUPS)
+        values = np.empty(shape, dtype)
         self._run(
             rows.gather,
-            x,
-            order,
-            offsets,
+            batch.x,
+            batch.order,
+            batch.offsets,
             self._columns,
             values,
-            num_rows=num_tokens,
+            num_rows=batch.num_tokens,
             is_light=True,
             with_next=True,
         )
         return Rows(values, _NO_GROUPS, _NO_GROUPS)
 
+    def _split_rows(self, batch: _Batch, num_parts: int) -> Array:
+        """Returns the rows as sums of bfloat16, with room for oneDNN to read past their ends."""
+        multiple = onednn.DEPTH_BYTES // 2
+        width = self._depth + -self._depth % multiple + multiple
+        parts = aligned_empty((num_parts, batch.num_rows + onednn.ROW_MULTIPLE, width), np.int16)
+        self._run(
+            rows.to_bfloat16,
+            batch.x,
+            batch.order,
+            batch.offsets,
+            self._columns,
+            self._factors,
+            parts,
+            num_rows=batch.num_tokens,
+            is_light=True,
+            with_next=True,
+        )
+        return parts
+
     def _pack_dense(self, matrices: list[Tensor], dtype: torch.dtype) -> None:
+        self.format = str(dtype).removeprefix("torch.")
         self._depth = self._num_inputs + -self._num_inputs % _INPUTS_AT_ONCE
         self._group_size = _INPUTS_AT_ONCE
         if dtype == torch.bfloat16 and compression.is_supported():
@@ -201,8 +249,7 @@ class PackedLinear:
 
     def _pack_codes(self, weights: list[Quantized]) -> None:
         first = weights[0]
-        self._format = first.format
-        self._is_rotated = first.is_rotated
+        self.format = first.format
         self._depth = first.depth + -first.depth % _INPUTS_AT_ONCE
         self._group_size = first.group_size
 

@@ -7,7 +7,17 @@ from numba import types
 from numba.extending import overload
 
 from foveal.kernels.cpu.numba_internals import NO_REFERENCE_COUNTS
-from foveal.kernels.cpu.simd import LANES, Array, helper, kernel, load, scratch, span, store
+from foveal.kernels.cpu.simd import (
+    LANES,
+    Array,
+    gelu_tanh,
+    helper,
+    kernel,
+    load,
+    scratch,
+    span,
+    store,
+)
 from foveal.kernels.cpu.tile import (
     HEIGHT,
     MAX_SUMS,
@@ -83,19 +93,33 @@ def _multiply_band(
 
 
 @helper
-def _write_row(
-    totals: Array, weight: Panels, output_scales: Array, bias: Array, out: Array
+def write_row(
+    totals: Array,
+    first_panel: int,
+    gap: int,
+    output_scales: Array,
+    bias: Array,
+    applies_gelu: bool,
+    out: Array,
 ) -> None:
     """Scales a row's 64 totals, adds the bias, and writes those that `out` has room for."""
     for p in range(PANELS):
-        at = (weight.first + p * weight.gap) * LANES
+        at = (first_panel + p * gap) * LANES
         values = load(totals, p * LANES) * load(output_scales, at) + load(bias, at)
+        if applies_gelu:
+            values = gelu_tanh(values)
         if at + LANES <= len(out):
             store(out, at, values)
         else:
             store(totals, 0, values)
             for i in range(len(out) - at):
                 out[at + i] = totals[i]
+
+
+@helper
+def choose_band_rows(num_rows: int, num_tiles: int, num_tasks: int) -> int:
+    """Returns the tallest band that leaves each task an item."""
+    return min(max(num_rows * num_tiles // num_tasks, _MIN_BAND_ROWS), _MAX_BAND_ROWS)
 
 
 @helper
@@ -112,9 +136,10 @@ def matmul(
     scales: Array,
     zeros: Array,
     high_bytes: Array,
+    group_size: int,
     output_scales: Array,
     bias: Array,
-    group_size: int,
+    applies_gelu: bool,
     order: Array,
     offsets: Array,
     out: Array,
@@ -130,7 +155,7 @@ def matmul(
     num_groups = max(1, _BLOCK_BYTES // (group_size * values.itemsize))
     num_words = num_groups * group_size * values.itemsize // 4
     block = scratch((PANELS, num_words, 4 * LANES // values.itemsize), values.dtype)
-    band_rows = min(max(len(values) * num_tiles // num_tasks, _MIN_BAND_ROWS), _MAX_BAND_ROWS)
+    band_rows = choose_band_rows(len(values), num_tiles, num_tasks)
     totals = scratch((min(len(values), band_rows) + 2 * HEIGHT, WIDTH), np.float32)
     num_items = 0
     for expert in range(len(words)):
@@ -167,6 +192,7 @@ def matmul(
             _multiply_band(x, first, last, weight, block, totals)
             for row in range(first, last):
                 target = out[order[row] if len(order) else row]
-                _write_row(totals[row - first], weight, output_scales[expert], bias, target)
+                sums = totals[row - first]
+                write_row(sums, panel, gap, output_scales[expert], bias, applies_gelu, target)
         start -= num_bands * num_tiles
         stop -= num_bands * num_tiles

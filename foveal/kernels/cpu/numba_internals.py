@@ -47,6 +47,7 @@ __all__ = [
     "for_range",
     "for_range_slice",
     "get_or_insert_function",
+    "hash_sources",
     "unpack_tuple",
 ]
 
@@ -74,11 +75,11 @@ def enable_disk_cache(kernel: Kernel) -> None:
     with suppress(RuntimeError):
         kernel.enable_caching()
         kernel._cache._cache_file.__class__ = _CheckedCacheFiles
-        kernel._cache._cache_file._source_stamp = _hash_sources()
+        kernel._cache._cache_file._source_stamp = hash_sources()
 
 
 @cache
-def _hash_sources() -> bytes:
+def hash_sources() -> bytes:
     """Hashes all the kernels' source. Numba looks only at a kernel's file, and not its helpers'."""
     sources = sorted(Path(__file__).parent.glob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).digest()

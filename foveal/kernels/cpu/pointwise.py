@@ -5,9 +5,8 @@ import numpy as np
 from foveal.kernels.cpu.simd import (
     LANES,
     Array,
-    Vector,
     exp,
-    helper,
+    gelu_tanh,
     kernel,
     lane_sum,
     load,
@@ -78,16 +77,10 @@ def layer_norm(
             store(out, start + i, scaled * load(weight, i) + load(bias, i))
 
 
-@helper
-def _gelu(x: Vector) -> Vector:
-    # (1 + tanh(u)) / 2 is the sigmoid of 2u.
-    return x / (1.0 + exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
-
-
 @kernel()
 def gelu(x: Array, task_id: int, num_tasks: int) -> None:
     for i in range(*span(x.size // LANES, task_id, num_tasks)):
-        store(x, i * LANES, _gelu(load(x, i * LANES)))
+        store(x, i * LANES, gelu_tanh(load(x, i * LANES)))
 
 
 @kernel()
@@ -99,7 +92,7 @@ def act_and_mul(
     for row in range(start * width, stop * width, width):
         for i in range(0, width, LANES):
             x = load(gate_and_up, 2 * row + i)
-            active = x / (1.0 + exp(0.0 - x)) if is_silu else _gelu(x)
+            active = x / (1.0 + exp(0.0 - x)) if is_silu else gelu_tanh(x)
             store(out, row + i, active * load(gate_and_up, 2 * row + width + i))
 
 
@@ -108,7 +101,7 @@ def apply_gates(x: Array, gates: Array, is_silu: bool, is_gelu: bool) -> None:
     for i in range(0, x.size, LANES):
         opening = load(gates, i)
         if is_gelu:
-            store(x, i, load(x, i) * _gelu(opening))
+            store(x, i, load(x, i) * gelu_tanh(opening))
         else:
             damped = load(x, i) / (1.0 + exp(0.0 - opening))
             store(x, i, damped * opening if is_silu else damped)

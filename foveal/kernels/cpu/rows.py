@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from foveal.kernels.cpu import formats
-from foveal.kernels.cpu.formats import BYTE, FLOATS, INTS
+from foveal.kernels.cpu.formats import BYTE, FLOATS, INTS, SHORT
 from foveal.kernels.cpu.numba_internals import Context, Signature, TypingContext
 from foveal.kernels.cpu.simd import (
     LANES,
@@ -31,6 +31,7 @@ from foveal.kernels.cpu.simd import (
 )
 from foveal.kernels.weights import ROTATED_BLOCK
 
+BYTE_ZERO = 128  # what an unsigned byte holds for zero
 _ROUNDER = 1.5 * 2**23  # a float32 this large has no fraction
 
 
@@ -55,6 +56,18 @@ def _copy_padded(source: Array, target: Array) -> None:
         target[i] = 0
 
 
+@helper
+def _reorder(source: Array, columns: Array, target: Array) -> None:
+    """Copies a row in the order of `columns`, if there are any, and pads it with zeros."""
+    if not len(columns):
+        _copy_padded(source, target)
+        return
+    for i, column in enumerate(columns):
+        target[i] = as_element(target, source[column]) if column < len(source) else 0
+    for i in range(len(columns), len(target)):
+        target[i] = 0
+
+
 @kernel()
 def gather(
     x: Array, order: Array, offsets: Array, columns: Array, out: Array, task_id: int, num_tasks: int
@@ -63,12 +76,7 @@ def gather(
     start, stop = span(len(out), task_id, num_tasks)
     for expert in range(len(columns)):
         for row in range(max(start, offsets[expert]), min(stop, offsets[expert + 1])):
-            source = x[_source(x, order, row)]
-            target = out[row]
-            if not columns.shape[1]:
-                _copy_padded(source, target)
-            for i, column in enumerate(columns[expert]):
-                target[i] = as_element(target, source[column]) if column < len(source) else 0
+            _reorder(x[_source(x, order, row)], columns[expert], out[row])
 
 
 @intrinsic
@@ -96,12 +104,17 @@ def _store_bytes(
     value: types.Type,
     evens_first: types.Type,
 ) -> Intrinsic:
-    """Stores whole numbers as int8. `evens_first` orders each eight as int4's codes are read."""
+    """Stores whole numbers as int8, or above BYTE_ZERO as uint8.
+
+    `evens_first` orders each eight as int4's codes are read.
+    """
 
     def emit(
         context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
     ) -> None:
         octets = builder.trunc(builder.fptosi(args[2], INTS), ir.VectorType(BYTE, LANES))
+        if array.dtype == types.uint8:
+            octets = builder.add(octets, octets.type(BYTE_ZERO))
         lanes = [first + i for first in (0, 1, 8, 9) for i in (0, 2, 4, 6)]
         chosen = builder.select(args[3], formats.pick(builder, lanes, octets), octets)
         formats.write(builder, address(context, builder, array, args[0], args[1]), chosen)
@@ -140,11 +153,11 @@ def rotate_and_round(
     task_id: int,
     num_tasks: int,
 ) -> None:
-    """Rounds each group of each row to int8. A value that is not finite makes its sum NaN."""
+    """Rounds each group of each row to bytes. A value that is not finite makes its scale NaN."""
     depth = out.shape[1]
     rotated = scratch((group_size,), np.float32)
     padded = np.empty(depth, np.float32)
-    for row in range(*span(len(out), task_id, num_tasks)):
+    for row in range(*span(len(scales), task_id, num_tasks)):
         source = x[_source(x, order, row)]
         if len(source) < depth:
             _copy_padded(source, padded)
@@ -156,10 +169,57 @@ def rotate_and_round(
             for i in range(0, size, ROTATED_BLOCK):
                 peaks = larger(peaks, _rotate_block(source, factors, start + i, rotated, i))
             scale = lane_max(peaks) / np.float32(largest)
-            scales[row, group] = scale
             factor = np.float32(1) / scale
             for i in range(0, size, LANES):
                 whole = _nearest_whole(load(rotated, i) * factor)
                 _store_bytes(out, row * depth + start + i, whole, evens_first)
                 total = total + whole
             sums[row, group] = lane_sum(total)
+            scales[row, group] = np.nan if np.isnan(sums[row, group]) else scale
+
+
+@intrinsic
+def _store_bfloat16(
+    _: TypingContext, array: types.Type, offset: types.Type, value: types.Type
+) -> Intrinsic:
+    """Rounds a vector to bfloat16, and stores it."""
+
+    def emit(
+        context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+    ) -> None:
+        shorts = ir.VectorType(SHORT, LANES)
+        rounded = formats.call(builder, "x86.avx512bf16.cvtneps2bf16.512", shorts, args[2])
+        formats.write(builder, address(context, builder, array, args[0], args[1]), rounded)
+
+    return types.void(array, types.intp, vector), emit
+
+
+@kernel()
+def to_bfloat16(
+    x: Array,
+    order: Array,
+    offsets: Array,
+    columns: Array,
+    factors: Array,
+    out: Array,
+    task_id: int,
+    num_tasks: int,
+) -> None:
+    """Does what `gather` does, rotates the rows if there are `factors`, and rounds them for oneDNN.
+
+    `out` is [parts, rows, inputs]. A second part gets what rounding took from the first, so the
+    two add up to sixteen bits of each number.
+    """
+    width = out.shape[2]
+    padded = scratch((width,), np.float32)
+    start, stop = span(offsets[-1], task_id, num_tasks)
+    for expert in range(len(columns)):
+        for row in range(max(start, offsets[expert]), min(stop, offsets[expert + 1])):
+            _reorder(x[_source(x, order, row)], columns[expert], padded)
+            for i in range(0, len(factors), ROTATED_BLOCK):
+                _rotate_block(padded, factors, i, padded, i)
+            for i in range(0, width, LANES):
+                _store_bfloat16(out[0, row], i, load(padded, i))
+            if len(out) > 1:
+                for i in range(0, width, LANES):
+                    _store_bfloat16(out[1, row], i, load(padded, i) - load(out[0, row], i))

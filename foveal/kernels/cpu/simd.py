@@ -4,12 +4,14 @@ Numba's auto-vectoriser will not keep a block of sums in registers, so the kerne
 vectors out. Arrays are addressed by flat offset and nothing here checks bounds.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numba
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
@@ -59,6 +61,11 @@ helper: Any = numba.njit(forceinline=True, error_model="numpy", **NO_REFERENCE_C
 def span(count: int, task_id: int, num_tasks: int) -> tuple[int, int]:
     """Returns the start and stop of one task's part of `count` items."""
     return count * task_id // num_tasks, count * (task_id + 1) // num_tasks
+
+
+@helper
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 class _VectorType(types.Type):
@@ -244,6 +251,12 @@ def transpose(source: Array, target: Array) -> None:
             _transpose_square(source, row, column, target)
 
 
+def aligned_empty(shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
+    """Does what `scratch` does, outside a kernel. AMX loads rows slowly unless they are aligned."""
+    num_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    return torch.empty(num_bytes, dtype=torch.uint8).numpy().view(dtype).reshape(shape)
+
+
 @numba.njit
 def scratch(shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
     """Returns an uninitialised array that starts at a cache line, so no vector straddles two."""
@@ -301,6 +314,12 @@ def exp(x: Vector) -> Vector:
     r = x - whole * 0.693359375 + whole * 2.1219444005469057e-4
     tail = 1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))
     return _power_of_two(shifted) * (1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * tail))))
+
+
+@helper
+def gelu_tanh(x: Vector) -> Vector:
+    # (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    return x / (1.0 + exp(x * (-1.5957691216057308 - 0.07135481627260025 * x * x)))
 
 
 @helper

@@ -421,14 +421,21 @@ class _Pass:
 def widen(
     _: TypingContext, block: types.Type, weight: types.Type, start: types.Type, stop: types.Type
 ) -> Intrinsic:
-    """Dequantises some inputs of four panels into `block`, once for all the rows that need them."""
+    """Dequantises some inputs of four panels into `block`, once for all the rows that need them.
+
+    `block` is [panels, words, lanes], or for oneDNN [words, the lanes of all four panels].
+    """
 
     def emit(
         context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
     ) -> None:
         target = array_fields(context, builder, block, args[0])
         data = builder.bitcast(target.data, BYTE_POINTER)
-        stride = builder.extract_value(target.strides, 0)
+        panel_stride = builder.extract_value(target.strides, 0)
+        word_bytes = 4 * LANES
+        if block.ndim == 2:
+            panel_stride = _INDEX(4 * LANES)
+            word_bytes = 4 * WIDTH
         reader = _WeightReader(builder, _Fields(context, builder, weight, args[1]), range(PANELS))
         first = builder.udiv(args[2], _INDEX(_per_word(reader.format)))
         with (
@@ -437,10 +444,10 @@ def widen(
         ):
             for p, word in enumerate(addresses):
                 operands = reader.operands(word, p, format_of(block))
-                panel = builder.gep(data, [builder.mul(stride, _INDEX(p))])
-                at = _element(builder, panel, builder.sub(index, first), 4 * LANES * len(operands))
+                panel = builder.gep(data, [builder.mul(panel_stride, _INDEX(p))])
+                at = _element(builder, panel, builder.sub(index, first), word_bytes * len(operands))
                 for step, operand in enumerate(operands):
-                    formats.write(builder, _element(builder, at, _INDEX(step), 4 * LANES), operand)
+                    formats.write(builder, _element(builder, at, _INDEX(step), word_bytes), operand)
 
     return types.void(block, weight, types.intp, types.intp), emit
 

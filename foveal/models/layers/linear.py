@@ -112,10 +112,11 @@ class LinearFactory:
             products.append(self.kernels.linear(weight, torch.cat(biases) if biases else None))
         return products[0] if len(products) == 1 else _side_by_side(products, self.kernels)
 
-    def build_for_encoder(self, projection: Projection) -> Linear:
+    def build_for_encoder(self, projection: Projection, applies_gelu: bool = False) -> Linear:
         scheme = projection.scheme and _FOR_ENCODER
         (rounded,) = self._round([projection._replace(scheme=scheme)])
-        return self.kernels.encoder_linear(rounded.weight, rounded.bias)
+        build = self.kernels.linear_gelu if applies_gelu else self.kernels.linear
+        return build(rounded.weight, rounded.bias)
 
     def build_grouped(self, module: nn.Module, name: str) -> GroupedLinear:
         """Builds one product for a matrix of every expert."""

@@ -18,6 +18,8 @@ from foveal.models.vision.splitter import Splitter
 # With "flash" in the name, a tower builds no mask, and passes all its windows in one call.
 _PACKED_ATTENTION = "foveal_flash"
 _MASKED_ATTENTION = "foveal_encoder"
+# The children of a native tower's plain MLP, in the order that they run.
+_MLP_NAMES = (("fc1", "activation_fn", "fc2"), ("linear_fc1", "act_fn", "linear_fc2"))
 
 
 class TowerConverter:
@@ -33,30 +35,40 @@ class TowerConverter:
         self._kernels = linears.kernels
         self._pause = pause
         self._is_native = is_native
+        self._fused: set[nn.Module] = set()  # each linear layer that applies a GELU, and that GELU
 
     def convert(self, module: Any) -> None:
-        """Converts one module, and not its children."""
+        """Converts one module. Its children are to be converted after it."""
         module.foveal_splitter = self.splitter
         if self._is_native:
             set_attention([module], _PACKED_ATTENTION)
+            self._fuse_gelu(module)
         elif get_attention(module) == "sdpa":
             set_attention([module], _MASKED_ATTENTION)
         operation = self._find_operation(module)
         if operation:
             replace_forward(module, partial(_after_pause, self._pause, operation), self._kernels)
 
+    def _fuse_gelu(self, module: nn.Module) -> None:
+        """Moves an MLP's GELU into its first product, which saves a pass over its widest tensor."""
+        children = dict(module.named_children())
+        for first, activation, second in _MLP_NAMES:
+            if children.keys() == {first, activation, second} and _is_gelu(children[activation]):
+                self._fused |= {children[first], children[activation]}
+
     def _find_operation(self, module: Any) -> Operation | None:
         """Returns the kernel that does this module's work, if there is one."""
         kernels = self._kernels
         if type(module) is nn.Linear:
-            linear = self._linears.build_for_encoder(self._linears.read(module))
+            projection = self._linears.read(module)
+            linear = self._linears.build_for_encoder(projection, module in self._fused)
             return partial(self.splitter.linear, linear, module.out_features)
         if not self._is_native:
             return None
         if _is_patch_embedding(module):
             return self._patch_embedding(module)
-        if type(module).__name__ in ("GELUTanh", "PytorchGELUTanh"):
-            return kernels.gelu
+        if _is_gelu(module):
+            return (lambda x: x) if module in self._fused else kernels.gelu
         if type(module) is nn.LayerNorm and module.bias is not None:
             weight = kernels.place(module.weight)
             bias = kernels.place(module.bias)
@@ -87,6 +99,10 @@ class TowerConverter:
 def _after_pause(pause: Callable[[], None], operation: Operation, x: Tensor) -> Tensor:
     pause()
     return operation(x)
+
+
+def _is_gelu(module: nn.Module) -> bool:
+    return type(module).__name__ in ("GELUTanh", "PytorchGELUTanh")
 
 
 def _is_patch_embedding(module: Any) -> bool:
