@@ -22,6 +22,7 @@ from foveal.config.quantization import AT_LOAD
 from foveal.engine.messages import EngineCoreRequest
 from foveal.engine.runner import platform
 from foveal.engine.startup import start_engine
+from foveal.kernels.cpu import onednn
 from foveal.protocol.prompt import Prompt
 from foveal.service.input_processor import load_processor
 from tests.engines import make_prompts
@@ -29,12 +30,18 @@ from tests.helpers import SAMPLES, ask, image
 
 WORDS = """harbour lantern meadow copper violin orchard pebble saddle timber walnut
 blanket furnace glacier hammock kettle mustard parcel ribbon thistle velvet""".split()  # noqa: SIM905
+ON_ONEDNN = {"exact": {}, "bfloat16": {"dtype": "bfloat16"}, "int8": {"quantization": "int8"}}
 VARIANTS = {  # the settings, and then the request's detail and max_image_tokens
     "--dtype bfloat16": ({"dtype": "bfloat16"}, "auto", None),
     **{f"--quantization {name}": ({"quantization": name}, "auto", None) for name in AT_LOAD},
     **{
         f"--kv-cache-dtype {name}": ({"kv_cache_dtype": name}, "auto", None)
         for name in ("float16", "bfloat16", "fp8")
+    },
+    **{
+        f"{name}, on oneDNN": (settings | {"cpu_products": "onednn"}, "auto", None)
+        for name, settings in ON_ONEDNN.items()
+        if onednn.is_available()
     },
     "--max-image-tokens 320": ({}, "auto", 320),
     "detail low": ({}, "low", None),
@@ -131,8 +138,9 @@ def main() -> int:
     def run(settings: dict[str, str], detail: str, cap: int | None, forced: list[Any]) -> list[Any]:
         chats = [ask(image(picture, detail), question) for picture, question in questions()]
         prompts = make_prompts(processor, *chats, max_image_tokens=cap)
-        own = Settings(**{"model": args.model, "device": "cpu"} | settings)
-        answerer = Answerer(own, prompts[0], processor.eos_token_ids)
+        # Without drafts each step has one row, for `Answerer.answer` to record.
+        fixed = {"model": args.model, "device": "cpu", "num_speculative_tokens": 0}
+        answerer = Answerer(Settings(**fixed | settings), prompts[0], processor.eos_token_ids)
         return list(map(answerer.answer, prompts, forced))
 
     exact_ids, exact_rows = zip(*run({}, "auto", None, [None] * len(questions())), strict=True)

@@ -18,21 +18,37 @@ from foveal.kernels.weights import (
 _ELEMENTS_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}  # so that no float32 copy of a matrix is made
 _SAMPLED_ROWS = 512
 _LARGEST = {"int8": 127, "fp8": 448, "fp4": 6}
-# Sixteen levels serve a bell curve best if they stop a little short of its extremes.
-_INT4_REACH = 0.93
+# Sixteen levels mostly serve a group best if they stop a little short of its extremes.
+_INT4_REACHES = (0.84, 0.9, 0.96, 1.02)
 _FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5)
 
 
-def measure_inputs(matrices: Sequence[Tensor]) -> Tensor:
-    """Returns the input scales that even out these matrices' columns by half.
+def measure_inputs(matrices: Sequence[Tensor], activation_sizes: Tensor | None = None) -> Tensor:
+    """Returns the input scales that even out these matrices' columns, and their inputs, by half.
 
     An input that is often large tends to have small weights, which a rotation would otherwise
     give as much error as the largest.
     """
     stride = max(1, sum(map(len, matrices)) // _SAMPLED_ROWS)
     rows = torch.cat([matrix[::stride].float() for matrix in matrices])
-    sizes: Tensor = F.normalize(rows, dim=1).norm(dim=0)
-    return (sizes / sizes.mean()).nan_to_num(1).clamp_min(1e-2).sqrt().bfloat16().float()
+    sizes = _relative(F.normalize(rows, dim=1).norm(dim=0))
+    if activation_sizes is not None:
+        sizes /= _relative(activation_sizes)
+    return sizes.sqrt().bfloat16().float()
+
+
+def estimate_gated_sizes(gate_and_up: Sequence[Tensor]) -> Tensor:
+    """Estimates the size of each of a gated MLP's activations, from the two rows that make it.
+
+    A few of them reach thousands of times the others, and their rows give them away.
+    """
+    parts = (part for matrix in gate_and_up for part in matrix.split(_SAMPLED_ROWS))
+    gate, up = torch.cat([part.float().norm(dim=1) for part in parts]).chunk(2)
+    return gate * up
+
+
+def _relative(sizes: Tensor) -> Tensor:
+    return (sizes / sizes.mean()).nan_to_num(1).clamp_min(1e-2)
 
 
 def quantize(
@@ -92,24 +108,38 @@ def quantize(
 
 def _round(groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Returns a byte for each of [rows, groups, size], and each group's scale and zero."""
-    low = groups.amin(2)
-    high = groups.amax(2)
     if scheme.format == "int4":
-        low = low.clamp_max(0)
-        high = high.clamp_min(0)
-        ideal = (high - low) * (_INT4_REACH / 15)
-    else:
-        ideal = high.maximum(-low) / _LARGEST[scheme.format]
-    scales = ideal.clamp_min(max(torch.finfo(dtype).tiny, 1e-30)).to(dtype)
+        return _round_to_int4(groups, dtype)
+    scales = _as_scales(groups.abs().amax(2) / _LARGEST[scheme.format], dtype)
     steps = groups / scales.float()[..., None]
-    zeros = torch.full_like(low, 128)
+    zeros = torch.full_like(scales, 128, dtype=torch.float32)
     if scheme.format == "fp8":
         return steps.clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8), scales, zeros
     if scheme.format == "fp4":
         sizes = torch.bucketize(steps.abs(), steps.new_tensor(_FP4_MIDPOINTS))
         codes = torch.where(steps < 0, sizes + 8, sizes)  # the fourth bit is the sign
         return codes.byte(), scales, zeros
-    if scheme.format == "int4":
-        zeros = (7.5 - (low + high) / (2 * scales)).round().clamp(0, 15)
-    top = 2 ** BITS[scheme.format] - 1
-    return steps.add_(zeros[..., None] + 0.5).clamp_(0, top).byte(), scales, zeros
+    return steps.add_(zeros[..., None] + 0.5).clamp_(0, 255).byte(), scales, zeros
+
+
+def _round_to_int4(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Does what `_round` does. Each group gets whichever of several ranges suits it best."""
+    low = groups.amin(2).clamp_max(0)
+    high = groups.amax(2).clamp_min(0)
+    reaches = groups.new_tensor(_INT4_REACHES).view(-1, 1, 1)
+    scales = _as_scales((high - low) * reaches / 15, dtype)  # [reaches, rows, groups]
+    zeros = (7.5 - (low + high) / (2 * scales)).round().clamp(0, 15)
+    errors = []
+    for scale, zero in zip(scales.float(), zeros, strict=True):
+        steps = (groups / scale[..., None]).add_(zero[..., None])
+        misses = steps.round().clamp_(0, 15).sub_(steps)
+        errors.append(misses.norm(dim=2) * scale)
+    best = torch.stack(errors, 2).argmin(2)[None]
+    scale = scales.gather(0, best)[0]
+    zero = zeros.gather(0, best)[0]
+    steps = (groups / scale.float()[..., None]).add_(zero[..., None])
+    return steps.round_().clamp_(0, 15).byte(), scale, zero
+
+
+def _as_scales(ideal: Tensor, dtype: torch.dtype) -> Tensor:
+    return ideal.clamp_min(max(torch.finfo(dtype).tiny, 1e-30)).to(dtype)

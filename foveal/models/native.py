@@ -62,7 +62,8 @@ class NativeLoader:
         pause: Callable[[], None],
     ) -> tuple[LanguageModel, VisionEncoder | None]:
         store = self.open_store()
-        decoder = Decoder(self.config, LinearFactory(store, kernels, self._at_load), all_reduce)
+        linears = LinearFactory.for_decoder(store, kernels, self._at_load)
+        decoder = Decoder(self.config, linears, all_reduce)
         encoder = None
         if self.encoder_config:
             linears = LinearFactory(store, encoder_kernels, self._at_load)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 from foveal.config.quantization import Scheme
 from foveal.kernels.reference import Kernels
-from foveal.models.layers.linear import for_keys_and_values, high_precision
+from foveal.models.layers.linear import at_least_eight_bits, high_precision
 from foveal.models.loading.store import WeightStore
 from foveal.models.loading.weights import WeightSource
+from foveal.models.rounding import find_high_precision
 
 
 def list_schemes(weights: WeightSource, at_load: Scheme | None) -> list[Scheme]:
@@ -49,13 +50,11 @@ def _matrices(
     """Yields each matrix's shape, and the scheme that it will have."""
     model = store.model
     in_layers = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
-    keys_and_values = {
-        module for path, module in model.named_modules() if path.endswith((".k_proj", ".v_proj"))
-    }
+    eight_bit_modules = find_high_precision(model)
     for module, _, parts in store.items():
         rounded = at_load
         if module not in in_layers:
             rounded = high_precision(at_load)
-        elif module in keys_and_values:
-            rounded = for_keys_and_values(at_load)
+        elif module in eight_bit_modules:
+            rounded = at_least_eight_bits(at_load)
         yield from ((part.shape, part.scheme or rounded) for expert in parts for part in expert)

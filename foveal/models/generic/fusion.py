@@ -50,8 +50,7 @@ def _fuse_mlp(
 ) -> None:
     kernels = linears.kernels
     gate, up, down = projections
-    gate_up_proj = linears.fuse(gate, up)
-    down_proj = linears.fuse(down)
+    gate_up_proj, down_proj = linears.build_mlp([gate, up], down)
 
     def forward(x: Tensor) -> Tensor:
         return down_proj(kernels.act_and_mul(gate_up_proj(x), activation))
@@ -62,12 +61,7 @@ def _fuse_mlp(
 
 
 def _fuse_qkv(projections: list[nn.Linear], linears: LinearFactory) -> None:
-    q, k, v = projections
-    qkv_proj = linears.build(
-        linears.read(q),
-        linears.for_keys_and_values.read(k),
-        linears.for_keys_and_values.read(v),
-    )
+    qkv_proj = linears.fuse(*projections)
     widths = [projection.out_features for projection in projections]
     shared = _SharedInput(on_last_axis(qkv_proj), widths)
     for index, projection in enumerate(projections):

@@ -92,7 +92,7 @@ class GenericLoader:
     ) -> tuple[LanguageModel, VisionEncoder | None]:
         store = self._weights.open_store()
         model = SplitModel(store.model, kernels, self._trace.output_type)
-        self._convert(LinearFactory(store, kernels, self._at_load), pause)
+        self._convert(LinearFactory.for_decoder(store, kernels, self._at_load), pause)
         store.restore_rest()
         place_rest(store, kernels, self._weights.dtype)
         store.release_pages()

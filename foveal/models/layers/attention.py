@@ -51,9 +51,8 @@ class Attention:
             self._gate_proj = linears.build(gate)
         projections = [_to_neox_order(q, config)]
         if self._has_keys:
-            read = linears.for_keys_and_values.read
-            k = read(module.k_proj)
-            v = k if module.v_proj is None else read(module.v_proj)
+            k = linears.read(module.k_proj)
+            v = k if module.v_proj is None else linears.read(module.v_proj)
             projections += [_to_neox_order(k, config), v]
         self._qkv_proj = linears.build(*projections)
         self._o_proj = linears.fuse(module.o_proj)

@@ -1,15 +1,15 @@
 """Takes linear layers out of a WeightStore, and rounds and fuses them for the kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from foveal.config.quantization import AT_LOAD, BITS, Scheme
-from foveal.kernels.quantization import measure_inputs, quantize
+from foveal.kernels.quantization import estimate_gated_sizes, measure_inputs, quantize
 from foveal.kernels.reference import GroupedLinear, Kernels, Linear
 from foveal.kernels.weights import (
     Dense,
@@ -21,6 +21,7 @@ from foveal.kernels.weights import (
     select_outputs,
 )
 from foveal.models.loading.store import WeightStore
+from foveal.models.rounding import find_high_precision
 
 Operation = Callable[[Tensor], Tensor]
 
@@ -45,11 +46,8 @@ def high_precision(scheme: Scheme | None) -> Scheme | None:
     return scheme and AT_LOAD["int8"]
 
 
-def for_keys_and_values(scheme: Scheme | None) -> Scheme | None:
-    """Returns the scheme for the keys' and values' projections.
-
-    They are small, and at four bits they would cause nearly half of a model's error.
-    """
+def at_least_eight_bits(scheme: Scheme | None) -> Scheme | None:
+    """Returns the scheme for the layers that `find_high_precision` has chosen."""
     return high_precision(scheme) if scheme and BITS[scheme.format] < 8 else scheme
 
 
@@ -68,6 +66,11 @@ class LinearFactory:
     store: WeightStore
     kernels: Kernels
     scheme: Scheme | None = None
+    eight_bit_modules: Container[nn.Module] = ()
+
+    @classmethod
+    def for_decoder(cls, store: WeightStore, kernels: Kernels, scheme: Scheme | None) -> Self:
+        return cls(store, kernels, scheme, find_high_precision(store.model))
 
     @property
     def high_precision(self) -> "LinearFactory":
@@ -78,10 +81,6 @@ class LinearFactory:
         """The factory for a router, whose choices rounding would change."""
         return replace(self, scheme=None)
 
-    @property
-    def for_keys_and_values(self) -> "LinearFactory":
-        return replace(self, scheme=for_keys_and_values(self.scheme))
-
     def read(self, module: Any) -> Projection:
         """Takes a linear layer's weight from the store. A router or a convolution holds its own."""
         if self.store.has(module):
@@ -89,7 +88,10 @@ class LinearFactory:
             weight = lazy_weight.read()
         else:
             weight = Dense(module.weight.detach())
-        return Projection(weight, getattr(module, "bias", None), self.scheme)
+        scheme = self.scheme
+        if module in self.eight_bit_modules:
+            scheme = at_least_eight_bits(scheme)
+        return Projection(weight, getattr(module, "bias", None), scheme)
 
     def fuse(self, *modules: Any) -> Linear:
         return self.build(*map(self.read, modules))
@@ -112,6 +114,17 @@ class LinearFactory:
             products.append(self.kernels.linear(weight, torch.cat(biases) if biases else None))
         return products[0] if len(products) == 1 else _side_by_side(products, self.kernels)
 
+    def build_mlp(self, gate_and_up: Sequence[Any], down: Any) -> tuple[Linear, Linear]:
+        """Builds a gated MLP's two products. The first is from two modules, or from a fused one."""
+        first = list(map(self.read, gate_and_up))
+        second = self.read(down)
+        matrices = [weight.values for weight, _, _ in first if isinstance(weight, Dense)]
+        activation_sizes = None
+        if second.scheme and second.scheme.is_rotated and len(matrices) == len(first):
+            activation_sizes = estimate_gated_sizes(matrices)
+        (rounded,) = self._round([second], activation_sizes)
+        return self.build(*first), self.kernels.linear(rounded.weight, rounded.bias)
+
     def build_for_encoder(self, projection: Projection, applies_gelu: bool = False) -> Linear:
         scheme = projection.scheme and _FOR_ENCODER
         (rounded,) = self._round([projection._replace(scheme=scheme)])
@@ -133,7 +146,9 @@ class LinearFactory:
             return self._stack([concatenate(pair) for pair in zip(gates, ups, strict=True)])
         return _side_by_side([self._stack(gates), self._stack(ups)], self.kernels)
 
-    def _round(self, projections: Sequence[Projection]) -> list[Projection]:
+    def _round(
+        self, projections: Sequence[Projection], activation_sizes: Tensor | None = None
+    ) -> list[Projection]:
         """Rounds the dense ones that have a scheme, with the same scales for their inputs."""
         rotated = [
             weight.values
@@ -141,7 +156,7 @@ class LinearFactory:
             if isinstance(weight, Dense) and scheme and scheme.is_rotated
         ]
         device = self.kernels.device
-        scales = measure_inputs(rotated).to(device) if rotated else None
+        scales = measure_inputs(rotated, activation_sizes).to(device) if rotated else None
         rounded = []
         for weight, bias, scheme in projections:
             if scheme and isinstance(weight, Dense):
