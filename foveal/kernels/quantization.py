@@ -19,7 +19,7 @@ _ELEMENTS_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}  # so that no float32 copy of 
 _SAMPLED_ROWS = 512
 _LARGEST = {"int8": 127, "fp8": 448, "fp4": 6}
 # Sixteen levels mostly serve a group best if they stop a little short of its extremes.
-_INT4_REACHES = (0.84, 0.9, 0.96, 1.02)
+_INT4_REACHES = (0.87, 0.91, 0.95, 0.99)
 _FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5)
 
 
