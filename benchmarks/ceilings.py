@@ -72,7 +72,10 @@ class Meter:
             if function.__name__ == "matmul":
                 self.weight_bytes += sum(array.nbytes for array in args[3:7])
             elif function.__name__ == "attend":
-                self.operations += 4 * args[0].size * int(args[5][-1]) // (len(args[5]) - 1)
+                queries = args[1]
+                key_start_loc = args[6]
+                mean_keys = int(key_start_loc[-1]) // (len(key_start_loc) - 1)
+                self.operations += 4 * queries.size * mean_keys
 
         def counted(linear: PackedLinear, x: torch.Tensor, *args: Any) -> torch.Tensor:
             out = multiply(linear, x, *args)

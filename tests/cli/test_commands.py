@@ -10,6 +10,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
+import torch
 
 from foveal import RequestError
 from foveal.cli import render
@@ -177,6 +178,7 @@ def test_doctor_says_what_to_fix():
     healthy = run_foveal("doctor", text=True)
     assert (healthy.returncode, healthy.stderr) == (0, ""), healthy.stdout
     assert "equal to the reference" in healthy.stdout
+    assert "--quantization int8: " in healthy.stdout or torch.cuda.is_available()
     sick = run_foveal("doctor", "--device", "cuda:99", text=True)
     assert sick.returncode == 1
     assert "FAIL  device" in sick.stdout

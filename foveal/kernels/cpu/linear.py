@@ -158,7 +158,9 @@ class PackedLinear:
 
     def _prepare(self, product: Product, batch: _Batch) -> tuple[Kernel, list[Argument]]:
         """Returns a product's kernel, and the rows and the weight in the form that it takes."""
-        weight = [self._words, self._scales, self._zeros, self._high_bytes, self._group_size]
+        arrays = [self._words, self._scales, self._zeros, self._high_bytes]
+        weight: list[Argument] = [*arrays, self._group_size]
+        operands: list[Argument]
         match product:
             case Product.FLOAT32:
                 return matmul, [*self._gather_rows(batch, np.float32), *weight]

@@ -10,7 +10,7 @@ import torch
 
 from foveal.config.quantization import AT_LOAD, NVFP4, Scheme
 from foveal.kernels import cpu, selection
-from foveal.kernels.cpu import target
+from foveal.kernels.cpu import products, target
 from foveal.kernels.precision import Precision
 from foveal.kernels.quantization import quantize
 from foveal.kernels.weights import Dense, dequantize
@@ -25,7 +25,7 @@ OLDER_CPUS = {"plainest": [], "avx2": AVX2, "avx512": [*AVX2, "+avx512f", "+avx5
 
 
 def make_linear(weight, bias=None):
-    return cpu.CpuKernels(CPU, torch.float32).linear(weight, bias)
+    return cpu.CpuKernels(CPU, torch.float32, products="vector").linear(weight, bias)
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -114,7 +114,8 @@ def check_as_compiled_for(features):
 def test_bfloat16_arithmetic_is_used_only_where_it_is_quick(monkeypatch, is_native):
     if is_native and not cpu.has_bfloat16():
         pytest.skip("this CPU has no bfloat16 instructions")
-    monkeypatch.setattr(cpu, "has_bfloat16", lambda: is_native)
+    for module in (cpu, products):
+        monkeypatch.setattr(module, "has_bfloat16", lambda: is_native)
     kernels, _, warning = selection.select("cpu", CPU, Precision(torch.bfloat16), check)
     x = torch.randn(40, 32)
     for weight in (Dense(torch.eye(32)), quantize(448 * torch.eye(32), Scheme("fp8"))):
