@@ -56,6 +56,10 @@ class Checkpoint:
             raise ConfigError(f"{name} has no config.json; give a transformers checkpoint.")
         return cls(name, folder, adapter)
 
+    def has_weights(self) -> bool:
+        """Says whether `fetch_weights` surely has nothing to download."""
+        return not self.adapter and all(path.is_file() for path in self.weight_files())
+
     def fetch_weights(self) -> None:
         """Downloads the weight files that are missing, and none that the index does not name."""
         if self.adapter:

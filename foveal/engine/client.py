@@ -31,11 +31,17 @@ _FIRST_BACK_OFF = 0.25
 _SILENCE = object()
 
 
+def start_process() -> ChildProcess:
+    """Starts an engine's process, which imports its libraries and then waits for a model."""
+    system.check_supported()
+    return ChildProcess("foveal.engine.worker")
+
+
 class _Process:
     """The engine's process, with a thread for each pipe so that the event loop never blocks."""
 
-    def __init__(self) -> None:
-        self.child = ChildProcess("foveal.engine.worker")
+    def __init__(self, child: ChildProcess | None = None) -> None:
+        self.child = child or start_process()
         self.inbox: asyncio.Queue[Ready | EngineCoreOutputs | ConfigError | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
         self._outbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -99,17 +105,17 @@ class _Process:
 class EngineCoreClient:
     """Sends requests to the engine's process, and their outputs to their listeners.
 
-    It starts that process as soon as it is made, so that both processes import at once.
+    It starts that process as soon as it is made, so that both processes import at once. A caller
+    with slow imports of its own may have started the `child` sooner.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        system.check_supported()
+    def __init__(self, settings: Settings, child: ChildProcess | None = None) -> None:
         self.is_up = False
         self.counts: Counter[str] = Counter()
         self.last_step = EngineCoreOutputs()
         self._settings = settings
         self._promised_context: int | None = None
-        self._process = _Process()
+        self._process = _Process(child)
         self._listeners: dict[int, Callable[[EngineCoreOutput], None]] = {}
         self._watchdog = StepWatchdog(settings.engine_timeout)
         self._poll_seconds = min(settings.engine_timeout / 4, 1)

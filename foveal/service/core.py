@@ -5,9 +5,12 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
+from foveal.config.checkpoint import Checkpoint
 from foveal.config.settings import Settings
 from foveal.engine.client import EngineCoreClient
+from foveal.engine.messages import Ready
 from foveal.errors import EngineError, FovealError, UnavailableError
 from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
 from foveal.service.backend import Status
@@ -18,6 +21,10 @@ from foveal.service.job import Job
 from foveal.service.served_model import ServedModel
 from foveal.service.structured_output import StructuredOutputBuilder
 from foveal.service.trace import Trace
+from foveal.utils.process import ChildProcess
+
+if TYPE_CHECKING:
+    from foveal.processors.processor import Processor
 
 _SPARE_REQUESTS = 8  # that wait inside the engine, so that it never idles for the next one
 
@@ -26,26 +33,29 @@ class Service:
     """Serves one model from this process.
 
     `owns_process` lets it tune the whole process, which it must not do as a library.
+    `engine_process` is one that has been started early.
     """
 
     _model: ServedModel
     supervision: asyncio.Task[None]  # fails once the engine has been restarted too often
 
-    def __init__(self, settings: Settings, owns_process: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        owns_process: bool = False,
+        engine_process: ChildProcess | None = None,
+    ) -> None:
         self.settings = settings
         self.max_model_len = 0
         self._owns_process = owns_process
+        self._engine_process = engine_process
         self._queue: AdmissionQueue[Job] = AdmissionQueue(settings)
 
     async def start(self) -> str:
         settings = self.settings
-        engine = EngineCoreClient(settings)
+        engine = EngineCoreClient(settings, self._engine_process)
         try:
-            processor = await asyncio.to_thread(load_processor, settings)
-            defaults = SamplingDefaults(settings, processor.generation_config)
-            if settings.load_format != "dummy":
-                await asyncio.to_thread(processor.family.checkpoint.fetch_weights)
-            ready = await engine.load(processor.family.checkpoint)
+            processor, defaults, ready = await _load(settings, engine)
         except BaseException:
             await engine.close()
             raise
@@ -118,6 +128,31 @@ class Service:
     def _fail_all(self, error: FovealError) -> None:
         for job in self._queue:
             job.fail(error)
+
+
+async def _load(
+    settings: Settings, engine: EngineCoreClient
+) -> tuple["Processor", SamplingDefaults, Ready]:
+    """Loads the processor and the engine side by side. The processor's errors come first.
+
+    Weights that have to be downloaded wait for the processor, which may refuse the model.
+    """
+    checkpoint = await asyncio.to_thread(Checkpoint.of, settings)
+    loading: asyncio.Task[Ready] | None = None
+    if settings.load_format == "dummy" or checkpoint.has_weights():
+        loading = asyncio.create_task(engine.load(checkpoint))
+    try:
+        processor = await asyncio.to_thread(load_processor, settings, checkpoint)
+        defaults = SamplingDefaults(settings, processor.generation_config)
+    except BaseException:
+        if loading:
+            loading.cancel()
+            await asyncio.gather(loading, return_exceptions=True)
+        raise
+    if loading:
+        return processor, defaults, await loading
+    await asyncio.to_thread(checkpoint.fetch_weights)
+    return processor, defaults, await engine.load(checkpoint)
 
 
 def _tune_process() -> None:

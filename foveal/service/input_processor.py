@@ -32,9 +32,9 @@ if TYPE_CHECKING:
     from foveal.processors.processor import Processor
 
 
-def load_processor(settings: Settings) -> "Processor":
+def load_processor(settings: Settings, checkpoint: Checkpoint | None = None) -> "Processor":
     """Imports the model libraries, and downloads everything but the weights."""
-    checkpoint = Checkpoint.of(settings)
+    checkpoint = checkpoint or Checkpoint.of(settings)
     read_quantization(checkpoint, settings.quantization)
 
     from foveal.processors.processor import Processor

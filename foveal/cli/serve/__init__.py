@@ -51,6 +51,10 @@ def run(args: argparse.Namespace) -> int:
 
     memory.leave_out_triton()
     gc.disable()  # until the server is ready, since imports create little garbage
+    from foveal.engine.client import start_process
+
+    # The engine has the most to import, so it does not wait for the web framework.
+    engine_process = None if options.has_replicas else start_process()
     from foveal.api.server import serve
     from foveal.cli.loop import run_to_end
     from foveal.cluster import open_cluster
@@ -59,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
     if options.has_replicas:
         run_to_end(serve(open_cluster(settings, options), options))
     else:
-        run_to_end(serve(Service(settings, owns_process=True), options))
+        service = Service(settings, owns_process=True, engine_process=engine_process)
+        run_to_end(serve(service, options))
     return 0
 
 

@@ -118,7 +118,7 @@ class Machine:
         class Process:
             child = SimpleNamespace(pid=os.getpid())
 
-            def __init__(self):
+            def __init__(self, child):
                 self.inbox = asyncio.Queue()
 
             def load(self, *message):
