@@ -164,7 +164,7 @@ class Settings:
         one_of("auto", "vector", "onednn"),
         "auto",
         "What multiplies a CPU's large matrices. auto times both once, and keeps the result. Name "
-        "one to repeat a run to the bit.",
+        "one to get the same bits from the same requests after any start.",
     )
     enforce_eager: bool = _setting(
         SWITCH, False, "Decode without capturing graphs, on a GPU or a CPU."

@@ -16,12 +16,12 @@ def find_high_precision(model: Any) -> WeakSet[nn.Module]:
     is_narrow = config.hidden_size < _NARROW_BELOW
     found: WeakSet[nn.Module] = WeakSet()
     for path, module in model.get_decoder().named_modules():
-        match = re.search(r"layers\.(\d+)\.", path)
-        if not (match and isinstance(module, nn.Linear)):
+        if not isinstance(module, nn.Linear):
             continue
         name = path.rpartition(".")[2]
-        is_costly = is_narrow and _is_costly(name, int(match[1]), config.num_hidden_layers)
-        if is_costly or name in ("k_proj", "v_proj"):
+        match = re.search(r"layers\.(\d+)\.", path)
+        is_costly = match and _is_costly(name, int(match[1]), config.num_hidden_layers)
+        if name in ("k_proj", "v_proj") or (is_narrow and is_costly):
             found.add(module)
     return found
 

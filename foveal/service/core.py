@@ -133,24 +133,24 @@ class Service:
 async def _load(
     settings: Settings, engine: EngineCoreClient
 ) -> tuple["Processor", SamplingDefaults, Ready]:
-    """Loads the processor and the engine side by side. The processor's errors come first.
+    """Loads the processor and the engine side by side, and puts the processor's errors first.
 
     Weights that have to be downloaded wait for the processor, which may refuse the model.
     """
     checkpoint = await asyncio.to_thread(Checkpoint.of, settings)
-    loading: asyncio.Task[Ready] | None = None
+    engine_ready: asyncio.Task[Ready] | None = None
     if settings.load_format == "dummy" or checkpoint.has_weights():
-        loading = asyncio.create_task(engine.load(checkpoint))
+        engine_ready = asyncio.create_task(engine.load(checkpoint))
     try:
         processor = await asyncio.to_thread(load_processor, settings, checkpoint)
         defaults = SamplingDefaults(settings, processor.generation_config)
     except BaseException:
-        if loading:
-            loading.cancel()
-            await asyncio.gather(loading, return_exceptions=True)
+        if engine_ready:
+            engine_ready.cancel()
+            await asyncio.gather(engine_ready, return_exceptions=True)
         raise
-    if loading:
-        return processor, defaults, await loading
+    if engine_ready:
+        return processor, defaults, await engine_ready
     await asyncio.to_thread(checkpoint.fetch_weights)
     return processor, defaults, await engine.load(checkpoint)
 

@@ -107,6 +107,8 @@ def describe(device: torch.device, precision: Precision) -> str:
         words.append(f"{name(precision.kv_cache_dtype)} KV cache")
     if precision.encoder_dtype:
         words.append(f"{name(precision.encoder_dtype)} vision encoder")
+    if precision.cpu_products != "auto":
+        words.append(f"{precision.cpu_products} products")
     return ", ".join(words)
 
 
@@ -115,8 +117,8 @@ def suggest_faster(settings: Settings, kernels: Kernels, precision: Precision) -
     if settings.dtype != "auto" or precision.schemes:
         return None
     flags = kernels.faster_flags()
-    if flags is None:
-        return "Answers are exact; foveal doctor times the modes that give nearly the same sooner"
+    if flags is None and settings.tensor_parallel_size == 1:  # as doctor times all the threads
+        return "Answers are exact; foveal doctor times the modes that may be faster here"
     if not flags:
         return None
     return f"Answers are exact; for nearly the same ones sooner, use {' or '.join(flags)}"

@@ -14,7 +14,7 @@ from foveal.kernels.cpu import compression, onednn, onednn_matmul, rows
 from foveal.kernels.cpu.dispatch import Run
 from foveal.kernels.cpu.formats import LANES, STORAGE, storage_of
 from foveal.kernels.cpu.graph import Argument
-from foveal.kernels.cpu.matmul import FEW_ROWS, matmul
+from foveal.kernels.cpu.matmul import matmul
 from foveal.kernels.cpu.numba_internals import Kernel
 from foveal.kernels.cpu.products import Choice, Product
 from foveal.kernels.cpu.simd import Array, aligned_empty
@@ -141,7 +141,7 @@ class PackedLinear:
         else:
             batch = _Batch(inputs, _NO_ORDER, np.array([0, len(inputs)]), len(inputs))
         out = x.new_empty(batch.num_rows, self._num_outputs)
-        product = self.choice.many_rows if batch.num_tokens > FEW_ROWS else self.choice.few_rows
+        product = self.choice.for_batch(batch.num_tokens, batch.num_rows // len(self._words))
         kernel, operands = self._prepare(product, batch)
         self._run(
             kernel,

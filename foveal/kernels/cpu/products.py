@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from foveal.config.quantization import BITS
 from foveal.kernels.cpu import onednn, target
+from foveal.kernels.cpu.matmul import FEW_ROWS
+
+# For each expert. Fewer would not repay expanding its whole weight.
+MIN_ONEDNN_ROWS = 32
 
 
 class Product(StrEnum):
@@ -33,6 +37,11 @@ class Choice(NamedTuple):
 
     few_rows: Product
     many_rows: Product
+
+    def for_batch(self, num_tokens: int, rows_per_expert: int) -> Product:
+        if self.many_rows.is_onednn and rows_per_expert < MIN_ONEDNN_ROWS:
+            return self.few_rows
+        return self.many_rows if num_tokens > FEW_ROWS else self.few_rows
 
 
 def has_bfloat16() -> bool:

@@ -4,6 +4,7 @@ A CPU's flags do not say which is fastest: the same bfloat16 instruction doubles
 cores, and lowers that of Intel's.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -16,20 +17,21 @@ from foveal.errors import ConfigError
 from foveal.kernels.cpu import encoder_attention, onednn, products, rates
 from foveal.kernels.cpu.dispatch import Run
 from foveal.kernels.cpu.linear import PackedLinear
-from foveal.kernels.cpu.products import Choice, Product
+from foveal.kernels.cpu.products import MIN_ONEDNN_ROWS, Choice, Product
 from foveal.kernels.cpu.rates import Rates, RateStore
 from foveal.kernels.quantization import quantize
 from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Dense, Weight, select_outputs
 
-# A candidate has to beat the first by this much, so that noise decides nothing.
-_MARGIN = 1.1
+logger = logging.getLogger(__name__)
+
+# A candidate has to beat the first by this much, so that noise seldom decides.
+_MARGIN = 1.2
 # Smaller work is over too soon to time, or to matter.
 _MIN_WEIGHTS = 2**17
 _MIN_HEAD_DIM = 64
 # The work that is timed.
 _NUM_ROWS = 384
-_NUM_EXPERT_ROWS = 32
 _OUTPUTS_PER_THREAD = 512
 _NUM_PATCHES = 1024
 _MODE_SIDE = 2560  # of the square weight on which the modes are compared
@@ -59,7 +61,7 @@ class Tuner:
         if setting == "onednn" and not onednn.is_available():
             raise ConfigError(
                 "--cpu-products onednn needs a CPU with AVX-512 BF16, and torch's build for Linux "
-                "with its oneDNN unrestricted; use --cpu-products auto."
+                "with no ONEDNN_MAX_CPU_ISA below that; use --cpu-products auto."
             )
         self._run = run
         self._dtype = dtype
@@ -77,7 +79,7 @@ class Tuner:
         if num_outputs * num_inputs < _MIN_WEIGHTS:
             choice = self._choose_untimed(candidates)
         else:
-            num_rows = _NUM_EXPERT_ROWS if len(weights) > 1 else _NUM_ROWS
+            num_rows = MIN_ONEDNN_ROWS if len(weights) > 1 else _NUM_ROWS
             kind = linear.format
             if not isinstance(first, Dense):
                 kind += f" in groups of {first.group_size}"
@@ -102,6 +104,7 @@ class Tuner:
         """Times every product of the default mode and of the faster ones, on one large layer."""
         generator = torch.Generator().manual_seed(0)
         matrix = torch.randn(_MODE_SIDE, _MODE_SIDE, generator=generator).bfloat16()
+        runs: dict[tuple[str, Product], Callable[[], object]] = {}
         for flag, (dtype, scheme) in _MODES.items():
             weight = quantize(matrix, scheme) if scheme else Dense(matrix)
             candidates = products.list_for_linear(
@@ -110,28 +113,39 @@ class Tuner:
                 may_round=dtype == torch.bfloat16,
             )
             trial = self._make_linear_trial(weight, dtype, _NUM_ROWS)
-            self._store.put(flag, _time(trial, candidates))
+            for product in _find_correct(trial, candidates):
+                runs[flag, product] = partial(trial.run, product)
+        with self._store.locked():
+            found = rates.measure(runs, trial.num_operations)
+            for flag in _MODES:
+                mode = {product: rate for (name, product), rate in found.items() if name == flag}
+                self._store.put(flag, mode)
 
     def find_faster_flags(self) -> dict[str, float] | None:
         """Returns the flags that `time_modes` has found faster, the fastest first, or else None."""
         stored = self._store.rates
         if not all(stored.get(flag) for flag in _MODES):
             return None
-        best = {flag: stored[flag][_fastest(stored[flag])] for flag in _MODES}
-        gains = {flag: rate / best[_EXACT] for flag, rate in best.items()}
+        exact_rate = stored[_EXACT][_fastest(stored[_EXACT])]
+        gains = {}
+        for flag in _MODES:
+            product = _fastest(stored[flag])
+            if product not in stored[_EXACT]:  # or the gain would only be noise
+                gains[flag] = stored[flag][product] / exact_rate
         ranked = sorted(gains, key=gains.__getitem__, reverse=True)
         return {flag: gains[flag] for flag in ranked if gains[flag] > _MARGIN}
 
     def describe(self) -> list[str]:
         """Returns a line for each kind of work that has been timed, with its product first."""
-        lines = []
+        lines = ["G operations a second for each mode, and for each layer that has been loaded:"]
         for name, found in self._store.rates.items():
             chosen = _fastest(found)
-            ordered = [chosen, *(product for product in found if product is not chosen)]
-            figures = ", ".join(f"{product} {found[product] / 1e9:.0f}" for product in ordered)
-            lines.append(f"{name}: {figures}")
-        where = f"; delete {self._store.path} to time them again" if self._store.path else ""
-        return [*lines, f"These are G operations a second, and the first is used{where}"]
+            others = [f"{kind} {rate / 1e9:.0f}" for kind, rate in found.items() if kind != chosen]
+            against = f" (against {', '.join(others)})" if others else ""
+            lines.append(f"{name}: {chosen} {found[chosen] / 1e9:.0f}{against}")
+        if self._store.path:
+            lines.append(f"If they were timed on a busy machine, delete {self._store.path}")
+        return lines
 
     def _choose_untimed(self, candidates: list[Product]) -> Choice:
         many_rows = candidates[0]
@@ -153,10 +167,14 @@ class Tuner:
     def _choose_by_rates(
         self, name: str, candidates: list[Product], make_trial: Callable[[], _Trial]
     ) -> Choice:
-        found = self._store.rates.get(name, {})
-        if list(found) != candidates:
-            found = _time(make_trial(), candidates)
-            self._store.put(name, found)
+        if list(self._store.rates.get(name, {})) != candidates:
+            with self._store.locked():
+                if list(self._store.rates.get(name, {})) != candidates:
+                    trial = make_trial()
+                    if not trial.run(candidates[0]).isfinite().all():  # the warm-up reports it
+                        return self._choose_untimed(candidates)
+                    self._store.put(name, _time(trial, candidates))
+        found = self._store.rates[name]
         vector_rates = {product: rate for product, rate in found.items() if not product.is_onednn}
         choice = Choice(few_rows=_fastest(vector_rates), many_rows=_fastest(found))
         # The start-up check has loaded only the first candidate's code, and no request should wait.
@@ -191,16 +209,28 @@ class Tuner:
         return _Trial(run, 4 * q.numel() * _NUM_PATCHES)
 
 
-def _time(trial: _Trial, candidates: list[Product]) -> Rates:
-    """Returns each candidate's rate. It is zero for one whose result differs from the first's."""
+def _find_correct(trial: _Trial, candidates: list[Product]) -> list[Product]:
+    """Returns the first candidate, and the others whose results agree with it."""
     first, *others = candidates
     expected = trial.run(first)
-    runs = {first: partial(trial.run, first)}
+    correct = [first]
     for product in others:
         error = (trial.run(product) - expected).norm()
         if error <= max(product.error, first.error) * expected.norm():
-            runs[product] = partial(trial.run, product)
-    return dict.fromkeys(candidates, 0.0) | rates.measure(runs, trial.num_operations)
+            correct.append(product)
+        else:
+            logger.warning("The %s product is wrong on this CPU, and is not used.", product)
+    return correct
+
+
+def _time(trial: _Trial, candidates: list[Product]) -> Rates:
+    """Returns each candidate's rate, or zero if it is wrong. An upset is timed a second time."""
+    runs = {product: partial(trial.run, product) for product in _find_correct(trial, candidates)}
+    found = rates.measure(runs, trial.num_operations)
+    if _fastest(found) is not candidates[0]:
+        again = rates.measure(runs, trial.num_operations)
+        found = {product: max(rate, again[product]) for product, rate in found.items()}
+    return dict.fromkeys(candidates, 0.0) | found
 
 
 def _fastest(found: Rates) -> Product:

@@ -53,7 +53,9 @@ class TowerConverter:
         """Moves an MLP's GELU into its first product, which saves a pass over its widest tensor."""
         children = dict(module.named_children())
         for first, activation, second in _MLP_NAMES:
-            if children.keys() == {first, activation, second} and _is_gelu(children[activation]):
+            if children.keys() != {first, activation, second}:
+                continue
+            if type(children[first]) is nn.Linear and _is_gelu(children[activation]):
                 self._fused |= {children[first], children[activation]}
 
     def _find_operation(self, module: Any) -> Operation | None:

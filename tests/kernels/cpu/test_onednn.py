@@ -50,7 +50,7 @@ def worst_error(result, expected):
 def test_a_product_of_any_shape(name, two_threads):
     """None of these fills its last tile, and some have several blocks and bands."""
     kernels = CpuKernels(CPU, torch.float32, products="vector")
-    for num_rows, num_inputs, num_outputs in [(17, 45, 16), (113, 1100, 150), (1300, 520, 70)]:
+    for num_rows, num_inputs, num_outputs in [(33, 45, 16), (113, 1100, 150), (1300, 520, 70)]:
         weight = make_weight(name, num_outputs, num_inputs)
         bias = torch.randn(num_outputs)
         x = torch.randn(num_rows, num_inputs)
@@ -76,12 +76,12 @@ def test_experts_with_no_rows_or_many(name):
 @each_case
 def test_a_row_that_is_not_finite_spoils_itself_alone(name):
     linear = CpuKernels(CPU, torch.float32).linear(make_weight(name, 16, 45))
-    x = torch.zeros(20, 45)
+    x = torch.zeros(40, 45)
     x[1, 3] = torch.nan
     x[19, 44] = torch.inf
     out = on_onednn(linear, name)(x)
     assert not out[[1, 19]].isfinite().any()
-    assert not out[[0, *range(2, 19)]].any()
+    assert not out[[0, *range(2, 19), *range(20, 40)]].any()
 
 
 @pytest.mark.parametrize("head_dim", [8, 64, 72, 80])

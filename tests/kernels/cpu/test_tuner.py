@@ -33,7 +33,7 @@ class Machine:
 
     def measure(self, runs, num_operations):
         self.num_timings += 1
-        return {product: self.rates[product] for product in runs}
+        return {key: self.rates[key if isinstance(key, Product) else key[1]] for key in runs}
 
     def choose(self, dtype=torch.bfloat16, setting="auto"):
         return CpuKernels(CPU, dtype, products=setting).linear(WEIGHT).choice
@@ -56,7 +56,28 @@ def test_the_fastest_is_chosen_once_and_kept(machine, found, expected):
     machine.rates |= dict(zip(CANDIDATES, found, strict=True))
     assert machine.choose() == expected
     machine.rates = dict.fromkeys(Product, 1.0)
-    assert (machine.choose(), machine.num_timings) == (expected, 1)
+    assert machine.choose() == expected
+
+
+def test_ranks_that_start_together_take_the_first_ones_rates(machine):
+    first, second = (CpuKernels(CPU, torch.bfloat16) for _ in range(2))
+    machine.rates[Product.FLOAT32] = 122
+    choice = first.linear(WEIGHT).choice
+    machine.rates[Product.FLOAT32] = 118
+    assert second.linear(WEIGHT).choice == choice == Choice(Product.FLOAT32, Product.FLOAT32)
+
+
+def test_a_decode_step_of_experts_expands_no_weight():
+    choice = Choice(Product.INT8, Product.ONEDNN_INT8)
+    assert choice.for_batch(num_tokens=32, rows_per_expert=2) is Product.INT8
+    assert choice.for_batch(num_tokens=512, rows_per_expert=32) is Product.ONEDNN_INT8
+
+
+def test_a_corrupt_weight_leaves_no_rates_behind(machine, monkeypatch):
+    trial = tuner._Trial(lambda _: torch.full([4], torch.nan), 1)
+    monkeypatch.setattr(tuner.Tuner, "_make_linear_trial", lambda *_: trial)
+    machine.choose()
+    assert not machine.path.exists()
 
 
 def test_the_exact_mode_never_gets_a_product_that_rounds(machine):
@@ -71,11 +92,22 @@ def test_a_product_that_gives_wrong_results_is_never_chosen(machine):
     assert machine.choose().many_rows is Product.BFLOAT16
 
 
-@pytest.mark.parametrize("text", ["", '{"a": 1}', "[1]", '{"a": {"abacus": 1}}', "\udcff"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        '{"the default": {"vector float32": 0}}',
+        '{"a": 1}',
+        "[1]",
+        '{"a": {"abacus": 1}}',
+        "\udcff",
+    ],
+)
 def test_a_damaged_file_is_timed_again(machine, text):
     machine.path.write_text(text, errors="surrogateescape")
     assert (machine.choose(), machine.choose()) == (machine.choose(),) * 2
     assert machine.num_timings == 1
+    assert "the default" not in rates.RateStore().rates
 
 
 def test_the_setting_pins_the_choice(machine):
