@@ -38,7 +38,7 @@ def sent(server, messages, **fields):
 
 
 def test_a_healthy_start_is_a_budget_and_a_ready_line(server):
-    lines = [line for line in server.log.splitlines() if "for nearly the same ones" not in line][:5]
+    lines = [line for line in server.log.splitlines() if "Answers are exact" not in line][:5]
     assert all(" INFO " in line for line in lines)
     assert re.search("weights .*graphs .*activations .*KV cache", lines[2])
     assert lines[4].endswith(f"ready at {server.url}")
