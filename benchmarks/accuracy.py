@@ -41,7 +41,7 @@ VARIANTS = {  # the settings, and then the request's detail and max_image_tokens
     **{
         f"{name}, on oneDNN": (settings | {"cpu_products": "onednn"}, "auto", None)
         for name, settings in ON_ONEDNN.items()
-        if onednn.is_available()
+        if onednn.supports("int8" if name == "int8" else "bfloat16")
     },
     "--max-image-tokens 320": ({}, "auto", 320),
     "detail low": ({}, "low", None),

@@ -43,7 +43,6 @@ from foveal.kernels.segments import Segments
 
 _KEYS_AT_ONCE = 132  # whole register tiles
 _KEYS_FOR_ONEDNN = 128
-_ONEDNN_MULTIPLE = onednn.DEPTH_BYTES // 2
 
 
 class _Work(NamedTuple):
@@ -120,7 +119,7 @@ def _weigh(
     scores: Array, count: int, state: Array, weighted: Array, weights: Array, is_for_onednn: bool
 ) -> None:
     """Turns scores into `weights`, and fades what earlier keys have added if the peak rises."""
-    padded = round_up(count, _ONEDNN_MULTIPLE if is_for_onednn else 2)
+    padded = round_up(count, onednn.DEPTH_MULTIPLE if is_for_onednn else 2)
     _fill(scores[count:padded], -np.inf)
     is_rough = weights.itemsize == 2
     a = load(state, 0)
@@ -242,7 +241,7 @@ def _scan_on_onednn(
     queries, scores, weights, state, weighted = work
     for start in range(low, high, _KEYS_FOR_ONEDNN):
         count = min(_KEYS_FOR_ONEDNN, high - start)
-        padded = round_up(count, _ONEDNN_MULTIPLE)
+        padded = round_up(count, onednn.DEPTH_MULTIPLE)
         onednn.multiply(functions, scores, False, keys[start:], padded, queries, keys.shape[1])
         _weigh(scores, count, state, weighted, weights, True)
         onednn.multiply(functions, weighted, True, values[:, start:], len(values), weights, padded)
@@ -260,15 +259,17 @@ def run(
 ) -> Tensor:
     """Computes `Kernels.encoder_attention` with this kind of product."""
     num_heads, dim = keys.shape[1:]
-    multiple = _ONEDNN_MULTIPLE if product.is_onednn else 2
+    multiple = onednn.DEPTH_MULTIPLE if product.is_onednn else 2
     key_start_loc = key_segments.start_loc.numpy()
-    places = np.cumsum([0, *(length + -length % multiple for length in key_segments.lengths)])
+    padded_lengths = [round_up(length, multiple) for length in key_segments.lengths]
+    places = np.cumsum([0, *padded_lengths])
+    num_places = sum(padded_lengths)
     dtype = np.float32 if product is Product.FLOAT32 else np.int16
-    laid_keys = aligned_empty((num_heads, places[-1], dim + -dim % multiple), dtype)
+    laid_keys = aligned_empty((num_heads, num_places, round_up(dim, multiple)), dtype)
     # oneDNN compiles a function for each length of row, so there are few lengths. Rows that are
     # exactly a power of two apart would evict each other from the cache.
-    length = 2 ** int(places[-1] - 1).bit_length() + 32
-    laid_values = aligned_empty((num_heads, dim + -dim % onednn.ROW_MULTIPLE, length), dtype)
+    row_length = 2 ** (num_places - 1).bit_length() + onednn.DEPTH_MULTIPLE
+    laid_values = aligned_empty((num_heads, round_up(dim, onednn.ROW_MULTIPLE), row_length), dtype)
     out = torch.empty(queries.shape, dtype=torch.float32)
     run_kernel(
         lay_out,

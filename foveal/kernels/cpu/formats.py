@@ -173,9 +173,24 @@ def _widen_float16(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
 
 def pair_up(builder: ir.IRBuilder, first: ir.Value, second: ir.Value) -> ir.Value:
     """Rounds two vectors to bfloat16, and puts each lane's two numbers in one word."""
-    rounded = call(builder, "x86.avx512bf16.cvtne2ps2bf16.512", _PAIRS, second, first)
     lanes = [lane + half for lane in range(LANES) for half in (0, LANES)]
-    return builder.bitcast(pick(builder, lanes, rounded), INTS)
+    if has("avx512bf16"):
+        both = call(builder, "x86.avx512bf16.cvtne2ps2bf16.512", _PAIRS, second, first)
+        return builder.bitcast(pick(builder, lanes, both), INTS)
+    pairs = pick(builder, lanes, to_bfloat16(builder, first), to_bfloat16(builder, second))
+    return builder.bitcast(pairs, INTS)
+
+
+def to_bfloat16(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """Returns the bits of the nearest bfloat16, to one float32 or to each of a vector's."""
+    is_vector = value.type == FLOATS
+    if is_vector and has("avx512bf16"):
+        return call(builder, "x86.avx512bf16.cvtneps2bf16.512", _SHORTS, value)
+    words = INTS if is_vector else INT
+    bits = builder.bitcast(value, words)
+    is_odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+    rounded = builder.add(builder.add(bits, is_odd), words(0x7FFF))
+    return builder.trunc(builder.lshr(rounded, words(16)), _SHORTS if is_vector else SHORT)
 
 
 def narrow(builder: ir.IRBuilder, value: ir.Value, name: str) -> ir.Value:
@@ -183,10 +198,7 @@ def narrow(builder: ir.IRBuilder, value: ir.Value, name: str) -> ir.Value:
     if name == "float32":
         return value
     if name == "bfloat16":
-        bits = builder.bitcast(value, INT)
-        is_odd = builder.and_(builder.lshr(bits, INT(16)), INT(1))
-        rounded = builder.add(builder.add(bits, is_odd), INT(0x7FFF))
-        return builder.trunc(builder.lshr(rounded, INT(16)), SHORT)
+        return to_bfloat16(builder, value)
     if name == "float16" and (has("f16c") or has("arm")):
         return builder.bitcast(builder.fptrunc(value, ir.HalfType()), SHORT)
     return _round_to_minifloat(builder, value, name)

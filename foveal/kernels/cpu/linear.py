@@ -17,7 +17,7 @@ from foveal.kernels.cpu.graph import Argument
 from foveal.kernels.cpu.matmul import matmul
 from foveal.kernels.cpu.numba_internals import Kernel
 from foveal.kernels.cpu.products import Choice, Product
-from foveal.kernels.cpu.simd import Array, aligned_empty
+from foveal.kernels.cpu.simd import Array, aligned_empty, round_up
 from foveal.kernels.cpu.tile import PANELS, WIDTH, Rows, largest_rounded_input
 from foveal.kernels.reference import Routing
 from foveal.kernels.weights import Dense, Quantized, Weight, rotation
@@ -221,8 +221,7 @@ class PackedLinear:
 
     def _split_rows(self, batch: _Batch, num_parts: int) -> Array:
         """Returns the rows as sums of bfloat16, with room for oneDNN to read past their ends."""
-        multiple = onednn.DEPTH_BYTES // 2
-        width = self._depth + -self._depth % multiple + multiple
+        width = round_up(self._depth, onednn.DEPTH_MULTIPLE) + onednn.DEPTH_MULTIPLE
         parts = aligned_empty((num_parts, batch.num_rows + onednn.ROW_MULTIPLE, width), np.int16)
         self._run(
             rows.to_bfloat16,
@@ -240,7 +239,7 @@ class PackedLinear:
 
     def _pack_dense(self, matrices: list[Tensor], dtype: torch.dtype) -> None:
         self.format = str(dtype).removeprefix("torch.")
-        self._depth = self._num_inputs + -self._num_inputs % _INPUTS_AT_ONCE
+        self._depth = round_up(self._num_inputs, _INPUTS_AT_ONCE)
         self._group_size = _INPUTS_AT_ONCE
         if dtype == torch.bfloat16 and compression.is_supported():
             num_panels = len(self._bias) // LANES
@@ -252,7 +251,7 @@ class PackedLinear:
     def _pack_codes(self, weights: list[Quantized]) -> None:
         first = weights[0]
         self.format = first.format
-        self._depth = first.depth + -first.depth % _INPUTS_AT_ONCE
+        self._depth = round_up(first.depth, _INPUTS_AT_ONCE)
         self._group_size = first.group_size
 
         num_bytes = self._depth * BITS[first.format] // 8

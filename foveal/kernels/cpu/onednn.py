@@ -9,6 +9,7 @@ import os
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -27,9 +28,12 @@ from foveal.kernels.cpu.numba_internals import (
 from foveal.kernels.cpu.simd import Array, Intrinsic
 from foveal.kernels.cpu.target import has
 
-# AMX multiplies 16 rows by 64 bytes of inputs at once. Every call is padded to whole such tiles.
+# AMX multiplies 16 rows by 32 bfloat16 inputs at once. Every call is padded to whole such tiles.
 ROW_MULTIPLE = 16
-DEPTH_BYTES = 64
+DEPTH_MULTIPLE = 32
+
+Operands = Literal["bfloat16", "int8"]
+_EXTENSIONS: dict[Operands, str] = {"bfloat16": "avx512bf16", "int8": "avx512vnni"}
 
 # These are `at::native::cpublas`'s. A name spells its parameters, so a changed one is not found.
 _SYMBOLS = (
@@ -44,14 +48,11 @@ NOT_USED = np.empty(0, np.int64)
 
 @cache
 def find_functions() -> Array:
-    """Returns the functions' addresses, or none if they cannot run here.
-
-    One that lacked its instructions would throw, which ends the process.
-    """
+    """Returns the functions' addresses, or none if torch lacks them or was told not to use them."""
     limits = [os.environ.get(name, "").upper() for name in _ISA_VARIABLES]
     is_held_back = any(limit and "AMX" not in limit and "BF16" not in limit for limit in limits)
     is_on = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if is_held_back or not (is_on and has("avx512bf16")):
+    if is_held_back or not is_on:
         return NOT_USED
     try:
         library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
@@ -61,8 +62,9 @@ def find_functions() -> Array:
     return np.array(addresses, np.int64)
 
 
-def is_available() -> bool:
-    return len(find_functions()) > 0
+def supports(operands: Operands) -> bool:
+    """Says whether this CPU can multiply them. If not, a call would throw and end the process."""
+    return has(_EXTENSIONS[operands]) and len(find_functions()) > 0
 
 
 def _call(builder: ir.IRBuilder, addresses: ir.Value, index: int, args: Sequence[ir.Value]) -> None:

@@ -12,7 +12,7 @@ from foveal.kernels.cpu import formats, onednn
 from foveal.kernels.cpu.formats import FLOATS, INTS
 from foveal.kernels.cpu.matmul import choose_band_rows, write_row
 from foveal.kernels.cpu.numba_internals import Context, Signature, TypingContext
-from foveal.kernels.cpu.onednn import DEPTH_BYTES, ROW_MULTIPLE
+from foveal.kernels.cpu.onednn import DEPTH_MULTIPLE, ROW_MULTIPLE
 from foveal.kernels.cpu.rows import BYTE_ZERO
 from foveal.kernels.cpu.simd import (
     LANES,
@@ -31,7 +31,6 @@ from foveal.kernels.cpu.simd import (
 from foveal.kernels.cpu.tile import PANELS, WIDTH, Panels, widen
 
 _BLOCK_INPUTS = 512  # of bfloat16
-_DEPTH_MULTIPLE = DEPTH_BYTES // 2
 # oneDNN compiles a function for each size that it is called with, so the sizes are few.
 _ROWS_AT_ONCE = 6 * ROW_MULTIPLE
 
@@ -62,7 +61,7 @@ def _multiply_bfloat16(
     step = _count_block_inputs(weight.group_size)
     for start in range(0, depth, step):
         count = min(step, depth - start)
-        padded = round_up(count, _DEPTH_MULTIPLE)
+        padded = round_up(count, DEPTH_MULTIPLE)
         widen(block, weight, start, start + count)
         block[count // 2 : padded // 2] = 0
         for row in range(0, x.shape[1], _ROWS_AT_ONCE):
@@ -101,7 +100,7 @@ def matmul_bfloat16(
     num_tiles = words.shape[1] // PANELS
     band_rows = choose_band_rows(offsets[-1], num_tiles, num_tasks)
     bands = _list_bands(offsets, band_rows)
-    num_words = round_up(_count_block_inputs(group_size), _DEPTH_MULTIPLE) // 2
+    num_words = round_up(_count_block_inputs(group_size), DEPTH_MULTIPLE) // 2
     block = scratch((num_words, 2 * WIDTH), np.int16)
     totals = scratch((band_rows + 2 * ROW_MULTIPLE, WIDTH), np.float32)
     for item in range(*span(len(bands) * num_tiles, task_id, num_tasks)):

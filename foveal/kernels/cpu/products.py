@@ -26,6 +26,12 @@ class Product(StrEnum):
         return self.startswith("oneDNN")
 
     @property
+    def is_available(self) -> bool:
+        if not self.is_onednn:
+            return True
+        return onednn.supports("int8" if self is Product.ONEDNN_INT8 else "bfloat16")
+
+    @property
     def error(self) -> float:
         """The most that its result may be off, as a fraction of the result's norm."""
         is_exact = self in (Product.FLOAT32, Product.ONEDNN_SPLIT)
@@ -72,4 +78,4 @@ def list_for_attention(may_round: bool) -> list[Product]:
 
 
 def _available(*products: Product) -> list[Product]:
-    return [product for product in products if onednn.is_available() or not product.is_onednn]
+    return [product for product in products if product.is_available]

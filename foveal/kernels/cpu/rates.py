@@ -12,7 +12,6 @@ from typing import TypeVar
 
 import torch
 
-from foveal.kernels.cpu import onednn
 from foveal.kernels.cpu.matmul import matmul
 from foveal.kernels.cpu.numba_internals import describe_target, hash_sources
 from foveal.kernels.cpu.products import Product
@@ -91,6 +90,7 @@ def _find_path() -> Path | None:
     folder = matmul.stats.cache_path
     if not folder:
         return None
-    hardware = (describe_target(), torch.get_num_threads(), onednn.is_available())
+    available = [product for product in Product if product.is_available]
+    hardware = (describe_target(), torch.get_num_threads(), available)
     machine = (hardware, torch.__version__, hash_sources())
     return Path(folder, f"rates-{hashlib.sha256(repr(machine).encode()).hexdigest()[:16]}.json")

@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from foveal.kernels.cpu import formats
-from foveal.kernels.cpu.formats import BYTE, FLOATS, INTS, SHORT
+from foveal.kernels.cpu.formats import BYTE, FLOATS, INTS
 from foveal.kernels.cpu.numba_internals import Context, Signature, TypingContext
 from foveal.kernels.cpu.simd import (
     LANES,
@@ -187,8 +187,7 @@ def _store_bfloat16(
     def emit(
         context: Context, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
     ) -> None:
-        shorts = ir.VectorType(SHORT, LANES)
-        rounded = formats.call(builder, "x86.avx512bf16.cvtneps2bf16.512", shorts, args[2])
+        rounded = formats.to_bfloat16(builder, args[2])
         formats.write(builder, address(context, builder, array, args[0], args[1]), rounded)
 
     return types.void(array, types.intp, vector), emit

@@ -14,7 +14,14 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    models,
+    register_jitable,
+    register_model,
+    type_callable,
+)
 from numpy.typing import NDArray
 
 from foveal.kernels.cpu import formats
@@ -63,7 +70,7 @@ def span(count: int, task_id: int, num_tasks: int) -> tuple[int, int]:
     return count * task_id // num_tasks, count * (task_id + 1) // num_tasks
 
 
-@helper
+@register_jitable(forceinline=True, error_model="numpy")  # so that Python can call it too
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 

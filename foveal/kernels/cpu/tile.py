@@ -230,7 +230,7 @@ def _accumulate(
         word = builder.bitcast(word, FLOATS)
         return multiply_add(builder, operand, word, sums)
     if arithmetic == "bfloat16":
-        return formats.call(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, sums, operand, word)
+        return _add_pairs(builder, sums, operand, word)
     if has("avx512vnni"):
         return formats.call(builder, "x86.avx512.vpdpbusd.512", INTS, sums, operand, word)
     if has("avx512bw"):
@@ -247,6 +247,19 @@ def _accumulate(
         code = builder.lshr(builder.shl(operand, INTS(shift)), INTS(24))
         value = builder.ashr(builder.shl(word, INTS(shift)), INTS(24))
         sums = builder.add(sums, builder.mul(code, value))
+    return sums
+
+
+def _add_pairs(
+    builder: ir.IRBuilder, sums: ir.Value, operand: ir.Value, word: ir.Value
+) -> ir.Value:
+    """Adds the products of each lane's two bfloat16, in one instruction where the CPU has it."""
+    if has("avx512bf16"):
+        return formats.call(builder, "x86.avx512bf16.dpbf16ps.512", FLOATS, sums, operand, word)
+    weights = formats.unpack(builder, operand, "bfloat16")
+    values = formats.unpack(builder, word, "bfloat16")
+    for weight, value in zip(weights, values, strict=True):
+        sums = multiply_add(builder, weight, value, sums)
     return sums
 
 

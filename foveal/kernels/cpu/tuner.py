@@ -58,11 +58,8 @@ class Tuner:
     """
 
     def __init__(self, run: Run, dtype: torch.dtype, is_approximate: bool, setting: str) -> None:
-        if setting == "onednn" and not onednn.is_available():
-            raise ConfigError(
-                "--cpu-products onednn needs a CPU with AVX-512 BF16, and torch's build for Linux "
-                "with no ONEDNN_MAX_CPU_ISA below that; use --cpu-products auto."
-            )
+        if setting == "onednn":
+            _require_onednn(is_approximate)
         self._run = run
         self._dtype = dtype
         self._is_approximate = is_approximate
@@ -207,6 +204,16 @@ class Tuner:
             return encoder_attention.run(self._run, product, q, k, v, segments, segments, scale)
 
         return _Trial(run, 4 * q.numel() * _NUM_PATCHES)
+
+
+def _require_onednn(is_approximate: bool) -> None:
+    """Refuses a choice of oneDNN that no layer could follow. `--quantization` makes int8 ones."""
+    if onednn.supports("bfloat16") or (is_approximate and onednn.supports("int8")):
+        return
+    raise ConfigError(
+        "--cpu-products onednn needs a CPU with AVX-512 BF16, or AVX-512 VNNI with --quantization, "
+        "and torch's build for Linux with no lower ONEDNN_MAX_CPU_ISA; use --cpu-products auto."
+    )
 
 
 def _find_correct(trial: _Trial, candidates: list[Product]) -> list[Product]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from foveal.config.quantization import AT_LOAD, NVFP4, Scheme
-from foveal.kernels.cpu import CpuKernels, onednn
+from foveal.kernels.cpu import CpuKernels, onednn, products
 from foveal.kernels.cpu.products import Choice, Product
 from foveal.kernels.quantization import quantize
 from foveal.kernels.reference import Kernels
@@ -12,8 +12,7 @@ from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Dense, dequantize, select_outputs
 from tests.engines import Run
 from tests.helpers import matrix
-
-pytestmark = pytest.mark.skipif(not onednn.is_available(), reason="it needs AVX-512 BF16")
+from tests.kernels.cpu import brgemm
 
 CPU = torch.device("cpu")
 REFERENCE = Kernels(CPU, torch.float32)
@@ -29,6 +28,14 @@ CASES = {
     "nvfp4": (NVFP4, Product.ONEDNN_BFLOAT16, 0.005),
 }
 each_case = pytest.mark.parametrize("name", matrix(CASES, quick=["exact", "int8", "bfloat16"]))
+
+
+@pytest.fixture(autouse=True)
+def on_any_cpu(monkeypatch):
+    """Gives each function that this CPU cannot run a stand-in, so the code around it still runs."""
+    functions = brgemm.find_functions()
+    monkeypatch.setattr(onednn, "find_functions", lambda: functions)
+    monkeypatch.setattr(onednn, "supports", lambda _: True)
 
 
 def make_weight(name, num_outputs, num_inputs):
@@ -75,7 +82,7 @@ def test_experts_with_no_rows_or_many(name):
 
 @each_case
 def test_a_row_that_is_not_finite_spoils_itself_alone(name):
-    linear = CpuKernels(CPU, torch.float32).linear(make_weight(name, 16, 45))
+    linear = CpuKernels(CPU, torch.float32, products="vector").linear(make_weight(name, 16, 45))
     x = torch.zeros(40, 45)
     x[1, 3] = torch.nan
     x[19, 44] = torch.inf
@@ -85,7 +92,8 @@ def test_a_row_that_is_not_finite_spoils_itself_alone(name):
 
 
 @pytest.mark.parametrize("head_dim", [8, 64, 72, 80])
-def test_attention_over_segments_of_any_length(head_dim, two_threads):
+def test_attention_over_segments_of_any_length(head_dim, two_threads, monkeypatch):
+    monkeypatch.setattr(products, "has_bfloat16", lambda: True)
     kernels = CpuKernels(CPU, torch.bfloat16, products="onednn")
     assert kernels.tuner.choose_for_attention(head_dim) is Product.ONEDNN_BFLOAT16
     segments = Segments.of([1, 19, 64, 129, 300], CPU)

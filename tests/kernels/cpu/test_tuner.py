@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from foveal import ConfigError, Settings
+from foveal.config.quantization import AT_LOAD
 from foveal.engine.runner import platform
 from foveal.kernels import selection
 from foveal.kernels.cpu import CpuKernels, onednn, products, rates, tuner
 from foveal.kernels.cpu.products import Choice, Product
 from foveal.kernels.precision import Precision
+from foveal.kernels.quantization import quantize
 from foveal.kernels.weights import Dense
 
 CPU = torch.device("cpu")
@@ -25,7 +27,7 @@ class Machine:
         self.broken = None
         self.num_timings = 0
         trial = tuner._Trial(lambda product: torch.ones(4) + (product is self.broken), 1)
-        monkeypatch.setattr(onednn, "is_available", lambda: True)
+        monkeypatch.setattr(onednn, "supports", lambda _: True)
         monkeypatch.setattr(products, "has_bfloat16", lambda: True)
         monkeypatch.setattr(rates, "_find_path", lambda: self.path)
         monkeypatch.setattr(rates, "measure", self.measure)
@@ -118,11 +120,21 @@ def test_the_setting_pins_the_choice(machine):
 
 
 def test_a_setting_that_cannot_be_honoured_is_refused(monkeypatch):
-    monkeypatch.setattr(onednn, "is_available", lambda: False)
+    monkeypatch.setattr(onednn, "supports", lambda operands: operands == "int8")
     precision = Precision(torch.float32, cpu_products="onednn")
     for name, cause in [("auto", "needs a CPU with"), ("reference", "does nothing on")]:
         with pytest.raises(ConfigError, match=f"--cpu-products.* {cause}"):
             selection.select(name, CPU, precision, check=lambda *_: None)
+
+
+def test_a_cpu_with_vnni_alone_gives_onednn_only_int8(monkeypatch):
+    monkeypatch.setattr(onednn, "supports", lambda operands: operands == "int8")
+    assert products.list_for_linear("int8", True, False) == [Product.INT8, Product.ONEDNN_INT8]
+    assert products.list_for_linear("int4", True, False) == [Product.INT8]
+    assert products.list_for_linear("bfloat16", False, False) == [Product.FLOAT32]
+    kernels = CpuKernels(CPU, torch.float32, is_approximate=True, products="onednn")
+    linear = kernels.linear(quantize(WEIGHT.values, AT_LOAD["int8"]))
+    assert linear.choice.many_rows is Product.ONEDNN_INT8
 
 
 def test_only_a_mode_that_was_found_faster_is_advised(machine):
