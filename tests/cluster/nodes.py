@@ -12,6 +12,8 @@ from foveal.cluster import PRIVATE_RAY
 
 def main():
     os.environ.update(PRIVATE_RAY)
+    # Ray's one proxy would otherwise never send a request to a front on the other node.
+    os.environ["RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING"] = "0"
     import ray
     from ray import serve
     from ray.cluster_utils import Cluster
