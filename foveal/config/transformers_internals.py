@@ -86,6 +86,36 @@ def apply_gate(experts: Any, gates_and_ups: Tensor) -> Tensor:
     return activations
 
 
+# Qwen's vision towers
+
+
+def index_vision_grids(tower: Any, grids: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Returns what a tower would work out from its grids, as arguments of `get_image_features`.
+
+    The first are the lengths that Python reads, and the second the indices of the patches.
+    """
+    from transformers import vision_utils
+
+    merge_size = tower.spatial_merge_size
+    lengths = {}
+    indices = {"image_position_ids": vision_utils.get_vision_position_ids(grids, merge_size)}
+    if hasattr(tower, "window_size"):
+        windows = vision_utils.get_vision_window_index(
+            grids, merge_size, tower.window_size, tower.patch_size
+        )
+        indices["image_window_index"], lengths["image_cu_window_seqlens"] = windows
+    if hasattr(tower, "num_grid_per_side"):
+        taps = vision_utils.get_vision_interpolation_indices_and_weights(
+            grids,
+            num_grid_per_side=tower.num_grid_per_side,
+            mode=tower.interpolation_mode,
+            align_corners=tower.interpolation_align_corners,
+            spatial_merge_size=merge_size,
+        )
+        indices["image_interp_indices"], indices["image_interp_weights"] = taps
+    return lengths, indices
+
+
 # Recurrent layers' caches
 
 

@@ -115,6 +115,10 @@ def exercise_encoder(head_dim: int, kernels: Kernels) -> Results:
     yield "the product with GELU", linear(noise(20, 32))
     yield "layer norm", kernels.layer_norm(noise(3, 96), noise(96), noise(96), 1e-5)
     yield "GELU", kernels.gelu(noise(3, 96))
+    qkv = noise(20, 6, head_dim)
+    angles = noise(20, head_dim // 2).float()
+    kernels.rotate(qkv, angles.cos(), angles.sin(), num_heads=4)
+    yield "the encoder's RoPE", qkv
     for lengths in ([19, 64, 1], [140]):
         segments = Segments.of(lengths, kernels.device)
         q, k, v = noise(sum(lengths), 3, 2, head_dim).unbind(1)
@@ -182,7 +186,8 @@ def _exercise_attention(kernels: Kernels, config: ModelConfig, noise: _Noise) ->
         )
         yield f"RoPE in {path}", queries
         if config.num_kv_shared_layers:
-            rotated = kernels.rotate(queries.clone(), angles.cos(), angles.sin())
+            rotated = queries.clone()
+            kernels.rotate(rotated, angles.cos(), angles.sin(), config.num_heads)
             yield f"RoPE alone in {path}", rotated
         weighted = kernels.paged_attention(queries, cache, metadata, dim**-0.5, _KV_SCALES)
         if config.architecture.attn_output_gate:

@@ -274,9 +274,9 @@ class Kernels:
             stored[slot_mapping[real]] = new.to(stored.dtype)
         return rotated[:, :-num_kv_heads].contiguous()
 
-    def rotate(self, queries: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Applies RoPE alone, for a layer that reads another's keys. It may overwrite `queries`."""
-        return _rotate(queries, cos, sin)
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, num_heads: int) -> None:
+        """Applies RoPE in place to the first `num_heads` heads of [tokens, heads, dim]."""
+        x[:, :num_heads] = _rotate(x[:, :num_heads], cos, sin)
 
     def paged_attention(
         self,

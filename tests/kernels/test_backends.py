@@ -300,7 +300,8 @@ def test_gemmas_pointwise_steps(kernels):
     def compute(backend, noise):
         residual = noise(3, 48)
         backend.add_and_scale(residual, noise(3, 48), 0.7)
-        turned = backend.rotate(noise(3, 5, 24), noise(3, 8), noise(3, 8))
+        turned = noise(3, 19, 24)
+        backend.rotate(turned, noise(3, 9), noise(3, 9), num_heads=17)
         return residual, turned, backend.soft_cap(9 * noise(2, 32), 3.0)
 
     agree(kernels, compute)

@@ -246,9 +246,16 @@ class CpuKernels(NumbaKernels):
         )
         return queries
 
-    def rotate(self, queries: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        self._run(attention.rotate, queries.numpy(), cos.numpy(), sin.numpy())
-        return queries
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, num_heads: int) -> None:
+        self._run(
+            attention.rotate,
+            x.numpy(),
+            cos.numpy(),
+            sin.numpy(),
+            num_heads,
+            num_rows=len(x),
+            is_light=True,
+        )
 
     def paged_attention(
         self,

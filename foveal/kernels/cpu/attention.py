@@ -139,15 +139,17 @@ def rotate_and_cache(
 
 
 @kernel()
-def rotate(x: Array, cos: Array, sin: Array) -> None:
+def rotate(x: Array, cos: Array, sin: Array, num_heads: int, task_id: int, num_tasks: int) -> None:
     n = cos.shape[1]
-    for t in range(x.shape[0]):
-        for h in range(x.shape[1]):
+    for t in range(*span(len(x), task_id, num_tasks)):
+        for h in range(num_heads):
+            firsts = x[t, h, :n]
+            seconds = x[t, h, n:]
             for d in range(n):
-                first = x[t, h, d]
-                second = x[t, h, n + d]
-                x[t, h, d] = first * cos[t, d] - second * sin[t, d]
-                x[t, h, n + d] = second * cos[t, d] + first * sin[t, d]
+                first = firsts[d]
+                second = seconds[d]
+                firsts[d] = first * cos[t, d] - second * sin[t, d]
+                seconds[d] = second * cos[t, d] + first * sin[t, d]
 
 
 @helper

@@ -31,6 +31,7 @@ _GATE_COLUMNS = 1024
 _CONVOLVED_COLUMNS = 64
 _STATE_COLUMNS = 16
 _SORTED_ROWS = 1024
+_ROTATED_HEADS = 16
 _WINDOW_ROWS = 64  # the most patches in a window of Qwen2.5-VL's encoder
 _ANY_LENGTH = 2**31
 
@@ -183,21 +184,19 @@ class TritonKernels(Kernels):
         )
         return queries
 
-    def rotate(self, queries: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        num_tokens, num_heads, dim = queries.shape
-        out = torch.empty_like(queries)
-        pointwise.rotate[(num_tokens,)](
-            queries,
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, num_heads: int) -> None:
+        num_pairs = cos.shape[1]
+        pointwise.rotate[len(x), cdiv(num_heads, _ROTATED_HEADS)](
+            x,
             cos,
             sin,
-            out,
-            HEADS=num_heads,
-            DIM=dim,
-            PAIRS=cos.shape[1],
-            PADDED_HEADS=next_power_of_2(num_heads),
-            PADDED_DIM=next_power_of_2(dim),
+            num_heads,
+            HEADS=x.shape[1],
+            DIM=x.shape[2],
+            PAIRS=num_pairs,
+            PADDED_PAIRS=next_power_of_2(num_pairs),
+            ROWS=_ROTATED_HEADS,
         )
-        return out
 
     def paged_attention(
         self,

@@ -134,24 +134,30 @@ def _rotate(
     return x * c + tl.where(is_first, -partner, partner) * s
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_heads"])
 def rotate(
-    queries: tl.tensor,
+    x: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    out: tl.tensor,
+    num_heads: int,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAIRS: tl.constexpr,
-    PADDED_HEADS: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
+    PADDED_PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
+    """Turns some heads of one token in place. A thread reads and writes both halves of a pair."""
     token = tl.program_id(0).to(tl.int64)
-    rows = tl.arange(0, PADDED_HEADS)[:, None]
-    at = (token * HEADS + rows % HEADS) * DIM
-    dims = tl.arange(0, PADDED_DIM)[None, :]
-    turned = _rotate(queries + at, cos + token * PAIRS, sin + token * PAIRS, dims, DIM, PAIRS)
-    tl.store(out + at + dims, turned, (rows < HEADS) & (dims < DIM))
+    heads = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    pairs = tl.arange(0, PADDED_PAIRS)[None, :]
+    inside = (heads < num_heads) & (pairs < PAIRS)
+    at = x + (token * HEADS + heads) * DIM + pairs
+    first = tl.load(at, inside, 0.0).to(tl.float32)
+    second = tl.load(at + PAIRS, inside, 0.0).to(tl.float32)
+    c = tl.load(cos + token * PAIRS + pairs, pairs < PAIRS, 0.0).to(tl.float32)
+    s = tl.load(sin + token * PAIRS + pairs, pairs < PAIRS, 0.0).to(tl.float32)
+    tl.store(at, first * c - second * s, inside)
+    tl.store(at + PAIRS, second * c + first * s, inside)
 
 
 @triton.jit

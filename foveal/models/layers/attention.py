@@ -71,7 +71,8 @@ class Attention:
                 qkv, cos, sin, kv_cache, metadata.slot_mapping, self._kv_scales
             )
         else:
-            queries = kernels.rotate(qkv, cos, sin)
+            queries = qkv
+            kernels.rotate(queries, cos, sin, self._config.num_heads)
         output = kernels.paged_attention(queries, kv_cache, metadata, self._scale, self._kv_scales)
         if self._gate_proj:
             kernels.apply_gates(output, self._gate_proj(x), "sigmoid")

@@ -14,8 +14,11 @@ from torch import Tensor
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.pretrained import load_pretrained
+from foveal.config.transformers_internals import index_vision_grids
+from foveal.kernels.transfer import upload
 
-TileInputs = dict[str, Tensor]  # a tile's inputs on the model's device, with its pixels normalised
+# A tile's inputs, with its pixels normalised. All but its sizes are on the model's device.
+TileInputs = dict[str, Tensor]
 
 
 class VisionAdapter(ABC):
@@ -147,7 +150,7 @@ class LlavaOnevision(LlavaNext):
 
 
 class QwenVL(VisionAdapter):
-    num_float32_copies = 6  # for RoPE
+    num_float32_copies = 6  # a CPU copies q, k and v, and lays them out again
 
     def max_tile_pixels(self, max_tokens: int) -> int:
         token_side = self._processor.patch_size * self._processor.merge_size
@@ -178,9 +181,16 @@ class QwenVL(VisionAdapter):
         patches = torch.cat([step.expand(-1, num_frames, -1, -1, -1) for step in steps])
         frames = patches.transpose(1, 2).flatten(1)
         grids = torch.stack([tile["grid"] for tile in tiles])
-        output = model.model.get_image_features(frames, grids, return_dict=True)
+        arguments = self.place_grids(model.model.visual, grids, frames.device)
+        output = model.model.get_image_features(frames, **arguments, return_dict=True)
         levels = [output.pooler_output, *output.get("deepstack_features", ())]
         return [torch.stack(tile, 1) for tile in zip(*levels, strict=True)]
+
+    def place_grids(self, tower: Any, grids: Tensor, device: torch.device) -> dict[str, Tensor]:
+        """Returns the arguments that describe the grids, so that the tower reads nothing back."""
+        lengths, indices = index_vision_grids(tower, grids)
+        uploaded = {name: upload(tensor.numpy(), device) for name, tensor in indices.items()}
+        return {"image_grid_thw": grids, **lengths, **uploaded}
 
 
 class Qwen25VL(QwenVL):
@@ -191,6 +201,10 @@ class Qwen25VL(QwenVL):
 
 
 class Glm4v(QwenVL):
+    def place_grids(self, tower: Any, grids: Tensor, device: torch.device) -> dict[str, Tensor]:
+        # Its position embedding computes with the grids on the device.
+        return {"image_grid_thw": upload(grids.numpy(), device)}
+
     def max_tile_pixels(self, max_tokens: int) -> int:
         # Its limit counts both copies of the frame.
         return int(min(super().max_tile_pixels(max_tokens), self._processor.size.longest_edge // 2))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -16,6 +17,9 @@ from foveal.models.loading.lazy import LazyWeight
 from foveal.models.vision.adapters import TileInputs, VisionAdapter
 from foveal.models.vision.tower import TowerConverter
 from foveal.protocol.prompt import Tile
+
+_HOST = torch.device("cpu")
+_SIZES = ("grid", "size")  # the inputs that Python reads, which would have to wait for a GPU
 
 
 class TransformersEncoder:
@@ -58,9 +62,10 @@ class TransformersEncoder:
 
     def _inputs(self, arrays: Mapping[str, NDArray[Any]]) -> TileInputs:
         # The arrays are copied because they may be read-only, which torch's tensors cannot be.
-        inputs = {
-            name: upload(array.copy(), self._kernels.device) for name, array in arrays.items()
-        }
+        inputs = {}
+        for name, array in arrays.items():
+            device = _HOST if name in _SIZES else self._kernels.device
+            inputs[name] = upload(array.copy(), device)
         if "pixels" in inputs:
             pixels = (inputs["pixels"] - inputs.pop("mean")) / inputs.pop("std")
             inputs["pixels"] = pixels.to(self._kernels.activation_dtype)

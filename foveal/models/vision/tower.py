@@ -15,7 +15,7 @@ from foveal.kernels.weights import Dense
 from foveal.models.layers.linear import LinearFactory, Operation, replace_forward
 from foveal.models.vision.splitter import Splitter
 
-# With "flash" in the name, a tower builds no mask, and passes all its windows in one call.
+# With "flash" in the name, a tower builds no mask.
 _PACKED_ATTENTION = "foveal_flash"
 _MASKED_ATTENTION = "foveal_encoder"
 # The children of a native tower's plain MLP, in the order that they run.
@@ -26,7 +26,7 @@ class TowerConverter:
     """Converts a tower's modules in place. Each converted one offers a pause before it runs.
 
     Every tower's linear layers and plain attention move to the kernels. A native family's tower is
-    tested, so its norms, activations and patch embedding move too, and it attends without masks.
+    tested, so its norms, activations, RoPE and patch embedding move too, and it needs no masks.
     """
 
     def __init__(self, linears: LinearFactory, pause: Callable[[], None], is_native: bool) -> None:
@@ -43,6 +43,8 @@ class TowerConverter:
         if self._is_native:
             set_attention([module], _PACKED_ATTENTION)
             self._fuse_gelu(module)
+            if _is_rotary_attention(module):
+                module.forward = partial(self._attend_with_rope, module)
         elif get_attention(module) == "sdpa":
             set_attention([module], _MASKED_ATTENTION)
         operation = self._find_operation(module)
@@ -57,6 +59,24 @@ class TowerConverter:
                 continue
             if type(children[first]) is nn.Linear and _is_gelu(children[activation]):
                 self._fused |= {children[first], children[activation]}
+
+    def _attend_with_rope(
+        self,
+        module: Any,
+        hidden_states: Tensor,
+        cu_seqlens: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        **_: Any,
+    ) -> Any:
+        """Does what Qwen's attention module does, with one pass for RoPE and no float32 copy."""
+        qkv = module.qkv(hidden_states).view(len(hidden_states), 3 * module.num_heads, -1)
+        num_pairs = qkv.shape[2] // 2  # the second half of the angles repeats the first
+        cos, sin = (x[:, :num_pairs].contiguous() for x in position_embeddings)
+        self._kernels.rotate(qkv, cos, sin, 2 * module.num_heads)
+        q, k, v = qkv.chunk(3, dim=1)
+        segments = _read_segments(cu_seqlens, qkv.device)
+        output = self.splitter.attention(q, k, v, segments, module.scaling)
+        return module.proj(output.flatten(1))
 
     def _find_operation(self, module: Any) -> Operation | None:
         """Returns the kernel that does this module's work, if there is one."""
@@ -107,6 +127,11 @@ def _is_gelu(module: nn.Module) -> bool:
     return type(module).__name__ in ("GELUTanh", "PytorchGELUTanh")
 
 
+def _is_rotary_attention(module: nn.Module) -> bool:
+    children = dict(module.named_children())
+    return type(module).__name__.endswith("VisionAttention") and children.keys() == {"qkv", "proj"}
+
+
 def _is_patch_embedding(module: Any) -> bool:
     if type(module) not in (nn.Conv2d, nn.Conv3d):
         return False
@@ -121,15 +146,11 @@ def _packed_attention(
     v: Tensor,
     attention_mask: None,
     scaling: float,
-    cu_seq_lens_q: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Attends within each row of [batch, heads, tokens, dim], or each segment, without a mask."""
+    """Attends within each row of [batch, heads, tokens, dim], without a mask."""
     batch_size = len(q)
-    if cu_seq_lens_q is None:
-        segments = _equal_segments(batch_size, q.shape[2], q.device)
-    else:
-        segments = _read_segments(cu_seq_lens_q)
+    segments = _equal_segments(batch_size, q.shape[2], q.device)
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     output = module.foveal_splitter.attention(q, k, v, segments, scaling)
     return output.unflatten(0, (batch_size, -1)), None
@@ -156,9 +177,9 @@ def _equal_segments(count: int, length: int, device: torch.device) -> Segments:
 
 
 @lru_cache(8)
-def _read_segments(cu_seqlens: Tensor) -> Segments:
-    """Reads the lengths back, so only the first layer that is given this tensor has to wait."""
-    return Segments(np.diff(cu_seqlens.tolist()).tolist(), cu_seqlens.long())
+def _read_segments(cu_seqlens: Tensor, device: torch.device) -> Segments:
+    """Reads the lengths once for all the layers. That waits for a GPU only if they are on it."""
+    return Segments.of(np.diff(cu_seqlens.tolist()).tolist(), device)
 
 
 AttentionInterface.register(_PACKED_ATTENTION, _packed_attention)
