@@ -103,7 +103,7 @@ def exercise_products(
     kind = f"{scheme.title} " if scheme else ""
     num_inputs = 2 * max(256, scheme.group_size if scheme else 0) + 64  # a short last group
     linear = kernels.linear(noise.matrix(80, num_inputs, scheme), noise(80))
-    for num_rows in (1, 2, 3, 9, 70):
+    for num_rows in (1, 2, 3, 9, 20, 40, 70, 260):
         yield f"the {kind}product of {num_rows} rows", linear(noise(num_rows, num_inputs))
     if experts:
         yield from _exercise_experts(kernels, experts, scheme, noise)

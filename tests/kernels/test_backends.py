@@ -14,9 +14,10 @@ from foveal.config.quantization import AT_LOAD, NVFP4, Scheme
 from foveal.kernels import checks, selection
 from foveal.kernels.cpu import CpuKernels
 from foveal.kernels.precision import Precision
+from foveal.kernels.quantization import quantize
 from foveal.kernels.reference import AttentionMetadata, Kernels, KVScales
 from foveal.kernels.segments import Segments
-from foveal.kernels.weights import Dense
+from foveal.kernels.weights import Dense, dequantize
 
 CPU = torch.device("cpu")
 make_metadata = AttentionMetadata.causal
@@ -62,6 +63,13 @@ def teach_the_interpreter_bfloat16(monkeypatch):
     def dot(self, a, b, *rest, dot=InterpreterBuilder.create_dot):
         return dot(self, cast(self, a, tl.float32), cast(self, b, tl.float32), *rest)
 
+    def compute(self, a, b, operation, compute=InterpreterBuilder.binary_op):
+        if a.dtype.scalar != tl.bfloat16:
+            return compute(self, a, b, operation)
+        wide = compute(self, cast(self, a, tl.float32), cast(self, b, tl.float32), operation)
+        return cast(self, wide, tl.bfloat16)
+
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", compute)
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
 
@@ -259,7 +267,7 @@ def test_the_delta_rule_is_stable_when_a_key_repeats_and_nothing_fades(kernels):
 
 def test_a_long_context_is_split_and_joined_beside_short_and_padded_rows(kernels):
     if kernels.name == "triton":
-        kernels._tiling._enough_programs = 1000
+        kernels._tiling._num_multiprocessors = 100
 
     def compute(backend, noise):
         cache = backend.allocate_kv_cache(AttentionSpec(1, 128), 141)
@@ -281,11 +289,64 @@ def test_a_long_context_is_split_and_joined_beside_short_and_padded_rows(kernels
 
 
 @LINUX
+def test_one_long_context_in_a_large_batch_gets_the_spare_programs(monkeypatch):
+    """There are more sequences than the kernel counts at once, and one has several new tokens."""
+    from foveal.kernels.triton import attention
+
+    kernels = selection.build("triton", TRITON_DEVICE, Precision(torch.float32))
+    kernels._tiling._num_multiprocessors = 2
+    spans = []
+    join = attention.join_parts.run
+    note = lambda *args, **named: (spans.append(args[2].tolist()), join(*args, **named))  # noqa: E731
+    monkeypatch.setattr(attention.join_parts, "run", note)
+
+    def compute(backend, noise):
+        cache = backend.allocate_kv_cache(AttentionSpec(1, 16), 250)
+        for half in cache:
+            half.copy_(noise(*half.shape))
+        chunks = [(1, 1)] * 5 + [(7, 3)] + [(1, 1)] * 124 + [(3999, 1), (2, 1)]
+        metadata = make_metadata(chunks, [list(range(250))] * len(chunks), backend.device)
+        return backend.paged_attention(noise(len(chunks) + 2, 2, 16), cache, metadata, 1.0)
+
+    agree(kernels, compute)
+    assert spans[0][129:] == [[129, 1], [130, 8], [138, 1]]
+
+
+@LINUX
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["as bytes", "as fp8"])
+def test_fp8_weights_and_keys_are_read_on_each_kind_of_gpu(monkeypatch, capability):
+    """The queries and the scales are both outside the range of float16, which fp8 widens to."""
+    from foveal.kernels.triton.tiling import Gpu
+
+    if torch.cuda.is_available():
+        pytest.skip("a GPU is of one kind")
+    teach_the_interpreter_bfloat16(monkeypatch)
+    monkeypatch.setattr(Gpu, "of", lambda _: Gpu(capability, 4))
+    torch.manual_seed(0)
+    kernels = selection.build("triton", CPU, Precision(torch.float16))
+    for scheme in (Scheme("fp8"), Scheme("fp8", 128), NVFP4):
+        weight = quantize(torch.randn(20, 528) / 5000, scheme)
+        x = 100 * torch.randn(3, 528).half()
+        expected = x.float() @ dequantize(weight).T
+        torch.testing.assert_close(kernels.linear(weight)(x).float(), expected, atol=2e-3, rtol=0)
+
+    precision = Precision(torch.bfloat16, kv_cache_dtype=torch.float8_e4m3fn)
+    backends = [selection.build(name, CPU, precision) for name in ("triton", "reference")]
+    cache = backends[0].allocate_kv_cache(AttentionSpec(1, 32), 3)
+    for half in cache:
+        half.copy_(torch.randn(half.shape))
+    metadata = make_metadata([(40, 1), (20, 4)], [[2, 0, 1]] * 2, CPU)
+    queries = 2**17 * torch.randn(5, 2, 32).bfloat16()
+    results = [one.paged_attention(queries, cache, metadata, 2**-19) for one in backends]
+    torch.testing.assert_close(*results, atol=0.02, rtol=0.02)
+
+
+@LINUX
 def test_a_mixed_step_launches_only_programs_that_have_work(monkeypatch):
     from foveal.kernels.triton import TritonKernels, attention
 
     grids = {}
-    for name in ("decode", "join_splits", "prefill"):
+    for name in ("decode", "join_parts", "prefill"):
         note = lambda *_, grid, name=name, **__: grids.update({name: grid})  # noqa: E731
         monkeypatch.setattr(getattr(attention, name), "run", note)
     kernels = TritonKernels(CPU, torch.bfloat16)
@@ -293,7 +354,7 @@ def test_a_mixed_step_launches_only_programs_that_have_work(monkeypatch):
     cache = kernels.allocate_kv_cache(AttentionSpec(4, 128), 1)
     kernels.paged_attention(torch.empty(8192, 28, 128, dtype=torch.bfloat16), cache, metadata, 1)
     assert grids["prefill"] == (-(-8065 * 7 // 128), 4)
-    assert grids["decode"][:2] == (127, 4)
+    assert grids["decode"] == (127 + 4, 4)  # the interpreter has four multiprocessors
 
 
 def test_gemmas_pointwise_steps(kernels):

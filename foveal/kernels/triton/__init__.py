@@ -22,11 +22,10 @@ from foveal.kernels.reference import (
 )
 from foveal.kernels.segments import Segments
 from foveal.kernels.triton import attention, delta, moe, pointwise
-from foveal.kernels.triton.linear import PackedLinear, as_bytes
+from foveal.kernels.triton.linear import PackedExperts, PackedLinear
 from foveal.kernels.triton.tiling import Gpu, Tiling, padded
 from foveal.kernels.weights import Dense, Weight
 
-_MAX_SPLITS = 32
 _GATE_COLUMNS = 1024
 _CONVOLVED_COLUMNS = 64
 _STATE_COLUMNS = 16
@@ -39,6 +38,11 @@ _ANY_LENGTH = 2**31
 def _with_contiguous_tokens(x: Tensor) -> Tensor:
     """Copies [tokens, heads, dim] unless its only gaps are between the tokens."""
     return x if x[0].is_contiguous() else x.contiguous()
+
+
+def _for_stores(values: Tensor) -> Tensor:
+    """Returns fp8 as bytes, which the kernels round to in the same way on every GPU."""
+    return values.view(torch.uint8) if values.itemsize == 1 else values
 
 
 class TritonKernels(Kernels):
@@ -120,10 +124,10 @@ class TritonKernels(Kernels):
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         if isinstance(weight, Dense):
             return super().linear(weight, bias)
-        return PackedLinear([weight], bias, self, self._tiling)
+        return PackedLinear(weight, bias, self, self._tiling)
 
     def grouped_linear(self, weights: Sequence[Weight]) -> GroupedLinear:
-        return PackedLinear(weights, None, self, self._tiling)
+        return PackedExperts(weights, self, self._tiling)
 
     def combine_experts(
         self, outputs: Tensor, routing: Routing, shared: tuple[Tensor, Tensor] | None = None
@@ -171,8 +175,8 @@ class TritonKernels(Kernels):
             sin,
             slot_mapping,
             queries,
-            as_bytes(cache.keys),
-            as_bytes(cache.values),
+            _for_stores(cache.keys),
+            _for_stores(cache.values),
             kv_scales.keys,
             kv_scales.values,
             KV_HEADS=num_kv_heads,
@@ -213,8 +217,8 @@ class TritonKernels(Kernels):
         out = torch.empty_like(queries)
         common = {
             "queries": queries,
-            "keys": as_bytes(cache.keys),
-            "values": as_bytes(cache.values),
+            "keys": self._tiling.for_loads(cache.keys),
+            "values": self._tiling.for_loads(cache.values),
             "key_starts": metadata.key_starts,
             "key_ends": metadata.key_ends,
             "query_start_loc": segments.start_loc,
@@ -228,23 +232,27 @@ class TritonKernels(Kernels):
         }
         num_seqs = segments.decode_span
         if num_seqs:
-            # A few long contexts would leave most of the GPU idle, so each is split along its keys.
-            splits = self._tiling.count_splits(num_seqs * num_kv_heads, _MAX_SPLITS)
-            partial = queries.new_empty(num_seqs, num_heads, splits, head_dim, dtype=torch.float32)
-            log_totals = partial.new_empty(partial.shape[:3])
-            options = self._tiling.decode_attention(head_dim, group)
-            attention.decode[num_seqs, num_kv_heads, splits](
-                partial=partial, log_totals=log_totals, **common, **options
+            # A long context would keep one multiprocessor busy alone, so its keys are in parts.
+            num_parts = num_seqs + self._tiling.count_spare_parts(num_kv_heads)
+            partial = queries.new_empty(num_parts, num_heads, head_dim, dtype=torch.float32)
+            log_totals = partial.new_empty(num_parts, num_heads)
+            part_spans = partial.new_empty(num_seqs, 2, dtype=torch.int32)
+            attention.decode[num_parts, num_kv_heads](
+                num_seqs=num_seqs,
+                partial=partial,
+                log_totals=log_totals,
+                part_spans=part_spans,
+                **common,
+                **self._tiling.decode_attention(head_dim, group),
             )
-            attention.join_splits[num_seqs, num_heads](
+            attention.join_parts[num_seqs, num_heads](
                 partial,
                 log_totals,
+                part_spans,
                 segments.start_loc,
                 out,
-                splits,
                 DIM=head_dim,
                 PADDED_DIM=padded(head_dim),
-                MAX_SPLITS=_MAX_SPLITS,
             )
         if segments.max_length > 1:
             options = self._tiling.prefill_attention(head_dim, is_fp8=cache.keys.itemsize == 1)
@@ -263,7 +271,8 @@ class TritonKernels(Kernels):
         key_segments: Segments,
         scale: float,
     ) -> Tensor:
-        is_windowed = query_segments.max_length <= _WINDOW_ROWS
+        # A lone small image takes the large ones' kernel, which the profile has compiled.
+        is_windowed = len(query_segments.lengths) > 1 and query_segments.max_length <= _WINDOW_ROWS
         if not (is_windowed or self._tiling.has_tensor_cores):  # torch's kernel has a T4's
             return super().encoder_attention(
                 queries, keys, values, query_segments, key_segments, scale
@@ -273,7 +282,7 @@ class TritonKernels(Kernels):
         q = _with_contiguous_tokens(queries)
         k = _with_contiguous_tokens(keys)
         v = _with_contiguous_tokens(values)
-        options = self._tiling.prefill_attention(head_dim, _WINDOW_ROWS if is_windowed else 128)
+        options = self._tiling.encoder_attention(head_dim, _WINDOW_ROWS if is_windowed else 128)
         blocks = query_segments.blocks(options["ROWS"])
         attention.encoder[len(blocks), num_heads](
             q,

@@ -1,4 +1,8 @@
-"""Converts the narrow number formats with bit operations, which every GPU has."""
+"""Converts the narrow number formats. A GPU without a type for fp8 gets it as bytes.
+
+A GPU converts integers on its slowest unit, so codes become floats by bit operations. A 32-bit word
+of codes is two 16-bit halves, and each operation serves both.
+"""
 
 from __future__ import annotations
 
@@ -7,32 +11,85 @@ import triton.language as tl
 
 
 @triton.jit
-def _as_float16(codes: tl.tensor, BITS: tl.constexpr, EXPONENT_BITS: tl.constexpr) -> tl.tensor:
-    """Moves the sign, exponent and mantissa to where a float16 has them. The bias stays wrong."""
-    wide = codes.to(tl.uint16)
-    size = (wide & (2 ** (BITS - 1) - 1)) << (11 - BITS + EXPONENT_BITS)
-    return (size | (wide >> (BITS - 1)) << 15).to(tl.uint16).to(tl.float16, bitcast=True)
-
-
-@triton.jit
-def widen(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """Returns the values of codes, given one in each byte, in float32."""
-    if FORMAT == "fp8":
-        values = _as_float16(codes, 8, 4).to(tl.float32) * 256.0
-    elif FORMAT == "fp4":
-        values = _as_float16(codes, 4, 2).to(tl.float32) * 16384.0
-    else:
-        values = codes.to(tl.float32)
+def convert(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Converts floating-point numbers. Bytes stand for fp8."""
+    if values.dtype == tl.uint8:
+        bits = _float_bits(values.to(tl.uint16) << 8, 1, 8, dtype)
+        values = _correct_bias(bits.to(_half(dtype), bitcast=True), 8)
+    elif values.dtype == tl.float8e4nv:  # straight to bfloat16, it would take the slowest unit
+        values = values.to(tl.float16)
+    if values.dtype != dtype:
+        values = values.to(tl.float32).to(dtype)
     return values
 
 
 @triton.jit
-def load_as(at: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Loads floating-point numbers. Bytes stand for fp8."""
-    values = tl.load(at, mask, 0)
-    if values.dtype == tl.uint8:
-        values = widen(values, "fp8")
+def unpack(
+    words: tl.tensor,
+    zeros: tl.tensor,
+    PLANE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """Returns the exact values of one plane of codes. Only the integer formats have `zeros`.
+
+    `words` is [outputs, n], and gives [outputs, 2 * n]. Plane p is each half's p-th lowest code.
+    """
+    BITS: tl.constexpr = 4 if FORMAT == "int4" or FORMAT == "fp4" else 8
+    half: tl.constexpr = _half(dtype)
+    if zeros is None:
+        bits = _float_bits(words << (16 - BITS * (PLANE + 1)), 0x10001, BITS, dtype)
+        values = _correct_bias(_split_words(bits).to(half, bitcast=True), BITS)
+    else:
+        # Under the exponent of a float whose last bit is worth one, a code is that float plus it.
+        codes = (words >> BITS * PLANE) & (2**BITS - 1) * 0x10001
+        has_room: tl.constexpr = half.fp_mantissa_width >= BITS
+        exponent: tl.constexpr = _exponent_of_units(half if has_room else tl.float32)
+        if has_room:
+            values = _split_words(codes | exponent * 0x10001).to(half, bitcast=True)
+            values -= (zeros.to(tl.uint16) | exponent).to(half, bitcast=True)
+        else:
+            values = (_split_words(codes).to(tl.uint32) | exponent).to(tl.float32, bitcast=True)
+            values -= (zeros.to(tl.uint32) | exponent).to(tl.float32, bitcast=True)
     return values.to(dtype)
+
+
+@triton.constexpr_function
+def _half(dtype: tl.dtype) -> tl.dtype:
+    """Returns the 16-bit type that a code goes through on its way to `dtype`."""
+    return tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
+
+
+@triton.constexpr_function
+def _exponent_of_units(dtype: tl.dtype) -> int:
+    """Returns the bits of the smallest float whose last bit is worth one."""
+    return int(dtype.exponent_bias + dtype.fp_mantissa_width << dtype.fp_mantissa_width)
+
+
+@triton.jit
+def _float_bits(
+    tops: tl.tensor, HALVES: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """Moves the fp8 or fp4 at the top of each half to a 16-bit float's places, with its own bias.
+
+    `HALVES` has the lowest bit of each half set.
+    """
+    gap: tl.constexpr = 15 - _half(dtype).fp_mantissa_width - BITS // 2
+    size: tl.constexpr = (2 ** (BITS - 1) - 1) << (16 - BITS - gap)
+    return tops & 0x8000 * HALVES | (tops >> gap) & size * HALVES
+
+
+@triton.jit
+def _correct_bias(values: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Multiplies what `_float_bits` has made. Half the bits of fp8 and fp4 are their exponent."""
+    factor: tl.constexpr = 2.0 ** (values.dtype.exponent_bias + 1 - 2 ** (BITS // 2 - 1))
+    return values * tl.full([], factor, tl.float32).to(values.dtype)
+
+
+@triton.jit
+def _split_words(words: tl.tensor) -> tl.tensor:
+    halves = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
+    return tl.reshape(halves, (words.shape[0], 2 * words.shape[1]))
 
 
 @triton.jit

@@ -1,118 +1,140 @@
-"""Keeps packed weights and experts on the device, and launches their products."""
+"""Launches the products of packed weights, and of experts."""
 
 from collections.abc import Sequence
-from math import gcd
-from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv
 
 from foveal.kernels.reference import Kernels, Routing
 from foveal.kernels.triton import matmul
-from foveal.kernels.triton.tiling import Tiling, padded
-from foveal.kernels.weights import Dense, Quantized, Weight, rotate_blocks
+from foveal.kernels.triton.tiling import ProductTile, Tiling, padded
+from foveal.kernels.triton.weights import StackedWeights
+from foveal.kernels.weights import Weight, rotate_blocks
 
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    """Hides fp8 from Triton, which has that type only on recent GPUs."""
-    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
-
-
-def _stack(
-    parts: Sequence[Tensor | None], device: torch.device, dtype: torch.dtype | None = None
-) -> Tensor | None:
-    """Stacks the experts' tensors on the device, if they have any.
-
-    It copies one at a time, so that the host holds no second copy of them all.
-    """
-    tensors = [part for part in parts if part is not None]
-    if not tensors:
-        return None
-    first = tensors[0]
-    stacked = torch.empty(len(parts), *first.shape, dtype=dtype or first.dtype, device=device)
-    for target, tensor in zip(stacked, tensors, strict=True):
-        target.copy_(tensor)
-    return as_bytes(stacked)
-
-
-class _StackedWeights(NamedTuple):
-    """The tensors of `Quantized`, in the kernel's order, with a leading axis of experts."""
-
-    values: Tensor | None  # dense ones, or codes
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
-    output_scales: Tensor | None = None
-    columns: Tensor | None = None
-
-    @classmethod
-    def of(cls, weights: Sequence[Weight], kernels: Kernels) -> "_StackedWeights":
-        device = kernels.device
-        matrices = [weight.values for weight in weights if isinstance(weight, Dense)]
-        if matrices:
-            return cls(_stack(matrices, device, kernels.dtype))
-        packed = [weight for weight in weights if isinstance(weight, Quantized)]
-        return cls(
-            values=_stack([weight.codes for weight in packed], device),
-            scales=_stack([weight.scales for weight in packed], device),
-            zeros=_stack([weight.zeros for weight in packed], device),
-            output_scales=_stack([weight.output_scales for weight in packed], device),
-            columns=_stack([weight.columns for weight in packed], device),
-        )
+_MAX_DEQUANTIZED = 2**28  # weights. An output head has more, and is never given many rows
+_DEQUANTIZED_OUTPUTS = 32
+_ADDED_AT_ONCE = 512
 
 
 class PackedLinear:
-    """A linear layer with a packed weight, or a layer's experts."""
+    """A linear layer with a packed weight.
+
+    A few rows wait for memory, so a kernel unpacks the weight as it reads it. Many rows wait for
+    arithmetic, so they get a dense copy for a moment, and cuBLAS.
+    """
 
     def __init__(
-        self, weights: Sequence[Weight], bias: Tensor | None, kernels: Kernels, tiling: Tiling
+        self, weight: Weight, bias: Tensor | None, kernels: Kernels, tiling: Tiling
     ) -> None:
-        first = weights[0]
         self._tiling = tiling
-        self._num_experts = len(weights)
-        self._num_outputs, num_inputs = first.shape
-        self._weights = _StackedWeights.of(weights, kernels)
+        self._weights = StackedWeights([weight], kernels.device, kernels.dtype, tiling)
         self._bias = None if bias is None else kernels.place(bias)
-        self._input_scales: Tensor | None = None
-        if isinstance(first, Dense):
-            self._format = "dense"
-            self._depth = num_inputs
-            self._group_size = num_inputs
-        else:
-            self._format = first.format
-            self._depth = first.depth
-            self._group_size = first.group_size
-            if first.input_scales is not None:
-                self._input_scales = kernels.place(first.input_scales)
+        self._can_dequantize = self._weights.num_outputs * self._weights.depth <= _MAX_DEQUANTIZED
+        if kernels.device.type == "cuda":  # so that no request waits for the compiler
+            x = torch.zeros(1, weight.shape[1], dtype=kernels.dtype, device=kernels.device)
+            for tile in tiling.product_tiles:
+                self._multiply(self._prepare(x), tile)
+            if self._can_dequantize:
+                self._dequantize(x.dtype)
 
-    def __call__(self, x: Tensor, routing: Routing | None = None) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
-            return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], self._num_outputs)
-        x = x.contiguous() if self._input_scales is None else rotate_blocks(x * self._input_scales)
-        num_rows = len(routing.order) if routing else len(x)
-        num_experts = self._num_experts
-        options = self._tiling.matmul(num_rows / num_experts, is_packed=self._format != "dense")
-        num_used = min(num_rows, num_experts)  # and each may leave a block nearly empty
-        num_blocks = num_used + (num_rows - num_used) // options["ROWS"]
-        is_one_group = self._group_size >= self._depth
-        out = x.new_empty(num_rows, self._num_outputs)
-        matmul.matmul[cdiv(self._num_outputs, options["COLUMNS"]), num_blocks](
+            return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], self._weights.num_outputs)
+        x = self._prepare(x)
+        if len(x) > self._tiling.max_packed_rows and self._can_dequantize:
+            return F.linear(x, self._dequantize(x.dtype)[:, : x.shape[1]], self._bias)
+        return self._multiply(x, self._tiling.choose_product_tile(len(x)))
+
+    def _prepare(self, x: Tensor) -> Tensor:
+        """Returns the rows with their inputs in the order of the weight's columns."""
+        columns = self._weights.columns
+        x = _rotate(x, self._weights)
+        return x if columns is None else F.pad(x, (0, 1)).index_select(1, columns[0])
+
+    def _multiply(self, x: Tensor, tile: ProductTile) -> Tensor:
+        weights = self._weights
+        out = x.new_empty(len(x), weights.num_outputs)
+        num_splits = self._tiling.count_product_splits(tile, weights.num_outputs, weights.depth)
+        splits = (
+            out if num_splits == 1 else x.new_empty(num_splits, *out.shape, dtype=torch.float32)
+        )
+        grid = (cdiv(weights.num_outputs, tile.columns), cdiv(len(x), tile.rows), num_splits)
+        matmul.matmul[grid](
             x,
-            *self._weights,
+            columns=None,
             bias=self._bias,
-            order=routing.order if routing else None,
-            offsets=routing.offsets if routing else None,
+            order=None,
+            offsets=None,
+            num_rows=len(x),
+            repeats=1,
+            width=x.shape[1],
+            out=splits,
+            EXPERTS=1,
+            PADDED_EXPERTS=1,
+            **weights.arguments,
+            **tile.options,
+        )
+        if num_splits > 1:
+            matmul.add_splits[(cdiv(out.numel(), _ADDED_AT_ONCE),)](
+                splits, num_splits, out.numel(), out, COLUMNS=_ADDED_AT_ONCE
+            )
+        return out
+
+    def _dequantize(self, dtype: torch.dtype) -> Tensor:
+        weights = self._weights
+        dense = weights.values.new_empty(weights.num_outputs, weights.depth, dtype=dtype)
+        num_blocks = weights.depth // self._tiling.block_depth
+        matmul.dequantize[num_blocks, cdiv(weights.num_outputs, _DEQUANTIZED_OUTPUTS)](
+            out=dense, COLUMNS=_DEQUANTIZED_OUTPUTS, **weights.arguments
+        )
+        return dense
+
+
+class PackedExperts:
+    """One matrix of every expert in a layer, whether packed or dense."""
+
+    def __init__(self, weights: Sequence[Weight], kernels: Kernels, tiling: Tiling) -> None:
+        self._tiling = tiling
+        self._weights = StackedWeights(weights, kernels.device, kernels.dtype, tiling)
+        if kernels.device.type == "cuda":  # so that no request waits for the compiler
+            x = torch.zeros(1, weights[0].shape[1], dtype=kernels.dtype, device=kernels.device)
+            choices = x.new_zeros(1, 1, dtype=torch.int64)
+            routing = Routing.of(choices, x.new_ones(1, 1), len(weights))
+            for tile in tiling.product_tiles:
+                self._multiply(x, routing, tile)
+
+    def __call__(self, x: Tensor, routing: Routing) -> Tensor:
+        rows_per_expert = len(routing.order) / self._weights.num_experts
+        return self._multiply(x, routing, self._tiling.choose_product_tile(rows_per_expert))
+
+    def _multiply(self, x: Tensor, routing: Routing, tile: ProductTile) -> Tensor:
+        weights = self._weights
+        x = _rotate(x, weights)
+        num_rows = len(routing.order)
+        num_used = min(num_rows, weights.num_experts)  # and each may leave a block nearly empty
+        num_blocks = num_used + (num_rows - num_used) // tile.rows
+        out = x.new_empty(num_rows, weights.num_outputs)
+        matmul.matmul[cdiv(weights.num_outputs, tile.columns), num_blocks](
+            x,
+            columns=weights.columns,
+            bias=None,
+            order=routing.order,
+            offsets=routing.offsets,
             num_rows=num_rows,
             repeats=num_rows // max(1, len(x)),
+            width=x.shape[1],
             out=out,
-            FORMAT=self._format,
-            EXPERTS=num_experts,
-            PADDED_EXPERTS=padded(num_experts),
-            OUTPUTS=self._num_outputs,
-            INPUTS=self._depth,
-            WIDTH=x.shape[1],
-            GROUP=self._group_size,
-            STEP=options["DEPTH"] if is_one_group else gcd(self._group_size, options["DEPTH"]),
-            **options,
+            EXPERTS=weights.num_experts,
+            PADDED_EXPERTS=padded(weights.num_experts),
+            **weights.arguments,
+            **tile.options,
         )
         return out
+
+
+def _rotate(x: Tensor, weights: StackedWeights) -> Tensor:
+    """Returns contiguous rows, rotated if the weight is."""
+    scales = weights.input_scales
+    return x.contiguous() if scales is None else rotate_blocks(x * scales)

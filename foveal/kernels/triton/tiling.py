@@ -1,11 +1,16 @@
 """Chooses the kernels' block sizes, so that they fit a GPU's registers and shared memory."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from triton import next_power_of_2
+from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 Options = dict[str, int]
+
+_MAX_SPARE_PARTS = 128
+_MIN_BLOCKS_IN_A_SPLIT = 2
 
 
 @dataclass(frozen=True)
@@ -26,14 +31,27 @@ def padded(dim: int) -> int:
     return int(max(16, next_power_of_2(dim)))
 
 
-def _matmul_options(rows: int, columns: int, depth: int, num_warps: int) -> Options:
-    return {
-        "ROWS": rows,
-        "COLUMNS": columns,
-        "DEPTH": depth,
-        "num_warps": num_warps,
-        "num_stages": 3,
-    }
+class ProductTile(NamedTuple):
+    """The part of a product's result that one program computes."""
+
+    rows: int
+    columns: int
+    num_warps: int
+    per_multiprocessor: int  # programs that keep one busy
+
+    @property
+    def options(self) -> Options:
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns}
+        return sizes | {"num_warps": self.num_warps, "num_stages": 3}
+
+
+_TILES = (
+    ProductTile(rows=16, columns=64, num_warps=4, per_multiprocessor=4),
+    ProductTile(rows=32, columns=64, num_warps=4, per_multiprocessor=4),
+    ProductTile(rows=64, columns=128, num_warps=8, per_multiprocessor=2),
+    ProductTile(rows=128, columns=128, num_warps=8, per_multiprocessor=1),
+)
+_TILES_WITHOUT_TENSOR_CORES = (ProductTile(rows=16, columns=32, num_warps=4, per_multiprocessor=4),)
 
 
 class Tiling:
@@ -46,11 +64,34 @@ class Tiling:
     def __init__(self, gpu: Gpu, dtype: torch.dtype) -> None:
         self.has_tensor_cores = gpu.capability >= (8, 0) and dtype != torch.float32
         self.delta_columns = 32 if self.has_tensor_cores else 16  # of a state, for one program
-        self._enough_programs = 4 * gpu.num_multiprocessors
+        self.has_fp8 = gpu.capability >= (8, 9)
+        self.block_depth = 128 if self.has_tensor_cores else 64  # inputs in a step of a product
+        self.product_tiles = _TILES if self.has_tensor_cores else _TILES_WITHOUT_TENSOR_CORES
+        self.max_packed_rows = 2 * self.product_tiles[-1].rows  # more go to cuBLAS
+        self._num_multiprocessors = gpu.num_multiprocessors
 
-    def count_splits(self, num_programs: int, most: int) -> int:
-        """Returns how many parts each program's keys need, for the GPU to be kept busy."""
-        return min(most, -(-self._enough_programs // num_programs))
+    def for_loads(self, values: Tensor) -> Tensor:
+        """Returns fp8, or its bytes, in the type that this GPU's kernels load it as."""
+        if values.itemsize > 1:
+            return values
+        return values.view(torch.float8_e4m3fn if self.has_fp8 else torch.uint8)
+
+    def pad_depth(self, depth: int) -> int:
+        return int(cdiv(depth, self.block_depth)) * self.block_depth
+
+    def choose_product_tile(self, rows_per_expert: float) -> ProductTile:
+        fitting = (tile for tile in self.product_tiles if rows_per_expert <= tile.rows)
+        return next(fitting, self.product_tiles[-1])
+
+    def count_product_splits(self, tile: ProductTile, num_outputs: int, depth: int) -> int:
+        """Returns how many parts a product's inputs need, for every multiprocessor to have work."""
+        room = tile.per_multiprocessor * self._num_multiprocessors
+        most = depth // self.block_depth // _MIN_BLOCKS_IN_A_SPLIT
+        return max(1, min(room // -(-num_outputs // tile.columns), most))
+
+    def count_spare_parts(self, num_kv_heads: int) -> int:
+        """Returns how many parts a decode step's keys may have, beyond one for each sequence."""
+        return min(_MAX_SPARE_PARTS, -(-4 * self._num_multiprocessors // num_kv_heads))
 
     def decode_attention(self, head_dim: int, group: int) -> Options:
         return self._attention(head_dim) | {"ROWS": padded(group)}
@@ -66,23 +107,19 @@ class Tiling:
             options["KEYS"] = max(16, options["KEYS"] // 4)
         return options
 
+    def encoder_attention(self, head_dim: int, max_rows: int) -> Options:
+        """Cuts a head such as 72 or 80 into 64 and a tail of 16, which saves padding it to 128."""
+        front = padded(head_dim + 1) // 2
+        tail = padded(head_dim - front)
+        if front < 16 or front == head_dim or tail == front:
+            front = padded(head_dim)
+            tail = 0
+        options = self.prefill_attention(padded(head_dim) if tail else head_dim, max_rows)
+        return options | {"DIM": head_dim, "PADDED_DIM": front, "TAIL": tail}
+
     def delta_chunks(self) -> Options:
         """Returns the options of the delta rule's prefill, whose chunks have 2**LEVELS tokens."""
         return {"LEVELS": 5 if self.has_tensor_cores else 4, "num_warps": 8, "num_stages": 1}
-
-    def matmul(self, rows_per_expert: float, is_packed: bool) -> Options:
-        """Returns a product's options. A few rows want long reads, and many want square blocks."""
-        if not self.has_tensor_cores:
-            return _matmul_options(rows=16, columns=64, depth=32, num_warps=4)
-        if not is_packed:
-            if rows_per_expert <= 16:
-                return _matmul_options(rows=16, columns=64, depth=128, num_warps=4)
-            return _matmul_options(rows=64, columns=128, depth=64, num_warps=4)
-        if rows_per_expert <= 16:
-            return _matmul_options(rows=16, columns=32, depth=256, num_warps=4)
-        if rows_per_expert <= 64:
-            return _matmul_options(rows=64, columns=128, depth=64, num_warps=8)
-        return _matmul_options(rows=128, columns=128, depth=64, num_warps=8)
 
     def _attention(self, head_dim: int) -> Options:
         size = 8192 if self.has_tensor_cores else 1024
