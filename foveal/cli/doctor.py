@@ -109,11 +109,6 @@ def _device(settings: Settings) -> str:
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         return f"{torch.cuda.get_device_name(device)}, {free / 2**30:.1f} GiB free"
-    if settings.device == "auto" and Path("/dev/nvidiactl").exists():
-        raise ConfigError(
-            f"there is an NVIDIA GPU that torch (CUDA {torch.version.cuda}) cannot use. Install "
-            "the torch build for your driver, or pass --device cpu."
-        )
     platform.tune_process()
     return (
         f"cpu, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads, "

@@ -224,7 +224,10 @@ class Settings:
     )
     max_image_pixels: int = _setting(COUNT, 210_000_000, "Most pixels in an image.")
     max_image_tokens: int | None = _setting(
-        COUNT, None, "Shrink any image that would cost more tokens than this."
+        COUNT,
+        None,
+        "Shrink any image that would cost more tokens than this. Default: half of a context that "
+        "memory has shortened.",
     )
     mm_processor_kwargs: dict[str, Any] | None = _setting(
         PROCESSOR_KWARGS,
@@ -282,6 +285,14 @@ class Settings:
     def takes_media(self) -> bool:
         """Whether a request may have an image or a video, and so a vision tower is needed."""
         return self.limit_mm_per_prompt > 0 or self.limit_videos_per_prompt > 0
+
+    def limit_images_to_fit(self, context: int, max_positions: int) -> int | None:
+        """Returns the most tokens for an image, if memory has shortened the model's `context`.
+
+        An ordinary photo could otherwise outgrow it. A size that the user chose is left alone.
+        """
+        is_chosen = self.max_model_len or self.kv_cache_tokens or self.max_image_tokens
+        return context // 2 if context < max_positions and not is_chosen else None
 
     def _video_limit(self, counts: dict[str, int]) -> int:
         """Returns the count of videos that was asked for, or else one that follows the images'."""

@@ -1,8 +1,11 @@
 """Chooses a backend, which has to pass its start-up check before it serves."""
 
 import os
+import shutil
+import sysconfig
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -51,6 +54,8 @@ def select(
         raise
     except Exception as error:
         failure = f"The {name} kernels failed their start-up check ({brief(error)})"
+        if device.type == "cuda":  # the reference would wait for it thousands of times a step
+            raise ConfigError(f"{failure}; {_advise_on_triton()}.") from error
         if precision.cpu_products != "auto":
             raise ConfigError(f"{failure}; leave --cpu-products out.") from error
         if asked != "auto" or precision.schemes:  # the reference would unpack the weights
@@ -60,6 +65,17 @@ def select(
         kernels, encoder_kernels = _build_both("reference", device, precision)
         return kernels, encoder_kernels, warning
     return kernels, encoder_kernels, kernels.dtype_warning()
+
+
+def _advise_on_triton() -> str:
+    """Names what Triton lacks to build its launchers, which its own error seldom does."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return "Triton needs a C compiler, so install one, as with apt install gcc"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        package = f"python{sysconfig.get_python_version()}-dev"
+        return f"Triton needs Python's headers, so install them, as with apt install {package}"
+    return "run foveal doctor, or use --kernels reference, which is many times slower"
 
 
 def _build_both(name: str, device: torch.device, precision: Precision) -> tuple[Kernels, Kernels]:

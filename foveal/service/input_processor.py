@@ -101,8 +101,12 @@ class InputProcessor:
         )
         self._workers = WorkerPool(settings.max_preprocess_bytes)
         self.text_encoder = TextEncoder(processor, self._workers, settings.max_text_chars)
+        self._max_image_tokens = settings.max_image_tokens
         self._media: MediaPipeline | None = None
         if processor.vision:
+            fitting = settings.limit_images_to_fit(self._context, self._max_positions)
+            if fitting:
+                self._max_image_tokens = max(fitting, processor.vision.min_tokens)
             self._media = MediaPipeline(settings, processor.vision, self._workers)
 
     async def prepare(self, source: Source, charge: Charge, trace: Trace) -> PreparedRequest:
@@ -171,7 +175,7 @@ class InputProcessor:
             await self._media.aclose()
 
     def _find_media_options(self, chat: Chat) -> MediaOptions:
-        caps = [cap for cap in (chat.max_image_tokens, self._settings.max_image_tokens) if cap]
+        caps = [cap for cap in (chat.max_image_tokens, self._max_image_tokens) if cap]
         num_videos = sum(isinstance(part, VideoPart) for part in chat.images)
         return MediaOptions(
             max_image_tokens=min(caps, default=None),

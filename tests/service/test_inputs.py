@@ -118,3 +118,26 @@ def test_one_page_of_a_document_is_the_image_that_the_whole_has(processor):
 def test_a_page_is_drawn_within_the_limit_on_pixels(max_pixels):
     width, height = PdfPages(document([picture(size=(595, 842))]), max_pixels).read(1, None).size
     assert 0.9 * max_pixels < width * height <= max_pixels
+
+
+@pytest.mark.parametrize(
+    ("context", "settings", "num_tokens"),
+    [
+        (None, {}, 48),
+        (60, {}, 30),
+        (60, {"max_model_len": 60}, 48),
+        (60, {"max_image_tokens": 45}, 45),
+    ],
+)
+def test_an_image_takes_half_of_a_context_that_memory_has_shortened(
+    cases, context, settings, num_tokens
+):
+    processor = cases("qwen3_vl").processor
+
+    async def count():
+        async with aclosing(InputProcessor(Settings(**settings), processor, context)) as inputs:
+            chat = read_chat({"messages": ask(image(picture(1, (400, 300))))})
+            prepared = await inputs.prepare(chat, int, Trace())
+            return (await inputs.tokenize(prepared, Trace())).image_tokens[0]
+
+    assert 0.75 * num_tokens <= asyncio.run(count()) <= num_tokens

@@ -114,6 +114,9 @@ class MemoryBudget:
                 f"\nThe model's context of {self.max_positions:,} tokens does not fit, so it is "
                 f"served with {context:,}"
             )
+        image_limit = settings.limit_images_to_fit(context, self.max_positions)
+        if image_limit and self.encoder_pixels(context):
+            lines += f", and an image is scaled down to {image_limit:,} tokens at most"
         return lines
 
 
@@ -189,12 +192,11 @@ def estimate(
 def check_estimate(settings: Settings, budget: MemoryBudget) -> None:
     """Raises ConfigError if the estimate is enough to show that the settings cannot be met.
 
-    A GPU's activations are measured later, so their estimate alone refuses no context or cache.
+    On a GPU it refuses only weights that cannot fit. The profile measures and judges the rest.
     """
-    without_activations = replace(budget, decoder_peak=0, encoder_bytes_per_pixel=0)
-    num_tokens = settings.kv_cache_tokens or settings.max_model_len or 0
-    if budget.on_gpu and without_activations.count_bytes(num_tokens) <= budget.available:
+    if budget.on_gpu:
         settings = replace(settings, max_model_len=None, kv_cache_tokens=None)
+        budget = replace(budget, decoder_peak=0, encoder_bytes_per_pixel=0)
     size_caches(settings, budget)
 
 

@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
 
 import torch
 
 from foveal.config.quantization import Scheme
 from foveal.config.settings import Settings
-from foveal.errors import ConfigError
+from foveal.errors import ConfigError, brief
 from foveal.kernels.precision import Precision
 from foveal.kernels.reference import Kernels
 from foveal.utils import cgroups, memory
 
+_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so.1"))
 _KV_CACHE_DTYPES = {
     "float16": torch.float16,
     "bfloat16": torch.bfloat16,
@@ -21,6 +24,8 @@ _KV_CACHE_DTYPES = {
 
 def choose_device(name: str) -> torch.device:
     num_gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if name != "cpu" and not num_gpus and _has_nvidia_driver():
+        _refuse_unusable_gpu()
     if name == "cpu" or (name == "auto" and not num_gpus):
         return torch.device("cpu")
     index = int(name.partition(":")[2] or 0)
@@ -30,6 +35,32 @@ def choose_device(name: str) -> torch.device:
             f"--device {name} was asked for, but torch sees {num_gpus} GPUs; use {remedy}."
         )
     return torch.device("cuda", index)
+
+
+def _has_nvidia_driver() -> bool:
+    """Says whether the machine has an NVIDIA GPU that has not been hidden from this process."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1", "NoDevFiles")
+    return not is_hidden and any(path.exists() for path in _DRIVER_FILES)
+
+
+def _refuse_unusable_gpu() -> NoReturn:
+    """Says why torch cannot use the GPU. Taking the CPU would only seem a very slow server."""
+    if not torch.version.cuda:
+        cause = "this build of torch has no CUDA"
+        remedy = "install PyPI's torch"
+    else:
+        cause = "it finds no device"
+        remedy = (
+            f"check that nvidia-smi shows the GPU and CUDA {torch.version.cuda} or later, and if "
+            "not update the driver or install the torch build for it"
+        )
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            cause = brief(error)
+    raise ConfigError(
+        f"There is an NVIDIA GPU that torch cannot use ({cause}); {remedy}, or use --device cpu."
+    )
 
 
 def claim_device(settings: Settings, rank: int) -> torch.device:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -22,6 +23,7 @@ from foveal.models.generic.model import SplitModel
 from foveal.protocol.prompt import Tile
 
 _LARGE_SIDE = 2048
+_HUGE_SIDE = 4608  # past the 16,384 tokens of Qwen's processors, the highest limit in use
 # The arguments of a decoder that the engine supplies itself.
 _UNDERSTOOD = {
     "inputs_embeds",
@@ -30,6 +32,11 @@ _UNDERSTOOD = {
     "visual_pos_masks",
     "deepstack_visual_embeds",
 }
+
+
+class _ProcessedSize(NamedTuple):
+    num_pixels: int
+    num_tokens: int
 
 
 class GenericEncoderConfig:
@@ -52,9 +59,16 @@ class GenericEncoderConfig:
         return (40 * dtype.itemsize + 24) * self._width / self._patch_pixels + 24
 
     def max_tile_pixels(self, max_tokens: int) -> int:
-        num_pixels, num_tokens = self._large_image
-        grows_further = num_pixels > 0.9 * _LARGE_SIDE**2
-        return num_pixels * max_tokens // num_tokens if grows_further else num_pixels
+        """Returns the pixels at which the processor stops, or else those that `max_tokens` take."""
+        size = self._large_image
+        if size.num_pixels <= 0.9 * _LARGE_SIDE**2:
+            return size.num_pixels
+        num_pixels = size.num_pixels * max_tokens // size.num_tokens
+        if max_tokens <= size.num_tokens:
+            return num_pixels
+        huge = self._huge_image
+        grows_further = huge.num_pixels > 0.9 * size.num_pixels * (_HUGE_SIDE / _LARGE_SIDE) ** 2
+        return num_pixels if grows_further else min(num_pixels, huge.num_pixels)
 
     def blank_inputs(self, side: int) -> transformers.BatchFeature:
         image = Image.new("RGB", (side, side), "grey")
@@ -62,10 +76,17 @@ class GenericEncoderConfig:
         return run_processor(self._processor, text, [image])
 
     @cached_property
-    def _large_image(self) -> tuple[int, int]:
-        inputs = self.blank_inputs(_LARGE_SIDE)
-        num_pixels = max(x.numel() for x in inputs.values() if isinstance(x, Tensor)) // 3
-        return num_pixels, inputs["input_ids"].shape[1]
+    def _large_image(self) -> _ProcessedSize:
+        return self._measure(_LARGE_SIDE)
+
+    @cached_property
+    def _huge_image(self) -> _ProcessedSize:
+        return self._measure(_HUGE_SIDE)
+
+    def _measure(self, side: int) -> _ProcessedSize:
+        inputs = self.blank_inputs(side)
+        num_values = max(x.numel() for x in inputs.values() if isinstance(x, Tensor))
+        return _ProcessedSize(num_pixels=num_values // 3, num_tokens=inputs["input_ids"].shape[1])
 
 
 def _first_integer(config: transformers.PreTrainedConfig | None, *names: str) -> int | None:

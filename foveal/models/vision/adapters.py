@@ -150,8 +150,6 @@ class LlavaOnevision(LlavaNext):
 
 
 class QwenVL(VisionAdapter):
-    num_float32_copies = 6  # a CPU copies q, k and v, and lays them out again
-
     def max_tile_pixels(self, max_tokens: int) -> int:
         token_side = self._processor.patch_size * self._processor.merge_size
         return int(min(self._processor.size.longest_edge, max_tokens * token_side**2))

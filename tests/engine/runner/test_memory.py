@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from benchmarks import qwen
 from foveal import ConfigError, Settings
@@ -26,18 +26,17 @@ GIB, META = 2**30, torch.device("meta")
 
 
 class PeakMeter(TorchDispatchMode):
-    """Adds up the storages that are alive. Grids stay on the CPU, as the tower reads them."""
+    """Adds up the card's storages that are alive."""
 
     held = peak = 0
 
     def __torch_dispatch__(self, op, _, args=(), kwargs=None):
         inputs = [x for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
-        if any(x.is_meta for x in inputs):
-            args = tree_map_only(torch.Tensor, lambda x: x.to(META), args)
         result = op(*args, **kwargs or {})
         known = {id(x.untyped_storage()) for x in inputs}
         for x in tree_leaves(result):
-            if isinstance(x, torch.Tensor) and id(storage := x.untyped_storage()) not in known:
+            is_on_card = isinstance(x, torch.Tensor) and x.is_meta
+            if is_on_card and id(storage := x.untyped_storage()) not in known:
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
         return result
@@ -81,13 +80,9 @@ def load(tmp_path_factory):
         loader.load = lambda *_: parts
         return SimpleNamespace(checkpoint=checkpoint, loader=loader, backends=backends)
 
-    def upload(values, _):
-        return torch.from_numpy(values).to("cpu" if values.shape == (3,) else META)
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
         patch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
-        patch.setattr("foveal.models.vision.encoder.upload", upload)
         patch.setattr("foveal.models.vision.encoder._check_finite", lambda *_: None)
         # On a GPU it holds no scores, as it would here.
         patch.setattr("torch.nn.functional.scaled_dot_product_attention", lambda q, *_, **__: q + 0)
@@ -195,7 +190,9 @@ def test_a_card_is_filled_and_serves_the_longest_context_that_fits_at_every_star
     config = ready.cache_config
     assert config.max_model_len >= min_context
     assert config.num_tokens >= max(min_tokens, config.max_model_len)
-    assert (f"so it is served with {config.max_model_len:,}" in ready.summary) == (gib < 48)
+    context = config.max_model_len
+    said = f"served with {context:,}, and an image is scaled down to {context // 2:,} tokens"
+    assert (said in ready.summary) == (gib < 48)
 
 
 def test_an_8b_model_in_four_bits_fits_a_card_of_12_gib(machine):
@@ -229,19 +226,22 @@ def test_a_restart_keeps_its_context_when_the_free_memory_has_changed(machine):
         card.restart()
 
 
-def test_a_context_that_fits_is_not_refused_by_the_estimate(machine):
+def test_a_context_that_fits_is_not_refused_by_the_estimate(machine, monkeypatch):
     card = machine("Qwen2.5-VL-7B", 22)
-    context = card.start().cache_config.max_model_len
-    assert card.estimated.longest_context(context) < context
+    context = card.start().cache_config.max_model_len * 19 // 20
+    encoder = card.model.loader.encoder_config
+    estimate = encoder.estimate_bytes_per_pixel
+    monkeypatch.setattr(encoder, "estimate_bytes_per_pixel", lambda dtype: 10 * estimate(dtype))
     assert card.start(max_model_len=context).cache_config.max_model_len == context
+    assert card.estimated.longest_context(context) < context
 
 
 def test_weights_that_fill_a_card_are_refused_with_the_figures(machine):
-    with pytest.raises(ConfigError, match=r"needs 1[67]\.\d GiB .* 14\.4 GiB is available"):
+    with pytest.raises(ConfigError, match=r"needs 15\.\d GiB .* 14\.4 GiB is available"):
         machine("Qwen2.5-VL-7B", 16).start()
 
 
-@pytest.mark.parametrize("context", [16_384, 32_768], ids=["by the trial", "by the estimate"])
+@pytest.mark.parametrize("context", [16_384, 262_144])
 def test_a_context_that_was_asked_for_is_never_shortened(machine, context):
     card = machine("Qwen3-VL-8B", 22)
     with pytest.raises(ConfigError, match="use --max-model-len") as refusal:

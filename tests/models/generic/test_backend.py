@@ -13,7 +13,9 @@ from foveal.processors.generic import Generic
 from foveal.service.input_processor import load_processor
 from tests.engines import Run, assert_all_same, make_engine, make_prompts
 from tests.helpers import ask, image, picture
+from tests.models.generic.catalogue import CHANGES
 from tests.models.generic.compare import assert_equals_transformers, make_prompt
+from tests.models.generic.shrink import build
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "qwen3_5"])
@@ -131,3 +133,14 @@ def test_a_user_cannot_type_an_images_markers(shrunk):
     )
     for token_id in processor.family.tokenizer.convert_tokens_to_ids(markers):
         assert typed.token_ids.count(token_id) == plain.token_ids.count(token_id) > 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # in its processor
+def test_the_encoder_is_budgeted_for_the_largest_image_that_its_processor_makes(tmp_path):
+    real_limits = {"size": {"shortest_edge": 12_544, "longest_edge": 9_633_792}}
+    folder = build(tmp_path, "glm46v", CHANGES["glm46v"]["config"], images=real_limits)
+    loader = open_model(Settings(model_impl="transformers"), Checkpoint.find(str(folder)))
+    config = loader.encoder_config
+    largest = config.blank_inputs(6000)["pixel_values"].numel() // 3
+    assert config.max_tile_pixels(65_536) == pytest.approx(largest, rel=0.02)
+    assert config.max_tile_pixels(1000) < largest / 4
