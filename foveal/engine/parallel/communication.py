@@ -16,6 +16,12 @@ def join_group(store: str, rank: int, size: int, device: torch.device) -> None:
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
 
 
+def allocate_like(
+    layouts: list[tuple[torch.Size, torch.dtype]], device: torch.device
+) -> list[torch.Tensor]:
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in layouts]
+
+
 def broadcast(batch: PackedBatch) -> None:
     """Copies rank 0's batch into the others' empty ones, from device to device."""
     dist.broadcast(batch.values, 0)

@@ -21,7 +21,7 @@ from foveal.config.cache import CacheConfig
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
-from foveal.engine.parallel.communication import broadcast, join_group
+from foveal.engine.parallel.communication import allocate_like, broadcast, join_group
 from foveal.engine.parallel.votes import OtherRankError, Pipes, Votes, make_pipes
 from foveal.engine.runner.columns import PackedBatch
 from foveal.engine.runner.model_runner import ModelRunner
@@ -29,7 +29,7 @@ from foveal.errors import ConfigError, brief
 from foveal.kernels.reference import Step
 from foveal.models.interfaces import VisionEncoder
 from foveal.protocol.prompt import Tile
-from foveal.utils.process import ChildProcess, DroppedMessageError
+from foveal.utils.process import ChildProcess
 
 logger = logging.getLogger(__name__)
 
@@ -163,19 +163,13 @@ class _WorkerProcess:
 
     def _listen(self) -> None:
         with suppress(EOFError):
-            while not isinstance(reply := self._read_reply(), ConfigError):
+            while not isinstance(reply := self._child.receive(), ConfigError):
                 self._replies.put(reply)
             if dist.is_initialized():  # rank 0 is waiting in a collective, and not for a reply
                 _stop_engine(f"Rank {self.rank} failed ({reply})")
             self._replies.put(reply)
             return
         _stop_engine(f"Rank {self.rank} was lost ({self._child.close()})")
-
-    def _read_reply(self) -> object:
-        try:
-            return self._child.receive()
-        except DroppedMessageError as error:
-            return error
 
 
 class _DataParallelEncoder:
@@ -198,11 +192,11 @@ class _DataParallelEncoder:
                     busy_workers.append(worker)
             results = self._local.encode([tiles[i] for i in shares[0]])
         finally:  # unread replies would be taken for those of the next call
-            replies = [worker.receive() for worker in busy_workers]
+            replies = [self._collect(worker) for worker in busy_workers]
         for reply in replies:
             if isinstance(reply, Exception):
                 raise reply
-            results += [embeddings.to(self._device) for embeddings in reply]
+            results += reply
         by_index = dict(zip(chain.from_iterable(shares), results, strict=True))
         return [by_index[i] for i in range(len(tiles))]
 
@@ -211,6 +205,24 @@ class _DataParallelEncoder:
 
     def encode_blank(self, num_pixels: int) -> None:
         self._local.encode_blank(num_pixels)
+
+    def _collect(self, worker: _WorkerProcess) -> list[Tensor] | Exception:
+        """Takes a rank's embeddings from device to device, once there is room for them."""
+        reply: list[tuple[torch.Size, torch.dtype]] | Exception = worker.receive()
+        if isinstance(reply, Exception):
+            return reply
+        try:
+            embeddings = allocate_like(reply, self._device)
+        except Exception as error:
+            worker.send(False)
+            return error
+        worker.send(True)
+        try:
+            for tensor in embeddings:
+                dist.recv(tensor, worker.rank)
+        except Exception as error:  # that rank is still sending
+            _stop_engine(f"Rank {worker.rank}'s embeddings did not arrive ({brief(error)})")
+        return embeddings
 
 
 def _divide(tiles: list[Tile], num_ranks: int) -> list[list[int]]:

@@ -74,16 +74,23 @@ def _run_step(runner: "RankRunner", layout: "BatchLayout") -> None:
 
 
 def _encode(runner: "RankRunner", tiles: list[Tile], rank_zero: process.Channel) -> None:
-    """Replies with the tiles' embeddings, or with an error."""
+    """Replies with an error, or with the embeddings' shapes. It sends those if rank 0 has room."""
+    import torch.distributed as dist
+
     from foveal.engine.runner.isolation import check_device
 
     assert runner.encoder_runner
     try:
-        embeddings = runner.encoder_runner.encoder.encode(tiles)
-        rank_zero.send_large([tensor.cpu() for tensor in embeddings])
+        embeddings = [x.contiguous() for x in runner.encoder_runner.encoder.encode(tiles)]
     except Exception as error:
         check_device(runner.device)
         rank_zero.send(MemoryError() if is_out_of_memory(error) else RuntimeError(brief(error)))
+        return
+    rank_zero.send([(tensor.shape, tensor.dtype) for tensor in embeddings])
+    has_room = rank_zero.receive()
+    if has_room:
+        for tensor in embeddings:
+            dist.send(tensor, 0)
 
 
 if __name__ == "__main__":

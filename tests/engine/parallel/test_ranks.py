@@ -23,6 +23,7 @@ MODULES = ["foveal.engine.worker", "foveal.engine.parallel.worker"]
 if ranks := [rank for rank, module in enumerate(MODULES) if module in sys.orig_argv]:
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
     import pickle, torch
+    from foveal.engine.parallel import communication
     from foveal.engine.runner.columns import PackedBatch
     from foveal.kernels.cpu.graph import Graph
     from foveal.models.decoder import Decoder
@@ -45,6 +46,7 @@ if ranks := [rank for rank, module in enumerate(MODULES) if module in sys.orig_a
     spoil("logits", Decoder, "compute_logits")
     spoil("graph", Graph, "replay", lambda _: sys._getframe(2).f_code.co_name == "replay")
     spoil("encoder", TransformersEncoder, "encode")
+    spoil("embeddings", communication, "allocate_like")
     spoil("send", pickle, "dumps", lambda message, *_: isinstance(message, list))
     spoil("receive", pickle, "loads")
 """
@@ -139,11 +141,12 @@ def test_a_rank_without_room_for_the_batch_costs_one_request(ranks, fail_allocat
     assert ranks.say(CHAT) == expected
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("stage", ["send", "receive"])
+@pytest.mark.parametrize(("stage", "rank"), [("send", 0), ("receive", 1), ("embeddings", 0)])
 def test_tiles_without_room_to_travel_stay_on_rank_0(ranks, fail_allocation, stage, rank):
+    engine = ranks.engine
     fail_allocation(stage, [rank])
     assert ranks.post(ask(new_image(), new_image())).status_code == 200
+    assert ranks.engine == engine
 
 
 @pytest.mark.parametrize("rank", [0, 1])
