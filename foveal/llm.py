@@ -165,8 +165,9 @@ class AsyncModel:
         )
         with self._open_service().admit(Trace()) as job:
             await job.start(chat, _read_sampling(sampling))
-            while piece := await job.next_piece():
-                yield _unpacked(piece)
+            while pieces := await job.next_pieces():
+                for piece in pieces:
+                    yield _unpacked(piece)
 
     async def _reply(self, chat: Chat, sampling: Sampling | None) -> Reply:
         with self._open_service().admit(Trace()) as job:

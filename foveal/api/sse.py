@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Iterator
 
 from foveal.api.json_writer import json_chunks, to_json
 from foveal.api.wire_format import Body, RequestContext
-from foveal.protocol.outputs import Piece
+from foveal.protocol.outputs import Piece, join_text
 
 KEEP_ALIVE = ": keep-alive\n\n"
 
@@ -21,14 +21,18 @@ def event_chunks(data: Body, name: str) -> Iterator[str]:
 
 
 async def pieces_or_pauses(context: RequestContext) -> AsyncGenerator[Piece | None, None]:
-    """Yields the reply's pieces, and None whenever a keep-alive comment is due."""
+    """Yields the reply's pieces, and None whenever a keep-alive comment is due.
+
+    Pieces that are waiting together are joined, as an event costs more than its token does.
+    """
     while True:
         try:
             async with asyncio.timeout(context.keep_alive):
-                piece = await context.handle.next_piece()
+                pieces = await context.handle.next_pieces()
         except TimeoutError:
             yield None
             continue
-        if piece is None:
+        if not pieces:
             return
-        yield piece
+        for piece in join_text(pieces):
+            yield piece

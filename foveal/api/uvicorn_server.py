@@ -26,6 +26,7 @@ class UvicornServer:
     def __init__(self, app: ASGIApp) -> None:
         self._config = uvicorn.Config(
             app,
+            http="h11",  # httptools is hardly faster here, and puts no limit on a request's headers
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
@@ -121,7 +121,6 @@ class RayRequest:
         self._backend = backend
         self._num_bytes = 0
         self._messages: asyncio.Queue[ReplicaMessage | None] = asyncio.Queue()  # None: the end
-        self._unread: deque[Piece] = deque()
         self._relaying: asyncio.Task[None] | None = None
 
     def charge(self, num_bytes: int) -> None:
@@ -141,13 +140,9 @@ class RayRequest:
     async def start(self, source: Source, sampling: Sampling) -> None:
         await self._send(source, Generate(sampling), is_stream=True)
 
-    async def next_piece(self) -> Piece | None:
-        while not self._unread:
-            pieces = await self._receive()
-            if not isinstance(pieces, list):
-                return None
-            self._unread += pieces
-        return self._unread.popleft()
+    async def next_pieces(self) -> list[Piece]:
+        pieces = await self._receive()
+        return pieces if isinstance(pieces, list) else []
 
     def fail(self, error: FovealError) -> None:
         self._messages.put_nowait(error)

@@ -8,15 +8,12 @@ from typing import Any
 from foveal.config.settings import Settings
 from foveal.errors import FovealError
 from foveal.protocol.outputs import Piece, Tokenized
-from foveal.service.backend import Source, Status
+from foveal.service.backend import MAX_PIECES_AT_ONCE, Source, Status
 from foveal.service.core import Service
-from foveal.service.job import Job
 from foveal.service.tasks.generate import Generate
 from foveal.service.tasks.tokenize import Tokenize
 from foveal.service.trace import Trace
 from foveal.utils import log_format, memory
-
-_MAX_PIECES = 256  # in one message, since unpickling it holds up the front's other requests
 
 
 @dataclass(frozen=True)
@@ -88,12 +85,12 @@ class Replica:
                     yield await job.tokenize(call.source), trace
                 elif not call.is_stream:
                     whole = await job.generate(call.source, call.task.sampling)
-                    for start in range(0, len(whole), _MAX_PIECES):
-                        yield whole[start : start + _MAX_PIECES], trace
+                    for start in range(0, len(whole), MAX_PIECES_AT_ONCE):
+                        yield whole[start : start + MAX_PIECES_AT_ONCE], trace
                 else:
                     await job.start(call.source, call.task.sampling)
                     yield Started(), trace
-                    async for pieces in _in_lists(job):
+                    while pieces := await job.next_pieces():
                         yield pieces, trace
         except FovealError as error:
             yield error, trace
@@ -107,19 +104,3 @@ class Replica:
         """Fails only once the service has given up restarting its engine. Ray then replaces it."""
         if self._service.supervision.done():
             await self._service.watch()
-
-
-async def _in_lists(job: Job) -> AsyncIterator[list[Piece]]:
-    """Groups the pieces that are ready together, since each message through Ray has a cost."""
-    pieces: list[Piece] = []
-    try:
-        while piece := await job.next_piece():
-            pieces.append(piece)
-            if not job.has_unread or len(pieces) == _MAX_PIECES:
-                yield pieces
-                pieces = []
-    except FovealError:
-        yield pieces  # those that came before the error
-        raise
-    if pieces:
-        yield pieces

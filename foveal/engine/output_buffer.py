@@ -1,18 +1,19 @@
-"""Batches the outputs of quick steps, because each message takes a core from the next step."""
+"""Batches the outputs of quick steps. Each message and each event of a stream takes CPU time."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from foveal.engine.messages import EngineCoreOutputs, SchedulerStats
+from foveal.engine.messages import EngineCoreOutput, EngineCoreOutputs, SchedulerStats
 
 _INTERVAL = 1 / 30  # seconds; a reader cannot tell this from one token at a time
 
 
 class OutputBuffer:
-    """Buffers decode outputs for up to 1/30 s.
+    """Holds the tokens from the middle of an answer for up to 1/30 s, or until the next step ends.
 
-    A first token, a last token or any change in the batch is sent at once.
+    Any other output is sent at once, behind those of its own request. The other requests' tokens
+    stay, since in a large batch some answer begins or ends in most steps.
     """
 
     def __init__(
@@ -20,23 +21,24 @@ class OutputBuffer:
     ) -> None:
         self._send = send
         self._clock = clock
-        self._buffered: EngineCoreOutputs | None = None
+        self._held: dict[int, list[EngineCoreOutput]] = {}  # by their request
         self._decoding: set[int] = set()  # the requests that got a token in the last step
         self._due = 0.0
 
     def put(self, step: EngineCoreOutputs) -> None:
-        going_on = [o.request_id for o in step.outputs if o.tokens and not o.is_last]
-        decoding = set(going_on)
-        is_steady = decoding == self._decoding and 0 < len(going_on) == len(step.outputs)
-        is_quiet = step.stats == SchedulerStats() and not step.num_waiting
-        earlier = self._buffered.outputs if self._buffered else []
-        self._buffered = replace(step, outputs=earlier + step.outputs)
+        decoding = {o.request_id for o in step.outputs if o.tokens and not o.is_last}
+        steady = decoding & self._decoding
         self._decoding = decoding
-        if not (is_steady and is_quiet) or self._clock() >= self._due:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._buffered:
-            self._send(self._buffered)
-            self._buffered = None
-            self._due = self._clock() + _INTERVAL
+        outputs = []
+        for output in step.outputs:
+            self._held.setdefault(output.request_id, []).append(output)
+            if output.request_id not in steady:
+                outputs += self._held.pop(output.request_id)
+        now = self._clock()
+        if now >= self._due or not decoding:  # without any, no further step may come
+            for held in self._held.values():
+                outputs += held
+            self._held = {}
+            self._due = now + _INTERVAL
+        if outputs or not decoding or step.stats != SchedulerStats():
+            self._send(replace(step, outputs=outputs))

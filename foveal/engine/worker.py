@@ -104,7 +104,6 @@ def main() -> None:
         while not inbox.empty():
             messages += inbox.get()
         for message in messages:
-            buffer.flush()
             if isinstance(message, Abort):
                 engine.abort_request(message.id)
             else:

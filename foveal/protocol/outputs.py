@@ -123,6 +123,30 @@ def join(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
     return tuple(_join_choice(by_choice[index]) for index in sorted(by_choice))
 
 
+def join_text(pieces: list[Piece]) -> list[Piece]:
+    """Joins each choice's runs of plain text, and those of plain reasoning. Its order is kept."""
+    if len(pieces) == 1:
+        return pieces
+    runs: list[list[Piece]] = []
+    last_runs: dict[int, list[Piece]] = {}  # by their choice
+    for piece in pieces:
+        run = last_runs.get(piece.index)
+        kind = _kind_of_text(piece)
+        if run and kind and kind == _kind_of_text(run[0]):
+            run.append(piece)
+        else:
+            runs.append([piece])
+            last_runs[piece.index] = runs[-1]
+    return [_join_choice(run) for run in runs]
+
+
+def _kind_of_text(piece: Piece) -> str | None:
+    """Names the field of a piece that has text or reasoning, and nothing that needs its place."""
+    if piece.logprobs or piece.tool_calls or bool(piece.text) == bool(piece.reasoning):
+        return None
+    return "text" if piece.text else "reasoning"
+
+
 def _join_choice(pieces: list[Piece]) -> Piece:
     first = pieces[0]
     last = pieces[-1]

@@ -18,6 +18,8 @@ from foveal.service.trace import Trace
 
 Source = Chat | RawPrompts
 
+MAX_PIECES_AT_ONCE = 256  # since handling a list of them holds up other requests
+
 
 @dataclass(frozen=True)
 class Status:
@@ -46,8 +48,11 @@ class RequestHandle(Protocol):
     async def start(self, source: Source, sampling: Sampling) -> None:
         """Starts a stream. It returns once every check has passed, so a response may begin."""
 
-    async def next_piece(self) -> Piece | None:
-        """Returns the stream's next piece, or None at its end. Cancelling a call loses nothing."""
+    async def next_pieces(self) -> list[Piece]:
+        """Waits for a piece, and returns it with those behind it, or none at the stream's end.
+
+        Cancelling a call loses nothing.
+        """
 
 
 class Backend(Protocol):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,7 +10,7 @@ from foveal.errors import EngineError, FovealError, brief, is_out_of_memory, out
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.sampling import Sampling
 from foveal.service.admission import AdmissionQueue
-from foveal.service.backend import Source
+from foveal.service.backend import MAX_PIECES_AT_ONCE, Source
 from foveal.service.input_processor import PreparedRequest
 from foveal.service.served_model import ServedModel
 from foveal.service.tasks.generate import Generate
@@ -35,17 +36,14 @@ class Job:
         self._context = TaskContext(model, trace, self.charge, self._report_progress)
         self._producer: asyncio.Task[None] | None = None
         self._error: FovealError | None = None
-        self._unread: asyncio.Queue[Piece | None] = asyncio.Queue()  # None marks the end
+        self._unread: deque[Piece] = deque()
+        self._has_ended = False
+        self._has_news = asyncio.Event()  # a piece, or the end
 
     @property
     def is_submitted(self) -> bool:
         """Whether the request has reached the engine."""
         return self._context.is_submitted
-
-    @property
-    def has_unread(self) -> bool:
-        """Whether `next_piece` would return without waiting."""
-        return not self._unread.empty()
 
     def charge(self, num_bytes: int) -> None:
         self._queue.charge(self, num_bytes)
@@ -63,9 +61,10 @@ class Job:
         await self.start(source, sampling)
         pieces = []
         meter = self._queue.meter_reply(self)
-        while piece := await self.next_piece():
-            meter.add(piece)
-            pieces.append(piece)
+        while waiting := await self.next_pieces():
+            for piece in waiting:
+                meter.add(piece)
+            pieces += waiting
         return pieces
 
     async def start(self, source: Source, sampling: Sampling) -> None:
@@ -75,11 +74,14 @@ class Job:
         if self._error:
             raise self._error
 
-    async def next_piece(self) -> Piece | None:
-        piece = await self._unread.get()
-        if piece is None and self._error:
+    async def next_pieces(self) -> list[Piece]:
+        while not (self._unread or self._has_ended):
+            self._has_news.clear()
+            await self._has_news.wait()
+        if self._error and not self._unread:
             raise self._error
-        return piece
+        count = min(len(self._unread), MAX_PIECES_AT_ONCE)
+        return [self._unread.popleft() for _ in range(count)]
 
     def fail(self, error: FovealError) -> None:
         """Ends the request with `error`, unless it has already ended."""
@@ -90,7 +92,7 @@ class Job:
         if self._producer:
             self._producer.cancel()
         self._context.is_checked.set()
-        self._unread.put_nowait(None)
+        self._end()
 
     async def _produce(self, source: Source, sampling: Sampling) -> None:
         """Fills `_unread` with the reply. It runs beside the reader, which may be slow."""
@@ -98,19 +100,24 @@ class Job:
             task = Generate(self._model.resolve(sampling))
             generation = await self.run(await self.prepare(source), task)
             await generation.stream(self._deliver)
-            self._unread.put_nowait(None)
+            self._end()
         except Exception as error:
             self.fail(_as_foveal_error(error))
         finally:
             self._context.leave_engine()
 
     def _deliver(self, piece: Piece) -> None:
-        if self._unread.qsize() >= _MAX_UNREAD_PIECES:
+        if len(self._unread) >= _MAX_UNREAD_PIECES:
             raise EngineError(
                 f"The answer was stopped with {_MAX_UNREAD_PIECES:,} tokens unread. Read faster.",
                 code="slow_reader",
             )
-        self._unread.put_nowait(piece)
+        self._unread.append(piece)
+        self._has_news.set()
+
+    def _end(self) -> None:
+        self._has_ended = True
+        self._has_news.set()
 
     def _report_progress(self, num_done: int, num_tiles: int) -> None:
         if self.on_progress:

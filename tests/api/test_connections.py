@@ -94,3 +94,9 @@ def test_idle_connections_give_way_at_the_limit_on_open_files(tiny_model, tmp_pa
         assert server.post(ask(image(picture()))).status_code == 200
         (warning,) = [line for line in server.log.splitlines() if " INFO " not in line]
         assert "ulimit -n" in warning
+
+
+def test_headers_without_an_end_are_refused(hasty):
+    with connect(hasty) as connection:
+        connection.sendall(HEALTH[:-2] + b"X: " + b"x" * 20_000)
+        assert connection.recv(4096)[9:12] == b"400"

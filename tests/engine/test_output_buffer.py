@@ -31,18 +31,30 @@ def test_only_quick_steps_are_gathered_and_never_an_answers_ends(seconds, expect
 
 
 @pytest.mark.parametrize(
-    "news",
-    [
-        step(2, num_waiting=1),
-        step(2, stats=SchedulerStats(preemptions=1)),
-        EngineCoreOutputs([EngineCoreOutput(1, (Token(2),)), EngineCoreOutput(2, (Token(9),))]),
-        EngineCoreOutputs(
-            [EngineCoreOutput(1, (Token(2),)), EngineCoreOutput(2, num_tiles_done=1)]
-        ),
-        EngineCoreOutputs([EngineCoreOutput(1, error="It failed.")]),
-        EngineCoreOutputs(),
-    ],
+    "news", [EngineCoreOutputs([EngineCoreOutput(1, error="It failed.")]), EngineCoreOutputs()]
 )
-def test_any_other_news_goes_at_once(news):
+def test_nothing_is_held_once_nothing_decodes(news):
     expected = [1, *(first_id(output) for output in news.outputs)]
     assert sent_after([step(0), step(1), news], 0.001) == [[0], expected]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        EngineCoreOutput(2, (Token(9),)),
+        EngineCoreOutput(2, (Token(9),), "length"),
+        EngineCoreOutput(2, num_tiles_done=1),
+    ],
+)
+def test_one_requests_news_goes_at_once_and_leaves_the_others_tokens_together(other):
+    both = EngineCoreOutputs([*step(2).outputs, other])
+    sent = sent_after([step(0), step(1), both, step(3, "stop")], 0.001)
+    assert sent == [[0], [first_id(other)], [1, 2, 3]]
+
+
+def test_a_steps_counts_are_never_dropped():
+    sent = []
+    buffer = OutputBuffer(sent.append, lambda: 0)
+    for token_id in range(3):
+        buffer.put(step(token_id, stats=SchedulerStats(preemptions=1)))
+    assert sum(report.stats.preemptions for report in sent) == 3

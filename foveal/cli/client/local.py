@@ -69,9 +69,10 @@ class LocalClient(Client):
         with self._service.admit(Trace()) as handle:
             handle.on_progress = callbacks.on_tiles
             await handle.start(chat, sampling)
-            while piece := await handle.next_piece():
-                text += piece.text
-                callbacks.on_piece(piece)
+            while pieces := await handle.next_pieces():
+                for piece in pieces:
+                    text += piece.text
+                    callbacks.on_piece(piece)
         trace = handle.trace
         return Answer(text, trace.finish_reasons[0], trace.prompt_tokens, trace.completion_tokens)
 
