@@ -5,12 +5,15 @@
 The real engine decodes 128 sequences at Qwen2.5-VL's vocabulary, with narrow layers. Every torch
 operation passes through a dispatch mode that takes its arithmetic off the clock, and a graph's
 replay is skipped. What remains is the Python, and a dispatch in place of each launch.
+
+It also gives the figures of `benchmarks.streaming` and `benchmarks.launches`.
 """
 
 import argparse
 import gc
 import json
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -181,6 +184,13 @@ def count_tower_attention_calls(checkpoint: Checkpoint) -> int:
     return attend.call_count
 
 
+def run_module(name: str, *args: str) -> dict[str, float]:
+    """Returns another benchmark's figures. It needs a process in which torch is unchanged."""
+    figures: dict[str, float]
+    figures = json.loads(subprocess.check_output([sys.executable, "-m", name, *args]))
+    return figures
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--json", action="store_true")
@@ -191,6 +201,8 @@ def main() -> None:
         checkpoint = qwen.write_checkpoint(Path(folder), "Qwen2.5-VL-7B", text, qwen.NARROW_TOWER)
         num_calls = count_tower_attention_calls(checkpoint)
         figures = measure_steps(checkpoint, args.rounds) | {"tower_attention_calls": num_calls}
+    figures |= run_module("benchmarks.launches")
+    figures |= run_module("benchmarks.streaming", "--rounds", str(min(args.rounds, 3)))
     lines = [f"{name}: {value}" for name, value in figures.items()]
     print(json.dumps(figures) if args.json else "\n".join(lines))
 

@@ -33,9 +33,16 @@ NARROW_TOWER = NARROW | {"num_heads": 2}
 
 
 def write_checkpoint(
-    folder: Path, name: str, text: dict[str, Any] | None = None, tower: dict[str, Any] | None = None
+    folder: Path,
+    name: str,
+    text: dict[str, Any] | None = None,
+    tower: dict[str, Any] | None = None,
+    config: dict[str, Any] | None = None,
 ) -> Checkpoint:
-    """`text` and `tower` replace some of the real sizes. Load it with `load_format="dummy"`."""
+    """Writes a checkpoint that loads with `load_format="dummy"`.
+
+    `text` and `tower` replace some of the real sizes, and `config` adds entries at the top level.
+    """
     model_type, text_sizes, tower_sizes = SHAPES[name]
     text = dict(zip(_TEXT, text_sizes, strict=True)) | (text or {})
     tower = dict(zip(_TOWER, tower_sizes, strict=True)) | (tower or {})
@@ -63,6 +70,7 @@ def write_checkpoint(
         image_token_id=IMAGE_TOKEN,
         vision_start_token_id=IMAGE_START,
         tie_word_embeddings=name == "Qwen2.5-VL-3B",
+        **config or {},
     ).save_pretrained(folder)
     side = tower["patch_size"]
     size = {"shortest_edge": 16 * side**2, "longest_edge": 16384 * (2 * side) ** 2}

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
 
+from benchmarks.gpu import versions
 from benchmarks.gpu.__main__ import DEADLINES, run_stage
 from tests.helpers import ROOT
 
@@ -55,11 +57,22 @@ def test_the_kernels_tests_need_no_web_package(run_bare, tmp_path):
     [("import time; time.sleep(600)", "stopped after 2 s"), ("raise SystemExit(9)", "status 9")],
 )
 def test_a_stage_that_hangs_or_dies_is_recorded(tmp_path, program, error):
-    assert not run_stage("eager", [sys.executable, "-c", program], 2, tmp_path)
+    assert not run_stage("eager", [[sys.executable, "-c", program]], 2, tmp_path)
     assert error in json.loads((tmp_path / "gpu.jsonl").read_text())["error"]
 
 
+def test_the_gpu_proof_names_a_library_that_is_too_old(monkeypatch):
+    assert versions.find_problems() is None
+    real = versions.version
+    monkeypatch.setattr(versions, "version", lambda n: "4.57.1" if n == "transformers" else real(n))
+    said = r"transformers is 4\.57\.1\. Run: pip install 'transformers\S*>=5\S*'$"
+    assert re.search(said, versions.find_problems())
+
+
 @pytest.mark.slow
-def test_a_decode_step_waits_once_and_a_tower_attends_once_in_each_layer(run_bare):
-    figures = json.loads(run_bare("-m", "benchmarks.host", "--json", "--rounds", "1"))
-    assert (figures["syncs_per_step"], figures["tower_attention_calls"]) == (1, 32)
+def test_the_host_waits_once_in_a_step_and_compiles_nothing_once_it_is_ready():
+    command = [sys.executable, "-m", "benchmarks.host", "--json", "--rounds", "1"]
+    figures = json.loads(subprocess.check_output(command, cwd=ROOT))
+    assert figures["syncs_per_step"] == figures["syncs_per_image_step"] == 1
+    assert figures["compiles_after_ready"] == 0
+    assert figures["tower_attention_calls"] == 32

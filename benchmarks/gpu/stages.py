@@ -1,5 +1,6 @@
 """The stages. Each yields its cases by name, and a case raises or returns its figures."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,8 @@ import torch
 import transformers
 
 from benchmarks import qwen
+from benchmarks.gpu.formats import PACKED, FormatTiming, check_products, time_products
+from benchmarks.gpu.restart import answer_around_a_restart
 from benchmarks.gpu.timing import Timing
 from benchmarks.gpu.workbench import Workbench, compare, generate, until_they_part
 from foveal.config.model import ModelConfig, MoeConfig
@@ -18,11 +21,12 @@ from foveal.engine.messages import Token
 from foveal.kernels import checks, selection
 from foveal.kernels.precision import Precision
 from foveal.kernels.triton import disk_cache
+from foveal.processors.registry import open_family
 
 Cases = Iterator[tuple[str, Callable[[], dict[str, Any] | None]]]
 
-# Windows in the tower; recurrent layers and heads of 256; experts and DeepStack.
-_MODELS = ("Qwen2.5-VL-7B", "Qwen3.5-9B", "Qwen3-VL-30B-A3B")
+# Windows in the tower; recurrent layers and heads of 256; experts and DeepStack; the usual one.
+_MODELS = ("Qwen2.5-VL-7B", "Qwen3.5-9B", "Qwen3-VL-30B-A3B", "Qwen3-VL-8B")
 _SCHEMES = (
     NVFP4,
     Scheme("fp8", 128),
@@ -47,7 +51,7 @@ def kernels(bench: Workbench) -> Cases:
     yield "versions", lambda: versions | {"device": name}
     for dtype in dict.fromkeys([bench.dtype, "float16"]):
         backend = selection.build("triton", bench.device, Precision(getattr(torch, dtype)))
-        for model in _MODELS:
+        for model in _list_models(bench):
             config = ModelConfig.from_hf_config(load_hf_config(bench.checkpoint(model)))
             windowed = replace(config, sliding_window=18, activation="gelu_tanh")
             check = partial(
@@ -57,12 +61,14 @@ def kernels(bench: Workbench) -> Cases:
         for head_dim in bench.size((64, 72, 80), (16,)):
             check = partial(checks.check_encoder, backend, head_dim)
             yield f"an encoder's heads of {head_dim} in {dtype}", check
-    for scheme in bench.size(_SCHEMES, _SCHEMES[:1]):
-        check = partial(checks.check_scheme, backend, scheme, MoeConfig(8, 2, 16))
-        yield f"{scheme.title} weights in groups of {scheme.group_size}", check
-    precision = Precision(backend.dtype, kv_cache_dtype=torch.float8_e4m3fn)
-    narrow = selection.build("triton", bench.device, precision)
-    yield "an fp8 KV cache", partial(checks.check_decoder, narrow, config)
+        for scheme in bench.size(_SCHEMES, _SCHEMES[:1]):
+            check = partial(checks.check_scheme, backend, scheme, MoeConfig(8, 2, 16))
+            yield f"{scheme.title} weights in groups of {scheme.group_size} in {dtype}", check
+        precision = Precision(backend.dtype, kv_cache_dtype=torch.float8_e4m3fn)
+        narrow = selection.build("triton", bench.device, precision)
+        yield f"an fp8 KV cache in {dtype}", partial(checks.check_decoder, narrow, config)
+    for name in bench.size(PACKED, ()):  # which also compiles them for the last stage
+        yield f"{name} products at real widths", partial(check_products, bench, name)
 
 
 def eager(bench: Workbench) -> Cases:
@@ -77,7 +83,7 @@ def eager(bench: Workbench) -> Cases:
             answers.append(generate(engine, prompts, max_tokens=2, **_LOGPROBS))
         return compare(until_they_part(*answers), engine.runner.spec.vocab_size)
 
-    for model in _MODELS:
+    for model in _list_models(bench):
         yield model, partial(run, model)
 
 
@@ -109,7 +115,7 @@ def graphs(bench: Workbench) -> Cases:
                 torch.cuda.set_sync_debug_mode("default")
         return compare(until_they_part(*answers), engine.runner.spec.vocab_size)
 
-    for model in _MODELS:
+    for model in _list_models(bench):
         yield model, partial(run, model)
 
 
@@ -136,8 +142,29 @@ def requests(bench: Workbench) -> Cases:
             ]
         return compare(pairs, engine.runner.spec.vocab_size)
 
-    for model in _MODELS:
+    for model in _list_models(bench):
         yield model, partial(run, model)
+
+
+def generic(bench: Workbench) -> Cases:
+    """GLM-4.6V on the generic backend, whose start compares its logits with transformers'."""
+
+    def run() -> dict[str, Any]:
+        checkpoint = bench.generic_checkpoint()
+        sample = open_family(checkpoint, "transformers").make_sample(None)
+        prompts = [sample.prompt, qwen.make_prompt(bench.rng, bench.size(3000, 18))]
+        answers = []
+        for name in ("triton", "reference"):
+            engine = bench.engine(checkpoint, kernels=name, load_format="auto")
+            answers.append(generate(engine, prompts, max_tokens=bench.size(20, 2), **_LOGPROBS))
+        return compare(until_they_part(*answers), engine.runner.spec.vocab_size)
+
+    yield "glm46v", run
+
+
+def restart(bench: Workbench) -> Cases:
+    """An engine's process, with its start-up check and the whole card, is killed and returns."""
+    yield "Qwen3-VL-8B", lambda: asyncio.run(answer_around_a_restart(bench))
 
 
 def timing(bench: Workbench) -> Cases:
@@ -148,6 +175,25 @@ def timing(bench: Workbench) -> Cases:
     yield "a lone step", timed.lone_step
     yield "image requests", timed.image_requests
     yield "image requests in transformers", timed.in_transformers
+
+
+def formats(bench: Workbench) -> Cases:
+    """The whole of Qwen3-VL-8B in 16 bits and in FP8, and each packed format's products."""
+    for name in bench.size(PACKED, ["fp8"]):
+        yield f"{name} products", partial(time_products, bench, name)
+    timed = FormatTiming(bench)
+    yield "start-up", timed.start
+    yield "the tower", timed.tower
+    yield "prefill", timed.prefill
+    yield "mixed lengths", timed.mixed_lengths
+    yield "decoding", timed.decoding
+    yield "start-up in FP8", partial(timed.start, quantization="fp8")
+    yield "prefill in FP8", timed.prefill
+    yield "decoding in FP8", timed.decoding_in_fp8
+
+
+def _list_models(bench: Workbench) -> tuple[str, ...]:
+    return _MODELS[1:3] if bench.is_toy else _MODELS  # the later stages start the other two
 
 
 def _top_ids(token: Token) -> list[int]:

@@ -58,6 +58,19 @@ class Workbench:
             tower = qwen.NARROW_TOWER | {"depth": 2}
         return qwen.write_checkpoint(Path(self._folder.name, name), name, text, tower)
 
+    def generic_checkpoint(self) -> Checkpoint:
+        """Returns a GLM-4.6V of two layers, with a tokenizer and weights."""
+        from tests.models.generic import catalogue, shrink
+
+        config = catalogue.CHANGES["glm46v"]["config"]
+        if not self.is_toy:
+            text = {"hidden_size": 2048, "num_attention_heads": 16, "head_dim": 128}
+            text |= {"rope_parameters": {"mrope_section": [16, 24, 24]}}
+            tower = {"hidden_size": 1536, "num_heads": 12, "out_hidden_size": 2048}
+            config = shrink.merge(config, {"text_config": text, "vision_config": tower})
+        folder = shrink.build(Path(self._folder.name, "generic"), "glm46v", config)
+        return Checkpoint.find(str(folder))
+
     def engine(self, checkpoint: Checkpoint, **settings: Any) -> EngineCore:
         gc.collect()  # the engine before this one
         torch.cuda.empty_cache()
