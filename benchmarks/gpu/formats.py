@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,13 +34,18 @@ _BATCHES = (1, 32, 128)
 _PATCH = 16
 
 
-def _build_layer(
-    bench: Workbench, kernels: Kernels, name: str
-) -> Iterator[tuple[Linear, Linear, int]]:
-    """Yields each of a layer's products when packed and when dense, and its inputs."""
-    for shape in bench.size(_LAYER, [(32, 64)]):
-        weight = quantize(torch.randn(shape, device=bench.device) / shape[1] ** 0.5, PACKED[name])
-        yield kernels.linear(weight), kernels.linear(Dense(dequantize(weight))), shape[1]
+class _Product(NamedTuple):
+    packed: Linear
+    dense: Linear
+    num_inputs: int
+
+
+def _build_layer(bench: Workbench, kernels: Kernels, name: str) -> Iterator[_Product]:
+    for num_outputs, num_inputs in bench.size(_LAYER, [(32, 64)]):
+        values = torch.randn(num_outputs, num_inputs, device=bench.device) / num_inputs**0.5
+        weight = quantize(values, PACKED[name])
+        dense = Dense(dequantize(weight))
+        yield _Product(kernels.linear(weight), kernels.linear(dense), num_inputs)
 
 
 def _build_kernels(bench: Workbench) -> Kernels:
@@ -61,13 +67,14 @@ def check_products(bench: Workbench, name: str) -> None:
 def time_products(bench: Workbench, name: str) -> Figures:
     """Replays a whole layer's products, which are too large for the GPU's cache to hold."""
     kernels = _build_kernels(bench)
-    *forms, widths = zip(*_build_layer(bench, kernels, name), strict=True)
+    layer = list(_build_layer(bench, kernels, name))
+    run_packed = partial(_apply, [product.packed for product in layer])
+    run_dense = partial(_apply, [product.dense for product in layer])
     figures = {}
     for num_rows in bench.size(_NUM_ROWS, [1]):
-        inputs = [_noise(kernels, num_rows, width) for width in widths]
-        packed, dense = (
-            _time_replays(bench, kernels, partial(_apply, form, inputs)) for form in forms
-        )
+        inputs = [_noise(kernels, num_rows, product.num_inputs) for product in layer]
+        packed = _time_replays(bench, kernels, partial(run_packed, inputs))
+        dense = _time_replays(bench, kernels, partial(run_dense, inputs))
         figures[f"{num_rows} rows"] = {"us": round(1e6 * packed), "speed": round(dense / packed, 2)}
     return figures
 
@@ -91,7 +98,8 @@ class FormatTiming:
         self._dense_steps: dict[int, float] = {}
 
     def start(self, quantization: str | None = None) -> Figures:
-        vars(self).pop("_engine", None)  # to free its memory
+        if hasattr(self, "_engine"):
+            del self._engine  # to free its memory
         sizes = self._bench.size({"kv_cache_tokens": 2**17, "max_num_seqs": 128}, {})
         self._engine = self._bench.engine(self._checkpoint, quantization=quantization, **sizes)
         return {"summary": self._bench.summary}

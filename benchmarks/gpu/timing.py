@@ -1,4 +1,4 @@
-"""The last stage's measurements, each with its target."""
+"""The timing stage's measurements, each with its target."""
 
 import time
 from collections.abc import Callable

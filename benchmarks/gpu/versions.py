@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 
 # The engine's. The web libraries and those that decode files are not needed.
 _NEEDED = ("torch", "torchvision", "triton", "transformers", "huggingface-hub", "tokenizers")
+_NEEDED += ("jinja2", "numpy", "pillow", "psutil", "safetensors")
 
 
 def find_problems() -> str | None:

@@ -26,7 +26,9 @@ class OutputBuffer:
         self._due = 0.0
 
     def put(self, step: EngineCoreOutputs) -> None:
-        decoding = {o.request_id for o in step.outputs if o.tokens and not o.is_last}
+        # A request has two outputs where an overlapped step is followed by a plain one.
+        ended = {output.request_id for output in step.outputs if output.is_last}
+        decoding = {output.request_id for output in step.outputs if output.tokens} - ended
         steady = decoding & self._decoding
         self._decoding = decoding
         outputs = []
@@ -35,7 +37,9 @@ class OutputBuffer:
             if output.request_id not in steady:
                 outputs += self._held.pop(output.request_id)
         now = self._clock()
-        if now >= self._due or not decoding:  # without any, no further step may come
+        # The next step may be long if it encodes an image, and never come if nothing decodes.
+        will_encode = step.stats.encoder_queries > step.stats.encoder_hits
+        if now >= self._due or will_encode or not decoding:
             for held in self._held.values():
                 outputs += held
             self._held = {}

@@ -52,6 +52,17 @@ def test_one_requests_news_goes_at_once_and_leaves_the_others_tokens_together(ot
     assert sent == [[0], [first_id(other)], [1, 2, 3]]
 
 
+def test_an_answer_that_ends_behind_its_own_token_is_sent():
+    two_steps = EngineCoreOutputs([*step(2).outputs, *step(3, "length").outputs])
+    assert sent_after([step(0), step(1), two_steps], 0.001) == [[0], [1, 2, 3]]
+
+
+@pytest.mark.parametrize(("num_hits", "expected"), [(0, [1, 2]), (1, [])])
+def test_tokens_do_not_wait_for_the_encoder(num_hits, expected):
+    admitting = step(2, stats=SchedulerStats(encoder_queries=1, encoder_hits=num_hits))
+    assert sent_after([step(0), step(1), admitting], 0.001) == [[0], expected]
+
+
 def test_a_steps_counts_are_never_dropped():
     sent = []
     buffer = OutputBuffer(sent.append, lambda: 0)

@@ -14,6 +14,13 @@ def join_group(store: str, rank: int, size: int, device: torch.device) -> None:
         os.environ.setdefault(name, "lo")
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
+    # NCCL opens a link between two ranks at its first use, which should not be a request's.
+    greeting = torch.zeros(1, device=device)
+    if rank:
+        dist.send(greeting, 0)
+    else:
+        for other in range(1, size):
+            dist.recv(greeting, other)
 
 
 def allocate_like(

@@ -116,7 +116,7 @@ class MemoryBudget:
             )
         image_limit = settings.limit_images_to_fit(context, self.max_positions)
         if image_limit and self.encoder_pixels(context):
-            lines += f", and an image is scaled down to {image_limit:,} tokens at most"
+            lines += f", and any image of over {image_limit:,} tokens is scaled down"
         return lines
 
 
@@ -148,7 +148,8 @@ def estimate(
     limits = _choose_limits(settings, model, on_gpu, available - weight_bytes, state_bytes)
 
     def encoder_pixels(context: int) -> int:
-        max_tokens = min(context, settings.max_image_tokens or context)
+        fitting = settings.limit_images_to_fit(context, spec.max_positions)
+        max_tokens = min(context, fitting or settings.max_image_tokens or context)
         return max(limits.max_num_pixels, encoder.max_tile_pixels(max_tokens)) if encoder else 0
 
     held = {"weights": weight_bytes}

@@ -9,6 +9,8 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+_BOTH_HALVES = tl.constexpr(0x10001)  # times 16 bits, it repeats them in a word
+
 
 @triton.jit
 def convert(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
@@ -38,15 +40,16 @@ def unpack(
     BITS: tl.constexpr = 4 if FORMAT == "int4" or FORMAT == "fp4" else 8
     half: tl.constexpr = _half(dtype)
     if zeros is None:
-        bits = _float_bits(words << (16 - BITS * (PLANE + 1)), 0x10001, BITS, dtype)
+        bits = _float_bits(words << (16 - BITS * (PLANE + 1)), _BOTH_HALVES, BITS, dtype)
         values = _correct_bias(_split_words(bits).to(half, bitcast=True), BITS)
     else:
         # Under the exponent of a float whose last bit is worth one, a code is that float plus it.
-        codes = (words >> BITS * PLANE) & (2**BITS - 1) * 0x10001
+        mask: tl.constexpr = (2**BITS - 1) * _BOTH_HALVES
+        codes = (words >> (BITS * PLANE)) & mask
         has_room: tl.constexpr = half.fp_mantissa_width >= BITS
         exponent: tl.constexpr = _exponent_of_units(half if has_room else tl.float32)
         if has_room:
-            values = _split_words(codes | exponent * 0x10001).to(half, bitcast=True)
+            values = _split_words(codes | (exponent * _BOTH_HALVES)).to(half, bitcast=True)
             values -= (zeros.to(tl.uint16) | exponent).to(half, bitcast=True)
         else:
             values = (_split_words(codes).to(tl.uint32) | exponent).to(tl.float32, bitcast=True)
@@ -63,7 +66,8 @@ def _half(dtype: tl.dtype) -> tl.dtype:
 @triton.constexpr_function
 def _exponent_of_units(dtype: tl.dtype) -> int:
     """Returns the bits of the smallest float whose last bit is worth one."""
-    return int(dtype.exponent_bias + dtype.fp_mantissa_width << dtype.fp_mantissa_width)
+    exponent = dtype.exponent_bias + dtype.fp_mantissa_width
+    return int(exponent << dtype.fp_mantissa_width)
 
 
 @triton.jit
@@ -75,8 +79,10 @@ def _float_bits(
     `HALVES` has the lowest bit of each half set.
     """
     gap: tl.constexpr = 15 - _half(dtype).fp_mantissa_width - BITS // 2
-    size: tl.constexpr = (2 ** (BITS - 1) - 1) << (16 - BITS - gap)
-    return tops & 0x8000 * HALVES | (tops >> gap) & size * HALVES
+    size_mask: tl.constexpr = (2 ** (BITS - 1) - 1) << (16 - BITS - gap)
+    signs = tops & (0x8000 * HALVES)
+    sizes = (tops >> gap) & (size_mask * HALVES)
+    return signs | sizes
 
 
 @triton.jit

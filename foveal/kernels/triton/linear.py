@@ -13,7 +13,6 @@ from foveal.kernels.triton.tiling import ProductTile, Tiling, padded
 from foveal.kernels.triton.weights import StackedWeights
 from foveal.kernels.weights import Weight, rotate_blocks
 
-_MAX_DEQUANTIZED = 2**28  # weights. An output head has more, and is never given many rows
 _DEQUANTIZED_OUTPUTS = 32
 _ADDED_AT_ONCE = 512
 
@@ -31,20 +30,19 @@ class PackedLinear:
         self._tiling = tiling
         self._weights = StackedWeights([weight], kernels.device, kernels.dtype, tiling)
         self._bias = None if bias is None else kernels.place(bias)
-        self._can_dequantize = self._weights.num_outputs * self._weights.depth <= _MAX_DEQUANTIZED
         if kernels.device.type == "cuda":  # so that no request waits for the compiler
             x = torch.zeros(1, weight.shape[1], dtype=kernels.dtype, device=kernels.device)
             for tile in tiling.product_tiles:
                 self._multiply(self._prepare(x), tile)
-            if self._can_dequantize:
-                self._dequantize(x.dtype)
+            self._dequantize(_DEQUANTIZED_OUTPUTS, x.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.ndim != 2:
             return self(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], self._weights.num_outputs)
         x = self._prepare(x)
-        if len(x) > self._tiling.max_packed_rows and self._can_dequantize:
-            return F.linear(x, self._dequantize(x.dtype)[:, : x.shape[1]], self._bias)
+        if len(x) > self._tiling.max_packed_rows:
+            dense = self._dequantize(self._weights.num_outputs, x.dtype)
+            return F.linear(x, dense[:, : x.shape[1]], self._bias)
         return self._multiply(x, self._tiling.choose_product_tile(len(x)))
 
     def _prepare(self, x: Tensor) -> Tensor:
@@ -82,11 +80,12 @@ class PackedLinear:
             )
         return out
 
-    def _dequantize(self, dtype: torch.dtype) -> Tensor:
+    def _dequantize(self, num_outputs: int, dtype: torch.dtype) -> Tensor:
+        """Returns the dense weights of all the outputs, or of some whole blocks at their start."""
         weights = self._weights
-        dense = weights.values.new_empty(weights.num_outputs, weights.depth, dtype=dtype)
+        dense = weights.values.new_empty(num_outputs, weights.depth, dtype=dtype)
         num_blocks = weights.depth // self._tiling.block_depth
-        matmul.dequantize[num_blocks, cdiv(weights.num_outputs, _DEQUANTIZED_OUTPUTS)](
+        matmul.dequantize[num_blocks, cdiv(num_outputs, _DEQUANTIZED_OUTPUTS)](
             out=dense, COLUMNS=_DEQUANTIZED_OUTPUTS, **weights.arguments
         )
         return dense

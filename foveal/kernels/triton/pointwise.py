@@ -134,7 +134,7 @@ def _rotate(
     return x * c + tl.where(is_first, -partner, partner) * s
 
 
-@triton.jit(do_not_specialize=["num_heads"])
+@triton.jit(do_not_specialize=["num_heads"], do_not_specialize_on_alignment=["cos", "sin"])
 def rotate(
     x: tl.tensor,
     cos: tl.tensor,
@@ -160,7 +160,7 @@ def rotate(
     tl.store(at + PAIRS, second * c + first * s, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["cos", "sin"])
 def rotate_and_cache(
     qkv: tl.tensor,
     cos: tl.tensor,

@@ -1,6 +1,7 @@
 """Chooses the kernels' block sizes, so that they fit a GPU's registers and shared memory."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from triton import cdiv, next_power_of_2
 Options = dict[str, int]
 
 _MAX_SPARE_PARTS = 128
+_MAX_SPLITS = 16
 _MIN_BLOCKS_IN_A_SPLIT = 2
+_GOOD_FILL = 0.9
 
 
 @dataclass(frozen=True)
@@ -84,10 +87,20 @@ class Tiling:
         return next(fitting, self.product_tiles[-1])
 
     def count_product_splits(self, tile: ProductTile, num_outputs: int, depth: int) -> int:
-        """Returns how many parts a product's inputs need, for every multiprocessor to have work."""
-        room = tile.per_multiprocessor * self._num_multiprocessors
-        most = depth // self.block_depth // _MIN_BLOCKS_IN_A_SPLIT
-        return max(1, min(room // -(-num_outputs // tile.columns), most))
+        """Returns how many parts a product's inputs need, for every multiprocessor to have work.
+
+        Programs run in waves, and the last is seldom full. Each split costs a pass over the result,
+        so it takes the fewest that fill their waves well.
+        """
+        wave = tile.per_multiprocessor * self._num_multiprocessors
+        num_tiles = -(-num_outputs // tile.columns)
+        most = min(_MAX_SPLITS, depth // self.block_depth // _MIN_BLOCKS_IN_A_SPLIT)
+
+        def fill(num_splits: int) -> float:
+            num_waves = num_tiles * num_splits / wave
+            return min(_GOOD_FILL, num_waves / ceil(num_waves))
+
+        return max(range(1, most + 1), key=fill, default=1)
 
     def count_spare_parts(self, num_kv_heads: int) -> int:
         """Returns how many parts a decode step's keys may have, beyond one for each sequence."""

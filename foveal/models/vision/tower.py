@@ -1,5 +1,6 @@
 """Puts the heavy operations of transformers' vision towers on foveal's kernels."""
 
+import inspect
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
@@ -15,7 +16,7 @@ from foveal.kernels.weights import Dense
 from foveal.models.layers.linear import LinearFactory, Operation, replace_forward
 from foveal.models.vision.splitter import Splitter
 
-# With "flash" in the name, a tower builds no mask.
+# With "flash" in the name, a tower builds no mask, and passes all its windows in one call.
 _PACKED_ATTENTION = "foveal_flash"
 _MASKED_ATTENTION = "foveal_encoder"
 # The children of a native tower's plain MLP, in the order that they run.
@@ -128,8 +129,8 @@ def _is_gelu(module: nn.Module) -> bool:
 
 
 def _is_rotary_attention(module: nn.Module) -> bool:
-    children = dict(module.named_children())
-    return type(module).__name__.endswith("VisionAttention") and children.keys() == {"qkv", "proj"}
+    has_fused_qkv = dict(module.named_children()).keys() == {"qkv", "proj"}
+    return has_fused_qkv and "position_embeddings" in inspect.signature(module.forward).parameters
 
 
 def _is_patch_embedding(module: Any) -> bool:
@@ -146,11 +147,15 @@ def _packed_attention(
     v: Tensor,
     attention_mask: None,
     scaling: float,
+    cu_seq_lens_q: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Attends within each row of [batch, heads, tokens, dim], without a mask."""
+    """Attends within each row of [batch, heads, tokens, dim], or each segment, without a mask."""
     batch_size = len(q)
-    segments = _equal_segments(batch_size, q.shape[2], q.device)
+    if cu_seq_lens_q is None:
+        segments = _equal_segments(batch_size, q.shape[2], q.device)
+    else:
+        segments = _read_segments(cu_seq_lens_q, q.device)
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     output = module.foveal_splitter.attention(q, k, v, segments, scaling)
     return output.unflatten(0, (batch_size, -1)), None

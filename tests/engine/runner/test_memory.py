@@ -191,7 +191,7 @@ def test_a_card_is_filled_and_serves_the_longest_context_that_fits_at_every_star
     assert config.max_model_len >= min_context
     assert config.num_tokens >= max(min_tokens, config.max_model_len)
     context = config.max_model_len
-    said = f"served with {context:,}, and an image is scaled down to {context // 2:,} tokens"
+    said = f"served with {context:,}, and any image of over {context // 2:,} tokens is scaled down"
     assert (said in ready.summary) == (gib < 48)
 
 
@@ -228,7 +228,7 @@ def test_a_restart_keeps_its_context_when_the_free_memory_has_changed(machine):
 
 def test_a_context_that_fits_is_not_refused_by_the_estimate(machine, monkeypatch):
     card = machine("Qwen2.5-VL-7B", 22)
-    context = card.start().cache_config.max_model_len * 19 // 20
+    context = card.start(max_image_tokens=2**15).cache_config.max_model_len * 19 // 20
     encoder = card.model.loader.encoder_config
     estimate = encoder.estimate_bytes_per_pixel
     monkeypatch.setattr(encoder, "estimate_bytes_per_pixel", lambda dtype: 10 * estimate(dtype))

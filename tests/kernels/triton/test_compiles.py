@@ -1,11 +1,13 @@
 """What the compiler makes of the kernels: that they fit each card, and their inner loops."""
 
 import json
+import math
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.helpers import ROOT, matrix
 
@@ -58,6 +60,18 @@ def test_a_packed_product_fills_the_card_and_unpacks_cheaply(loops, name, most, 
     # A thread has two outputs. Each has a scale and a zero for a whole block, or none in the loop.
     assert loop.get("LDG", 0) <= (0 if name == "fp8" else 4)
     assert launch["programs"] > 0.95 * NUM_MULTIPROCESSORS
+
+
+@pytest.mark.parametrize("num_multiprocessors", [58, 108, 132])
+@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)])
+def test_each_of_a_layers_products_fills_the_card(shape, num_multiprocessors):
+    from foveal.kernels.triton.tiling import Gpu, Tiling
+
+    tiling = Tiling(Gpu((9, 0), num_multiprocessors), torch.bfloat16)
+    for tile in tiling.product_tiles:
+        num_programs = shape[0] // tile.columns * tiling.count_product_splits(tile, *shape)
+        per_multiprocessor = num_programs / num_multiprocessors
+        assert per_multiprocessor > 0.85 * math.ceil(per_multiprocessor)
 
 
 @pytest.mark.slow
