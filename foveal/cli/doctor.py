@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
         ("image formats", _image_formats, "Run: pip install --force-reinstall pillow pi-heif"),
         ("model cache", _model_cache, "Set HF_HOME to a writable folder with 2 GiB free."),
         ("device", _device, _REINSTALL),
-        ("kernels", _kernels, "Triton needs gcc and Python's headers; the cpu kernels need numba."),
+        ("kernels", _kernels, f"They need numba. {_REINSTALL}"),
         ("weight formats", _weight_formats, "Only unquantised weights can be served until then."),
         ("speed", _speed, "Use --cpu-products vector until then."),
     ]
@@ -64,6 +64,8 @@ def run(args: argparse.Namespace) -> int:
             num_faults += 1
             found = error if isinstance(error, ConfigError) else f"{brief(error)}\n      {remedy}"
             print(f"FAIL  {name}: {found}", flush=True)
+            if name in ("device", "kernels"):  # the rest would only fail for the same reason
+                break
     print(f"{num_faults} to fix." if num_faults else "Nothing to fix.")
     return min(num_faults, 1)
 
@@ -137,11 +139,16 @@ def _weight_formats(settings: Settings) -> str:
 
 
 def _kernels(settings: Settings) -> str:
-    from foveal.kernels import checks
+    from foveal.kernels import checks, selection
 
     kernels = _build_kernels(settings)
-    checks.check_decoder(kernels, _DEFAULT_CONFIG)
-    checks.check_encoder(kernels, _DEFAULT_CONFIG.head_dim)
+    try:
+        checks.check_decoder(kernels, _DEFAULT_CONFIG)
+        checks.check_encoder(kernels, _DEFAULT_CONFIG.head_dim)
+    except Exception as error:
+        if kernels.name == "triton":
+            raise ConfigError(f"{brief(error)}; {selection.advise_on_triton()}.") from error
+        raise
     name = kernels.name
     if name == "cpu" and sys.platform == "linux":
         import numba

@@ -55,7 +55,7 @@ def select(
     except Exception as error:
         failure = f"The {name} kernels failed their start-up check ({brief(error)})"
         if device.type == "cuda":  # the reference would wait for it thousands of times a step
-            raise ConfigError(f"{failure}; {_advise_on_triton()}.") from error
+            raise ConfigError(f"{failure}; {advise_on_triton()}.") from error
         if precision.cpu_products != "auto":
             raise ConfigError(f"{failure}; leave --cpu-products out.") from error
         if asked != "auto" or precision.schemes:  # the reference would unpack the weights
@@ -67,15 +67,16 @@ def select(
     return kernels, encoder_kernels, kernels.dtype_warning()
 
 
-def _advise_on_triton() -> str:
+def advise_on_triton() -> str:
     """Names what Triton lacks to build its launchers, which its own error seldom does."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    remedy = "reinstall torch and triton"
     if not any(map(shutil.which, compilers)):
-        return "Triton needs a C compiler, so install one, as with apt install gcc"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        remedy = "Triton needs a C compiler, so install one, as with apt install gcc"
+    elif not Path(sysconfig.get_path("include"), "Python.h").exists():
         package = f"python{sysconfig.get_python_version()}-dev"
-        return f"Triton needs Python's headers, so install them, as with apt install {package}"
-    return "run foveal doctor, or use --kernels reference, which is many times slower"
+        remedy = f"Triton needs Python's headers, so install them, as with apt install {package}"
+    return f"{remedy}, or use --kernels reference, which is many times slower"
 
 
 def _build_both(name: str, device: torch.device, precision: Precision) -> tuple[Kernels, Kernels]:

@@ -91,7 +91,7 @@ class Generic(VisionFamily):
             budget = min(max_tokens, max(_LOW_DETAIL_TOKENS, self.min_tokens))
         try:
             choices = self._ever_smaller(not_too_long(image), is_low, budget)
-            return next(prepared for prepared in choices if prepared.num_embeddings <= budget)
+            fitting = next((one for one in choices if one.num_embeddings <= budget), None)
         except (ValueError, RuntimeError, ArithmeticError, IndexError) as error:
             if is_out_of_memory(error):
                 raise
@@ -100,6 +100,13 @@ class Generic(VisionFamily):
                 f"pixels ({brief(error)}). Resize or crop it.",
                 code="invalid_value",
             ) from error
+        if not fitting:
+            raise RequestError(
+                f"an image may cost {budget:,} tokens here, and with these mm_processor_kwargs it "
+                "costs more at any size. Lower their min_pixels.",
+                code="invalid_value",
+            )
+        return fitting
 
     def _ever_smaller(self, image: Tensor, is_low: bool, budget: int) -> Iterator[PreparedImage]:
         """Yields the image as it is, as one tile, shrunk towards `budget` tokens, and then square.

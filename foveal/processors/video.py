@@ -29,6 +29,7 @@ _DEFAULT_NUM_FRAMES = 16
 _MAX_STEP_TOKENS = 768
 _SHARE_OF_CONTEXT = 0.9
 _ROOM_OVER_MIN_PIXELS = 1.05
+_STAMP_TOKENS = 10  # of a step's time and markers
 
 
 @dataclass(frozen=True)
@@ -221,8 +222,14 @@ class StampedQwenVideo(QwenVideo):
     """Qwen3-VL and 3.5: a clip for each step, after its time in text."""
 
     def _max_pixels(self, count: int, budget: TokenBudget) -> int:
-        """Returns the processor's own limit, which counts the pixels of all the frames."""
-        return int(self._processor.size.longest_edge)
+        """Returns the most pixels in all the frames: the processor's limit, or what fits."""
+        depth = self._processor.temporal_patch_size
+        num_tokens = _SHARE_OF_CONTEXT * budget.max_tokens - _STAMP_TOKENS * (count // depth)
+        size = self._processor.size
+        fitting = max(
+            num_tokens * depth * self._cell**2, _ROOM_OVER_MIN_PIXELS * size.shortest_edge
+        )
+        return int(min(fitting, size.longest_edge))
 
     def _clips(
         self, facts: VideoFacts, indices: list[int], size: tuple[int, int], step_seconds: float

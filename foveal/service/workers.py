@@ -47,7 +47,7 @@ class WorkerPool:
         try:
             self._admit()
             await ticket.is_admitted.wait()
-            future = self._threads.submit(work)
+            future = self._threads.submit(_call, work)
         except BaseException:
             self._remove(ticket)
             raise
@@ -85,6 +85,13 @@ class WorkerPool:
             if ticket in tickets:
                 tickets.remove(ticket)
         self._admit()
+
+
+def _call(work: Callable[[], Result]) -> Result:
+    try:
+        return work()
+    except StopIteration as error:  # which a future cannot hold, so its caller would wait for ever
+        raise RuntimeError("an iterator ended too soon") from error
 
 
 def _fits(tickets: list[_Ticket], max_count: int, max_bytes: int) -> bool:

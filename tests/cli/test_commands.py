@@ -183,6 +183,7 @@ def test_doctor_says_what_to_fix():
     assert sick.returncode == 1
     assert "FAIL  device" in sick.stdout
     assert "use --device" in sick.stdout
+    assert sick.stdout.endswith("1 to fix.\n")
 
 
 @pytest.mark.parametrize("flag", ["--allowed-origins", "--allowed-media-domains"])

@@ -145,7 +145,7 @@ def test_the_cpu_can_be_asked_for_beside_such_a_gpu(with_a_driver, monkeypatch):
 
 @pytest.mark.parametrize(
     ("missing", "remedy"),
-    [("compiler", "apt install gcc"), ("headers", r"python3\.\d+-dev"), (None, "foveal doctor")],
+    [("compiler", "apt install gcc"), ("headers", r"python3\.\d+-dev"), (None, "reinstall")],
 )
 def test_a_gpu_never_falls_back_to_the_reference_kernels(
     pretend_gpu, monkeypatch, tmp_path, missing, remedy

@@ -1,8 +1,14 @@
 """Videos, from the request to the answer."""
 
+import asyncio
+from contextlib import aclosing
+
 import pytest
 
 from foveal import Model, RequestError, Sampling, Settings
+from foveal.protocol.openai.messages import read_chat
+from foveal.service.input_processor import InputProcessor
+from foveal.service.trace import Trace
 from tests.engines import Run, make_prompts
 from tests.helpers import ask, image, picture, video, video_part
 from tests.servers import run_foveal
@@ -32,6 +38,20 @@ def test_videos_are_scaled_to_fit_the_context_that_is_served(cases):
         for chat in (ask(clip), ask(clip, clip)):
             usage = model.chat(chat, Sampling(max_tokens=1)).usage
             assert 0.5 * 160 <= usage.image_tokens <= 0.9 * 160
+
+
+def test_a_video_with_timestamps_is_scaled_to_fit_too(cases):
+    async def count(context):
+        async with aclosing(InputProcessor(Settings(), processor, context)) as inputs:
+            prepared = await inputs.prepare(chat, int, Trace())
+            return sum((await inputs.tokenize(prepared, Trace())).image_tokens)
+
+    processor = cases("qwen3_vl").processor
+    chat = read_chat(
+        {"messages": ask(video_part(video(20, draw=lambda n: picture(n, (200, 120)))))}
+    )
+    whole = asyncio.run(count(None))
+    assert whole / 4 < asyncio.run(count(whole)) < 0.9 * whole
 
 
 def test_a_model_without_video_gets_frames_and_encodes_them_once(server, tmp_path):

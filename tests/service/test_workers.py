@@ -41,3 +41,11 @@ def test_large_jobs_wait_for_room_and_small_ones_pass(pool, sizes, num_running, 
 
     asyncio.run(main())
     assert len(started) == len(sizes)
+
+
+def test_work_that_runs_off_an_iterator_fails_and_does_not_hang():
+    async def run():
+        await asyncio.wait_for(WorkerPool(1).run(lambda: next(iter(()))), 30)
+
+    with pytest.raises(RuntimeError, match="iterator"):
+        asyncio.run(run())

@@ -9,6 +9,11 @@ import numpy as np
 from foveal.cli.bench.load import Outcome
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+_TITLES = {
+    "first_token": "first token",
+    "inter_token": "between chunks",
+    "output_token": "per token",
+}
 
 
 def summarise(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:
@@ -22,10 +27,21 @@ def summarise(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:
         "seconds": seconds,
         "first_token_seconds": _percentiles([time for o in whole for time in o.times[:1]]),
         "inter_token_seconds": _percentiles([b - a for o in whole for a, b in pairwise(o.times)]),
+        "output_token_seconds": _percentiles(_list_seconds_per_token(whole)),
         "requests_per_second": len(whole) / seconds,
         "images_per_second": sum(outcome.num_images for outcome in whole) / seconds,
         "tokens_per_second": num_tokens / seconds,
     }
+
+
+def _list_seconds_per_token(outcomes: list[Outcome]) -> list[float]:
+    """Returns each answer's mean time for a token after its first. A chunk may hold several."""
+    means = []
+    for outcome in outcomes:
+        num_tokens = outcome.num_tokens or len(outcome.times)
+        if num_tokens > 1 and outcome.times:
+            means.append((outcome.times[-1] - outcome.times[0]) / (num_tokens - 1))
+    return means
 
 
 def _percentiles(values: list[float]) -> dict[str, float] | None:
@@ -41,7 +57,7 @@ def as_text(summary: dict[str, Any]) -> str:
         f"{sum(failures.values())} failed",
         f"{'':20}" + "".join(f"{name:>10}" for name in _PERCENTILES),
     ]
-    for title, key in [("first token", "first_token"), ("between tokens", "inter_token")]:
+    for key, title in _TITLES.items():
         percentiles = summary[f"{key}_seconds"]
         if percentiles:
             cells = "".join(f"{1e3 * seconds:10.1f}" for seconds in percentiles.values())

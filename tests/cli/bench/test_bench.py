@@ -23,6 +23,7 @@ def test_the_figures():
     summary = summarise(outcomes, 2)
     assert summary["first_token_seconds"] == {"p50": 2, "p90": 2.8, "p99": 2.98, "max": 3}
     assert (summary["inter_token_seconds"]["p50"], summary["inter_token_seconds"]["max"]) == (2, 3)
+    assert summary["output_token_seconds"]["max"] == 4 / 6
     assert (summary["images_per_second"], summary["tokens_per_second"]) == (1, 4)
     assert summary["failures"] == {"x": 1}
 

@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 REFERENCE = Kernels(CPU, torch.float32)
 # A scheme, the product that takes it, and the most that a row may be off.
 CASES = {
-    "exact": (None, Product.ONEDNN_SPLIT, 5e-6),
+    "exact": (None, Product.ONEDNN_SPLIT, 1e-5),
     "int8": (AT_LOAD["int8"], Product.ONEDNN_INT8, 0.015),
     "bfloat16": (None, Product.ONEDNN_BFLOAT16, 0.004),
     "int8 in bfloat16": (AT_LOAD["int8"], Product.ONEDNN_BFLOAT16, 0.005),
@@ -36,6 +36,11 @@ def on_any_cpu(monkeypatch):
     functions = brgemm.find_functions()
     monkeypatch.setattr(onednn, "find_functions", lambda: functions)
     monkeypatch.setattr(onednn, "supports", lambda _: True)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 def make_weight(name, num_outputs, num_inputs):

@@ -144,3 +144,10 @@ def test_the_encoder_is_budgeted_for_the_largest_image_that_its_processor_makes(
     largest = config.blank_inputs(6000)["pixel_values"].numel() // 3
     assert config.max_tile_pixels(65_536) == pytest.approx(largest, rel=0.02)
     assert config.max_tile_pixels(1000) < largest / 4
+
+
+def test_a_min_pixels_that_no_size_can_meet_is_refused(cases):
+    processor = load_processor(Settings(model=cases("qwen3_vl").folder, model_impl="transformers"))
+    fields = {"max_image_tokens": 20, "mm_processor_kwargs": {"min_pixels": 3000}}
+    with pytest.raises(RequestError, match="Lower their min_pixels"):
+        make_prompts(processor, ask(image(picture())), **fields)
