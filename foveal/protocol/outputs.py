@@ -142,7 +142,8 @@ def join_text(pieces: list[Piece]) -> list[Piece]:
 
 def _kind_of_text(piece: Piece) -> str | None:
     """Names the field of a piece that has text or reasoning, and nothing that needs its place."""
-    if piece.logprobs or piece.tool_calls or bool(piece.text) == bool(piece.reasoning):
+    has_more = piece.logprobs or piece.tool_calls or piece.finish_reason
+    if has_more or bool(piece.text) == bool(piece.reasoning):
         return None
     return "text" if piece.text else "reasoning"
 

@@ -40,5 +40,6 @@ def test_joining_keeps_every_choices_content_and_its_order(pieces):
 
 def test_choices_that_take_turns_are_joined_up_to_their_ends():
     opening = Piece(0, "", prompt_token_ids=(1, 2))
-    pieces = [opening, Piece(0, "a"), Piece(1, "x"), Piece(0, "b", "stop"), Piece(1, "y")]
-    assert join_text(pieces) == [opening, Piece(0, "ab", "stop"), Piece(1, "xy")]
+    ending = Piece(0, "c", "stop")
+    pieces = [opening, Piece(0, "a"), Piece(1, "x"), Piece(0, "b"), ending, Piece(1, "y")]
+    assert join_text(pieces) == [opening, Piece(0, "ab"), Piece(1, "xy"), ending]

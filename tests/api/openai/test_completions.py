@@ -88,7 +88,8 @@ def test_thinking_comes_apart_from_the_answer(tmp_path):
         thinking = server.chat(ask("Why?"), **fields).choices[0].message
         assert (thinking.reasoning_content, thinking.content) == ("aaa", "")
         outputs = [chunk.choices[0].delta for chunk in server.chat(ask("Why?"), True, **fields)]
-        assert [getattr(delta, "reasoning_content", None) for delta in outputs] == [None, *"aaa"]
+        opening, *thoughts = (getattr(delta, "reasoning_content", None) for delta in outputs)
+        assert (opening, "".join(thoughts)) == (None, "aaa")
         direct = server.chat(ask("Why?"), chat_template_kwargs={"enable_thinking": False}, **fields)
         keys = direct.choices[0].message.to_dict().keys()
         assert keys == {"role", "content", "refusal", "annotations"}
