@@ -30,6 +30,10 @@ class PackedLinear:
         self._tiling = tiling
         self._weights = StackedWeights([weight], kernels.device, kernels.dtype, tiling)
         self._bias = None if bias is None else kernels.place(bias)
+        self._num_splits = {
+            tile: tiling.count_product_splits(tile, self._weights.num_outputs, self._weights.depth)
+            for tile in tiling.product_tiles
+        }
         if kernels.device.type == "cuda":  # so that no request waits for the compiler
             x = torch.zeros(1, weight.shape[1], dtype=kernels.dtype, device=kernels.device)
             for tile in tiling.product_tiles:
@@ -54,10 +58,10 @@ class PackedLinear:
     def _multiply(self, x: Tensor, tile: ProductTile) -> Tensor:
         weights = self._weights
         out = x.new_empty(len(x), weights.num_outputs)
-        num_splits = self._tiling.count_product_splits(tile, weights.num_outputs, weights.depth)
-        splits = (
-            out if num_splits == 1 else x.new_empty(num_splits, *out.shape, dtype=torch.float32)
-        )
+        num_splits = self._num_splits[tile]
+        splits = out
+        if num_splits > 1:
+            splits = x.new_empty(num_splits, *out.shape, dtype=torch.float32)
         grid = (cdiv(weights.num_outputs, tile.columns), cdiv(len(x), tile.rows), num_splits)
         matmul.matmul[grid](
             x,
