@@ -22,6 +22,12 @@ from tests import tiny, zoo
 logging.disable_progress_bar()
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the longest files, or one worker would finish them while the other is idle."""
+    longest = ("test_benchmarks.py", "test_compiles.py", "test_replicas.py")
+    items.sort(key=lambda item: item.path.name not in longest)
+
+
 def pytest_collection_finish():
     gc.freeze()
     gc.enable()

@@ -13,8 +13,9 @@ from tests.helpers import ROOT, matrix
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 
-# The KiB that one program may have, from NVIDIA's CUDA programming guide.
-SHARED_MEMORY = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
+# The KiB that one program may have, from NVIDIA's CUDA programming guide. sm_80 gets sm_86's
+# blocks, and has more room for them.
+SHARED_MEMORY = {75: 64, 86: 99, 89: 99, 90: 227, 100: 227}
 MAX_SPILLED = 16  # bytes: a few addresses, and never a block
 NUM_MULTIPROCESSORS = 132
 SLOW_CONVERSIONS = ("I2F", "F2F")  # an eighth of the other instructions' rate
