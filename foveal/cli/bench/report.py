@@ -18,9 +18,7 @@ _TITLES = {
 
 def summarise(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:
     whole = [outcome for outcome in outcomes if not outcome.failure]
-
-    # A server that reports no usage is taken to send a token at a time.
-    num_tokens = sum(len(o.times) if o.num_tokens is None else o.num_tokens for o in whole)
+    num_tokens = sum(map(_count_tokens, whole))
     return {
         "requests": len(outcomes),
         "failures": dict(Counter(o.failure for o in outcomes if o.failure).most_common()),
@@ -34,11 +32,16 @@ def summarise(outcomes: list[Outcome], seconds: float) -> dict[str, Any]:
     }
 
 
+def _count_tokens(outcome: Outcome) -> int:
+    """Returns the server's count. One that reports no usage is taken to send a token at a time."""
+    return len(outcome.times) if outcome.num_tokens is None else outcome.num_tokens
+
+
 def _list_seconds_per_token(outcomes: list[Outcome]) -> list[float]:
     """Returns each answer's mean time for a token after its first. A chunk may hold several."""
     means = []
     for outcome in outcomes:
-        num_tokens = outcome.num_tokens or len(outcome.times)
+        num_tokens = _count_tokens(outcome)
         if num_tokens > 1 and outcome.times:
             means.append((outcome.times[-1] - outcome.times[0]) / (num_tokens - 1))
     return means

@@ -114,9 +114,9 @@ class MemoryBudget:
                 f"\nThe model's context of {self.max_positions:,} tokens does not fit, so it is "
                 f"served with {context:,}"
             )
-        image_limit = settings.limit_images_to_fit(context, self.max_positions)
-        if image_limit and self.encoder_pixels(context):
-            lines += f", and any image of over {image_limit:,} tokens is scaled down"
+            image_limit = settings.limit_images_to_fit(context, self.max_positions)
+            if image_limit and self.encoder_pixels(context):
+                lines += f", and any image of over {image_limit:,} tokens is scaled down"
         return lines
 
 

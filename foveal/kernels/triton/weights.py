@@ -6,6 +6,7 @@ inputs. Dense weights are one plane of plain numbers, and so is fp8 on a GPU tha
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from math import gcd
 from typing import TypeVar
 
@@ -47,7 +48,7 @@ class StackedWeights:
         else:
             self._stack_quantized([weight for weight in weights if isinstance(weight, Quantized)])
 
-    @property
+    @cached_property
     def arguments(self) -> dict[str, object]:
         """The arguments by which a kernel reads the weights."""
         return {
