@@ -11,7 +11,7 @@ from foveal.errors import (
     RequestError,
     UnavailableError,
 )
-from foveal.protocol.outputs import FunctionCall, Logprob, Piece, Reply, Usage
+from foveal.protocol.outputs import FunctionCall, Logprob, Piece, Ranked, Reply, Usage
 from foveal.protocol.sampling import Sampling
 from foveal.utils import system
 
@@ -28,6 +28,7 @@ __all__ = [
     "Model",
     "OverloadedError",
     "Piece",
+    "Ranked",
     "Reply",
     "RequestError",
     "Sampling",

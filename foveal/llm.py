@@ -19,20 +19,24 @@ from foveal.protocol.chat import (
     Detail,
     DocumentPart,
     ImageSource,
+    MediaPart,
     Message,
     VideoPart,
     is_link,
 )
 from foveal.protocol.constraint import read_schema
+from foveal.protocol.openai import pooling
 from foveal.protocol.openai.messages import read_chat, read_detail, with_extra_fields
-from foveal.protocol.outputs import Piece, Reply, join
+from foveal.protocol.outputs import Piece, Ranked, Reply, join
+from foveal.protocol.pooling import EmbedRequest, ScoreRequest, Vectors, rank
 from foveal.protocol.sampling import Sampling
 from foveal.service.core import Service
 from foveal.service.trace import Trace
-from foveal.utils.validation import present, string, wrong
+from foveal.utils.validation import integer, items, present, string, wrong
 
 Messages = Sequence[Mapping[str, Any]]
 ImageInput = str | os.PathLike[str] | bytes | Image
+Input = ImageInput | Mapping[str, Any]  # to embed or score. A string is always text.
 Schema = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]]
 Result = TypeVar("Result")
@@ -40,11 +44,15 @@ Result = TypeVar("Result")
 
 def question_about(image: ImageInput, prompt: str, detail: Detail) -> Chat:
     """Returns a chat about one file. Its path or link is the user's own, so no guard applies."""
-    source = _as_source(image)
-    name = str(source) if isinstance(source, Path) else "image"
-    part_type = VideoPart if _is_video(source) else DocumentPart
-    part = part_type(source, detail=read_detail(detail, "detail"), param=name[:200], trusted=True)
+    part = _as_part(image, read_detail(detail, "detail"), "image")
     return Chat((Message("user", (part, string(prompt, "prompt"))),))
+
+
+def _as_part(file: ImageInput, detail: Detail, param: str) -> MediaPart:
+    source = _as_source(file)
+    name = str(source) if isinstance(source, Path) else param
+    part_type = VideoPart if _is_video(source) else DocumentPart
+    return part_type(source, detail=detail, param=name[:200], trusted=True)
 
 
 def _as_source(image: ImageInput) -> ImageSource:
@@ -83,6 +91,21 @@ def _read_sampling(sampling: object) -> Sampling:
 def _read(messages: Messages, schema: Schema | None, **fields: object) -> Chat:
     """Reads the arguments as the fields of a chat request."""
     return _with_schema(read_chat({"messages": messages, **fields}), schema)
+
+
+def _read_input(value: Input, param: str, options: pooling.PoolingOptions) -> Chat:
+    if isinstance(value, os.PathLike | bytes | Image):
+        chat = pooling.chat_of([_as_part(value, "auto", param)], param)
+    else:
+        chat = pooling.read_input(value, param)
+    return options.with_options(chat)
+
+
+def _read_inputs(values: object, param: str, options: pooling.PoolingOptions) -> tuple[Chat, ...]:
+    inputs = items(values, param)
+    if not inputs:
+        raise pooling.is_empty(param)
+    return tuple(_read_input(value, value_param, options) for value, value_param in inputs)
 
 
 class AsyncModel:
@@ -168,6 +191,58 @@ class AsyncModel:
             while pieces := await job.next_pieces():
                 for piece in pieces:
                     yield _unpacked(piece)
+
+    async def embed(
+        self,
+        inputs: Input | Sequence[Input],
+        *,
+        input_type: str | None = None,
+        instruction: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        max_image_tokens: int | None = None,
+    ) -> Vectors:
+        """Returns an input's vector, or a row for each of a list. A file is a Path, not a str."""
+        options = pooling.PoolingOptions.read(
+            {"instruction": instruction, "truncate": truncate, "max_image_tokens": max_image_tokens}
+        )
+        is_list = isinstance(inputs, list | tuple)
+        request = EmbedRequest(
+            inputs=_read_inputs(inputs if is_list else [inputs], "inputs", options),
+            input_type=None if input_type is None else string(input_type, "input_type"),
+            instruction=options.instruction,
+            dimensions=None if dimensions is None else integer(dimensions, "dimensions", 1),
+            truncation=options.to_truncation(),
+        )
+        vectors = await self._pool(request)
+        return vectors if is_list else vectors[0]
+
+    async def rerank(
+        self,
+        query: Input,
+        documents: Sequence[Input],
+        *,
+        top_n: int | None = None,
+        instruction: str | None = None,
+        truncate: bool = False,
+        max_image_tokens: int | None = None,
+    ) -> list[Ranked]:
+        """Returns the documents' indices and scores, best first."""
+        options = pooling.PoolingOptions.read(
+            {"instruction": instruction, "truncate": truncate, "max_image_tokens": max_image_tokens}
+        )
+        num_kept = None if top_n is None else integer(top_n, "top_n", 1)
+        request = ScoreRequest(
+            queries=(_read_input(query, "query", options),),
+            documents=_read_inputs(documents, "documents", options),
+            instruction=options.instruction,
+            truncation=options.to_truncation(),
+        )
+        return rank(await self._pool(request), num_kept)
+
+    async def _pool(self, request: EmbedRequest | ScoreRequest) -> Vectors:
+        with self._open_service().admit(Trace()) as job:
+            return await job.pool(request)
 
     async def _reply(self, chat: Chat, sampling: Sampling | None) -> Reply:
         with self._open_service().admit(Trace()) as job:
@@ -283,6 +358,52 @@ class Model:
                     self._wait(pieces.aclose())
                 raise
             self._check_open()
+
+    def embed(
+        self,
+        inputs: Input | Sequence[Input],
+        *,
+        input_type: str | None = None,
+        instruction: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        max_image_tokens: int | None = None,
+    ) -> Vectors:
+        """Returns an input's vector, or a row for each of a list. A file is a Path, not a str."""
+        self._check_open()
+        return self._wait(
+            self._model.embed(
+                inputs,
+                input_type=input_type,
+                instruction=instruction,
+                dimensions=dimensions,
+                truncate=truncate,
+                max_image_tokens=max_image_tokens,
+            )
+        )
+
+    def rerank(
+        self,
+        query: Input,
+        documents: Sequence[Input],
+        *,
+        top_n: int | None = None,
+        instruction: str | None = None,
+        truncate: bool = False,
+        max_image_tokens: int | None = None,
+    ) -> list[Ranked]:
+        """Returns the documents' indices and scores, best first."""
+        self._check_open()
+        return self._wait(
+            self._model.rerank(
+                query,
+                documents,
+                top_n=top_n,
+                instruction=instruction,
+                truncate=truncate,
+                max_image_tokens=max_image_tokens,
+            )
+        )
 
     def close(self) -> None:
         """Stops the engine. Calls that are still running raise UnavailableError."""

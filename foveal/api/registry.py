@@ -2,9 +2,10 @@
 
 from foveal.api.anthropic import ANTHROPIC
 from foveal.api.openai import OPENAI
+from foveal.api.pooling import POOLING
 from foveal.api.wire_format import WireFormat
 
-WIRE_FORMATS = [OPENAI, ANTHROPIC]
+WIRE_FORMATS = [OPENAI, ANTHROPIC, POOLING]
 
 
 def wire_format_of(path: str) -> WireFormat:

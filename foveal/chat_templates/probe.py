@@ -47,6 +47,8 @@ _SOUGHT = sentinel(6)  # what a trial looks for
 
 _USER = Message("user", (_USER_TEXT,))
 _ASSISTANT = Message("assistant", ("Hello.",))
+_QUERY = Message("query", ("What is it?",))
+_DOCUMENT = Message("document", ("A cat.",))
 _CALL = ToolCall("call00001", sentinel(4), {"x": 1})
 _CALLER = Message("assistant", (), tool_calls=(_CALL,))
 _RESULT = Message("tool", ("Done.",), extras={"tool_call_id": _CALL.id})
@@ -119,6 +121,13 @@ class _Trials:
             if format_type.result_role != "tool":
                 self._learn(format_type.result_role, [_USER, *format_type.render_past(_CALLER)], [])
 
+    def learn_pair(self) -> bool:
+        """Learns the forms of a reranker's messages, and says whether their text can be shown."""
+        self._learn("query", [], [_DOCUMENT])
+        self._learn("document", [_QUERY], [])
+        self._learn(FIRST_SYSTEM, [], [_QUERY, _DOCUMENT])
+        return ("query", False) in self.forms and ("document", False) in self.forms
+
     def _turn(self, message: Message, is_first: bool = False) -> tuple[Message, Form]:
         return message, self.forms.get(form_key(message, is_first), "string")
 
@@ -150,7 +159,10 @@ class _Trials:
 
 
 def probe(template: Template, response_template: ResponseTemplate | None = None) -> Abilities:
-    """Learns what a template can render. Raises ConfigError if it cannot show a user's turn."""
+    """Learns what a template can render. Raises ConfigError if it cannot show a user's turn.
+
+    The response template may explain a tool format that is unknown.
+    """
     trials = _Trials(template)
     unshown = trials.learn_user()
     if unshown:
@@ -171,6 +183,22 @@ def probe(template: Template, response_template: ResponseTemplate | None = None)
         system_needs_last_user=_USER_TEXT in with_system and _SOUGHT not in with_system,
         calls=_probe_calls(trials, response_template),
         effort_levels=_probe_effort_levels(trials),
+    )
+
+
+def probe_pair(template: Template) -> Abilities | None:
+    """Learns how a reranker's template shows a query and a document. None if it does not."""
+    trials = _Trials(template)
+    if not trials.learn_pair():
+        return None
+    return Abilities(
+        template=template,
+        forms=trials.forms,
+        forms_with_tools=None,
+        repeats_roles=True,
+        system_needs_last_user=False,
+        calls=None,
+        effort_levels=EFFORT_LEVELS,
     )
 
 

@@ -3,13 +3,19 @@
 from dataclasses import replace
 
 from foveal.chat_templates import tool_turns
-from foveal.chat_templates.probe import CallRules, Forms, find_sentinels, form_key, probe, sentinel
-from foveal.chat_templates.template import Template, Turns, join_texts
+from foveal.chat_templates.probe import (
+    Abilities,
+    CallRules,
+    Forms,
+    find_sentinels,
+    form_key,
+    sentinel,
+)
+from foveal.chat_templates.template import Turns, join_texts
 from foveal.errors import RequestError, brief, quoted
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.reasoning import nearest_effort
 from foveal.tool_formats.base import ToolFormat
-from foveal.tool_formats.parsing.template import ResponseTemplate
 from foveal.tool_formats.registry import DEFAULT_FORMAT
 
 # Names that the renderer or transformers sets, which chat_template_kwargs may not.
@@ -45,13 +51,10 @@ def _with_system_in_last_user(messages: list[Message]) -> list[Message]:
 
 
 class Renderer:
-    """Renders chats with one template."""
+    """Renders chats with one template, in the ways that a probe has found to work."""
 
-    def __init__(
-        self, template: Template, response_template: ResponseTemplate | None = None
-    ) -> None:
-        """Probes the template. The response template may explain a tool format that is unknown."""
-        self._abilities = probe(template, response_template)
+    def __init__(self, abilities: Abilities) -> None:
+        self._abilities = abilities
         self._template = self._abilities.template
         self.call_rules = self._abilities.calls
 

@@ -15,11 +15,15 @@ Form = Literal["parts", "string", "joined parts"]
 Turns = Sequence[tuple[Message, Form]]
 
 
+def read_bundled(name: str) -> str:
+    return (files("foveal.chat_templates") / f"{name}.jinja").read_text("utf-8")
+
+
 def find_source(override: str | None, shipped: str | Mapping[str, str] | None, family: str) -> str:
     """Returns the user's template, or else the checkpoint's, or else the family's bundled one."""
     if override is None:
         source = shipped.get("default") if isinstance(shipped, Mapping) else shipped
-        return source or (files("foveal.chat_templates") / f"{family}.jinja").read_text("utf-8")
+        return source or read_bundled(family)
     if "{{" in override or "{%" in override:
         return override
     try:

@@ -13,7 +13,8 @@ def run(args: argparse.Namespace) -> int:
     rows = [("model_type", "Takes", "Backend", "Family")]
     for family in FAMILIES:
         takes = "images" if family.vision_adapter else "text"
-        rows += [(name, takes, "native", family.title) for name in family.model_types]
+        title = f"{family.title}, which only embeds" if family.is_bidirectional else family.title
+        rows += [(name, takes, "native", title) for name in family.model_types]
     rows += [(name, "images", "generic", "") for name in GENERIC_TYPES]
     width = max(len(name) for name, *_ in rows)
     for name, takes, backend, title in rows:

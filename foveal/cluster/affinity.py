@@ -5,17 +5,21 @@ from collections import OrderedDict
 from collections.abc import Mapping
 
 from foveal.protocol.chat import Chat
+from foveal.protocol.pooling import PoolingRequest
 from foveal.service.backend import Source
 
 _SLACK = 8  # requests that a replica may have beyond twice the idlest one's, and keep its images
 _MAX_ENTRIES = 100_000
 
 
-def affinity_key(source: Source) -> bytes | None:
+def affinity_key(source: Source | PoolingRequest) -> bytes | None:
     """Returns a digest of the first image's link or data, or None if there is no image."""
-    if not isinstance(source, Chat) or not source.images:
+    inputs = source.inputs if isinstance(source, PoolingRequest) else [source]
+    images = (image for chat in inputs if isinstance(chat, Chat) for image in chat.images)
+    first = next(images, None)
+    if first is None:
         return None
-    return hashlib.sha256(str(source.images[0].source).encode(errors="replace")).digest()
+    return hashlib.sha256(str(first.source).encode(errors="replace")).digest()
 
 
 class AffinityTable:

@@ -12,6 +12,7 @@ from foveal.cluster.replica import Accepted, Refused, ReplicaCall, ReplicaMessag
 from foveal.config.settings import Settings
 from foveal.errors import EngineError, FovealError, brief
 from foveal.protocol.outputs import Piece, Tokenized
+from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
 from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
 from foveal.service.backend import Source, Status
@@ -130,6 +131,9 @@ class RayRequest:
     async def tokenize(self, source: Source) -> Tokenized:
         return cast(Tokenized, await self._send(source, Tokenize(), is_stream=False))
 
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        return cast(Vectors, await self._send(request, None, is_stream=False))
+
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         pieces = cast(list[Piece], await self._send(source, Generate(sampling), is_stream=False))
         meter = self._backend.queue.meter_reply(self)
@@ -150,7 +154,7 @@ class RayRequest:
             self._relaying.cancel()
 
     async def _send(
-        self, source: Source, task: Generate | Tokenize, is_stream: bool
+        self, source: Source | PoolingRequest, task: Generate | Tokenize | None, is_stream: bool
     ) -> ReplicaMessage | None:
         """Sends the request to a replica, and returns the first message after Accepted."""
         if self._messages.empty():  # otherwise it has already failed

@@ -8,6 +8,7 @@ from typing import Any
 from foveal.config.settings import Settings
 from foveal.errors import FovealError
 from foveal.protocol.outputs import Piece, Tokenized
+from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.service.backend import MAX_PIECES_AT_ONCE, Source, Status
 from foveal.service.core import Service
 from foveal.service.tasks.generate import Generate
@@ -20,8 +21,8 @@ from foveal.utils import log_format, memory
 class ReplicaCall:
     """One request, as the front sends it."""
 
-    source: Source
-    task: Generate | Tokenize
+    source: Source | PoolingRequest
+    task: Generate | Tokenize | None  # a PoolingRequest says for itself
     is_stream: bool
     num_bytes: int  # that the request holds
     elapsed: float  # since the request arrived, because the machines' clocks need not agree
@@ -43,9 +44,9 @@ class Started:
     """A stream has passed every check, so its response may begin."""
 
 
-# After Accepted come the tokens, or lists of pieces, which in a stream follow Started. An error
-# may end any of these.
-ReplicaMessage = Refused | Accepted | Started | Tokenized | list[Piece] | FovealError
+# After Accepted come the tokens, the vectors, or lists of pieces, which in a stream follow Started.
+# An error may end any of these.
+ReplicaMessage = Refused | Accepted | Started | Tokenized | Vectors | list[Piece] | FovealError
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ class Replica:
             with self._service.admit(trace) as job:
                 yield Accepted(), trace
                 job.charge(call.num_bytes)
-                if isinstance(call.task, Tokenize):
+                if isinstance(call.source, PoolingRequest):
+                    yield await job.pool(call.source), trace
+                elif not isinstance(call.task, Generate):
                     yield await job.tokenize(call.source), trace
                 elif not call.is_stream:
                     whole = await job.generate(call.source, call.task.sampling)

@@ -13,7 +13,10 @@ from foveal.config import hub
 from foveal.config.adapter import ADAPTER_CONFIG, Adapter
 from foveal.config.files import read_headers, read_json
 from foveal.config.overlay import overlay
+from foveal.config.pooling import PoolingConfig
 from foveal.config.processor_kwargs import read_processor_kwargs
+from foveal.config.runner import choose_pooling
+from foveal.config.sentence_transformers import MODULES, SentenceTransformersFiles
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError
 
@@ -31,15 +34,21 @@ class Checkpoint:
     adapter: Adapter | None = None
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)  # of its config
     image_limits: Mapping[str, int] = field(default_factory=dict)  # for its image processor
+    pooling: PoolingConfig | None = None  # None if it is to generate
 
     @classmethod
     def of(cls, settings: Settings) -> "Checkpoint":
         found = cls.find(settings.model, settings.revision)
         kwargs = read_processor_kwargs(settings.mm_processor_kwargs or {}, "--mm-processor-kwargs")
+        hf_overrides = settings.hf_overrides or {}
+        config = found.read_json("config.json") | hf_overrides
+        pooling = choose_pooling(found.name, config, found._find_pooler(), settings)
+        default_limits = pooling.image_limits if pooling else {}
         return replace(
             found,
-            hf_overrides=settings.hf_overrides or {},
-            image_limits=kwargs.image_limits,
+            hf_overrides=hf_overrides,
+            image_limits={**default_limits, **kwargs.image_limits},
+            pooling=pooling,
         )
 
     @classmethod
@@ -55,6 +64,11 @@ class Checkpoint:
         if not (folder / "config.json").is_file():
             raise ConfigError(f"{name} has no config.json; give a transformers checkpoint.")
         return cls(name, folder, adapter)
+
+    def limit_context(self, max_positions: int) -> int:
+        """Returns the model's context, given the positions that its config allows."""
+        limit = self.pooling.max_seq_length if self.pooling else None
+        return min(max_positions, limit or max_positions)
 
     def has_weights(self) -> bool:
         """Says whether `fetch_weights` surely has nothing to download."""
@@ -98,6 +112,12 @@ class Checkpoint:
                 else:
                     path.symlink_to(source)
             yield Path(temporary)
+
+    def _find_pooler(self) -> SentenceTransformersFiles | None:
+        for owner in (self.adapter, self):
+            if owner and (owner.folder / MODULES).is_file():
+                return SentenceTransformersFiles(owner.name, owner.folder)
+        return None
 
     def _weight_names(self) -> list[str]:
         if (self.folder / _WEIGHTS).is_file():  # transformers prefers it to any shards

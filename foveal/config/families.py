@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from foveal.config.pooling import PoolingConfig
+
 
 class NormNames(NamedTuple):
     """transformers' names for the norms of a decoder layer."""
@@ -33,6 +35,7 @@ class Architecture:
     scale_embeddings: bool = False  # by the square root of the hidden size
     scales_layer_outputs: bool = False  # each layer multiplies the residual by a stored number
     full_layers_are_causal: bool = False  # even within an image that is bidirectional
+    is_bidirectional: bool = False  # every token attends both ways, so the model only embeds
     overflows_float16: bool = False
     options: tuple[str, ...] = ()  # config fields that it supports, and other decoders do not
 
@@ -49,6 +52,13 @@ class FamilySpec:
     video_layout: str = "FrameLayout"  # a class in `foveal.processors.video`
     # The decoders that this family brings, by their own model_type. Any family may use them.
     decoders: Mapping[str, Architecture] = field(default_factory=dict)
+    # How it pools, where a checkpoint's sentence-transformers files do not say.
+    pooling: PoolingConfig = field(default_factory=PoolingConfig)
+    reranker_template: str | None = None  # a bundled one, for a checkpoint without its own
+
+    @property
+    def is_bidirectional(self) -> bool:
+        return any(architecture.is_bidirectional for architecture in self.decoders.values())
 
 
 _LLAMA = Architecture()
@@ -75,6 +85,13 @@ _GEMMA4 = replace(
     scales_layer_outputs=True,
     full_layers_are_causal=True,
     options=("final_logit_softcapping", "use_bidirectional_attention"),
+)
+_EMBEDDING_GEMMA2 = replace(
+    _GEMMA,
+    use_v_norm=True,
+    scales_layer_outputs=True,
+    is_bidirectional=True,
+    overflows_float16=True,
 )
 
 FAMILIES = (
@@ -119,6 +136,11 @@ FAMILIES = (
         vision_adapter="QwenVL",
         video_layout="StampedQwenVideo",
         decoders={"qwen3_vl_text": _QWEN3, "qwen3_vl_moe_text": _QWEN3},
+        pooling=PoolingConfig(  # as in Qwen3-VL-Embedding's own script
+            default_prompt="Represent the user's input.",
+            image_limits={"min_pixels": 4 * 32**2, "max_pixels": 1800 * 32**2},
+        ),
+        reranker_template="qwen3_vl_reranker",
     ),
     FamilySpec(
         title="Qwen3.5",
@@ -143,6 +165,17 @@ FAMILIES = (
         processor="gemma4:Gemma4",
         vision_adapter="Gemma4",
         decoders={"gemma4_text": _GEMMA4},
+    ),
+    FamilySpec(
+        title="EmbeddingGemma 2",
+        model_types=("embedding_gemma2",),
+        template="plain",
+        processor="gemma4:Gemma4",
+        vision_adapter="Gemma4",
+        video_layout="EmbeddingGemmaVideo",
+        decoders={"embedding_gemma2_text": _EMBEDDING_GEMMA2},
+        # Its model card has the context and the rule for prompts, and its files have neither.
+        pooling=PoolingConfig(pooling_type="mean", max_seq_length=8192, prompts_need_text=True),
     ),
     FamilySpec(
         title="GLM-4.1V",

@@ -114,7 +114,12 @@ class ModelConfig:
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        """What each layer keeps between steps, up to those that share another's cache."""
+        """What each layer keeps between steps, up to those that share another's cache.
+
+        A bidirectional model keeps nothing, so each kind of layer has one cache to work in.
+        """
+        if self.architecture.is_bidirectional:
+            return [self.for_layer(kind).attention_spec for kind in self._kinds_of_layer]
         specs: dict[LayerType, CacheSpec] = {
             "full_attention": self.full_attention or self.attention_spec,
             "sliding_attention": replace(self.attention_spec, window=self.sliding_window),
@@ -127,10 +132,16 @@ class ModelConfig:
     @property
     def cache_indices(self) -> list[int]:
         """Which cache each layer reads. One that has none reads the last of its own kind."""
+        if self.architecture.is_bidirectional:
+            return [self._kinds_of_layer.index(kind) for kind in self.layer_types]
         owners = self.layer_types[: len(self.cache_specs)]
         last = {layer_type: index for index, layer_type in enumerate(owners)}
         borrowers = self.layer_types[len(owners) :]
         return list(range(len(owners))) + [last[layer_type] for layer_type in borrowers]
+
+    @property
+    def _kinds_of_layer(self) -> list[LayerType]:
+        return list(dict.fromkeys(self.layer_types))
 
     @classmethod
     def from_hf_config(cls, hf_config: "PreTrainedConfig") -> "ModelConfig":
@@ -193,7 +204,8 @@ def _check_options(config: "PreTrainedConfig", architecture: Architecture) -> No
     for name in _UNSUPPORTED_OPTIONS:
         if getattr(config, name, None) and name not in architecture.options:
             raise UnsupportedError(f"it sets {name}")
-    if getattr(config, "use_bidirectional_attention", None) == "all":
+    attends_both_ways = getattr(config, "use_bidirectional_attention", None) == "all"
+    if attends_both_ways or not getattr(config, "is_causal", True):
         raise UnsupportedError("its attention is not causal")
     # longrope's angles change with a sequence's length, so no prefix could be cached.
     if config.rope_parameters.get("rope_type") == "longrope":

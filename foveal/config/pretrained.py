@@ -124,6 +124,24 @@ def load_pretrained(checkpoint: Checkpoint, auto_class: Any, what: str) -> Any:
     return loaded
 
 
+def find_score_token_ids(checkpoint: Checkpoint, vocab_size: int) -> tuple[int, ...]:
+    """Returns the tokens whose logits make a reranker's score. Other models have none."""
+    tokens = checkpoint.pooling.score_tokens if checkpoint.pooling else ()
+    vocabulary = {}
+    if any(isinstance(token, str) for token in tokens):
+        vocabulary = load_pretrained(checkpoint, transformers.AutoTokenizer, "tokenizer").vocab
+    token_ids = []
+    for token in tokens:
+        token_id = vocabulary.get(token, -1) if isinstance(token, str) else token
+        if not 0 <= token_id < vocab_size:
+            raise ConfigError(
+                f"{checkpoint.name} has no token {token!r} to score by; name two that it has, as "
+                """in --hf-overrides '{"classifier_from_token": ["no", "yes"]}'."""
+            )
+        token_ids.append(token_id)
+    return tuple(token_ids)
+
+
 def _tokenizer_options(folder: Path, name: str) -> dict[str, bool]:
     """Asks transformers to correct the pattern that splits text, if the vocabulary is Mistral's.
 

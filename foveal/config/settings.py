@@ -132,6 +132,16 @@ class Settings:
         "auto",
         "auto runs a model natively if it can, and otherwise from transformers' own classes.",
     )
+    runner: str = _setting(
+        one_of("auto", "generate", "pooling"),
+        "auto",
+        "pooling embeds or scores. auto does so if a checkpoint has sentence-transformers files.",
+    )
+    convert: str = _setting(
+        one_of("auto", "none", "embed", "classify"),
+        "auto",
+        "Make a chat model embed by its last token, or score by its odds of yes against no.",
+    )
 
     device: str = _setting(DEVICE, "auto", "cpu, cuda or cuda:N. auto takes a GPU if it finds one.")
     tensor_parallel_size: int = _setting(

@@ -3,6 +3,7 @@
 from foveal.engine.messages import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from foveal.engine.runner.executor import Executor, PendingOutput
 from foveal.engine.runner.model_runner import ModelRunner
+from foveal.engine.runner.pooler import PoolingExecutor
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.engine.structured_output import StructuredOutputManager
 
@@ -20,7 +21,7 @@ class EngineCore:
         self.scheduler = scheduler
         self.runner = runner
         self.async_scheduling = runner.kernels.is_asynchronous
-        self._executor = Executor(runner)
+        self._executor = PoolingExecutor(runner) if runner.spec.is_pooling else Executor(runner)
         self._grammars = grammars
         self._pending: PendingOutput | None = None  # of a step that is still on the device
 

@@ -1,13 +1,16 @@
 """The messages between the server's process and the engine's."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from foveal.config.cache import CacheConfig
 from foveal.config.scheduler import SchedulerConfig
 from foveal.errors import FovealError
+from foveal.protocol.pooling import Vectors
 from foveal.protocol.prompt import Prompt
 from foveal.protocol.sampling import Sampling
+
+_ONE_TOKEN = Sampling(max_tokens=1)
 
 
 class ThinkingBudget(NamedTuple):
@@ -34,6 +37,11 @@ class EngineCoreRequest:
     thinking_budget: ThinkingBudget | None = None
     is_grammar_slow: bool = False  # to compile
 
+    @classmethod
+    def for_pooling(cls, id: int, prompt: Prompt, parent_id: int | None = None) -> Self:
+        """Asks for a prompt's vector, which is scheduled like an answer of one token."""
+        return cls(id, prompt, _ONE_TOKEN, parent_id=parent_id)
+
 
 @dataclass(frozen=True)
 class Abort:
@@ -57,6 +65,7 @@ class EngineCoreOutput(NamedTuple):
     num_tiles_done: int = 0
     encoder_seconds: float = 0
     num_draft_tokens: int = 0  # that the step tried
+    vector: Vectors | None = None  # what a pooling model gives in place of tokens
 
     @property
     def is_last(self) -> bool:

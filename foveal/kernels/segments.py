@@ -36,6 +36,16 @@ class Segments:
         """Returns each segment's last row. Nothing is copied if that is every row."""
         return rows if self.max_length == 1 else rows[self.start_loc[1:] - 1]
 
+    def take_mean(self, rows: Tensor) -> Tensor:
+        """Returns the mean of each segment's rows, which is summed in float32."""
+        # `unsafe` leaves out a check of the offsets, which would wait for a GPU.
+        means = torch.segment_reduce(rows.float(), "mean", offsets=self.start_loc, unsafe=True)
+        return means.to(rows.dtype)
+
+    def repeat(self, values: Tensor) -> Tensor:
+        """Returns each segment's value once for each of its rows."""
+        return values.repeat_interleave(self.start_loc.diff(), output_size=sum(self.lengths))
+
     def spans(self) -> Iterator[tuple[int, int]]:
         """Yields each segment's first row, and the row after its last."""
         return pairwise(accumulate(self.lengths, initial=0))

@@ -3,18 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from foveal.config.cache import CacheSpec
 from foveal.config.model import LayerType, ModelConfig
+from foveal.config.pooling import PoolingConfig
 from foveal.kernels.reference import AttentionMetadata
 from foveal.models.interfaces import AllReduce, InputBatch, LayerCache, ModelInputs
 from foveal.models.layers.attention import LayerInputs, share_kv_scales
 from foveal.models.layers.decoder_layer import DecoderLayer
 from foveal.models.layers.embedding import Embedding
+from foveal.models.layers.head import build_embedding_head, build_lm_head
 from foveal.models.layers.linear import LinearFactory
 from foveal.models.layers.norm import RMSNorm
-from foveal.models.layers.per_layer_inputs import PerLayerEmbedding
+from foveal.models.layers.per_layer_inputs import build_per_layer_inputs
 from foveal.models.layers.rotary import RotaryEmbedding
 
 
@@ -24,27 +27,36 @@ class Decoder:
     It takes the language model out of the store one layer at a time, so two copies never exist.
     """
 
-    def __init__(self, config: ModelConfig, linears: LinearFactory, all_reduce: AllReduce) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        linears: LinearFactory,
+        all_reduce: AllReduce,
+        pooling: PoolingConfig | None = None,
+        score_token_ids: tuple[int, ...] = (),
+    ) -> None:
         store = linears.store
         kernels = linears.kernels
         source = store.model.get_decoder()
         self.config = config
         self.cache_specs: Sequence[CacheSpec] = config.cache_specs
-        self._kernels = kernels
         self._cache_indices = config.cache_indices
+        self._pools_by_mean = pooling is not None and pooling.pooling_type == "mean"
 
         table = source.embed_tokens.weight
         head = store.model.get_output_embeddings()
         scale = config.hidden_size**0.5 if config.architecture.scale_embeddings else 1
         self.embed_tokens = Embedding(table, scale, kernels)
-        if head.weight is table:  # a GPU then holds it once
+        if head and head.weight is table:  # a GPU then holds it once
             store.assign(head, "weight", self.embed_tokens.weight)
-        self._lm_head = linears.high_precision.fuse(head)
-        store.model.set_output_embeddings(None)
+        if pooling and not pooling.is_reranker:
+            self._head = build_embedding_head(linears)
+        else:
+            self._head = build_lm_head(config, linears, score_token_ids)
         del source.embed_tokens, table, head
         self._per_layer = None
         if config.per_layer_input_size:
-            self._per_layer = PerLayerEmbedding(source, config, linears)
+            self._per_layer = build_per_layer_inputs(source, config, linears)
 
         rotary = source.rotary_emb.to(kernels.device)
         per_type = config.architecture.rope_per_layer_type
@@ -53,7 +65,8 @@ class Decoder:
             key: RotaryEmbedding(rotary, config, key) for key in self._rope_keys.values()
         }
         self._norm = RMSNorm(source.norm.weight, config, kernels)
-        share_kv_scales(source.layers, self._cache_indices)
+        if config.num_kv_shared_layers:
+            share_kv_scales(source.layers, self._cache_indices)
         self._layers = []
         for layer_type in config.layer_types:
             store.release_pages()
@@ -66,7 +79,9 @@ class Decoder:
         for key, rope in self._ropes.items():
             inputs[f"cos {key}"], inputs[f"sin {key}"] = rope(embeds, batch)
         window = self.config.sliding_window
-        if window:
+        if self.config.architecture.is_bidirectional:
+            inputs |= _find_bidirectional_ranges(batch, window)
+        elif window:
             inputs["window_starts"] = (batch.token_indices + 1 - window).clamp_min(0)
         if batch.image_rows is not None and batch.image_embeds is not None:
             embeds[batch.image_rows] = batch.image_embeds[:, 0].to(embeds.dtype)
@@ -93,7 +108,7 @@ class Decoder:
             hidden_states = layer.attend(residual, hidden_states, by_type[layer.layer_type], cache)
             layer_input = inputs.get(f"layer {i}")
             added = deepstack[:, i] if deepstack is not None and i < deepstack.shape[1] else None
-            if layer is self._layers[-1] and added is None:
+            if layer is self._layers[-1] and added is None and not self._pools_by_mean:
                 # No cache or logit depends on the other rows any more.
                 residual = take_last(residual)
                 layer_input = None if layer_input is None else take_last(layer_input)
@@ -102,19 +117,34 @@ class Decoder:
             hidden_states = layer.feed_forward(residual, hidden_states, layer_input)
             if added is not None:
                 residual[inputs["image_rows"]] += added
-        return take_last(self._norm(residual, hidden_states))
+        pool = metadata.queries.take_mean if self._pools_by_mean else take_last
+        return pool(self._norm(residual, hidden_states))
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        logits = self._lm_head(hidden_states)
-        cap = self.config.final_logit_softcapping
-        return self._kernels.soft_cap(logits, float(cap)) if cap else logits
+        return self._head(hidden_states)
 
     def _layer_inputs(
         self, layer_type: LayerType, inputs: ModelInputs, metadata: AttentionMetadata
     ) -> LayerInputs:
-        if layer_type == "sliding_attention" and self.config.sliding_window:
+        slides = layer_type == "sliding_attention" and self.config.sliding_window
+        if "prompt_ends" in inputs:
+            starts = inputs["window_starts"] if slides else metadata.key_starts
+            ends = inputs["window_ends"] if slides else inputs["prompt_ends"]
+            metadata = replace(metadata, key_starts=starts, key_ends=ends)
+        elif slides:
             metadata = metadata.for_window(inputs["window_starts"])
         elif "causal_ends" in inputs:
             metadata = replace(metadata, key_ends=inputs["causal_ends"])
         key = self._rope_keys[layer_type]
         return LayerInputs(inputs[f"cos {key}"], inputs[f"sin {key}"], metadata)
+
+
+def _find_bidirectional_ranges(batch: InputBatch, window: int | None) -> ModelInputs:
+    """Returns the keys that each token attends to, when every chunk is a whole prompt."""
+    queries = batch.metadata.queries
+    ends = queries.repeat(queries.take_last(batch.metadata.key_ends))
+    ranges = {"prompt_ends": ends}
+    if window:  # it reaches this far on each side
+        ranges["window_starts"] = (batch.token_indices - window).clamp_min(0)
+        ranges["window_ends"] = torch.minimum(batch.token_indices + window + 1, ends)
+    return ranges

@@ -31,6 +31,8 @@ class ModelSpec:
     schemes: Sequence[Scheme] = ()  # of the weights that will be packed, the commonest first
     has_experts: bool = False
     overflows_float16: bool = False
+    is_pooling: bool = False  # it embeds or scores each prompt, and generates nothing
+    is_bidirectional: bool = False  # so each of its prompts has to be computed in one step
     eager_reason: str | None = None  # why its steps cannot be captured in graphs
     note: str | None = None  # a line for the start-up summary
 
@@ -67,10 +69,12 @@ class LanguageModel(Protocol):
     ) -> Tensor:
         """Returns the final hidden state of each sequence's last token. It may overwrite `inputs`.
 
-        The engine captures this call in graphs, and runs it on every tensor-parallel rank.
+        A model that pools by the mean returns the mean of them all. The engine captures this call
+        in graphs, and runs it on every tensor-parallel rank.
         """
 
-    def compute_logits(self, hidden_states: Tensor) -> Tensor: ...
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        """Applies the head. An embedding model's gives vectors, and a reranker's a few logits."""
 
 
 @runtime_checkable

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.families import NATIVE_TYPES
 from foveal.config.model import ModelConfig
-from foveal.config.pretrained import load_hf_config
+from foveal.config.pretrained import find_score_token_ids, load_hf_config
 from foveal.config.settings import Settings
 from foveal.kernels import checks
 from foveal.kernels.reference import Kernels
@@ -25,11 +25,16 @@ class NativeLoader:
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int) -> None:
         hf_config = load_hf_config(checkpoint)
+        self._pooling = checkpoint.pooling
+        self._embeds = self._pooling is not None and not self._pooling.is_reranker
+        if self._embeds:  # its checkpoint may have no head, which is not missed if it is tied
+            hf_config.tie_word_embeddings = True
         self.encoder_config: adapters.VisionAdapter | None = None
         adapter_name = NATIVE_TYPES[hf_config.model_type].vision_adapter
         if adapter_name and settings.takes_media:
             self.encoder_config = getattr(adapters, adapter_name)(checkpoint, hf_config)
         self.config = ModelConfig.from_hf_config(hf_config)
+        self._score_token_ids = find_score_token_ids(checkpoint, self.config.vocab_size)
         self.weights, self._at_load = open_weights(checkpoint, hf_config, settings)
         self._shard: Shard | None = None
         if settings.tensor_parallel_size > 1:
@@ -38,7 +43,7 @@ class NativeLoader:
         self._narrow(self.weights.meta_store)
         self.spec = ModelSpec(
             vocab_size=self.config.vocab_size,
-            max_positions=self.config.max_positions,
+            max_positions=checkpoint.limit_context(self.config.max_positions),
             cache_specs=self.config.cache_specs,
             num_layers=len(self.config.layer_types),
             activations_per_token=_count_activations(self.config),
@@ -46,6 +51,9 @@ class NativeLoader:
             schemes=list_schemes(self.weights, self._at_load),
             has_experts=self.config.experts is not None,
             overflows_float16=self.config.architecture.overflows_float16,
+            is_pooling=self._pooling is not None,
+            is_bidirectional=self.config.architecture.is_bidirectional,
+            eager_reason="it only pools" if self._pooling else None,
         )
 
     def estimate_weight_bytes(self, kernels: Kernels) -> int:
@@ -63,7 +71,7 @@ class NativeLoader:
     ) -> tuple[LanguageModel, VisionEncoder | None]:
         store = self.open_store()
         linears = LinearFactory.for_decoder(store, kernels, self._at_load)
-        decoder = Decoder(self.config, linears, all_reduce)
+        decoder = Decoder(self.config, linears, all_reduce, self._pooling, self._score_token_ids)
         encoder = None
         if self.encoder_config:
             linears = LinearFactory(store, encoder_kernels, self._at_load)
@@ -79,8 +87,13 @@ class NativeLoader:
 
     def _narrow(self, store: WeightStore) -> None:
         """Removes other ranks' parts and unused towers, so that they are not read or counted."""
+        head = store.model.get_output_embeddings()
+        if self._embeds and head:
+            store.model.set_output_embeddings(None)
         if self._shard:
             self._shard.apply(store)
+            if not self._pooling:
+                self._shard.shrink_head(store)
         base = store.model.base_model
         decoder = store.model.get_decoder()
         if base is decoder:

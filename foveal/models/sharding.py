@@ -83,7 +83,10 @@ class Shard:
                     self._shard_experts(store, module)
                 elif hasattr(module, "down_proj"):
                     self._shard_mlp(store, module)
-        if self.rank:  # only rank 0's logits are used
+
+    def shrink_head(self, store: WeightStore) -> None:
+        """Leaves the other ranks a few outputs of the head, since only rank 0's logits are used."""
+        if self.rank:
             _keep_outputs(store, store.model.get_output_embeddings(), range(_COLUMNS_AT_ONCE))
 
     def _divides(self, num_heads: int) -> bool:

@@ -42,12 +42,19 @@ class Family:
         self.checkpoint = checkpoint
         self.hf_config = hf_config
         config = ModelConfig.from_hf_config(hf_config)
-        self.model_config = TokenLimits(config.vocab_size, config.max_positions)
+        max_positions = checkpoint.limit_context(config.max_positions)
+        self.model_config = TokenLimits(config.vocab_size, max_positions)
 
     @cached_property
     def spec(self) -> FamilySpec:
         """The family's row in the registry."""
         return NATIVE_TYPES[self.checkpoint.read_json("config.json")["model_type"]]
+
+    @cached_property
+    def embedding_size(self) -> int:
+        """The length of its vectors, if it is used to embed."""
+        config = self.hf_config.get_text_config()
+        return int(getattr(config, "embedding_dim", config.hidden_size))
 
     def make_sample(self, chat_template: str | None) -> Sample | None:
         """Returns the prompt for a parity check at start-up. A native family's is in the tests."""

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from foveal.chat_templates.probe import Abilities, probe, probe_pair
 from foveal.chat_templates.renderer import Renderer
-from foveal.chat_templates.template import Template, find_source
+from foveal.chat_templates.template import Template, find_source, read_bundled
 from foveal.config.settings import REASONING_PARSERS, TOOL_CALL_PARSERS
 from foveal.errors import ConfigError, RequestError
 from foveal.processors.base import Family, VisionFamily
@@ -52,6 +53,7 @@ class Processor:
     ) -> None:
         self.family = family
         self.vision = family if isinstance(family, VisionFamily) else None
+        self.pooling = family.checkpoint.pooling
         self.vocab_size = family.model_config.vocab_size
         self.generation_config = family.checkpoint.read_json("generation_config.json") or None
 
@@ -60,13 +62,16 @@ class Processor:
         self.eos_token_ids = frozenset(self._configured_eos_ids() | _ids(tokenizer.eos_token_id))
         self._bos: str | None = tokenizer.bos_token
         shipped = family.chat_template
-        source = find_source(chat_template, shipped, family.spec.template)
+        source = self._choose_source(chat_template)
+        # As in transformers: a processor supplies the BOS that LLaVA's template leaves out, and a
+        # tokenizer on its own leaves that to the template, if there is one.
+        self._adds_special_tokens = self.vision is not None or source == read_bundled("plain")
         # The checkpoint's own delimiters stay structural under another template.
         structural_ids = self._structural_ids(tokenizer, f"{source} {shipped}")
         self.tokenizer = Tokenizer(tokenizer.backend_tokenizer, structural_ids)
 
         response_template = self._find_response_template(source)
-        self._renderer = Renderer(self._make_template(source), response_template)
+        self._renderer = Renderer(self._probe(source, response_template))
         self.call_rules = self._renderer.call_rules
         self._template_format = self.call_rules.tool_format if self.call_rules else DEFAULT_FORMAT
         # A first parser may import for a second, which must not happen on the event loop.
@@ -101,9 +106,7 @@ class Processor:
         return first + "".join(image + after for image, after in zip(expansions, rest, strict=True))
 
     def encode_chat(self, text: str) -> list[int]:
-        # As in transformers: a processor supplies the BOS that LLaVA's template leaves out, and a
-        # tokenizer on its own leaves that to the template.
-        return self.encode(text, add_special_tokens=self.vision is not None)
+        return self.encode(text, self._adds_special_tokens)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         has_bos = bool(self._bos and text.startswith(self._bos))
@@ -142,6 +145,32 @@ class Processor:
         digest = hashlib.sha256(ascii(salt).encode()).digest() if salt else b""
         positions = self.vision.find_positions(token_ids, images) if self.vision else None
         return Prompt(tuple(token_ids), tuple(images), tuple(by_image), digest, positions)
+
+    def _choose_source(self, override: str | None) -> str:
+        """Returns the template's source. The user's comes first, and a bundled one last."""
+        spec = self.family.spec
+        pooling = self.pooling
+        if not pooling or override is not None:
+            return find_source(override, self.family.chat_template, spec.template)
+        if not pooling.uses_template:
+            return read_bundled("plain")
+        source = pooling.template or find_source(None, self.family.chat_template, spec.template)
+        if pooling.is_reranker and spec.reranker_template:
+            shows_pairs = probe_pair(self._make_template(source)) is not None
+            return source if shows_pairs else read_bundled(spec.reranker_template)
+        return source
+
+    def _probe(self, source: str, response_template: ResponseTemplate | None) -> Abilities:
+        template = self._make_template(source)
+        if not (self.pooling and self.pooling.is_reranker):
+            return probe(template, response_template)
+        abilities = probe_pair(template)
+        if not abilities:
+            raise ConfigError(
+                "A reranker's chat template has to show the messages of the roles query and "
+                "document, and this one does not; give one that does with --chat-template."
+            )
+        return abilities
 
     def _make_template(self, source: str) -> Template:
         variables = self.family.tokenizer.special_tokens_map

@@ -92,6 +92,21 @@ class Tokenizer:
         batch = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(batch[0].ids)
 
+    def cut(self, text: str, max_tokens: int, keeps_end: bool) -> tuple[str, int]:
+        """Returns the start or the end of a user's text that has at most this many tokens.
+
+        It also returns how many that has.
+        """
+        escaped = self.escape(text)
+        (encoding,) = self._backend.encode_batch([escaped], add_special_tokens=False)
+        offsets = encoding.offsets
+        if len(offsets) <= max_tokens:
+            return text, len(offsets)
+        # The cut is at the nearest token that is dropped, as several may share one character.
+        if keeps_end:
+            return self.unescape(escaped[offsets[-max_tokens - 1][1] :]), max_tokens
+        return self.unescape(escaped[: offsets[max_tokens][0]]), max_tokens
+
     def token_bytes(self, token_id: int) -> bytes:
         """Returns a token's bytes, which may be part of a character. Padding ids give none."""
         if token_id in self.special_ids or (token_id in self._added and self._is_byte_level):

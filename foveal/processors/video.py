@@ -15,6 +15,7 @@ from torch import Tensor
 from foveal.config import transformers_internals
 from foveal.config.video_options import MAX_SAMPLED_FRAMES
 from foveal.processors.base import MAX_ASPECT_RATIO, VisionFamily, resized
+from foveal.processors.gemma4 import LOW_DETAIL_TOKENS, Gemma4
 from foveal.processors.qwen_vl import largest_grid
 from foveal.protocol.prompt import PreparedImage
 from foveal.protocol.video import Clip, VideoFacts
@@ -128,6 +129,41 @@ class SmolVlmVideo(FrameLayout):
         text = self.family.processor.replace_image_token({"rows": [[0]], "cols": [[0]]}, 0)
         tile = self.family.tile(pixels, self.family.min_tokens, self._processor)
         return PreparedImage(text, (tile,))
+
+
+class EmbeddingGemmaVideo(FrameLayout):
+    """EmbeddingGemma 2: frames with no text between them, each a smaller image.
+
+    They take the image's placeholder for the video's, which the model cannot tell apart.
+    """
+
+    family: Gemma4
+
+    def _choose_frames(self, facts: VideoFacts, options: Options) -> list[int]:
+        processor = self._processor
+        default_fps = None if options else processor.fps
+        default_limit = MAX_SAMPLED_FRAMES if options else processor.max_frames
+        return self._sample(
+            facts,
+            fps=min(options["fps"], facts.fps) if "fps" in options else default_fps,
+            max_frames=options.get("num_frames", default_limit),
+            overflow_strategy="uniform" if options else processor.overflow_strategy,
+        )
+
+    def _arrange(
+        self, facts: VideoFacts, indices: list[int], budget: TokenBudget
+    ) -> Iterator[str | Clip]:
+        num_tokens = LOW_DETAIL_TOKENS if budget.is_low else self._processor.max_soft_tokens
+        num_tokens = min(num_tokens, self.family.processor.image_processor.max_soft_tokens)
+        size = self.family.choose_size(
+            facts.height, facts.width, num_tokens, budget.max_image_tokens
+        )
+        for index in indices:
+            yield Clip((index,), self.family.count_tokens(size), size)
+
+    def preprocess(self, clip: Clip, frames: Iterator[Tensor], max_tokens: int) -> PreparedImage:
+        assert clip.size
+        return self.family.preprocess_at(next(frames), clip.size)
 
 
 class QwenVideo(FrameLayout):

@@ -13,3 +13,4 @@ class RawPrompts:
     add_special_tokens: bool = True
     cache_salt: str = ""
     constraint: Constraint | None = None
+    param: str = "prompt"  # their field's name, for errors

@@ -92,6 +92,14 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Ranked:
+    """A reranked document's place in the list that was given, and its score."""
+
+    index: int
+    score: float
+
+
+@dataclass(frozen=True)
 class Tokenized:
     """A prompt as the model would get it, which `/tokenize` and `foveal render` show."""
 

@@ -1,6 +1,7 @@
 """What the routes talk to: the Service in this process, or replicas of it on Ray.
 
-A backend takes a Chat or RawPrompts and returns Pieces. It never sees a path, JSON or SSE.
+A backend takes a Chat or RawPrompts and returns Pieces, or inputs to pool and returns vectors. It
+never sees a path, JSON or SSE.
 """
 
 from collections import Counter
@@ -13,6 +14,7 @@ from foveal.errors import FovealError
 from foveal.protocol.chat import Chat
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.outputs import Piece, Tokenized
+from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
 from foveal.service.trace import Trace
 
@@ -33,7 +35,7 @@ class Status:
 
 
 class RequestHandle(Protocol):
-    """One admitted request. Call one of `tokenize`, `generate` and `start`, once."""
+    """One admitted request. Call one of `tokenize`, `pool`, `generate` and `start`, once."""
 
     trace: Trace
 
@@ -41,6 +43,9 @@ class RequestHandle(Protocol):
         """Counts bytes that the request holds. Raises OverloadedError if there is no room."""
 
     async def tokenize(self, source: Source) -> Tokenized: ...
+
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        """Returns a vector for each input to embed, or a number for each pair to score."""
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         """Returns all of a reply's pieces at its end, so that they cross a cluster together."""

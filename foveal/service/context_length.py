@@ -10,8 +10,7 @@ def context_exceeded(
 ) -> RequestError:
     # Agent frameworks look for these words, and some for the plain number, to shorten a chat.
     return RequestError(
-        f"{found}; this model's maximum context length is {max_model_len} tokens, including the "
-        f"answer. {remedy}.",
+        f"{found}; this model's maximum context length is {max_model_len} tokens. {remedy}.",
         param=param,
         code="context_length_exceeded",
     )
@@ -25,6 +24,8 @@ def prompt_too_long(
     if image_tokens:
         noun = "images" if len(image_tokens) > 1 else "image"
         found += f" ({sum(image_tokens):,} from {len(image_tokens)} {noun})"
+    if num_tokens == max_model_len:
+        found += ", which leaves no room for an answer"
     remedy = "Send less text"
     if 2 * sum(image_tokens) > num_tokens:
         remedy = 'Send fewer images, or set detail to "low"'

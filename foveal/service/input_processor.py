@@ -91,6 +91,7 @@ class InputProcessor:
         """`served_context` is the engine's, which memory may have made shorter than the model's."""
         self.processor = processor
         self._settings = settings
+        self._room_for_answer = 0 if processor.pooling else 1
         self._max_positions = processor.family.model_config.max_positions
         self._context = served_context or settings.max_model_len or self._max_positions
         processor_kwargs = read_processor_kwargs(settings.mm_processor_kwargs or {}, "")
@@ -109,6 +110,14 @@ class InputProcessor:
                 self._max_image_tokens = max(fitting, processor.vision.min_tokens)
             self._media = MediaPipeline(settings, processor.vision, self._workers)
 
+    async def fetch(self, chat: Chat, charge: Charge, trace: Trace) -> Chat:
+        """Returns a chat that holds its files, so that it can be prepared often at no more cost."""
+        limits.check_parts(chat.images, self._settings, chat.param)
+        if not (self._media and chat.images):
+            return chat
+        with trace.timing("fetch"):
+            return await self._media.fetch(chat, charge)
+
     async def prepare(self, source: Source, charge: Charge, trace: Trace) -> PreparedRequest:
         """Fetches a chat's files, expands them into items, and renders the chat."""
         if isinstance(source, RawPrompts):
@@ -125,7 +134,7 @@ class InputProcessor:
             with trace.timing("fetch"):
                 chat, items = await self._media.expand(chat, options, charge)
         text = await asyncio.to_thread(self._render, chat)
-        trace.num_images = len(items)
+        trace.num_images += len(items)
         return PreparedRequest(source, text, tuple(items), options)
 
     async def build_prompts(
@@ -138,12 +147,12 @@ class InputProcessor:
         await self.text_encoder.check_fits(prepared.text, max_model_len, source.param)
         counted_images = await self._preprocess(prepared, source.param, max_model_len, trace)
         tokenized = await self._encode(prepared, counted_images, trace)
-        trace.prompt_tokens = len(tokenized.token_ids)
-        trace.image_tokens = sum(tokenized.image_tokens)
-        if max(trace.prompt_tokens, trace.image_tokens) >= max_model_len:
-            raise prompt_too_long(
-                trace.prompt_tokens, tokenized.image_tokens, max_model_len, source.param
-            )
+        num_tokens = len(tokenized.token_ids)
+        num_image_tokens = sum(tokenized.image_tokens)
+        trace.prompt_tokens += num_tokens
+        trace.image_tokens += num_image_tokens
+        if num_tokens + self._room_for_answer > max_model_len or num_image_tokens >= max_model_len:
+            raise prompt_too_long(num_tokens, tokenized.image_tokens, max_model_len, source.param)
         images = [counted.image for counted in counted_images]
         prompt = await asyncio.to_thread(
             self._place, tokenized.token_ids, images, source.cache_salt, source.param
@@ -229,14 +238,14 @@ class InputProcessor:
                 prompt = await self.text_encoder.encode_raw(
                     prompt, raw.add_special_tokens, max_model_len
                 )
-            if len(prompt) >= max_model_len:
-                raise prompt_too_long(len(prompt), [], max_model_len, "prompt")
-            return await asyncio.to_thread(self._place, list(prompt), [], raw.cache_salt, "prompt")
+            if len(prompt) + self._room_for_answer > max_model_len:
+                raise prompt_too_long(len(prompt), [], max_model_len, raw.param)
+            return await asyncio.to_thread(self._place, list(prompt), [], raw.cache_salt, raw.param)
 
-        self.text_encoder.check_length(sum(map(len, raw.prompts)), "prompt")
+        self.text_encoder.check_length(sum(map(len, raw.prompts)), raw.param)
         with trace.timing("preprocess"):
             prompts = [await build(prompt) for prompt in raw.prompts]
-        trace.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        trace.prompt_tokens += sum(len(prompt.token_ids) for prompt in prompts)
         return prompts
 
     def _place(

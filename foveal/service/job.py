@@ -3,15 +3,19 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 from foveal.errors import EngineError, FovealError, brief, is_out_of_memory, out_of_memory
 from foveal.protocol.outputs import Piece, Tokenized
+from foveal.protocol.pooling import EmbedRequest, PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
 from foveal.service.admission import AdmissionQueue
 from foveal.service.backend import MAX_PIECES_AT_ONCE, Source
 from foveal.service.input_processor import PreparedRequest
+from foveal.service.pooling.embed import embed
+from foveal.service.pooling.score import score
 from foveal.service.served_model import ServedModel
 from foveal.service.tasks.generate import Generate
 from foveal.service.tasks.task import Task, TaskContext
@@ -57,6 +61,19 @@ class Job:
     async def tokenize(self, source: Source) -> Tokenized:
         return await self.run(await self.prepare(source), Tokenize())
 
+    async def pool(self, request: PoolingRequest) -> Vectors:
+        results = []
+
+        async def work() -> None:
+            if isinstance(request, EmbedRequest):
+                results.append(await embed(request, self._context))
+            else:
+                results.append(await score(request, self._context))
+
+        self._begin(work)
+        await self.next_pieces()  # there are none, so it waits for the end
+        return results[0]
+
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         await self.start(source, sampling)
         pieces = []
@@ -68,9 +85,8 @@ class Job:
         return pieces
 
     async def start(self, source: Source, sampling: Sampling) -> None:
-        if not self._error:
-            self._producer = asyncio.create_task(self._produce(source, sampling))
-            await self._context.is_checked.wait()
+        self._begin(partial(self._generate, source, sampling))
+        await self._context.is_checked.wait()
         if self._error:
             raise self._error
 
@@ -94,12 +110,21 @@ class Job:
         self._context.is_checked.set()
         self._end()
 
-    async def _produce(self, source: Source, sampling: Sampling) -> None:
-        """Fills `_unread` with the reply. It runs beside the reader, which may be slow."""
+    async def _generate(self, source: Source, sampling: Sampling) -> None:
+        """Fills `_unread` with the reply."""
+        self._model.check_task("generate")
+        task = Generate(self._model.resolve(sampling))
+        generation = await self.run(await self.prepare(source), task)
+        await generation.stream(self._deliver)
+
+    def _begin(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Runs the work beside the reader, which may be slow. `fail` can then stop it."""
+        if not self._error:
+            self._producer = asyncio.create_task(self._produce(work))
+
+    async def _produce(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
-            task = Generate(self._model.resolve(sampling))
-            generation = await self.run(await self.prepare(source), task)
-            await generation.stream(self._deliver)
+            await work()
             self._end()
         except Exception as error:
             self.fail(_as_foveal_error(error))

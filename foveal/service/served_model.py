@@ -1,8 +1,10 @@
 """What all requests for one model share."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from foveal.engine.client import EngineCoreClient
+from foveal.errors import RequestError
 from foveal.protocol.sampling import Sampling
 from foveal.service.defaults import SamplingDefaults
 from foveal.service.engine_queue import EngineQueue
@@ -20,6 +22,26 @@ class ServedModel:
     engine_queue: EngineQueue
     engine: EngineCoreClient
     max_model_len: int
+
+    def check_task(self, task: Literal["generate", "embed", "score"]) -> None:
+        """Refuses a task that this kind of model does not do, and says what it does."""
+        pooling = self.inputs.processor.pooling
+        if not pooling:
+            tasks = ["generate"]
+            advice = (
+                "It answers chats, at /v1/chat/completions. For embeddings and scores, serve a "
+                "model such as google/embeddinggemma-2"
+            )
+        elif pooling.is_reranker:
+            tasks = ["score"]
+            advice = "It scores documents against a query, at /v1/rerank and /score"
+        else:
+            tasks = ["embed", "score"]
+            advice = "It embeds, at /v1/embeddings, and ranks by similarity, at /v1/rerank"
+        if task not in tasks:
+            raise RequestError(
+                f"this model cannot {task}. {advice}.", param="model", code="unsupported_task"
+            )
 
     def resolve(self, sampling: Sampling) -> Sampling:
         """Checks the token ids against the vocabulary, and fills in the server's defaults."""

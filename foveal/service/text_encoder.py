@@ -16,6 +16,7 @@ Result = TypeVar("Result")
 
 _WINDOW_CHARS = 32_768
 _MAX_CHARS_PER_TOKEN = 8  # on average over a long text
+_LONGEST_MEAN_TOKEN = 32  # characters, in a text that is mostly runs of spaces
 _TOKENS_PER_CUT = 64  # the most that cutting a text in two could add to its count
 _BYTES_PER_CHAR = 512  # that tokenising takes, in scripts with several tokens to a character
 
@@ -50,7 +51,7 @@ class TextEncoder:
             num_tokens += len(await self._workers.run(encode)) - _TOKENS_PER_CUT
             if num_tokens > MAX_CONTEXTS_COUNTED * max_model_len:
                 break
-        if num_tokens >= max_model_len:
+        if num_tokens > max_model_len:
             raise context_exceeded(
                 found=f"the prompt's text has at least {num_tokens:,} tokens",
                 max_model_len=max_model_len,
@@ -69,6 +70,12 @@ class TextEncoder:
         if max_model_len:
             await self.check_fits(text, max_model_len, "prompt")
         return await self._run(partial(self._processor.encode, text, add_special_tokens), len(text))
+
+    async def cut(self, text: str, max_tokens: int, keeps_end: bool) -> tuple[str, int]:
+        """Returns a text's first or last `max_tokens`, and how many tokens that is."""
+        max_chars = max(_WINDOW_CHARS, _LONGEST_MEAN_TOKEN * max_tokens)
+        text = text[-max_chars:] if keeps_end else text[:max_chars]
+        return await self._run(partial(self._tokenizer.cut, text, max_tokens, keeps_end), len(text))
 
     async def encode_prediction(self, text: str, max_model_len: int) -> tuple[int, ...]:
         """Encodes what an answer could hold. Special tokens stay so, as a model may write them."""

@@ -1,6 +1,7 @@
 import pytest
 
 from foveal import ConfigError, RequestError
+from foveal.chat_templates.probe import probe
 from foveal.chat_templates.renderer import Renderer
 from foveal.chat_templates.template import Template, find_source
 from foveal.protocol.openai.messages import read_chat
@@ -54,7 +55,7 @@ EVERYTHING = [
 
 
 def render(source, messages, **fields):
-    renderer = Renderer(Template(source, {"bos_token": "<s>"}, "<image>"))
+    renderer = Renderer(probe(Template(source, {"bos_token": "<s>"}, "<image>")))
     return renderer.render(read_chat({"messages": messages} | fields))
 
 

@@ -12,7 +12,14 @@ from foveal.cli.batch.journal import Row
 from foveal.errors import RequestError
 from foveal.utils import validation
 
-_URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_URLS = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/v1/rerank",
+    "/v1/score",
+)
 
 
 @dataclass

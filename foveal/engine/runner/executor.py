@@ -20,7 +20,6 @@ from foveal.errors import EngineError, FovealError, brief, is_out_of_memory, out
 from foveal.kernels.transfer import Timestamp, download, upload
 
 _MODEL_FAILED = "The model failed"
-_LOGITS_NOT_FINITE = "The model's logits were not finite"
 _ENCODER_FAILED = "An image could not be encoded"
 _EMBEDDINGS_NOT_FINITE = f"{_ENCODER_FAILED} (the vision encoder's output is not finite)"
 
@@ -129,11 +128,11 @@ class Executor:
         def sample(subset: list[ScheduledRequest]) -> Tensor:
             assert logits is not None
             if len(subset) == len(requests):
-                return self._runner.sampler.sample(logits, rows, num_logprobs)
+                return self._sample_rows(logits, rows, num_logprobs)
             subset_rows = _rows_of(subset)
             start = rows.index(subset_rows[0])
             subset_logits = logits[start : start + len(subset_rows)]
-            return self._runner.sampler.sample(subset_logits, subset_rows, num_logprobs)
+            return self._sample_rows(subset_logits, subset_rows, num_logprobs)
 
         results, faults = run_isolated_rows(sample, requests, self._device)
         sampled = _without(requests, faults)
@@ -159,13 +158,12 @@ class Executor:
             encoder_seconds=executed.encoded_at.seconds_since(executed.started_at),
         )
         if pending.host_results is not None:
-            tokens = read_tokens(pending.host_results, pending.rows)
-            _verify_drafts(pending.sampled, tokens, output)
+            self._read_results(pending.host_results, pending, output)
         if pending.are_finite is not None:
             are_finite = pending.are_finite.tolist()
             for request, is_finite in zip(pending.unsampled, are_finite, strict=True):
                 if not is_finite:
-                    output.errors[request.request_id] = _failure(_LOGITS_NOT_FINITE)
+                    output.errors[request.request_id] = logits_not_finite()
         if executed.tiles.are_finite:
             assert self._runner.encoder_runner
             bad_tiles = self._runner.encoder_runner.discard_not_finite(executed.tiles)
@@ -173,6 +171,12 @@ class Executor:
                 if bad_tiles.intersection(request.awaited_tiles):
                     output.errors[request.request_id] = _failure(_EMBEDDINGS_NOT_FINITE)
         return output
+
+    def _sample_rows(self, logits: Tensor, rows: list[Row], num_logprobs: int | None) -> Tensor:
+        return self._runner.sampler.sample(logits, rows, num_logprobs)
+
+    def _read_results(self, results: Tensor, pending: PendingOutput, output: RunnerOutput) -> None:
+        _verify_drafts(pending.sampled, read_tokens(results, pending.rows), output)
 
     def _has_tiles(self, request: ScheduledRequest) -> bool:
         """Says whether a request that waited for tiles has tokens that can be computed now."""
@@ -202,7 +206,7 @@ def _verify_drafts(
     for request in requests:
         token = tokens[start]
         if not token:
-            output.errors[request.request_id] = _failure(_LOGITS_NOT_FINITE)
+            output.errors[request.request_id] = logits_not_finite()
         elif request.draft:
             rows = tokens[start : start + 1 + len(request.draft)]
             output.tokens[request.request_id] = tuple(_accept(rows, request.draft))
@@ -239,6 +243,10 @@ def _without(
 
 def _as_errors(requests: list[ScheduledRequest], faults: dict[int, Exception]) -> Errors:
     return {requests[i].request_id: _failure(_MODEL_FAILED, fault) for i, fault in faults.items()}
+
+
+def logits_not_finite() -> FovealError:
+    return _failure("The model's logits were not finite")
 
 
 def _failure(what: str, cause: Exception | None = None) -> FovealError:

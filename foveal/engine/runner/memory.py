@@ -75,13 +75,15 @@ class MemoryBudget:
     num_states: int
     max_positions: int
     on_gpu: bool
+    whole_prompt_bytes_per_token: float = 0  # if a step has to take a whole context
 
     def raise_weights_to(self, measured: int) -> None:
         self.held["weights"] = max(self.held["weights"], measured)
 
     def parts(self, context: int) -> dict[str, int]:
         encoder_peak = int(self.encoder_bytes_per_pixel * self.encoder_pixels(context))
-        peaks = [encoder_peak, self.decoder_peak]
+        decoder_peak = max(self.decoder_peak, int(self.whole_prompt_bytes_per_token * context))
+        peaks = [encoder_peak, decoder_peak]
         # On a CPU the decoder runs while the encoder is paused.
         return self.held | {"activations": max(peaks) if self.on_gpu else sum(peaks)}
 
@@ -104,10 +106,11 @@ class MemoryBudget:
         cache_bytes = self.layout.count_bytes(config.pools[CacheKind.FULL].num_blocks)
         parts = self.parts(context) | {"KV cache": cache_bytes}
         listed = ", ".join(f"{name} {_size(size)}" for name, size in parts.items())
+        noun = "inputs" if limits.is_pooling else "answers"
         lines = (
             f"Memory: {listed}, of {_size(self.available)} available\n"
             f"Room for {config.num_tokens:,} tokens in all, "
-            f"{context:,} in a request, {limits.max_num_seqs} answers at once"
+            f"{context:,} in a request, {limits.max_num_seqs} {noun} at once"
         )
         if context < self.max_positions and not settings.max_model_len:
             lines += (
@@ -158,7 +161,7 @@ def estimate(
         held["encoder cache"] = settings.encoder_cache_bytes
         per_pixel = encoder.estimate_bytes_per_pixel(encoder_kernels.activation_dtype)
     per_token = spec.activations_per_token * kernels.activation_dtype.itemsize
-    per_seq = _LOGITS_COPIES * spec.vocab_size * torch.float32.itemsize
+    per_seq = 0 if spec.is_pooling else _LOGITS_COPIES * spec.vocab_size * torch.float32.itemsize
     sizes = [] if settings.enforce_eager else kernels.graph_sizes(limits.max_num_seqs)
     if on_gpu:  # CUDA graphs share one step's buffers
         launches = len(sizes) * spec.num_layers * _BYTES_PER_GRAPH_LAYER
@@ -186,6 +189,7 @@ def estimate(
         num_states=num_states,
         max_positions=spec.max_positions,
         on_gpu=on_gpu,
+        whole_prompt_bytes_per_token=per_token if spec.is_bidirectional else 0,
     )
     return limits, budget
 
@@ -197,7 +201,9 @@ def check_estimate(settings: Settings, budget: MemoryBudget) -> None:
     """
     if budget.on_gpu:
         settings = replace(settings, max_model_len=None, kv_cache_tokens=None)
-        budget = replace(budget, decoder_peak=0, encoder_bytes_per_pixel=0)
+        budget = replace(
+            budget, decoder_peak=0, encoder_bytes_per_pixel=0, whole_prompt_bytes_per_token=0
+        )
     size_caches(settings, budget)
 
 
@@ -288,7 +294,7 @@ def _choose_limits(
         max_seqs = max(1, min(max_seqs, spare_bytes // (8 * state_bytes)))
     max_seqs, max_tokens = _batch_limits(settings, max_seqs, defaults.max_num_batched_tokens, span)
     # A recurrent state could not be taken back to before a rejected token.
-    max_drafts = 0 if state_bytes else settings.num_speculative_tokens
+    max_drafts = 0 if state_bytes or model.spec.is_pooling else settings.num_speculative_tokens
     return SchedulerConfig(
         max_num_seqs=max_seqs,
         max_num_batched_tokens=max_tokens,
@@ -298,6 +304,8 @@ def _choose_limits(
         max_draft_tokens=max_drafts,
         max_draft_rows=min(defaults.max_draft_rows, max_seqs) if max_drafts else 0,
         row_cost=max(defaults.row_cost, _EXPERTS_ROW_COST if model.spec.has_experts else 0),
+        is_pooling=model.spec.is_pooling,
+        enable_chunked_prefill=not model.spec.is_bidirectional,
     )
 
 

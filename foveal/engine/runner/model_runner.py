@@ -51,6 +51,7 @@ class ModelRunner:
             overflows_float16=self.spec.overflows_float16,
             encoder_overflows_float16=encoder is not None and encoder.overflows_float16,
             schemes=self.spec.schemes,
+            is_pooling=self.spec.is_pooling,
         )
         self.kernels, self.encoder_kernels, self.warning = selection.select(
             settings.kernels, self.device, self.precision, self._check_kernels
@@ -134,7 +135,10 @@ class ModelRunner:
         """Returns the start-up lines that say where the model runs and how memory is divided."""
         where = platform.describe(self.device, self.precision)
         line = f"Running on {where}, {self.kernels.name} kernels"
-        line += ", decode graphs" if self.graphs else f", eager decode ({self.eager_reason})"
+        if self.spec.is_pooling:
+            line += ", pooling"
+        else:
+            line += ", decode graphs" if self.graphs else f", eager decode ({self.eager_reason})"
         if self._settings.load_format == "dummy":
             line += ", with random weights"
         advice = platform.suggest_faster(self._settings, self.kernels, self.precision)

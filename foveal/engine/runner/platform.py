@@ -89,7 +89,11 @@ def choose_precision(
     overflows_float16: bool = False,
     encoder_overflows_float16: bool = False,
     schemes: Sequence[Scheme] = (),
+    is_pooling: bool = False,
 ) -> Precision:
+    # A vector that has overflowed may look sound, so here even a CPU refuses.
+    if is_pooling and overflows_float16 and settings.dtype == "float16":
+        raise ConfigError("This model overflows in --dtype float16; use --dtype auto.")
     dtype = choose_dtype(settings.dtype, device, stored, overflows_float16)
     is_approximate = any(scheme.is_rotated for scheme in schemes)
     kv_cache_dtype = _KV_CACHE_DTYPES.get(settings.kv_cache_dtype)

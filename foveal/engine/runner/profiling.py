@@ -40,6 +40,9 @@ def measure(
     peak_of = partial(platform.measure_peak, kernels.device)
     try:
         budget.decoder_peak = peak_of(partial(_run_decoder, model, kernels, limits))
+        if budget.whole_prompt_bytes_per_token:  # its peak grows in step with its tokens
+            per_token = budget.decoder_peak / limits.max_num_batched_tokens
+            budget.whole_prompt_bytes_per_token = per_token
         if encoder:
             num_pixels = budget.encoder_pixels(memory.fit_context(settings, budget))
             peak = peak_of(partial(encoder.encode_blank, num_pixels))
@@ -63,6 +66,8 @@ def _run_decoder(model: LanguageModel, kernels: Kernels, limits: SchedulerConfig
         tensor.zero_()  # this step reads slots that it never writes
     hidden_states = model.forward(model.prepare_inputs(batch), batch.metadata, caches)
     logits = model.compute_logits(hidden_states)
+    if limits.is_pooling:
+        return
     request = EngineCoreRequest(0, Prompt((0,)), _COSTLIEST)
     rows = [Row(Sequence(request, max_model_len=2)) for _ in query_lens]
     Sampler(kernels, len(rows)).sample(logits, rows, count_logprobs(rows, logits.shape[1]))

@@ -41,6 +41,10 @@ class EncoderScheduler:
         """
         start = sequence.num_computed
         awaited: list[bytes] = []
+        if not self._config.enable_chunked_prefill:
+            tiles = sequence.prompt.tiles_between(start, stop)
+            has_all = all(self._add_tile(step, sequence, placed, awaited) for placed in tiles)
+            return stop if has_all else start, tuple(awaited)
         for number, placed in enumerate(sequence.prompt.tiles_between(start, stop)):
             tile_start = max(start, int(placed.mm_positions[0]))
             if placed.is_bidirectional and placed.mm_positions[-1] >= stop:
@@ -69,7 +73,7 @@ class EncoderScheduler:
             return
         in_use = set()
         for sequence in running:
-            for placed in _next_tiles(sequence):
+            for placed in self._next_tiles(sequence):
                 in_use.add(placed.key)
                 in_use.update(key for key, _ in placed.parts)
         self._cache.trim(keep=in_use)
@@ -82,7 +86,7 @@ class EncoderScheduler:
         """Counts the tiles that have been through the encoder, for a progress bar."""
         prompt = sequence.prompt
         num_done = prompt.encoder_tile_offsets[prompt.count_tiles_before(sequence.num_computed)]
-        for placed in _next_tiles(sequence):
+        for placed in self._next_tiles(sequence):
             if placed.key not in self._cache:
                 return num_done + sum(key in self._cache for key, _ in placed.parts)
             num_done += len(placed.parts) or 1
@@ -122,8 +126,8 @@ class EncoderScheduler:
             return True
         return work.num_pixels + tile.num_pixels <= num_encoders * self._config.max_num_pixels
 
-
-def _next_tiles(sequence: Sequence) -> list[PlacedTile]:
-    """Returns the tiles that may have been encoded for a sequence's next chunk."""
-    start = sequence.num_computed
-    return list(sequence.prompt.tiles_between(start, start + _WORTHWHILE_CHUNK))
+    def _next_tiles(self, sequence: Sequence) -> list[PlacedTile]:
+        """Returns the tiles that may have been encoded for a sequence's next chunk."""
+        start = sequence.num_computed
+        length = _WORTHWHILE_CHUNK if self._config.enable_chunked_prefill else sequence.num_tokens
+        return list(sequence.prompt.tiles_between(start, start + length))

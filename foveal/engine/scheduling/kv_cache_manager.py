@@ -13,8 +13,11 @@ from foveal.engine.scheduling.sequence import Sequence
 class KVCacheManager:
     """Does each operation on all of a model's cache groups. A sequence needs room in every one."""
 
-    def __init__(self, config: CacheConfig, min_chunk: int) -> None:
+    def __init__(
+        self, config: CacheConfig, min_chunk: int, enable_prefix_caching: bool = True
+    ) -> None:
         """`min_chunk` is the most tokens that a sequence may have to compute in one step."""
+        self._enable_prefix_caching = enable_prefix_caching
         self._full = FullAttentionGroup(config.pools[CacheKind.FULL])
         self.groups: list[CacheGroup] = [self._full]
         if CacheKind.RECURRENT in config.pools:
@@ -30,6 +33,8 @@ class KVCacheManager:
         return max(group.usage for group in self.groups)
 
     def count_reusable_blocks(self, sequence: Sequence) -> int:
+        if not self._enable_prefix_caching:
+            return 0
         # The last token is always recomputed: its logits are not cached.
         return (sequence.num_tokens - 1) // BLOCK_SIZE
 
@@ -91,7 +96,7 @@ class KVCacheManager:
         No sooner, because one NaN spoils even the earlier tokens of its chunk.
         """
         num_full = sequence.num_computed // BLOCK_SIZE
-        if num_full > sequence.num_committed_blocks:
+        if self._enable_prefix_caching and num_full > sequence.num_committed_blocks:
             for group in self.groups:
                 group.commit_blocks(sequence, range(sequence.num_committed_blocks, num_full))
             sequence.num_committed_blocks = num_full

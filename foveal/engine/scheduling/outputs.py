@@ -6,6 +6,7 @@ from foveal.engine.messages import SchedulerStats, Token
 from foveal.engine.scheduling.fairness import StepPlan
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.errors import FovealError
+from foveal.protocol.pooling import Vectors
 from foveal.protocol.prompt import PlacedTile, Tile
 
 
@@ -59,6 +60,7 @@ class RunnerOutput:
 
     # The sampled token, and one more for each draft token that was accepted.
     tokens: dict[int, tuple[Token, ...]] = field(default_factory=dict)
+    vectors: dict[int, Vectors] = field(default_factory=dict)  # a pooling model's, in their place
     errors: dict[int, FovealError] = field(default_factory=dict)
     seconds: float = 0  # of the whole step
     encoder_seconds: float = 0

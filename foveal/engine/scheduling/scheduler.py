@@ -5,7 +5,7 @@ length, and whenever it does, a token is sampled.
 """
 
 from collections.abc import Container
-from typing import Any
+from typing import Any, Literal
 
 from foveal.config.cache import CacheConfig
 from foveal.config.scheduler import SchedulerConfig
@@ -14,7 +14,6 @@ from foveal.engine.messages import (
     EngineCoreOutputs,
     EngineCoreRequest,
     SchedulerStats,
-    Token,
 )
 from foveal.engine.scheduling.admission import Admission
 from foveal.engine.scheduling.encoder_scheduler import EncoderScheduler
@@ -37,11 +36,15 @@ class Scheduler:
         self, config: SchedulerConfig, cache_config: CacheConfig, encoder_cache: LruCache[Any]
     ) -> None:
         self.config = config
-        self.kv_cache = KVCacheManager(cache_config, min_chunk=config.max_bidirectional_tokens)
+        self.kv_cache = KVCacheManager(
+            cache_config,
+            min_chunk=config.max_bidirectional_tokens,
+            enable_prefix_caching=config.enable_chunked_prefill,
+        )
         self.admission = Admission(self.kv_cache, config.max_num_seqs, cache_config.max_model_len)
         self.encoder = EncoderScheduler(config, encoder_cache)
         self.fair_share = FairShare(config, self.encoder.has_tiles_left)
-        self._max_model_len = cache_config.max_model_len
+        self._max_prompt_len = cache_config.max_model_len - (0 if config.is_pooling else 1)
 
     @property
     def has_work(self) -> bool:
@@ -57,7 +60,7 @@ class Scheduler:
     def add_request(
         self, request: EngineCoreRequest, grammar: StructuredOutputGrammar | None = None
     ) -> None:
-        if not 0 < len(request.prompt.token_ids) < self._max_model_len:
+        if not 0 < len(request.prompt.token_ids) <= self._max_prompt_len:
             raise ValueError("the prompt is empty or leaves no room for an answer")
         self.admission.add(request, grammar)
 
@@ -116,7 +119,7 @@ class Scheduler:
                 self.admission.remove_failed(sequence)
                 outputs.append(EngineCoreOutput(request_id, error=result.errors[request_id]))
                 continue
-            output = self._update_request(request, result.tokens.get(request_id, ()))
+            output = self._update_request(request, result)
             if request.awaited_tiles and step.encoder.tiles:
                 request_tiles = step.encoder.tiles.keys() & request.awaited_tiles
                 share = len(request_tiles) / len(step.encoder.tiles)
@@ -158,6 +161,9 @@ class Scheduler:
         """Adds the tokens that the budget, the caches and the encoder allow, and counts them."""
         start = sequence.num_computed
         stop = min(sequence.num_tokens, start + budget)
+        if stop < sequence.num_tokens and not self.config.enable_chunked_prefill:
+            has_company = any(request.stop - request.start > 1 for request in step.requests)
+            stop = start if has_company else sequence.num_tokens
         stop = self.kv_cache.reserve(sequence, stop)
         stop, awaited_tiles = self.encoder.schedule(step, sequence, stop)
         if stop > start or awaited_tiles:
@@ -178,11 +184,11 @@ class Scheduler:
                 stop = self.kv_cache.reserve(request.sequence, request.stop + length)
                 request.draft = draft.token_ids[: stop - request.stop]
 
-    def _update_request(
-        self, request: ScheduledRequest, tokens: tuple[Token, ...]
-    ) -> EngineCoreOutput:
+    def _update_request(self, request: ScheduledRequest, result: RunnerOutput) -> EngineCoreOutput:
         sequence = request.sequence
-        finish_reason = None
+        tokens = result.tokens.get(sequence.request_id, ())
+        vector = result.vectors.get(sequence.request_id)
+        finish_reason: Literal["stop", "length"] | None = None if vector is None else "stop"
         for token in tokens:  # only the last can end it, as drafts stop short of any end
             finish_reason = sequence.append(token.id)
         if len(tokens) > 1:  # the step has computed the accepted draft tokens too
@@ -199,4 +205,5 @@ class Scheduler:
             num_cached_tokens=sequence.num_cached or 0,
             num_tiles_done=num_tiles,
             num_draft_tokens=len(request.draft),
+            vector=vector,
         )

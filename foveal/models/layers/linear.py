@@ -126,10 +126,12 @@ class LinearFactory:
         return self.build(*first), self.kernels.linear(rounded.weight, rounded.bias)
 
     def build_for_encoder(self, projection: Projection, applies_gelu: bool = False) -> Linear:
-        scheme = projection.scheme and _FOR_ENCODER
-        (rounded,) = self._round([projection._replace(scheme=scheme)])
+        (rounded,) = self._round([_for_encoder(projection)])
         build = self.kernels.linear_gelu if applies_gelu else self.kernels.linear
         return build(rounded.weight, rounded.bias)
+
+    def fuse_for_encoder(self, *projections: Projection) -> Linear:
+        return self.build(*map(_for_encoder, projections))
 
     def build_grouped(self, module: nn.Module, name: str) -> GroupedLinear:
         """Builds one product for a matrix of every expert."""
@@ -167,6 +169,10 @@ class LinearFactory:
     def _stack(self, weights: Sequence[Weight]) -> GroupedLinear:
         packed = [weight for weight in weights if isinstance(weight, Quantized)]
         return self.kernels.grouped_linear(align(packed) if packed else weights)
+
+
+def _for_encoder(projection: Projection) -> Projection:
+    return projection._replace(scheme=projection.scheme and _FOR_ENCODER)
 
 
 def _can_fuse(first: Projection, second: Projection) -> bool:

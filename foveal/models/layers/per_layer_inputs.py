@@ -1,7 +1,9 @@
 """Gemma's per-layer inputs: a small embedding of each token for each layer."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from foveal.config.model import ModelConfig
@@ -34,15 +36,39 @@ class PerLayerEmbedding:
         return mixed.view(len(embeds), -1, self._size).transpose(0, 1).contiguous().unbind()
 
 
+class PerLayerProjection:
+    """EmbeddingGemma's kind, which is the projection without the table."""
+
+    def __init__(self, source: Any, config: ModelConfig, linears: LinearFactory) -> None:
+        whole = linears.read(source.ple.per_layer_model_projection)
+        outputs = torch.arange(whole.weight.shape[0]).split(config.per_layer_input_size)
+        self._projections = [linears.build(whole.select(part)) for part in outputs]
+        # transformers divides by the root of the hidden size first, which only this eps can feel.
+        unscaled = replace(config, rms_norm_eps=config.rms_norm_eps * config.hidden_size)
+        self._norm = RMSNorm(source.ple.per_layer_projection_norm.weight, unscaled, linears.kernels)
+        del source.ple
+
+    def __call__(self, embeds: Tensor, batch: InputBatch) -> tuple[Tensor, ...]:
+        return tuple(self._norm(projection(embeds)) for projection in self._projections)
+
+
+def build_per_layer_inputs(
+    source: Any, config: ModelConfig, linears: LinearFactory
+) -> PerLayerEmbedding | PerLayerProjection:
+    kind = PerLayerProjection if hasattr(source, "ple") else PerLayerEmbedding
+    return kind(source, config, linears)
+
+
 class PerLayerInput:
     """Gates one layer's input by the residual, and projects it to the residual's width."""
 
     def __init__(self, layer: Any, config: ModelConfig, linears: LinearFactory) -> None:
         self._kernels = linears.kernels
         self._activation = config.activation
-        self._gate = linears.fuse(layer.per_layer_input_gate)
-        self._projection = linears.fuse(layer.per_layer_projection)
-        self._norm = RMSNorm(layer.post_per_layer_input_norm.weight, config, self._kernels)
+        module = getattr(layer, "ple_block", layer)
+        self._gate = linears.fuse(module.per_layer_input_gate)
+        self._projection = linears.fuse(module.per_layer_projection)
+        self._norm = RMSNorm(module.post_per_layer_input_norm.weight, config, self._kernels)
 
     def __call__(self, residual: Tensor, layer_input: Tensor) -> Tensor:
         self._kernels.apply_gates(layer_input, self._gate(residual), self._activation)

@@ -53,9 +53,12 @@ def build_on_meta(hf_config: PreTrainedConfig, dtype: torch.dtype) -> PreTrained
 
 def _build(hf_config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """Builds the class with a vision tower, as some configs also have one for text alone."""
-    auto_class = transformers.AutoModelForCausalLM
     if type(hf_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         auto_class = transformers.AutoModelForImageTextToText
+    elif type(hf_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        auto_class = transformers.AutoModelForCausalLM
+    else:  # it only embeds
+        auto_class = transformers.AutoModel
     return auto_class.from_config(hf_config, dtype=dtype, trust_remote_code=False)
 
 

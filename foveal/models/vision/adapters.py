@@ -16,6 +16,9 @@ from foveal.config.checkpoint import Checkpoint
 from foveal.config.pretrained import load_pretrained
 from foveal.config.transformers_internals import index_vision_grids
 from foveal.kernels.transfer import upload
+from foveal.models.layers.linear import LinearFactory
+from foveal.models.vision import gemma4
+from foveal.models.vision.splitter import Splitter
 
 # A tile's inputs, with its pixels normalised. All but its sizes are on the model's device.
 TileInputs = dict[str, Tensor]
@@ -69,6 +72,9 @@ class VisionAdapter(ABC):
         sides = np.broadcast_to(self.hf_config.vision_config.image_size, 2)
         num_tiles = math.ceil(num_pixels / sides.prod())
         return [{"pixels": np.zeros((3, *sides), np.uint8)}] * num_tiles
+
+    def fuse_layers(self, linears: LinearFactory, splitter: Splitter) -> None:  # noqa: B027
+        """Replaces whole layers of the store's tower, before its other modules are converted."""
 
     @abstractmethod
     def get_image_features(
@@ -217,7 +223,7 @@ class Gemma4(VisionAdapter):
 
     @property
     def max_bidirectional_tokens(self) -> int:
-        is_bidirectional = self.hf_config.text_config.use_bidirectional_attention
+        is_bidirectional = getattr(self.hf_config.text_config, "use_bidirectional_attention", None)
         return int(self._processor.max_soft_tokens) if is_bidirectional else 1
 
     @property
@@ -239,6 +245,14 @@ class Gemma4(VisionAdapter):
         num_tiles = math.ceil(3 * num_pixels / pixels.size)
         return [{"pixels": pixels, "positions": positions}] * num_tiles
 
+    def fuse_layers(self, linears: LinearFactory, splitter: Splitter) -> None:
+        if not gemma4.can_fuse(self.hf_config.vision_config):
+            return
+        for layer in linears.store.model.base_model.vision_tower.encoder.layers:
+            linears.store.release_pages()
+            layer.forward = gemma4.Gemma4VisionLayer(layer, linears, splitter)
+            del layer.self_attn, layer.mlp
+
     def get_image_features(
         self, model: transformers.PreTrainedModel, tiles: list[TileInputs]
     ) -> Any:
@@ -248,7 +262,7 @@ class Gemma4(VisionAdapter):
             batch = {i: tile for i, tile in enumerate(tiles) if len(tile["pixels"]) == size}
             patches = _stack_pixels(list(batch.values())).movedim(2, -1).flatten(2)
             positions = torch.stack([tile["positions"] for tile in batch.values()])
-            output = model.model.get_image_features(patches, positions, return_dict=True)
+            output = model.base_model.get_image_features(patches, positions, return_dict=True)
             features |= zip(batch, output.pooler_output, strict=True)
         return [features[i] for i in range(len(tiles))]
 

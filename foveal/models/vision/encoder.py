@@ -42,6 +42,8 @@ class TransformersEncoder:
                 store.update(module, "weight", partial(_with_check, name=f"{path}.weight"))
             for name, parameter in module.named_parameters(path, recurse=False):
                 _check_finite(parameter, name)
+        adapter.fuse_layers(linears, self.splitter)
+        for _, module in store.walk():
             converter.convert(module)
             self._move_to_device(module)
 

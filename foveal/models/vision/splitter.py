@@ -27,15 +27,21 @@ class Splitter:
 
     def linear(self, linear: Callable[[Tensor], Tensor], width: int, x: Tensor) -> Tensor:
         """Applies a linear layer with `width` outputs to some rows of `x` at a time."""
-        step = self._rows_at_once(2 * x.shape[-1] * width)
-        if x.numel() // x.shape[-1] <= step:
+        flops_per_row = 2 * x.shape[-1] * width
+        if x.numel() // x.shape[-1] <= self._rows_at_once(flops_per_row):
             return linear(x)
         rows = x.reshape(-1, x.shape[-1])
         out = x.new_empty(len(rows), width)
-        for start in range(0, len(rows), step):
-            self._pause()
-            out[start : start + step] = linear(rows[start : start + step])
+        for part in self.split_rows(len(rows), flops_per_row):
+            out[part] = linear(rows[part])
         return out.view(*x.shape[:-1], width)
+
+    def split_rows(self, num_rows: int, flops_per_row: int) -> Iterator[slice]:
+        """Yields the rows of some work in parts, and pauses before each."""
+        step = self._rows_at_once(flops_per_row)
+        for start in range(0, num_rows, step):
+            self._pause()
+            yield slice(start, start + step)
 
     def attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments, scale: float

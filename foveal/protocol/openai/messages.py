@@ -133,7 +133,26 @@ class PromptOptions(RequestModel):
         )
 
 
-class ChatPrompt(PromptOptions, ConstraintFields):
+class EndingOptions(RequestModel):
+    """The fields that say what a prompt ends with."""
+
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+
+    def with_ending(self, chat: Chat) -> Chat:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError(
+                "cannot be used with add_generation_prompt. Set that to false.",
+                param="continue_final_message",
+            )
+        if self.continue_final_message:
+            return continuing(chat)
+        if self.add_generation_prompt is False:
+            return replace(chat, ending="closed turn")
+        return chat
+
+
+class ChatPrompt(EndingOptions, PromptOptions, ConstraintFields):
     """The fields of a chat request that make its prompt."""
 
     messages: Items[ChatMessage]
@@ -142,8 +161,6 @@ class ChatPrompt(PromptOptions, ConstraintFields):
     tool_choice: Annotated[ToolMode | ChatToolChoice, ByKind("one of auto, none, required")] = (
         "auto"
     )
-    continue_final_message: bool = False
-    add_generation_prompt: bool | None = None
 
     def to_chat(self) -> Chat:
         if not self.messages:
@@ -152,7 +169,7 @@ class ChatPrompt(PromptOptions, ConstraintFields):
             message.to_message(param) for message, param in with_params(self.messages, "messages")
         )
         chat = Chat(messages, constraint=self.to_constraint())
-        return self.with_options(self._with_ending(self._with_tools(chat)))
+        return self.with_options(self.with_ending(self._with_tools(chat)))
 
     def _with_tools(self, chat: Chat) -> Chat:
         definitions = {
@@ -165,18 +182,6 @@ class ChatPrompt(PromptOptions, ConstraintFields):
             choice=choice.function if isinstance(choice, ChatToolChoice) else choice,
             is_parallel=self.parallel_tool_calls,
         )
-
-    def _with_ending(self, chat: Chat) -> Chat:
-        if self.continue_final_message and self.add_generation_prompt:
-            raise RequestError(
-                "cannot be used with add_generation_prompt. Set that to false.",
-                param="continue_final_message",
-            )
-        if self.continue_final_message:
-            return continuing(chat)
-        if self.add_generation_prompt is False:
-            return replace(chat, ending="closed turn")
-        return chat
 
 
 def read_chat(request: Mapping[str, Any]) -> Chat:

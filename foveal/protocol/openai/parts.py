@@ -35,8 +35,11 @@ def _check_source(value: object, param: str) -> ImageSource:
     return value
 
 
+Source = Annotated[ImageSource, Checked(_check_source, json_type=str)]
+
+
 class MediaUrl(RequestModel):
-    url: Annotated[ImageSource, Checked(_check_source, json_type=str)]
+    url: Source
     detail: DetailName | None = None
 
 

@@ -52,6 +52,16 @@ class MediaPipeline:
             VideoPart: videos,
         }
 
+    async def fetch(self, chat: Chat, charge: Charge) -> Chat:
+        """Returns the chat with each file in place of its source."""
+
+        async def fetch_part(part: MediaPart) -> MediaPart:
+            with _naming_errors(part):
+                return replace(part, source=await self._sources.load(part, charge))
+
+        fetched = iter(await map_concurrently(fetch_part, chat.images, _DOWNLOADS_AT_ONCE))
+        return chat.map_images(lambda _: [next(fetched)])
+
     async def expand(
         self, chat: Chat, options: MediaOptions, charge: Charge
     ) -> tuple[Chat, list[Item]]:

@@ -32,7 +32,7 @@ class Generate:
         source = prepared.source
         structured_output = await model.structured_outputs.build(source, prepared.text, sampling)
         make_request = await self._encode_options(source, structured_output, context)
-        prompts = await context.enter_engine(prepared)
+        prompts = await context.enter_engine([prepared])
 
         requests = []
         for prompt in prompts:

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 from foveal.engine.messages import EngineCoreOutput, EngineCoreRequest
@@ -11,9 +11,11 @@ from foveal.protocol.prompt import Prompt
 from foveal.service.input_processor import PreparedRequest
 from foveal.service.served_model import ServedModel
 from foveal.service.trace import Trace
+from foveal.utils.concurrency import map_concurrently
 
 Result_co = TypeVar("Result_co", covariant=True)
 
+INPUTS_AT_ONCE = 8  # of one request that has several, at each stage before the engine
 _BYTES_PER_TOKEN = 40  # of a prompt, as a Python integer in a tuple
 _request_ids = itertools.count()
 
@@ -37,24 +39,29 @@ class TaskContext:
         self.on_progress = on_progress  # with the tiles that are done, and all of them
         self.is_checked = asyncio.Event()  # no mistake of the caller's is left to be found
         self.is_submitted = False
-        self._charge = charge
+        self.charge = charge
         self._has_place = False
         self._request_ids: list[int] = []
 
     def charge_tokens(self, num_tokens: int) -> None:
-        self._charge(_BYTES_PER_TOKEN * num_tokens)
+        self.charge(_BYTES_PER_TOKEN * num_tokens)
 
-    async def enter_engine(self, prepared: PreparedRequest) -> list[Prompt]:
+    async def enter_engine(self, inputs: Sequence[PreparedRequest]) -> list[Prompt]:
         """Builds the prompts, which is the last of the checks, and waits for a place."""
         model = self.model
 
+        async def build_one(prepared: PreparedRequest) -> list[Prompt]:
+            return await model.inputs.build_prompts(prepared, model.max_model_len, self.trace)
+
         async def build() -> list[Prompt]:
-            prompts = await model.inputs.build_prompts(prepared, model.max_model_len, self.trace)
-            self.charge_tokens(self.trace.prompt_tokens)
+            by_input = await map_concurrently(build_one, inputs, INPUTS_AT_ONCE)
+            prompts = list(itertools.chain.from_iterable(by_input))
+            self.charge_tokens(sum(len(prompt.token_ids) for prompt in prompts))
             self.is_checked.set()
             return prompts
 
-        prompts = await model.engine_queue.enter(build, bool(prepared.items), self.trace)
+        has_images = any(prepared.items for prepared in inputs)
+        prompts = await model.engine_queue.enter(build, has_images, self.trace)
         self._has_place = True
         return prompts
 

@@ -1,0 +1,1 @@
+"""Embeds and scores: composes each input's prompt, runs the engine, and finishes its vectors."""

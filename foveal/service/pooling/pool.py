@@ -1,0 +1,80 @@
+"""Takes a request's many inputs through the engine, and returns the vector of each."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from foveal.engine.messages import EngineCoreRequest
+from foveal.protocol.chat import Chat
+from foveal.protocol.pooling import Vectors
+from foveal.service.backend import Source
+from foveal.service.input_processor import PreparedRequest
+from foveal.service.tasks.task import INPUTS_AT_ONCE, TaskContext, new_request_id
+from foveal.utils.concurrency import map_concurrently
+
+_ITEMS_AT_ONCE = 32  # whose tiles are in memory together, unless one input has more
+
+
+def check_length(
+    sources: Sequence[Source], num_repeated_chars: int, param: str, context: TaskContext
+) -> None:
+    """Refuses too much text in all of the inputs together, with what is added to each of them."""
+    num_chars = num_repeated_chars + sum(
+        source.count_characters() if isinstance(source, Chat) else len(source.prompts[0])
+        for source in sources
+    )
+    context.model.inputs.text_encoder.check_length(num_chars, param)
+
+
+async def pool(sources: Sequence[Source], context: TaskContext) -> Vectors:
+    """Returns the head's output for each input. All are fetched and rendered before any is run."""
+
+    async def prepare(source: Source) -> PreparedRequest:
+        return await context.model.inputs.prepare(source, context.charge, context.trace)
+
+    inputs = await map_concurrently(prepare, sources, INPUTS_AT_ONCE)
+    parent_id = (
+        new_request_id()
+    )  # so that the engine takes them for one request in sharing its time
+    vectors: dict[int, Vectors] = {}
+    for indices in _split(inputs):
+        batch = await _run_batch([inputs[index] for index in indices], parent_id, context)
+        vectors |= zip(indices, batch, strict=True)
+    context.trace.finish_reasons.append("stop")
+    return np.stack([vectors[index] for index in range(len(inputs))])
+
+
+def _split(inputs: Sequence[PreparedRequest]) -> Iterator[list[int]]:
+    """Yields the inputs' indices in batches. Texts come first, so a long one fails at once."""
+    batch: list[int] = []
+    num_items = 0
+    for index in sorted(range(len(inputs)), key=lambda index: bool(inputs[index].items)):
+        num_more = len(inputs[index].items)
+        if num_items and num_items + num_more > _ITEMS_AT_ONCE:
+            yield batch
+            batch = []
+            num_items = 0
+        batch.append(index)
+        num_items += num_more
+    yield batch
+
+
+async def _run_batch(
+    inputs: list[PreparedRequest], parent_id: int, context: TaskContext
+) -> list[Vectors]:
+    prompts = await context.enter_engine(inputs)
+    requests = [EngineCoreRequest.for_pooling(new_request_id(), p, parent_id) for p in prompts]
+    outputs = context.submit(requests)
+    vectors: dict[int, Vectors] = {}
+    while len(vectors) < len(requests):
+        output = await outputs.get()
+        if output.error:
+            raise output.error
+        if output.encoder_seconds:
+            context.trace.add("encoder", output.encoder_seconds)
+        if output.vector is not None:
+            context.charge(output.vector.nbytes)
+            context.trace.cached_tokens += output.num_cached_tokens
+            vectors[output.request_id] = output.vector
+    context.leave_engine()
+    return [vectors[request.id] for request in requests]
