@@ -27,12 +27,14 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         pull,
         render,
         run_batch,
+        search,
         serve,
     )
 
     modules = {
         "describe-image": describe,
         "convert": convert,
+        "search": search,
         "chat": chat,
         "serve": serve,
         "run-batch": run_batch,

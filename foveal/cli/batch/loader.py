@@ -16,6 +16,7 @@ from foveal.cli.terminal import name_of
 from foveal.config.settings import Settings
 from foveal.errors import RequestError
 from foveal.mm import formats
+from foveal.mm.decode import Pixels
 from foveal.mm.decoder_pool import DecoderPool
 from foveal.mm.sources import Sources
 from foveal.protocol.chat import ImagePart, MediaFile, is_link
@@ -87,7 +88,11 @@ class MediaLoader:
         if not page:
             return file
         async with self._render_permits:
-            return await asyncio.to_thread(self._render, file, page)
+            return await asyncio.to_thread(lambda: as_png(self.decode(file, page)))
+
+    def decode(self, file: MediaFile, page: int | None, min_side: int | None = None) -> Pixels:
+        """Blocks until it has an image's or a page's pixels, reduced to `min_side` if huge."""
+        return self._decoders.decode(file, page, min_side)
 
     async def read_text(self, file: MediaFile, page: int | None) -> str:
         """Returns a page's text layer, if it has one."""
@@ -97,10 +102,11 @@ class MediaLoader:
         await self._sources.aclose()
         self._decoders.close()
 
-    def _render(self, file: MediaFile, page: int) -> MediaFile:
-        buffer = io.BytesIO()
-        Image.fromarray(self._decoders.decode(file, page)).save(buffer, "PNG", compress_level=1)
-        return MediaFile.of(buffer.getvalue())
+
+def as_png(pixels: Pixels) -> MediaFile:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
+    return MediaFile.of(buffer.getvalue())
 
 
 @contextmanager

@@ -1,18 +1,24 @@
 """What a command can ask of a model, wherever that runs."""
 
+import asyncio
+import base64
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import httpx
+import numpy as np
 
 from foveal.cli.client.http import Json, ServedModel, check_key, error_of
 from foveal.cli.client.retries import Outages, Retries
-from foveal.errors import ConfigError, FovealError, UnavailableError, brief
+from foveal.errors import ConfigError, EngineError, FovealError, UnavailableError, brief
 from foveal.mm.formats import is_video
 from foveal.protocol.chat import Detail, MediaFile
 from foveal.protocol.outputs import Piece
+from foveal.protocol.pooling import Vectors, normalized
 
 Request = Json  # a chat request, in which the `url` of an image or a video is a MediaFile
 
@@ -88,6 +94,29 @@ class Client(ABC):
                     raise
             self.num_retries += 1
 
+    async def embed(
+        self,
+        content: str | list[Json],
+        input_type: str | None = None,
+        max_image_tokens: int | None = None,
+    ) -> Vectors:
+        """Returns the vector of a text or of some parts, with a length of one."""
+        model = await self.find_model()
+        request = {
+            "model": model.name,
+            "input": [content if isinstance(content, str) else {"content": content}],
+            "input_type": input_type,
+            "max_image_tokens": max_image_tokens,
+        }
+        body = await asyncio.to_thread(lambda: json.dumps(with_data_urls(request)).encode())
+        response = await self.post("embeddings", body)
+        if not response.is_success:
+            raise error_of(response)
+        try:
+            return normalized(np.array(response.json()["data"][0]["embedding"], np.float32))
+        except (ValueError, LookupError, TypeError) as error:
+            raise EngineError(f"The server's reply has no vector ({brief(error)}).") from None
+
     async def post(self, path: str, body: bytes) -> httpx.Response:
         """Sends JSON to a route under /v1, and returns the last reply, which may be a refusal."""
         await self.start()
@@ -115,13 +144,27 @@ class Client(ABC):
     def _routes(self) -> httpx.AsyncClient: ...
 
 
+def media_part(file: MediaFile, detail: Detail) -> Json:
+    kind = "video_url" if is_video(file.data) else "image_url"
+    return {"type": kind, kind: {"url": file, "detail": detail}}
+
+
 def user_message(files: Iterable[MediaFile], text: str, detail: Detail) -> Json:
-    parts: list[Json] = []
-    for file in files:
-        kind = "video_url" if is_video(file.data) else "image_url"
-        parts.append({"type": kind, kind: {"url": file, "detail": detail}})
-    parts.append({"type": "text", "text": text})
-    return {"role": "user", "content": parts}
+    parts = [media_part(file, detail) for file in files]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
+
+def with_data_urls(value: Any) -> Any:
+    """Returns a request with a data URL in place of each file."""
+    match value:
+        case MediaFile(data=data):
+            media_type = "video/mp4" if is_video(data) else "image/png"  # servers go by the bytes
+            return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+        case dict():
+            return {name: with_data_urls(item) for name, item in value.items()}
+        case list():
+            return [with_data_urls(item) for item in value]
+    return value
 
 
 def explained(error: FovealError) -> str:

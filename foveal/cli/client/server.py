@@ -1,12 +1,10 @@
 """The client of a running server."""
 
 import asyncio
-import base64
-from typing import Any
 
 import httpx
 
-from foveal.cli.client.base import Answer, Callbacks, Client, Request
+from foveal.cli.client.base import Answer, Callbacks, Client, Request, with_data_urls
 from foveal.cli.client.http import (
     Json,
     ServedModel,
@@ -18,8 +16,6 @@ from foveal.cli.client.http import (
 )
 from foveal.cli.client.readiness import list_models
 from foveal.errors import EngineError, UnavailableError, brief
-from foveal.mm.formats import is_video
-from foveal.protocol.chat import MediaFile
 from foveal.protocol.outputs import Piece
 
 _SILENCE_SECONDS = 600  # without data, after which the server counts as lost
@@ -50,7 +46,7 @@ class ServerClient(Client):
 
     async def _chat_once(self, request: Request, callbacks: Callbacks) -> Answer:
         model = await self.find_model()
-        body = await asyncio.to_thread(_with_data_urls, request | {"model": model.name})
+        body = await asyncio.to_thread(with_data_urls, request | {"model": model.name})
         try:
             return await self._stream(body, callbacks)
         except httpx.HTTPStatusError as error:
@@ -86,16 +82,3 @@ class ServerClient(Client):
 
     def _routes(self) -> httpx.AsyncClient:
         return self._http
-
-
-def _with_data_urls(value: Any) -> Any:
-    """Returns a request with a data URL in place of each file."""
-    match value:
-        case MediaFile(data=data):
-            media_type = "video/mp4" if is_video(data) else "image/png"  # servers go by the bytes
-            return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-        case dict():
-            return {name: _with_data_urls(item) for name, item in value.items()}
-        case list():
-            return [_with_data_urls(item) for item in value]
-    return value
