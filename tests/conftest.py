@@ -84,3 +84,27 @@ def case(request, cases):
 @pytest.fixture(params=zoo.VISION)
 def seeing(request, cases):
     return cases(request.param)
+
+
+@pytest.fixture(scope="session")
+def embedder_folder(tmp_path_factory):
+    from tests.pooling_models import embedding_gemma2
+
+    return embedding_gemma2(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="session")
+def embedder_reference(embedder_folder):
+    from tests.pooling_models import PoolingReference
+
+    return PoolingReference(embedder_folder)
+
+
+@pytest.fixture(scope="session")
+def embedder(embedder_folder):
+    """A server of the tiny EmbeddingGemma 2, for the tests that leave it as they found it."""
+    from tests.servers import Server
+
+    flags = ["--served-model-name", "tiny", "--allowed-media-domains", "127.0.0.1"]
+    with Server(embedder_folder, *flags, "--limit-mm-per-prompt", "2") as running:
+        yield running

@@ -53,11 +53,12 @@ def text_config(vocab_size, **more):
 def save(model, processor, folder, eos_token_id, dtype=torch.bfloat16):
     """Weights large enough that a wrong position, mask or tile moves the logits."""
     generator = torch.Generator().manual_seed(0)
+    head = model.get_output_embeddings()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
             # A tied table that drowned the layers would only ever predict its input again.
-            if "embed_tokens" in name and weight is not model.get_output_embeddings().weight:
+            if "embed_tokens" in name and not (head and weight is head.weight):
                 weight.copy_(noise)
             elif weight.ndim > 1:
                 weight.copy_(noise * 1.5 / weight[0].numel() ** 0.5)

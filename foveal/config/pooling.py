@@ -22,7 +22,7 @@ class PoolingConfig:
     prompts: Mapping[str, str] = field(default_factory=dict)  # by name, such as query
     default_prompt: str = ""
     prompts_need_text: bool = False  # an input that has only images gets no named prompt
-    uses_template: bool = True  # otherwise the prompt and the text are simply joined
+    uses_template: bool = True  # the checkpoint's. Otherwise a bundled one stands in.
     template: str | None = None  # the source of one that the checkpoint has beside its default
     template_kwargs: Mapping[str, object] = field(default_factory=dict)
     add_generation_prompt: bool = True

@@ -49,15 +49,9 @@ def choose_pooling(
             "that pools by the last token."
         )
     tokens = _find_score_tokens(name, config, pooling, family, settings)
-    if tokens:
-        default_prompt = pooling.default_prompt if files and pooling.is_reranker else ""
-        return replace(
-            pooling,
-            score_tokens=tokens,
-            default_prompt=default_prompt,
-            uses_template=True,
-        )
-    return replace(pooling, score_tokens=())
+    if tokens and not pooling.is_reranker:  # its template and prompts were made for another use
+        pooling = replace(pooling, uses_template=False, default_prompt="")
+    return replace(pooling, score_tokens=tokens)
 
 
 def _find_score_tokens(

@@ -70,7 +70,13 @@ class SentenceTransformersFiles:
         if "LogitScore" in names:
             tokens = [entries["true_token_id"], entries.get("false_token_id")]
             token_ids = tuple(int(token) for token in tokens if token is not None)
-            return replace(defaults, score_tokens=token_ids, image_limits={})
+            return replace(
+                defaults,
+                score_tokens=token_ids,
+                default_prompt="",
+                uses_template=True,
+                image_limits={},
+            )
         return replace(
             defaults,
             pooling_type=self._read_pooling_type(entries),

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 
 # Some of Gemma's checkpoints list these in their generation config alone.
 _GEMMA_TURN_ENDS = ("<end_of_turn>", "<turn|>", "<|tool_response>")
+_NO_PAIRS = (
+    "A reranker needs a chat template that is made for messages of the roles query and document; "
+    "give one with --chat-template."
+)
 
 
 def _ids(value: object) -> set[int]:
@@ -152,13 +156,14 @@ class Processor:
         pooling = self.pooling
         if not pooling or override is not None:
             return find_source(override, self.family.chat_template, spec.template)
-        if not pooling.uses_template:
-            return read_bundled("plain")
         source = pooling.template or find_source(None, self.family.chat_template, spec.template)
-        if pooling.is_reranker and spec.reranker_template:
-            shows_pairs = probe_pair(self._make_template(source)) is not None
-            return source if shows_pairs else read_bundled(spec.reranker_template)
-        return source
+        if not pooling.is_reranker:
+            return source if pooling.uses_template else read_bundled("plain")
+        if pooling.uses_template and probe_pair(self._make_template(source)):
+            return source
+        if not spec.reranker_template:
+            raise ConfigError(_NO_PAIRS)
+        return read_bundled(spec.reranker_template)
 
     def _probe(self, source: str, response_template: ResponseTemplate | None) -> Abilities:
         template = self._make_template(source)
@@ -166,10 +171,7 @@ class Processor:
             return probe(template, response_template)
         abilities = probe_pair(template)
         if not abilities:
-            raise ConfigError(
-                "A reranker's chat template has to show the messages of the roles query and "
-                "document, and this one does not; give one that does with --chat-template."
-            )
+            raise ConfigError(_NO_PAIRS)
         return abilities
 
     def _make_template(self, source: str) -> Template:

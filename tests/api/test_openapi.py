@@ -21,6 +21,14 @@ BODIES = {
     "/v1/messages": {"messages": LOOK, "max_tokens": 3},
     "/v1/messages/count_tokens": {"messages": LOOK},
 }
+PAIR = {"query": "a", "documents": ["b", {"content": [image(picture())]}]}
+POOLING_BODIES = {
+    "/v1/embeddings": {"input": PAIR["documents"]},
+    **dict.fromkeys(["/v1/embed", "/v2/embed"], {"texts": ["a"]}),
+    **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], PAIR),
+    **dict.fromkeys(["/score", "/v1/score"], {"queries": "a", "documents": PAIR["documents"]}),
+}
+BODIES |= POOLING_BODIES
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +68,8 @@ def test_every_post_is_described_by_valid_schemas(document):
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_real_replies_and_errors_have_just_the_described_fields(server, document, path):
+def test_real_replies_and_errors_have_just_the_described_fields(request, document, path):
+    server = request.getfixturevalue("embedder" if path in POOLING_BODIES else "server")
     request_validator(document, path).validate(BODIES[path])
     responses = document["paths"][path]["post"]["responses"]
     reply = validator(document, responses["200"], is_closed=True)

@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from ipaddress import ip_address
 
+import cohere
 import httpx
 import openai
 import psutil
@@ -268,6 +269,27 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_the_server(tiny_model, serv
         front.process.terminate()
         assert front.process.wait(60) == 0
         assert are_gone(started)
+
+
+def test_replicas_embed_and_score_as_one_server_does(embedder_folder, embedder):
+    inputs = ["a cat", {"content": [image(picture())]}]
+
+    def results(server):
+        vectors = server.client.embeddings.create(model=server.model, input=inputs)
+        with httpx.Client(trust_env=False) as direct:
+            client = cohere.ClientV2(api_key="none", base_url=server.url, httpx_client=direct)
+            ranked = client.rerank(model=server.model, query="a", documents=["b", "a cat"])
+            (cut,) = client.embed(
+                model=server.model, texts=["z" * 999], input_type="image", truncate="END"
+            ).embeddings.float_
+        numbers = [*vectors.data[0].embedding, *vectors.data[1].embedding, *cut]
+        return [*numbers, ranked.results[0].relevance_score, vectors.usage.prompt_tokens]
+
+    with Server(embedder_folder, "--data-parallel-size", 2) as front:
+        assert results(front) == pytest.approx(results(embedder), abs=1e-5)
+        too_long = front.http.post("/v1/embeddings", json={"input": ["a", "z" * 999]})
+        assert error_of(too_long, 400)["param"] == "input[1]"
+        assert front.refusal(HELLO)["code"] == "unsupported_task"
 
 
 def test_a_model_that_cannot_load_stops_the_start_with_its_reason(tmp_path):

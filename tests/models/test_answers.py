@@ -15,8 +15,9 @@ from tests.helpers import ask, image, picture, say
 
 
 def test_the_zoo_has_every_model_type():
-    vision_types = {name for name, family in NATIVE_TYPES.items() if family.vision_adapter}
-    assert {name.partition("-")[0] for name in zoo.BUILDERS} == set(NATIVE_TYPES)
+    chat_types = {name: one for name, one in NATIVE_TYPES.items() if not one.is_bidirectional}
+    vision_types = {name for name, family in chat_types.items() if family.vision_adapter}
+    assert {name.partition("-")[0] for name in zoo.BUILDERS} == set(chat_types)
     assert {name.partition("-")[0] for name in zoo.VISION} == vision_types
 
 

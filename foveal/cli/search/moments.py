@@ -48,7 +48,7 @@ class VideoScanner:
         """Looks at a frame each second, and yields those that show something new.
 
         Those are a new scene, a picture that has changed and come to rest, as a slide does, and a
-        moving one every ten seconds.
+        moving one every ten seconds and at the end.
         """
         with self._open(file) as (video, facts):
             samples = _take_samples(video, facts)
@@ -62,6 +62,8 @@ class VideoScanner:
                     kept = previous if is_at_rest and previous is not kept else sample
                     yield kept.moment
                 previous = sample
+            if previous.change_since(kept) > _NOISE:
+                yield previous.moment
 
     def read_frame(self, file: MediaFile, time: float) -> Pixels:
         with self._open(file) as (video, facts):
