@@ -15,7 +15,7 @@ CHAT = ask(image(picture()), "Why?")
 
 def test_every_public_name_is_documented():
     page = (ROOT / "docs/python.md").read_text()
-    assert len(foveal.__all__) == 15
+    assert len(foveal.__all__) == 16
     assert all(getattr(foveal, name) and f"`{name}" in page for name in foveal.__all__)
 
 

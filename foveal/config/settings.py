@@ -188,13 +188,15 @@ class Settings:
         CONTEXT, None, "Most tokens in a prompt and its answer. Default: the model's, if it fits."
     )
     max_num_seqs: int | None = _setting(
-        COUNT, None, "Most answers decoded at once. Default: 32 on a CPU, 128 on a GPU."
+        COUNT,
+        None,
+        "Most answers decoded at once. Default: 32 on a CPU, or 64 to pool, and 128 on a GPU.",
     )
     max_num_batched_tokens: int | None = _setting(
         COUNT,
         None,
-        "Most tokens in one step. Default: 512 on a CPU, and 8192 on a GPU, or 2048 if the weights "
-        "leave under 16 GiB.",
+        "Most tokens in one step. Default: 512 on a CPU, or 1280 to pool. On a GPU 8192, or 2048 "
+        "if the weights leave under 16 GiB.",
     )
     kv_cache_tokens: int | None = _setting(
         COUNT,

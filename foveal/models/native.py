@@ -6,12 +6,13 @@ from foveal.config.checkpoint import Checkpoint
 from foveal.config.families import NATIVE_TYPES
 from foveal.config.model import ModelConfig
 from foveal.config.pretrained import find_score_token_ids, load_hf_config
+from foveal.config.quantization import AT_LOAD
 from foveal.config.settings import Settings
 from foveal.kernels import checks
 from foveal.kernels.reference import Kernels
 from foveal.models.decoder import Decoder
 from foveal.models.interfaces import AllReduce, LanguageModel, ModelSpec, VisionEncoder
-from foveal.models.layers.linear import LinearFactory
+from foveal.models.layers.linear import FOR_ENCODER, LinearFactory
 from foveal.models.loading.store import WeightStore
 from foveal.models.loading.weights import open_weights
 from foveal.models.sharding import Shard
@@ -36,6 +37,8 @@ class NativeLoader:
         self.config = ModelConfig.from_hf_config(hf_config)
         self._score_token_ids = find_score_token_ids(checkpoint, self.config.vocab_size)
         self.weights, self._at_load = open_weights(checkpoint, hf_config, settings)
+        if self.config.architecture.is_bidirectional and self._at_load == AT_LOAD["int8"]:
+            self._at_load = FOR_ENCODER
         self._shard: Shard | None = None
         if settings.tensor_parallel_size > 1:
             self._shard = Shard(self.config, rank, settings.tensor_parallel_size)
@@ -112,4 +115,6 @@ def _count_activations(config: ModelConfig) -> int:
         per_expert = 3 * config.experts.intermediate_size + config.hidden_size
         mlp += config.experts.top_k * per_expert
     per_layer_inputs = len(config.layer_types) * config.per_layer_input_size
-    return mlp + 6 * config.hidden_size + 3 * per_layer_inputs
+    if not config.architecture.is_bidirectional:  # they are mixed with a table's, and transposed
+        per_layer_inputs *= 3
+    return mlp + 6 * config.hidden_size + per_layer_inputs

@@ -24,9 +24,11 @@ BODIES = {
 PAIR = {"query": "a", "documents": ["b", {"content": [image(picture())]}]}
 POOLING_BODIES = {
     "/v1/embeddings": {"input": PAIR["documents"]},
-    **dict.fromkeys(["/v1/embed", "/v2/embed"], {"texts": ["a"]}),
+    "/v1/embed": {"texts": ["a"]},
+    "/v2/embed": {"texts": ["a"]},
     **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], PAIR),
-    **dict.fromkeys(["/score", "/v1/score"], {"queries": "a", "documents": PAIR["documents"]}),
+    "/score": {"queries": "a", "documents": PAIR["documents"]},
+    "/v1/score": {"queries": "a", "documents": PAIR["documents"]},
 }
 BODIES |= POOLING_BODIES
 

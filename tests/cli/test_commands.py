@@ -149,7 +149,8 @@ def test_a_busy_port_is_named(tiny_model):
 def test_an_unsupported_model_is_refused_with_what_works(tiny_model, tmp_path):
     folder = copy_with(tiny_model, tmp_path / "model", "config.json", model_type="mixtral")
     offered = failure("serve", folder, "--port", 0).split("types: ")[1].rstrip(".").split(", ")
-    assert set(offered) == {name.partition("-")[0] for name in zoo.BUILDERS}
+    tested = {name.partition("-")[0] for name in zoo.BUILDERS}
+    assert set(offered) == tested | {"embedding_gemma2"}  # which tests/pooling_models.py builds
     assert set(offered) <= set(re.findall(r"\w+", run_foveal("models", text=True).stdout))
 
 

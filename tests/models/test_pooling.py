@@ -144,7 +144,7 @@ def test_a_reranker_scores_each_pair_by_its_own_template(tmp_path):
         assert model.rerank("a cat", ["the sea", PHOTO], top_n=1, instruction="Pets.")
         with pytest.raises(RequestError, match=r"documents\[1\]: the prompt has"):
             model.rerank("a", ["b", "z" * 500])
-        with pytest.raises(RequestError, match="cannot embed. It scores"):
+        with pytest.raises(RequestError, match=r"cannot embed\. It scores"):
             model.embed("a cat")
     asked = "[system]Pets.[query]a cat"
     scores = [expected(asked, "the sea"), expected(asked, IMAGE, PHOTO), expected(asked, "a dog")]

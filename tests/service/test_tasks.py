@@ -24,7 +24,7 @@ class FirstToken:
     """A task that the service does not know."""
 
     async def run(self, prepared, context):
-        (prompt,) = await context.enter_engine(prepared)
+        (prompt,) = await context.enter_engine([prepared])
         outputs = context.submit([EngineCoreRequest(new_request_id(), prompt, GREEDY)])
         while not (output := await outputs.get()).tokens:
             pass

@@ -24,6 +24,7 @@ from foveal.models.interfaces import LayerCache, ModelLoader
 _CPU_CACHE_BYTES = 2**30
 _CPU_PREFIX_BYTES = 2**28
 _CPU_LIMITS = SchedulerConfig(32, 512, 0, max_draft_rows=8, row_cost=0.22)
+_CPU_POOLING_LIMITS = SchedulerConfig(64, 1280, 0)  # no stream stalls while a longer step runs
 _SMALL_GPU_LIMITS = SchedulerConfig(128, 2048, 2**21, max_draft_rows=64, row_cost=0.05)
 _GPU_LIMITS = SchedulerConfig(128, 8192, 2**23, max_draft_rows=64, row_cost=0.05)
 _EXPERTS_ROW_COST = 0.6  # each row reads experts of its own
@@ -285,7 +286,7 @@ def _choose_limits(
     settings: Settings, model: ModelLoader, on_gpu: bool, spare_bytes: int, state_bytes: int
 ) -> SchedulerConfig:
     """Returns the limits on a step. `spare_bytes` is what the weights leave."""
-    defaults = _CPU_LIMITS
+    defaults = _CPU_POOLING_LIMITS if model.spec.is_pooling else _CPU_LIMITS
     if on_gpu:
         defaults = _GPU_LIMITS if spare_bytes >= _ROOMY_GPU_BYTES else _SMALL_GPU_LIMITS
     span = model.encoder_config.max_bidirectional_tokens if model.encoder_config else 1

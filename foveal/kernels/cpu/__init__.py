@@ -114,7 +114,14 @@ class CpuKernels(NumbaKernels):
     def rms_norm_heads(self, x: Tensor, weights: Tensor, eps: float) -> None:
         if x.shape[2] % LANES:
             return super().rms_norm_heads(x, weights, eps)
-        return self._run(pointwise.rms_norm_heads, x.numpy(), weights.numpy(), eps)
+        return self._run(
+            pointwise.rms_norm_heads,
+            x.numpy(),
+            weights.numpy(),
+            eps,
+            num_rows=len(x),
+            is_light=True,
+        )
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         if len(weight) % LANES:

@@ -93,8 +93,28 @@ def _write(
     value_factor = np.float32(1 / value_scale)
     for d in range(len(key)):
         keys[block, d, offset] = as_element(keys, key[d] * key_factor)
-    for d in range(len(value)):
-        values[d >> 4, block, offset, d & 15] = as_element(values, value[d] * value_factor)
+    for strip in range(len(values)):
+        source = value[strip * LANES : (strip + 1) * LANES]
+        target = values[strip, block, offset]
+        for d in range(len(source)):
+            target[d] = as_element(values, source[d] * value_factor)
+
+
+@helper
+def _turn(source: Array, cos: Array, sin: Array, target: Array) -> None:
+    """Applies RoPE to one head. `target` may be `source`."""
+    n = len(cos)
+    num_whole = n - n % LANES
+    for d in range(0, num_whole, LANES):
+        firsts = load(source, d)
+        seconds = load(source, n + d)
+        store(target, d, firsts * load(cos, d) - seconds * load(sin, d))
+        store(target, n + d, seconds * load(cos, d) + firsts * load(sin, d))
+    for d in range(num_whole, n):
+        first = source[d]
+        second = source[n + d]
+        target[d] = first * cos[d] - second * sin[d]
+        target[n + d] = second * cos[d] + first * sin[d]
 
 
 @kernel()
@@ -119,9 +139,7 @@ def rotate_and_cache(
         for h in range(num_heads + num_kv_heads):
             source = qkv[t, h]
             turned = queries[t, h] if h < num_heads else key
-            for d in range(n):
-                turned[d] = source[d] * cos[t, d] - source[n + d] * sin[t, d]
-                turned[n + d] = source[n + d] * cos[t, d] + source[d] * sin[t, d]
+            _turn(source, cos[t], sin[t], turned)
             for d in range(2 * n, len(source)):
                 turned[d] = source[d]
             if h >= num_heads and slot_mapping[t] >= 0:
@@ -140,16 +158,9 @@ def rotate_and_cache(
 
 @kernel()
 def rotate(x: Array, cos: Array, sin: Array, num_heads: int, task_id: int, num_tasks: int) -> None:
-    n = cos.shape[1]
     for t in range(*span(len(x), task_id, num_tasks)):
         for h in range(num_heads):
-            firsts = x[t, h, :n]
-            seconds = x[t, h, n:]
-            for d in range(n):
-                first = firsts[d]
-                second = seconds[d]
-                firsts[d] = first * cos[t, d] - second * sin[t, d]
-                seconds[d] = second * cos[t, d] + first * sin[t, d]
+            _turn(x[t, h], cos[t], sin[t], x[t, h])
 
 
 @helper

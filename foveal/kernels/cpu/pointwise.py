@@ -43,9 +43,9 @@ def fused_add_rms_norm(
 
 
 @kernel()
-def rms_norm_heads(x: Array, weights: Array, eps: float) -> None:
+def rms_norm_heads(x: Array, weights: Array, eps: float, task_id: int, num_tasks: int) -> None:
     num_heads, dim = x.shape[1:]
-    for token in range(len(x)):
+    for token in range(*span(len(x), task_id, num_tasks)):
         for head in range(len(weights)):
             start = (token * num_heads + head) * dim
             squares = splat(0.0)

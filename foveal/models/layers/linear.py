@@ -25,8 +25,8 @@ from foveal.models.rounding import find_high_precision
 
 Operation = Callable[[Tensor], Tensor]
 
-# A tower loses little to long groups, and each group's end costs a product some time.
-_FOR_ENCODER = AT_LOAD["int8"]._replace(group_size=1024)
+# An encoder loses little to long groups, and each group's end costs a product some time.
+FOR_ENCODER = AT_LOAD["int8"]._replace(group_size=1024)
 
 
 class Projection(NamedTuple):
@@ -172,7 +172,7 @@ class LinearFactory:
 
 
 def _for_encoder(projection: Projection) -> Projection:
-    return projection._replace(scheme=projection.scheme and _FOR_ENCODER)
+    return projection._replace(scheme=projection.scheme and FOR_ENCODER)
 
 
 def _can_fuse(first: Projection, second: Projection) -> bool:

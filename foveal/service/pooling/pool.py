@@ -33,9 +33,8 @@ async def pool(sources: Sequence[Source], context: TaskContext) -> Vectors:
         return await context.model.inputs.prepare(source, context.charge, context.trace)
 
     inputs = await map_concurrently(prepare, sources, INPUTS_AT_ONCE)
-    parent_id = (
-        new_request_id()
-    )  # so that the engine takes them for one request in sharing its time
+    # The engine takes them for one request in sharing its time.
+    parent_id = new_request_id()
     vectors: dict[int, Vectors] = {}
     for indices in _split(inputs):
         batch = await _run_batch([inputs[index] for index in indices], parent_id, context)

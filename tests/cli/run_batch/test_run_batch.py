@@ -30,7 +30,7 @@ def texts(rows):
 
 
 def test_each_line_gets_its_answer_or_its_own_error(run, server, tiny_model):
-    bad = ["{", line("chat 0", ask("Twice.")), line("a", [], "/v1/embeddings"), line("b", [])]
+    bad = ["{", line("chat 0", ask("Twice.")), line("a", [], "/v1/moderations"), line("b", [])]
     lines = [*map(line, CHATS, CHATS.values()), "", *bad]
     done, rows = run(lines, "--model", tiny_model, "--served-model-name", "tiny")
     assert texts(rows) == [(name, server.say(chat)) for name, chat in CHATS.items()]
@@ -55,3 +55,24 @@ def test_an_answer_to_a_request_that_has_changed_is_kept_and_named(run):
     assert after == before
     assert done.returncode == 1
     assert b"custom_id 'a'" in done.stderr
+
+
+def test_embeddings_and_scores_are_answered_as_their_routes_answer(run, embedder):
+    bodies = {
+        "/v1/embeddings": {"input": ["a", "b"]},
+        "/v1/rerank": {"query": "a", "documents": ["b", "a"]},
+        "/v1/score": {"queries": "a", "documents": ["b", "a"]},
+    }
+    lines = [
+        json.dumps({"custom_id": url, "method": "POST", "url": url, "body": body})
+        for url, body in bodies.items()
+    ]
+    done, rows = run(lines, "--server", embedder.url)
+    replies = {row["custom_id"]: row["response"]["body"] for row in rows}
+    direct = embedder.http.post("/v1/embeddings", json=bodies["/v1/embeddings"]).json()
+    assert done.returncode == 0
+    assert replies["/v1/embeddings"]["data"][1]["embedding"] == pytest.approx(
+        direct["data"][1]["embedding"], abs=1e-5
+    )
+    assert [result["index"] for result in replies["/v1/rerank"]["results"]] == [1, 0]
+    assert [score["index"] for score in replies["/v1/score"]["data"]] == [0, 1]

@@ -113,6 +113,6 @@ def test_attention_over_segments_of_any_length(head_dim, two_threads, monkeypatc
 def test_an_exact_answer_is_still_transformers_own(cases):
     case = cases("idefics3")
     engine = case.engine(cpu_products="onednn")
-    assert engine.runner.model._lm_head.choice.many_rows is Product.ONEDNN_SPLIT
+    assert engine.runner.model._head.choice.many_rows is Product.ONEDNN_SPLIT
     (tokens,) = Run(engine, case.prompts[1:2]).tokens
     case.reference.check(tokens, case.reference.inputs(case.chats[1]))
