@@ -35,7 +35,7 @@ def make_library(folder: Path, index_path: Path, num_items: int) -> None:
             digest = generator.bytes(32)
             vector = generator.standard_normal(DIMENSIONS, np.float32).tobytes()
             db.execute(
-                "INSERT INTO files VALUES (?, ?, ?)", (file.path.encode(), digest, file.stamp)
+                "INSERT INTO files VALUES (?, ?, ?, NULL)", (file.path.encode(), digest, file.stamp)
             )
             db.execute("INSERT INTO items VALUES (?, NULL, NULL, ?)", (digest, vector))
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import threading
-from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -102,9 +102,11 @@ def _read_input(value: Input, param: str, options: pooling.PoolingOptions) -> Ch
 
 
 def _read_inputs(values: object, param: str, options: pooling.PoolingOptions) -> tuple[Chat, ...]:
+    if isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping):
+        values = list(values)  # such as a generator, or a table's column
     inputs = items(values, param)
     if not inputs:
-        raise pooling.is_empty(param)
+        raise pooling.no_inputs(param)
     return tuple(_read_input(value, value_param, options) for value, value_param in inputs)
 
 
@@ -206,7 +208,7 @@ class AsyncModel:
         options = pooling.PoolingOptions.read(
             {"instruction": instruction, "truncate": truncate, "max_image_tokens": max_image_tokens}
         )
-        is_list = isinstance(inputs, list | tuple)
+        is_list = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | Mapping)
         request = EmbedRequest(
             inputs=_read_inputs(inputs if is_list else [inputs], "inputs", options),
             input_type=None if input_type is None else string(input_type, "input_type"),

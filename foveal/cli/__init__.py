@@ -102,8 +102,8 @@ def _parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Na
     """Parses the arguments. Files may follow a flag."""
     end = words.index("--") if "--" in words else len(words)
     args, rest = parser.parse_known_args([*normalise(words[:end]), *words[end:]])
-    if hasattr(args, "images") and not any(word.startswith("-") for word in rest):
-        args.images += rest
+    if hasattr(args, "inputs") and not any(word.startswith("-") for word in rest):
+        args.inputs += rest
     elif rest:
         args.parser.error(f"unrecognized arguments: {escaped(' '.join(rest))}")
     return args

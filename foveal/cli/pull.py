@@ -8,7 +8,7 @@ from foveal.config.settings import Settings
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_flags(parser, Settings, ("model", "revision"))
+    add_flags(parser, Settings, ("model", "revision", "runner"))
     parser.set_defaults(run=run)
 
 

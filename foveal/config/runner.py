@@ -51,6 +51,8 @@ def choose_pooling(
     tokens = _find_score_tokens(name, config, pooling, family, settings)
     if tokens and not pooling.is_reranker:  # its template and prompts were made for another use
         pooling = replace(pooling, uses_template=False, default_prompt="")
+    if pooling.is_reranker and not tokens:
+        pooling = replace(family.pooling, uses_template=family.vision_adapter is not None)
     return replace(pooling, score_tokens=tokens)
 
 

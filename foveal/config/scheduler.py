@@ -14,9 +14,9 @@ class SchedulerConfig:
     max_draft_rows: int = 0  # of a step that has drafts, with its sequences' own
     row_cost: float = 1  # what a row adds to a decode step, as a fraction of a lone row's time
     is_pooling: bool = False  # each sequence ends with its prompt, which may fill the context
-    # Without it, each prompt is computed whole and afresh, as its first tokens depend on its last.
+    # Then each prompt is computed whole and afresh, as its first tokens depend on its last.
     # One that is longer than `max_num_batched_tokens` has a step to itself.
-    enable_chunked_prefill: bool = True
+    is_bidirectional: bool = False
 
     @property
     def max_small_seqs(self) -> int:

@@ -66,7 +66,7 @@ _MISTAKES = {
     rb"\s*<(!doctype html|html|head|body)": _HTML,
     rb"\s*(<[?!].*)?<svg": "an SVG drawing, which has no pixels. Convert it to PNG",
     rb"\s*<.*<(html|head|body|title|meta|script|div|p)\b": _HTML,
-    rb"%PDF": "a PDF, not an image. Send it as a file part",
+    rb"%PDF": "a PDF, not an image. Send it as a file part, or as pdf to embed it",
     rb"RIFF....WAVE|ID3[\x02-\x04]|\xff[\xfb\xf3\xf2\xf1]|fLaC": "audio, which is not supported",
     rb"\s*(#EXTM3U|ffconcat|\[playlist]|(<\?.*)?<MPD)": _PLAYLIST,
     rb"data:|iVBORw0KGgo|/9j/": "base64 text: the image was encoded twice. Encode it once",

@@ -127,7 +127,7 @@ class Decoder:
         self, layer_type: LayerType, inputs: ModelInputs, metadata: AttentionMetadata
     ) -> LayerInputs:
         slides = layer_type == "sliding_attention" and self.config.sliding_window
-        if "prompt_ends" in inputs:
+        if self.config.architecture.is_bidirectional:
             starts = inputs["window_starts"] if slides else metadata.key_starts
             ends = inputs["window_ends"] if slides else inputs["prompt_ends"]
             metadata = replace(metadata, key_starts=starts, key_ends=ends)

@@ -69,7 +69,10 @@ class Processor:
         source = self._choose_source(chat_template)
         # As in transformers: a processor supplies the BOS that LLaVA's template leaves out, and a
         # tokenizer on its own leaves that to the template, if there is one.
-        self._adds_special_tokens = self.vision is not None or source == read_bundled("plain")
+        pooling = self.pooling
+        embeds_plain_text = pooling and not (pooling.uses_template or pooling.is_reranker)
+        self._adds_special_tokens = bool(self.vision or embeds_plain_text)
+        self.has_template = not embeds_plain_text or chat_template is not None
         # The checkpoint's own delimiters stay structural under another template.
         structural_ids = self._structural_ids(tokenizer, f"{source} {shipped}")
         self.tokenizer = Tokenizer(tokenizer.backend_tokenizer, structural_ids)

@@ -32,7 +32,7 @@ class EmbedRequest:
     input_type: str | None = None  # the name of one of the checkpoint's prompts
     input_type_param: str = "input_type"
     instruction: str | None = None  # a prompt of the caller's own
-    has_endings: bool = False  # the chats' own, which otherwise end as the checkpoint has it
+    keeps_endings: bool = False  # the chats' own, which otherwise end as the checkpoint has it
     dimensions: int | None = None
     dimensions_param: str = "dimensions"
     normalize: bool | None = None  # None: as the checkpoint has it

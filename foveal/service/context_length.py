@@ -17,7 +17,7 @@ def context_exceeded(
 
 
 def prompt_too_long(
-    num_tokens: int, image_tokens: list[int], max_model_len: int, param: str
+    num_tokens: int, image_tokens: list[int], max_model_len: int, param: str, text_remedy: str
 ) -> RequestError:
     """Returns the error for a whole prompt. `image_tokens` has each image's count."""
     found = f"the prompt has {num_tokens:,} tokens"
@@ -26,7 +26,7 @@ def prompt_too_long(
         found += f" ({sum(image_tokens):,} from {len(image_tokens)} {noun})"
     if num_tokens == max_model_len:
         found += ", which leaves no room for an answer"
-    remedy = "Send less text"
+    remedy = text_remedy
     if 2 * sum(image_tokens) > num_tokens:
         remedy = 'Send fewer images, or set detail to "low"'
     return context_exceeded(found, max_model_len, remedy, param)

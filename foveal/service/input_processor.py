@@ -152,7 +152,13 @@ class InputProcessor:
         trace.prompt_tokens += num_tokens
         trace.image_tokens += num_image_tokens
         if num_tokens + self._room_for_answer > max_model_len or num_image_tokens >= max_model_len:
-            raise prompt_too_long(num_tokens, tokenized.image_tokens, max_model_len, source.param)
+            raise prompt_too_long(
+                num_tokens,
+                tokenized.image_tokens,
+                max_model_len,
+                source.param,
+                self.text_encoder.remedy,
+            )
         images = [counted.image for counted in counted_images]
         prompt = await asyncio.to_thread(
             self._place, tokenized.token_ids, images, source.cache_salt, source.param
@@ -239,7 +245,9 @@ class InputProcessor:
                     prompt, raw.add_special_tokens, max_model_len
                 )
             if len(prompt) + self._room_for_answer > max_model_len:
-                raise prompt_too_long(len(prompt), [], max_model_len, raw.param)
+                raise prompt_too_long(
+                    len(prompt), [], max_model_len, raw.param, self.text_encoder.remedy
+                )
             return await asyncio.to_thread(self._place, list(prompt), [], raw.cache_salt, raw.param)
 
         self.text_encoder.check_length(sum(map(len, raw.prompts)), raw.param)

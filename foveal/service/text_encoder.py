@@ -16,7 +16,6 @@ Result = TypeVar("Result")
 
 _WINDOW_CHARS = 32_768
 _MAX_CHARS_PER_TOKEN = 8  # on average over a long text
-_LONGEST_MEAN_TOKEN = 32  # characters, in a text that is mostly runs of spaces
 _TOKENS_PER_CUT = 64  # the most that cutting a text in two could add to its count
 _BYTES_PER_CHAR = 512  # that tokenising takes, in scripts with several tokens to a character
 
@@ -29,6 +28,9 @@ class TextEncoder:
         self._tokenizer = processor.tokenizer
         self._workers = workers
         self._max_chars = max_chars
+        self.remedy = "Send less text"  # for a prompt that is too long
+        if processor.pooling:
+            self.remedy += ", or set truncate to true"
 
     def check_length(self, num_chars: int, param: str) -> None:
         if num_chars > self._max_chars:
@@ -55,7 +57,7 @@ class TextEncoder:
             raise context_exceeded(
                 found=f"the prompt's text has at least {num_tokens:,} tokens",
                 max_model_len=max_model_len,
-                remedy="Send less text",
+                remedy=self.remedy,
                 param=param,
             )
 
@@ -72,10 +74,20 @@ class TextEncoder:
         return await self._run(partial(self._processor.encode, text, add_special_tokens), len(text))
 
     async def cut(self, text: str, max_tokens: int, keeps_end: bool) -> tuple[str, int]:
-        """Returns a text's first or last `max_tokens`, and how many tokens that is."""
-        max_chars = max(_WINDOW_CHARS, _LONGEST_MEAN_TOKEN * max_tokens)
-        text = text[-max_chars:] if keeps_end else text[:max_chars]
-        return await self._run(partial(self._tokenizer.cut, text, max_tokens, keeps_end), len(text))
+        """Returns a text's first or last `max_tokens`, and their number. It counts in windows."""
+        step = -1 if keeps_end else 1
+        kept = []
+        num_kept = 0
+        for start in range(0, len(text), _WINDOW_CHARS):
+            stop = start + _WINDOW_CHARS
+            window = text[-stop : len(text) - start] if keeps_end else text[start:stop]
+            cut = partial(self._tokenizer.cut, window, max_tokens - num_kept, keeps_end)
+            part, count = await self._run(cut, len(window))
+            kept.append(part)
+            num_kept += count
+            if part != window:
+                break
+        return "".join(kept[::step]), num_kept
 
     async def encode_prediction(self, text: str, max_model_len: int) -> tuple[int, ...]:
         """Encodes what an answer could hold. Special tokens stay so, as a model may write them."""

@@ -44,7 +44,10 @@ def test_a_chat_model_pools_only_if_it_is_told_to(pooling_of):
 
 def test_the_flags_win_over_the_files(pooling_of):
     assert pooling_of("qwen3", SCORE).score_tokens == (7, 0)
-    assert not pooling_of("qwen3", SCORE, convert="embed").is_reranker
+    embedding = pooling_of("qwen3", SCORE, convert="embed")
+    assert (embedding.is_reranker, embedding.uses_template) == (False, False)
+    limits = pooling_of("qwen3_vl", SCORE, convert="embed").image_limits
+    assert limits["max_pixels"] == 1800 * 32**2
     assert pooling_of("qwen3", {"Dense": {}}, runner="generate") is None
 
 

@@ -32,6 +32,7 @@ from tests.pooling_models import (
     assert_close,
     unit,
 )
+from tests.servers import Server, error_of
 
 PHOTO = picture(1, (48, 32))
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -108,6 +109,20 @@ def test_a_text_model_gets_its_prompt_and_its_last_token_without_a_template(tmp_
     vectors = pooler.embed(pooler.prompts("a cat") + pooler.prompts("a cat", prompt=QUERY))
     assert_close(vectors, list(map(PoolingReference(folder).embed, ["a cat", f"{QUERY}a cat"])))
 
+    (plain,) = pooler.prompts("a cat")
+    template = "{% for message in messages %}{{ message.content }}{% endfor %}"
+    pooler.processor = load_processor(replace(pooler.settings, chat_template=template))
+    assert pooler.prompts("a cat")[0].token_ids == plain.token_ids
+
+
+@pytest.mark.slow
+def test_a_conversation_is_refused_where_no_template_would_part_its_turns(tmp_path):
+    turns = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "dog"}]
+    with Server(pooling_models.qwen3_embedding(tmp_path)) as server:
+        assert server.http.post("/v1/embeddings", json={"messages": turns[:1]}).is_success
+        reply = server.http.post("/v1/embeddings", json={"messages": turns})
+    assert "needs a chat template" in error_of(reply, 400)["message"]
+
 
 def test_without_its_files_qwen3_vl_gets_the_prompts_of_its_makers_scripts(tmp_path):
     folder = zoo.qwen_vl(tmp_path, "qwen3_vl")
@@ -141,7 +156,7 @@ def test_a_reranker_scores_each_pair_by_its_own_template(tmp_path):
         ranked = model.rerank("a cat", ["the sea", PHOTO, "a dog"], instruction="Pets.")
         (by_photo,) = model.rerank(encoded(PHOTO), ["a dog"])
         (cut,) = model.rerank("a", ["z" * 500], truncate=True)
-        assert model.rerank("a cat", ["the sea", PHOTO], top_n=1, instruction="Pets.")
+        assert model.rerank("a cat", iter(["the sea", PHOTO]), top_n=1, instruction="Pets.")
         with pytest.raises(RequestError, match=r"documents\[1\]: the prompt has"):
             model.rerank("a", ["b", "z" * 500])
         with pytest.raises(RequestError, match=r"cannot embed\. It scores"):

@@ -141,3 +141,20 @@ def test_an_image_takes_half_of_a_context_that_memory_has_shortened(
             return (await inputs.tokenize(prepared, Trace())).image_tokens[0]
 
     assert 0.75 * num_tokens <= asyncio.run(count()) <= num_tokens
+
+
+@pytest.mark.parametrize("keeps_end", [False, True])
+def test_a_long_text_is_cut_one_window_at_a_time(processor, monkeypatch, keeps_end):
+    text = "".join(f"{number} " for number in range(30_000))
+    seen = []
+    cut = processor.tokenizer.cut
+    monkeypatch.setattr(processor.tokenizer, "cut", lambda *a: seen.append(a[0]) or cut(*a))
+
+    async def main():
+        async with aclosing(InputProcessor(Settings(), processor)) as inputs:
+            return await inputs.text_encoder.cut(text, 70_000, keeps_end)
+
+    kept, count = asyncio.run(main())
+    assert text.endswith(kept) if keeps_end else text.startswith(kept)
+    assert count == 70_000 == pytest.approx(len(processor.tokenizer.encode(kept)), abs=4)
+    assert max(map(len, seen)) == 32_768

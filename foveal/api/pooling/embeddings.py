@@ -23,7 +23,9 @@ from foveal.utils import validation
 
 _Conversation = list[ChatMessage]
 _OneInput = str | list[int] | InputObject | _Conversation
-_OTHER_NAMES = {  # Jina's, and vLLM's older one
+_OTHER_NAMES = {  # Jina's, Voyage's, sentence-transformers', and vLLM's older one
+    "output_dimension": "dimensions",
+    "prompt_name": "input_type",
     "embedding_type": "encoding_format",
     "normalized": "use_activation",
     "normalize": "use_activation",
@@ -33,6 +35,9 @@ _OTHER_NAMES = {  # Jina's, and vLLM's older one
 class EmbeddingRequest(PoolingOptions, EndingOptions):
     unsupported: ClassVar[Unsupported] = {
         **PoolingOptions.unsupported,
+        "image": (),
+        "images": ([],),
+        "output_dtype": ("float",),
         "late_chunking": (False,),
         "return_multivector": (False,),
         "tools": ([],),
@@ -72,7 +77,7 @@ class EmbeddingRequest(PoolingOptions, EndingOptions):
             input_type=self.input_type or self.task or None,
             input_type_param="task" if self.task else "input_type",
             instruction=self.instruction or None,
-            has_endings=self.continue_final_message or self.add_generation_prompt is not None,
+            keeps_endings=self.continue_final_message or self.add_generation_prompt is not None,
             dimensions=self.dimensions,
             normalize=self.use_activation,
             truncation=self.to_truncation(),
@@ -88,7 +93,7 @@ class EmbeddingRequest(PoolingOptions, EndingOptions):
         param = "input" if self.messages is None else "messages"
         value: object = getattr(self, param)
         if value == []:
-            raise pooling.is_empty(param)
+            raise pooling.no_inputs(param)
         if not isinstance(value, list) or pooling.is_conversation(value) or _is_ids(value):
             return [(value, param)]
         return validation.items(value, param)

@@ -13,7 +13,7 @@ from foveal.protocol.chat import Chat
 from foveal.protocol.openai import pooling
 from foveal.protocol.openai.pooling import Input
 from foveal.protocol.pooling import ScoreRequest, rank
-from foveal.protocol.request_model import Checked, Items, Unsupported, with_params
+from foveal.protocol.request_model import Checked, Fields, Items, Unsupported, with_params
 from foveal.utils.validation import Integer
 
 
@@ -31,9 +31,15 @@ class RerankRequest(ScoreOptions):
     top_n: Annotated[int, Checked(Integer(0))] = 0  # 0 is all
     return_documents: bool = True
 
+    @classmethod
+    def prepare(cls, fields: Fields) -> None:
+        super().prepare(fields)
+        if "top_k" in fields:  # Voyage's name
+            fields.setdefault("top_n", fields["top_k"])
+
     def to_request(self) -> ScoreRequest:
         if not self.documents:
-            raise pooling.is_empty("documents")
+            raise pooling.no_inputs("documents")
         inputs = with_params(self.documents, "documents")
         documents = [pooling.to_chat(document, param) for document, param in inputs]
         return self.with_sides([pooling.to_chat(self.query, "query")], documents)

@@ -64,12 +64,13 @@ class ScorePairsRequest(ScoreOptions):
         return self.with_sides(queries, documents)
 
     def _read_side(self, names: tuple[str, ...]) -> list[Chat]:
-        name, *others = [name for name in names if name in self.model_fields_set] or names[:1]
-        if others:
-            raise RequestError(f"cannot be used with {name}. Send one of them.", param=others[0])
+        sent = [name for name in names if name in self.model_fields_set]
+        if len(sent) > 1:
+            raise RequestError(f"cannot be used with {sent[0]}. Send one of them.", param=sent[1])
+        name = sent[0] if sent else names[0]
         value = getattr(self, name)
         if value == []:
-            raise pooling.is_empty(name)
+            raise pooling.no_inputs(name)
         inputs = validation.items(value, name) if isinstance(value, list) else [(value, name)]
         return [pooling.read_input(one, param) for one, param in inputs]
 

@@ -17,7 +17,7 @@ _FORMS = one_of("markdown", "html", "json", md="markdown")
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s FILE... [-o OUTPUT] [options]"
     add = parser.add_argument
-    add("images", nargs="+", metavar="FILE", help="A PDF, an image, a folder, a link, or -.")
+    add("inputs", nargs="+", metavar="FILE", help="A PDF, an image, a folder, a link, or -.")
     add(
         "-o",
         "--output",
@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> int:
     from foveal.cli.convert.plan import make_plan
     from foveal.cli.loop import run_to_end
 
-    if len(args.images) == 1:
-        asking.check_input(args.images[0])
+    if len(args.inputs) == 1:
+        asking.check_input(args.inputs[0])
     if args.output == "":
         raise ConfigError("--output is empty; give a file or a folder.")
     command = Command(
@@ -50,6 +50,6 @@ def run(args: argparse.Namespace) -> int:
         prompt=args.prompt,
         max_tokens=read_option(args, "max_tokens", COUNT, _DEFAULT_MAX_TOKENS),
         concurrency=read_option(args, "concurrency", COUNT, _DEFAULT_CONCURRENCY),
-        plan=make_plan(args.images, args.output, args.to and _FORMS.read(args.to, "--to")),
+        plan=make_plan(args.inputs, args.output, args.to and _FORMS.read(args.to, "--to")),
     )
     return run_to_end(command.run())

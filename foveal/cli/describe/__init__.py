@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s IMAGE... [-p PROMPT] [options]"
     add = parser.add_argument
     add(
-        "images",
+        "inputs",
         nargs="+",
         metavar="IMAGE",
         help="An image, a PDF, a video, a folder, a link, or -.",
@@ -55,13 +55,13 @@ def run(args: argparse.Namespace) -> int:
     from foveal.cli.loop import run_to_end
 
     settings = read_settings(args, Settings)
-    first = args.images[0]
+    first = args.inputs[0]
     prompt = _read_prompt(args)
     question = _read_question(args, prompt, settings)
     has_outputs = _check_outputs(args)
-    is_one = len(args.images) == 1 and not os.path.isdir(os.path.expanduser(first))
+    is_one = len(args.inputs) == 1 and not os.path.isdir(os.path.expanduser(first))
     is_lone = is_one and not has_outputs
-    if is_lone or STDIN in args.images:
+    if is_lone or STDIN in args.inputs:
         check_input(first if is_lone else STDIN)
     sources, skipped_note = _find_sources(args)
     command = Command(
@@ -107,10 +107,10 @@ def _find_sources(args: argparse.Namespace) -> tuple[list[str], str]:
     from foveal.cli.batch.skipped import Skipped
 
     skipped = Skipped()
-    sources = find_sources(args.images, skipped, takes_videos=True)
+    sources = find_sources(args.inputs, skipped, takes_videos=True)
     note = skipped.describe([*sources, args.output, args.csv, args.schema, args.prompt_file])
     if not sources:
-        places = ", ".join(args.images)
+        places = ", ".join(args.inputs)
         raise ConfigError(f"There are no images or PDFs in {places}, and no videos. {note}".strip())
     return sources, note
 

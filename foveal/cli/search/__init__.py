@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (WORDS | --like FILE) FOLDER... [options]"
     add = parser.add_argument
     add(
-        "images",
+        "inputs",
         nargs="+",
         metavar="WORDS FOLDER",
         help="What to look for, in quotes, and then the folders or files to look in.",
@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
             raise ConfigError(f"--html {args.html} would replace that file; name an .html file.")
     if args.index is not None:
         check_writable(args.index, "--index")
+        if args.html and os.path.realpath(args.html) == os.path.realpath(args.index):
+            raise ConfigError("--html and --index name one file; give each its own.")
     command = Command(
         words=words,
         like=args.like,
@@ -67,13 +69,15 @@ def run(args: argparse.Namespace) -> int:
 def _read_positionals(args: argparse.Namespace) -> tuple[str | None, list[str]]:
     """Returns the words, unless --like stands for them, and the folders."""
     has_words = args.like is None
-    folders = args.images[1:] if has_words else args.images
+    folders = args.inputs[1:] if has_words else args.inputs
     if not folders:
         raise ConfigError('Give the words and then a folder, as in: foveal search "a cat" photos')
-    if has_words and not args.images[0].strip():
+    if has_words and not args.inputs[0].strip():
         raise ConfigError("WORDS is empty; say what to look for.")
+    if has_words and os.path.isfile(args.inputs[0]) and os.path.splitext(args.inputs[0])[1]:
+        raise ConfigError(f"{args.inputs[0][:200]} is a file, and not words; put --like before it.")
     for folder in folders:
         if folder == "-" or not os.path.exists(os.path.expanduser(folder)):
             remedy = "put several words in quotes" if has_words else "give no words with --like"
             raise ConfigError(f"{folder[:200]} is no folder or file; check the path, and {remedy}.")
-    return args.images[0] if has_words else None, folders
+    return args.inputs[0] if has_words else None, folders

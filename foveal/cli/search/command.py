@@ -40,6 +40,9 @@ class Command:
         """Prints the matches, and returns the exit status, which is 1 if any file failed."""
         skipped = Skipped()
         sources = find_sources(self.folders, skipped, takes_videos=True)
+        if not sources:
+            note = skipped.describe(())
+            raise ConfigError(f"There is no photo, PDF or video to search. {note}".strip())
         async with AsyncExitStack() as stack:
             loader = await stack.enter_async_context(aclosing(MediaLoader(self.settings, Pages())))
             videos = stack.enter_context(closing(VideoScanner(self.settings.max_image_pixels)))
@@ -47,15 +50,12 @@ class Command:
             await stack.enter_async_context(aclosing(client))
             model = await client.find_model()
             model_name = model.checkpoint or model.name
+            probe = await _embed_probe(client)
             index = stack.enter_context(open_index(self.index_path or default_path(model_name)))
+            index.use_model(model_name, probe, self.settings.max_image_tokens)
             library = Library.compare(sources, self.folders, index.list_files())
-            if not sources:
-                index.forget(library.removed)
-                note = skipped.describe(())
-                raise ConfigError(f"There is no photo, PDF or video to search. {note}".strip())
 
-            query = await self._embed_query(client, loader)
-            index.use_model(model_name, await client.embed(PROBE_TEXT))
+            query = await self._embed_query(client, loader, index.max_image_tokens)
             status = 0
             if library.stale:
                 with closing(Progress(len(library.stale))) as progress:
@@ -67,13 +67,13 @@ class Command:
                         loader=loader,
                         videos=videos,
                         client=client,
-                        max_image_tokens=self.settings.max_image_tokens,
+                        max_image_tokens=index.max_image_tokens,
                     )
                     await runner.run_inputs(library.stale, indexer.index_file)
                 status = self._summarise(runner, skipped, sources)
             # This comes last, so that a file that has only moved has found its vectors.
-            if library.stale or library.removed:
-                index.forget(library.removed)
+            if library.stale or library.missing or library.returned:
+                index.tidy(library.missing, library.returned)
 
             matches = self._find_matches(index, library, query)
             for match in matches:
@@ -83,17 +83,14 @@ class Command:
                 await write_sheet(self.sheet_path, title, matches, loader, videos)
         return status
 
-    async def _embed_query(self, client: Client, loader: MediaLoader) -> Vectors:
+    async def _embed_query(
+        self, client: Client, loader: MediaLoader, max_image_tokens: int | None
+    ) -> Vectors:
         files = await loader.load_all([self.like] if self.like else [], client.max_images)
         content = self.words or [media_part(file, "auto") for file in files]
         try:
-            return await client.embed(content, "query", self.settings.max_image_tokens)
+            return await client.embed(content, "query", max_image_tokens)
         except RequestError as error:
-            if error.code == "unsupported_task":
-                raise ConfigError(
-                    "This model does not embed, which a search needs; use one that does, such as "
-                    "google/embeddinggemma-2."
-                ) from None
             raise RequestError(explained(error), param=self.like or "WORDS") from None
 
     def _summarise(self, runner: Runner, skipped: Skipped, sources: list[str]) -> int:
@@ -110,3 +107,15 @@ class Command:
             for source in sorted(library.sources[item.digest])
         ]
         return matches[: self.num_matches]
+
+
+async def _embed_probe(client: Client) -> Vectors:
+    try:
+        return await client.embed(PROBE_TEXT)
+    except RequestError as error:
+        if error.code != "unsupported_task":
+            raise
+        raise ConfigError(
+            "This model does not embed, which a search needs; use one that does, such as "
+            "google/embeddinggemma-2."
+        ) from None

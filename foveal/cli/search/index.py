@@ -7,11 +7,12 @@ import hashlib
 import os
 import re
 import sqlite3
+import time
 from collections.abc import Container, Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -23,8 +24,12 @@ _APPLICATION_ID = int.from_bytes(b"fovs", "big")
 _SCHEMA = f"""
     PRAGMA page_size = 32768;
     BEGIN IMMEDIATE;
-    CREATE TABLE IF NOT EXISTS model (name TEXT NOT NULL, probe BLOB NOT NULL);
-    CREATE TABLE IF NOT EXISTS files (path BLOB PRIMARY KEY, digest BLOB NOT NULL, stamp TEXT);
+    CREATE TABLE IF NOT EXISTS model (
+        name TEXT NOT NULL, probe BLOB NOT NULL, max_image_tokens INTEGER
+    );
+    CREATE TABLE IF NOT EXISTS files (
+        path BLOB PRIMARY KEY, digest BLOB NOT NULL, stamp TEXT, missing_since REAL
+    );
     CREATE INDEX IF NOT EXISTS files_by_digest ON files (digest);
     CREATE TABLE IF NOT EXISTS items (
         digest BLOB NOT NULL, page INTEGER, time REAL, vector BLOB NOT NULL
@@ -36,6 +41,7 @@ _SCHEMA = f"""
 """
 _VECTOR_TYPE = "<f4"
 _ROWS_AT_ONCE = 256  # whose vectors then stay in the CPU's cache
+_GRACE_SECONDS = 30 * 86_400  # for a missing file, whose drive may only be unplugged
 _BUSY_SECONDS = 60  # that another search may hold the file
 
 # A model is known by its vector of this text, since a server may give any name to any weights.
@@ -54,6 +60,7 @@ class Place(NamedTuple):
 class FileRecord(NamedTuple):
     digest: bytes  # of its content
     stamp: str | None  # its size and times, once all of its items are there
+    missing_since: float | None = None
 
 
 class ScoredItem(NamedTuple):
@@ -82,7 +89,8 @@ def open_index(path: str | Path) -> Iterator["Index"]:
             yield Index(connection, str(path))
     except sqlite3.Error as error:
         raise ConfigError(
-            f"The index {path} cannot be used ({error}); check its disk, or give another --index."
+            f"The index {path} cannot be used ({error}); check its disk, or give another "
+            "--index. A damaged index may be deleted, and is then built again."
         ) from None
 
 
@@ -103,14 +111,28 @@ class Index:
                 "upgrade foveal, or give another --index."
             )
 
-    def use_model(self, name: str, probe: Vectors) -> None:
+    def use_model(self, name: str, probe: Vectors, max_image_tokens: int | None = None) -> None:
         """Records the model of a new index, and refuses any other. `probe` is PROBE_TEXT's."""
         name = name.encode(errors="replace").decode()
         with self._db:
             self._db.execute(
-                "INSERT INTO model SELECT ?, ? WHERE NOT EXISTS (SELECT 1 FROM model)",
-                (name, _to_blob(probe)),
+                "INSERT INTO model SELECT ?, ?, ? WHERE NOT EXISTS (SELECT 1 FROM model)",
+                (name, _to_blob(probe), max_image_tokens),
             )
+        self._check_model(name, probe)
+        if max_image_tokens not in (None, self.max_image_tokens):
+            raise ConfigError(
+                f"The index {self._name} was made with another --max-image-tokens "
+                f"({self.max_image_tokens or 'none'}); leave the flag out, give another --index, "
+                "or delete this one."
+            )
+
+    @property
+    def max_image_tokens(self) -> int | None:
+        """The limit of its first run, which holds for good so that its scores can be compared."""
+        return cast(int | None, self._read_one("SELECT max_image_tokens FROM model"))
+
+    def _check_model(self, name: str, probe: Vectors) -> None:
         stored_name, blob = self._db.execute("SELECT name, probe FROM model").fetchone()
         stored = np.frombuffer(blob, _VECTOR_TYPE)
         least = _SAME_MODEL if name == stored_name else _SAME_WEIGHTS
@@ -123,12 +145,13 @@ class Index:
         )
 
     def list_files(self) -> dict[str, FileRecord]:
-        rows = self._db.execute("SELECT path, digest, stamp FROM files")
-        return {os.fsdecode(path): FileRecord(digest, stamp) for path, digest, stamp in rows}
+        rows = self._db.execute("SELECT path, digest, stamp, missing_since FROM files")
+        return {os.fsdecode(path): FileRecord(*record) for path, *record in rows}
 
     def put_file(self, path: str, record: FileRecord) -> None:
+        row = (os.fsencode(path), *record)
         with self._db:
-            self._db.execute("REPLACE INTO files VALUES (?, ?, ?)", (os.fsencode(path), *record))
+            self._db.execute("REPLACE INTO files VALUES (?, ?, ?, ?)", row)
 
     def is_whole(self, digest: bytes) -> bool:
         """Says whether some file with this content has been indexed to its end."""
@@ -144,11 +167,24 @@ class Index:
         with self._db:
             self._db.execute("INSERT OR IGNORE INTO items VALUES (?, ?, ?, ?)", row)
 
-    def forget(self, paths: Iterable[str]) -> None:
-        """Removes these files, and the vectors of any content that no file has now."""
-        rows = ((os.fsencode(path),) for path in paths)
+    def tidy(self, missing: Iterable[str], returned: Iterable[str]) -> None:
+        """Notes the files that have gone or come back, and forgets those that are long gone.
+
+        It then removes the vectors of any content that no file has.
+        """
+        now = time.time()
         with self._db:
-            self._db.executemany("DELETE FROM files WHERE path = ?", rows)
+            for path in map(os.fsencode, returned):
+                self._db.execute("UPDATE files SET missing_since = NULL WHERE path = ?", (path,))
+            for path in map(os.fsencode, missing):
+                self._db.execute(
+                    "UPDATE files SET missing_since = ? WHERE path = ? AND missing_since IS NULL",
+                    (now, path),
+                )
+                self._db.execute(
+                    "DELETE FROM files WHERE path = ? AND missing_since < ?",
+                    (path, now - _GRACE_SECONDS),
+                )
             self._db.execute("DELETE FROM items WHERE digest NOT IN (SELECT digest FROM files)")
 
     def search(self, query: Vectors, digests: Container[bytes], count: int) -> list[ScoredItem]:
@@ -164,7 +200,10 @@ class Index:
             parts.append(np.einsum("ij,j->i", vectors, query))  # BLAS would wake its threads
         scores = np.concatenate(parts)
         best = np.argsort(-scores, kind="stable")[:count]
-        return [item for i in best for item in self._read_item(row_ids[i], float(scores[i]))]
+        items = []
+        for i in best:
+            items += self._read_item(row_ids[i], float(scores[i]))
+        return items
 
     def _read_item(self, row_id: int, score: float) -> list[ScoredItem]:
         """Returns the item, or none if another search has just removed it."""

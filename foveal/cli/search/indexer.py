@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,25 +37,30 @@ class Indexer:
     videos: VideoScanner
     client: Client
     max_image_tokens: int | None
-    _video_turn: asyncio.Lock = field(default_factory=asyncio.Lock)  # as each is held in memory
+    _video_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # as each is held in memory
 
     async def index_file(self, file: LibraryFile) -> None:
-        async with self._video_turn if is_video_file(Path(file.path)) else nullcontext():
-            try:
-                media = await self.loader.load(file.path)
-            except RequestError as error:
-                self.runner.fail(name_of(file.source), explained(error))
+        if is_video_file(Path(file.path)):
+            async with self._video_lock:
+                await self._index_file(file)
+        else:
+            await self._index_file(file)
+
+    async def _index_file(self, file: LibraryFile) -> None:
+        try:
+            media = await self.loader.load(file.path)
+        except RequestError as error:
+            self.runner.fail(name_of(file.source), explained(error))
+            return
+        digest = media.file.digest
+        self.library.add(file.source, digest)
+        if self.index.is_whole(digest):  # it has been moved, copied or touched
+            self.runner.skip()
+        else:
+            self.index.put_file(file.path, FileRecord(digest, stamp=None))
+            if not await self._index_items(file.source, media):
                 return
-            digest = media.file.digest
-            self.library.add(file.source, digest)
-            if self.index.is_whole(digest):  # it has been moved, copied or touched
-                self.runner.skip()
-                is_whole = True
-            else:
-                self.index.put_file(file.path, FileRecord(digest, stamp=None))
-                is_whole = await self._index_items(file.source, media)
-            if is_whole:
-                self.index.put_file(file.path, FileRecord(digest, file.stamp))
+        self.index.put_file(file.path, FileRecord(digest, file.stamp))
 
     async def _index_items(self, source: str, media: Media) -> bool:
         """Embeds the items that the index lacks, and says whether it now has them all."""

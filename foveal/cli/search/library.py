@@ -20,13 +20,14 @@ class Library:
 
     sources: dict[bytes, list[str]] = field(default_factory=dict)  # of each indexed content
     stale: list[LibraryFile] = field(default_factory=list)  # new, changed or unfinished
-    removed: list[str] = field(default_factory=list)  # paths that only the index still has
+    missing: list[str] = field(default_factory=list)  # paths that only the index still has
+    returned: list[str] = field(default_factory=list)  # paths that had been missing
 
     @classmethod
     def compare(
         cls, sources: Sequence[str], folders: Sequence[str], indexed: Mapping[str, FileRecord]
     ) -> "Library":
-        """`sources` are the files that were found in `folders`. Other folders are left alone."""
+        """Sorts the `sources` that were found in `folders`. Other folders are left alone."""
         library = cls()
         unseen = set(indexed)
         for source in sources:
@@ -36,11 +37,13 @@ class Library:
             unseen.discard(path)
             if record and stamp and record.stamp == stamp:
                 library.add(source, record.digest)
+                if record.missing_since:
+                    library.returned.append(path)
             else:
                 library.stale.append(LibraryFile(source, path, stamp))
         roots = [os.path.abspath(os.path.expanduser(folder)) for folder in folders]
         prefixes = tuple(os.path.join(root, "") for root in roots)
-        library.removed = [path for path in unseen if path.startswith(prefixes) and _is_gone(path)]
+        library.missing = [path for path in unseen if path.startswith(prefixes) and _is_gone(path)]
         return library
 
     def add(self, source: str, digest: bytes) -> None:

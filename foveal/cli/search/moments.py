@@ -17,10 +17,10 @@ from foveal.protocol.video import VideoFacts
 _SAMPLE_SECONDS = 1
 _LONGEST_GAP_SECONDS = 10  # between the moments of a picture that keeps moving
 # Frames are compared as small images, by the fraction of their pixels that differ.
-_SKETCH_SIZE = (128, 128)
+_SKETCH_SIZE = (320, 320)
 _VISIBLE_DIFFERENCE = 24  # of 255
 _NEW_SCENE = 0.5
-_NOISE = 0.001
+_NOISE = 0.0003
 
 
 class Moment(NamedTuple):
@@ -45,7 +45,7 @@ class VideoScanner:
         self._decoders = VideoDecoderPool()
 
     def find_moments(self, file: MediaFile) -> Iterator[Moment]:
-        """Looks at a frame each second, and yields those that show something new.
+        """Looks at a frame each second and at the last, and yields those that show something new.
 
         Those are a new scene, a picture that has changed and come to rest, as a slide does, and a
         moving one every ten seconds and at the end.
@@ -59,7 +59,8 @@ class VideoScanner:
                 is_at_rest = sample.change_since(previous) <= _NOISE
                 is_due = sample.moment.time - kept.moment.time >= _LONGEST_GAP_SECONDS
                 if change > _NEW_SCENE or (change > _NOISE and (is_at_rest or is_due)):
-                    kept = previous if is_at_rest and previous is not kept else sample
+                    appeared_earlier = is_at_rest and previous is not kept
+                    kept = previous if appeared_earlier else sample
                     yield kept.moment
                 previous = sample
             if previous.change_since(kept) > _NOISE:
@@ -81,7 +82,8 @@ class VideoScanner:
 
 def _take_samples(video: VideoDecoder, facts: VideoFacts) -> Iterator[_Sample]:
     step = max(1, round(facts.fps * _SAMPLE_SECONDS))
-    for index in range(0, facts.num_frames, step):
+    last = facts.num_frames - 1
+    for index in [*range(0, last, step), last]:
         pixels = video.decode(index)
         sketch = Image.fromarray(pixels).resize(_SKETCH_SIZE, Image.Resampling.BOX)
         yield _Sample(Moment(round(index / facts.fps, 3), pixels), np.asarray(sketch, np.int16))

@@ -306,7 +306,7 @@ def _choose_limits(
         max_draft_rows=min(defaults.max_draft_rows, max_seqs) if max_drafts else 0,
         row_cost=max(defaults.row_cost, _EXPERTS_ROW_COST if model.spec.has_experts else 0),
         is_pooling=model.spec.is_pooling,
-        enable_chunked_prefill=not model.spec.is_bidirectional,
+        is_bidirectional=model.spec.is_bidirectional,
     )
 
 

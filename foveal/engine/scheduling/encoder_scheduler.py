@@ -41,10 +41,11 @@ class EncoderScheduler:
         """
         start = sequence.num_computed
         awaited: list[bytes] = []
-        if not self._config.enable_chunked_prefill:
-            tiles = sequence.prompt.tiles_between(start, stop)
-            has_all = all(self._add_tile(step, sequence, placed, awaited) for placed in tiles)
-            return stop if has_all else start, tuple(awaited)
+        if self._config.is_bidirectional:
+            for placed in sequence.prompt.tiles_between(start, stop):
+                if not self._add_tile(step, sequence, placed, awaited):
+                    return start, tuple(awaited)
+            return stop, tuple(awaited)
         for number, placed in enumerate(sequence.prompt.tiles_between(start, stop)):
             tile_start = max(start, int(placed.mm_positions[0]))
             if placed.is_bidirectional and placed.mm_positions[-1] >= stop:
@@ -129,5 +130,5 @@ class EncoderScheduler:
     def _next_tiles(self, sequence: Sequence) -> list[PlacedTile]:
         """Returns the tiles that may have been encoded for a sequence's next chunk."""
         start = sequence.num_computed
-        length = _WORTHWHILE_CHUNK if self._config.enable_chunked_prefill else sequence.num_tokens
+        length = sequence.num_tokens if self._config.is_bidirectional else _WORTHWHILE_CHUNK
         return list(sequence.prompt.tiles_between(start, start + length))

@@ -39,7 +39,7 @@ class Scheduler:
         self.kv_cache = KVCacheManager(
             cache_config,
             min_chunk=config.max_bidirectional_tokens,
-            enable_prefix_caching=config.enable_chunked_prefill,
+            enable_prefix_caching=not config.is_bidirectional,
         )
         self.admission = Admission(self.kv_cache, config.max_num_seqs, cache_config.max_model_len)
         self.encoder = EncoderScheduler(config, encoder_cache)
@@ -161,9 +161,9 @@ class Scheduler:
         """Adds the tokens that the budget, the caches and the encoder allow, and counts them."""
         start = sequence.num_computed
         stop = min(sequence.num_tokens, start + budget)
-        if stop < sequence.num_tokens and not self.config.enable_chunked_prefill:
-            has_company = any(request.stop - request.start > 1 for request in step.requests)
-            stop = start if has_company else sequence.num_tokens
+        if stop < sequence.num_tokens and self.config.is_bidirectional:
+            has_other_prompts = any(request.stop - request.start > 1 for request in step.requests)
+            stop = start if has_other_prompts else sequence.num_tokens
         stop = self.kv_cache.reserve(sequence, stop)
         stop, awaited_tiles = self.encoder.schedule(step, sequence, stop)
         if stop > start or awaited_tiles:

@@ -101,7 +101,7 @@ def _write(
 
 
 @helper
-def _turn(source: Array, cos: Array, sin: Array, target: Array) -> None:
+def _rotate_head(source: Array, cos: Array, sin: Array, target: Array) -> None:
     """Applies RoPE to one head. `target` may be `source`."""
     n = len(cos)
     num_whole = n - n % LANES
@@ -139,7 +139,7 @@ def rotate_and_cache(
         for h in range(num_heads + num_kv_heads):
             source = qkv[t, h]
             turned = queries[t, h] if h < num_heads else key
-            _turn(source, cos[t], sin[t], turned)
+            _rotate_head(source, cos[t], sin[t], turned)
             for d in range(2 * n, len(source)):
                 turned[d] = source[d]
             if h >= num_heads and slot_mapping[t] >= 0:
@@ -160,7 +160,7 @@ def rotate_and_cache(
 def rotate(x: Array, cos: Array, sin: Array, num_heads: int, task_id: int, num_tasks: int) -> None:
     for t in range(*span(len(x), task_id, num_tasks)):
         for h in range(num_heads):
-            _turn(x[t, h], cos[t], sin[t], x[t, h])
+            _rotate_head(x[t, h], cos[t], sin[t], x[t, h])
 
 
 @helper

@@ -37,7 +37,7 @@ class PerLayerEmbedding:
 
 
 class PerLayerProjection:
-    """EmbeddingGemma's kind, which is the projection without the table."""
+    """Projects each token's embedding for each layer. Unlike Gemma, EmbeddingGemma has no table."""
 
     def __init__(self, source: Any, config: ModelConfig, linears: LinearFactory) -> None:
         whole = linears.read(source.ple.per_layer_model_projection)

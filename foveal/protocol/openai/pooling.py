@@ -1,5 +1,6 @@
 """The models of what is embedded or scored, in each of the shapes that other servers take."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal
 
@@ -8,7 +9,6 @@ from foveal.protocol.chat import (
     Chat,
     DocumentPart,
     ImagePart,
-    ImageSource,
     Message,
     Part,
     VideoPart,
@@ -27,18 +27,8 @@ from foveal.protocol.request_model import (
 )
 from foveal.utils import validation
 
-_USE_CONTENT = 'Put parts in a list, as in {"content": [parts]}.'
-_REFUSED_IN_INPUT = {
-    "audio": "audio is not supported. Send text, images, documents or videos.",
-    "input_audio": "audio is not supported. Send text, images, documents or videos.",
-    "audio_url": "audio is not supported. Send text, images, documents or videos.",
-    "role": "is not supported here. Send a conversation as messages.",
-    "type": f"is not supported here. {_USE_CONTENT}",
-    "image_url": f"is not supported here. {_USE_CONTENT}",
-    "video_url": f"is not supported here. {_USE_CONTENT}",
-    "images": f"is not supported. {_USE_CONTENT}",
-    "file": f"is not supported here. {_USE_CONTENT}",
-}
+_DATA_URL = re.compile(r"data:(image/|video/|application/pdf)[\w.+-]{0,40};base64,", re.IGNORECASE)
+_AUDIO_FIELDS = ("audio", "input_audio", "audio_url")
 
 
 class InputObject(RequestModel):
@@ -52,22 +42,25 @@ class InputObject(RequestModel):
 
     @classmethod
     def prepare(cls, fields: Fields) -> None:
-        for name, message in _REFUSED_IN_INPUT.items():
-            if name in fields:
-                raise RequestError(message, param=name, code="unsupported_parameter")
+        """Refuses any other field, since the caller could not see that a vector had lost it."""
+        unknown = [name for name in fields if name not in cls.model_fields]
+        if not unknown:
+            return
+        if unknown[0] in _AUDIO_FIELDS:
+            message = "audio is not supported. Send text, images, documents or videos."
+        else:
+            message = 'is not supported here. Send text, image, pdf, video or {"content": [parts]}.'
+        raise RequestError(message, param=str(unknown[0])[:40], code="unsupported_parameter")
 
     def to_parts(self, param: str) -> list[Part]:
         """Returns the parts. The separate fields' media come before their text, as in SGLang."""
         parts = _to_parts(self.content, f"{param}.content")
-        media: dict[str, ImageSource | None] = {
-            "video": self.video,
-            "image": self.image,
-            "pdf": self.pdf,
-        }
-        part_types = (VideoPart, ImagePart, DocumentPart)
-        for (name, source), part_type in zip(media.items(), part_types, strict=True):
-            if source is not None:
-                parts.append(part_type(source, param=f"{param}.{name}"))
+        if self.video is not None:
+            parts.append(VideoPart(self.video, param=f"{param}.video"))
+        if self.image is not None:
+            parts.append(ImagePart(self.image, param=f"{param}.image"))
+        if self.pdf is not None:
+            parts.append(DocumentPart(self.pdf, param=f"{param}.pdf"))
         if self.text is not None:
             parts.append(self.text)
         return parts
@@ -92,6 +85,19 @@ def _to_parts(value: Input, param: str) -> list[Part]:
 
 def to_chat(value: Input, param: str) -> Chat:
     """Returns an input as a chat of one message."""
+    if isinstance(value, str) and _DATA_URL.match(value):
+        raise RequestError(
+            'is a data URL, and a string is taken as text. Send it as {"image": URL}, or under '
+            "pdf or video.",
+            param=param,
+            code="invalid_value",
+        )
+    if isinstance(value, list) and any(isinstance(part, str) for part in value):
+        raise RequestError(
+            "is a list of texts inside a list. Send them as one string, or each as its own input.",
+            param=param,
+            code="invalid_value",
+        )
     parts = _to_parts(value, param)
     if not parts:
         raise RequestError(
@@ -128,7 +134,7 @@ def read_conversation(value: object, param: str) -> Chat:
         for message, message_param in validation.items(value, param)
     )
     if not messages:
-        raise is_empty(param)
+        raise no_inputs(param)
     return Chat(messages, param=param)
 
 
@@ -140,7 +146,7 @@ def _is_message(value: object) -> bool:
     return isinstance(value, Mapping) and "role" in value
 
 
-def is_empty(param: str) -> RequestError:
+def no_inputs(param: str) -> RequestError:
     return RequestError("is empty. Send at least one.", param=param, code="invalid_value")
 
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 from foveal.errors import RequestError
+from foveal.protocol.chat import Chat
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.pooling import EmbedRequest, Vectors, normalized
 from foveal.service.backend import Source
@@ -22,6 +23,10 @@ async def embed(request: EmbedRequest, context: TaskContext) -> Vectors:
     processor = model.inputs.processor
     pooling = processor.pooling
     assert pooling
+    if request.input_type and request.instruction:
+        raise RequestError(
+            f"cannot be used with {request.input_type_param}. Send one.", param="instruction"
+        )
     if request.dimensions:
         size = processor.family.embedding_size
         validation.integer(request.dimensions, request.dimensions_param, 1, size)
@@ -30,7 +35,7 @@ async def embed(request: EmbedRequest, context: TaskContext) -> Vectors:
         pooling=pooling,
         prompt=find_prompt(pooling, request.input_type, request.input_type_param),
         instruction=request.instruction,
-        keeps_ending=request.has_endings,
+        keeps_ending=request.keeps_endings,
     )
 
     async def make_source(source: Source) -> Source:
@@ -39,19 +44,33 @@ async def embed(request: EmbedRequest, context: TaskContext) -> Vectors:
             if request.truncation:
                 return truncation.fit_token_ids(source, request.truncation, model)
             return source
+        if not processor.has_template:
+            _check_is_plain(source, request)
         if request.truncation:
             source = await model.inputs.fetch(source, context.charge, context.trace)
             source = await truncation.fit(source, compose, request.truncation, model)
         return compose(source)
 
-    param = request.inputs[0].param.partition("[")[0]
     num_repeated = len(request.instruction or "") * len(request.inputs)
-    check_length(request.inputs, num_repeated, param, context)
+    check_length(request.inputs, num_repeated, context)
     sources = await map_concurrently(make_source, request.inputs, INPUTS_AT_ONCE)
     vectors = await pool(sources, context)
     vectors = vectors[:, : request.dimensions or pooling.dimensions]
     normalize = pooling.normalize if request.normalize is None else request.normalize
     return normalized(vectors) if normalize else vectors
+
+
+def _check_is_plain(chat: Chat, request: EmbedRequest) -> None:
+    """Refuses what only a chat template could show, as the turns would otherwise run together."""
+    num_turns = sum(message.role != "system" for message in chat.messages)
+    asks_for_turn = request.keeps_endings and chat.ending == "new turn"
+    if num_turns > 1 or asks_for_turn or chat.template_kwargs:
+        raise RequestError(
+            "needs a chat template, and this model embeds plain text. Send one text, or start the "
+            "server with --chat-template.",
+            param=chat.param,
+            code="unsupported_parameter",
+        )
 
 
 def _check_token_ids(raw: RawPrompts, model: ServedModel) -> None:

@@ -15,15 +15,14 @@ from foveal.utils.concurrency import map_concurrently
 _ITEMS_AT_ONCE = 32  # whose tiles are in memory together, unless one input has more
 
 
-def check_length(
-    sources: Sequence[Source], num_repeated_chars: int, param: str, context: TaskContext
-) -> None:
+def check_length(sources: Sequence[Source], num_repeated_chars: int, context: TaskContext) -> None:
     """Refuses too much text in all of the inputs together, with what is added to each of them."""
     num_chars = num_repeated_chars + sum(
         source.count_characters() if isinstance(source, Chat) else len(source.prompts[0])
         for source in sources
     )
-    context.model.inputs.text_encoder.check_length(num_chars, param)
+    list_param = sources[-1].param.partition("[")[0]
+    context.model.inputs.text_encoder.check_length(num_chars, list_param)
 
 
 async def pool(sources: Sequence[Source], context: TaskContext) -> Vectors:
@@ -32,6 +31,10 @@ async def pool(sources: Sequence[Source], context: TaskContext) -> Vectors:
     async def prepare(source: Source) -> PreparedRequest:
         return await context.model.inputs.prepare(source, context.charge, context.trace)
 
+    processor = context.model.inputs.processor
+    assert processor.pooling
+    width = len(processor.pooling.score_tokens) or processor.family.embedding_size
+    context.charge(len(sources) * width * np.float32().nbytes)
     inputs = await map_concurrently(prepare, sources, INPUTS_AT_ONCE)
     # The engine takes them for one request in sharing its time.
     parent_id = new_request_id()
@@ -72,7 +75,6 @@ async def _run_batch(
         if output.encoder_seconds:
             context.trace.add("encoder", output.encoder_seconds)
         if output.vector is not None:
-            context.charge(output.vector.nbytes)
             context.trace.cached_tokens += output.num_cached_tokens
             vectors[output.request_id] = output.vector
     context.leave_engine()

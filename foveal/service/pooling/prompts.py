@@ -36,7 +36,7 @@ def find_prompt(pooling: PoolingConfig, input_type: str | None, param: str) -> s
     if name in prompts:
         return prompts[name]
     if name not in _PROMPT_NAMES:
-        options = dict.fromkeys(["query", "document", *pooling.prompts])
+        options = dict.fromkeys(["query", "document", *pooling.prompts, *_PROMPT_NAMES])
         raise validation.not_among(input_type, list(options), param)
     return next((prompts[known] for known in _PROMPT_NAMES[name] if known in prompts), None)
 

@@ -22,27 +22,27 @@ async def score(request: ScoreRequest, context: TaskContext) -> Vectors:
     context.model.check_task("score")
     pooling = context.model.inputs.processor.pooling
     assert pooling
-    # A reranker reads the query again with each document.
-    num_repeated = len(request.instruction or "") * len(request.documents)
-    if pooling.is_reranker and len(request.queries) == 1:
+    num_repeated = len(request.instruction or "") * len(request.queries)
+    if pooling.is_reranker and len(request.queries) == 1:  # it reads both again with each document
+        num_repeated *= len(request.documents)
         num_repeated += request.queries[0].count_characters() * (len(request.documents) - 1)
-    param = request.documents[0].param.partition("[")[0]
-    check_length(request.inputs, num_repeated, param, context)
+    check_length(request.inputs, num_repeated, context)
 
-    queries = await _load(request.queries, request.max_tokens_per_query, context)
-    documents = await _load(request.documents, request.max_tokens_per_doc, context)
+    keeps_end = request.truncation is not None and request.truncation.keeps_end
+    queries = await _load(request.queries, request.max_tokens_per_query, keeps_end, context)
+    documents = await _load(request.documents, request.max_tokens_per_doc, keeps_end, context)
     compare = _judge_pairs if pooling.is_reranker else _find_cosines
     return await compare(queries, documents, request, pooling, context)
 
 
 async def _load(
-    chats: tuple[Chat, ...], max_tokens: int | None, context: TaskContext
+    chats: tuple[Chat, ...], max_tokens: int | None, keeps_end: bool, context: TaskContext
 ) -> list[Chat]:
     """Fetches each one's files, and cuts its text if there is a limit."""
 
     async def load(chat: Chat) -> Chat:
         if max_tokens:
-            chat, _ = await truncation.cut_text(chat, max_tokens, context.model)
+            chat, _ = await truncation.cut_text(chat, max_tokens, context.model, keeps_end)
         return await context.model.inputs.fetch(chat, context.charge, context.trace)
 
     return await map_concurrently(load, chats, INPUTS_AT_ONCE)
@@ -61,7 +61,9 @@ async def _judge_pairs(
     pairs = zip(cycle(queries), documents)
     inputs: list[_Input] = [(document, partial(compose, query)) for query, document in pairs]
     logits = await _pool(inputs, request, context)
-    margins = logits[:, 0] - logits[:, 1:].sum(1)
+    margins = logits[:, 0]
+    if len(pooling.score_tokens) == 2:
+        margins = margins - logits[:, 1]
     scores: Vectors = np.exp(-np.logaddexp(0, -margins)) if request.use_activation else margins
     return scores
 

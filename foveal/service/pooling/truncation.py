@@ -52,7 +52,7 @@ async def fit(chat: Chat, compose: Compose, truncation: Truncation, model: Serve
         if max_text_tokens <= 0:
             raise RequestError(
                 f"cannot be cut to {limit:,} tokens, as {num_tokens - num_text_tokens:,} are not "
-                "its own text. Send fewer images or a shorter query, or allow more tokens.",
+                "its own text. Allow more tokens, or send less beside the text.",
                 param=chat.param,
                 code="context_length_exceeded",
             )

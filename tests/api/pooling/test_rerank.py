@@ -82,6 +82,9 @@ def test_each_side_is_cut_to_its_own_tokens(embedder, cosine, embedder_reference
         max_tokens_per_doc=count("the sea"),
     )
     assert reply.json()["results"][0]["relevance_score"] == cosine("a cat", "the sea")
+    long = {"documents": ["the dog " * 9000 + "on the sea"], "truncate": "START"}
+    reply = post(embedder, query="a cat", max_tokens_per_doc=count(" the sea"), **long)
+    assert reply.json()["results"][0]["relevance_score"] == cosine("a cat", " the sea")
 
 
 @pytest.mark.parametrize(

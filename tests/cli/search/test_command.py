@@ -98,7 +98,12 @@ def test_a_later_run_embeds_only_what_is_new_and_forgets_what_is_gone(search, li
     assert places(later)[0] == ("library/a.png", None)
     pages = {(f"library/{name}.tif", page) for name in ("moved", "copy") for page in (1, 2)}
     assert set(places(later)[1:]) == pages
-    assert count_items(tmp_path / "i.db") == 3
+
+    library.rename(tmp_path / "unplugged")
+    library.mkdir()
+    assert "no photo, PDF or video" in search("a", "library", "--index", "i.db").stderr
+    (tmp_path / "unplugged").replace(library)
+    assert search("a", "library", "--index", "i.db").stderr == ""
 
 
 def scripted_embedder(vector, name="some/model", on_image=lambda: None):
@@ -141,8 +146,10 @@ def test_a_chat_model_is_refused(search, library, server):
     ("args", "words"),
     [
         (["library"], "Give the words and then a folder"),
+        (["library/a.png", "library"], "put --like before it"),
         (["a", "cat", "library"], "cat is no folder or file"),
         (["a", "library", "--html", "library/a.png"], "would replace that file"),
+        (["a", "library", "--html", "a.html", "--index", "a.html"], "name one file"),
         (["a", "library", "--index", "library/a.png"], "file is not a database"),
     ],
 )

@@ -66,7 +66,7 @@ def test_a_search_gives_the_nearest_of_the_wanted_items(tmp_path):
     assert [item.place.page for item in items] == expected[:5]
 
 
-def test_only_a_file_that_is_gone_from_a_searched_folder_is_forgotten(tmp_path):
+def test_only_a_file_that_is_gone_from_a_searched_folder_is_missing(tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a/.hidden.png").touch()
     names = ["a/gone.png", "a/.hidden.png", "ab/unmounted.png", "a/caf\udce9.png"]
@@ -74,4 +74,29 @@ def test_only_a_file_that_is_gone_from_a_searched_folder_is_forgotten(tmp_path):
         for name in names:
             index.put_file(str(tmp_path / name), FileRecord(b"", "stamp"))
         library = Library.compare([], [str(tmp_path / "a")], index.list_files())
-    assert set(library.removed) == {str(tmp_path / names[0]), str(tmp_path / names[3])}
+    assert set(library.missing) == {str(tmp_path / names[0]), str(tmp_path / names[3])}
+
+
+def test_a_missing_files_vectors_are_kept_for_thirty_days(tmp_path, monkeypatch):
+    def tidy_on(day, missing=(), returned=()):
+        monkeypatch.setattr("time.time", lambda: day * 86_400)
+        index.tidy(missing, returned)
+        return index.list_places(b"content")
+
+    with open_index(tmp_path / "i") as index:
+        index.put_file("a", FileRecord(b"content", "stamp"))
+        index.add_item(b"content", Place(), vector(1))
+        assert tidy_on(1, missing=["a"])
+        assert tidy_on(99, returned=["a"])
+        assert tidy_on(100, missing=["a"])
+        assert tidy_on(129, missing=["a"])
+        assert not tidy_on(131, missing=["a"])
+
+
+def test_an_index_keeps_the_image_size_of_its_first_run(tmp_path):
+    with open_index(tmp_path / "i") as index:
+        index.use_model("first", vector(1), max_image_tokens=70)
+        index.use_model("first", vector(1))
+        assert index.max_image_tokens == 70
+        with pytest.raises(ConfigError, match=r"another --max-image-tokens \(70\)"):
+            index.use_model("first", vector(1), max_image_tokens=280)

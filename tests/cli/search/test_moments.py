@@ -16,6 +16,13 @@ def with_square(left):
     return frame
 
 
+def slide(number):
+    frame = Image.new("RGB", (1280, 720), "white")
+    lines = ["Revenue rose in March", "Costs fell by a tenth", "Hiring begins in June"]
+    ImageDraw.Draw(frame).text((100, 100), lines[number], "black", font_size=14)
+    return frame
+
+
 @pytest.fixture(scope="module")
 def scanner():
     with closing(VideoScanner(10**6)) as scanner:
@@ -29,8 +36,10 @@ def scanner():
         pytest.param(250, lambda _: picture(), [0], id="still"),
         pytest.param(40, lambda n: picture(n // 10), [0, 1, 2, 3], id="scenes"),
         pytest.param(90, lambda n: with_square(n // 30 * 20), [0, 3, 6], id="slides"),
+        pytest.param(60, lambda n: slide(n // 20), [0, 2, 4], id="slides in small print"),
+        pytest.param(29, lambda n: picture(n // 21), [0, 2.8], id="a scene in the last second"),
         pytest.param(50, lambda n: with_square(n // 40 * 20), [0, 4], id="a last slide"),
-        pytest.param(250, lambda n: with_square(n * 0.4), [0, 10, 20, 24], id="moving"),
+        pytest.param(250, lambda n: with_square(n * 0.4), [0, 10, 20, 24.9], id="moving"),
     ],
 )
 def test_a_video_has_a_moment_for_each_new_picture(scanner, num_frames, draw, times):
