@@ -55,6 +55,7 @@ async def _measure(model: Path, num_rounds: int) -> dict[str, float]:
     from foveal.api.connections import Connections
     from foveal.api.uvicorn_server import UvicornServer
     from foveal.config.settings import ServerSettings, Settings
+    from foveal.service.catalog.single import SingleModel
     from foveal.service.core import Service
     from foveal.utils.process import ChildProcess
 
@@ -62,7 +63,7 @@ async def _measure(model: Path, num_rounds: int) -> dict[str, float]:
     service = Service(Settings(model=model), owns_process=True, engine_process=engine)
     await service.start()
     options = ServerSettings()
-    server = UvicornServer(create_app(service, options))
+    server = UvicornServer(create_app(SingleModel(service), options))
     listener = socket.create_server(("127.0.0.1", 0), backlog=MAX_NUM_SEQS)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     port = listener.getsockname()[1]

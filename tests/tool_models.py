@@ -11,6 +11,7 @@ from foveal import Sampling
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.families import NATIVE_TYPES
 from foveal.engine.messages import Token
+from foveal.grammar.pool import GrammarPool
 from foveal.processors.base import Family
 from foveal.processors.processor import Processor
 from foveal.processors.vocabulary import guidance_vocabulary
@@ -151,7 +152,8 @@ class ScriptedModel:
 
     def __init__(self, family, original):
         self.processor, self.original = Processor(family), original
-        self._builder = StructuredOutputBuilder(self.processor)
+        self._grammars = GrammarPool()
+        self._builder = StructuredOutputBuilder(self.processor, self._grammars)
         self._vocabulary = guidance_vocabulary(self.processor)
 
     @classmethod
@@ -160,7 +162,7 @@ class ScriptedModel:
         return cls(family, make_tool_tokenizer(kind))
 
     def close(self):
-        self._builder.close()
+        self._grammars.close()
 
     def prompt(self, messages, **fields):
         text = self.processor.render(read_chat({"messages": messages} | fields))

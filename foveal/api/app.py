@@ -10,34 +10,20 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
-from foveal.api import openapi_document, page
+from foveal.api import missing_routes, models, openapi_document, page
 from foveal.api.body import BodyParser
 from foveal.api.errors import error_body, error_response, json_response
 from foveal.api.exchange import AppState, Exchange
 from foveal.api.metrics import Metrics
 from foveal.api.middleware import Observe, RequireKey
 from foveal.api.origins import RefuseForeignOrigins, allowed_origins
-from foveal.api.registry import WIRE_FORMATS
+from foveal.api.registry import WIRE_FORMATS, wire_format_of
 from foveal.api.root_path import UnderRootPath, route_path
 from foveal.api.store import ConversationStore
-from foveal.api.wire_format import Endpoint, check_model
+from foveal.api.wire_format import Endpoint
 from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError, RequestError
-from foveal.service.admission import loading
-from foveal.service.backend import Backend
-
-
-class ModelCard(TypedDict):
-    id: str
-    object: Literal["model"]
-    created: int
-    owned_by: str
-    max_model_len: int
-
-
-class ModelList(TypedDict):
-    object: Literal["list"]
-    data: list[ModelCard]
+from foveal.service.catalog.base import Catalog
 
 
 class Health(TypedDict):
@@ -45,54 +31,48 @@ class Health(TypedDict):
 
 
 _GET_ENDPOINTS = {
-    "/v1/models": Endpoint("The served names", reply=ModelList),
+    "/v1/models": Endpoint("The served names", reply=models.ModelList),
     "/health": Endpoint("Whether requests are taken", reply=Health),
     "/health/live": Endpoint("Whether the process is up", reply=Health),
 }
 
 
 def create_app(
-    backend: Backend, settings: ServerSettings, store: ConversationStore | None = None
+    catalog: Catalog, settings: ServerSettings, store: ConversationStore | None = None
 ) -> FastAPI:
     """Returns the app. Without a `store`, it keeps its conversations to itself."""
-    names = settings.served_model_name or (backend.settings.model,)
     created = int(time.time())
-    metrics = Metrics(names[0])
+    metrics = Metrics(list(catalog.names))
     conversations = store or ConversationStore(
         settings.response_store_bytes, settings.response_store_seconds
     )
-    parser = BodyParser(settings.max_json_depth, backend.settings.max_text_chars)
-    state = AppState(backend, settings, parser, conversations, names)
+    parser = BodyParser(settings.max_json_depth, catalog.settings.max_text_chars)
+    state = AppState(catalog, settings, parser, conversations)
     app = FastAPI(openapi_url=None)
-
-    def model_card(model: str) -> ModelCard:
-        if not backend.max_model_len:
-            raise loading()
-        return ModelCard(
-            id=model,
-            object="model",
-            created=created,
-            owned_by="foveal",
-            max_model_len=backend.max_model_len,
-        )
 
     async def exchange(request: Request) -> Response:
         return Exchange(state, request.scope["route"].path)
+
+    async def answer_query(request: Request) -> Response:
+        path = request.scope["route"].path
+        return json_response(wire_format_of(path).queries[path].respond(catalog))
 
     endpoints = {}
     for wire_format in WIRE_FORMATS:
         for path, route in wire_format.routes.items():
             app.post(path)(exchange)
             endpoints[path] = route.endpoint
+        for path, query in wire_format.queries.items():
+            app.api_route(path, methods=["GET", "HEAD"])(answer_query)
+            endpoints[path] = query.endpoint
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response(ModelList(object="list", data=[model_card(name) for name in names]))
+        return json_response(models.list_models(catalog, created))
 
     @app.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
-        check_model(name, names)
-        return json_response(model_card(name or names[0]))
+        return json_response(models.make_card(catalog, name, created))
 
     @app.get("/openapi.json")
     async def describe(request: Request) -> Response:
@@ -106,7 +86,7 @@ def create_app(
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        error = backend.refusal()
+        error = catalog.refusal()
         if error:
             return json_response(error_body(error, "/health"), 503)
         return json_response(Health(status="ok"))
@@ -117,7 +97,7 @@ def create_app(
 
     @app.get("/metrics")
     async def scrape() -> Response:
-        return Response(metrics.render(await backend.status()), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.render(await catalog.statuses()), media_type=CONTENT_TYPE_LATEST)
 
     for path in page.PATHS:
         app.api_route(path, methods=["GET", "HEAD"])(page.serve)
@@ -155,7 +135,21 @@ async def _refuse(request: Request, error: FovealError) -> Response:
 
 async def _refuse_route(request: Request, error: HTTPException) -> Response:
     code = "method_not_allowed" if error.status_code == 405 else "not_found"
-    message = f"{error.detail}. Chats go to POST /v1/chat/completions; the base URL ends in /v1."
-    response = await _refuse(request, RequestError(message, code=code))
+    response = await _refuse(request, RequestError(_explain(request, error), code=code))
     response.headers.update(error.headers or {})
     return response
+
+
+def _explain(request: Request, error: HTTPException) -> str:
+    path = route_path(request.scope)
+    if error.status_code == 405:
+        allowed = (error.headers or {}).get("Allow")
+        return f"{error.detail}. This route takes {allowed}."
+    lacking = missing_routes.explain(path)
+    if lacking:
+        return lacking
+    if path.startswith("/v1/api/"):
+        return f"{error.detail}. The base URL for Ollama's clients has no /v1."
+    if path.startswith("/api/"):
+        return f"{error.detail}. /openapi.json lists the routes."
+    return f"{error.detail}. Chats go to POST /v1/chat/completions; the base URL ends in /v1."

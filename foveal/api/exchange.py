@@ -1,7 +1,7 @@
 """Runs one POST from admission to its last byte, and aborts its work if the client leaves."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -9,19 +9,18 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from foveal.api import sse
 from foveal.api.body import BodyParser, read_body
 from foveal.api.errors import error_body
 from foveal.api.json_writer import json_chunks
+from foveal.api.models import find_model
 from foveal.api.registry import wire_format_of
 from foveal.api.store import ConversationStore
-from foveal.api.wire_format import Body, Events, Json, RequestContext, check_model
+from foveal.api.wire_format import Body, Events, Json, RequestContext
 from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError
-from foveal.service.backend import Backend, RequestHandle
+from foveal.service.catalog.base import Admission, Catalog
 
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache, no-transform"),
     (b"x-accel-buffering", b"no"),  # for nginx
 ]
@@ -31,11 +30,10 @@ _STREAM_HEADERS = [
 class AppState:
     """What all of an app's exchanges share."""
 
-    backend: Backend
+    catalog: Catalog
     settings: ServerSettings
     parser: BodyParser
     store: ConversationStore
-    model_names: Sequence[str]
 
 
 class Exchange(Response):
@@ -51,13 +49,13 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        with self._app.backend.admit(request.state.trace) as handle:
+        with self._app.catalog.admit(request.state.trace) as admission:
             try:
-                parsed = await self._read(request, handle)
+                context, parsed = await self._read(request, admission)
             except ClientDisconnect:
                 request.state.outcome = "client_left"
                 return
-            work = asyncio.create_task(self._respond(request, handle, parsed, send))
+            work = asyncio.create_task(self._respond(request, context, parsed, send))
             disconnect = asyncio.ensure_future(receive())  # the only message that follows the body
             try:
                 await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
@@ -69,16 +67,29 @@ class Exchange(Response):
                 work.cancel()
                 disconnect.cancel()
 
-    async def _read(self, request: Request, handle: RequestHandle) -> object:
-        body = await read_body(request, self._app.settings, handle.charge)
-        return await self._app.parser.parse(body, self._read_fields)
+    async def _read(self, request: Request, admission: Admission) -> tuple[RequestContext, object]:
+        body = await read_body(request, self._app.settings, admission.charge)
+        model, parsed = await self._app.parser.parse(body, self._read_fields)
+        context = RequestContext(
+            handle=admission.select(model),
+            model=model,
+            admission=admission,
+            catalog=self._app.catalog,
+            keep_alive=self._app.settings.keep_alive_interval,
+            store=self._app.store,
+        )
+        return context, parsed
 
-    def _read_fields(self, fields: Json) -> object:
-        check_model(fields.get("model"), self._app.model_names)
-        return self._route.read(fields)
+    def _read_fields(self, fields: Json) -> tuple[str, object]:
+        """Returns the model's name, and what the route makes of the body."""
+        wire_format = self._wire_format
+        values = (fields.get(name) for name in wire_format.model_fields)
+        asked = next((value for value in values if value not in (None, "")), None)
+        model = find_model(asked, self._app.catalog.names, wire_format.default_tag)
+        return model, self._route.read(fields)
 
     async def _respond(
-        self, request: Request, handle: RequestHandle, parsed: object, send: Send
+        self, request: Request, context: RequestContext, parsed: object, send: Send
     ) -> None:
         async def send_in_time(message: Message) -> None:
             async with asyncio.timeout(self._app.settings.client_timeout):
@@ -86,13 +97,6 @@ class Exchange(Response):
             if message.get("more_body"):
                 await asyncio.sleep(0)  # `send` lets others run only if the socket is full
 
-        context = RequestContext(
-            handle=handle,
-            model=self._app.model_names[0],
-            max_model_len=self._app.backend.max_model_len,
-            keep_alive=self._app.settings.keep_alive_interval,
-            store=self._app.store,
-        )
         result = await self._route.respond(context, parsed)
         try:
             if isinstance(result, Mapping):
@@ -103,7 +107,8 @@ class Exchange(Response):
             request.state.outcome = "client_stalled"
 
     async def _stream(self, request: Request, events: Events, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [(b"content-type", self._wire_format.stream_type.encode()), *_STREAM_HEADERS]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         ending = ""
         try:
             async with aclosing(events):
@@ -114,7 +119,7 @@ class Exchange(Response):
         except FovealError as error:
             # A stream that simply ended would be taken for a whole answer.
             request.state.outcome = error.code or "error"
-            ending = sse.event(error_body(error, self._path), self._wire_format.error_event_name)
+            ending = self._wire_format.error_event(error_body(error, self._path))
         await send({"type": "http.response.body", "body": ending.encode()})
 
 

@@ -84,6 +84,8 @@ class Observe:
             "status": status,
         }
         fields: dict[str, object] = {"id": request_id}
+        if trace.model:
+            fields["model"] = quote(trace.model, errors="replace")
         outcome = outcome or ",".join(sorted(set(trace.finish_reasons)))
         if outcome:
             fields["outcome"] = outcome

@@ -98,7 +98,8 @@ def _generate_schemas(types: tuple[Any, ...]) -> _Schemas:
 def _operation(path: str, endpoint: Endpoint, schemas: _Schemas) -> Json:
     reply = schemas.content(endpoint.reply)
     if endpoint.can_stream:
-        reply["text/event-stream"] = {"schema": {"type": "string"}}
+        media_type, _, _ = wire_format_of(path).stream_type.partition(";")
+        reply[media_type] = {"schema": {"type": "string"}}
     error = schemas.content(wire_format_of(path).error_type)
     operation: Json = {
         "summary": endpoint.summary,

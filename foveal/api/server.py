@@ -13,18 +13,18 @@ from foveal.api.connections import Connections
 from foveal.api.uvicorn_server import UvicornServer
 from foveal.config.settings import ServerSettings
 from foveal.errors import ConfigError, brief
-from foveal.service.backend import Backend
+from foveal.service.catalog.base import Catalog
 
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 
 
-async def serve(backend: Backend, options: ServerSettings) -> None:
-    """Serves until a signal. Raises if the backend cannot start, or if its engine keeps failing."""
+async def serve(catalog: Catalog, options: ServerSettings) -> None:
+    """Serves until a signal. Raises if the catalog cannot start, or can never serve again."""
     tls = _load_certificate(options)
     listener = _listen(options.host, options.port)
-    server = UvicornServer(create_app(backend, options))
+    server = UvicornServer(create_app(catalog, options))
     connections = Connections(server, options.client_timeout, tls)
     # Both start now, so that /health/live answers while the model loads.
     http = asyncio.create_task(server.run())
@@ -46,8 +46,8 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
             task.result()
         return task.done()
 
-    logger.info("Loading %s", backend.settings.model)
-    starting = asyncio.create_task(backend.start())
+    logger.info("Loading %s", catalog.settings.model)
+    starting = asyncio.create_task(catalog.start())
     try:
         if not await finishes(starting):
             return
@@ -55,11 +55,11 @@ async def serve(backend: Backend, options: ServerSettings) -> None:
         for line in starting.result().splitlines():
             logger.info(line)
         logger.info("foveal is ready at %s", _url(options, listener))
-        await finishes(asyncio.create_task(backend.watch()))
-        await finishes(asyncio.create_task(backend.drain(options.shutdown_grace)))
+        await finishes(asyncio.create_task(catalog.watch()))
+        await finishes(asyncio.create_task(catalog.drain(options.shutdown_grace)))
     finally:
         starting.cancel()
-        await backend.aclose()
+        await catalog.aclose()
         accepting.cancel()
         server.stop()
         await http

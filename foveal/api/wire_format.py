@@ -1,18 +1,18 @@
 """What a wire format supplies: routes that parse and format, and the shape of its errors."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from foveal.api.store import ConversationStore
-from foveal.errors import FovealError, RequestError, quoted
+from foveal.errors import FovealError
 from foveal.service.backend import RequestHandle
-from foveal.utils import validation
+from foveal.service.catalog.base import Admission, Catalog, ModelInfo
 
 Parsed = TypeVar("Parsed")
 Json = dict[str, Any]
 Body = Mapping[str, object]  # of a reply or an event: a dict that `json_writer.py` can write
-Events = AsyncGenerator[str, None]  # server-sent events, or parts of a large one
+Events = AsyncGenerator[str, None]  # a stream's events, or parts of a large one
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,14 @@ class RequestContext:
 
     handle: RequestHandle
     model: str  # its served name
-    max_model_len: int
+    admission: Admission
+    catalog: Catalog
     keep_alive: float  # seconds of silence after which a stream sends a comment
     store: ConversationStore
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.catalog.describe(self.model)
 
 
 @dataclass(frozen=True)
@@ -46,22 +51,28 @@ class Route(Generic[Parsed]):
 
 
 @dataclass(frozen=True)
+class Query:
+    """A path that answers GET."""
+
+    endpoint: Endpoint
+    respond: Callable[[Catalog], Body]
+
+
+@dataclass(frozen=True, kw_only=True)
 class WireFormat:
     routes: Mapping[str, Route[Any]]  # by path
+    queries: Mapping[str, Query] = field(default_factory=dict)
+    prefix: str | None = None  # of further paths whose errors have this shape
+
     error_body: Callable[[FovealError, int], Body]  # given the HTTP status too
     error_type: object  # the TypedDict that `error_body` returns
-    last_event: str  # clients may hang up as soon as they have read it
-    error_event_name: str | None = None  # of the event that ends a failed stream
 
+    stream_type: str = "text/event-stream; charset=utf-8"
+    last_event: str  # or its end. Clients may hang up as soon as they have read it.
+    error_event: Callable[[Body], str]  # writes the event that ends a failed stream
 
-def check_model(value: object, served_names: Sequence[str]) -> None:
-    """Refuses a request for another model. One that names no model is for the served one."""
-    if value is None:
-        return
-    name = validation.string(value, "model")
-    if name and name not in served_names:
-        raise RequestError(
-            f"{quoted(name)} is not served here. Use {served_names[0]!r}.",
-            param="model",
-            code="model_not_found",
-        )
+    model_fields: Sequence[str] = ("model",)  # that may name the model
+    default_tag: str = ""  # which may follow a model's name
+
+    def owns(self, path: str) -> bool:
+        return path in self.routes or bool(self.prefix and path.startswith(self.prefix))

@@ -62,8 +62,10 @@ _SAMPLING = {
 }
 
 
-def add_server(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--server", metavar="URL", help="Ask a running server, and load no model.")
+def add_server(
+    parser: argparse.ArgumentParser, use: str = "Ask a running server, and load no model."
+) -> None:
+    parser.add_argument("--server", metavar="URL", help=f"{use} Default: FOVEAL_SERVER.")
     parser.add_argument("--api-key", metavar="KEY", help="That server's key.")
 
 
@@ -85,9 +87,15 @@ def add_model_or_server(
 
 
 def read_server(
-    args: argparse.Namespace, server_side: Iterable[str] = _SERVER_SIDE
+    args: argparse.Namespace,
+    server_side: Iterable[str] = _SERVER_SIDE,
+    capabilities: Iterable[str] = ("completion",),
+    preferred_model: str | None = None,
 ) -> "Target | None":
-    """Returns the server to ask, if any. The `server_side` settings cannot be given with it."""
+    """Returns the server to ask, if any. The `server_side` settings cannot be given with it.
+
+    Without `--model`, its `preferred_model` is asked, or else its first with the `capabilities`.
+    """
     from foveal.cli.client.http import Target
 
     url = option(args, "server", "")
@@ -98,7 +106,13 @@ def read_server(
     for name in server_side:
         if getattr(args, name) is not None:
             raise ConfigError(f"{flag(name)} cannot be used with --server; set it on the server.")
-    return Target(url, args.model, option(args, "api_key", ""))
+    return Target(
+        url=url,
+        model=args.model,
+        api_key=option(args, "api_key", ""),
+        preferred_model=preferred_model,
+        capabilities=frozenset(capabilities),
+    )
 
 
 def check_input(source: str) -> None:

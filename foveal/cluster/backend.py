@@ -16,6 +16,7 @@ from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
 from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
 from foveal.service.backend import Source, Status
+from foveal.service.model_facts import ModelFacts
 from foveal.service.tasks.generate import Generate
 from foveal.service.tasks.tokenize import Tokenize
 from foveal.service.trace import Trace
@@ -33,6 +34,8 @@ class RayBackend:
         self.settings = settings
         self.deployment = deployment
         self.max_model_len = 0
+        self.facts = ModelFacts()
+        self.is_on_gpu = False
         self.queue: AdmissionQueue[RayRequest] = AdmissionQueue(settings)
         self._replicas: list[ReplicaStatus] = []  # those that answered the last poll
         self._counts: dict[str, Counter[str]] = {}  # of lost replicas too, so that no total falls
@@ -107,7 +110,10 @@ class RayBackend:
         self._counts |= {replica.replica: replica.status.counts for replica in self._replicas}
         lengths = (replica.max_model_len for replica in self._replicas)
         self.max_model_len = min(lengths, default=self.max_model_len)
-        if not self._replicas:  # Ray would queue these requests for as long as it has no replica
+        if self._replicas:
+            self.facts = self._replicas[0].facts
+            self.is_on_gpu = self._replicas[0].is_on_gpu
+        else:  # Ray would queue these requests for as long as it has no replica
             for request in self.queue:
                 if not request.is_accepted:
                     request.fail(restarting())

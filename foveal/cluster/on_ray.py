@@ -34,6 +34,7 @@ from foveal.cluster.replica import Replica
 from foveal.config.environment import read_variable, read_vllm_variables
 from foveal.config.settings import ServerSettings, Settings
 from foveal.errors import ConfigError, brief
+from foveal.service.catalog.single import SingleModel
 from foveal.utils import log_format
 
 logger = logging.getLogger(__name__)
@@ -124,7 +125,8 @@ class Front:
     async def __serve_build_asgi_app__(self) -> Any:
         await self._backend.start()
         self._watching = asyncio.create_task(self._backend.watch())
-        return create_app(self._backend, self._options, self._store)
+        catalog = SingleModel(self._backend, self._options.served_model_name)
+        return create_app(catalog, self._options, self._store)
 
     async def conversations(self, keys: Collection[str]) -> Conversations:
         """Gives another front those of the conversations that this one holds."""
@@ -149,6 +151,8 @@ def build_app(args: Mapping[str, Any]) -> Application:
         name = next(iter(arguments))
         place = "set in Ray Serve's own config" if name in _SET_BY_SERVE else "not a foveal setting"
         raise ConfigError(f"The application's args have {name}, which is {place}; leave it out.")
+    if options.idle_timeout:
+        raise ConfigError("Replicas keep their model loaded; leave idle_timeout out.")
     front = serve.deployment(
         serve.ingress()(Front),
         name="front",

@@ -11,6 +11,7 @@ from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.service.backend import MAX_PIECES_AT_ONCE, Source, Status
 from foveal.service.core import Service
+from foveal.service.model_facts import ModelFacts
 from foveal.service.tasks.generate import Generate
 from foveal.service.tasks.tokenize import Tokenize
 from foveal.service.trace import Trace
@@ -54,6 +55,8 @@ class ReplicaStatus:
     replica: str
     summary: str
     max_model_len: int
+    facts: ModelFacts
+    is_on_gpu: bool
     status: Status
 
 
@@ -101,7 +104,14 @@ class Replica:
     async def status(self) -> ReplicaStatus:
         status = await self._service.status()
         assert status
-        return ReplicaStatus(self._name, self._summary, self._service.max_model_len, status)
+        return ReplicaStatus(
+            replica=self._name,
+            summary=self._summary,
+            max_model_len=self._service.max_model_len,
+            facts=self._service.facts,
+            is_on_gpu=self._service.is_on_gpu,
+            status=status,
+        )
 
     async def check_health(self) -> None:
         """Fails only once the service has given up restarting its engine. Ray then replaces it."""

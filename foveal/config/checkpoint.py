@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from foveal.config import hub
-from foveal.config.adapter import ADAPTER_CONFIG, Adapter
+from foveal.config.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from foveal.config.files import read_headers, read_json
 from foveal.config.overlay import overlay
 from foveal.config.pooling import PoolingConfig
@@ -90,9 +90,14 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         return [self.folder / file for file in self._weight_names()]
 
+    def all_weight_files(self) -> list[Path]:
+        """Returns the model's, and any adapter's."""
+        adapter_files = [self.adapter.folder / ADAPTER_WEIGHTS] if self.adapter else []
+        return self.weight_files() + adapter_files
+
     def check_weights(self) -> None:
         """Raises ConfigError, naming the file, unless each one's header agrees with its size."""
-        read_headers(self.weight_files(), self.name)
+        read_headers(self.all_weight_files(), self.name)
 
     @contextmanager
     def pretrained_folder(self) -> Iterator[Path]:

@@ -55,6 +55,7 @@ class FamilySpec:
     # How it pools, where a checkpoint's sentence-transformers files do not say.
     pooling: PoolingConfig = field(default_factory=PoolingConfig)
     reranker_template: str | None = None  # a bundled one, for a checkpoint without its own
+    examples: tuple[str, ...] = ()  # a name on the hub for each type
 
     @property
     def is_bidirectional(self) -> bool:
@@ -98,6 +99,7 @@ FAMILIES = (
     FamilySpec(
         title="SmolVLM, Idefics3",
         model_types=("idefics3",),
+        examples=("HuggingFaceTB/SmolVLM-256M-Instruct",),
         template="idefics3",
         processor="idefics3:Idefics3",
         vision_adapter="Idefics3",
@@ -105,6 +107,7 @@ FAMILIES = (
     FamilySpec(
         title="SmolVLM2",
         model_types=("smolvlm",),
+        examples=("HuggingFaceTB/SmolVLM2-500M-Video-Instruct",),
         template="idefics3",
         processor="idefics3:Idefics3",
         vision_adapter="Idefics3",
@@ -113,6 +116,7 @@ FAMILIES = (
     FamilySpec(
         title="Qwen2-VL",
         model_types=("qwen2_vl",),
+        examples=("Qwen/Qwen2-VL-2B-Instruct",),
         template="chatml",
         processor="qwen_vl:QwenVL",
         vision_adapter="QwenVL",
@@ -122,6 +126,7 @@ FAMILIES = (
     FamilySpec(
         title="Qwen2.5-VL",
         model_types=("qwen2_5_vl",),
+        examples=("Qwen/Qwen2.5-VL-3B-Instruct",),
         template="chatml",
         processor="qwen_vl:QwenVL",
         vision_adapter="Qwen25VL",
@@ -131,6 +136,7 @@ FAMILIES = (
     FamilySpec(
         title="Qwen3-VL",
         model_types=("qwen3_vl", "qwen3_vl_moe"),
+        examples=("Qwen/Qwen3-VL-4B-Instruct", "Qwen/Qwen3-VL-30B-A3B-Instruct"),
         template="chatml",
         processor="qwen_vl:QwenVL",
         vision_adapter="QwenVL",
@@ -145,6 +151,7 @@ FAMILIES = (
     FamilySpec(
         title="Qwen3.5",
         model_types=("qwen3_5", "qwen3_5_moe"),
+        examples=("Qwen/Qwen3.5-0.8B", "Qwen/Qwen3.5-35B-A3B"),
         template="chatml",
         processor="qwen_vl:QwenVL",
         vision_adapter="QwenVL",
@@ -154,6 +161,7 @@ FAMILIES = (
     FamilySpec(
         title="Gemma 3",
         model_types=("gemma3",),
+        examples=("google/gemma-3-4b-it",),
         template="gemma3",
         processor="gemma3:Gemma3",
         vision_adapter="Gemma3",
@@ -161,6 +169,7 @@ FAMILIES = (
     FamilySpec(
         title="Gemma 4",
         model_types=("gemma4",),
+        examples=("google/gemma-4-E2B-it",),
         template="gemma4",
         processor="gemma4:Gemma4",
         vision_adapter="Gemma4",
@@ -169,6 +178,7 @@ FAMILIES = (
     FamilySpec(
         title="EmbeddingGemma 2",
         model_types=("embedding_gemma2",),
+        examples=("google/embeddinggemma-2",),
         template="plain",
         processor="gemma4:Gemma4",
         vision_adapter="Gemma4",
@@ -180,6 +190,7 @@ FAMILIES = (
     FamilySpec(
         title="GLM-4.1V",
         model_types=("glm4v",),
+        examples=("zai-org/GLM-4.1V-9B-Thinking",),
         template="glm",
         processor="qwen_vl:Glm4v",
         vision_adapter="Glm4v",
@@ -188,6 +199,7 @@ FAMILIES = (
     FamilySpec(
         title="LLaVA-1.5",
         model_types=("llava",),
+        examples=("llava-hf/llava-1.5-7b-hf",),
         template="vicuna",
         processor="llava:Llava",
         vision_adapter="Llava",
@@ -195,6 +207,7 @@ FAMILIES = (
     FamilySpec(
         title="LLaVA-NeXT",
         model_types=("llava_next",),
+        examples=("llava-hf/llava-v1.6-mistral-7b-hf",),
         template="vicuna",
         processor="llava_next:LlavaNext",
         vision_adapter="LlavaNext",
@@ -202,6 +215,7 @@ FAMILIES = (
     FamilySpec(
         title="LLaVA-OneVision",
         model_types=("llava_onevision",),
+        examples=("llava-hf/llava-onevision-qwen2-0.5b-ov-hf",),
         template="chatml",
         processor="llava_next:LlavaOnevision",
         vision_adapter="LlavaOnevision",
@@ -209,6 +223,7 @@ FAMILIES = (
     FamilySpec(
         title="InternVL",
         model_types=("internvl",),
+        examples=("OpenGVLab/InternVL3-1B-hf",),
         template="chatml",
         processor="internvl:InternVL",
         vision_adapter="FixedTiles",
@@ -216,24 +231,28 @@ FAMILIES = (
     FamilySpec(
         title="Llama, Mistral",
         model_types=("llama", "mistral"),
+        examples=("HuggingFaceTB/SmolLM2-135M-Instruct", "mistralai/Mistral-7B-Instruct-v0.3"),
         template="vicuna",
         decoders={"llama": _LLAMA, "mistral": _LLAMA},
     ),
     FamilySpec(
         title="Qwen2, Qwen2.5, Qwen3",
         model_types=("qwen2", "qwen3"),
+        examples=("Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen3-0.6B"),
         template="chatml",
         decoders={"qwen2": _LLAMA, "qwen3": _QWEN3},
     ),
     FamilySpec(
         title="GLM-4",
         model_types=("glm", "glm4"),
+        examples=("zai-org/glm-4-9b-chat-hf", "zai-org/GLM-4-9B-0414"),
         template="glm",
         decoders={"glm": Architecture(is_neox_style=False), "glm4": _GLM4},
     ),
     FamilySpec(
         title="Gemma 3 (270M, 1B)",
         model_types=("gemma3_text",),
+        examples=("google/gemma-3-1b-it",),
         template="gemma3",
         decoders={"gemma3_text": replace(_GEMMA, norm_offset=1, overflows_float16=True)},
     ),

@@ -335,7 +335,14 @@ class ServerSettings:
     served_model_name: tuple[str, ...] | None = _setting(
         several("NAME"),
         None,
-        "The model's names in requests. Replies have the first. Default: MODEL as given.",
+        "The model's names in requests. Replies have the first. Several models take one each. "
+        "Default: MODEL as given.",
+    )
+    max_loaded_models: int | None = _setting(
+        COUNT, None, "Most of several models to keep loaded. Default: as many as fit in memory."
+    )
+    idle_timeout: float | None = _setting(
+        SECONDS, None, "Unload a model that has had no request for this long. Default: never."
     )
     api_key: tuple[str, ...] | None = _setting(
         several("KEY"),
@@ -382,6 +389,8 @@ class ServerSettings:
         _read_fields(self)
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ConfigError("--ssl-keyfile needs its certificate; add --ssl-certfile.")
+        if self.idle_timeout and self.has_replicas:
+            raise ConfigError("Replicas keep their model loaded; leave --idle-timeout out.")
         if self.cpus_per_replica and not self.has_replicas:
             raise ConfigError(
                 "--cpus-per-replica needs --data-parallel-size or --ray-address; add one."

@@ -7,10 +7,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from queue import SimpleQueue
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.settings import Settings
+from foveal.config.sharing import Sharing
 from foveal.engine.messages import (
     Abort,
     EngineCoreOutput,
@@ -21,7 +23,7 @@ from foveal.engine.messages import (
 from foveal.engine.watchdog import LoadWatchdog, StepWatchdog
 from foveal.errors import ConfigError, EngineError, UnavailableError
 from foveal.utils import system
-from foveal.utils.process import ChildProcess
+from foveal.utils.process import Child, ChildProcess
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ def start_process() -> ChildProcess:
 class _Process:
     """The engine's process, with a thread for each pipe so that the event loop never blocks."""
 
-    def __init__(self, child: ChildProcess | None = None) -> None:
+    def __init__(self, child: Child | None = None) -> None:
         self.child = child or start_process()
         self.inbox: asyncio.Queue[Ready | EngineCoreOutputs | ConfigError | None] = asyncio.Queue()
         self._loop = asyncio.get_running_loop()
@@ -51,9 +53,13 @@ class _Process:
             threading.Thread(target=pump, name="foveal-engine-pipe", daemon=True).start()
 
     def load(
-        self, settings: Settings, checkpoint: Checkpoint, promised_context: int | None
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        promised_context: int | None,
+        sharing: Sharing | None,
     ) -> None:
-        self._outbox.put(lambda: (settings, checkpoint, promised_context))
+        self._outbox.put(lambda: (settings, checkpoint, promised_context, sharing))
 
     def send(self, messages: Sequence[EngineCoreRequest | Abort]) -> None:
         """Queues messages. An abort cancels an unsent request, so a hung engine piles none up."""
@@ -106,14 +112,23 @@ class EngineCoreClient:
     """Sends requests to the engine's process, and their outputs to their listeners.
 
     It starts that process as soon as it is made, so that both processes import at once. A caller
-    with slow imports of its own may have started the `child` sooner.
+    with slow imports of its own may have started the `child` sooner. `model_name` is for the log
+    of a server that has several.
     """
 
-    def __init__(self, settings: Settings, child: ChildProcess | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        child: Child | None = None,
+        sharing: Sharing | None = None,
+        model_name: str = "",
+    ) -> None:
         self.is_up = False
         self.counts: Counter[str] = Counter()
         self.last_step = EngineCoreOutputs()
         self._settings = settings
+        self._sharing = sharing
+        self._name = f"The engine of {model_name}" if model_name else "The engine"
         self._promised_context: int | None = None
         self._process = _Process(child)
         self._listeners: dict[int, Callable[[EngineCoreOutput], None]] = {}
@@ -125,7 +140,7 @@ class EngineCoreClient:
         """Loads a checkpoint whose files are all on disk, so no download counts as a hang."""
         self._checkpoint = checkpoint
         timeout = self._settings.engine_timeout
-        self._process.load(self._settings, checkpoint, self._promised_context)
+        self._process.load(self._settings, checkpoint, self._promised_context, self._sharing)
         watchdog = LoadWatchdog(self._process.child.pid, timeout)
         while (reply := await self._receive()) is _SILENCE:
             hang = watchdog.find_hang()
@@ -147,6 +162,8 @@ class EngineCoreClient:
         self._watchdog = StepWatchdog(timeout)
         # Requests are checked against this length, so a restarted engine has to offer the same.
         self._promised_context = reply.cache_config.max_model_len
+        if self._sharing:
+            self._sharing = replace(self._sharing, granted=reply.footprint)
         return reply
 
     async def run(self, on_loss: Callable[[EngineError], None]) -> None:
@@ -161,7 +178,7 @@ class EngineCoreClient:
             cause += f" ({await self._process.close()})"
             if time.monotonic() - started > _HEALTHY_SECONDS:
                 self._num_failures = 0
-            await self._restart(f"The engine {cause}.")
+            await self._restart(f"{self._name} {cause}.")
 
     def submit(
         self, requests: list[EngineCoreRequest], listener: Callable[[EngineCoreOutput], None]
@@ -228,5 +245,5 @@ class EngineCoreClient:
                 failure = str(error)
                 await self._process.close()
             else:
-                logger.info("The engine is back.")
+                logger.info("%s is back.", self._name)
                 return

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Self
 
 from foveal.config.cache import CacheConfig
 from foveal.config.scheduler import SchedulerConfig
+from foveal.config.sharing import Footprint
 from foveal.errors import FovealError
 from foveal.protocol.pooling import Vectors
 from foveal.protocol.prompt import Prompt
@@ -102,3 +103,5 @@ class Ready:
     cache_config: CacheConfig
     summary: str  # the device, the kernels and the memory budget, for the log
     warning: str | None = None
+    is_on_gpu: bool = False
+    footprint: Footprint | None = None  # if it shares its device with other models

@@ -6,6 +6,7 @@ from functools import partial
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.model import UnsupportedError
 from foveal.config.settings import Settings
+from foveal.config.sharing import Sharing
 from foveal.engine.core import EngineCore
 from foveal.engine.messages import EngineCoreRequest, Ready
 from foveal.engine.parity import check_parity
@@ -21,22 +22,26 @@ from foveal.protocol.sampling import Sampling
 
 
 def start_engine(
-    settings: Settings, checkpoint: Checkpoint, promised_context: int | None = None
+    settings: Settings,
+    checkpoint: Checkpoint,
+    promised_context: int | None = None,
+    sharing: Sharing | None = None,
 ) -> tuple[EngineCore, Ready]:
     """Starts an engine. For a restart, `promised_context` is the context of the first start."""
     family = open_family(checkpoint, settings.model_impl)
     try:
-        return _start(replace(settings, model_impl=family.model_impl), family, promised_context)
+        settings = replace(settings, model_impl=family.model_impl)
+        return _start(settings, family, promised_context, sharing)
     except UnsupportedError as reason:
         raise unsupported(checkpoint, reason) from reason
 
 
 def _start(
-    settings: Settings, family: Family, promised_context: int | None
+    settings: Settings, family: Family, promised_context: int | None, sharing: Sharing | None
 ) -> tuple[EngineCore, Ready]:
     sample = family.make_sample(settings.chat_template)
     grammars = StructuredOutputManager(partial(load_vocabulary, family, settings))
-    runner = _make_runner(settings, family.checkpoint)
+    runner = _make_runner(settings, family.checkpoint, sharing)
     scheduler_config = runner.estimate()  # refuses a model that cannot fit, before it is read
     runner.load()
     cache_config = runner.profile(scheduler_config, promised_context)
@@ -47,7 +52,14 @@ def _start(
 
     scheduler = Scheduler(scheduler_config, cache_config, runner.encoder_cache)
     summary = runner.describe(scheduler_config, cache_config)
-    ready = Ready(scheduler_config, cache_config, summary, runner.warning)
+    ready = Ready(
+        scheduler_config,
+        cache_config,
+        summary,
+        warning=runner.warning,
+        is_on_gpu=runner.budget.on_gpu,
+        footprint=runner.find_footprint(cache_config),
+    )
     engine = EngineCore(scheduler, runner, grammars)
     _warm_up(engine, family.checkpoint)
     return engine, ready
@@ -73,9 +85,11 @@ def _warm_up(engine: EngineCore, checkpoint: Checkpoint) -> None:
     )
 
 
-def _make_runner(settings: Settings, checkpoint: Checkpoint) -> ModelRunner:
+def _make_runner(
+    settings: Settings, checkpoint: Checkpoint, sharing: Sharing | None
+) -> ModelRunner:
     if settings.tensor_parallel_size == 1:
-        return ModelRunner(settings, checkpoint)
+        return ModelRunner(settings, checkpoint, sharing=sharing)
     from foveal.engine.parallel.runner import TensorParallelRunner
 
-    return TensorParallelRunner(settings, checkpoint)
+    return TensorParallelRunner(settings, checkpoint, sharing)

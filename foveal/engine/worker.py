@@ -32,6 +32,14 @@ def _listen(parent: process.Channel, inbox: SimpleQueue[Any]) -> None:
 
 def prepare_process() -> None:
     """Imports and tunes torch. Call it after `connect`, which keeps prints out of the pipe."""
+    import_torch()
+    from foveal.engine.runner import platform
+
+    platform.tune_process()
+
+
+def import_torch() -> None:
+    """Imports torch and starts no thread, so that the process may still be forked."""
     # By default an OpenMP thread spins for milliseconds while it waits, which makes decoding twenty
     # times slower beside one busy process. The variable is read when torch loads.
     if "OMP_WAIT_POLICY" not in os.environ:
@@ -43,10 +51,8 @@ def prepare_process() -> None:
     if not (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET")):
         memory.leave_out_triton()
     from foveal.config.pretrained import silence_libraries
-    from foveal.engine.runner import platform
 
     silence_libraries()
-    platform.tune_process()
 
 
 @contextmanager
@@ -86,16 +92,19 @@ def _rest(inbox: "SimpleQueue[Any]") -> Any:
 
 def main() -> None:
     log_format.log_to_stderr()
-    parent = process.connect()
+    run_engine(process.connect())
+
+
+def run_engine(parent: process.Channel) -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
     threading.Thread(target=_listen, args=(parent, inbox), daemon=True).start()
 
     prepare_process()
     from foveal.engine.startup import start_engine
 
-    settings, checkpoint, promised_context = inbox.get()
+    settings, checkpoint, promised_context, sharing = inbox.get()
     with report_startup_failure(parent):
-        engine, ready = start_engine(settings, checkpoint, promised_context)
+        engine, ready = start_engine(settings, checkpoint, promised_context, sharing)
     parent.send(ready)
 
     buffer = OutputBuffer(parent.send)

@@ -1,4 +1,4 @@
-"""What the routes talk to: the Service in this process, or replicas of it on Ray.
+"""What answers for one model: the Service in this process, or replicas of it on Ray.
 
 A backend takes a Chat or RawPrompts and returns Pieces, or inputs to pool and returns vectors. It
 never sees a path, JSON or SSE.
@@ -16,6 +16,7 @@ from foveal.protocol.completion import RawPrompts
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
+from foveal.service.model_facts import ModelFacts
 from foveal.service.trace import Trace
 
 Source = Chat | RawPrompts
@@ -63,6 +64,8 @@ class RequestHandle(Protocol):
 class Backend(Protocol):
     settings: Settings
     max_model_len: int  # 0 until it has started
+    facts: ModelFacts
+    is_on_gpu: bool
 
     async def start(self) -> str:
         """Loads the model, and returns a summary for the log."""

@@ -3,30 +3,46 @@
 import asyncio
 import gc
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.settings import Settings
+from foveal.config.sharing import Footprint, Sharing
 from foveal.engine.client import EngineCoreClient
 from foveal.engine.messages import Ready
 from foveal.errors import EngineError, FovealError, UnavailableError
+from foveal.mm.fetch import Charge
 from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
 from foveal.service.backend import Status
 from foveal.service.defaults import SamplingDefaults
 from foveal.service.engine_queue import EngineQueue
 from foveal.service.input_processor import InputProcessor, load_processor
 from foveal.service.job import Job
+from foveal.service.model_facts import ModelFacts
+from foveal.service.resources import Resources
 from foveal.service.served_model import ServedModel
 from foveal.service.structured_output import StructuredOutputBuilder
 from foveal.service.trace import Trace
-from foveal.utils.process import ChildProcess
+from foveal.utils.process import Child
 
 if TYPE_CHECKING:
     from foveal.processors.processor import Processor
 
 _SPARE_REQUESTS = 8  # that wait inside the engine, so that it never idles for the next one
+
+
+@dataclass(frozen=True)
+class Hosting:
+    """What a Service is given by a server that has other models too."""
+
+    name: str
+    checkpoint: Checkpoint
+    resources: Resources
+    sharing: Sharing
 
 
 class Service:
@@ -43,38 +59,56 @@ class Service:
         self,
         settings: Settings,
         owns_process: bool = False,
-        engine_process: ChildProcess | None = None,
+        engine_process: Child | None = None,
+        hosting: Hosting | None = None,
     ) -> None:
         self.settings = settings
         self.max_model_len = 0
+        self.facts = ModelFacts()
+        self.is_on_gpu = False
+        self.footprint: Footprint | None = None
+        self._hosting = hosting
         self._owns_process = owns_process
         self._engine_process = engine_process
         self._queue: AdmissionQueue[Job] = AdmissionQueue(settings)
 
+    @property
+    def counts(self) -> Counter[str]:
+        return self._model.engine.counts
+
     async def start(self) -> str:
         settings = self.settings
-        engine = EngineCoreClient(settings, self._engine_process)
+        hosting = self._hosting
+        if hosting:
+            engine = EngineCoreClient(settings, self._engine_process, hosting.sharing, hosting.name)
+        else:
+            engine = EngineCoreClient(settings, self._engine_process)
         try:
-            processor, defaults, ready = await _load(settings, engine)
+            processor, defaults, ready = await _load(settings, engine, hosting)
+            self.facts = ModelFacts.of(settings, processor)
         except BaseException:
             await engine.close()
             raise
         max_model_len = ready.cache_config.max_model_len
+        resources = hosting.resources if hosting else Resources(settings)
         self._model = ServedModel(
-            inputs=InputProcessor(settings, processor, max_model_len),
-            structured_outputs=StructuredOutputBuilder(processor),
+            inputs=InputProcessor(settings, processor, max_model_len, resources),
+            structured_outputs=StructuredOutputBuilder(processor, resources.grammars),
             defaults=defaults,
             engine_queue=EngineQueue(
                 num_places=ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS,
-                max_waiting_bytes=settings.max_queued_bytes // 16,
+                budget=resources.waiting_tiles,
             ),
             engine=engine,
             max_model_len=max_model_len,
+            facts=self.facts,
         )
         self.supervision = asyncio.create_task(engine.run(on_loss=self._fail_all))
         self.max_model_len = max_model_len
+        self.is_on_gpu = ready.is_on_gpu
+        self.footprint = ready.footprint
         if self._owns_process:
-            _tune_process()
+            tune_process()
         return ready.summary
 
     async def watch(self) -> None:
@@ -91,11 +125,17 @@ class Service:
         return None if self._model.engine.is_up else restarting()
 
     @contextmanager
-    def admit(self, trace: Trace) -> Iterator[Job]:
+    def admit(self, trace: Trace, charge: Charge | None = None) -> Iterator[Job]:
+        """Takes a request in. Its bytes go to `charge`, if it already has a place elsewhere."""
+
+        def charge_here(num_bytes: int) -> None:
+            self._queue.charge(job, num_bytes)
+
         error = self.refusal()
         if error:
             raise error
-        with self._queue.hold(Job(self._model, self._queue, trace)) as job:
+        job = Job(self._model, trace, charge or charge_here, self.settings.max_queued_bytes)
+        with self._queue.hold(job):
             yield job
 
     async def status(self) -> Status | None:
@@ -109,7 +149,7 @@ class Service:
             num_running=step.num_running,
             num_waiting=step.num_waiting + num_unsubmitted,
             kv_cache_usage=step.kv_cache_usage,
-            counts=engine.counts.copy(),
+            counts=self.counts.copy(),
         )
 
     async def drain(self, grace: float) -> None:
@@ -123,7 +163,9 @@ class Service:
         self.supervision.cancel()
         with suppress(asyncio.CancelledError, EngineError):
             await self.supervision
-        await self._model.aclose()
+        await self._model.engine.close()
+        if not self._hosting:
+            await self._model.inputs.aclose()
 
     def _fail_all(self, error: FovealError) -> None:
         for job in self._queue:
@@ -131,15 +173,15 @@ class Service:
 
 
 async def _load(
-    settings: Settings, engine: EngineCoreClient
+    settings: Settings, engine: EngineCoreClient, hosting: Hosting | None
 ) -> tuple["Processor", SamplingDefaults, Ready]:
     """Loads the processor and the engine side by side, and puts the processor's errors first.
 
     Weights that have to be downloaded wait for the processor, which may refuse the model.
     """
-    checkpoint = await asyncio.to_thread(Checkpoint.of, settings)
+    checkpoint = hosting.checkpoint if hosting else await asyncio.to_thread(Checkpoint.of, settings)
     engine_ready: asyncio.Task[Ready] | None = None
-    if settings.load_format == "dummy" or checkpoint.has_weights():
+    if hosting or settings.load_format == "dummy" or checkpoint.has_weights():
         engine_ready = asyncio.create_task(engine.load(checkpoint))
     try:
         processor = await asyncio.to_thread(load_processor, settings, checkpoint)
@@ -155,7 +197,8 @@ async def _load(
     return processor, defaults, await engine.load(checkpoint)
 
 
-def _tune_process() -> None:
+def tune_process() -> None:
+    """Tunes a process that only serves, once it has imported its libraries."""
     import torch
 
     torch.set_num_threads(1)  # images are resized in parallel, and the engine needs the cores

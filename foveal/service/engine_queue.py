@@ -3,9 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 from foveal.protocol.prompt import Prompt
 from foveal.service.trace import Trace
+
+
+@dataclass
+class TileBudget:
+    """The room for tiles that wait for any of a server's engines."""
+
+    free_bytes: int
 
 
 class EngineQueue:
@@ -15,10 +23,10 @@ class EngineQueue:
     too many bytes of them, later requests with images wait to be preprocessed.
     """
 
-    def __init__(self, num_places: int, max_waiting_bytes: int) -> None:
+    def __init__(self, num_places: int, budget: TileBudget) -> None:
         self._places = asyncio.Semaphore(num_places)
         self._preprocess_permits = asyncio.Semaphore(num_places)
-        self._free_bytes = max_waiting_bytes
+        self._budget = budget
 
     async def enter(
         self, build: Callable[[], Awaitable[list[Prompt]]], has_images: bool, trace: Trace
@@ -31,9 +39,9 @@ class EngineQueue:
                 held.callback(self._preprocess_permits.release)
             prompts = await build()
             num_bytes = sum(prompt.nbytes for prompt in prompts)
-            if num_bytes <= self._free_bytes:
+            if num_bytes <= self._budget.free_bytes:
                 held.close()  # otherwise it keeps its permit while it waits
-                self._free_bytes -= num_bytes
+                self._budget.free_bytes -= num_bytes
                 held.callback(self._give_back, num_bytes)
             with trace.timing("queue"):
                 await self._places.acquire()
@@ -43,4 +51,4 @@ class EngineQueue:
         self._places.release()
 
     def _give_back(self, num_bytes: int) -> None:
-        self._free_bytes += num_bytes
+        self._budget.free_bytes += num_bytes

@@ -23,10 +23,10 @@ from foveal.service.context_length import prompt_too_long
 from foveal.service.media import limits
 from foveal.service.media.loader import CountedImage, Item, MediaOptions
 from foveal.service.media.pipeline import MediaPipeline
+from foveal.service.resources import Resources
 from foveal.service.structured_output import with_schema_in_prompt
 from foveal.service.text_encoder import TextEncoder
 from foveal.service.trace import Trace
-from foveal.service.workers import WorkerPool
 
 if TYPE_CHECKING:
     from foveal.processors.processor import Processor
@@ -86,9 +86,16 @@ class InputProcessor:
     """Prepares requests, and makes their tokens and tiles. It needs no weights and no engine."""
 
     def __init__(
-        self, settings: Settings, processor: "Processor", served_context: int | None = None
+        self,
+        settings: Settings,
+        processor: "Processor",
+        served_context: int | None = None,
+        resources: Resources | None = None,
     ) -> None:
-        """`served_context` is the engine's, which memory may have made shorter than the model's."""
+        """`served_context` is the engine's, which memory may have made shorter than the model's.
+
+        Without a server's `resources` it makes its own, which `aclose` ends.
+        """
         self.processor = processor
         self._settings = settings
         self._room_for_answer = 0 if processor.pooling else 1
@@ -100,15 +107,15 @@ class InputProcessor:
         self._video_sampling = merge_sampling(
             media_io_kwargs.get("video", {}), processor_kwargs.video_options
         )
-        self._workers = WorkerPool(settings.max_preprocess_bytes)
-        self.text_encoder = TextEncoder(processor, self._workers, settings.max_text_chars)
+        self._resources = resources or Resources(settings)
+        self.text_encoder = TextEncoder(processor, self._resources.workers, settings.max_text_chars)
         self._max_image_tokens = settings.max_image_tokens
         self._media: MediaPipeline | None = None
         if processor.vision:
             fitting = settings.limit_images_to_fit(self._context, self._max_positions)
             if fitting:
                 self._max_image_tokens = max(fitting, processor.vision.min_tokens)
-            self._media = MediaPipeline(settings, processor.vision, self._workers)
+            self._media = MediaPipeline(settings, processor.vision, self._resources)
 
     async def fetch(self, chat: Chat, charge: Charge, trace: Trace) -> Chat:
         """Returns a chat that holds its files, so that it can be prepared often at no more cost."""
@@ -185,9 +192,7 @@ class InputProcessor:
         )
 
     async def aclose(self) -> None:
-        self._workers.close()
-        if self._media:
-            await self._media.aclose()
+        await self._resources.aclose()
 
     def _find_media_options(self, chat: Chat) -> MediaOptions:
         caps = [cap for cap in (chat.max_image_tokens, self._max_image_tokens) if cap]

@@ -8,10 +8,11 @@ from functools import partial
 from typing import TypeVar
 
 from foveal.errors import EngineError, FovealError, brief, is_out_of_memory, out_of_memory
+from foveal.mm.fetch import Charge
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import EmbedRequest, PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
-from foveal.service.admission import AdmissionQueue
+from foveal.service.admission import ReplyMeter
 from foveal.service.backend import MAX_PIECES_AT_ONCE, Source
 from foveal.service.input_processor import PreparedRequest
 from foveal.service.pooling.embed import embed
@@ -32,11 +33,14 @@ _MAX_UNREAD_PIECES = 10_000
 class Job:
     """One admitted request. Its reply ends with a finish reason for each choice, or an error."""
 
-    def __init__(self, model: ServedModel, queue: AdmissionQueue["Job"], trace: Trace) -> None:
+    def __init__(
+        self, model: ServedModel, trace: Trace, charge: Charge, max_queued_bytes: int
+    ) -> None:
         self.trace = trace
         self.on_progress: Callable[[int, int], None] | None = None  # tiles done, and in all
         self._model = model
-        self._queue = queue
+        self._charge = charge
+        self._max_queued_bytes = max_queued_bytes
         self._context = TaskContext(model, trace, self.charge, self._report_progress)
         self._producer: asyncio.Task[None] | None = None
         self._error: FovealError | None = None
@@ -50,7 +54,7 @@ class Job:
         return self._context.is_submitted
 
     def charge(self, num_bytes: int) -> None:
-        self._queue.charge(self, num_bytes)
+        self._charge(num_bytes)
 
     async def prepare(self, source: Source) -> PreparedRequest:
         return await self._model.inputs.prepare(source, self.charge, self.trace)
@@ -77,7 +81,7 @@ class Job:
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         await self.start(source, sampling)
         pieces = []
-        meter = self._queue.meter_reply(self)
+        meter = ReplyMeter(self._charge, self._max_queued_bytes)
         while waiting := await self.next_pieces():
             for piece in waiting:
                 meter.add(piece)
@@ -112,7 +116,7 @@ class Job:
 
     async def _generate(self, source: Source, sampling: Sampling) -> None:
         """Fills `_unread` with the reply."""
-        self._model.check_task("generate")
+        self._model.facts.check_task("generate")
         task = Generate(self._model.resolve(sampling))
         generation = await self.run(await self.prepare(source), task)
         await generation.stream(self._deliver)

@@ -133,9 +133,9 @@ class StructuredOutput:
 class StructuredOutputBuilder:
     """Has each grammar written and compiled in a child first, so that none can crash the engine."""
 
-    def __init__(self, processor: "Processor") -> None:
+    def __init__(self, processor: "Processor", pool: GrammarPool) -> None:
         self._processor = processor
-        self._pool = GrammarPool()
+        self._pool = pool
 
     async def build(
         self, source: Chat | RawPrompts, prompt: str, sampling: Sampling
@@ -209,9 +209,6 @@ class StructuredOutputBuilder:
                 "Ask again, or spell that rule out in the prompt.",
                 code="schema_violation",
             )
-
-    def close(self) -> None:
-        self._pool.close()
 
 
 def _find_reasoning_state(

@@ -11,7 +11,9 @@ from foveal.protocol.outputs import Usage
 @dataclass
 class Trace:
     started: float = field(default_factory=time.perf_counter)
-    # fetch, decode, preprocess, queue and encoder are durations; first_token is since `started`.
+    model: str = ""  # its name, on a server whose models load on demand
+    # load, fetch, decode, preprocess, queue and encoder are durations.
+    # first_token is the time since `started`.
     seconds: dict[str, float] = field(default_factory=dict)
     num_images: int = 0
     num_images_cached: int = 0

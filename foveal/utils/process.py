@@ -9,12 +9,12 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from queue import Empty, LifoQueue
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 from foveal.errors import RequestError, is_out_of_memory, out_of_memory
 
@@ -71,6 +71,11 @@ class Channel:
             raise EOFError from error
         return message
 
+    def close_pipes(self) -> None:
+        for pipe in (self._writer, self._reader):
+            with suppress(OSError):
+                pipe.close()
+
     def _receive_large(self, num_bytes: int) -> Any:
         try:
             data = self._reader.read(num_bytes)  # which allocates before it reads
@@ -86,18 +91,34 @@ class Channel:
             raise
 
 
+class Child(Protocol):
+    """A ChildProcess, or a fork that stands in for one."""
+
+    @property
+    def pid(self) -> int: ...
+
+    def send(self, message: object) -> None: ...
+
+    def receive(self) -> Any: ...
+
+    def kill(self) -> None: ...
+
+    def close(self) -> str: ...
+
+
 class ChildProcess(Channel):
     """Runs a module that calls `connect`.
 
     Unlike multiprocessing, it does not re-import `__main__`.
     """
 
-    def __init__(self, module: str) -> None:
+    def __init__(self, module: str, pass_fds: Sequence[int] = ()) -> None:
         def start() -> subprocess.Popen[bytes]:
             return subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(os.getpid())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                pass_fds=pass_fds,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # Ctrl-C reaches only the parent, which shuts down in order
             )
@@ -128,10 +149,12 @@ class ChildProcess(Channel):
         """Kills the process, and returns how it ended."""
         self.kill()
         status = self._process.wait()
-        for pipe in (self._writer, self._reader):
-            with suppress(OSError):
-                pipe.close()
-        return f"exit status {status}" if status >= 0 else f"signal {-status}"
+        self.close_pipes()
+        return describe_status(status)
+
+
+def describe_status(status: int) -> str:
+    return f"exit status {status}" if status >= 0 else f"signal {-status}"
 
 
 class Interruption:
@@ -175,7 +198,9 @@ class ProcessPool:
         self._children: set[ChildProcess] = set()
 
     def warm(self) -> None:
-        self._idle.put(self._start())
+        """Starts a child ahead of the first call, unless there is one."""
+        if not self._children:
+            self._idle.put(self._start())
 
     def call(self, *args: Any, interruption: Interruption | None = None) -> Any:
         """Runs the child's function. Raises EOFError if that crashes, is late or is interrupted."""

@@ -8,12 +8,16 @@ import httpx
 from foveal.api.app import create_app
 from foveal.config.settings import ServerSettings, Settings
 from foveal.protocol.outputs import Piece
+from foveal.service.catalog.single import SingleModel
+from foveal.service.model_facts import ModelFacts
 
 
 class EchoBackend:
     """Answers each chat with its own texts. It lists the requests that it has admitted."""
 
     max_model_len = 100
+    facts = ModelFacts()
+    is_on_gpu = False
 
     def __init__(self):
         self.settings = Settings(model="echo")
@@ -46,7 +50,8 @@ class _EchoRequest:
 class App:
     def __init__(self, store=None, **settings):
         self.backend = EchoBackend()
-        self.asgi = create_app(self.backend, ServerSettings(**settings), store)
+        options = ServerSettings(**settings)
+        self.asgi = create_app(SingleModel(self.backend, options.served_model_name), options, store)
 
     def request(self, method, path, at="127.0.0.1:8000", **options):
         """Sends a request that arrives at the address `at`."""

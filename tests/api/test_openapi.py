@@ -13,6 +13,7 @@ from tests.helpers import ask, image, picture
 CHAT = {"messages": ask(image(picture()), "Why?"), "max_tokens": 3}
 DETAILS = {"logprobs": True, "top_logprobs": 2, "return_token_ids": True, "prediction": "Hi."}
 LOGPROBS = {"include": ["message.output_text.logprobs"], "top_logprobs": 2}
+OLLAMA = {"stream": False, "logprobs": True, "top_logprobs": 1, "options": {"num_predict": 3}}
 BODIES = {
     "/v1/chat/completions": CHAT | DETAILS | {"return_prompt_text": True},
     "/tokenize": CHAT | {"return_preview": True},
@@ -20,10 +21,15 @@ BODIES = {
     "/v1/responses": LOGPROBS | {"input": "Hi.", "max_output_tokens": 3},
     "/v1/messages": {"messages": LOOK, "max_tokens": 3},
     "/v1/messages/count_tokens": {"messages": LOOK},
+    "/api/chat": {"messages": [{"role": "user", "content": "Hi."}], **OLLAMA},
+    "/api/generate": {"prompt": "Hi.", **OLLAMA},
+    "/api/show": {"model": "tiny"},
 }
 PAIR = {"query": "a", "documents": ["b", {"content": [image(picture())]}]}
 POOLING_BODIES = {
     "/v1/embeddings": {"input": PAIR["documents"]},
+    "/api/embed": {"input": ["a"]},
+    "/api/embeddings": {"prompt": "a"},
     "/v1/embed": {"texts": ["a"]},
     "/v2/embed": {"texts": ["a"]},
     **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], PAIR),
@@ -78,7 +84,7 @@ def test_real_replies_and_errors_have_just_the_described_fields(request, documen
     reply.validate(server.http.post(path, json=BODIES[path]).json())
     assert not reply.is_valid({})
     error = validator(document, responses["default"], is_closed=True)
-    error.validate(server.http.post(path, json={}).json())
+    error.validate(server.http.post(path, json={"model": "other"}).json())
 
 
 @pytest.mark.parametrize("path", ["/v1/models", "/health", "/health/live"])

@@ -209,6 +209,20 @@ def test_a_chat_outlives_a_reload_and_its_answer_can_be_copied(page):
     expect(turn(page, "Second?").locator(".prompt pre")).to_contain_text("First?")
 
 
+def test_the_chosen_model_is_asked_and_remembered(page):
+    capabilities = {"first": "completion", "embedder": "embedding", "second": "completion"}
+    cards = [{"id": name, "capabilities": [one]} for name, one in capabilities.items()]
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": cards}))
+    page.reload()
+    expect(page.locator("#model option")).to_have_text(["first", "second"])
+    page.get_by_label("Model").select_option("second")
+    page.reload()
+    expect(page.get_by_label("Model")).to_have_value("second")
+    with page.expect_request("**/chat/completions") as sent:
+        page.keyboard.type("Who?\n")
+    assert sent.value.post_data_json["model"] == "second"
+
+
 def test_a_reader_who_scrolls_up_stays_there_and_sees_the_thinking(page):
     deltas = [{"reasoning_content": "Hm."}, {"content": "line\n" * 99}]
     usage = {

@@ -12,6 +12,7 @@ from foveal.api.wire_format import Endpoint, Route, WireFormat
 from foveal.config.settings import ServerSettings
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.request_model import RequestModel
+from foveal.service.catalog.single import SingleModel
 from foveal.service.core import Service
 from tests.helpers import ask
 
@@ -40,7 +41,9 @@ def test_a_new_format_streams_and_fails_in_its_own_shape(tiny_model, server):
     async def post_all():
         service = Service(Settings(model=tiny_model))
         await service.start()
-        transport = httpx.ASGITransport(create_app(service, ServerSettings(api_key="k")))
+        transport = httpx.ASGITransport(
+            create_app(SingleModel(service), ServerSettings(api_key="k"))
+        )
         try:
             async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
                 calls = [("k", {"say": "Hello."}), ("k", {}), ("wrong", {})]
@@ -57,6 +60,7 @@ def test_a_new_format_streams_and_fails_in_its_own_shape(tiny_model, server):
         error_body=lambda _, status: {"oops": status},
         error_type=dict[str, int],
         last_event="never",
+        error_event=sse.event,
     )
     registry.WIRE_FORMATS.append(loud)
     try:

@@ -91,3 +91,12 @@ def test_ctrl_c_stops_the_answer_and_the_up_key_brings_the_line_back(tiny_model,
             process.kill()
             os.close(ours)
     assert "+Hello." in (tmp_path / "foveal/history").read_text()
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_load_leaves_the_last_one_in_place(server, tiny_model):
+    lines = f"/model ./nowhere\nHello.\n/new\n/model {tiny_model}\nHello.\n"
+    done = run_foveal("chat", tiny_model, "--max-tokens", 5, input=lines, text=True)
+    answer = server.say(ask("Hello."), max_tokens=5, ignore_eos=False).lstrip()
+    assert done.stdout == f"{answer}\n" * 2
+    assert "./nowhere is not a folder" in done.stderr

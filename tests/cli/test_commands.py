@@ -195,3 +195,13 @@ def test_a_list_flag_does_not_swallow_the_model(tiny_model, flag):
 def test_an_offline_miss_names_the_variable(tmp_path):
     env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     assert "unset HF_HUB_OFFLINE" in failure("serve", "--port", 0, env=env)
+
+
+def test_models_lists_what_is_cached_and_a_name_for_each_native_type(tmp_path):
+    snapshot = tmp_path / "models--a--b/snapshots" / ("0" * 40)
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").write_text('{"model_type": "qwen3"}')
+    (snapshot / "model.safetensors").write_bytes(bytes(20_000_000))
+    listing = run_foveal("models", env={"HF_HUB_CACHE": str(tmp_path)}, text=True).stdout
+    assert re.search(r"(?m)^a/b +0.02 GB +qwen3 +native$", listing)
+    assert re.search(r"(?m)^qwen3_vl .* Qwen/Qwen3-VL-4B-Instruct$", listing)

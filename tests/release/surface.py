@@ -21,6 +21,7 @@ import foveal
 from foveal.api.app import create_app
 from foveal.cluster import build_app
 from foveal.config.settings import ServerSettings
+from foveal.service.catalog.single import SingleModel
 from tests import tiny
 from tests.helpers import ROOT, SAMPLES, ask
 from tests.servers import Server, run_foveal
@@ -99,7 +100,7 @@ def variables():
 
 
 def routes():
-    for route in create_app(MagicMock(), ServerSettings(served_model_name="any")).routes:
+    for route in create_app(SingleModel(MagicMock(), ["any"]), ServerSettings()).routes:
         yield from (f"{method} {route.path}" for method in route.methods)
 
 

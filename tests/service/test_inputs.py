@@ -12,7 +12,7 @@ from foveal.protocol.chat import DocumentPage, MediaFile
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.openai.messages import read_chat
 from foveal.service.core import Service
-from foveal.service.engine_queue import EngineQueue
+from foveal.service.engine_queue import EngineQueue, TileBudget
 from foveal.service.input_processor import InputProcessor
 from foveal.service.trace import Trace
 from tests.engines import make_prompts
@@ -92,7 +92,7 @@ def test_waiting_tiles_are_bounded_and_text_is_still_checked(processor):
         await queue.enter(make, has_images, Trace())
 
     async def main():
-        queue = EngineQueue(2, 3 * prompt.nbytes)
+        queue = EngineQueue(2, TileBudget(3 * prompt.nbytes))
         tasks = [asyncio.create_task(enter(queue, i < 20)) for i in range(21)]
         for _ in range(50):
             await asyncio.sleep(0)

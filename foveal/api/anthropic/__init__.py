@@ -1,5 +1,8 @@
 """Anthropic's wire format: messages, and counting their tokens."""
 
+from functools import partial
+
+from foveal.api import sse
 from foveal.api.anthropic import messages
 from foveal.api.anthropic.errors import AnthropicErrorBody, error_body
 from foveal.api.wire_format import WireFormat
@@ -12,5 +15,5 @@ ANTHROPIC = WireFormat(
     error_body=error_body,
     error_type=AnthropicErrorBody,
     last_event=messages.LAST_EVENT,
-    error_event_name="error",
+    error_event=partial(sse.event, name="error"),
 )

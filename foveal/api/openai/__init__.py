@@ -1,5 +1,6 @@
 """OpenAI's wire format: chat completions, text completions and responses, and vLLM's /tokenize."""
 
+from foveal.api import sse
 from foveal.api.openai import chat, completions, responses, tokenize
 from foveal.api.openai.errors import OpenAIErrorBody, error_body
 from foveal.api.openai.replies import DONE
@@ -15,4 +16,5 @@ OPENAI = WireFormat(
     error_body=error_body,
     error_type=OpenAIErrorBody,
     last_event=DONE,
+    error_event=sse.event,
 )

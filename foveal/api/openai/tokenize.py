@@ -49,7 +49,7 @@ def read_request(body: Json) -> ParsedRequest:
 
 async def respond(context: RequestContext, request: ParsedRequest) -> Body:
     tokenized = await context.handle.tokenize(request.source)
-    return {"max_model_len": context.max_model_len, **tokenized.as_json()}
+    return {"max_model_len": context.info.max_model_len, **tokenized.as_json()}
 
 
 ROUTE = Route(

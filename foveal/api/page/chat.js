@@ -15,7 +15,7 @@ export function asRequest(turns) {
     { role: "assistant", content: answer.trim() },
   ]);
   const stream = { stream: true, stream_options: { include_usage: true } };
-  return { messages: messages.slice(0, -1), max_tokens: MAX_TOKENS, ...stream };
+  return { model: turns.at(-1).model, messages: messages.slice(0, -1), max_tokens: MAX_TOKENS, ...stream };
 }
 
 // Puts a file's name in place of its part's, as in "messages[0].content[1].image_url".

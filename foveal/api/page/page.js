@@ -14,7 +14,11 @@ const keep = () => save(turns).catch(() => complain("This browser will not keep 
 
 async function findModel() {
   try {
-    $("#model").textContent = (await (await call("v1/models")).json()).data[0].id;
+    const { data } = await (await call("v1/models")).json();
+    const chatting = data.filter((card) => card.capabilities.includes("completion"));
+    const names = (chatting.length ? chatting : data).map((card) => card.id);
+    $("#model").replaceChildren(...names.map((name) => new Option(name, name)));
+    if (names.includes(sessionStorage.getItem("model"))) $("#model").value = sessionStorage.getItem("model");
     $("#unlock").hidden = true;
     $("#question").focus();
     complain("");
@@ -30,7 +34,7 @@ async function ask() {
   const question = typed || (files.length ? $("#question").placeholder : "");
   if (!question) return;
   $("article.failed")?.remove();
-  chat.push({ question, files, detail: $("#detail").value, answer: "", thinking: "" });
+  chat.push({ question, files, model: $("#model").value, detail: $("#detail").value, answer: "", thinking: "" });
   const view = new TurnView([...chat]);
   const { signal } = (running = new AbortController());
   [$("#question").value, $("#send").textContent, view.element.ariaBusy] = ["", "Stop", "true"];
@@ -83,6 +87,10 @@ $("#clear").onclick = () => {
   $("#question").focus();
 };
 $("#detail").onchange = pending.recount;
+$("#model").onchange = () => {
+  sessionStorage.setItem("model", $("#model").value);
+  pending.recount();
+};
 $("#add").onclick = () => $("#files").click();
 $("#files").onchange = ({ target }) => pending.addFromDisk(target.files).then(() => (target.value = ""));
 document.onpaste = ({ clipboardData }) => clipboardData.files.length && pending.addFromDisk(clipboardData.files);

@@ -19,9 +19,9 @@ export function describeCost(file, images) {
   return `${images.length > 1 ? `${images.length} ${unit}, ` : ""}${tokens} tokens`;
 }
 
-export async function count(file, detail, signal) {
+export async function count(file, { model, detail }, signal) {
   const messages = [{ role: "user", content: [asPart(file, detail)] }];
-  const { images, preview } = await (await call("tokenize", { messages, return_preview: true }, signal)).json();
+  const { images, preview } = await (await call("tokenize", { model, messages, return_preview: true }, signal)).json();
   Object.assign(file, { preview, numImages: images.length });
   return images;
 }
@@ -32,7 +32,8 @@ async function showCount(item, file) {
   showFile(item.element, file, "Counting");
   item.element.classList.remove("failed");
   try {
-    showFile(item.element, file, describeCost(file, await count(file, $("#detail").value, signal)));
+    const choices = { model: $("#model").value, detail: $("#detail").value };
+    showFile(item.element, file, describeCost(file, await count(file, choices, signal)));
   } catch (error) {
     if (signal.aborted) return;
     showFile(item.element, file, naming(error, [{ files: [file] }]));

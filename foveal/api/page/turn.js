@@ -71,8 +71,8 @@ export class TurnView {
 
   // Shows the prompt, and each file's share of the tokens and of the time to the first one.
   async explain(signal) {
-    const { files, detail } = this.turn;
-    for (const file of files) if (!file.numImages) await count(file, detail, signal);
+    const { files } = this.turn;
+    for (const file of files) if (!file.numImages) await count(file, this.turn, signal);
     const { prompt, images } = await (await call("tokenize", asRequest(this.turns), signal)).json();
     const sum = (list, measure) => list.reduce((total, item) => total + measure(item), 0);
     const own = images.slice(images.length - sum(files, (file) => file.numImages));

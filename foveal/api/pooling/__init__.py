@@ -1,5 +1,6 @@
 """The routes that embed and score. One set takes the shapes of OpenAI, vLLM, Cohere and Jina."""
 
+from foveal.api import sse
 from foveal.api.openai.errors import OpenAIErrorBody, error_body
 from foveal.api.pooling import cohere, embeddings, rerank, score
 from foveal.api.wire_format import WireFormat
@@ -18,4 +19,5 @@ POOLING = WireFormat(
     error_body=error_body,
     error_type=OpenAIErrorBody,
     last_event="",  # none of them streams
+    error_event=sse.event,
 )

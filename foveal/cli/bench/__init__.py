@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from itertools import cycle, islice
 from pathlib import Path
@@ -29,7 +30,7 @@ _FOR_IMAGES = {  # name: its kind, default and help
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("url", nargs="?", metavar="URL", help="Default: http://127.0.0.1:8000.")
+    add("url", nargs="?", metavar="URL", help="Default: FOVEAL_SERVER, or http://127.0.0.1:8000.")
     add("--requests", metavar="FILE", help="A JSONL file of chat requests, in place of images.")
     add("--num-requests", metavar="N", help="Default: 8, or the file's. A file is repeated.")
     add("--concurrency", metavar="N", help="Requests open at once. Default: 1.")
@@ -51,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     from foveal.cli.loop import run_to_end
 
     target = Target(
-        url=option(args, "url", "http://127.0.0.1:8000"),
+        url=option(args, "url", os.environ.get("FOVEAL_SERVER") or "http://127.0.0.1:8000"),
         model=args.model,  # FOVEAL_MODEL is a checkpoint to load, which need not be its served name
         api_key=option(args, "api_key", ""),
         timeout=read_option(args, "timeout", SECONDS, 600),

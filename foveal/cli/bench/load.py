@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from foveal.cli.bench.workloads import Body, count_images
-from foveal.cli.client.http import Json, Target, connect, refusal, stream_chat
+from foveal.cli.client.http import Json, Target, choose_model, connect, refusal, stream_chat
 from foveal.cli.client.readiness import list_models, wait_until_ready
 from foveal.errors import EngineError, brief
 
@@ -34,7 +34,7 @@ async def send_all(
     pending = iter(bodies)
     async with connect(target) as client:
         await wait_until_ready(client)
-        model = target.model or (await list_models(client))[0].name
+        model = target.model or choose_model(target, await list_models(client)).name
 
         async def work() -> None:
             for body in pending:

@@ -26,7 +26,8 @@ from foveal.protocol.chat import Detail, MediaFile, is_link
 
 _DEFAULT_QUESTION = "Describe this image briefly."  # for a picture that comes alone
 _HELP = """Put a picture's path or link in a message, or drag it in. Ctrl-C stops an answer.
-/attach LINK adds a picture that has no suffix, /new starts again, and /quit or Ctrl-D ends."""
+/attach LINK adds a picture that has no suffix, /model NAME changes the model, /new starts again,
+and /quit or Ctrl-D ends."""
 
 
 async def converse(
@@ -82,12 +83,21 @@ class Conversation:
             case ["/new" | "/clear"]:
                 self.turns = []
                 self.attached = []
+            case ["/model"]:
+                await self._list_models()
+            case ["/model", word]:
+                await self.client.switch_model(unquoted(word.strip()))
             case ["/attach", word]:
                 source = unquoted(word.strip())
                 source = source if is_link(source) else os.path.abspath(os.path.expanduser(source))
                 self.attached += await self.loader.load_all([source], self.client.max_images)
             case _:
                 await self._send(line)
+
+    async def _list_models(self) -> None:
+        current = await self.client.find_model()
+        for model in await self.client.list_models():
+            say(f"{'*' if model.name == current.name else ' '} {model.name}")
 
     async def _send(self, line: str) -> None:
         typed = split_message(line)

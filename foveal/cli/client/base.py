@@ -67,6 +67,10 @@ class Client(ABC):
         """Returns the model that `chat` asks. It loads none."""
 
     @abstractmethod
+    async def switch_model(self, name: str) -> None:
+        """Asks another model from now on. If that raises RequestError, nothing has changed."""
+
+    @abstractmethod
     async def start(self) -> None:
         """Gets ready now, which the first request would otherwise wait for."""
 

@@ -40,12 +40,29 @@ class Target:
     model: str | None = None
     api_key: str | None = None
     timeout: float = 600  # for one request
+    # Without a `model`, these choose among several.
+    preferred_model: str | None = None
+    capabilities: frozenset[str] = frozenset({"completion"})
 
 
 @dataclass(frozen=True)
 class ServedModel:
     name: str
     checkpoint: str | None = None  # behind the name, where that is known
+    # foveal's own server states these.
+    capabilities: tuple[str, ...] = ()
+    state: str = ""
+
+
+def choose_model(target: Target, models: list[ServedModel]) -> ServedModel:
+    """Returns the model that was named, or else the server's first that can do the work."""
+    by_name = {model.name: model for model in models}
+    if target.model:
+        return by_name.get(target.model) or ServedModel(target.model)
+    if target.preferred_model in by_name:
+        return by_name[target.preferred_model]
+    able = (model for model in models if target.capabilities <= set(model.capabilities))
+    return next(able, models[0])
 
 
 def connect(target: Target) -> httpx.AsyncClient:

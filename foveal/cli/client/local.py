@@ -3,14 +3,17 @@
 import asyncio
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 import httpx
 
 from foveal.cli.client.base import Answer, Callbacks, Client, Request
 from foveal.cli.client.http import ServedModel
 from foveal.config.settings import ServerSettings, Settings
+from foveal.errors import ConfigError, RequestError
 from foveal.protocol.openai.messages import read_chat
 from foveal.protocol.sampling import FIELD_NAMES, Sampling
+from foveal.service.catalog.single import SingleModel
 from foveal.service.core import Service
 from foveal.service.trace import Trace
 
@@ -48,8 +51,26 @@ class LocalClient(Client):
         models = await self.list_models()
         return models[0]
 
+    async def switch_model(self, name: str) -> None:
+        """Unloads the last model first, as two may not fit. It comes back if it is asked again."""
+        await self._service.aclose()
+        settings = replace(self._settings, model=name, revision=None)
+        service = Service(settings)
+        try:
+            await self._load(service)
+        except BaseException as error:
+            self._service = Service(self._settings)
+            self._loading = None
+            if isinstance(error, ConfigError):
+                raise RequestError(str(error)) from None
+            raise
+        self._settings = settings
+        self._service = service
+
     async def start(self) -> None:
-        self._loading = self._loading or asyncio.create_task(self._load())
+        if self._service.max_model_len:
+            return
+        self._loading = self._loading or asyncio.create_task(self._load(self._service))
         await self._loading
 
     async def aclose(self) -> None:
@@ -57,10 +78,12 @@ class LocalClient(Client):
             await self._http.aclose()
         await self._service.aclose()
 
-    async def _load(self) -> None:
-        self._on_status(f"Loading {self._settings.model}")
-        await self._service.start()
-        self._on_status("")
+    async def _load(self, service: Service) -> None:
+        self._on_status(f"Loading {service.settings.model}")
+        try:
+            await service.start()
+        finally:
+            self._on_status("")
 
     async def _chat_once(self, request: Request, callbacks: Callbacks) -> Answer:
         chat = read_chat(request)
@@ -80,6 +103,7 @@ class LocalClient(Client):
         from foveal.api.app import create_app
 
         if self._http is None:
-            transport = httpx.ASGITransport(create_app(self._service, self._options))
+            catalog = SingleModel(self._service, self._options.served_model_name)
+            transport = httpx.ASGITransport(create_app(catalog, self._options))
             self._http = httpx.AsyncClient(transport=transport, base_url="http://localhost/v1")
         return self._http

@@ -14,6 +14,7 @@ import psutil
 from foveal.cli.client.http import (
     CONNECT_SECONDS,
     LOOPBACK_HOSTS,
+    Json,
     ServedModel,
     check_key,
     error_of,
@@ -40,14 +41,21 @@ async def list_models(http: httpx.AsyncClient) -> list[ServedModel]:
     if response.is_success:
         try:
             cards = response.json()["data"]
-            models = [ServedModel(str(card["id"]), card.get("root")) for card in cards]
-        except (ValueError, LookupError, TypeError) as error:
+            models = [_read_card(card) for card in cards]
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             cause = brief(error)
         else:
             if models:
                 return models
             cause = "its list is empty"
     raise ConfigError(f"{http.base_url}models did not list a model ({cause}); check the URL.")
+
+
+def _read_card(card: Json) -> ServedModel:
+    if card.get("owned_by") != "foveal" or "status" not in card:
+        return ServedModel(str(card["id"]), card.get("root"))
+    capabilities = tuple(card["capabilities"])
+    return ServedModel(card["id"], capabilities=capabilities, state=card["status"]["value"])
 
 
 async def wait_until_ready(http: httpx.AsyncClient) -> httpx.Response:

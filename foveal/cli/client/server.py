@@ -1,6 +1,7 @@
 """The client of a running server."""
 
 import asyncio
+from dataclasses import replace
 
 import httpx
 
@@ -10,12 +11,13 @@ from foveal.cli.client.http import (
     ServedModel,
     Target,
     check_key,
+    choose_model,
     connect,
     error_of,
     stream_chat,
 )
 from foveal.cli.client.readiness import list_models
-from foveal.errors import EngineError, UnavailableError, brief
+from foveal.errors import EngineError, RequestError, UnavailableError, brief, quoted
 from foveal.protocol.outputs import Piece
 
 _SILENCE_SECONDS = 600  # without data, after which the server counts as lost
@@ -25,7 +27,7 @@ class ServerClient(Client):
     def __init__(self, target: Target) -> None:
         self._http = connect(target)
         super().__init__(str(self._http.base_url))
-        self._model_name = target.model
+        self._target = target
         self._models: list[ServedModel] = []
 
     async def list_models(self) -> list[ServedModel]:
@@ -34,8 +36,13 @@ class ServerClient(Client):
 
     async def find_model(self) -> ServedModel:
         await self.start()
-        name = self._model_name or self._models[0].name
-        return next((model for model in self._models if model.name == name), ServedModel(name))
+        return choose_model(self._target, self._models)
+
+    async def switch_model(self, name: str) -> None:
+        names = [model.name for model in await self.list_models()]
+        if name not in names:
+            raise RequestError(f"{quoted(name)} is not served there. /model lists those that are.")
+        self._target = replace(self._target, model=name)
 
     async def start(self) -> None:
         if not self._models:

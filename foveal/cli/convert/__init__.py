@@ -45,7 +45,9 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--output is empty; give a file or a folder.")
     command = Command(
         settings=read_settings(args, Settings, fallbacks={"model": MODEL}),
-        server=asking.read_server(args),
+        server=asking.read_server(
+            args, capabilities=["completion", "vision"], preferred_model=MODEL
+        ),
         pages=Pages() if args.pages is None else Pages.read(args.pages),
         prompt=args.prompt,
         max_tokens=read_option(args, "max_tokens", COUNT, _DEFAULT_MAX_TOKENS),

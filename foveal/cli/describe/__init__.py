@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
         has_default_prompt=prompt is None,
         has_default_length=not option(args, "max_tokens", ""),
         settings=settings,
-        server=asking.read_server(args),
+        server=asking.read_server(args, capabilities=["completion", "vision"]),
         pages=Pages() if args.pages is None else Pages.read(args.pages),
         output=args.output,
         retries_cut=args.retry_cut,

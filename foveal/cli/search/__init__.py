@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         index_path=args.index,
         concurrency=read_option(args, "concurrency", COUNT, _DEFAULT_CONCURRENCY),
         settings=read_settings(args, Settings, _FALLBACKS),
-        server=asking.read_server(args),
+        server=asking.read_server(args, capabilities=["embedding", "vision"]),
     )
     return run_to_end(command.run())
 

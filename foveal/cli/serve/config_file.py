@@ -8,38 +8,76 @@ from pathlib import Path
 
 import yaml
 
+from foveal.cli.serve.named_models import Entries
 from foveal.cli.serve.vllm_flags import NO_EFFECT_SWITCHES, REFUSED, SWITCHES
 from foveal.cli.spellings import nested
 from foveal.config.files import merged
 from foveal.config.kinds import JSON_OBJECT, SWITCH, Kind
+from foveal.config.named_model import SERVER_WIDE
 from foveal.config.settings import ServerSettings, Settings, flag
 from foveal.errors import ConfigError
 
 _KINDS: dict[str, Kind] = {
     setting.name: setting.metadata["kind"] for setting in fields(Settings) + fields(ServerSettings)
 }
-_NOT_ENTRIES = {"config", "dry_run", "model_name", "run"}  # of the parsed arguments
+_NOT_ENTRIES = {"config", "dry_run", "inputs", "run"}  # of the parsed arguments
+_MODELS = "models"
+_MODEL_ENTRIES = {setting.name for setting in fields(Settings)} - set(SERVER_WIDE)
+_MODEL_ENTRIES.add("served_model_name")
 
 
 class _FlagLoader(yaml.SafeLoader):
     """Leaves a flag's numbers and dates as they were typed. YAML would read 012345 as 5349."""
 
     def construct_document(self, node: yaml.Node) -> object:
-        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        self._keep_as_typed(node, may_list_models=True)
+        return super().construct_document(node)
+
+    def _keep_as_typed(self, flags: yaml.Node, may_list_models: bool) -> None:
+        for key, value in flags.value if isinstance(flags, yaml.MappingNode) else ():
             if "." in key.value:  # an entry of a flag's JSON
                 continue
             for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                 if item.tag.endswith((":int", ":float", ":timestamp")):
                     item.tag = self.DEFAULT_SCALAR_TAG
-        return super().construct_document(node)
+                elif may_list_models and key.value == _MODELS:
+                    self._keep_as_typed(item, may_list_models=False)
 
 
-def read_config(path: str, args: argparse.Namespace) -> dict[str, object]:
-    """Returns the file's entries as the command line would give them, by their names in `args`."""
+def read_config(path: str, args: argparse.Namespace) -> tuple[Entries, list[Entries]]:
+    """Returns the file's entries for the whole server, and those of each of its `models`.
+
+    They are as the command line would give them, by their names in `args`.
+    """
     names = vars(args).keys() - _NOT_ENTRIES
+    config = dict(_load(path))
+    models = config.pop(_MODELS, None) or []
+    entries = _read_entries(config, names, path)
+    if not isinstance(models, list):
+        raise ConfigError(f"{path}: models must be a list; begin each with `- model: NAME`.")
+    if models and entries.get("model"):
+        raise ConfigError(f"{path} has both model and models; list them all under models.")
+    listed = [_read_model(one, names, f"{path}: models[{i}]") for i, one in enumerate(models)]
+    return entries, listed
+
+
+def _read_model(value: object, names: Collection[str], place: str) -> Entries:
+    entries = _read_entries(value if isinstance(value, dict) else {"model": value}, names, place)
+    if not entries.get("model"):
+        raise ConfigError(f"{place} names no model; add `model: NAME`.")
+    others = [name for name in entries if name not in _MODEL_ENTRIES]
+    if others:
+        raise ConfigError(
+            f"{place} has {flag(others[0])}, which cannot be set for one model; move it out of "
+            "models."
+        )
+    return {name: value for name, value in entries.items() if value is not None}
+
+
+def _read_entries(config: Mapping[object, object], names: Collection[str], place: str) -> Entries:
     entries: dict[str, object] = {}
-    for key, value in _load(path).items():
-        where = f"{path}: {key}"
+    for key, value in config.items():
+        where = f"{place}: {key}"
         spelling, *inner_keys = str(key).split(".")
         spelling = spelling.replace("-", "_")
         if spelling.startswith("no_") and isinstance(value, bool):

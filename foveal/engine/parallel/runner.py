@@ -21,6 +21,7 @@ from foveal.config.cache import CacheConfig
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
+from foveal.config.sharing import Sharing
 from foveal.engine.parallel.communication import allocate_like, broadcast, join_group
 from foveal.engine.parallel.votes import OtherRankError, Pipes, Votes, make_pipes
 from foveal.engine.runner.columns import PackedBatch
@@ -43,10 +44,12 @@ class RankRunner(ModelRunner):
 
     _votes: Votes
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int) -> None:
+    def __init__(
+        self, settings: Settings, checkpoint: Checkpoint, rank: int, sharing: Sharing | None = None
+    ) -> None:
         if sys.platform != "linux":
             raise ConfigError("--tensor-parallel-size needs Linux; leave it out.")
-        super().__init__(settings, checkpoint, rank)
+        super().__init__(settings, checkpoint, rank, sharing)
         self.rank = rank
         self.size = settings.tensor_parallel_size
 
@@ -98,14 +101,16 @@ class RankRunner(ModelRunner):
 class TensorParallelRunner(RankRunner):
     """Rank 0. `foveal.engine.parallel.worker` is the other side of each exchange."""
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
-        super().__init__(settings, checkpoint, rank=0)
+    def __init__(
+        self, settings: Settings, checkpoint: Checkpoint, sharing: Sharing | None = None
+    ) -> None:
+        super().__init__(settings, checkpoint, rank=0, sharing=sharing)
         # No kill can leave a nameless file behind, and torch's TCP store would query the DNS.
         self._store = f"/proc/{os.getpid()}/fd/{os.memfd_create('foveal-ranks')}"
         self._pipes = make_pipes(self.size)
         self._workers = [_WorkerProcess(rank) for rank in range(1, self.size)]
         for worker in self._workers:
-            worker.send((settings, checkpoint, worker.rank, self._store, self._pipes))
+            worker.send((settings, checkpoint, worker.rank, sharing, self._store, self._pipes))
 
     def estimate(self) -> SchedulerConfig:
         return _smallest_limits([super().estimate(), *self._gather()])

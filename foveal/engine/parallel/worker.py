@@ -30,9 +30,9 @@ def main() -> None:
 def _start(rank_zero: process.Channel) -> "RankRunner":
     from foveal.engine.parallel.runner import RankRunner
 
-    settings, checkpoint, rank, store, pipes = rank_zero.receive()
+    settings, checkpoint, rank, sharing, store, pipes = rank_zero.receive()
     with report_startup_failure(rank_zero):
-        runner = RankRunner(settings, checkpoint, rank)
+        runner = RankRunner(settings, checkpoint, rank, sharing)
         rank_zero.send(runner.estimate())
         runner.load()
         limits, promised_context = rank_zero.receive()

@@ -9,10 +9,12 @@ from foveal.config.cache import CacheConfig
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
+from foveal.config.sharing import Footprint, Sharing
 from foveal.engine.runner import memory, platform, profiling
 from foveal.engine.runner.columns import PackedBatch
 from foveal.engine.runner.encoder_runner import EncoderRunner
 from foveal.engine.runner.graphs import DecodeGraphs
+from foveal.engine.runner.sharing import MemoryShare
 from foveal.engine.runner.time_slicing import TimeSlicer
 from foveal.engine.sampling.sampler import Sampler
 from foveal.errors import ConfigError, brief
@@ -36,13 +38,23 @@ class ModelRunner:
     budget: memory.MemoryBudget
     sampler: Sampler
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, rank: int = 0) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        rank: int = 0,
+        sharing: Sharing | None = None,
+    ) -> None:
         self._loader = open_model(settings, checkpoint, rank)
         self.spec = self._loader.spec
         if self.spec.eager_reason:
             settings = replace(settings, enforce_eager=True)
         self._settings = settings
         self.device = platform.claim_device(settings, rank)
+        self._share: MemoryShare | None = None
+        if sharing:
+            free = platform.available_memory(settings, self.device)
+            self._share = MemoryShare(settings, sharing, self.device, rank, free)
         encoder = self._loader.encoder_config
         self.precision = platform.choose_precision(
             settings,
@@ -63,11 +75,16 @@ class ModelRunner:
 
     def estimate(self) -> SchedulerConfig:
         """Budgets memory from the model's sizes. Raises ConfigError if the caches cannot fit."""
-        available = platform.available_memory(self._settings, self.device)
+        if self._share:
+            available = self._share.most_bytes
+        else:
+            available = platform.available_memory(self._settings, self.device)
         limits, self.budget = memory.estimate(
             self._settings, self._loader, self.kernels, self.encoder_kernels, available
         )
         memory.check_estimate(self._settings, self.budget)
+        if self._share:
+            self._share.claim(self.budget)
         return limits
 
     def load(self) -> None:
@@ -96,6 +113,9 @@ class ModelRunner:
         if promised_context:
             return memory.size_caches_for_restart(self._settings, self.budget, promised_context)
         return memory.size_caches(self._settings, self.budget)
+
+    def find_footprint(self, config: CacheConfig) -> Footprint | None:
+        return self._share.find_footprint(self.budget, config) if self._share else None
 
     def allocate(self, config: CacheConfig) -> None:
         counts = {kind: pool.num_blocks for kind, pool in config.pools.items()}

@@ -9,17 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from foveal.config.settings import Settings
 from foveal.errors import RequestError
-from foveal.mm.decoder_pool import DecoderPool
 from foveal.mm.fetch import Charge
-from foveal.mm.sources import Sources
-from foveal.mm.video.pool import VideoDecoderPool
 from foveal.protocol.chat import Chat, DocumentPart, ImagePart, MediaPart, Part, VideoPart
 from foveal.service.media import limits
 from foveal.service.media.image import DocumentLoader, ImageLoader
 from foveal.service.media.loader import CountedImage, ImageCache, Item, MediaLoader, MediaOptions
 from foveal.service.media.video import VideoLoader
+from foveal.service.resources import Resources
 from foveal.service.trace import Trace
-from foveal.service.workers import WorkerPool
 from foveal.utils.concurrency import map_concurrently
 
 if TYPE_CHECKING:
@@ -31,20 +28,19 @@ _DOWNLOADS_AT_ONCE = 16  # of one request, so that it cannot take them all
 class MediaPipeline:
     """Fetches files, expands them into items, and preprocesses those."""
 
-    def __init__(self, settings: Settings, family: "VisionFamily", workers: WorkerPool) -> None:
+    def __init__(self, settings: Settings, family: "VisionFamily", resources: Resources) -> None:
+        workers = resources.workers
         self._settings = settings
         self._family = family
         self._workers = workers
-        self._sources = Sources(settings)
-        self._image_decoders = DecoderPool(settings.max_image_pixels)
-        self._image_decoders.warm()
-        self._video_decoders = VideoDecoderPool()
+        self._sources = resources.sources
+        resources.image_decoders.warm()
 
         cache = ImageCache(settings.image_cache_bytes)
-        images = ImageLoader(family, workers, cache, self._image_decoders)
-        documents = DocumentLoader(family, workers, cache, self._image_decoders)
+        images = ImageLoader(family, workers, cache, resources.image_decoders)
+        documents = DocumentLoader(family, workers, cache, resources.image_decoders)
         videos = VideoLoader(
-            family, workers, cache, self._video_decoders, settings.max_image_pixels
+            family, workers, cache, resources.video_decoders, settings.max_image_pixels
         )
         self._loaders: dict[type[MediaPart], MediaLoader[Any]] = {
             ImagePart: images,
@@ -101,11 +97,6 @@ class MediaPipeline:
 
     async def preview(self, item: Item) -> str:
         return await self._loaders[type(item.part)].preview(item)
-
-    async def aclose(self) -> None:
-        await self._sources.aclose()
-        self._image_decoders.close()
-        self._video_decoders.close()
 
     def _split(self, items: Sequence[Item]) -> list[list[Item]]:
         """Returns the items in batches, each with the detail that it gets among the others."""

@@ -19,7 +19,7 @@ from foveal.utils.concurrency import map_concurrently
 async def embed(request: EmbedRequest, context: TaskContext) -> Vectors:
     """Returns [inputs, dimensions]."""
     model = context.model
-    model.check_task("embed")
+    model.facts.check_task("embed")
     processor = model.inputs.processor
     pooling = processor.pooling
     assert pooling

@@ -19,7 +19,7 @@ _Input = tuple[Chat, truncation.Compose]
 
 async def score(request: ScoreRequest, context: TaskContext) -> Vectors:
     """Returns a score for each document."""
-    context.model.check_task("score")
+    context.model.facts.check_task("score")
     pooling = context.model.inputs.processor.pooling
     assert pooling
     num_repeated = len(request.instruction or "") * len(request.queries)

@@ -125,7 +125,7 @@ def test_the_clients_helpers_work(server):
 
 
 def test_thinking_text_and_calls_are_items_of_their_own():
-    context = RequestContext(SimpleNamespace(trace=Trace()), "m", 99, 5, None)
+    context = RequestContext(SimpleNamespace(trace=Trace()), "m", None, None, 5, None)
     call = FunctionCall("c1", "go", "{}")
     pieces = [Piece(0, "", reasoning="H"), Piece(0, "A", reasoning="m"), Piece(0, "B")]
     echo = read_with_echo({"input": "Hi."}).echo

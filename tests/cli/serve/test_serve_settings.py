@@ -21,8 +21,8 @@ def start(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     found = {}
 
-    def keep(settings, options):
-        found.update(vars(settings) | vars(options))
+    def keep(models, options):
+        found.update(vars(models[0].settings) | vars(options), models=models)
         return []
 
     def run(line="", config=None, **variables):
@@ -196,3 +196,50 @@ def test_a_bad_config_file_is_explained(start, config, words):
 def test_a_missing_config_file_is_explained(start, tmp_path):
     with pytest.raises(ConfigError, match="cannot be read"):
         start(f"--config {tmp_path / 'absent.yaml'}")
+
+
+SEVERAL = """
+max-model-len: 100
+models:
+  - a/first
+  - model: a/second
+    served-model-name: [007, second]
+    max-model-len: 200
+    hf-overrides: {rope_theta: 5}
+"""
+
+
+def test_each_model_has_the_shared_flags_under_its_own(start):
+    first, second = start("--dtype bfloat16", SEVERAL)["models"]
+    assert (first.names, second.names) == (("a/first",), ("007", "second"))
+    assert (first.settings.max_model_len, second.settings.max_model_len) == (100, 200)
+    assert (first.settings.hf_overrides, second.settings.hf_overrides) == (None, {"rope_theta": 5})
+    assert first.settings.dtype == second.settings.dtype == "bfloat16"
+
+    chosen, third = start("a/second a/third", SEVERAL)["models"]
+    assert (chosen.names, third.settings.model) == (second.names, "a/third")
+    named = start("a/b a/c --served-model-name b c")["models"]
+    assert [(model.names, model.settings.model) for model in named] == [
+        (("b",), "a/b"),
+        (("c",), "a/c"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "words"),
+    [
+        ("a/b a/b", None, "Two models are named a/b"),
+        ("a/b a/c --served-model-name b", None, "a name for each of the 2"),
+        ("a/b a/c -dp 2", None, "Replicas serve one model"),
+        ("-dp 2 --idle-timeout 5", None, "Replicas keep"),
+        ("", "models: a/b", "must be a list"),
+        ("", "models: [{dtype: half}]", "names no model"),
+        ("", "models: [{model: a/b, port: 1}]", "--port, which cannot be set for one"),
+        ("", "models: [{model: a/b, max-queued-bytes: 1}]", "--max-queued-bytes, which cannot"),
+        ("", "models: [a/b, {model: a/c, dtype: wide}]", r"models\[1\]: dtype must be"),
+        ("", "{model: a/b, models: [a/c]}", "both model and models"),
+    ],
+)
+def test_a_wrong_list_of_models_stops_the_start(start, line, config, words):
+    with pytest.raises(ConfigError, match=words):
+        start(line, config)

@@ -16,8 +16,10 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks import qwen
 from foveal import ConfigError, Settings
+from foveal.config.sharing import NoRoomError, Sharing
 from foveal.engine import client, startup
 from foveal.engine.runner import memory, model_runner, platform
+from foveal.engine.runner.sharing import MemoryShare
 from foveal.models.registry import open_model
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
@@ -121,6 +123,10 @@ class Machine:
                 machine.runner = engine.runner
                 self.inbox.put_nowait(ready)
 
+        def share_card(settings, sharing, _, *rest):
+            return MemoryShare(settings, sharing, torch.device("cuda:0"), *rest)
+
+        patch.setattr(model_runner, "MemoryShare", share_card)
         patch.setattr(client, "_Process", Process)
         patch.setattr(torch.cuda, "mem_get_info", lambda _: (self.free, self.total))
         patch.setattr(platform, "claim_device", lambda *_: META)
@@ -134,8 +140,10 @@ class Machine:
         patch.setattr(model_runner.ModelRunner, "capture_graphs", lambda *_: None)
         patch.setattr(startup, "_warm_up", lambda *_: None)
 
-    def start(self, **options):
-        self.client = client.EngineCoreClient(Settings(load_format="dummy", **options))
+    def start(self, sharing=None, **options):
+        self.client = client.EngineCoreClient(
+            Settings(load_format="dummy", **options), None, sharing
+        )
         return self.restart()
 
     def restart(self):
@@ -193,6 +201,25 @@ def test_a_card_is_filled_and_serves_the_longest_context_that_fits_at_every_star
     context = config.max_model_len
     said = f"served with {context:,}, and any image of over {context // 2:,} tokens is scaled down"
     assert (said in ready.summary) == (gib < 48)
+
+
+@pytest.mark.parametrize(("gib", "fits"), [(80, True), (48, True), (23.6, False)])
+def test_two_models_share_a_card_by_plan_or_take_turns(machine, gib, fits):
+    card = machine("Qwen3-VL-8B", gib)
+    alone = Sharing(16 * GIB, others_weight_bytes=(16 * GIB,), loaded=())
+    first = card.start(alone, max_image_tokens=4096)
+    assert card.restart() == first
+    assert first.cache_config.max_model_len >= 16_384
+
+    card.free -= first.footprint.num_bytes
+    beside = replace(alone, loaded=(first.footprint,))
+    if not fits:
+        with pytest.raises(NoRoomError):
+            card.start(beside, max_image_tokens=4096)
+        return
+    second = card.start(beside, max_image_tokens=4096)
+    assert second.cache_config == first.cache_config
+    assert 2 * first.footprint.num_bytes == pytest.approx(0.9 * card.total, rel=0.01)
 
 
 def test_an_8b_model_in_four_bits_fits_a_card_of_12_gib(machine):

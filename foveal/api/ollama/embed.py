@@ -1,0 +1,113 @@
+"""POST /api/embed, and the older /api/embeddings, which takes one prompt."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import SkipValidation
+from typing_extensions import TypedDict
+
+from foveal.api.ollama import replies
+from foveal.api.ollama.requests import OllamaRequest
+from foveal.api.wire_format import Endpoint, Json, RequestContext, Route
+from foveal.protocol.openai import pooling
+from foveal.protocol.openai.pooling import InputObject, PoolingOptions
+from foveal.protocol.pooling import EmbedRequest, Vectors
+from foveal.protocol.request_model import Checked, Unsupported
+from foveal.utils import validation
+
+
+@dataclass(frozen=True)
+class _Parsed:
+    request: EmbedRequest | None  # None only loads or unloads the model
+    keep_alive: float | None
+
+
+class _EmbedOptions(OllamaRequest, PoolingOptions):
+    unsupported: ClassVar[Unsupported] = {**PoolingOptions.unsupported, "images": ([],)}
+
+    input_type: str | None = None
+    dimensions: Annotated[int, Checked(validation.Integer(0))] = 0  # 0 is all
+
+    def to_parsed(self, value: object, param: str) -> _Parsed:
+        if value in ("", []):
+            return _Parsed(None, self.keep_alive)
+        inputs = validation.items(value, param) if isinstance(value, list) else [(value, param)]
+        request = EmbedRequest(
+            inputs=tuple(self.with_options(pooling.read_input(*one)) for one in inputs),
+            input_type=self.input_type,
+            instruction=self.instruction or None,
+            dimensions=self.dimensions or None,
+            truncation=self.to_truncation(),
+        )
+        return _Parsed(request, self.keep_alive)
+
+
+class OllamaEmbedRequest(_EmbedOptions):
+    input: SkipValidation[str | list[str | InputObject]] = ""
+
+
+class OllamaEmbeddingsRequest(_EmbedOptions):
+    unsupported: ClassVar[Unsupported] = {**_EmbedOptions.unsupported, "input": ()}
+
+    prompt: str = ""
+
+
+class OllamaEmbeddings(TypedDict):
+    model: str
+    embeddings: Iterable[list[float]]
+    total_duration: int
+    load_duration: int
+    prompt_eval_count: int
+
+
+class OllamaEmbedding(TypedDict):
+    embedding: list[float]
+
+
+def _read_inputs(body: Json) -> _Parsed:
+    fields = OllamaEmbedRequest.read(body)
+    return fields.to_parsed(fields.input, "input")
+
+
+def _read_prompt(body: Json) -> _Parsed:
+    fields = OllamaEmbeddingsRequest.read(body)
+    return fields.to_parsed(fields.prompt, "prompt")
+
+
+async def _embed(context: RequestContext, parsed: _Parsed) -> Vectors:
+    replies.apply_keep_alive(context, parsed.keep_alive)
+    if parsed.request:
+        return await context.handle.pool(parsed.request)
+    await replies.load_or_unload(context, parsed.keep_alive)
+    return np.empty((0, 0), np.float32)
+
+
+async def _respond_with_many(context: RequestContext, parsed: _Parsed) -> OllamaEmbeddings:
+    vectors = await _embed(context, parsed)
+    costs = replies.count_costs(context.handle.trace)
+    return OllamaEmbeddings(
+        model=context.model,
+        embeddings=(vector.tolist() for vector in vectors),
+        total_duration=costs["total_duration"],
+        load_duration=costs["load_duration"],
+        prompt_eval_count=costs["prompt_eval_count"],
+    )
+
+
+async def _respond_with_one(context: RequestContext, parsed: _Parsed) -> OllamaEmbedding:
+    vectors = await _embed(context, parsed)
+    return OllamaEmbedding(embedding=vectors.flatten().tolist())
+
+
+ROUTE = Route(
+    Endpoint("Embed, in Ollama's shape", request=OllamaEmbedRequest, reply=OllamaEmbeddings),
+    _read_inputs,
+    _respond_with_many,
+)
+ONE_PROMPT_ROUTE = Route(
+    Endpoint("Embed one prompt", request=OllamaEmbeddingsRequest, reply=OllamaEmbedding),
+    _read_prompt,
+    _respond_with_one,
+)
