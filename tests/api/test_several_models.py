@@ -15,7 +15,7 @@ from tests.pooling_models import assert_close
 from tests.servers import Server, are_gone, error_of, run_foveal
 
 LOOK = ask(image(picture()), "Why?")
-HELLO = [{"role": "user", "content": "Hello."}]
+HELLO = ask("Hello.")
 
 
 @pytest.fixture(scope="module")

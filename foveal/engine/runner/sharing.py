@@ -15,7 +15,9 @@ _PROCESS_BYTES = 2**29  # for the libraries, or a CUDA context
 _WORKING_BYTES = 3 * 2**30  # that a model is taken to need beside its weights
 _MAX_CLAIMED = 0.9  # of the capacity, by models that are planned to be loaded together
 _LEAST_CONTEXT = 16_384
-_MARGIN = 1.1  # since a GPU's profile may find more than the estimate
+# Loading and profiling may find more than the estimate.
+_SPARE_BYTES = 2**28
+_SPARE_ACTIVATIONS = 0.35
 
 
 class MemoryShare:
@@ -82,7 +84,9 @@ class MemoryShare:
         cache_bytes = budget.layout.count_bytes(count_blocks(settings.kv_cache_tokens or context))
         if not budget.on_gpu:  # where the cache takes half of what is left
             cache_bytes *= 2
-        return int(_MARGIN * (sum(budget.parts(context).values()) + cache_bytes))
+        parts = budget.parts(context)
+        spare_bytes = _SPARE_BYTES + int(_SPARE_ACTIVATIONS * parts["activations"])
+        return sum(parts.values()) + cache_bytes + spare_bytes
 
     def _to_footprint(self, num_bytes: int) -> Footprint:
         on_device = (num_bytes + _PROCESS_BYTES) * self._ranks_per_device
