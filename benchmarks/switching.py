@@ -158,7 +158,10 @@ def soak(num_requests: int) -> bool:
         loads = int(server.metric("model_loads_total"))
     print(json.dumps({**run.outcomes, "loads": loads, "before": before, "after": after}))
     has_grown = after["server_mib"] > (1 + _MAX_GROWTH) * before["server_mib"]
-    return run.outcomes["right"] == num_requests and not has_grown
+    # Connections and a restarted fork server come and go.
+    has_leaked = after["descriptors"] > before["descriptors"] + 2 * _NUM_CALLERS
+    has_strays = after["processes"] > before["processes"] + 1
+    return run.outcomes["right"] == num_requests and not (has_grown or has_leaked or has_strays)
 
 
 def main() -> None:

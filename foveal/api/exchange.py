@@ -75,7 +75,7 @@ class Exchange(Response):
             model=model,
             admission=admission,
             catalog=self._app.catalog,
-            keep_alive=self._app.settings.keep_alive_interval,
+            keep_alive_interval=self._app.settings.keep_alive_interval,
             store=self._app.store,
         )
         return context, parsed

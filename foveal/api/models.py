@@ -1,7 +1,7 @@
 """Lists the served models, and finds the one that a request names."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -15,6 +15,7 @@ _MAX_SUGGESTED = 5
 
 class ModelStatus(TypedDict):
     value: State  # as in llama.cpp
+    error: NotRequired[str]
 
 
 class ModelCard(TypedDict):
@@ -35,10 +36,10 @@ class ModelList(TypedDict):
 def find_model(value: object, names: Mapping[str, Sequence[str]], default_tag: str = "") -> str:
     """Returns the first name of the model that a request asks for. No name is the first model's.
 
-    A name may end in `default_tag`.
+    The `default_tag` at a name's end may be there or not.
     """
     name = "" if value is None else validation.string(value, "model")
-    for spelling in (name, name.removesuffix(default_tag)):
+    for spelling in (name, name.removesuffix(default_tag), name + default_tag):
         for model, aliases in names.items():
             if not name or spelling in aliases:
                 return model
@@ -60,12 +61,15 @@ def list_models(catalog: Catalog, created: int) -> ModelList:
 def make_card(catalog: Catalog, name: str, created: int) -> ModelCard:
     model = find_model(name, catalog.names)
     info = catalog.describe(model)
+    status = ModelStatus(value=info.state)
+    if info.state == "failed":
+        status["error"] = info.failure
     return ModelCard(
         id=name or model,
         object="model",
         created=created,
         owned_by="foveal",
         max_model_len=info.max_model_len,
-        status=ModelStatus(value=info.state),
+        status=status,
         capabilities=list(info.facts.capabilities),
     )

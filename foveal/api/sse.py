@@ -27,7 +27,7 @@ async def pieces_or_pauses(context: RequestContext) -> AsyncGenerator[Piece | No
     """
     while True:
         try:
-            async with asyncio.timeout(context.keep_alive):
+            async with asyncio.timeout(context.keep_alive_interval):
                 pieces = await context.handle.next_pieces()
         except TimeoutError:
             yield None

@@ -23,7 +23,7 @@ class RequestContext:
     model: str  # its served name
     admission: Admission
     catalog: Catalog
-    keep_alive: float  # seconds of silence after which a stream sends a comment
+    keep_alive_interval: float  # seconds of silence after which a stream sends a comment
     store: ConversationStore
 
     @property

@@ -12,6 +12,7 @@ class Footprint:
 
     devices: frozenset[str]  # such as cpu or cuda:0
     num_bytes: int  # on each of them
+    least_bytes: int  # that it can do with, if it comes when others have taken the rest
     capacity: int  # what each has for all of the server's models
 
     def overlaps(self, other: "Footprint") -> bool:
@@ -20,7 +21,7 @@ class Footprint:
     def fits_beside(self, loaded: Iterable["Footprint"]) -> bool:
         """Says whether there is room. A model that has its devices to itself is always tried."""
         num_taken = sum(other.num_bytes for other in loaded if self.overlaps(other))
-        return not num_taken or num_taken + self.num_bytes <= self.capacity
+        return not num_taken or num_taken + self.least_bytes <= self.capacity
 
 
 @dataclass(frozen=True)
@@ -36,4 +37,9 @@ class Sharing:
 class NoRoomError(ConfigError):
     """The model would fit, if another were unloaded."""
 
-    footprint: Footprint
+    def __init__(self, footprint: Footprint) -> None:
+        super().__init__("There is no room for the model beside those that are loaded.")
+        self.footprint = footprint
+
+    def __reduce__(self) -> tuple[type["NoRoomError"], tuple[Footprint]]:
+        return NoRoomError, (self.footprint,)

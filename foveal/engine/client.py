@@ -175,7 +175,11 @@ class EngineCoreClient:
             self.last_step = EngineCoreOutputs()
             self._listeners.clear()
             on_loss(EngineError(f"The engine {cause}. Send the request again.", code="engine_lost"))
-            cause += f" ({await self._process.close()})"
+            try:
+                cause += f" ({await self._process.close()})"
+            except asyncio.CancelledError:  # its model is being unloaded
+                logger.error("%s %s.", self._name, cause)
+                raise
             if time.monotonic() - started > _HEALTHY_SECONDS:
                 self._num_failures = 0
             await self._restart(f"{self._name} {cause}.")

@@ -5,7 +5,7 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from foveal.config.settings import Settings
 from foveal.config.sharing import Footprint, Sharing
 from foveal.engine.client import EngineCoreClient
 from foveal.engine.messages import Ready
-from foveal.errors import EngineError, FovealError, UnavailableError
+from foveal.errors import FovealError, UnavailableError
 from foveal.mm.fetch import Charge
 from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
 from foveal.service.backend import Status
@@ -85,26 +85,13 @@ class Service:
             engine = EngineCoreClient(settings, self._engine_process)
         try:
             processor, defaults, ready = await _load(settings, engine, hosting)
-            self.facts = ModelFacts.of(settings, processor)
+            self._model = self._assemble(processor, defaults, engine, ready)
         except BaseException:
             await engine.close()
             raise
-        max_model_len = ready.cache_config.max_model_len
-        resources = hosting.resources if hosting else Resources(settings)
-        self._model = ServedModel(
-            inputs=InputProcessor(settings, processor, max_model_len, resources),
-            structured_outputs=StructuredOutputBuilder(processor, resources.grammars),
-            defaults=defaults,
-            engine_queue=EngineQueue(
-                num_places=ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS,
-                budget=resources.waiting_tiles,
-            ),
-            engine=engine,
-            max_model_len=max_model_len,
-            facts=self.facts,
-        )
         self.supervision = asyncio.create_task(engine.run(on_loss=self._fail_all))
-        self.max_model_len = max_model_len
+        self.max_model_len = self._model.max_model_len
+        self.facts = self._model.facts
         self.is_on_gpu = ready.is_on_gpu
         self.footprint = ready.footprint
         if self._owns_process:
@@ -161,11 +148,32 @@ class Service:
             return
         self._fail_all(shut_down())
         self.supervision.cancel()
-        with suppress(asyncio.CancelledError, EngineError):
-            await self.supervision
+        await asyncio.gather(self.supervision, return_exceptions=True)
         await self._model.engine.close()
         if not self._hosting:
             await self._model.inputs.aclose()
+
+    def _assemble(
+        self,
+        processor: "Processor",
+        defaults: SamplingDefaults,
+        engine: EngineCoreClient,
+        ready: Ready,
+    ) -> ServedModel:
+        max_model_len = ready.cache_config.max_model_len
+        resources = self._hosting.resources if self._hosting else Resources(self.settings)
+        return ServedModel(
+            facts=ModelFacts.of(self.settings, processor),
+            inputs=InputProcessor(self.settings, processor, max_model_len, resources),
+            structured_outputs=StructuredOutputBuilder(processor, resources.grammars),
+            defaults=defaults,
+            engine_queue=EngineQueue(
+                num_places=ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS,
+                budget=resources.waiting_tiles,
+            ),
+            engine=engine,
+            max_model_len=max_model_len,
+        )
 
     def _fail_all(self, error: FovealError) -> None:
         for job in self._queue:

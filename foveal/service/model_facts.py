@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 Capability = Literal["completion", "vision", "tools", "thinking", "embedding", "rerank"]  # Ollama's
 TaskName = Literal["generate", "embed", "score"]
 
-_NEEDED: dict[TaskName, Capability] = {
+NEEDED_CAPABILITIES: dict[TaskName, Capability] = {
     "generate": "completion",
     "embed": "embedding",
     "score": "rerank",
@@ -22,7 +22,7 @@ _NEEDED: dict[TaskName, Capability] = {
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """The defaults stand for a model whose files cannot be read."""
+    """Describes a model from its files. The defaults stand for one whose files cannot be read."""
 
     model_type: str = ""
     capabilities: tuple[Capability, ...] = ()
@@ -57,7 +57,7 @@ class ModelFacts:
 
     def check_task(self, task: TaskName) -> None:
         """Refuses a task that this kind of model does not do, and says what it does."""
-        if _NEEDED[task] in self.capabilities:
+        if NEEDED_CAPABILITIES[task] in self.capabilities:
             return
         if "completion" in self.capabilities:
             advice = (

@@ -14,27 +14,28 @@ import psutil
 
 from foveal.utils.process import Channel, ChildProcess, describe_status, die_with_parent
 
+_IMPORT_SECONDS = 600  # after which the server counts as hung
 _FORK = None  # a message. Any other is the id of a child to wait for.
 
 
 class ForkServer:
     """The parent's side of a module that calls `serve_forks`. It is restarted if it is lost."""
 
-    def __init__(self, module: str, timeout: float) -> None:
+    def __init__(self, module: str) -> None:
         self._module = module
-        self._timeout = timeout
         self._link: _Link | None = None
 
-    def warm(self) -> "_Link":
+    def warm(self) -> None:
         """Starts the server's process, unless it is running."""
         if not (self._link and self._link.child.alive):
             self.close()
-            self._link = _Link(self._module, self._timeout)
-        return self._link
+            self._link = _Link(self._module)
 
     def fork(self) -> "ForkedProcess":
         """Blocks until the imports are done. Raises EOFError if the server dies or hangs."""
-        return ForkedProcess(self.warm())
+        self.warm()
+        assert self._link
+        return ForkedProcess(self._link)
 
     def close(self) -> None:
         """Ends the server, and so its children."""
@@ -46,28 +47,33 @@ class ForkServer:
 class _Link:
     """One run of the server's process, and the socket that takes pipes to it."""
 
-    def __init__(self, module: str, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, module: str) -> None:
         self._lock = threading.Lock()
         self.socket, far_end = socket.socketpair()
         with far_end:
             self.child = ChildProcess(module, pass_fds=[far_end.fileno()])
             self.child.send(far_end.fileno())
 
-    def call(self, message: int | None, descriptors: list[int] | None = None) -> int:
-        deadline = threading.Timer(self._timeout, self.child.kill)
+    def fork(self, descriptors: list[int]) -> int:
+        """Returns the id of a new child, which reads the first descriptor and writes the second."""
+        deadline = threading.Timer(_IMPORT_SECONDS, self.child.kill)
         with self._lock:
             deadline.start()
             try:
-                if descriptors:
-                    socket.send_fds(self.socket, [b"."], descriptors)
-                self.child.send(message)
+                socket.send_fds(self.socket, [b"."], descriptors)
+                self.child.send(_FORK)
                 return int(self.child.receive())
             except (OSError, EOFError):
                 self.child.close()
                 raise EOFError from None
             finally:
                 deadline.cancel()
+
+    def wait(self, pid: int) -> int:
+        """Returns a child's exit status. Raises EOFError if the server has ended."""
+        with self._lock:
+            self.child.send(pid)
+            return int(self.child.receive())
 
 
 class ForkedProcess(Channel):
@@ -80,7 +86,7 @@ class ForkedProcess(Channel):
         parent_reads, child_writes = os.pipe()
         super().__init__(os.fdopen(parent_reads, "rb"), os.fdopen(parent_writes, "wb"))
         try:
-            self.pid = link.call(_FORK, [child_reads, child_writes])
+            self.pid = link.fork([child_reads, child_writes])
             self._process = psutil.Process(self.pid)  # which never signals a later one of that id
         except (EOFError, psutil.Error):
             self.close_pipes()
@@ -99,7 +105,7 @@ class ForkedProcess(Channel):
             self._ending = "the process that it was forked from ended"
             self.kill()
             with suppress(EOFError):
-                self._ending = describe_status(self._link.call(self.pid))
+                self._ending = describe_status(self._link.wait(self.pid))
             self.close_pipes()
         return self._ending
 

@@ -90,10 +90,13 @@ def test_a_wrong_request_loads_and_unloads_nothing(several, tiny_model):
     before = loaded(several)
     for name in ("other", str(tiny_model), "HuggingFaceTB/SmolLM2-135M-Instruct"):
         assert "'text' or 'vision'" in several.refusal(HELLO, 404, model=name)["message"]
-    assert several.refusal(HELLO, model="embedder")["code"] == "unsupported_task"
+    assert "'text' can" in several.refusal(HELLO, model="embedder")["message"]
+    assert "'vision' can" in several.refusal(LOOK, model="text")["message"]
     error = several.refusal(HELLO, 500, model="cut")
-    assert (error["code"], cards(several)["cut"]["status"]) == ("load_failed", {"value": "failed"})
-    assert "model.safetensors" in error["message"]
+    status = cards(several)["cut"]["status"]
+    assert (error["code"], status["value"]) == ("load_failed", "failed")
+    assert "model.safetensors" in status["error"] in error["message"]
+    assert '"cut"' not in several.http.get("/api/tags").text
     assert loaded(several) == before
     assert several.is_healthy()
 

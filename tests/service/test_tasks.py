@@ -6,7 +6,10 @@ import pickle
 import weakref
 from contextlib import aclosing
 
+import pytest
+
 from foveal import Sampling, Settings
+from foveal.engine.client import start_process
 from foveal.engine.messages import EngineCoreRequest
 from foveal.protocol.openai.messages import read_chat
 from foveal.protocol.prompt import Tile
@@ -63,3 +66,16 @@ def test_a_tile_keeps_the_cost_that_its_processor_states():
     data = pickle.dumps(Tile.of({"samples": [0] * 30}, num_embeddings=2, num_pixels=7))
     assert pickle.loads(data).num_pixels == 7
     assert Tile.of({"pixels": [0] * 30}, num_embeddings=2).num_pixels == 10
+
+
+@pytest.mark.slow
+def test_a_start_that_fails_at_its_end_leaves_no_engine(tiny_model, monkeypatch):
+    def fail(_):
+        raise OSError("Too many open files")
+
+    monkeypatch.setattr("foveal.mm.decoder_pool.DecoderPool.warm", fail)
+    engine = start_process()
+    service = Service(Settings(model=tiny_model, kernels="reference"), engine_process=engine)
+    with pytest.raises(OSError, match="open files"):
+        asyncio.run(service.start())
+    assert not engine.alive

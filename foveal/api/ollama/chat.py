@@ -8,16 +8,30 @@ from pydantic import BeforeValidator
 from typing_extensions import TypedDict
 
 from foveal.api.ollama import replies
-from foveal.api.ollama.requests import GenerationRequest, ParsedRequest, to_parts
+from foveal.api.ollama.requests import (
+    USE_NUM_PREDICT,
+    GenerationRequest,
+    ParsedRequest,
+    refuse_misplaced,
+    to_parts,
+)
 from foveal.api.wire_format import Body, Endpoint, Json, Route
 from foveal.protocol.chat import Chat, Message, ToolCall
 from foveal.protocol.openai.messages import continuing
 from foveal.protocol.openai.tools import ChatTool, PastToolCall, with_tools
 from foveal.protocol.outputs import FunctionCall, Piece
-from foveal.protocol.request_model import Items, RequestModel, with_params
+from foveal.protocol.request_model import Fields, Items, RequestModel, with_params
 from foveal.utils.validation import json_or_text
 
 _Role = Literal["system", "user", "assistant", "tool"]
+_MISPLACED_IN_MESSAGE = dict.fromkeys(["image", "image_url"], "Put it in the message's images")
+_MISPLACED_IN_REQUEST = {
+    **_MISPLACED_IN_MESSAGE,
+    **USE_NUM_PREDICT,
+    "images": "Put them in a message",
+    "prompt": "Send messages, or use /api/generate",
+    "system": "Send a message of the role system",
+}
 
 
 def _lower(value: object) -> object:
@@ -32,6 +46,10 @@ class OllamaMessage(RequestModel):
     tool_calls: Items[PastToolCall] = ()
     tool_name: str = ""
     tool_call_id: str = ""
+
+    @classmethod
+    def prepare(cls, fields: Fields) -> None:
+        refuse_misplaced(fields, _MISPLACED_IN_MESSAGE)
 
     def to_message(self, param: str) -> Message:
         extras = {
@@ -52,6 +70,10 @@ class OllamaMessage(RequestModel):
 class OllamaChatRequest(GenerationRequest):
     messages: Items[OllamaMessage] = ()
     tools: Items[ChatTool] = ()
+
+    @classmethod
+    def prepare(cls, fields: Fields) -> None:
+        refuse_misplaced(fields, _MISPLACED_IN_REQUEST)
 
     def to_chat(self) -> Chat:
         messages = [one.to_message(param) for one, param in with_params(self.messages, "messages")]

@@ -2,20 +2,22 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import numpy as np
 from pydantic import SkipValidation
 from typing_extensions import TypedDict
 
 from foveal.api.ollama import replies
-from foveal.api.ollama.requests import OllamaRequest
+from foveal.api.ollama.requests import OllamaRequest, refuse_misplaced
 from foveal.api.wire_format import Endpoint, Json, RequestContext, Route
 from foveal.protocol.openai import pooling
 from foveal.protocol.openai.pooling import InputObject, PoolingOptions
 from foveal.protocol.pooling import EmbedRequest, Vectors
-from foveal.protocol.request_model import Checked, Unsupported
+from foveal.protocol.request_model import Checked, Fields
 from foveal.utils import validation
+
+_MISPLACED_IMAGES = dict.fromkeys(["image", "images"], 'Send /api/embed the input {"image": DATA}')
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,6 @@ class _Parsed:
 
 
 class _EmbedOptions(OllamaRequest, PoolingOptions):
-    unsupported: ClassVar[Unsupported] = {**PoolingOptions.unsupported, "images": ([],)}
-
     input_type: str | None = None
     dimensions: Annotated[int, Checked(validation.Integer(0))] = 0  # 0 is all
 
@@ -47,11 +47,19 @@ class _EmbedOptions(OllamaRequest, PoolingOptions):
 class OllamaEmbedRequest(_EmbedOptions):
     input: SkipValidation[str | list[str | InputObject]] = ""
 
+    @classmethod
+    def prepare(cls, fields: Fields) -> None:
+        super().prepare(fields)
+        refuse_misplaced(fields, {**_MISPLACED_IMAGES, "prompt": "Send it as input"})
+
 
 class OllamaEmbeddingsRequest(_EmbedOptions):
-    unsupported: ClassVar[Unsupported] = {**_EmbedOptions.unsupported, "input": ()}
-
     prompt: str = ""
+
+    @classmethod
+    def prepare(cls, fields: Fields) -> None:
+        super().prepare(fields)
+        refuse_misplaced(fields, {**_MISPLACED_IMAGES, "input": "Send prompt, or use /api/embed"})
 
 
 class OllamaEmbeddings(TypedDict):
@@ -80,6 +88,8 @@ async def _embed(context: RequestContext, parsed: _Parsed) -> Vectors:
     replies.apply_keep_alive(context, parsed.keep_alive)
     if parsed.request:
         return await context.handle.pool(parsed.request)
+    if context.info.state != "failed":
+        context.info.facts.check_task("embed")
     await replies.load_or_unload(context, parsed.keep_alive)
     return np.empty((0, 0), np.float32)
 

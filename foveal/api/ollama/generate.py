@@ -4,14 +4,26 @@ from functools import partial
 from typing import ClassVar, NotRequired
 
 from foveal.api.ollama import replies
-from foveal.api.ollama.requests import GenerationRequest, ParsedRequest, to_parts
+from foveal.api.ollama.requests import (
+    USE_NUM_PREDICT,
+    GenerationRequest,
+    ParsedRequest,
+    refuse_misplaced,
+    to_parts,
+)
 from foveal.api.wire_format import Body, Endpoint, Json, Route
 from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.outputs import Piece
-from foveal.protocol.request_model import Items, Unsupported
+from foveal.protocol.request_model import Fields, Items, Unsupported
 from foveal.service.backend import Source
+
+_MISPLACED = {
+    **USE_NUM_PREDICT,
+    **dict.fromkeys(["image", "image_url"], "Put it in images"),
+    **dict.fromkeys(["messages", "tools"], "Use /api/chat"),
+}
 
 
 class OllamaGenerateRequest(GenerationRequest):
@@ -29,6 +41,10 @@ class OllamaGenerateRequest(GenerationRequest):
     system: str = ""
     images: Items[str] = ()
     raw: bool = False
+
+    @classmethod
+    def prepare(cls, fields: Fields) -> None:
+        refuse_misplaced(fields, _MISPLACED)
 
     def to_source(self) -> Source | None:
         if not (self.prompt or self.images):
@@ -48,9 +64,9 @@ class OllamaGenerateRequest(GenerationRequest):
             "think": self.think not in (None, "none"),
             "chat_template_kwargs": self.chat_template_kwargs,
         }
-        for name, value in needs_template.items():
-            if value:
-                raise RequestError("cannot be used with raw. Leave one of them out.", param=name)
+        sent = [name for name, value in needs_template.items() if value]
+        if sent:
+            raise RequestError("cannot be used with raw. Leave one of them out.", param=sent[0])
         return RawPrompts((self.prompt,), cache_salt=self.cache_salt, constraint=self.format)
 
 

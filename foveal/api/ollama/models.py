@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 
 from foveal.api.ollama.replies import to_timestamp
 from foveal.api.wire_format import Endpoint, Query, RequestContext, Route
+from foveal.errors import EngineError
 from foveal.protocol.request_model import RequestModel
 from foveal.service.catalog.base import Catalog, ModelInfo
 from foveal.service.model_facts import Capability, ModelFacts
@@ -108,7 +109,8 @@ def _list_tags(catalog: Catalog) -> Tags:
     models = []
     for model, names in catalog.names.items():
         facts = catalog.describe(model).facts
-        models += [_to_listed(name, facts) for name in names]
+        if facts.capabilities:  # or else its files cannot be read
+            models += [_to_listed(name, facts) for name in names]
     return Tags(models=models)
 
 
@@ -125,6 +127,8 @@ def _give_version(catalog: Catalog) -> Version:
 async def _show(context: RequestContext, request: ShowRequest) -> ShownModel:
     info = context.info
     facts = info.facts
+    if not facts.capabilities:
+        raise EngineError(f"{context.model} cannot be read. {info.failure}", code="load_failed")
     return ShownModel(
         modified_at=to_timestamp(facts.modified_at),
         details=_to_details(facts),

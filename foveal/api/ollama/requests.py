@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal, cast
 
@@ -14,6 +15,7 @@ from foveal.protocol.openai.messages import PromptOptions
 from foveal.protocol.reasoning import Effort
 from foveal.protocol.request_model import (
     Checked,
+    Fields,
     Items,
     RequestModel,
     Unsupported,
@@ -29,6 +31,9 @@ _DURATION_PART = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(_UNIT_SECONDS)})", re
 _MAX_DURATION_CHARS = 40
 _LONGEST_SECONDS = 10**9  # beyond which a duration is for ever
 _WHOLE_CONTEXT = -1  # as repeat_last_n
+
+
+USE_NUM_PREDICT = {"max_tokens": "Put num_predict in options"}
 
 
 def _read_duration(value: object, param: str) -> float:
@@ -54,8 +59,9 @@ def _read_duration(value: object, param: str) -> float:
 
 def _read_format(value: object, param: str) -> Constraint | None:
     if isinstance(value, str):
-        is_json = validation.choice(value, ("json", ""), param)
-        return Constraint("json", {"type": "object"}, "format") if is_json else None
+        if value not in ("json", ""):
+            raise RequestError('must be "json" or a schema.', param=param, code="invalid_value")
+        return Constraint("json", {"type": "object"}, "format") if value else None
     return replace(read_schema(value, param), param="format")
 
 
@@ -63,6 +69,13 @@ def _read_think(value: object, param: str) -> Effort:
     if isinstance(value, bool):
         return "medium" if value else "none"
     return cast(Effort, validation.choice(value, ("low", "medium", "high", "max"), param))
+
+
+def refuse_misplaced(fields: Fields, remedies: Mapping[str, str]) -> None:
+    """Refuses a field of another route or API, whose content would be lost without a word."""
+    misplaced = [name for name in remedies if fields.get(name)]
+    if misplaced:
+        raise validation.not_supported(misplaced[0], remedies[misplaced[0]])
 
 
 class Options(RequestModel):
@@ -81,6 +94,11 @@ class Options(RequestModel):
     frequency_penalty: SkipValidation[float | None] = sampling_field("frequency_penalty")
     repeat_penalty: Annotated[float, Checked(validation.Number(0.01, 100))] | None = None
     repeat_last_n: Annotated[int, Checked(validation.Integer(-1))] = _WHOLE_CONTEXT
+
+    @classmethod
+    def prepare(cls, fields: Fields) -> None:
+        if "max_tokens" in fields:  # OpenAI's name
+            fields.setdefault("num_predict", fields["max_tokens"])
 
     def to_sampling(self) -> Sampling:
         has_window = self.repeat_last_n not in (0, _WHOLE_CONTEXT)

@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--requests", metavar="FILE", help="A JSONL file of chat requests, in place of images.")
     add("--num-requests", metavar="N", help="Default: 8, or the file's. A file is repeated.")
     add("--concurrency", metavar="N", help="Requests open at once. Default: 1.")
-    add("--model", metavar="NAME", help="Default: the first that the server lists.")
+    add("--model", metavar="NAME", help="Default: the server's first that can answer.")
     add("--api-key", metavar="KEY", help="Sent as a bearer token.")
     add("--timeout", metavar="SECONDS", help="For one request. Default: 600.")
     add("--json", action="store_true", help="Print the figures as JSON.")

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import httpx
 
@@ -34,6 +34,8 @@ async def send_all(
     pending = iter(bodies)
     async with connect(target) as client:
         await wait_until_ready(client)
+        if any(map(count_images, bodies)):
+            target = replace(target, capabilities=target.capabilities | {"vision"})
         model = target.model or choose_model(target, await list_models(client)).name
 
         async def work() -> None:

@@ -87,6 +87,7 @@ class Conversation:
                 await self._list_models()
             case ["/model", word]:
                 await self.client.switch_model(unquoted(word.strip()))
+                say(f"[now asking {word.strip()}]")
             case ["/attach", word]:
                 source = unquoted(word.strip())
                 source = source if is_link(source) else os.path.abspath(os.path.expanduser(source))

@@ -39,9 +39,11 @@ class ServerClient(Client):
         return choose_model(self._target, self._models)
 
     async def switch_model(self, name: str) -> None:
-        names = [model.name for model in await self.list_models()]
-        if name not in names:
+        model = {model.name: model for model in await self.list_models()}.get(name)
+        if not model:
             raise RequestError(f"{quoted(name)} is not served there. /model lists those that are.")
+        if model.state and "completion" not in model.capabilities:
+            raise RequestError(f"{quoted(name)} cannot chat. /model lists the others.")
         self._target = replace(self._target, model=name)
 
     async def start(self) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from foveal.cli.flags import add_flags, option, read_settings
 from foveal.cli.serve import logs
 from foveal.cli.serve.config_file import read_config
-from foveal.cli.serve.named_models import Entries, read_models
+from foveal.cli.serve.named_models import ConfigEntries, read_models
 from foveal.cli.serve.vllm_flags import add_vllm_flags, translate
 from foveal.config.environment import idle_vllm_variables, read_vllm_variables
 from foveal.config.named_model import NamedModel
@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "inputs",
         nargs="*",
         metavar="MODEL",
-        help="The same as --model. Of several, the first loads now and the others on demand.",
+        help="Hub names or folders. Of several, the first loads now and the others on demand.",
     )
     parser.add_argument(
         "--dry-run",
@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="Check the arguments, print the settings and exit, without fetching the model.",
     )
     parser.add_argument(
-        "--config", metavar="FILE", help="A YAML file of flags, as vLLM's. The command line wins."
+        "--config", metavar="FILE", help="A YAML file of flags, as vLLM's, and of each model's own."
     )
     add_flags(parser, ServerSettings)
     add_flags(parser, Settings)
@@ -94,7 +94,7 @@ def _open_catalog(models: list[NamedModel], options: ServerSettings) -> "Catalog
     return SingleModel(service, model.names)
 
 
-def _add_config(args: argparse.Namespace) -> list[Entries]:
+def _add_config(args: argparse.Namespace) -> list[ConfigEntries]:
     """Gives the flags that the command line lacks their values from --config.
 
     It returns each model's own entries, or none if `--model` is to name the only one.
@@ -113,7 +113,7 @@ def _add_config(args: argparse.Namespace) -> list[Entries]:
     return listed
 
 
-def _find_entries(model: str, listed: list[Entries]) -> Entries:
+def _find_entries(model: str, listed: list[ConfigEntries]) -> ConfigEntries:
     """Returns what --config has for a model that the command line names."""
     return next((entries for entries in listed if entries["model"] == model), {"model": model})
 
@@ -137,9 +137,10 @@ def _describe(models: list[NamedModel], options: ServerSettings) -> list[str]:
     """Lists the first model's settings and the server's, and how each other model's differ."""
     first = _list_flags(models[0].settings)
     lines = first + _list_flags(options)
-    for model in models if len(models) > 1 else ():
-        changes = [line for line in _list_flags(model.settings) if line not in first]
-        lines.append(f"Served as {', '.join(model.names)}: {' '.join(changes) or first[0]}")
+    if len(models) > 1:
+        for model in models:
+            changes = [line for line in _list_flags(model.settings) if line not in first]
+            lines.append(f"Served as {', '.join(model.names)}: {' '.join(changes) or first[0]}")
     for model in models:
         template = model.settings.chat_template or "{"
         if "{" not in template and not Path(template).expanduser().is_file():

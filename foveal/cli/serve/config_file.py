@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from foveal.cli.serve.named_models import Entries
+from foveal.cli.serve.named_models import ConfigEntries
 from foveal.cli.serve.vllm_flags import NO_EFFECT_SWITCHES, REFUSED, SWITCHES
 from foveal.cli.spellings import nested
 from foveal.config.files import merged
@@ -30,6 +30,9 @@ class _FlagLoader(yaml.SafeLoader):
     """Leaves a flag's numbers and dates as they were typed. YAML would read 012345 as 5349."""
 
     def construct_document(self, node: yaml.Node) -> object:
+        keys = [key.value for key, _ in node.value] if isinstance(node, yaml.MappingNode) else []
+        if keys.count(_MODELS) > 1:  # YAML would keep only the last
+            raise ConfigError("--config has two lists of models; join them.")
         self._keep_as_typed(node, may_list_models=True)
         return super().construct_document(node)
 
@@ -44,7 +47,7 @@ class _FlagLoader(yaml.SafeLoader):
                     self._keep_as_typed(item, may_list_models=False)
 
 
-def read_config(path: str, args: argparse.Namespace) -> tuple[Entries, list[Entries]]:
+def read_config(path: str, args: argparse.Namespace) -> tuple[ConfigEntries, list[ConfigEntries]]:
     """Returns the file's entries for the whole server, and those of each of its `models`.
 
     They are as the command line would give them, by their names in `args`.
@@ -61,7 +64,7 @@ def read_config(path: str, args: argparse.Namespace) -> tuple[Entries, list[Entr
     return entries, listed
 
 
-def _read_model(value: object, names: Collection[str], place: str) -> Entries:
+def _read_model(value: object, names: Collection[str], place: str) -> ConfigEntries:
     entries = _read_entries(value if isinstance(value, dict) else {"model": value}, names, place)
     if not entries.get("model"):
         raise ConfigError(f"{place} names no model; add `model: NAME`.")
@@ -74,7 +77,9 @@ def _read_model(value: object, names: Collection[str], place: str) -> Entries:
     return {name: value for name, value in entries.items() if value is not None}
 
 
-def _read_entries(config: Mapping[object, object], names: Collection[str], place: str) -> Entries:
+def _read_entries(
+    config: Mapping[object, object], names: Collection[str], place: str
+) -> ConfigEntries:
     entries: dict[str, object] = {}
     for key, value in config.items():
         where = f"{place}: {key}"

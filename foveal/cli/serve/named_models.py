@@ -9,12 +9,12 @@ from foveal.config.named_model import NamedModel
 from foveal.config.settings import ServerSettings, Settings
 from foveal.errors import ConfigError
 
-Entries = Mapping[str, object]  # one model's own flags, by their names in the arguments
+ConfigEntries = Mapping[str, object]  # one model's own flags, by their names in the arguments
 
 
 def read_models(
     args: argparse.Namespace,
-    listed: Sequence[Entries],
+    listed: Sequence[ConfigEntries],
     options: ServerSettings,
     fallbacks: Mapping[str, object],
 ) -> list[NamedModel]:
@@ -26,17 +26,17 @@ def read_models(
     shared_names = _divide_names(options.served_model_name, len(listed))
     models = []
     for entries, names in zip(listed, shared_names, strict=True):
-        own_args = argparse.Namespace(**{**vars(args), **entries})
+        model_args = argparse.Namespace(**{**vars(args), **entries})
         try:
-            settings = read_settings(own_args, Settings, fallbacks)
+            settings = read_settings(model_args, Settings, fallbacks)
         except ConfigError as error:
             if len(listed) == 1:
                 raise
-            raise ConfigError(f"{own_args.model}: {error}") from None
+            raise ConfigError(f"{model_args.model}: {error}") from None
         if entries.get("served_model_name"):
             if names:
                 raise ConfigError("served-model-name is given for all models and for one; use one.")
-            names = tuple(own_args.served_model_name)
+            names = tuple(model_args.served_model_name)
         models.append(NamedModel(names or (settings.model,), settings))
     _check(models, options)
     return models

@@ -76,15 +76,17 @@ class ModelRunner:
     def estimate(self) -> SchedulerConfig:
         """Budgets memory from the model's sizes. Raises ConfigError if the caches cannot fit."""
         if self._share:
-            available = self._share.most_bytes
+            available = self._share.fair_bytes
         else:
             available = platform.available_memory(self._settings, self.device)
         limits, self.budget = memory.estimate(
             self._settings, self._loader, self.kernels, self.encoder_kernels, available
         )
+        if self._share:  # a model is refused only if it would not fit alone
+            self.budget.available = self._share.most_bytes
         memory.check_estimate(self._settings, self.budget)
         if self._share:
-            self._share.claim(self.budget)
+            self.budget.available = self._share.choose_available(self.budget)
         return limits
 
     def load(self) -> None:

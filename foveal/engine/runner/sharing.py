@@ -1,8 +1,9 @@
 """Gives a model its share of a device that the server's other models use too.
 
-The share depends on the models that were named, and not on those that are loaded just now. So a
-model gets the same context each time.
+The share follows from the models that were named, so each leaves room for those that come later.
 """
+
+from dataclasses import replace
 
 import torch
 
@@ -13,7 +14,8 @@ from foveal.engine.runner import memory
 
 _PROCESS_BYTES = 2**29  # for the libraries, or a CUDA context
 _WORKING_BYTES = 3 * 2**30  # that a model is taken to need beside its weights
-_MAX_CLAIMED = 0.9  # of the capacity, by models that are planned to be loaded together
+_MAX_NEEDED = 0.9  # of the capacity, by models that are planned to be loaded together
+_SURPLUS_TAKEN = 0.75  # the rest is left for any model that needs more than its fair share
 _LEAST_CONTEXT = 16_384
 # Loading and profiling may find more than the estimate.
 _SPARE_BYTES = 2**28
@@ -44,39 +46,50 @@ class MemoryShare:
     @property
     def most_bytes(self) -> int:
         """What the rank could have, if its model were the only one."""
-        return self._capacity // self._ranks_per_device - _PROCESS_BYTES
+        return self._to_rank_bytes(self._capacity)
 
-    def claim(self, budget: memory.MemoryBudget) -> None:
-        """Lowers a budget to the share. Raises NoRoomError if loaded models are in the way."""
-        wanted = self._count_least_bytes(budget)
-        if not self._settings.kv_cache_tokens:
-            wanted = max(wanted, self._count_fair_bytes())
-        budget.available = min(budget.available, wanted)
-        if self._sharing.granted or not self._rivals:
-            return
-        if budget.on_gpu:
-            num_bytes = budget.available
-        else:
-            num_bytes = _count_planned_bytes(budget, memory.size_caches(self._settings, budget))
-        footprint = self._to_footprint(num_bytes)
-        if num_bytes > self._free or not footprint.fits_beside(self._rivals):
-            error = NoRoomError("There is no room for the model beside those that are loaded.")
-            error.footprint = footprint
-            raise error
+    @property
+    def fair_bytes(self) -> int:
+        """The capacity, divided by size among the largest models that would fit together."""
+        need = self._sharing.weight_bytes + _WORKING_BYTES
+        total_need = need
+        for weight_bytes in self._sharing.others_weight_bytes:
+            others_need = weight_bytes + _WORKING_BYTES
+            if total_need + others_need <= _MAX_NEEDED * self._capacity:
+                total_need += others_need
+        return self._to_rank_bytes(self._capacity * need // total_need)
+
+    def choose_available(self, budget: memory.MemoryBudget) -> int:
+        """Returns what the budget may use. Raises NoRoomError if loaded models are in the way."""
+        share = self._count_share(budget)
+        granted = self._sharing.granted
+        if granted and budget.on_gpu:
+            return self._to_rank_bytes(granted.num_bytes)
+        if granted or not self._rivals:
+            return share
+        planned = share
+        if not budget.on_gpu:  # where a plan may leave some of its share
+            trial = replace(budget, available=share)
+            planned = _count_planned_bytes(trial, memory.size_caches(self._settings, trial))
+        num_taken = sum(rival.num_bytes for rival in self._rivals)
+        room = min(self._free, self._to_rank_bytes(self._capacity - num_taken))
+        if planned <= room:
+            return share
+        if self._count_least_bytes(budget) <= room:
+            return room
+        raise NoRoomError(self._to_footprint(budget, planned))
 
     def find_footprint(self, budget: memory.MemoryBudget, config: CacheConfig) -> Footprint:
-        return self._to_footprint(_count_planned_bytes(budget, config))
+        return self._to_footprint(budget, _count_planned_bytes(budget, config))
 
-    def _count_fair_bytes(self) -> int:
-        """Divides the capacity by size, among the largest models that would fit together."""
-        own_claim = self._sharing.weight_bytes + _WORKING_BYTES
-        all_claims = own_claim
-        for weight_bytes in self._sharing.others_weight_bytes:
-            claim = weight_bytes + _WORKING_BYTES
-            if all_claims + claim <= _MAX_CLAIMED * self._capacity:
-                all_claims += claim
-        share = self._capacity * own_claim // all_claims
-        return share // self._ranks_per_device - _PROCESS_BYTES
+    def _count_share(self, budget: memory.MemoryBudget) -> int:
+        least = self._count_least_bytes(budget)
+        if self._settings.kv_cache_tokens:
+            return min(least, self.most_bytes)
+        if self.fair_bytes == self.most_bytes:
+            return self.most_bytes
+        surplus = max(0, self.fair_bytes - least)
+        return min(least + int(_SURPLUS_TAKEN * surplus), self.most_bytes)
 
     def _count_least_bytes(self, budget: memory.MemoryBudget) -> int:
         settings = self._settings
@@ -88,9 +101,17 @@ class MemoryShare:
         spare_bytes = _SPARE_BYTES + int(_SPARE_ACTIVATIONS * parts["activations"])
         return sum(parts.values()) + cache_bytes + spare_bytes
 
-    def _to_footprint(self, num_bytes: int) -> Footprint:
-        on_device = (num_bytes + _PROCESS_BYTES) * self._ranks_per_device
-        return Footprint(self._devices, on_device, self._capacity)
+    def _to_footprint(self, budget: memory.MemoryBudget, num_bytes: int) -> Footprint:
+        least_bytes = min(num_bytes, self._count_least_bytes(budget))
+        return Footprint(
+            devices=self._devices,
+            num_bytes=(num_bytes + _PROCESS_BYTES) * self._ranks_per_device,
+            least_bytes=(least_bytes + _PROCESS_BYTES) * self._ranks_per_device,
+            capacity=self._capacity,
+        )
+
+    def _to_rank_bytes(self, device_bytes: int) -> int:
+        return device_bytes // self._ranks_per_device - _PROCESS_BYTES
 
 
 def _count_planned_bytes(budget: memory.MemoryBudget, config: CacheConfig) -> int:

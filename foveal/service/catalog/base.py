@@ -24,6 +24,7 @@ class ModelInfo:
     max_model_len: int | None  # None until it has been loaded once
     is_on_gpu: bool
     footprint: Footprint | None = None  # if it shares its device by a plan
+    failure: str = ""  # why its last load failed
     seconds_left: float | None = None  # until it is unloaded for being idle
 
 

@@ -16,6 +16,10 @@ from foveal.service.catalog.base import ModelInfo, State
 from foveal.service.core import Service
 from foveal.service.model_facts import ModelFacts
 
+# After a failed load, so that its requests cannot keep unloading the others. The wait doubles.
+_FIRST_RETRY_SECONDS = 10
+_LONGEST_RETRY_SECONDS = 300
+
 
 @dataclass(eq=False)
 class Claim:
@@ -51,10 +55,24 @@ class Entry:
         self._counts: Counter[str] = Counter()  # of its earlier engines, so that no total falls
         self._failure = ""
         self._retry_at = 0.0
+        self._retry_seconds = _FIRST_RETRY_SECONDS
 
     @property
     def is_idle(self) -> bool:
         return not self._users
+
+    @property
+    def is_unusable(self) -> bool:
+        return self._retry_at == math.inf
+
+    @property
+    def waited_since(self) -> float:
+        return next(iter(self.waiting)).made_at
+
+    @property
+    def busy_since(self) -> float:
+        """When its oldest open request came."""
+        return min(claim.made_at for claim in self._users)
 
     @property
     def has_given_up(self) -> bool:
@@ -84,6 +102,7 @@ class Entry:
         return claim
 
     def release(self, claim: Claim) -> None:
+        """Ends a request's use of the model, or its wait."""
         self.waiting.pop(claim, None)
         if claim in self._users:
             self._users.remove(claim)
@@ -98,21 +117,25 @@ class Entry:
             self._settle()
 
     def expire(self) -> None:
+        """Has the model unloaded as soon as it is idle."""
         self._idle_timeout = 0
         self._on_change()
 
     def attach(self, service: Service) -> None:
+        """Takes the Service that has been started for it, and lets the waiting requests in."""
         self.service = service
         self.facts = service.facts
         self.footprint = service.footprint
         self.last_used = time.monotonic()
         self._max_model_len = service.max_model_len
         self._failure = ""
+        self._retry_seconds = _FIRST_RETRY_SECONDS
         self._counts["loads"] += 1
         service.supervision.add_done_callback(lambda _: self._on_change())
         self.grant()
 
     def detach(self) -> Service:
+        """Returns its Service, to be closed. New requests then wait for another."""
         assert self.service
         service = self.service
         self.service = None
@@ -120,10 +143,11 @@ class Entry:
         self._counts += service.counts
         return service
 
-    def fail(self, cause: str, retry_seconds: float) -> None:
-        """Ends the waiting requests, and refuses new ones for a while."""
+    def fail(self, cause: str, is_final: bool = False) -> None:
+        """Ends the waiting requests, and refuses new ones for a while or for good."""
         self._failure = cause
-        self._retry_at = time.monotonic() + retry_seconds
+        self._retry_at = math.inf if is_final else time.monotonic() + self._retry_seconds
+        self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
         for claim in self.waiting:
             claim.error = self._load_failed()
         self._settle()
@@ -143,6 +167,7 @@ class Entry:
             max_model_len=self._max_model_len,
             is_on_gpu=self.service is not None and self.service.is_on_gpu,
             footprint=self.footprint,
+            failure=self._failure,
             seconds_left=None if seconds_left == math.inf else max(0, seconds_left),
         )
 

@@ -1,9 +1,10 @@
 """One request to a server whose models load on demand."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from foveal.errors import FovealError
+from foveal.errors import FovealError, RequestError
+from foveal.protocol.chat import Chat
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import EmbedRequest, PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
@@ -11,7 +12,7 @@ from foveal.service.admission import AdmissionQueue, restarting
 from foveal.service.backend import Source
 from foveal.service.catalog.entry import Claim, Entry
 from foveal.service.job import Job
-from foveal.service.model_facts import TaskName
+from foveal.service.model_facts import NEEDED_CAPABILITIES, Capability, TaskName
 from foveal.service.trace import Trace
 
 
@@ -62,19 +63,20 @@ class Lease:
         self._entry.expire()
 
     async def tokenize(self, source: Source) -> Tokenized:
-        job = await self._open_job(task=None)
+        job = await self._open_job(None, [source])
         return await job.tokenize(source)
 
     async def pool(self, request: PoolingRequest) -> Vectors:
-        job = await self._open_job("embed" if isinstance(request, EmbedRequest) else "score")
+        task: TaskName = "embed" if isinstance(request, EmbedRequest) else "score"
+        job = await self._open_job(task, request.inputs)
         return await job.pool(request)
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
-        job = await self._open_job("generate")
+        job = await self._open_job("generate", [source])
         return await job.generate(source, sampling)
 
     async def start(self, source: Source, sampling: Sampling) -> None:
-        job = await self._open_job("generate")
+        job = await self._open_job("generate", [source])
         await job.start(source, sampling)
 
     async def next_pieces(self) -> list[Piece]:
@@ -92,13 +94,29 @@ class Lease:
     def close(self) -> None:
         self._held.close()
 
-    async def _open_job(self, task: TaskName | None) -> Job:
+    async def _open_job(self, task: TaskName | None, sources: Sequence[Source]) -> Job:
+        # These come before the load, so that a request that cannot be answered unloads no model.
         self._entry.check_usable()
-        if task:  # before the load, so that a wrong request unloads no other model
-            self._entry.facts.check_task(task)
+        if task:
+            self._require(NEEDED_CAPABILITIES[task], task, "unsupported_task")
+        if any(isinstance(source, Chat) and source.images for source in sources):
+            self._require("vision", "take images", "images_not_supported")
         await self.load()
         service = self._entry.service
         if not service:  # its engine gave up just now
             raise restarting()
         self._job = self._held.enter_context(service.admit(self.trace, self.charge))
         return self._job
+
+    def _require(self, capability: Capability, verb: str, code: str) -> None:
+        """Refuses what the chosen model cannot do, and names a model that can."""
+        capabilities = self._entry.facts.capabilities
+        if capability in capabilities:
+            return
+        able = [e.name for e in self._entries.values() if capability in e.facts.capabilities]
+        advice = f"Of the models here, {able[0]!r} can" if able else "No model here can"
+        raise RequestError(
+            f"this model cannot {verb}, as it has only {', '.join(capabilities)}. {advice}.",
+            param="model",
+            code=code,
+        )

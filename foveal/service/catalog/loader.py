@@ -25,7 +25,7 @@ class Loader:
 
     def __init__(self, settings: Settings) -> None:
         self._resources = Resources(settings)
-        self._forks = ForkServer("foveal.engine.fork_server", settings.engine_timeout)
+        self._forks = ForkServer("foveal.engine.fork_server")
 
     def warm(self) -> None:
         self._forks.warm()
@@ -38,6 +38,7 @@ class Loader:
             processor = load_processor(entry.settings, checkpoint)
             if entry.settings.load_format != "dummy":
                 checkpoint.fetch_weights()
+                checkpoint.check_weights()
             return checkpoint, ModelFacts.of(entry.settings, processor)
 
         entry.checkpoint, entry.facts = await asyncio.to_thread(read)

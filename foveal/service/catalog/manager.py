@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager, suppress
 
 from foveal.config.named_model import NamedModel
 from foveal.config.settings import ServerSettings
-from foveal.config.sharing import NoRoomError, Sharing
+from foveal.config.sharing import Footprint, NoRoomError, Sharing
 from foveal.errors import ConfigError, FovealError, brief
 from foveal.service.admission import AdmissionQueue, loading, shut_down
 from foveal.service.backend import Status
@@ -26,7 +26,7 @@ from foveal.service.trace import Trace
 
 logger = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 10  # after a failed load, so that its requests cannot keep the others waiting
+_PATIENCE_SECONDS = 10  # for a busy model to finish, before another is told to as well
 
 
 class ModelManager:
@@ -57,10 +57,9 @@ class ModelManager:
             try:
                 await self._loader.inspect(entry)
             except Exception as error:
-                _fail(entry, error, retry_seconds=math.inf)
+                _fail(entry, error, is_final=True)
         gc.collect()  # or the processors that were only inspected would be kept for good
         tune_process()
-        await self._loader.check_files(first)
         summary = await self._loader.load(first, self._find_sharing(first))
         self._managing = asyncio.create_task(self._manage())
         if others:
@@ -116,23 +115,25 @@ class ModelManager:
         while True:
             self._has_changed.clear()
             await self._unload_expired()
-            wanted = [entry for entry in self._entries.values() if entry.waiting]
-            if wanted:
-                await self._serve(min(wanted, key=lambda entry: next(iter(entry.waiting)).made_at))
+            awaited = [entry for entry in self._entries.values() if entry.waiting]
+            if awaited:
+                await self._serve(min(awaited, key=lambda entry: entry.waited_since))
             else:
                 await self._wait_for_change()
 
-    async def _wait_for_change(self) -> None:
+    async def _wait_for_change(self, deadline: float = math.inf) -> None:
         """Waits for a request to come or go, or for a model's idle time to run out."""
-        soonest = min(entry.expires_at for entry in self._entries.values())
+        deadline = min(deadline, *(entry.expires_at for entry in self._entries.values()))
+        seconds = None if deadline == math.inf else deadline - time.monotonic()
         with suppress(TimeoutError):
-            async with asyncio.timeout(None if soonest == math.inf else soonest - time.monotonic()):
+            async with asyncio.timeout(seconds):
                 await self._has_changed.wait()
 
     async def _unload_expired(self) -> None:
         for entry in self._entries.values():
-            if entry.has_given_up:
-                await self._loader.unload(entry, "whose engine kept failing")
+            if entry.service and entry.has_given_up:
+                cause = entry.service.supervision.exception()
+                await self._loader.unload(entry, f"whose engine could not be restarted: {cause}")
             elif entry.expires_at <= time.monotonic():
                 await self._loader.unload(entry, "which was idle")
 
@@ -151,7 +152,7 @@ class ModelManager:
                     entry.footprint = error.footprint
                     was_refused = True
         except Exception as error:
-            _fail(entry, error, _RETRY_SECONDS)
+            _fail(entry, error)
 
     async def _load(self, entry: Entry) -> None:
         logger.info("Loading %s", entry.name)
@@ -166,17 +167,24 @@ class ModelManager:
 
         If all are answering, one takes no new requests, or a busy server would never have room.
         """
+        patience_ends = 0.0
         try:
-            while entry.waiting and (rivals := self._find_rivals(entry, was_refused)):
+            while entry.waiting:
                 self._has_changed.clear()
+                await self._unload_expired()
+                rivals = self._find_rivals(entry, was_refused)
+                if not rivals:
+                    break
                 idle = [rival for rival in rivals if rival.is_idle]
                 if idle:
-                    await self._loader.unload(idle[0], f"to make room for {entry.name}")
+                    victim = self._choose_victim(entry, idle)
+                    await self._loader.unload(victim, f"to make room for {entry.name}")
                     was_refused = False
                     continue
-                if not any(rival.is_leaving for rival in rivals):
-                    rivals[0].is_leaving = True
-                await self._has_changed.wait()
+                if time.monotonic() >= patience_ends or not any(r.is_leaving for r in rivals):
+                    _ask_one_to_leave(rivals)
+                    patience_ends = time.monotonic() + _PATIENCE_SECONDS
+                await self._wait_for_change(patience_ends)
         finally:
             for other in self._loaded:
                 other.is_leaving = False
@@ -189,24 +197,43 @@ class ModelManager:
         An engine that `was_refused` has found less memory than the plans leave.
         """
         loaded = self._loaded
-        wanted = entry.footprint
-        if wanted:
-            footprints = {other: other.footprint for other in loaded if other.footprint}
-            if was_refused or not wanted.fits_beside(footprints.values()):
-                return [other for other, taken in footprints.items() if wanted.overlaps(taken)]
+        footprint = entry.footprint
+        if footprint and (was_refused or not footprint.fits_beside(_list_footprints(loaded))):
+            on_device = [e for e in loaded if e.footprint and footprint.overlaps(e.footprint)]
+            if on_device:
+                return on_device
         return loaded if len(loaded) >= self._max_loaded else []
+
+    def _choose_victim(self, entry: Entry, idle: list[Entry]) -> Entry:
+        """Returns the least recently used model whose leaving is enough, or else of all."""
+        for victim in idle:
+            staying = [other for other in self._loaded if other is not victim]
+            if not entry.footprint or entry.footprint.fits_beside(_list_footprints(staying)):
+                return victim
+        return idle[0]
 
     def _find_sharing(self, entry: Entry) -> Sharing:
         others = [
             _count_weight_bytes(other)
             for other in self._entries.values()
-            if other is not entry and _may_share_device(entry, other)
+            if other is not entry and not other.is_unusable and _may_share_device(entry, other)
         ]
         return Sharing(
             weight_bytes=_count_weight_bytes(entry),
             others_weight_bytes=tuple(sorted(others, reverse=True)[: self._max_loaded - 1]),
-            loaded=tuple(other.footprint for other in self._loaded if other.footprint),
+            loaded=_list_footprints(self._loaded),
         )
+
+
+def _ask_one_to_leave(rivals: list[Entry]) -> None:
+    """Stops new requests for the model whose answers are youngest, and so likely shortest."""
+    staying = [rival for rival in rivals if not rival.is_leaving]
+    if staying:
+        max(staying, key=lambda rival: rival.busy_since).is_leaving = True
+
+
+def _list_footprints(entries: list[Entry]) -> tuple[Footprint, ...]:
+    return tuple(entry.footprint for entry in entries if entry.footprint)
 
 
 def _count_weight_bytes(entry: Entry) -> int:
@@ -218,10 +245,10 @@ def _may_share_device(entry: Entry, other: Entry) -> bool:
     return len(devices) == 1 or devices <= {"auto", "cuda", "cuda:0"}
 
 
-def _fail(entry: Entry, error: Exception, retry_seconds: float) -> None:
+def _fail(entry: Entry, error: Exception, is_final: bool = False) -> None:
     is_expected = isinstance(error, ConfigError)
     cause = str(error) if is_expected else f"It failed unexpectedly ({brief(error)})."
-    if retry_seconds == math.inf:
+    if is_final:
         cause += " Then restart the server."
     logger.error("%s could not be loaded. %s", entry.name, cause, exc_info=not is_expected)
-    entry.fail(cause, retry_seconds)
+    entry.fail(cause, is_final)

@@ -188,6 +188,8 @@ def test_keep_alive_is_seconds_or_a_duration(value, seconds):
         ({"options": {"mirostat": 2}}, "options.mirostat"),
         ({"options": {"repeat_penalty": 1.2, "repeat_last_n": 64}}, "options.repeat_last_n"),
         ({"context": [1, 2]}, "context"),
+        ({"messages": HELLO}, "messages"),
+        ({"image": "AAAA"}, "image"),
         ({"suffix": "b"}, "suffix"),
         ({"raw": True, "images": ["AAAA"]}, "images"),
     ],
@@ -199,6 +201,23 @@ def test_a_field_is_honoured_or_refused(fields, param):
 
 
 @pytest.mark.parametrize(
+    ("path", "body", "words"),
+    [
+        ("/api/chat", {"messages": HELLO, "images": ["AAAA"]}, "Put them in a message"),
+        ("/api/chat", {"messages": [HELLO[0] | {"image": "AAAA"}]}, "messages[0].image: "),
+        ("/api/chat", {"messages": HELLO, "system": "Be brief."}, "the role system"),
+        ("/api/chat", {"prompt": "Hello."}, "/api/generate"),
+        ("/api/embed", {"prompt": "a"}, "as input"),
+        ("/api/embeddings", {"input": "a"}, "use /api/embed"),
+    ],
+)
+def test_nothing_in_another_routes_field_is_lost(path, body, words):
+    reply = apps.App().request("POST", path, json=body)
+    assert reply.status_code == 400
+    assert words in reply.json()["error"]
+
+
+@pytest.mark.parametrize(
     ("call", "status", "words"),
     [
         (lambda client: client.chat("other", HELLO), 404, "Use 'tiny'"),
@@ -206,6 +225,7 @@ def test_a_field_is_honoured_or_refused(fields, param):
         (lambda client: client.generate("tiny", "a", images=[PNG[:99]]), 400, "images[0]: the"),
         (lambda client: client.generate("tiny", keep_alive=0), 400, "--idle-timeout"),
         (lambda client: client.embed("tiny", "a"), 400, "cannot embed"),
+        (lambda client: client.embed("tiny", []), 400, "cannot embed"),
         (lambda client: client.pull("other"), 404, "foveal serve MODEL"),
         (lambda client: client.create("other", from_="tiny"), 404, "--config"),
         (lambda client: client.delete("tiny"), 404, "hf cache rm"),
@@ -225,7 +245,7 @@ def test_a_refusal_reaches_the_client_with_its_remedy(client, call, status, word
         ("/v1/responses/resp_1", "does not have this route"),
         ("/api/unknown", "/openapi.json"),
         ("/v1/api/chat", "has no /v1"),
-        ("/api/tags", "takes"),
+        ("/api/tags", "GET"),
     ],
 )
 def test_a_route_that_foveal_lacks_does_not_blame_the_base_url(path, words):

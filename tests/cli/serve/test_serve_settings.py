@@ -232,6 +232,7 @@ def test_each_model_has_the_shared_flags_under_its_own(start):
         ("a/b a/c --served-model-name b", None, "a name for each of the 2"),
         ("a/b a/c -dp 2", None, "Replicas serve one model"),
         ("-dp 2 --idle-timeout 5", None, "Replicas keep"),
+        ("", "models: [a/b]\nmodels: [a/c]", "two lists of models"),
         ("", "models: a/b", "must be a list"),
         ("", "models: [{dtype: half}]", "names no model"),
         ("", "models: [{model: a/b, port: 1}]", "--port, which cannot be set for one"),

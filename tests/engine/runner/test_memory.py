@@ -208,7 +208,7 @@ def test_two_models_share_a_card_by_plan_or_take_turns(machine, gib, fits):
     card = machine("Qwen3-VL-8B", gib)
     alone = Sharing(16 * GIB, others_weight_bytes=(16 * GIB,), loaded=())
     first = card.start(alone, max_image_tokens=4096)
-    assert card.restart() == first
+    assert card.restart().cache_config == first.cache_config
     assert first.cache_config.max_model_len >= 16_384
 
     card.free -= first.footprint.num_bytes
@@ -219,7 +219,43 @@ def test_two_models_share_a_card_by_plan_or_take_turns(machine, gib, fits):
         return
     second = card.start(beside, max_image_tokens=4096)
     assert second.cache_config == first.cache_config
-    assert 2 * first.footprint.num_bytes == pytest.approx(0.9 * card.total, rel=0.01)
+    assert 0.8 * card.total < 2 * first.footprint.num_bytes <= 0.9 * card.total
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["largest first", "smallest first"])
+@pytest.mark.parametrize(
+    ("gib", "weights", "options"),
+    [
+        (80, {"Qwen3.5-9B": 18, "Qwen2.5-VL-7B": 15.5, "Qwen2.5-VL-3B": 7}, {}),
+        (48, {"Qwen3-VL-8B": 16.3, "Qwen2.5-VL-3B": 7}, {"max_model_len": 65_536}),
+    ],
+)
+def test_models_of_different_sizes_that_fit_together_end_up_together(
+    load, monkeypatch, gib, weights, options, step
+):
+    """One that came early may have to leave once, and then comes back in what is left."""
+    loaded = {}
+
+    def start(name):
+        with monkeypatch.context() as patch:
+            card = Machine(load(name, torch.bfloat16, torch.bfloat16, False), gib, patch)
+            card.free -= sum(footprint.num_bytes for footprint in loaded.values())
+            others = tuple(int(size * GIB) for other, size in weights.items() if other != name)
+            sharing = Sharing(int(weights[name] * GIB), others, tuple(loaded.values()))
+            ready = card.start(sharing, **options)
+        assert ready.cache_config.max_model_len >= 16_384
+        loaded[name] = ready.footprint
+
+    first, *others, last = list(weights)[::step]
+    for name in (first, *others):
+        start(name)
+    try:
+        start(last)
+    except NoRoomError:
+        del loaded[first]
+        start(last)
+        start(first)
+    assert sum(footprint.num_bytes for footprint in loaded.values()) <= 0.9 * gib * GIB
 
 
 def test_an_8b_model_in_four_bits_fits_a_card_of_12_gib(machine):

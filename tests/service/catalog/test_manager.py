@@ -56,6 +56,7 @@ class PretendLoader:
     def __init__(self, sizes):
         self.sizes = sizes
         self.events = []
+        self.sharings = {}
         self.broken = set()
         self.may_load = asyncio.Event()
         self.may_load.set()
@@ -75,11 +76,11 @@ class PretendLoader:
     async def load(self, entry, sharing):
         await asyncio.sleep(0)
         await self.may_load.wait()
-        footprint = Footprint(frozenset({"cpu"}), self.sizes[entry.name], CAPACITY)
+        size = self.sizes[entry.name]
+        footprint = Footprint(frozenset({"cpu"}), size, size, CAPACITY)
         if sum(other.num_bytes for other in (footprint, *sharing.loaded)) > CAPACITY:
-            error = NoRoomError("No room.")
-            error.footprint = footprint
-            raise error
+            raise NoRoomError(footprint)
+        self.sharings[entry.name] = sharing
         self.events.append(f"+{entry.name}")
         entry.attach(PretendService(entry.name, footprint))
         return ""
@@ -166,6 +167,39 @@ def test_as_many_leave_as_memory_needs(run):
     run(check, {"a": 3, "b": 3, "c": 3, "large": 7})
 
 
+def test_no_model_leaves_whose_room_is_not_needed(run):
+    async def check(bench):
+        for name in ("small", "a", "large"):
+            await bench.ask(name)
+        assert bench.events == "+a +small -a +large"
+
+    run(check, {"a": 7, "small": 1, "large": 7})
+
+
+def test_a_model_that_can_never_load_is_given_no_share(run):
+    async def check(bench):
+        assert len(bench.loader.sharings["a"].others_weight_bytes) == 1
+
+    run(check, dict.fromkeys(["a", "b", "missing"], 1))
+
+
+def test_the_model_with_the_youngest_answers_is_drained_and_then_another(run, monkeypatch):
+    async def check(bench):
+        _, long_ends = await bench.begin("a")
+        await bench.begin("b")
+        waiting, _ = await bench.begin("c")
+        assert await bench.ask("a") == "a"
+        await asyncio.sleep(0.3)
+        await bench.begin("a")
+        long_ends.set()
+        await settle()
+        assert bench.events == "+a +b -a +c"
+        waiting.cancel()
+
+    monkeypatch.setattr(manager, "_PATIENCE_SECONDS", 0.2)
+    run(check, max_loaded_models=2)
+
+
 def test_a_model_that_is_answering_stays_and_an_idle_one_leaves(run):
     async def check(bench):
         task, may_end = await bench.begin("a")
@@ -228,7 +262,7 @@ def test_a_model_that_cannot_load_costs_only_its_own_requests(run, monkeypatch):
         await asyncio.sleep(0.25)
         assert await bench.ask("b") == "b"
 
-    monkeypatch.setattr(manager, "_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr("foveal.service.catalog.entry._FIRST_RETRY_SECONDS", 0.2)
     run(check, dict.fromkeys(["a", "b", "missing"], 1), max_loaded_models=1)
 
 
