@@ -57,7 +57,7 @@ class _LastingDecoders(DecoderPool):
         pass
 
 
-@patch("foveal.service.media.pipeline.DecoderPool", _LastingDecoders)
+@patch("foveal.service.resources.DecoderPool", _LastingDecoders)
 def make_prompts(processor, *chats, max_model_len=100_000, **fields):
     async def build():
         async with aclosing(InputProcessor(Settings(), processor)) as inputs:

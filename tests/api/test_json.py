@@ -16,6 +16,7 @@ from foveal.api.exchange import AppState, Exchange
 from foveal.api.json_writer import json_chunks
 from foveal.api.store import ConversationStore
 from foveal.config.settings import ServerSettings
+from foveal.service.catalog.single import SingleModel
 from foveal.service.core import Service
 from foveal.service.trace import Trace
 from tests.helpers import ask
@@ -114,11 +115,10 @@ def test_other_tasks_run_while_a_large_reply_is_written(tiny_model, path, fields
         async with aclosing(Service(Settings(model=tiny_model, kernels="reference"))) as service:
             await service.start()
             state = AppState(
-                backend=service,
+                catalog=SingleModel(service, ["tiny"]),
                 settings=ServerSettings(),
                 parser=BodyParser(64, 1000),
                 store=ConversationStore(0, 1),
-                model_names=["tiny"],
             )
             exchange = Exchange(state, path)
             counting = asyncio.create_task(count_turns())

@@ -14,7 +14,14 @@ from tests.helpers import ROOT
 
 PACKAGE = ROOT / "foveal"
 # What only `foveal serve` runs.
-SERVER_CODE = ("api", "cli", "cluster", "config/environment.py", "config/settings.py")
+SERVER_CODE = (
+    "service/catalog/",
+    "api",
+    "cli",
+    "cluster",
+    "config/environment.py",
+    "config/settings.py",
+)
 # These are advised to a server's operator, by name or as the alternative to leaving a flag out.
 SERVER_FLAGS = {
     "--allow-private-media",

@@ -28,7 +28,7 @@ def sharded_engine(monkeypatch):
     def make(case, size):
         options = {"tensor_parallel_size": size, "enforce_eager": True}
         with monkeypatch.context() as patch:
-            patch.setattr(startup, "_make_runner", Rank)
+            patch.setattr(startup, "_make_runner", lambda settings, files, _: Rank(settings, files))
             patch.setattr(startup, "_warm_up", lambda *_: None)  # the other ranks come later
             engine, settings = (
                 case.engine(**options),

@@ -38,7 +38,7 @@ def test_a_refused_model_is_neither_downloaded_nor_left_loading(
 
     async def load():
         with pytest.raises(ConfigError, match="No"):
-            await core._load(Settings(model=tiny_model), SimpleNamespace(load=load_engine))
+            await core._load(Settings(model=tiny_model), SimpleNamespace(load=load_engine), None)
         assert events == expected
 
     asyncio.run(load())

@@ -98,6 +98,7 @@ class Bench:
     def __init__(self, catalog, loader):
         self.catalog = catalog
         self.loader = loader
+        self._tasks = []  # which asyncio holds only weakly
 
     async def ask(self, name, may_end=None, keep_alive=None):
         if may_end is None:
@@ -112,6 +113,7 @@ class Bench:
         """Returns a request that has got as far as it can, and the event that ends its answer."""
         may_end = asyncio.Event()
         task = asyncio.create_task(self.ask(name, may_end))
+        self._tasks.append(task)
         await settle()
         return task, may_end
 
