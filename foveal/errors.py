@@ -11,6 +11,11 @@ class FovealError(Exception):
         self.param = param
         self.code = code
 
+    @property
+    def reason(self) -> str:
+        """The message without the `param` at its start."""
+        return str(self).removeprefix(f"{self.param}: ")
+
 
 class ConfigError(FovealError):
     """foveal cannot start with these settings, this checkpoint or this machine."""

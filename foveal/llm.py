@@ -7,7 +7,7 @@ import threading
 from collections.abc import AsyncGenerator, Awaitable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeGuard, TypeVar
 
 from PIL.Image import Image
 
@@ -101,8 +101,12 @@ def _read_input(value: Input, param: str, options: pooling.PoolingOptions) -> Ch
     return options.with_options(chat)
 
 
+def _is_many(value: object) -> TypeGuard[Iterable[object]]:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
 def _read_inputs(values: object, param: str, options: pooling.PoolingOptions) -> tuple[Chat, ...]:
-    if isinstance(values, Iterable) and not isinstance(values, str | bytes | Mapping):
+    if _is_many(values):
         values = list(values)  # such as a generator, or a table's column
     inputs = items(values, param)
     if not inputs:
@@ -208,7 +212,7 @@ class AsyncModel:
         options = pooling.PoolingOptions.read(
             {"instruction": instruction, "truncate": truncate, "max_image_tokens": max_image_tokens}
         )
-        is_list = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | Mapping)
+        is_list = _is_many(inputs)
         request = EmbedRequest(
             inputs=_read_inputs(inputs if is_list else [inputs], "inputs", options),
             input_type=None if input_type is None else string(input_type, "input_type"),

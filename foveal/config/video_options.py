@@ -44,7 +44,7 @@ def merge_sampling(first: Mapping[str, float], second: Mapping[str, float]) -> d
 
 def _read_fps(value: object, param: str) -> float:
     """Reads a rate, or a list that has it once for each video, as qwen-vl-utils writes."""
-    items = validation.items(value, param) if isinstance(value, list) else [(value, param)]
+    items = validation.one_or_many(value, param)
     rates = {validation.number(rate, name, 0.0001, 1000) for rate, name in items}
     if len(rates) != 1:
         raise RequestError(

@@ -105,7 +105,7 @@ class _Refusal(ValueError):
 
     def __init__(self, error: RequestError) -> None:
         self.param = error.param or ""
-        self.message = str(error).removeprefix(f"{error.param}: ")
+        self.message = error.reason
         self.code = error.code
 
 

@@ -152,6 +152,11 @@ def items(value: object, param: str) -> list[tuple[Any, str]]:
     return [(item, f"{param}[{i}]") for i, item in enumerate(value)]
 
 
+def one_or_many(value: object, param: str) -> list[tuple[object, str]]:
+    """Returns a list's items with their names, or any other value as the only item."""
+    return items(value, param) if isinstance(value, list) else [(value, param)]
+
+
 def choice(value: object, options: tuple[str, ...], param: str) -> str:
     if not isinstance(value, str) or value not in options:
         raise not_among(value, options, param)

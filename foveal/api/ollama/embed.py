@@ -33,7 +33,7 @@ class _EmbedOptions(OllamaRequest, PoolingOptions):
     def to_parsed(self, value: object, param: str) -> _Parsed:
         if value in ("", []):
             return _Parsed(None, self.keep_alive)
-        inputs = validation.items(value, param) if isinstance(value, list) else [(value, param)]
+        inputs = validation.one_or_many(value, param)
         request = EmbedRequest(
             inputs=tuple(self.with_options(pooling.read_input(*one)) for one in inputs),
             input_type=self.input_type,

@@ -1,6 +1,7 @@
 """Answers a chat or a prompt, whole or as lines of JSON. The two differ only in a few fields."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import NotRequired
@@ -120,7 +121,7 @@ async def _lines(context: RequestContext, to_fields: ToFields) -> Events:
 
 
 def _start(context: RequestContext, piece: Piece, to_fields: ToFields) -> Body:
-    created_at = to_timestamp(datetime.now(UTC).timestamp())
+    created_at = to_timestamp(time.time())
     fields = {"model": context.model, "created_at": created_at, **to_fields(piece)}
     if piece.logprobs:
         fields["logprobs"] = map(_to_logprob, piece.logprobs)

@@ -122,8 +122,9 @@ class Options(RequestModel):
                 repetition_penalty=self.repeat_penalty if self.repeat_last_n else 1,
             )
         except RequestError as error:
-            message = str(error).removeprefix(f"{error.param}: ")
-            raise RequestError(message, param=f"options.{error.param}", code=error.code) from None
+            raise RequestError(
+                error.reason, param=f"options.{error.param}", code=error.code
+            ) from None
 
 
 class OllamaRequest(RequestModel):

@@ -71,7 +71,7 @@ class ScorePairsRequest(ScoreOptions):
         value = getattr(self, name)
         if value == []:
             raise pooling.no_inputs(name)
-        inputs = validation.items(value, name) if isinstance(value, list) else [(value, name)]
+        inputs = validation.one_or_many(value, name)
         return [pooling.read_input(one, param) for one, param in inputs]
 
 

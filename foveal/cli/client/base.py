@@ -173,5 +173,5 @@ def with_data_urls(value: Any) -> Any:
 
 def explained(error: FovealError) -> str:
     """Returns an error's message with flags in place of a request's field names."""
-    cause = str(error).removeprefix(f"{error.param}: ")
+    cause = error.reason
     return f"--schema: {cause}" if (error.param or "").startswith("response_format") else cause

@@ -102,10 +102,14 @@ class MemoryBudget:
         num_blocks = count_blocks(context)
         return sum(self.parts(context).values()) + self.layout.count_bytes(num_blocks)
 
+    def plan(self, config: CacheConfig) -> dict[str, int]:
+        """Returns the bytes of every part, once the KV cache has been sized."""
+        cache_bytes = self.layout.count_bytes(config.pools[CacheKind.FULL].num_blocks)
+        return self.parts(config.max_model_len) | {"KV cache": cache_bytes}
+
     def describe(self, settings: Settings, limits: SchedulerConfig, config: CacheConfig) -> str:
         context = config.max_model_len
-        cache_bytes = self.layout.count_bytes(config.pools[CacheKind.FULL].num_blocks)
-        parts = self.parts(context) | {"KV cache": cache_bytes}
+        parts = self.plan(config)
         listed = ", ".join(f"{name} {_size(size)}" for name, size in parts.items())
         noun = "inputs" if limits.is_pooling else "answers"
         lines = (

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from foveal.config.cache import CacheConfig, CacheKind, count_blocks
+from foveal.config.cache import CacheConfig, count_blocks
 from foveal.config.settings import Settings
 from foveal.config.sharing import Footprint, NoRoomError, Sharing
 from foveal.engine.runner import memory
@@ -70,7 +70,8 @@ class MemoryShare:
         planned = share
         if not budget.on_gpu:  # where a plan may leave some of its share
             trial = replace(budget, available=share)
-            planned = _count_planned_bytes(trial, memory.size_caches(self._settings, trial))
+            config = memory.size_caches(self._settings, trial)
+            planned = sum(trial.plan(config).values())
         num_taken = sum(rival.num_bytes for rival in self._rivals)
         room = min(self._free, self._to_rank_bytes(self._capacity - num_taken))
         if planned <= room:
@@ -80,7 +81,7 @@ class MemoryShare:
         raise NoRoomError(self._to_footprint(budget, planned))
 
     def find_footprint(self, budget: memory.MemoryBudget, config: CacheConfig) -> Footprint:
-        return self._to_footprint(budget, _count_planned_bytes(budget, config))
+        return self._to_footprint(budget, sum(budget.plan(config).values()))
 
     def _count_share(self, budget: memory.MemoryBudget) -> int:
         least = self._count_least_bytes(budget)
@@ -112,8 +113,3 @@ class MemoryShare:
 
     def _to_rank_bytes(self, device_bytes: int) -> int:
         return device_bytes // self._ranks_per_device - _PROCESS_BYTES
-
-
-def _count_planned_bytes(budget: memory.MemoryBudget, config: CacheConfig) -> int:
-    cache_bytes = budget.layout.count_bytes(config.pools[CacheKind.FULL].num_blocks)
-    return sum(budget.parts(config.max_model_len).values()) + cache_bytes

@@ -121,9 +121,8 @@ def read_input(value: object, param: str) -> Chat:
     try:
         holder = _InputHolder.read({"value": value})
     except RequestError as error:
-        message = str(error).removeprefix(f"{error.param}: ")
         place = param + (error.param or "").removeprefix("value")
-        raise RequestError(message, param=place, code=error.code) from None
+        raise RequestError(error.reason, param=place, code=error.code) from None
     return to_chat(holder.value, param)
 
 

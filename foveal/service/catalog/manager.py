@@ -123,7 +123,8 @@ class ModelManager:
 
     async def _wait_for_change(self, deadline: float = math.inf) -> None:
         """Waits for a request to come or go, or for a model's idle time to run out."""
-        deadline = min(deadline, *(entry.expires_at for entry in self._entries.values()))
+        next_expiry = min(entry.expires_at for entry in self._entries.values())
+        deadline = min(deadline, next_expiry)
         seconds = None if deadline == math.inf else deadline - time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):

@@ -71,11 +71,9 @@ def with_prompt(
 
 def as_pair(query: Chat, document: Chat) -> Chat:
     """Returns the chat that a reranker's template expects. Its errors name the document."""
-    messages = (
-        *(replace(message, role="query") for message in query.messages),
-        *(replace(message, role="document") for message in document.messages),
-    )
-    return replace(document, messages=messages)
+    query_messages = tuple(replace(message, role="query") for message in query.messages)
+    document_messages = tuple(replace(message, role="document") for message in document.messages)
+    return replace(document, messages=query_messages + document_messages)
 
 
 def _has_text(chat: Chat) -> bool:
