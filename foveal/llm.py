@@ -12,7 +12,7 @@ from typing import Any, Self, TypeGuard, TypeVar
 from PIL.Image import Image
 
 from foveal.config.settings import DEFAULT_MODEL, DEFAULT_PROMPT, Settings
-from foveal.errors import UnavailableError
+from foveal.errors import ConfigError, UnavailableError
 from foveal.mm import formats
 from foveal.protocol.chat import (
     Chat,
@@ -119,6 +119,8 @@ class AsyncModel:
 
     def __init__(self, model: str | os.PathLike[str] | Settings = DEFAULT_MODEL) -> None:
         settings = model if isinstance(model, Settings) else Settings(model=os.fspath(model))
+        if settings.enable_lora:
+            raise ConfigError("enable_lora is for foveal serve; give the adapter as the model.")
         self._service = Service(settings)
         self._is_open = False
 

@@ -162,8 +162,11 @@ class Reference:
         return run.sequences[0, -max_tokens:].tolist(), torch.cat(run.logits).log_softmax(-1)
 
     def check(self, tokens, inputs, tolerance=2e-4):
-        ids, logprobs = self.generate(inputs, len(tokens))
-        assert [token.id for token in tokens] == ids
-        for token, expected in zip(tokens, logprobs, strict=True):
-            top_ids, values = zip(*token.top_logprobs, strict=True)
-            assert values == pytest.approx(expected[list(top_ids)].tolist(), abs=tolerance)
+        assert_generated(tokens, *self.generate(inputs, len(tokens)), tolerance)
+
+
+def assert_generated(tokens, ids, logprobs, tolerance):
+    assert [token.id for token in tokens] == ids
+    for token, expected in zip(tokens, logprobs, strict=True):
+        top_ids, values = zip(*token.top_logprobs, strict=True)
+        assert values == pytest.approx(expected[list(top_ids)].tolist(), abs=tolerance)

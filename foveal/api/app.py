@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from typing_extensions import TypedDict
 
-from foveal.api import missing_routes, models, openapi_document, page
+from foveal.api import loras, missing_routes, models, openapi_document, page
 from foveal.api.body import BodyParser
 from foveal.api.errors import error_body, error_response, json_response
 from foveal.api.exchange import AppState, Exchange
@@ -57,7 +57,12 @@ def create_app(
         path = request.scope["route"].path
         return json_response(wire_format_of(path).queries[path].respond(catalog))
 
-    endpoints = {}
+    async def change_loras(request: Request) -> Response:
+        return await loras.respond(state, request)
+
+    for path in loras.ENDPOINTS:
+        app.post(path)(change_loras)
+    endpoints = dict(loras.ENDPOINTS) if settings.allowed_lora_path else {}
     for wire_format in WIRE_FORMATS:
         for path, route in wire_format.routes.items():
             app.post(path)(exchange)

@@ -74,7 +74,6 @@ class Exchange(Response):
             handle=admission.select(model),
             model=model,
             admission=admission,
-            catalog=self._app.catalog,
             keep_alive_interval=self._app.settings.keep_alive_interval,
             store=self._app.store,
         )

@@ -86,6 +86,8 @@ class Observe:
         fields: dict[str, object] = {"id": request_id}
         if trace.model:
             fields["model"] = quote(trace.model, errors="replace")
+        if trace.lora:
+            fields["lora"] = quote(trace.lora, errors="replace")
         outcome = outcome or ",".join(sorted(set(trace.finish_reasons)))
         if outcome:
             fields["outcome"] = outcome

@@ -4,7 +4,7 @@ _NAME_IT = "Name the model when the server starts, as in: foveal serve MODEL OTH
 _NO_AUDIO = "It takes text, images, documents and videos, and no audio"
 _SEND_FILES = "Send a file inside the request, or answer a file of requests with foveal run-batch"
 _ON_DEMAND = "A model loads when a request names it, and --idle-timeout unloads it"
-_AS_MODEL = "Name the adapter as a MODEL when the server starts"
+_NAME_THE_ADAPTER = "Serve adapters with --lora-modules, and name one as a request's model"
 _USE_RESPONSES = "Use POST /v1/responses, with previous_response_id to go on from a response"
 
 # Each also stands for the paths under it.
@@ -30,7 +30,7 @@ _ADVICE = {
     "/v1/batches": _SEND_FILES,
     "/v1/messages/batches": _SEND_FILES,
     "/v1/vector_stores": "Use POST /v1/embeddings, or foveal search",
-    "/v1/fine_tuning": f"It does not train. {_AS_MODEL}",
+    "/v1/fine_tuning": f"It does not train. {_NAME_THE_ADAPTER}",
     "/v1/moderations": "Ask a model in a chat, with response_format",
     "/v1/decisions": "Ask a model in a chat, with response_format",
     "/v1/systemone": "Ask a model in a chat, with response_format",
@@ -40,9 +40,7 @@ _ADVICE = {
     "/v1/responses": _USE_RESPONSES,
     "/v1/complete": "Use POST /v1/messages",
     # vLLM's and llama.cpp's
-    "/v1/load_lora_adapter": _AS_MODEL,
-    "/v1/unload_lora_adapter": _AS_MODEL,
-    "/lora-adapters": _AS_MODEL,
+    "/lora-adapters": _NAME_THE_ADAPTER,
     "/models/load": _ON_DEMAND,
     "/models/unload": _ON_DEMAND,
     "/sleep": _ON_DEMAND,

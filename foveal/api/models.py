@@ -26,6 +26,8 @@ class ModelCard(TypedDict):
     max_model_len: int | None
     status: ModelStatus
     capabilities: list[Capability]
+    root: NotRequired[str]  # an adapter's path
+    parent: NotRequired[str]  # an adapter's base model
 
 
 class ModelList(TypedDict):
@@ -64,7 +66,7 @@ def make_card(catalog: Catalog, name: str, created: int) -> ModelCard:
     status = ModelStatus(value=info.state)
     if info.state == "failed":
         status["error"] = info.failure
-    return ModelCard(
+    card = ModelCard(
         id=name or model,
         object="model",
         created=created,
@@ -73,3 +75,7 @@ def make_card(catalog: Catalog, name: str, created: int) -> ModelCard:
         status=status,
         capabilities=list(info.facts.capabilities),
     )
+    if info.root and info.parent:
+        card["root"] = info.root
+        card["parent"] = info.parent
+    return card

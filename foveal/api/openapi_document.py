@@ -97,6 +97,8 @@ def _generate_schemas(types: tuple[Any, ...]) -> _Schemas:
 
 def _operation(path: str, endpoint: Endpoint, schemas: _Schemas) -> Json:
     reply = schemas.content(endpoint.reply)
+    if endpoint.reply is str:
+        reply = {"text/plain": {"schema": {"type": "string"}}}
     if endpoint.can_stream:
         media_type, _, _ = wire_format_of(path).stream_type.partition(";")
         reply[media_type] = {"schema": {"type": "string"}}

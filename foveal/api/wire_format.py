@@ -22,13 +22,12 @@ class RequestContext:
     handle: RequestHandle
     model: str  # its served name
     admission: Admission
-    catalog: Catalog
     keep_alive_interval: float  # seconds of silence after which a stream sends a comment
     store: ConversationStore
 
     @property
     def info(self) -> ModelInfo:
-        return self.catalog.describe(self.model)
+        return self.admission.describe()
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Endpoint:
     """What /openapi.json says of a path."""
 
     summary: str
-    reply: object  # a TypedDict
+    reply: object  # a TypedDict, or str for plain text
     request: object = None  # a RequestModel or a union of them; None for a GET
     can_stream: bool = False
 

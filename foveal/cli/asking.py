@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from foveal.cli.flags import VARIABLES_NOTE, add_flag, describe_setting, option, read_option
 from foveal.config.kinds import INTEGER, Kind, one_of
-from foveal.config.settings import DEFAULT_MODEL, DESCRIPTION_PROMPT, Settings, flag
+from foveal.config.settings import DEFAULT_MODEL, DESCRIPTION_PROMPT, LORA_SETTINGS, Settings, flag
 from foveal.errors import ConfigError, RequestError
 
 if TYPE_CHECKING:
@@ -37,12 +37,13 @@ PROMPT_SETTINGS = (
     "limit_videos_per_prompt",
 )
 # A command takes every other setting. It trusts the user's own files and links, and its --seed is
-# a request's.
+# a request's. It takes an adapter as its model.
 _UNUSED_SETTINGS = (
     "allow_private_media",
     "allowed_media_domains",
     "allowed_local_media_path",
     "seed",
+    *LORA_SETTINGS,
 )
 _MODEL_SETTINGS = [setting for setting in fields(Settings) if setting.name not in _UNUSED_SETTINGS]
 _SERVER_SIDE = [setting.name for setting in _MODEL_SETTINGS if setting.name not in _CLIENT_SETTINGS]

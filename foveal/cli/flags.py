@@ -24,10 +24,15 @@ def describe_setting(setting: Field[Any]) -> str:
 
 
 def add_flags(
-    parser: argparse.ArgumentParser, settings: type[AnySettings], only: Collection[str] = ()
+    parser: argparse.ArgumentParser,
+    settings: type[AnySettings],
+    only: Collection[str] = (),
+    without: Collection[str] = (),
 ) -> None:
     """Adds a flag for every setting, with vLLM's short names, or for `only` those named."""
     for setting in fields(settings):
+        if setting.name in without:
+            continue
         if not only:
             add_flag(parser, setting, describe_setting(setting), _SHORT.get(setting.name, ()))
         elif setting.name in only:

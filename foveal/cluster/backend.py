@@ -11,6 +11,7 @@ from foveal.cluster.affinity import affinity_key
 from foveal.cluster.replica import Accepted, Refused, ReplicaCall, ReplicaMessage, ReplicaStatus
 from foveal.config.settings import Settings
 from foveal.errors import EngineError, FovealError, brief
+from foveal.protocol.lora import Lora
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
@@ -127,12 +128,16 @@ class RayRequest:
         self.is_accepted = False
         self._backend = backend
         self._num_bytes = 0
+        self._lora: Lora | None = None
         self._messages: asyncio.Queue[ReplicaMessage | None] = asyncio.Queue()  # None: the end
         self._relaying: asyncio.Task[None] | None = None
 
     def charge(self, num_bytes: int) -> None:
         self._backend.queue.charge(self, num_bytes)
         self._num_bytes += num_bytes
+
+    def use_lora(self, lora: Lora) -> None:
+        self._lora = lora
 
     async def tokenize(self, source: Source) -> Tokenized:
         return cast(Tokenized, await self._send(source, Tokenize(), is_stream=False))
@@ -164,7 +169,9 @@ class RayRequest:
     ) -> ReplicaMessage | None:
         """Sends the request to a replica, and returns the first message after Accepted."""
         if self._messages.empty():  # otherwise it has already failed
-            call = ReplicaCall(source, task, is_stream, self._num_bytes, self.trace.elapsed)
+            call = ReplicaCall(
+                source, task, is_stream, self._num_bytes, self.trace.elapsed, self._lora
+            )
             self._relaying = asyncio.create_task(self._route(call))
         return await self._receive()
 

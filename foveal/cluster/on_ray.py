@@ -31,7 +31,7 @@ from foveal.cluster import ray_internals
 from foveal.cluster.affinity import AffinityTable
 from foveal.cluster.backend import RayBackend
 from foveal.cluster.replica import Replica
-from foveal.config.environment import read_variable, read_vllm_variables
+from foveal.config.environment import check_lora_switch, read_variable, read_vllm_variables
 from foveal.config.settings import ServerSettings, Settings
 from foveal.errors import ConfigError, brief
 from foveal.service.catalog.single import SingleModel
@@ -153,6 +153,9 @@ def build_app(args: Mapping[str, Any]) -> Application:
         raise ConfigError(f"The application's args have {name}, which is {place}; leave it out.")
     if options.idle_timeout:
         raise ConfigError("Replicas keep their model loaded; leave idle_timeout out.")
+    check_lora_switch(options.allowed_lora_path)
+    if settings.enable_lora or options.lora_modules or options.allowed_lora_path:
+        raise ConfigError("A cluster's replicas take no adapters; give the adapter as the model.")
     front = serve.deployment(
         serve.ingress()(Front),
         name="front",

@@ -7,6 +7,7 @@ from typing import Any
 
 from foveal.config.settings import Settings
 from foveal.errors import FovealError
+from foveal.protocol.lora import Lora
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.service.backend import MAX_PIECES_AT_ONCE, Source, Status
@@ -27,6 +28,7 @@ class ReplicaCall:
     is_stream: bool
     num_bytes: int  # that the request holds
     elapsed: float  # since the request arrived, because the machines' clocks need not agree
+    lora: Lora | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,9 @@ class Replica:
             with self._service.admit(trace) as job:
                 yield Accepted(), trace
                 job.charge(call.num_bytes)
+                if call.lora:
+                    job.use_lora(call.lora)
+                    trace.lora = call.lora.name
                 if isinstance(call.source, PoolingRequest):
                     yield await job.pool(call.source), trace
                 elif not isinstance(call.task, Generate):

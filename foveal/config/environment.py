@@ -10,7 +10,7 @@ from foveal.config.settings import variable
 from foveal.errors import ConfigError
 
 _MEBIBYTES = replace(COUNT, convert=lambda text: int(text) * 2**20)
-_ADAPTER_REMEDY = "give the adapter as MODEL, and it is merged into its base"
+_ADAPTER_REMEDY = "use --lora-modules, or load adapters from --allowed-lora-path"
 _FIXED_LIMIT = "foveal's own limit is fixed, so unset it"
 _QUEUE_LIMIT = "use --max-image-bytes and --max-queued-bytes"
 
@@ -24,6 +24,7 @@ VLLM_HONOURED: dict[str, tuple[str, Kind]] = {
     "VLLM_HTTP_MAX_REQUEST_BODY_SIZE": ("max_body_bytes", COUNT),
 }
 VLLM_STORE_SWITCH = "VLLM_ENABLE_RESPONSES_API_STORE"
+VLLM_LORA_SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _ON = ("1", "true")
 _OFF = ("0", "false")
 # Those that would change answers or access, each with the values that do not, and a remedy.
@@ -41,7 +42,6 @@ VLLM_REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "VLLM_BATCH_INVARIANT": (_OFF, "unset it, or answer one at a time with --max-num-seqs 1"),
     "VLLM_ENFORCE_STRICT_TOOL_CALLING": (_ON, "unset it, and send tools that are not strict"),
     "VLLM_PLUGINS": ((), "foveal runs no plug-in, so unset it"),
-    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": (_OFF, _ADAPTER_REMEDY),
     "VLLM_LORA_RESOLVER_CACHE_DIR": ((), _ADAPTER_REMEDY),
     "VLLM_LORA_RESOLVER_HF_REPO_LIST": ((), _ADAPTER_REMEDY),
     "VLLM_MAX_N_SEQUENCES": (("128",), _FIXED_LIMIT),
@@ -96,7 +96,17 @@ def read_vllm_variables() -> dict[str, Any]:
     return settings
 
 
+def check_lora_switch(allowed_lora_path: str | None) -> None:
+    """Refuses vLLM's switch for loading adapters at run time, unless their folder is named too."""
+    is_on = SWITCH.read(os.environ.get(VLLM_LORA_SWITCH) or False, VLLM_LORA_SWITCH)
+    if is_on and not allowed_lora_path:
+        raise ConfigError(
+            f"{VLLM_LORA_SWITCH} would let a request read any folder; name the one for adapters "
+            "in --allowed-lora-path."
+        )
+
+
 def idle_vllm_variables() -> list[str]:
     """Returns the names of the other VLLM_* variables that are set. They tune vLLM's machinery."""
-    known = {*VLLM_HONOURED, *VLLM_REFUSED, VLLM_STORE_SWITCH}
+    known = {*VLLM_HONOURED, *VLLM_REFUSED, VLLM_STORE_SWITCH, VLLM_LORA_SWITCH}
     return sorted(name for name in os.environ if name.startswith("VLLM_") and name not in known)

@@ -46,13 +46,28 @@ def overlay(base: Path, adapter: Path) -> Files:
             if file in adapter_files and _PROCESSOR not in adapter_files:
                 processor.pop(part, None)
         files[_PROCESSOR] = json.dumps(processor)
-    # Trainers save the base's tokenizer unchanged, and its template may be one for text alone.
-    base_templates = _templates(base_files)
-    new_templates = [text for text in _templates(adapter_files) if text not in base_templates]
-    templates = new_templates or base_templates
-    if templates:
-        files[_JINJA] = templates[0]
+    template = find_new_template(base, adapter) or next(iter(_templates(base_files)), None)
+    if template:
+        files[_JINJA] = template
     return files
+
+
+def find_new_template(base: Path, adapter: Path) -> str | None:
+    """Returns the adapter's chat template, unless its base has the same one."""
+    # Trainers save the base's tokenizer unchanged, and its template may be one for text alone.
+    base_templates = _templates(_small_files(base))
+    templates = _templates(_small_files(adapter))
+    return next((text for text in templates if text not in base_templates), None)
+
+
+def find_added_tokens(folder: Path) -> set[str]:
+    """Returns the tokens that a folder's tokenizer files list beside their vocabulary."""
+    paths = _small_files(folder)
+    tokens = [
+        *_read(paths, "tokenizer.json").get("added_tokens", ()),
+        *_read(paths, _TOKENIZER).get("added_tokens_decoder", {}).values(),
+    ]
+    return {token["content"] for token in tokens} | _read(paths, "added_tokens.json").keys()
 
 
 def _small_files(folder: Path) -> dict[str, Path]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 
-from foveal.config.adapter import MERGE_IT_YOURSELF
+from foveal.config.adapter import MERGE_IT_YOURSELF, Adapter
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.files import read_json
 from foveal.config.hf_overrides import with_overrides
@@ -33,14 +33,8 @@ def load_hf_config(checkpoint: Checkpoint) -> transformers.PreTrainedConfig:
     """Returns the model's config. An adapter may resize the vocabulary, and change no more."""
     config = _load_config(checkpoint.folder, checkpoint.name)
     adapter = checkpoint.adapter
-    if adapter and (adapter.folder / "config.json").is_file():
-        adapter_config = _load_config(adapter.folder, adapter.name)
-        changed = next(_differences(config.to_dict(), adapter_config.to_dict()), None)
-        if changed:
-            raise ConfigError(
-                f"config.json of the adapter {adapter.name} changes {changed} of its base model "
-                f"{checkpoint.name}; {MERGE_IT_YOURSELF}."
-            )
+    if adapter:
+        check_adapter_config(adapter, checkpoint)
     vocab_size = adapter.vocab_size() if adapter else None
     if vocab_size:
         config.get_text_config().vocab_size = vocab_size
@@ -48,6 +42,20 @@ def load_hf_config(checkpoint: Checkpoint) -> transformers.PreTrainedConfig:
         config = with_overrides(config, checkpoint.hf_overrides)
     _check_rope(config, checkpoint.name)
     return config
+
+
+def check_adapter_config(adapter: Adapter, base: Checkpoint) -> None:
+    """Refuses an adapter whose own config.json, if it has one, is that of another model."""
+    if not (adapter.folder / "config.json").is_file():
+        return
+    base_config = _load_config(base.folder, base.name)
+    adapter_config = _load_config(adapter.folder, adapter.name)
+    changed = next(_differences(base_config.to_dict(), adapter_config.to_dict()), None)
+    if changed:
+        raise ConfigError(
+            f"config.json of the adapter {adapter.name} changes {changed} of its base model "
+            f"{base.name}; {MERGE_IT_YOURSELF}."
+        )
 
 
 def _check_rope(config: transformers.PreTrainedConfig, name: str) -> None:

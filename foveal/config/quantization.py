@@ -108,7 +108,8 @@ def read_quantization(
     if checkpoint.adapter:
         raise ConfigError(
             f"The adapter {checkpoint.adapter.name} cannot be merged into {name}, which is "
-            "quantised; name the original model in its base_model_name_or_path."
+            "quantised; name the original model in its base_model_name_or_path, or serve the "
+            "quantised one with the adapter in --lora-modules."
         )
     formats = {scheme.format for scheme in config.schemes}
     if asked and asked.partition("_")[0] != config.method and {asked} != formats:

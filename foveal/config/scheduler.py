@@ -17,6 +17,7 @@ class SchedulerConfig:
     # Then each prompt is computed whole and afresh, as its first tokens depend on its last.
     # One that is longer than `max_num_batched_tokens` has a step to itself.
     is_bidirectional: bool = False
+    max_loras: int = 0  # the adapters that running sequences may have among them
 
     @property
     def max_small_seqs(self) -> int:

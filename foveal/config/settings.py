@@ -1,6 +1,6 @@
 """Declares every setting once. Its flag, FOVEAL_* variable and docs row are made from here."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from foveal.config.kinds import (
@@ -37,6 +37,7 @@ from foveal.config.kinds import (
     several,
     text,
 )
+from foveal.config.lora_modules import LORA_MODULES, LoraModule
 from foveal.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -61,6 +62,10 @@ TOOL_CALL_PARSERS = {
     "llama3_json": "llama",
 }
 
+MAX_LORA_RANK = 512
+_MAX_LORAS = 256
+LORA_SETTINGS = ("enable_lora", "max_loras", "max_lora_rank")  # which only a server can use
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -75,6 +80,12 @@ def _setting(kind: Kind, default: Any, description: str) -> Any:
     metadata = {"kind": kind, "help": description, "shown": default}
     # Settings stay hashable, though a few are mappings.
     return field(default=value, metadata=metadata, hash=kind.metavar != "JSON")
+
+
+def _count_up_to(most: int) -> Kind:
+    return replace(
+        COUNT, wanted=f"a whole number from 1 to {most}", accepts=lambda n: 0 < n <= most
+    )
 
 
 def _read_fields(settings: "Settings | ServerSettings") -> None:
@@ -142,6 +153,14 @@ class Settings:
         "auto",
         "Make a chat model embed by its last token, or score by its odds of yes against no.",
     )
+
+    enable_lora: bool = _setting(
+        SWITCH, False, "Keep room beside the model for the adapters that a server's requests name."
+    )
+    max_loras: int = _setting(
+        _count_up_to(_MAX_LORAS), 4, "Most adapters in one batch. Requests for others wait."
+    )
+    max_lora_rank: int = _setting(_count_up_to(MAX_LORA_RANK), 16, "Highest rank of an adapter.")
 
     device: str = _setting(DEVICE, "auto", "cpu, cuda or cuda:N. auto takes a GPU if it finds one.")
     tensor_parallel_size: int = _setting(
@@ -298,6 +317,10 @@ class Settings:
         """Whether a request may have an image or a video, and so a vision tower is needed."""
         return self.limit_mm_per_prompt > 0 or self.limit_videos_per_prompt > 0
 
+    @property
+    def num_lora_slots(self) -> int:
+        return self.max_loras if self.enable_lora else 0
+
     def limit_images_to_fit(self, context: int, max_positions: int) -> int | None:
         """Returns the most tokens for an image, if memory has shortened the model's `context`.
 
@@ -343,6 +366,12 @@ class ServerSettings:
     )
     idle_timeout: float | None = _setting(
         SECONDS, None, "Unload a model that has had no request for this long. Default: never."
+    )
+    lora_modules: tuple[LoraModule, ...] = _setting(
+        LORA_MODULES, (), "Serve these LoRA adapters, each under its name, with --enable-lora."
+    )
+    allowed_lora_path: str | None = _setting(
+        FOLDER, None, "Turn on the routes that load and unload adapters, from this folder only."
     )
     api_key: tuple[str, ...] | None = _setting(
         several("KEY"),

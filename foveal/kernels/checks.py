@@ -11,6 +11,7 @@ from torch import Tensor
 from foveal.config.cache import BLOCK_SIZE
 from foveal.config.model import GatedDeltaNetConfig, ModelConfig, MoeConfig
 from foveal.config.quantization import Scheme
+from foveal.kernels.lora import LoraWeights
 from foveal.kernels.quantization import quantize
 from foveal.kernels.reference import AttentionMetadata, Kernels, KVScales
 from foveal.kernels.segments import Segments
@@ -69,6 +70,10 @@ def check_encoder(kernels: Kernels, head_dim: int) -> None:
     _compare(kernels, partial(exercise_encoder, head_dim), tolerance)
 
 
+def check_lora(kernels: Kernels, num_slots: int, max_rank: int) -> None:
+    _compare(kernels, partial(exercise_lora, num_slots, max_rank), _TOLERANCES[kernels.dtype])
+
+
 def _compare(kernels: Kernels, exercise: Callable[[Kernels], Results], tolerance: float) -> None:
     reference = Kernels(kernels.device, kernels.activation_dtype, kernels.kv_cache_dtype)
     tolerance = max(tolerance, _TOLERANCES[kernels.dtype])
@@ -107,6 +112,26 @@ def exercise_products(
         yield f"the {kind}product of {num_rows} rows", linear(noise(num_rows, num_inputs))
     if experts:
         yield from _exercise_experts(kernels, experts, scheme, noise)
+
+
+def exercise_lora(num_slots: int, max_rank: int, kernels: Kernels) -> Results:
+    """Mixes the base's rows with the first and the last slot's, in parts of several ranks."""
+    noise = _Noise(kernels)
+    num_inputs = 1100
+    sizes = (600, 3, 80)
+    weights = LoraWeights.empty(
+        num_slots, max_rank, num_inputs, sizes, kernels.device, kernels.activation_dtype
+    )
+    weights.lora_a.fill_(torch.nan)  # so that reading past a rank shows
+    weights.lora_b.fill_(torch.nan)
+    add_lora = kernels.lora(weights)
+    for slot, part, rank in [(1, 0, max_rank), (1, 1, 1), (num_slots, 2, min(max_rank, 7))]:
+        lora_a = noise(rank, num_inputs) / num_inputs**0.5
+        weights.put(slot, part, lora_a, noise(sizes[part], rank) / rank**0.5)
+    for slots in ([1], [0, num_slots, 1], [num_slots] * 17 + [0, 1]):
+        out = noise(len(slots), sum(sizes))
+        add_lora(out, noise(len(slots), num_inputs), torch.tensor(slots, device=kernels.device))
+        yield f"the adapters' product of {len(slots)} rows", out
 
 
 def exercise_encoder(head_dim: int, kernels: Kernels) -> Results:

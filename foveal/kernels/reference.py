@@ -14,6 +14,7 @@ from torch import Tensor
 
 from foveal.config.cache import BLOCK_SIZE, AttentionSpec, RecurrentSpec
 from foveal.config.model import Activation
+from foveal.kernels.lora import AddLora, LoraWeights, add_lora
 from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Weight, dequantize
 
@@ -160,6 +161,10 @@ class Kernels:
         """Does what `linear` does, and applies `gelu` to each result."""
         linear = self.linear(weight, bias)
         return lambda x: self.gelu(linear(x))
+
+    def lora(self, weights: LoraWeights) -> AddLora:
+        """Returns the function that adds each row's adapter, whichever the slots then hold."""
+        return partial(add_lora, weights)
 
     def faster_flags(self) -> dict[str, float] | None:
         """Returns the flags that trade a little accuracy for speed, with how many times faster.

@@ -47,6 +47,9 @@ class Decoder:
         head = store.model.get_output_embeddings()
         scale = config.hidden_size**0.5 if config.architecture.scale_embeddings else 1
         self.embed_tokens = Embedding(table, scale, kernels)
+        self._loras = linears.loras
+        table_name = store.name_of(source.embed_tokens)
+        self._embed = self._loras.adapt_embedding(self.embed_tokens, table_name, kernels)
         if head and head.weight is table:  # a GPU then holds it once
             store.assign(head, "weight", self.embed_tokens.weight)
         if pooling and not pooling.is_reranker:
@@ -74,8 +77,12 @@ class Decoder:
             self._layers.append(layer)
 
     def prepare_inputs(self, batch: InputBatch) -> ModelInputs:
-        embeds = self.embed_tokens(batch.token_ids)
+        # The head reads these too, if it runs after a graph that has replayed `forward`.
+        self._loras.slots = batch.lora_slots
+        embeds = self._embed(batch.token_ids)
         inputs = {"embeds": embeds}
+        if batch.lora_slots is not None:
+            inputs["lora_slots"] = batch.lora_slots
         for key, rope in self._ropes.items():
             inputs[f"cos {key}"], inputs[f"sin {key}"] = rope(embeds, batch)
         window = self.config.sliding_window
@@ -99,6 +106,7 @@ class Decoder:
         self, inputs: ModelInputs, metadata: AttentionMetadata, caches: Sequence[LayerCache]
     ) -> Tensor:
         by_type = {kind: self._layer_inputs(kind, inputs, metadata) for kind in self._rope_keys}
+        self._loras.slots = inputs.get("lora_slots")
         residual = inputs["embeds"]
         deepstack = inputs.get("deepstack_embeds")
         take_last = metadata.queries.take_last
@@ -110,6 +118,7 @@ class Decoder:
             added = deepstack[:, i] if deepstack is not None and i < deepstack.shape[1] else None
             if layer is self._layers[-1] and added is None and not self._pools_by_mean:
                 # No cache or logit depends on the other rows any more.
+                self._loras.keep_rows(take_last)
                 residual = take_last(residual)
                 layer_input = None if layer_input is None else take_last(layer_input)
                 output = layer.feed_forward(residual, take_last(hidden_states), layer_input)
@@ -117,6 +126,7 @@ class Decoder:
             hidden_states = layer.feed_forward(residual, hidden_states, layer_input)
             if added is not None:
                 residual[inputs["image_rows"]] += added
+        self._loras.keep_rows(take_last)
         pool = metadata.queries.take_mean if self._pools_by_mean else take_last
         return pool(self._norm(residual, hidden_states))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from foveal.config.cache import AttentionSpec, CacheSpec
 from foveal.config.quantization import Scheme
 from foveal.kernels.reference import AttentionMetadata, Kernels
+from foveal.protocol.lora import PlacedLora
 from foveal.protocol.prompt import Tile
 
 LayerCache = tuple[Tensor, ...]  # a KVCache, or the tensors of a RecurrentSpec
@@ -54,6 +55,7 @@ class InputBatch:
     metadata: AttentionMetadata
     image_rows: Tensor | None = None  # the rows that hold image placeholders
     image_embeds: Tensor | None = None  # for those rows, as the VisionEncoder made them
+    lora_slots: Tensor | None = None  # [tokens] of each one's adapter, or 0. None if all are 0.
 
 
 class LanguageModel(Protocol):
@@ -91,7 +93,8 @@ class VerifiableModel(Protocol):
 class VisionEncoder(Protocol):
     """Turns tiles into embeddings, with one row for each of a tile's placeholders."""
 
-    def encode(self, tiles: list[Tile]) -> list[Tensor]: ...
+    def encode(self, tiles: list[Tile], lora_slot: int = 0) -> list[Tensor]:
+        """Returns each tile's embeddings, made with the adapter in that slot if it is not 0."""
 
     def merge(self, tile: Tile, parts: list[Tensor]) -> Tensor:
         """Returns the embeddings of a tile that has parts, given those of its parts."""
@@ -141,3 +144,6 @@ class ModelLoader(Protocol):
         pause: Callable[[], None],
     ) -> tuple[LanguageModel, VisionEncoder | None]:
         """Reads the weights. The encoder has to call `pause` often, so that decoding can go on."""
+
+    def load_lora(self, placed: PlacedLora) -> None:
+        """Reads an adapter into a slot of the decoder and the encoder that `load` has made."""

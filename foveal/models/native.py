@@ -15,10 +15,12 @@ from foveal.models.interfaces import AllReduce, LanguageModel, ModelSpec, Vision
 from foveal.models.layers.linear import FOR_ENCODER, LinearFactory
 from foveal.models.loading.store import WeightStore
 from foveal.models.loading.weights import open_weights
+from foveal.models.lora.slots import LoraSlots
 from foveal.models.sharding import Shard
 from foveal.models.sizes import count_weight_bytes, list_schemes
 from foveal.models.vision import adapters
 from foveal.models.vision.encoder import TransformersEncoder
+from foveal.protocol.lora import PlacedLora
 
 
 class NativeLoader:
@@ -44,6 +46,7 @@ class NativeLoader:
             self._shard = Shard(self.config, rank, settings.tensor_parallel_size)
             self.config = self._shard.config
         self._narrow(self.weights.meta_store)
+        self._lora_slots = LoraSlots(settings, self.weights.meta_store.model)
         self.spec = ModelSpec(
             vocab_size=self.config.vocab_size,
             max_positions=checkpoint.limit_context(self.config.max_positions),
@@ -60,10 +63,14 @@ class NativeLoader:
         )
 
     def estimate_weight_bytes(self, kernels: Kernels) -> int:
-        return count_weight_bytes(self.weights, self._at_load, kernels)
+        lora_bytes = self._lora_slots.num_elements * kernels.activation_dtype.itemsize
+        return count_weight_bytes(self.weights, self._at_load, kernels) + lora_bytes
 
     def check_kernels(self, kernels: Kernels) -> None:
         checks.check_decoder(kernels, self.config, self.spec.schemes)
+        loras = self._lora_slots.decoder
+        if loras.num_slots:
+            checks.check_lora(kernels, loras.num_slots, loras.max_rank)
 
     def load(
         self,
@@ -73,14 +80,18 @@ class NativeLoader:
         pause: Callable[[], None],
     ) -> tuple[LanguageModel, VisionEncoder | None]:
         store = self.open_store()
-        linears = LinearFactory.for_decoder(store, kernels, self._at_load)
+        slots = self._lora_slots
+        linears = LinearFactory(store, kernels, self._at_load, loras=slots.decoder).for_decoder()
         decoder = Decoder(self.config, linears, all_reduce, self._pooling, self._score_token_ids)
         encoder = None
         if self.encoder_config:
-            linears = LinearFactory(store, encoder_kernels, self._at_load)
+            linears = LinearFactory(store, encoder_kernels, self._at_load, loras=slots.encoder)
             encoder = TransformersEncoder(self.encoder_config, linears, pause)
         store.release_pages()
         return decoder, encoder
+
+    def load_lora(self, placed: PlacedLora) -> None:
+        self._lora_slots.load(placed)
 
     def open_store(self) -> WeightStore:
         """Returns the weights that this rank will run."""

@@ -154,14 +154,14 @@ class Shard:
 
     def _keep_inputs(self, store: WeightStore, module: Any, columns: range) -> None:
         """Cuts a layer's inputs. The ranks' results are summed, so only rank 0 keeps the bias."""
-        store.update(module, "weight", lambda weight: weight.select_inputs(columns))
+        store.keep_inputs(module, columns)
         if self.rank:
             module.bias = None
 
 
 def _keep_outputs(store: WeightStore, module: Any, *spans: range) -> None:
     if store.has(module):
-        store.update(module, "weight", lambda weight: weight.select_outputs(*spans))
+        store.keep_outputs(module, *spans)
     else:  # a convolution
         module.weight = _rows(module.weight, *spans)
     if module.bias is not None:

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.errors import RequestError
+from foveal.protocol.lora import Lora
 
 Indices = NDArray[np.int64]
 
@@ -130,6 +131,7 @@ class Prompt:
     salt: bytes = b""  # prompts share cached work only under the same salt
     # RoPE positions, [axes, tokens], from a model that computes its own. None: from the images'.
     positions: Indices | None = None
+    lora: Lora | None = None  # the adapter that is to compute it
     # How far an answer's positions, which are the same on every axis, are from its indices.
     position_shift: int = field(init=False)
 
@@ -153,11 +155,14 @@ class Prompt:
 
     @cached_property
     def tiles(self) -> tuple[PlacedTile, ...]:
+        salt = self.salt
+        if self.lora and self.lora.adapts_encoder:  # other adapters share the base's embeddings
+            salt = self._block_salt
         placed = []
         for image, mm_positions in zip(self.images, self.mm_positions, strict=True):
             ends = np.cumsum([tile.num_embeddings for tile in image.tiles])
             for tile, part in zip(image.tiles, np.split(mm_positions, ends[:-1]), strict=True):
-                placed.append(PlacedTile(tile, part, self.salt, image.is_bidirectional))
+                placed.append(PlacedTile(tile, part, salt, image.is_bidirectional))
         return tuple(placed)
 
     @cached_property
@@ -184,7 +189,7 @@ class Prompt:
         """Appends the missing hashes of `token_ids`, which are this prompt and its answer."""
         for start in range(len(hashes) * BLOCK_SIZE, len(token_ids) - BLOCK_SIZE + 1, BLOCK_SIZE):
             stop = start + BLOCK_SIZE
-            digest = hashlib.sha256(hashes[-1] if hashes else self.salt)
+            digest = hashlib.sha256(hashes[-1] if hashes else self._block_salt)
             digest.update(array("q", token_ids[start:stop]))
             # All images have the same token ids, so the hash covers the tiles as well.
             tiles = list(self.tiles_between(start, stop))
@@ -213,6 +218,10 @@ class Prompt:
         shift = self.position_shift
         beyond = range(max(start, len(self.token_ids)) + shift, stop + shift)
         return [[*axis, *beyond] for axis in self._positions[:, start:stop].tolist()]
+
+    @property
+    def _block_salt(self) -> bytes:
+        return self.salt + self.lora.key if self.lora else self.salt
 
     @cached_property
     def _positions(self) -> Indices:

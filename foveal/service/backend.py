@@ -13,6 +13,7 @@ from foveal.config.settings import Settings
 from foveal.errors import FovealError
 from foveal.protocol.chat import Chat
 from foveal.protocol.completion import RawPrompts
+from foveal.protocol.lora import Lora
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
@@ -42,6 +43,9 @@ class RequestHandle(Protocol):
 
     def charge(self, num_bytes: int) -> None:
         """Counts bytes that the request holds. Raises OverloadedError if there is no room."""
+
+    def use_lora(self, lora: Lora) -> None:
+        """Has the model answer with this adapter."""
 
     async def tokenize(self, source: Source) -> Tokenized: ...
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from foveal.errors import EngineError, FovealError, brief, is_out_of_memory, out_of_memory
 from foveal.mm.fetch import Charge
+from foveal.protocol.lora import Lora
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import EmbedRequest, PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
@@ -55,6 +56,9 @@ class Job:
 
     def charge(self, num_bytes: int) -> None:
         self._charge(num_bytes)
+
+    def use_lora(self, lora: Lora) -> None:
+        self._context.lora = lora
 
     async def prepare(self, source: Source) -> PreparedRequest:
         return await self._model.inputs.prepare(source, self.charge, self.trace)

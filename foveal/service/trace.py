@@ -12,6 +12,7 @@ from foveal.protocol.outputs import Usage
 class Trace:
     started: float = field(default_factory=time.perf_counter)
     model: str = ""  # its name, on a server whose models load on demand
+    lora: str = ""  # the name of its adapter
     # load, fetch, decode, preprocess, queue and encoder are durations.
     # first_token is the time since `started`.
     seconds: dict[str, float] = field(default_factory=dict)

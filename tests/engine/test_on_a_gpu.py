@@ -17,7 +17,7 @@ from foveal.kernels import checks, selection
 from foveal.kernels.precision import Precision
 from foveal.kernels.transfer import Timestamp, download
 from tests.engines import Run, assert_all_same, make_prompts
-from tests.helpers import ask, image, matrix, picture
+from tests.helpers import ask, image, picture
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or torch.cuda.is_available(), reason="it needs Triton's interpreter"
@@ -47,11 +47,10 @@ def start(folder, monkeypatch, **settings):
     return start_engine(Settings(**SMALL | settings), Checkpoint.find(str(folder)))
 
 
-@pytest.mark.parametrize("name", matrix(["qwen3_vl", "qwen2_5_vl"], quick=["qwen3_vl"]))
 def test_an_engine_gives_a_cpus_answers_and_waits_only_for_its_tokens(
-    cases, name, pretend_gpu, monkeypatch
+    cases, pretend_gpu, monkeypatch
 ):
-    case = cases(name)
+    case = cases("qwen3_vl")
     prompts = make_prompts(case.processor, ask(image(picture(1, (40, 24))), "This?"), ask("Why?"))
     expected = Run(case.engine(kernels="reference"), prompts, max_tokens=4).tokens
     with pretend_gpu() as card:

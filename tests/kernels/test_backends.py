@@ -515,3 +515,8 @@ def test_triton_needs_a_gpu(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ConfigError, match="use --kernels cpu"):
         selection.select("triton", CPU, Precision(torch.float32), check)
+
+
+@pytest.mark.parametrize(("num_slots", "max_rank"), [(1, 1), (2, 18)])
+def test_adapters_equal_the_reference(kernels, num_slots, max_rank):
+    checks.check_lora(kernels, num_slots, max_rank)

@@ -25,8 +25,8 @@ class Rank(ModelRunner):
 def sharded_engine(monkeypatch):
     monkeypatch.setattr("torch.set_num_threads", lambda _: None)
 
-    def make(case, size):
-        options = {"tensor_parallel_size": size, "enforce_eager": True}
+    def make(case, size, **options):
+        options |= {"tensor_parallel_size": size, "enforce_eager": True}
         with monkeypatch.context() as patch:
             patch.setattr(startup, "_make_runner", lambda settings, files, _: Rank(settings, files))
             patch.setattr(startup, "_warm_up", lambda *_: None)  # the other ranks come later
@@ -41,6 +41,7 @@ def sharded_engine(monkeypatch):
             runner.load()
             runner.allocate(runner.profile(engine.scheduler.config))
         engine.runner.forward = partial(forward_together, ranks)
+        engine.runner.load_lora = lambda placed: [Rank.load_lora(rank, placed) for rank in ranks]
         return engine
 
     return make

@@ -116,7 +116,8 @@ def _list_tags(catalog: Catalog) -> Tags:
 
 def _list_running(catalog: Catalog) -> RunningModels:
     infos = {name: catalog.describe(name) for name in catalog.names}
-    loaded = [_to_running(name, info) for name, info in infos.items() if info.state == "loaded"]
+    bases = {name: info for name, info in infos.items() if not info.parent}  # they hold the memory
+    loaded = [_to_running(name, info) for name, info in bases.items() if info.state == "loaded"]
     return RunningModels(models=loaded)
 
 

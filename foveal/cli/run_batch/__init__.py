@@ -9,7 +9,7 @@ from pathlib import Path
 from foveal.cli import asking
 from foveal.cli.flags import add_flags, read_option, read_settings
 from foveal.config.kinds import COUNT
-from foveal.config.settings import ServerSettings, Settings
+from foveal.config.settings import LORA_SETTINGS, ServerSettings, Settings
 from foveal.errors import ConfigError
 
 _DEFAULT_CONCURRENCY = 16
@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--concurrency", metavar="N", help=f"Requests at once. Default: {_DEFAULT_CONCURRENCY}.")
     asking.add_server(parser)
     add_flags(parser, ServerSettings, _ROUTE_SETTINGS)
-    add_flags(parser, Settings)
+    add_flags(parser, Settings, without=LORA_SETTINGS)
     parser.set_defaults(run=run)
 
 
@@ -42,7 +42,9 @@ def run(args: argparse.Namespace) -> int:
     from foveal.cli.run_batch.replies import Replies
 
     concurrency = read_option(args, "concurrency", COUNT, _DEFAULT_CONCURRENCY)
-    setting_names = [setting.name for setting in fields(Settings)]
+    setting_names = [
+        setting.name for setting in fields(Settings) if setting.name not in LORA_SETTINGS
+    ]
     server = asking.read_server(args, [*_ROUTE_SETTINGS, *setting_names])
     settings = Settings() if server else read_settings(args, Settings)
     options = _read_route_settings(args)

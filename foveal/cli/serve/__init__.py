@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from foveal.cli.flags import add_flags, option, read_settings
 from foveal.cli.serve import logs
 from foveal.cli.serve.config_file import read_config
+from foveal.cli.serve.loras import add_listed_loras, check_loras
 from foveal.cli.serve.named_models import ConfigEntries, read_models
 from foveal.cli.serve.vllm_flags import add_vllm_flags, translate
-from foveal.config.environment import idle_vllm_variables, read_vllm_variables
+from foveal.config.environment import check_lora_switch, idle_vllm_variables, read_vllm_variables
 from foveal.config.named_model import NamedModel
 from foveal.config.settings import ServerSettings, Settings, flag
 from foveal.errors import ConfigError
@@ -54,6 +55,9 @@ def run(args: argparse.Namespace) -> int:
     fallbacks = read_vllm_variables()
     options = read_settings(args, ServerSettings, fallbacks)
     models = read_models(args, listed, options, fallbacks)
+    options = add_listed_loras(options, listed, models)
+    check_lora_switch(options.allowed_lora_path)
+    check_loras(options, models)
     if args.dry_run:
         print("\n".join(_describe(models, options) + notes))
         return 0
@@ -64,6 +68,10 @@ def run(args: argparse.Namespace) -> int:
     memory.leave_out_triton()
     gc.disable()  # until the server is ready, since imports create little garbage
     catalog = _open_catalog(models, options)
+    if any(model.settings.enable_lora for model in models):
+        from foveal.service.loras.catalog import LoraCatalog
+
+        catalog = LoraCatalog(catalog, models, options)
     from foveal.api.server import serve
     from foveal.cli.loop import run_to_end
 
@@ -127,6 +135,9 @@ def _find_swallowed_model(args: argparse.Namespace, has_model: bool) -> None:
         is_lacking = len(words) == 2 and not (args.inputs or has_model)
         if is_lacking and ("/" in words[1] or Path(words[1]).is_dir()):
             args.inputs = [words.pop()]
+    modules = args.lora_modules or []
+    if len(modules) > 1 and not (args.inputs or has_model or set(modules[-1]) & {"=", "{"}):
+        args.inputs = [modules.pop()]
 
 
 def _note_idle(what: str, names: list[str]) -> list[str]:

@@ -23,7 +23,7 @@ _KINDS: dict[str, Kind] = {
 _NOT_ENTRIES = {"config", "dry_run", "inputs", "run"}  # of the parsed arguments
 _MODELS = "models"
 _MODEL_ENTRIES = {setting.name for setting in fields(Settings)} - set(SERVER_WIDE)
-_MODEL_ENTRIES.add("served_model_name")
+_MODEL_ENTRIES |= {"served_model_name", "lora_modules"}
 
 
 class _FlagLoader(yaml.SafeLoader):

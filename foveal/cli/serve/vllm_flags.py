@@ -25,6 +25,9 @@ NO_EFFECT_SWITCHES = (
     "--enable-prompt-tokens-details",
     "--enable-request-id-headers",
     "--skip-mm-profiling",
+    "--enable-tower-connector-lora",
+    "--fully-sharded-loras",
+    "--specialize-active-lora",
 )
 NO_EFFECT_OPTIONS = (
     "--attention-backend",
@@ -46,6 +49,7 @@ NO_EFFECT_OPTIONS = (
     "--max-cudagraph-capture-size",
     "--mamba-cache-mode",
     "--model-loader-extra-config",
+    "--max-cpu-loras",
 )
 # Each with the value that foveal has anyway, if any, and what to do instead.
 REFUSED = {
@@ -55,8 +59,9 @@ REFUSED = {
         "vllm.model_executor.models.deepseek_ocr:NGramPerReqLogitsProcessor",
         "foveal runs no plug-in, though DeepSeek-OCR's is built in",
     ),
-    "--enable-lora": (None, "give the adapter as MODEL, and it is merged into its base"),
-    "--lora-modules": (None, "give the adapter as MODEL, and it is merged into its base"),
+    "--lora-dtype": ("auto", "an adapter has the type of the activations, so leave it out"),
+    "--lora-target-modules": (None, "all of an adapter is applied, so leave it out"),
+    "--default-mm-loras": (None, "put the adapter in --lora-modules, and name it in requests"),
     "--tokenizer": (None, "put its files in a local copy of the model's folder"),
     "--download-dir": (None, "set HF_HUB_CACHE"),
     "--kv-cache-memory-bytes": (None, "use --kv-cache-tokens"),

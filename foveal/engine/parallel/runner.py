@@ -11,7 +11,7 @@ from dataclasses import astuple
 from functools import partial
 from itertools import chain
 from queue import SimpleQueue
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -29,12 +29,20 @@ from foveal.engine.runner.model_runner import ModelRunner
 from foveal.errors import ConfigError, brief
 from foveal.kernels.reference import Step
 from foveal.models.interfaces import VisionEncoder
+from foveal.protocol.lora import PlacedLora
 from foveal.protocol.prompt import Tile
 from foveal.utils.process import ChildProcess
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+
+class TileShare(NamedTuple):
+    """The tiles that one rank is to encode."""
+
+    tiles: list[Tile]
+    lora_slot: int
 
 
 class RankRunner(ModelRunner):
@@ -134,6 +142,18 @@ class TensorParallelRunner(RankRunner):
     def describe(self, limits: SchedulerConfig, config: CacheConfig) -> str:
         return f"Rank 0 of {self.size}: {super().describe(limits, config)}"
 
+    def load_lora(self, placed: PlacedLora) -> None:
+        try:
+            self._send_to_all(placed)
+        except EOFError:
+            _stop_engine("A rank was lost")
+        try:
+            super().load_lora(placed)
+        finally:  # unread replies would be taken for those of the next call
+            errors = [error for error in self._gather() if error]
+        if errors:
+            raise errors[0]
+
     def forward(self, packed: PackedBatch) -> Tensor:
         try:
             self._send_to_all(packed.layout)
@@ -187,15 +207,15 @@ class _DataParallelEncoder:
         self._workers = workers
         self._device = device
 
-    def encode(self, tiles: list[Tile]) -> list[Tensor]:
+    def encode(self, tiles: list[Tile], lora_slot: int = 0) -> list[Tensor]:
         shares = _divide(tiles, len(self._workers) + 1)
         busy_workers = []
         try:
             for worker, share in zip(self._workers, shares[1:], strict=True):
                 if share:
-                    worker.send_large([tiles[i] for i in share])
+                    worker.send_large(TileShare([tiles[i] for i in share], lora_slot))
                     busy_workers.append(worker)
-            results = self._local.encode([tiles[i] for i in shares[0]])
+            results = self._local.encode([tiles[i] for i in shares[0]], lora_slot)
         finally:  # unread replies would be taken for those of the next call
             replies = [self._collect(worker) for worker in busy_workers]
         for reply in replies:

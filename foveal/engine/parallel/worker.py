@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 from foveal.engine.parallel.votes import OtherRankError
 from foveal.engine.worker import prepare_process, report_startup_failure, run_and_exit
 from foveal.errors import brief, is_out_of_memory
-from foveal.protocol.prompt import Tile
+from foveal.protocol.lora import PlacedLora
 from foveal.utils import log_format, process
 
 if TYPE_CHECKING:  # torch is imported only after `prepare_process`
-    from foveal.engine.parallel.runner import RankRunner
+    from foveal.engine.parallel.runner import RankRunner, TileShare
     from foveal.engine.runner.columns import BatchLayout
 
 
@@ -46,14 +46,18 @@ def _start(rank_zero: process.Channel) -> "RankRunner":
 
 
 def _handle_message(runner: "RankRunner", rank_zero: process.Channel) -> None:
-    """Takes a step's layout, or a list of tiles."""
+    """Takes a step's layout, some tiles, or an adapter to load."""
+    from foveal.engine.parallel.runner import TileShare
+
     try:
         message = rank_zero.receive()
     except process.DroppedMessageError:  # only tiles are large
         rank_zero.send(MemoryError())
         return
-    if isinstance(message, list):
+    if isinstance(message, TileShare):
         _encode(runner, message, rank_zero)
+    elif isinstance(message, PlacedLora):
+        rank_zero.send(_load_lora(runner, message))
     else:
         _run_step(runner, message)
 
@@ -73,18 +77,32 @@ def _run_step(runner: "RankRunner", layout: "BatchLayout") -> None:
         check_device(runner.device)
 
 
-def _encode(runner: "RankRunner", tiles: list[Tile], rank_zero: process.Channel) -> None:
+def _load_lora(runner: "RankRunner", placed: PlacedLora) -> Exception | None:
+    try:
+        runner.load_lora(placed)
+    except Exception as error:
+        return _for_rank_zero(runner, error)
+    return None
+
+
+def _for_rank_zero(runner: "RankRunner", error: Exception) -> Exception:
+    """Returns an error that can be pickled. It raises if the failure has cost the device."""
+    from foveal.engine.runner.isolation import check_device
+
+    check_device(runner.device)
+    return MemoryError() if is_out_of_memory(error) else RuntimeError(brief(error))
+
+
+def _encode(runner: "RankRunner", share: "TileShare", rank_zero: process.Channel) -> None:
     """Replies with an error, or with the embeddings' shapes. It sends those if rank 0 has room."""
     import torch.distributed as dist
 
-    from foveal.engine.runner.isolation import check_device
-
     assert runner.encoder_runner
+    encoder = runner.encoder_runner.encoder
     try:
-        embeddings = [x.contiguous() for x in runner.encoder_runner.encoder.encode(tiles)]
+        embeddings = [x.contiguous() for x in encoder.encode(share.tiles, share.lora_slot)]
     except Exception as error:
-        check_device(runner.device)
-        rank_zero.send(MemoryError() if is_out_of_memory(error) else RuntimeError(brief(error)))
+        rank_zero.send(_for_rank_zero(runner, error))
         return
     rank_zero.send([(tensor.shape, tensor.dtype) for tensor in embeddings])
     has_room = rank_zero.receive()

@@ -35,6 +35,7 @@ COLUMNS = {
     "token_ids": Column(InputBatch, ("tokens",), 0),
     "token_indices": Column(InputBatch, ("tokens",), 0),
     "positions": Column(InputBatch, ("axes", "tokens"), 0),
+    "lora_slots": Column(InputBatch, ("tokens",), 0),
     "key_starts": Column(AttentionMetadata, ("tokens",), 0),
     "key_ends": Column(AttentionMetadata, ("tokens",), 0),
     "slot_mapping": Column(AttentionMetadata, ("tokens",), -1),
@@ -153,7 +154,7 @@ def _assemble(
 ) -> InputBatch:
     metadata = {name: columns[name] for name in METADATA_COLUMNS if name in columns}
     return InputBatch(
-        **{name: columns[name] for name in _BATCH_COLUMNS},
+        **{name: columns[name] for name in _BATCH_COLUMNS if name in columns},
         max_position=max_position,
         metadata=AttentionMetadata(queries=queries, **metadata),
         image_rows=columns.get("image_rows"),

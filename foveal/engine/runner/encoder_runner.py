@@ -1,6 +1,6 @@
 """Encodes a step's tiles into the encoder cache, a slice of time at once on a CPU."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +12,8 @@ from foveal.engine.runner.time_slicing import TimeSlicer
 from foveal.engine.scheduling.outputs import EncoderWork
 from foveal.kernels.transfer import download
 from foveal.models.interfaces import VisionEncoder
-from foveal.protocol.prompt import PlacedTile
+from foveal.protocol.lora import PlacedLora
+from foveal.protocol.prompt import PlacedTile, Tile
 from foveal.utils.lru import LruCache
 
 
@@ -33,7 +34,9 @@ class EncoderRunner:
         cache: LruCache[Tensor],
         slicer: TimeSlicer[list[Tensor | Exception]],
         device: torch.device,
+        require_lora: Callable[[PlacedLora], None],
     ) -> None:
+        self._require_lora = require_lora
         self.encoder = encoder
         self.slicer = slicer
         self._cache = cache
@@ -53,12 +56,12 @@ class EncoderRunner:
 
         # Only a CPU slices, and its steps have one tile each.
         self.slicer.keep_only({(key,) for key in work.paused_tiles})
-        if work.tiles:
-            tiles = list(work.tiles.values())
-            encode = partial(run_isolated, self.encoder.encode, tiles, self._device)
-            results = self.slicer.run(tuple(work.tiles), encode)
+        for placed_lora, tiles in _group_by_lora(work).items():
+            encode = partial(self._encode, placed_lora)
+            encode_all = partial(run_isolated, encode, list(tiles.values()), self._device)
+            results = self.slicer.run(tuple(tiles), encode_all)
             if results:
-                store(work.tiles, results)
+                store(tiles, results)
         ready = [t for t in work.merges.values() if all(key in self._cache for key, _ in t.parts)]
         store([placed.key for placed in ready], run_isolated(self._merge, ready, self._device))
         return encoded
@@ -70,8 +73,22 @@ class EncoderRunner:
             self._cache.discard(key)
         return keys
 
+    def _encode(self, placed_lora: PlacedLora | None, tiles: list[Tile]) -> list[Tensor]:
+        if not placed_lora:
+            return self.encoder.encode(tiles)
+        self._require_lora(placed_lora)
+        return self.encoder.encode(tiles, placed_lora.slot)
+
     def _merge(self, tiles: list[PlacedTile]) -> list[Tensor]:
         return [
             self.encoder.merge(placed.tile, [self._cache[key] for key, _ in placed.parts])
             for placed in tiles
         ]
+
+
+def _group_by_lora(work: EncoderWork) -> dict[PlacedLora | None, dict[bytes, Tile]]:
+    """Divides a step's tiles by their adapter, since the encoder takes one at a time."""
+    groups: dict[PlacedLora | None, dict[bytes, Tile]] = {}
+    for key, tile in work.tiles.items():
+        groups.setdefault(work.loras.get(key), {})[key] = tile
+    return groups

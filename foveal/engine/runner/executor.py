@@ -96,6 +96,9 @@ class Executor:
             sampled_tokens = SampledTokens(previous.results[:, 0], sequences)
 
         def forward(requests: list[ScheduledRequest]) -> Tensor:
+            for request in requests:
+                if request.sequence.lora:
+                    runner.require_lora(request.sequence.lora)
             batch = pack_batch(requests, runner.encoder_cache, sampled_tokens, self._device)
             return runner.forward(batch)
 
@@ -250,6 +253,8 @@ def logits_not_finite() -> FovealError:
 
 
 def _failure(what: str, cause: Exception | None = None) -> FovealError:
+    if isinstance(cause, EngineError):
+        return cause
     if cause and is_out_of_memory(cause):
         return out_of_memory()
     return EngineError(f"{what} ({brief(cause)})." if cause else f"{what}.", code="request_failed")

@@ -43,7 +43,7 @@ class DecodeGraphs:
         self._inputs = model.prepare_inputs(batch)
         self._metadata = batch.metadata
         self._buffers = self._inputs | _columns_of(self._metadata)
-        self._pad_from(0)
+        self._pad()
         self._shapes: dict[str, torch.Size] = {}
         self._targets: list[Tensor] = []
         # On a GPU each graph would hold its own logits. On a CPU, capping logits whose number is
@@ -68,7 +68,7 @@ class DecodeGraphs:
             self._targets = [
                 self._buffers[name][tuple(map(slice, shape))] for name, shape in shapes.items()
             ]
-            self._pad_from(num_rows)
+            self._pad()
         torch._foreach_copy_(self._targets, list(sources.values()))
         size = self._sizes[bisect_left(self._sizes, num_rows)]
         result = self._replays[size]()
@@ -112,14 +112,14 @@ class DecodeGraphs:
         eager = self._model.compute_logits(self._model.forward(inputs, metadata, self._caches))
         return float(((replayed - eager).norm(dim=1) / eager.float().norm(dim=1)).max())
 
-    def _pad_from(self, row: int) -> None:
-        """Turns the buffers' later rows into padding, which writes no cache and reads no key."""
+    def _pad(self) -> None:
+        """Fills the buffers with padding, which uses no cache, key or adapter."""
         for buffer in self._inputs.values():
-            buffer[row:].zero_()
+            buffer.zero_()
         for name, buffer in _columns_of(self._metadata).items():
             padding = COLUMNS[name].padding
             if padding is not None:
-                buffer[row:].fill_(padding)
+                buffer.fill_(padding)
 
     def _take_rows(self, n: int) -> AttentionMetadata:
         columns = {name: buffer[:n] for name, buffer in _columns_of(self._metadata).items()}

@@ -87,6 +87,9 @@ def _place_tokens(chunks: list[ScheduledRequest], query_lens: list[int]) -> Colu
         "key_starts": np.zeros(len(indices), np.int64),
         "key_ends": indices + 1,
     }
+    if any(sequence.lora for sequence in sequences):
+        slots = [sequence.lora.slot if sequence.lora else 0 for sequence in sequences]
+        columns["lora_slots"] = np.array(slots, np.int64)[owners]
     for kind in sequences[0].block_tables:
         tables_name, slots_name = CACHE_COLUMNS[kind]
         tables = _stack([sequence.block_tables[kind] for sequence in sequences])

@@ -311,6 +311,7 @@ def _choose_limits(
         row_cost=max(defaults.row_cost, _EXPERTS_ROW_COST if model.spec.has_experts else 0),
         is_pooling=model.spec.is_pooling,
         is_bidirectional=model.spec.is_bidirectional,
+        max_loras=settings.num_lora_slots,
     )
 
 

@@ -22,6 +22,7 @@ from foveal.kernels import checks, selection
 from foveal.kernels.reference import Kernels, Step
 from foveal.models.interfaces import LanguageModel, LayerCache
 from foveal.models.registry import open_model
+from foveal.protocol.lora import PlacedLora
 from foveal.utils.lru import LruCache
 
 
@@ -72,6 +73,7 @@ class ModelRunner:
         self.encoder_runner: EncoderRunner | None = None
         self.graphs: DecodeGraphs | None = None
         self.eager_reason: str | None = None  # why there are no graphs
+        self._lora_keys: dict[int, bytes] = {}  # of the adapter that each slot holds
 
     def estimate(self) -> SchedulerConfig:
         """Budgets memory from the model's sizes. Raises ConfigError if the caches cannot fit."""
@@ -99,7 +101,9 @@ class ModelRunner:
         )
         self.budget.raise_weights_to(platform.used_memory(self.device) - before)
         if encoder:
-            self.encoder_runner = EncoderRunner(encoder, self.encoder_cache, slicer, self.device)
+            self.encoder_runner = EncoderRunner(
+                encoder, self.encoder_cache, slicer, self.device, self.require_lora
+            )
 
     def profile(self, limits: SchedulerConfig, promised_context: int | None = None) -> CacheConfig:
         """Measures the largest step on a GPU, and sizes the caches from the memory left.
@@ -166,6 +170,16 @@ class ModelRunner:
         advice = platform.suggest_faster(self._settings, self.kernels, self.precision)
         plan = self.budget.describe(self._settings, limits, config)
         return "\n".join(filter(None, [line, advice, plan, self.spec.note]))
+
+    def require_lora(self, placed: PlacedLora) -> None:
+        """Reads an adapter into its slot, unless it is there already."""
+        if self._lora_keys.get(placed.slot) != placed.lora.key:
+            self._lora_keys.pop(placed.slot, None)  # a load that fails may leave parts of two
+            self.load_lora(placed)
+            self._lora_keys[placed.slot] = placed.lora.key
+
+    def load_lora(self, placed: PlacedLora) -> None:
+        self._loader.load_lora(placed)
 
     def forward(self, packed: PackedBatch) -> Tensor:
         """Runs the model, and returns the logits of each chunk's last token."""

@@ -1,7 +1,10 @@
 """Decides which sequences are running, and so hold blocks, and which of them wait."""
 
+from collections.abc import Iterator
+
 from foveal.engine.messages import EngineCoreRequest, SchedulerStats
 from foveal.engine.scheduling.kv_cache_manager import KVCacheManager
+from foveal.engine.scheduling.lora_scheduler import LoraScheduler
 from foveal.engine.scheduling.sequence import Sequence, SequenceGroup
 from foveal.engine.structured_output import StructuredOutputGrammar
 
@@ -9,11 +12,14 @@ from foveal.engine.structured_output import StructuredOutputGrammar
 class Admission:
     """Admits and preempts sequences so that every request has about as many running."""
 
-    def __init__(self, kv_cache: KVCacheManager, max_num_seqs: int, max_model_len: int) -> None:
+    def __init__(
+        self, kv_cache: KVCacheManager, max_num_seqs: int, max_model_len: int, max_loras: int
+    ) -> None:
         self.sequences: dict[int, Sequence] = {}  # running or waiting, by their request's id
         self.running: list[Sequence] = []  # oldest first
         self._groups: dict[int, SequenceGroup] = {}  # by parent id, next in line first
         self._kv_cache = kv_cache
+        self._loras = LoraScheduler(max_loras)
         self._max_num_seqs = max_num_seqs
         self._max_model_len = max_model_len
 
@@ -30,6 +36,7 @@ class Admission:
         parent_id = request.id if request.parent_id is None else request.parent_id
         group = self._groups.setdefault(parent_id, SequenceGroup(parent_id))
         sequence = Sequence(request, self._max_model_len, grammar, group)
+        self._loras.add(sequence)
         self.sequences[request.id] = sequence
         group.waiting.append(sequence)
 
@@ -60,6 +67,7 @@ class Admission:
         """Admits sequences one by one, each from the request that has the fewest running."""
         candidates = [group for group in self._groups.values() if group.waiting]
         blocked: Sequence | None = None  # the first that does not fit
+        self._loras.note_waiting(self._next_in_line())
         while candidates:
             group = min(candidates, key=lambda group: len(group.running))
             if len(self.running) == self._max_num_seqs and not self._find_displaceable(group):
@@ -72,6 +80,7 @@ class Admission:
                 blocked = blocked or sequence
                 candidates.remove(group)
                 continue
+            self._loras.note_waiting(self._next_in_line())
             if blocked:
                 blocked.num_blocks_overtaken += sequence.num_blocks_needed
             if group.waiting:  # it goes to the back of the line for its next sequence
@@ -79,9 +88,15 @@ class Admission:
             else:
                 candidates.remove(group)
 
+    def _next_in_line(self) -> Iterator[Sequence]:
+        """Yields each request's first waiting sequence, unless its grammar is still compiling."""
+        for group in self._groups.values():
+            if group.waiting and not _is_compiling(group.waiting[0]):
+                yield group.waiting[0]
+
     def _should_wait(self, sequence: Sequence) -> bool:
-        """Says whether its grammar is compiling, or another sequence is computing its prefix."""
-        if sequence.grammar and not sequence.grammar.is_ready:
+        """Says whether it lacks its grammar or its adapter's slot, or its prefix is on its way."""
+        if _is_compiling(sequence) or not self._loras.may_start(sequence):
             return True
         index = self._kv_cache.count_matching_blocks(sequence)
         if index == self._kv_cache.count_reusable_blocks(sequence):
@@ -104,6 +119,7 @@ class Admission:
             self._preempt_one(stats)
 
         self._kv_cache.allocate(sequence, prefix)
+        self._loras.start(sequence)
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
             stats.prefix_queries += sequence.num_tokens
@@ -132,6 +148,11 @@ class Admission:
         sequence.group.running.remove(sequence)
         sequence.is_running = False
         self._kv_cache.free(sequence)
+        self._loras.stop(sequence)
+
+
+def _is_compiling(sequence: Sequence) -> bool:
+    return sequence.grammar is not None and not sequence.grammar.is_ready
 
 
 def _may_overtake(sequence: Sequence, blocked: Sequence) -> bool:

@@ -6,6 +6,7 @@ from foveal.engine.messages import SchedulerStats, Token
 from foveal.engine.scheduling.fairness import StepPlan
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.errors import FovealError
+from foveal.protocol.lora import PlacedLora
 from foveal.protocol.pooling import Vectors
 from foveal.protocol.prompt import PlacedTile, Tile
 
@@ -38,6 +39,7 @@ class EncoderWork:
     """The vision encoder's part of a step, by the tiles' keys."""
 
     tiles: dict[bytes, Tile] = field(default_factory=dict)  # to encode first
+    loras: dict[bytes, PlacedLora] = field(default_factory=dict)  # of those that an adapter changes
     merges: dict[bytes, PlacedTile] = field(default_factory=dict)  # to assemble from parts next
     paused_tiles: set[bytes] = field(default_factory=set)  # half encoded, and still wanted
     num_pixels: int = 0

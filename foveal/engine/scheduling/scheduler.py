@@ -41,7 +41,9 @@ class Scheduler:
             min_chunk=config.max_bidirectional_tokens,
             enable_prefix_caching=not config.is_bidirectional,
         )
-        self.admission = Admission(self.kv_cache, config.max_num_seqs, cache_config.max_model_len)
+        self.admission = Admission(
+            self.kv_cache, config.max_num_seqs, cache_config.max_model_len, config.max_loras
+        )
         self.encoder = EncoderScheduler(config, encoder_cache)
         self.fair_share = FairShare(config, self.encoder.has_tiles_left)
         self._max_prompt_len = cache_config.max_model_len - (0 if config.is_pooling else 1)

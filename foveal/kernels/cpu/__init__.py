@@ -20,9 +20,11 @@ from foveal.kernels.cpu import (
 from foveal.kernels.cpu.dispatch import NumbaKernels
 from foveal.kernels.cpu.formats import LANES, storage_of
 from foveal.kernels.cpu.linear import PackedLinear
+from foveal.kernels.cpu.lora import CpuLora
 from foveal.kernels.cpu.matmul import FEW_ROWS
 from foveal.kernels.cpu.products import has_bfloat16
 from foveal.kernels.cpu.tuner import Tuner
+from foveal.kernels.lora import AddLora, LoraWeights
 from foveal.kernels.reference import (
     UNSCALED,
     AttentionMetadata,
@@ -79,6 +81,9 @@ class CpuKernels(NumbaKernels):
 
     def linear_gelu(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return self._pack([weight], bias, applies_gelu=True)
+
+    def lora(self, weights: LoraWeights) -> AddLora:
+        return CpuLora(weights, self._run)
 
     def faster_flags(self) -> dict[str, float] | None:
         return self.tuner.find_faster_flags()

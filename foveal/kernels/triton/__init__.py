@@ -8,6 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from foveal.config.cache import BLOCK_SIZE
 from foveal.config.model import Activation
+from foveal.kernels.lora import AddLora, LoraWeights
 from foveal.kernels.reference import (
     UNSCALED,
     AttentionMetadata,
@@ -23,6 +24,7 @@ from foveal.kernels.reference import (
 from foveal.kernels.segments import Segments
 from foveal.kernels.triton import attention, delta, moe, pointwise
 from foveal.kernels.triton.linear import PackedExperts, PackedLinear
+from foveal.kernels.triton.lora import TritonLora
 from foveal.kernels.triton.tiling import Gpu, Tiling, padded
 from foveal.kernels.weights import Dense, Weight
 
@@ -125,6 +127,9 @@ class TritonKernels(Kernels):
         if isinstance(weight, Dense):
             return super().linear(weight, bias)
         return PackedLinear(weight, bias, self, self._tiling)
+
+    def lora(self, weights: LoraWeights) -> AddLora:
+        return TritonLora(weights, self._tiling)
 
     def grouped_linear(self, weights: Sequence[Weight]) -> GroupedLinear:
         return PackedExperts(weights, self, self._tiling)

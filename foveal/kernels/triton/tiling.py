@@ -69,6 +69,7 @@ class Tiling:
         self.delta_columns = 32 if self.has_tensor_cores else 16  # of a state, for one program
         self.has_fp8 = gpu.capability >= (8, 9)
         self.block_depth = 128 if self.has_tensor_cores else 64  # inputs in a step of a product
+        self.lora_columns = 256 if self.has_tensor_cores else 64  # of B, for one program
         self.product_tiles = _TILES if self.has_tensor_cores else _TILES_WITHOUT_TENSOR_CORES
         self.max_packed_rows = 2 * self.product_tiles[-1].rows  # more go to cuBLAS
         self._num_multiprocessors = gpu.num_multiprocessors

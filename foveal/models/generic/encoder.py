@@ -103,7 +103,7 @@ class GenericEncoder:
         parameters = inspect.signature(model.run_decoder).parameters
         self._other_parameters = parameters.keys() - _UNDERSTOOD
 
-    def encode(self, tiles: list[Tile]) -> list[Tensor]:
+    def encode(self, tiles: list[Tile], lora_slot: int = 0) -> list[Tensor]:
         # The arrays are copied because they may be read-only, which torch's tensors cannot be.
         return [
             self._embed({name: torch.tensor(array) for name, array in tile.inputs.items()})

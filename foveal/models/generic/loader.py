@@ -11,7 +11,7 @@ from foveal.config.generic import read_token_limits, refusing
 from foveal.config.model import ModelConfig
 from foveal.config.pretrained import load_hf_config
 from foveal.config.settings import Settings
-from foveal.errors import ConfigError
+from foveal.errors import ConfigError, EngineError
 from foveal.kernels import checks
 from foveal.kernels.reference import Kernels
 from foveal.models.generic.decoder import GenericDecoder
@@ -27,6 +27,7 @@ from foveal.models.loading.store import has_standard_experts
 from foveal.models.loading.weights import build_on_meta, open_weights
 from foveal.models.sizes import count_weight_bytes, list_schemes
 from foveal.models.vision.tower import TowerConverter
+from foveal.protocol.lora import PlacedLora
 
 _ACTIVATIONS_PER_WIDTH = 32  # an allowance, as the layers' code is unknown
 
@@ -92,12 +93,15 @@ class GenericLoader:
     ) -> tuple[LanguageModel, VisionEncoder | None]:
         store = self._weights.open_store()
         model = SplitModel(store.model, kernels, self._trace.output_type)
-        self._convert(LinearFactory.for_decoder(store, kernels, self._at_load), pause)
+        self._convert(LinearFactory(store, kernels, self._at_load).for_decoder(), pause)
         store.restore_rest()
         place_rest(store, kernels, self._weights.dtype)
         store.release_pages()
         encoder = GenericEncoder(model, self.encoder_config)
         return GenericDecoder(model, self._trace, kernels), encoder
+
+    def load_lora(self, placed: PlacedLora) -> None:
+        raise EngineError("The generic backend has no slots for adapters.", code="load_failed")
 
     def _convert(self, linears: LinearFactory, pause: Callable[[], None]) -> None:
         """Moves the linear layers, the experts and the tower's attention, to the kernels."""

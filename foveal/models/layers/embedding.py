@@ -14,8 +14,8 @@ class Embedding:
             kernels.device, None if kernels.dtype == torch.float32 else kernels.dtype
         )
         self._dtype = kernels.activation_dtype
-        self._scale = torch.tensor(scale, dtype=self._dtype).item()  # rounded, as in transformers
+        self.scale = torch.tensor(scale, dtype=self._dtype).item()  # rounded, as in transformers
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         embeds = self.weight.index_select(0, token_ids).to(self._dtype)
-        return embeds if self._scale == 1 else embeds * self._scale
+        return embeds if self.scale == 1 else embeds * self.scale

@@ -1,7 +1,7 @@
 """Takes linear layers out of a WeightStore, and rounds and fuses them for the kernels."""
 
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -20,7 +20,8 @@ from foveal.kernels.weights import (
     concatenate,
     select_outputs,
 )
-from foveal.models.loading.store import WeightStore
+from foveal.models.layers.lora import LoraLayers
+from foveal.models.loading.store import Origin, WeightStore
 from foveal.models.rounding import find_high_precision
 
 Operation = Callable[[Tensor], Tensor]
@@ -35,10 +36,12 @@ class Projection(NamedTuple):
     weight: Weight
     bias: Tensor | None
     scheme: Scheme | None  # that a dense weight is to be rounded to
+    origin: Origin
 
     def select(self, outputs: Tensor) -> "Projection":
         bias = None if self.bias is None else self.bias[outputs]
-        return self._replace(weight=select_outputs(self.weight, outputs), bias=bias)
+        weight = select_outputs(self.weight, outputs)
+        return self._replace(weight=weight, bias=bias, origin=self.origin.select(outputs))
 
 
 def high_precision(scheme: Scheme | None) -> Scheme | None:
@@ -67,10 +70,10 @@ class LinearFactory:
     kernels: Kernels
     scheme: Scheme | None = None
     eight_bit_modules: Container[nn.Module] = ()
+    loras: LoraLayers = field(default_factory=LoraLayers)
 
-    @classmethod
-    def for_decoder(cls, store: WeightStore, kernels: Kernels, scheme: Scheme | None) -> Self:
-        return cls(store, kernels, scheme, find_high_precision(store.model))
+    def for_decoder(self) -> Self:
+        return replace(self, eight_bit_modules=find_high_precision(self.store.model))
 
     @property
     def high_precision(self) -> "LinearFactory":
@@ -91,7 +94,9 @@ class LinearFactory:
         scheme = self.scheme
         if module in self.eight_bit_modules:
             scheme = at_least_eight_bits(scheme)
-        return Projection(weight, getattr(module, "bias", None), scheme)
+        return Projection(
+            weight, getattr(module, "bias", None), scheme, self.store.find_origin(module)
+        )
 
     def fuse(self, *modules: Any) -> Linear:
         return self.build(*map(self.read, modules))
@@ -112,23 +117,30 @@ class LinearFactory:
             biases = [projection.bias for projection in run if projection.bias is not None]
             weight = concatenate([projection.weight for projection in run])
             products.append(self.kernels.linear(weight, torch.cat(biases) if biases else None))
-        return products[0] if len(products) == 1 else _side_by_side(products, self.kernels)
+        linear = products[0] if len(products) == 1 else _side_by_side(products, self.kernels)
+        origins = [projection.origin for projection in projections]
+        num_inputs = projections[0].weight.shape[1]
+        return self.loras.adapt_linear(linear, origins, num_inputs, self.kernels)
 
     def build_mlp(self, gate_and_up: Sequence[Any], down: Any) -> tuple[Linear, Linear]:
         """Builds a gated MLP's two products. The first is from two modules, or from a fused one."""
         first = list(map(self.read, gate_and_up))
         second = self.read(down)
-        matrices = [weight.values for weight, _, _ in first if isinstance(weight, Dense)]
+        matrices = [weight.values for weight, *_ in first if isinstance(weight, Dense)]
         activation_sizes = None
         if second.scheme and second.scheme.is_rotated and len(matrices) == len(first):
             activation_sizes = estimate_gated_sizes(matrices)
         (rounded,) = self._round([second], activation_sizes)
-        return self.build(*first), self.kernels.linear(rounded.weight, rounded.bias)
+        return self.build(*first), self.build(rounded)
 
-    def build_for_encoder(self, projection: Projection, applies_gelu: bool = False) -> Linear:
+    def build_with_gelu(self, projection: Projection) -> Linear:
+        """Builds an encoder's product and the GELU after it, in one pass if that is possible."""
+        if self.loras.num_slots:  # an adapter's product is added between the two
+            linear = self.fuse_for_encoder(projection)
+            gelu = self.kernels.gelu
+            return lambda x: gelu(linear(x))
         (rounded,) = self._round([_for_encoder(projection)])
-        build = self.kernels.linear_gelu if applies_gelu else self.kernels.linear
-        return build(rounded.weight, rounded.bias)
+        return self.kernels.linear_gelu(rounded.weight, rounded.bias)
 
     def fuse_for_encoder(self, *projections: Projection) -> Linear:
         return self.build(*map(_for_encoder, projections))
@@ -136,10 +148,8 @@ class LinearFactory:
     def build_grouped(self, module: nn.Module, name: str) -> GroupedLinear:
         """Builds one product for a matrix of every expert."""
         experts = self.store.take(module, name)
-        projections = [
-            Projection(part.read(), None, self.scheme) for expert in experts for part in expert
-        ]
-        weights = [projection.weight for projection in self._round(projections)]
+        parts = [part.read() for expert in experts for part in expert]
+        weights = self._round_weights(parts, [self.scheme] * len(parts))
         if len(experts[0]) == 1:
             return self._stack(weights)
         gates = weights[0::2]
@@ -151,19 +161,34 @@ class LinearFactory:
     def _round(
         self, projections: Sequence[Projection], activation_sizes: Tensor | None = None
     ) -> list[Projection]:
+        weights = self._round_weights(
+            [projection.weight for projection in projections],
+            [projection.scheme for projection in projections],
+            activation_sizes,
+        )
+        pairs = zip(projections, weights, strict=True)
+        return [projection._replace(weight=weight) for projection, weight in pairs]
+
+    def _round_weights(
+        self,
+        weights: Sequence[Weight],
+        schemes: Sequence[Scheme | None],
+        activation_sizes: Tensor | None = None,
+    ) -> list[Weight]:
         """Rounds the dense ones that have a scheme, with the same scales for their inputs."""
+        pairs = list(zip(weights, schemes, strict=True))
         rotated = [
             weight.values
-            for weight, _, scheme in projections
+            for weight, scheme in pairs
             if isinstance(weight, Dense) and scheme and scheme.is_rotated
         ]
         device = self.kernels.device
         scales = measure_inputs(rotated, activation_sizes).to(device) if rotated else None
         rounded = []
-        for weight, bias, scheme in projections:
+        for weight, scheme in pairs:
             if scheme and isinstance(weight, Dense):
                 weight = quantize(weight.values, scheme, device, scales)
-            rounded.append(Projection(weight, bias, scheme))
+            rounded.append(weight)
         return rounded
 
     def _stack(self, weights: Sequence[Weight]) -> GroupedLinear:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,6 +14,17 @@ from foveal.models.loading.lazy import LazyParts, LazyWeight
 
 # The matrices of a module of experts, and how many projections lie side by side in each.
 EXPERT_MATRICES = {"gate_up_proj": 2, "down_proj": 1}
+
+
+class Origin(NamedTuple):
+    """Which outputs and inputs of which module a weight has, so that an adapter's are cut alike."""
+
+    module_name: str
+    outputs: Tensor  # their indices, in the weight's order
+    inputs: slice = slice(None)
+
+    def select(self, outputs: Tensor) -> "Origin":
+        return self._replace(outputs=self.outputs[outputs])
 
 
 class WeightStore:
@@ -34,7 +45,10 @@ class WeightStore:
         self.release_pages = release_pages  # frees the memory that reading has used so far
         # A module that is dropped from the model takes its weights with it.
         self._weights: WeakKeyDictionary[nn.Module, dict[str, LazyParts]] = WeakKeyDictionary()
-        for module in model.modules():
+        self._names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+        self._shards: WeakKeyDictionary[nn.Module, Origin] = WeakKeyDictionary()
+        for path, module in model.named_modules():
+            self._names[module] = path
             self._weights[module] = {
                 name: _wrap(getattr(module, name), name) for name in list_matrices(module)
             }
@@ -64,6 +78,26 @@ class WeightStore:
         """Replaces each part of a matrix with what `function` makes of it."""
         parts = [[function(part) for part in expert] for expert in self._weights[module][name]]
         self._put(module, name, parts)
+
+    def keep_outputs(self, module: nn.Module, *spans: range) -> None:
+        """Cuts a linear layer's weight down to some of its outputs."""
+        outputs = torch.cat([torch.arange(span.start, span.stop) for span in spans])
+        self._shards[module] = self.find_origin(module).select(outputs)
+        self.update(module, "weight", lambda weight: weight.select_outputs(*spans))
+
+    def keep_inputs(self, module: nn.Module, inputs: range) -> None:
+        """Cuts a linear layer's weight down to some of its inputs."""
+        origin = self.find_origin(module)
+        self._shards[module] = origin._replace(inputs=slice(inputs.start, inputs.stop))
+        self.update(module, "weight", lambda weight: weight.select_inputs(inputs))
+
+    def name_of(self, module: nn.Module) -> str:
+        return self._names[module]
+
+    def find_origin(self, module: Any) -> Origin:
+        if module in self._shards:
+            return self._shards[module]
+        return Origin(self._names[module], torch.arange(len(module.weight)))
 
     def take(self, module: nn.Module, name: str = "weight") -> LazyParts:
         """Removes a matrix, for the layer that is to hold it."""

@@ -35,7 +35,9 @@ class TransformersEncoder:
         self._kernels = linears.kernels
         self._adapter = adapter
         self._model = store.model
-        converter = TowerConverter(linears, pause, is_native=True)
+        self._loras = linears.loras
+        # While a tile is paused, another may be encoded with another adapter.
+        converter = TowerConverter(linears, self._loras.keeping_slots(pause), is_native=True)
         self.splitter = converter.splitter
         for path, module in store.walk():
             if store.has(module):
@@ -47,7 +49,10 @@ class TransformersEncoder:
             converter.convert(module)
             self._move_to_device(module)
 
-    def encode(self, tiles: list[Tile]) -> list[Tensor]:
+    def encode(self, tiles: list[Tile], lora_slot: int = 0) -> list[Tensor]:
+        self._loras.slots = None
+        if lora_slot:
+            self._loras.slots = torch.full([1], lora_slot, device=self._kernels.device)
         inputs = [self._inputs(tile.inputs) for tile in tiles]
         outputs = self._adapter.get_image_features(self._model, inputs)
         return [_checked(tile, output) for tile, output in zip(tiles, outputs, strict=True)]

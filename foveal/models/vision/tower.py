@@ -84,11 +84,14 @@ class TowerConverter:
         kernels = self._kernels
         if type(module) is nn.Linear:
             projection = self._linears.read(module)
-            linear = self._linears.build_for_encoder(projection, module in self._fused)
+            if module in self._fused:
+                linear = self._linears.build_with_gelu(projection)
+            else:
+                linear = self._linears.fuse_for_encoder(projection)
             return partial(self.splitter.linear, linear, module.out_features)
         if not self._is_native:
             return None
-        if _is_patch_embedding(module):
+        if is_patch_embedding(module):
             return self._patch_embedding(module)
         if _is_gelu(module):
             return (lambda x: x) if module in self._fused else kernels.gelu
@@ -107,7 +110,7 @@ class TowerConverter:
         """
         weight = Dense(convolution.weight.flatten(1))
         projection = self._linears.read(convolution)._replace(weight=weight)
-        linear = self._linears.build_for_encoder(projection)
+        linear = self._linears.fuse_for_encoder(projection)
         sides = convolution.kernel_size
 
         def apply(images: Tensor) -> Tensor:
@@ -133,7 +136,7 @@ def _is_rotary_attention(module: nn.Module) -> bool:
     return has_fused_qkv and "position_embeddings" in inspect.signature(module.forward).parameters
 
 
-def _is_patch_embedding(module: Any) -> bool:
+def is_patch_embedding(module: Any) -> bool:
     if type(module) not in (nn.Conv2d, nn.Conv3d):
         return False
     is_padded = module.padding != "valid" and any(module.padding)

@@ -26,6 +26,8 @@ class ModelInfo:
     footprint: Footprint | None = None  # if it shares its device by a plan
     failure: str = ""  # why its last load failed
     seconds_left: float | None = None  # until it is unloaded for being idle
+    root: str | None = None  # an adapter's path
+    parent: str | None = None  # an adapter's base model
 
 
 class Admission(Protocol):
@@ -36,6 +38,9 @@ class Admission(Protocol):
 
     def select(self, name: str) -> RequestHandle:
         """Chooses the model. The handle's calls wait for it to load."""
+
+    def describe(self) -> ModelInfo:
+        """Describes the chosen model, even if it is no longer on offer."""
 
     def keep_loaded(self, seconds: float) -> None:
         """Sets how long the chosen model stays once it is idle after this request."""

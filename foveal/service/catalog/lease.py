@@ -5,11 +5,13 @@ from contextlib import ExitStack
 
 from foveal.errors import FovealError, RequestError
 from foveal.protocol.chat import Chat
+from foveal.protocol.lora import Lora
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import EmbedRequest, PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
 from foveal.service.admission import AdmissionQueue, restarting
 from foveal.service.backend import Source
+from foveal.service.catalog.base import ModelInfo
 from foveal.service.catalog.entry import Claim, Entry
 from foveal.service.job import Job
 from foveal.service.model_facts import NEEDED_CAPABILITIES, Capability, TaskName
@@ -31,6 +33,7 @@ class Lease:
         self._entries = entries
         self._queue = queue
         self._idle_timeout: float | None = None
+        self._lora: Lora | None = None
         self._claim: Claim | None = None
         self._job: Job | None = None
         self._error: FovealError | None = None
@@ -43,6 +46,12 @@ class Lease:
         self._entry = self._entries[name]
         self.trace.model = name
         return self
+
+    def describe(self) -> ModelInfo:
+        return self._entry.describe()
+
+    def use_lora(self, lora: Lora) -> None:
+        self._lora = lora
 
     def keep_loaded(self, seconds: float) -> None:
         self._idle_timeout = seconds
@@ -106,6 +115,8 @@ class Lease:
         if not service:  # its engine gave up just now
             raise restarting()
         self._job = self._held.enter_context(service.admit(self.trace, self.charge))
+        if self._lora:
+            self._job.use_lora(self._lora)
         return self._job
 
     def _require(self, capability: Capability, verb: str, code: str) -> None:

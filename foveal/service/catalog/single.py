@@ -26,14 +26,7 @@ class SingleModel:
         await self._backend.watch()
 
     def describe(self, name: str) -> ModelInfo:
-        if not self._backend.max_model_len:
-            raise loading()
-        return ModelInfo(
-            state="loaded",
-            facts=self._backend.facts,
-            max_model_len=self._backend.max_model_len,
-            is_on_gpu=self._backend.is_on_gpu,
-        )
+        return _describe(self._backend)
 
     def refusal(self) -> FovealError | None:
         return self._backend.refusal()
@@ -41,7 +34,7 @@ class SingleModel:
     @contextmanager
     def admit(self, trace: Trace) -> Iterator["_Admission"]:
         with self._backend.admit(trace) as handle:
-            yield _Admission(handle)
+            yield _Admission(self._backend, handle)
 
     async def statuses(self) -> Mapping[str, Status]:
         status = await self._backend.status()
@@ -54,8 +47,20 @@ class SingleModel:
         await self._backend.aclose()
 
 
+def _describe(backend: Backend) -> ModelInfo:
+    if not backend.max_model_len:
+        raise loading()
+    return ModelInfo(
+        state="loaded",
+        facts=backend.facts,
+        max_model_len=backend.max_model_len,
+        is_on_gpu=backend.is_on_gpu,
+    )
+
+
 class _Admission:
-    def __init__(self, handle: RequestHandle) -> None:
+    def __init__(self, backend: Backend, handle: RequestHandle) -> None:
+        self._backend = backend
         self._handle = handle
 
     def charge(self, num_bytes: int) -> None:
@@ -63,6 +68,9 @@ class _Admission:
 
     def select(self, name: str) -> RequestHandle:
         return self._handle
+
+    def describe(self) -> ModelInfo:
+        return _describe(self._backend)
 
     def keep_loaded(self, seconds: float) -> None:
         """Does nothing, as the model stays for longer than any caller asks."""

@@ -3,10 +3,12 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from foveal.engine.messages import EngineCoreOutput, EngineCoreRequest
 from foveal.mm.fetch import Charge
+from foveal.protocol.lora import Lora
 from foveal.protocol.prompt import Prompt
 from foveal.service.input_processor import PreparedRequest
 from foveal.service.served_model import ServedModel
@@ -36,6 +38,7 @@ class TaskContext:
     ) -> None:
         self.model = model
         self.trace = trace
+        self.lora: Lora | None = None
         self.on_progress = on_progress  # with the tiles that are done, and all of them
         self.is_checked = asyncio.Event()  # no mistake of the caller's is left to be found
         self.is_submitted = False
@@ -56,6 +59,8 @@ class TaskContext:
         async def build() -> list[Prompt]:
             by_input = await map_concurrently(build_one, inputs, INPUTS_AT_ONCE)
             prompts = list(itertools.chain.from_iterable(by_input))
+            if self.lora:
+                prompts = await asyncio.to_thread(_with_lora, prompts, self.lora)
             self.charge_tokens(sum(len(prompt.token_ids) for prompt in prompts))
             self.is_checked.set()
             return prompts
@@ -81,6 +86,10 @@ class TaskContext:
         if self._has_place:
             self._has_place = False
             self.model.engine_queue.leave()
+
+
+def _with_lora(prompts: list[Prompt], lora: Lora) -> list[Prompt]:
+    return [replace(prompt, lora=lora) for prompt in prompts]
 
 
 class Task(Protocol[Result_co]):

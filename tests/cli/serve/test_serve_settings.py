@@ -105,7 +105,12 @@ def test_a_variable_that_cannot_be_met_stops_the_start(start, name, value):
 
 def test_the_manual_has_each_of_vllms_variables():
     page = (ROOT / "docs/from-vllm.md").read_text()
-    names = {*environment.VLLM_HONOURED, *environment.VLLM_REFUSED, environment.VLLM_STORE_SWITCH}
+    names = {
+        *environment.VLLM_HONOURED,
+        *environment.VLLM_REFUSED,
+        environment.VLLM_STORE_SWITCH,
+        environment.VLLM_LORA_SWITCH,
+    }
     assert set(re.findall(r"VLLM_\w+", page)) == names
 
 
@@ -182,7 +187,7 @@ def test_the_command_line_wins_over_the_file_and_the_file_over_variables(start):
         ("api-key: no", "put text in quotes"),
         ("api-key:", "api-key is empty"),
         ("enforce-eager: sometimes", "true or false"),
-        ("enable-lora: true", "give the adapter as MODEL"),
+        ("default-mm-loras: true", "put the adapter in --lora-modules"),
         ("- port", "must name a flag on each line"),
         ("port: 1\napi-key: secret: [", "not valid YAML at line 2"),
     ],
@@ -244,3 +249,38 @@ def test_each_model_has_the_shared_flags_under_its_own(start):
 def test_a_wrong_list_of_models_stops_the_start(start, line, config, words):
     with pytest.raises(ConfigError, match=words):
         start(line, config)
+
+
+def test_adapters_are_named_as_in_vllm_or_under_their_model(start):
+    described = shlex.quote('{"name": "b", "path": "y", "base_model_name": "m"}')
+    found = start(f"--enable-lora --lora-modules a=x=1 {described} some/model")
+    assert found["lora_modules"] == (("a", "x=1", None), ("b", "y", "m"))
+    assert found["model"] == "some/model"
+    config = "models: [one, {model: two, enable-lora: true, lora-modules: [{name: a, path: x}]}]"
+    found = start(config=config)
+    assert found["lora_modules"] == (("a", "x", "two"),)
+    assert [model.settings.num_lora_slots for model in found["models"]] == [0, 4]
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("--lora-modules a=x", "--lora-modules needs --enable-lora"),
+        ("--max-lora-rank 8", "--max-lora-rank needs --enable-lora"),
+        ("--enable-lora --lora-modules a", "must be words of the form NAME=PATH"),
+        ("--enable-lora --lora-modules a=", "must be words of the form NAME=PATH"),
+        ("--enable-lora --lora-modules a=x a=y", "The name a in --lora-modules is taken"),
+        ("m --enable-lora --lora-modules m=x", "The name m in --lora-modules is taken"),
+        ("--enable-lora --max-lora-rank 513", "from 1 to 512"),
+        ("--enable-lora --ray-address auto", "cannot read this one's adapters"),
+    ],
+)
+def test_flags_for_adapters_that_cannot_be_honoured_are_refused(start, line, reason):
+    with pytest.raises(ConfigError, match=reason):
+        start(line)
+
+
+def test_vllms_switch_for_loading_adapters_needs_a_folder(start, tmp_path):
+    with pytest.raises(ConfigError, match="name the one for adapters in --allowed-lora-path"):
+        start("--enable-lora", VLLM_ALLOW_RUNTIME_LORA_UPDATING="True")
+    assert start(f"--enable-lora --allowed-lora-path {tmp_path}")["allowed_lora_path"]

@@ -24,6 +24,7 @@ if ranks := [rank for rank, module in enumerate(MODULES) if module in sys.orig_a
     os.environ.setdefault("GOMP_SPINCOUNT", "500")
     import pickle, torch
     from foveal.engine.parallel import communication
+    from foveal.engine.parallel.runner import TileShare
     from foveal.engine.runner.columns import PackedBatch
     from foveal.kernels.cpu.graph import Graph
     from foveal.models.decoder import Decoder
@@ -47,7 +48,7 @@ if ranks := [rank for rank, module in enumerate(MODULES) if module in sys.orig_a
     spoil("graph", Graph, "replay", lambda _: sys._getframe(2).f_code.co_name == "replay")
     spoil("encoder", TransformersEncoder, "encode")
     spoil("embeddings", communication, "allocate_like")
-    spoil("send", pickle, "dumps", lambda message, *_: isinstance(message, list))
+    spoil("send", pickle, "dumps", lambda message, *_: isinstance(message, list | TileShare))
     spoil("receive", pickle, "loads")
 """
 

@@ -25,7 +25,7 @@ from foveal.kernels import checks
 from foveal.kernels.quantization import quantize
 from foveal.kernels.reference import AttentionMetadata
 from foveal.kernels.segments import Segments
-from foveal.kernels.triton import TritonKernels, attention, delta, matmul, moe, pointwise
+from foveal.kernels.triton import TritonKernels, attention, delta, lora, matmul, moe, pointwise
 from foveal.kernels.triton.tiling import Gpu
 from foveal.kernels.weights import select_outputs
 from tests.pretend_gpu.launches import Driver
@@ -125,6 +125,8 @@ def compile_checks(compiler, capability):
         shape = ModelConfig(**dict(zip(SIZES, sizes, strict=True)), **more)
         list(checks.exercise_decoder(shape, 100, kernels))
         list(checks.exercise_encoder(encoder_head_dim, kernels))
+    for dtype in (torch.float32, kernels.dtype):
+        list(checks.exercise_lora(4, 16, TritonKernels(CPU, dtype)))
     kernels = TritonKernels(CPU, kernels.dtype, torch.float8_e4m3fn)
     shape = ModelConfig(**dict(zip(SIZES, MODELS[1][1], strict=True)))
     list(checks.exercise_decoder(shape, 100, kernels))
@@ -133,7 +135,7 @@ def compile_checks(compiler, capability):
         list(checks.exercise_products(scheme, experts, kernels))
     defined = [
         f"{module.__name__}.{name}"
-        for module in (attention, delta, matmul, moe, pointwise)
+        for module in (attention, delta, lora, matmul, moe, pointwise)
         for name, value in vars(module).items()
         if isinstance(value, triton.JITFunction)
         and value.__module__ == module.__name__

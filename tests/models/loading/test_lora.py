@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import warnings
 from functools import cache
 from types import SimpleNamespace
 
@@ -19,6 +18,7 @@ from foveal.models.registry import open_model
 from foveal.service.input_processor import load_processor
 from tests.engines import Reference, Run, assert_all_same, make_engine, make_prompts
 from tests.helpers import ask, copy_with
+from tests.loras import train
 from tests.models.test_sharding import sharded_engine  # noqa: F401
 
 peft = pytest.importorskip("peft")
@@ -50,21 +50,13 @@ ADAPTERS = {
 @pytest.fixture(scope="module")
 def adapters(cases, tmp_path_factory):
     @cache
-    def train(name):
+    def make(name):
         model_type, options = ADAPTERS[name]
         case, folder = cases(model_type), tmp_path_factory.mktemp("adapter")
-        reference = Reference(case.folder)
-        torch.manual_seed(0)
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            config = peft.LoraConfig(r=4, lora_alpha=6, **options)
-            reference.model = model = peft.get_peft_model(reference.model, config).eval()
-            for weight in model.parameters():
-                if weight.requires_grad:
-                    weight += 0.05 * torch.randn_like(weight)
-            model.save_pretrained(folder)
+        reference = train(Reference(case.folder), folder, **options)
         return SimpleNamespace(folder=folder, case=case, reference=reference)
 
-    return train
+    return make
 
 
 def answer(folder, case, **settings):

@@ -1,0 +1,1 @@
+"""LoRA adapters that requests choose, which run beside one copy of their base model."""
