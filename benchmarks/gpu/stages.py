@@ -64,6 +64,9 @@ def kernels(bench: Workbench) -> Cases:
         for scheme in bench.size(_SCHEMES, _SCHEMES[:1]):
             check = partial(checks.check_scheme, backend, scheme, MoeConfig(8, 2, 16))
             yield f"{scheme.title} weights in groups of {scheme.group_size} in {dtype}", check
+        for max_rank in bench.size((16, 64), ()):
+            check = partial(checks.check_lora, backend, 4, max_rank)
+            yield f"adapters of rank {max_rank} in {dtype}", check
         precision = Precision(backend.dtype, kv_cache_dtype=torch.float8_e4m3fn)
         narrow = selection.build("triton", bench.device, precision)
         yield f"an fp8 KV cache in {dtype}", partial(checks.check_decoder, narrow, config)
