@@ -45,7 +45,7 @@ def train(reference, folder, seed=0, pattern="", **options):
 def read_lora(folder, base, **settings):
     settings = Settings(model=base, enable_lora=True, **settings)
     checker = LoraChecker(settings, Checkpoint.of(settings))
-    return checker.check(Adapter.read(folder.name, folder))
+    return checker.check(Adapter.read(str(folder), folder), folder.name)
 
 
 def edit_weights(folder, edit):

@@ -1,6 +1,5 @@
 """vLLM's routes that load and unload an adapter while the server runs."""
 
-from collections.abc import Awaitable, Callable
 from typing import ClassVar
 
 from fastapi import Request, Response
@@ -57,15 +56,9 @@ def _check_name(name: str, param: str) -> None:
         )
 
 
-_LOAD_PATH = "/v1/load_lora_adapter"
-_UNLOAD_PATH = "/v1/unload_lora_adapter"
-_ACTIONS: dict[str, Callable[[LoraCatalog, Json], Awaitable[str]]] = {
-    _LOAD_PATH: _load,
-    _UNLOAD_PATH: _unload,
-}
 ENDPOINTS = {
-    _LOAD_PATH: Endpoint("Adds a LoRA adapter", reply=str, request=LoadLoraRequest),
-    _UNLOAD_PATH: Endpoint("Removes a LoRA adapter", reply=str, request=UnloadLoraRequest),
+    "/v1/load_lora_adapter": Endpoint("Adds a LoRA adapter", str, request=LoadLoraRequest),
+    "/v1/unload_lora_adapter": Endpoint("Removes a LoRA adapter", str, request=UnloadLoraRequest),
 }
 
 
@@ -85,5 +78,6 @@ async def respond(app: AppState, request: Request) -> Response:
             request.state.outcome = "client_left"
             return Response(status_code=400)
         fields = await app.parser.parse(body, dict)
-        act = _ACTIONS[request.scope["route"].path]
+        is_load = ENDPOINTS[request.scope["route"].path].request is LoadLoraRequest
+        act = _load if is_load else _unload
         return PlainTextResponse(await act(catalog, fields))

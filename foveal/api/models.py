@@ -28,6 +28,7 @@ class ModelCard(TypedDict):
     capabilities: list[Capability]
     root: NotRequired[str]  # an adapter's path
     parent: NotRequired[str]  # an adapter's base model
+    digest: NotRequired[str]  # of an adapter's weights
 
 
 class ModelList(TypedDict):
@@ -75,7 +76,8 @@ def make_card(catalog: Catalog, name: str, created: int) -> ModelCard:
         status=status,
         capabilities=list(info.facts.capabilities),
     )
-    if info.root and info.parent:
-        card["root"] = info.root
-        card["parent"] = info.parent
+    if info.adapter:
+        card["root"] = info.adapter.root
+        card["parent"] = info.adapter.parent
+        card["digest"] = info.adapter.digest
     return card

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
         served = run_to_end(_list_served(server))
         print()
-        _print_table(("On the server", "State", "Capabilities"), served)
+        _print_table(("On the server", "State", "Capabilities", "Adapter of"), served)
     return 0
 
 
@@ -88,7 +88,7 @@ async def _list_served(server: "Target") -> list[Row]:
 
     async with connect(server) as http:
         models = await list_models(http)
-    return [(model.name, model.state, ", ".join(model.capabilities)) for model in models]
+    return [(one.name, one.state, ", ".join(one.capabilities), one.parent) for one in models]
 
 
 def _print_table(heading: Row, rows: list[Row]) -> None:

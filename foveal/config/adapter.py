@@ -1,4 +1,4 @@
-"""Reads a PEFT adapter's config, and refuses any option that merging would not honour."""
+"""Reads a PEFT adapter's config, and refuses any option that would not be honoured."""
 
 import math
 import operator
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.config import hub
-from foveal.config.files import read_headers, read_json
+from foveal.config.files import Header, read_headers, read_json
 from foveal.errors import ConfigError, quoted
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -42,6 +42,8 @@ _NO_EFFECT_ON_MERGING = frozenset(
         "ensure_weight_tying",
     }
 )
+# Trainers leave more of what they trained in these, which PEFT itself does not read.
+_OTHER_WEIGHTS = ("non_lora_trainables.bin", "mm_projector.bin", "new_embeddings.safetensors")
 _EMBEDDINGS = re.compile(r"\.embed_tokens\.(base_layer\.|modules_to_save\.default\.)?weight$")
 # Other initialisations, such as PiSSA's, also change the base's weights, and do not save them.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
@@ -87,13 +89,22 @@ class Adapter:
         options = {key: value for key, value in entries.items() if value is not None}
         if not options.get("peft_type"):
             raise ConfigError(f"{ADAPTER_CONFIG} of {name} has no peft_type; add it.")
+        for key in ("r", "lora_alpha"):
+            if key in entries and key not in options:
+                raise ConfigError(f"{ADAPTER_CONFIG} of {name} has a null {key}; restore it.")
+        for file in _OTHER_WEIGHTS:
+            if hub.has_file(name, folder, file):
+                raise ConfigError(
+                    f"The adapter {name} has more weights in {file}, which would not be applied; "
+                    "merge it with the code that trained it, and serve the saved model."
+                )
         for key in sorted(options.keys() - _NO_EFFECT_ON_MERGING, key=lambda k: k != "peft_type"):
             # An unknown option may be a new kind of LoRA, so it has to be off.
             is_supported = _OPTIONS.get(key, operator.not_)
             if not is_supported(options[key]):
                 raise ConfigError(
                     f"The adapter {name} has {key} {quoted(str(options[key]))}, which foveal "
-                    f"cannot merge; {MERGE_IT_YOURSELF}."
+                    f"cannot apply; {MERGE_IT_YOURSELF}."
                 )
         return cls(name, folder, options)
 
@@ -126,12 +137,36 @@ class Adapter:
         hub.fetch_files(self.name, self.folder, [ADAPTER_WEIGHTS])
         return self.folder / ADAPTER_WEIGHTS
 
+    def read_header(self) -> Header:
+        try:
+            return read_headers([self.folder / ADAPTER_WEIGHTS], self.name)
+        except ConfigError as error:
+            raise self.damaged() from error
+
+    def damaged(self) -> ConfigError:
+        """Returns the error for weights that cannot be read."""
+        is_pickled = hub.has_file(self.name, self.folder, "adapter_model.bin")
+        remark = ", and adapter_model.bin is not read" if is_pickled else ""
+        return ConfigError(
+            f"{ADAPTER_WEIGHTS} of {self.name} is missing or damaged{remark}; save the adapter "
+            "again, in safetensors format."
+        )
+
     def vocab_size(self) -> int | None:
         """Returns the rows of its own embeddings, if it has a tokenizer that may add tokens."""
         if not any(self.folder.glob("tokenizer*")):
             return None
-        header = read_headers([self.fetch_weights()], self.name)
+        self.fetch_weights()
+        header = self.read_header()
         return next((shape[0] for k, (_, shape) in header.items() if _EMBEDDINGS.search(k)), None)
+
+    def targets(self, module: str) -> bool:
+        """Says whether a list of `target_modules`, if it has one, names this kind of module."""
+        listed = self.options.get("target_modules")
+        if not isinstance(listed, list) or self.options.get("ensure_weight_tying"):
+            return True
+        kinds = {str(target).rpartition(".")[2] for target in listed}
+        return module.rpartition(".")[2] in kinds
 
     def rank(self, module: str) -> float:
         return self._for_module(module, "rank_pattern", "r")

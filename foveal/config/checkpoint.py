@@ -40,13 +40,11 @@ class Checkpoint:
     def of(cls, settings: Settings) -> "Checkpoint":
         found = cls.find(settings.model, settings.revision)
         kwargs = read_processor_kwargs(settings.mm_processor_kwargs or {}, "--mm-processor-kwargs")
-        hf_overrides = settings.hf_overrides or {}
-        config = found.read_json("config.json") | hf_overrides
-        pooling = choose_pooling(found.name, config, found._find_pooler(), settings)
+        pooling = found.find_pooling(settings)
         default_limits = pooling.image_limits if pooling else {}
         return replace(
             found,
-            hf_overrides=hf_overrides,
+            hf_overrides=settings.hf_overrides or {},
             image_limits={**default_limits, **kwargs.image_limits},
             pooling=pooling,
         )
@@ -59,11 +57,15 @@ class Checkpoint:
         adapter = None
         if (folder / ADAPTER_CONFIG).is_file():
             adapter = Adapter.read(name, folder)
-            if not _is_whole_model(name, folder):
+            if not is_whole_model(name, folder):
                 name, folder = adapter.find_base()
         if not (folder / "config.json").is_file():
             raise ConfigError(f"{name} has no config.json; give a transformers checkpoint.")
         return cls(name, folder, adapter)
+
+    def find_pooling(self, settings: Settings) -> PoolingConfig | None:
+        config = self.read_json("config.json") | dict(settings.hf_overrides or {})
+        return choose_pooling(self.name, config, self._find_pooler(), settings)
 
     def limit_context(self, max_positions: int) -> int:
         """Returns the model's context, given the positions that its config allows."""
@@ -136,7 +138,7 @@ class Checkpoint:
         return sorted(set(weight_map.values())) or [_WEIGHTS]
 
 
-def _is_whole_model(name: str, folder: Path) -> bool:
+def is_whole_model(name: str, folder: Path) -> bool:
     """Says whether a folder has a config and weights, which are then the base of its adapter."""
     weights = (_WEIGHTS, "pytorch_model.bin")
     indexes = (_INDEX, "pytorch_model.bin.index.json")

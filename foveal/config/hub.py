@@ -31,7 +31,7 @@ def find_folder(name: str, revision: str | None = None) -> Path:
             raise ConfigError(f"--revision is for a model on the hub, and {name} is a folder.")
         return folder.absolute()
     if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise ConfigError(f"The model {name} is not a folder; give a folder or a hub name.")
+        raise ConfigError(f"{name} is not a folder; give a folder or a hub name.")
     options = {"revision": revision, "allow_patterns": list(SMALL_FILES), "ignore_patterns": "*/*"}
     with _explained(name):
         return _with_retries(name, lambda: _download(name, show_bars=False, **options))

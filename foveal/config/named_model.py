@@ -24,3 +24,8 @@ SERVER_WIDE = (
 class NamedModel:
     names: tuple[str, ...]  # in requests. Replies have the first.
     settings: Settings
+
+
+def without_tag(name: str) -> str:
+    """Returns a name as Ollama's routes compare it."""
+    return name.removesuffix(":latest")

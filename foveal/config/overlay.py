@@ -11,6 +11,7 @@ from typing import Any
 from foveal.config.adapter import ADAPTER_CONFIG
 from foveal.config.files import read_json
 from foveal.config.hub import SMALL_FILES
+from foveal.errors import ConfigError
 
 Files = dict[str, Path | str]  # each file's path, or its text if it had to be rewritten
 
@@ -63,11 +64,18 @@ def find_new_template(base: Path, adapter: Path) -> str | None:
 def find_added_tokens(folder: Path) -> set[str]:
     """Returns the tokens that a folder's tokenizer files list beside their vocabulary."""
     paths = _small_files(folder)
-    tokens = [
-        *_read(paths, "tokenizer.json").get("added_tokens", ()),
-        *_read(paths, _TOKENIZER).get("added_tokens_decoder", {}).values(),
-    ]
-    return {token["content"] for token in tokens} | _read(paths, "added_tokens.json").keys()
+    try:
+        tokens = [
+            *(_read(paths, "tokenizer.json").get("added_tokens") or ()),
+            *(_read(paths, _TOKENIZER).get("added_tokens_decoder") or {}).values(),
+        ]
+        listed = {str(token["content"]) for token in tokens}
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ConfigError(
+            f"The added tokens in tokenizer.json or {_TOKENIZER} of {folder} are not valid; save "
+            "the tokenizer again."
+        ) from error
+    return listed | _read(paths, "added_tokens.json").keys()
 
 
 def _small_files(folder: Path) -> dict[str, Path]:
@@ -85,7 +93,10 @@ def _templates(paths: dict[str, Path]) -> list[str]:
     def read_template(name: str) -> Any:
         value = _read(paths, name).get("chat_template")
         if isinstance(value, list):
-            return next((one["template"] for one in value if one["name"] == "default"), None)
+            named = (one for one in value if isinstance(one, dict))
+            return next(
+                (one.get("template") for one in named if one.get("name") == "default"), None
+            )
         return value
 
     jinja = paths[_JINJA].read_text("utf-8", "replace") if _JINJA in paths else None

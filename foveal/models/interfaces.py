@@ -59,7 +59,10 @@ class InputBatch:
 
 
 class LanguageModel(Protocol):
-    """A model whose caches the engine allocates, one for each of `cache_specs`."""
+    """A model whose caches the engine allocates, one for each of `cache_specs`.
+
+    A step calls the methods in this order, and the head takes the adapters of the last `forward`.
+    """
 
     cache_specs: Sequence[CacheSpec]
 

@@ -162,15 +162,14 @@ class Service:
     ) -> ServedModel:
         max_model_len = ready.cache_config.max_model_len
         resources = self._hosting.resources if self._hosting else Resources(self.settings)
+        num_places = ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS
         return ServedModel(
             facts=ModelFacts.of(self.settings, processor),
             inputs=InputProcessor(self.settings, processor, max_model_len, resources),
             structured_outputs=StructuredOutputBuilder(processor, resources.grammars),
             defaults=defaults,
-            engine_queue=EngineQueue(
-                num_places=ready.scheduler_config.max_num_seqs + _SPARE_REQUESTS,
-                budget=resources.waiting_tiles,
-            ),
+            engine_queue=EngineQueue(num_places, resources.waiting_tiles),
+            lora_engine_queue=EngineQueue(num_places, resources.waiting_tiles),
             engine=engine,
             max_model_len=max_model_len,
         )

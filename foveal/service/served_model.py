@@ -19,6 +19,8 @@ class ServedModel:
     structured_outputs: StructuredOutputBuilder
     defaults: SamplingDefaults
     engine_queue: EngineQueue
+    # Requests for adapters may idle in the engine for a slot, so they have places of their own.
+    lora_engine_queue: EngineQueue
     engine: EngineCoreClient
     max_model_len: int
     facts: ModelFacts

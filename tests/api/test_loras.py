@@ -8,6 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from foveal import ConfigError, Model, Settings
+from foveal.cli.batch.question import Question
+from foveal.cli.client.readiness import _read_card
+from foveal.cli.describe.results import as_asked
 from foveal.config.lora_modules import LoraModule
 from foveal.config.named_model import NamedModel
 from foveal.service.loras.reader import LoraReader
@@ -43,10 +46,15 @@ def serve(tiny_model, adapters, *flags, **options):
 @pytest.fixture(scope="module")
 def served(tiny_model, adapters, tmp_path_factory):
     flags = ["--allowed-lora-path", adapters.root, "--max-loras", 1, "--tensor-parallel-size", 2]
+    flags += ["--max-num-seqs", 4]
     temporary = tmp_path_factory.mktemp("temporary")
     with serve(tiny_model, adapters, *flags, env={"TMPDIR": str(temporary)}) as server:
-        server.copies = lambda: list(temporary.glob("foveal-lora-*"))
+        server.copies = lambda: list(temporary.glob("foveal-lora-*/*"))
         yield server
+        assert load(server, "last", "a").is_success
+        server.process.terminate()
+        server.process.wait(30)
+        assert not list(temporary.glob("foveal-lora-*"))
 
 
 def answer(server, model):
@@ -62,6 +70,13 @@ def load(server, name, path, **fields):
 
 def unload(server, name):
     return server.http.post("/v1/unload_lora_adapter", json={"lora_name": name})
+
+
+def list_digests(server):
+    """As the commands see them, which resume a file only under the same one."""
+    cards = server.http.get("/v1/models").json()["data"]
+    question = Question("?", "auto", max_tokens=1)
+    return {card["id"]: as_asked(question, _read_card(card)).get("adapter") for card in cards}
 
 
 def assert_each_gets_its_own(server, adapters):
@@ -92,7 +107,10 @@ def test_an_adapter_is_loaded_replaced_and_unloaded_and_outlives_its_files(serve
     assert "Set load_inplace" in error_of(load(served, "new", folder), 400)["message"]
     error_of(load(served, "new", "missing", load_inplace=True), 400)
     assert answer(served, "new") == adapters.answers["a"]
+    digests = list_digests(served)
+    assert digests["new"] == digests["a"] != digests["b"]
     assert load(served, "new", folder, load_inplace=True).is_success
+    assert list_digests(served)["new"] == digests["b"]
 
     with ThreadPoolExecutor(1) as pool:
         with paused(served.engine):
@@ -106,6 +124,19 @@ def test_an_adapter_is_loaded_replaced_and_unloaded_and_outlives_its_files(serve
     wait_until(lambda: not served.copies(), 5)
 
 
+def test_the_base_does_not_wait_behind_requests_that_wait_for_a_slot(served, adapters):
+    body = {"model": "a", "prompt": "Go", "max_tokens": 900, "ignore_eos": True, "stream": True}
+    with ThreadPoolExecutor(16) as pool:
+        with served.http.stream("POST", "/v1/completions", json=body) as holding:
+            lines = holding.iter_lines()
+            next(lines)
+            waiting = [pool.submit(answer, served, "b") for _ in range(16)]
+            wait_until(lambda: served.metric("num_requests_waiting") == 16, 10)
+            assert answer(served, "base") == adapters.answers["base"]
+            assert not any(reply.done() for reply in waiting)
+        assert all(reply.result() == adapters.answers["b"] for reply in waiting)
+
+
 def test_no_request_reads_outside_the_allowed_folder(served, adapters, tmp_path):
     outside = shutil.copytree(adapters.root / "a", tmp_path / "outside")
     (adapters.root / "link").symlink_to(outside)
@@ -115,7 +146,10 @@ def test_no_request_reads_outside_the_allowed_folder(served, adapters, tmp_path)
     for path in (outside, f"../{tmp_path.name}/outside", "link", "linked", "someone/lora", "a\0"):
         error = error_of(load(served, "new", path), 400)
         assert "is not a folder under --allowed-lora-path" in error["message"]
-    assert "is a model's name" in error_of(load(served, "base", "a"), 400)["message"]
+    for name in ("base", "base:latest", "a:latest"):
+        assert "is another model's name" in error_of(load(served, name, "a"), 400)["message"]
+    error = error_of(load(served, "new", "a", base_model_name="someone/else"), 400)
+    assert "give it a base_model_name from base" in error["message"]
     assert error_of(load(served, "", "a"), 400)["param"] == "lora_name"
     error_of(unload(served, "base"), 404)
 
@@ -131,7 +165,7 @@ def test_replicas_take_adapters(tiny_model, adapters):
         assert_each_gets_its_own(server, adapters)
 
 
-def test_each_adapter_finds_its_base_among_several_models(tiny_model, adapters, tmp_path):
+def test_each_adapter_finds_its_base_among_several_models(tiny_model, adapters, tmp_path, caplog):
     twin = shutil.copytree(tiny_model, tmp_path / "twin")
     folders = {"twin": twin, "tiny": tiny_model}
     models = [NamedModel((n,), Settings(model=f, enable_lora=True)) for n, f in folders.items()]
@@ -143,6 +177,9 @@ def test_each_adapter_finds_its_base_among_several_models(tiny_model, adapters, 
     stray = copy_with(adapters.root / "a", tmp_path / "stray", "adapter_config.json", **changes)
     with pytest.raises(ConfigError, match="give it a base_model_name from twin, tiny"):
         reader.read_at_start(LoraModule("a", str(stray)))
+    assert "trained on" not in caplog.text
+    LoraReader(models[:1]).read_at_start(LoraModule("a", str(stray)))
+    assert "trained on 'someone/else', not twin" in caplog.text
 
 
 def test_the_generic_backend_and_the_python_api_say_how_to_serve_an_adapter(tiny_model, adapters):

@@ -10,7 +10,7 @@ from foveal.api.wire_format import Endpoint, Query, RequestContext, Route
 from foveal.errors import EngineError
 from foveal.protocol.request_model import RequestModel
 from foveal.service.catalog.base import Catalog, ModelInfo
-from foveal.service.model_facts import Capability, ModelFacts
+from foveal.service.model_facts import Capability
 
 _API_VERSION = "0.12.11"  # of Ollama, whose fields are served. Clients turn features on by it.
 _FOR_EVER_SECONDS = 100 * 365 * 86_400
@@ -69,9 +69,10 @@ class ShownModel(TypedDict):
     parameters: str
 
 
-def _to_details(facts: ModelFacts) -> ModelDetails:
+def _to_details(info: ModelInfo) -> ModelDetails:
+    facts = info.facts
     return ModelDetails(
-        parent_model="",
+        parent_model=info.adapter.parent if info.adapter else "",
         format="safetensors",
         family=facts.model_type,
         families=[facts.model_type],
@@ -80,14 +81,15 @@ def _to_details(facts: ModelFacts) -> ModelDetails:
     )
 
 
-def _to_listed(name: str, facts: ModelFacts) -> ListedModel:
+def _to_listed(name: str, info: ModelInfo) -> ListedModel:
+    facts = info.facts
     return ListedModel(
         name=name,
         model=name,
         modified_at=to_timestamp(facts.modified_at),
         size=facts.weight_bytes,
         digest=facts.digest,
-        details=_to_details(facts),
+        details=_to_details(info),
         capabilities=list(facts.capabilities),
     )
 
@@ -97,7 +99,7 @@ def _to_running(name: str, info: ModelInfo) -> RunningModel:
     size = footprint.num_bytes * len(footprint.devices) if footprint else info.facts.weight_bytes
     seconds_left = _FOR_EVER_SECONDS if info.seconds_left is None else info.seconds_left
     return {
-        **_to_listed(name, info.facts),
+        **_to_listed(name, info),
         "size": size,
         "size_vram": size if info.is_on_gpu else 0,
         "expires_at": to_timestamp(time.time() + seconds_left),
@@ -108,15 +110,15 @@ def _to_running(name: str, info: ModelInfo) -> RunningModel:
 def _list_tags(catalog: Catalog) -> Tags:
     models = []
     for model, names in catalog.names.items():
-        facts = catalog.describe(model).facts
-        if facts.capabilities:  # or else its files cannot be read
-            models += [_to_listed(name, facts) for name in names]
+        info = catalog.describe(model)
+        if info.facts.capabilities:  # or else its files cannot be read
+            models += [_to_listed(name, info) for name in names]
     return Tags(models=models)
 
 
 def _list_running(catalog: Catalog) -> RunningModels:
     infos = {name: catalog.describe(name) for name in catalog.names}
-    bases = {name: info for name, info in infos.items() if not info.parent}  # they hold the memory
+    bases = {name: info for name, info in infos.items() if not info.adapter}  # they hold the memory
     loaded = [_to_running(name, info) for name, info in bases.items() if info.state == "loaded"]
     return RunningModels(models=loaded)
 
@@ -132,7 +134,7 @@ async def _show(context: RequestContext, request: ShowRequest) -> ShownModel:
         raise EngineError(f"{context.model} cannot be read. {info.failure}", code="load_failed")
     return ShownModel(
         modified_at=to_timestamp(facts.modified_at),
-        details=_to_details(facts),
+        details=_to_details(info),
         model_info={
             "general.architecture": facts.model_type,
             "general.basename": context.model,

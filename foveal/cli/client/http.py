@@ -52,6 +52,8 @@ class ServedModel:
     # foveal's own server states these.
     capabilities: tuple[str, ...] = ()
     state: str = ""
+    parent: str = ""  # an adapter's base model
+    digest: str = ""  # of an adapter, whose weights may be replaced under the same name
 
 
 def choose_model(target: Target, models: list[ServedModel]) -> ServedModel:

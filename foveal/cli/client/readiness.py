@@ -54,8 +54,16 @@ async def list_models(http: httpx.AsyncClient) -> list[ServedModel]:
 def _read_card(card: Json) -> ServedModel:
     if card.get("owned_by") != "foveal" or "status" not in card:
         return ServedModel(str(card["id"]), card.get("root"))
-    capabilities = tuple(card["capabilities"])
-    return ServedModel(card["id"], capabilities=capabilities, state=card["status"]["value"])
+    parent = card.get("parent", "")
+    digest = card.get("digest", "")[:16]
+    return ServedModel(
+        name=card["id"],
+        checkpoint=f"{parent} with the adapter {digest}" if digest else None,
+        capabilities=tuple(card["capabilities"]),
+        state=card["status"]["value"],
+        parent=parent,
+        digest=digest,
+    )
 
 
 async def wait_until_ready(http: httpx.AsyncClient) -> httpx.Response:

@@ -56,7 +56,7 @@ class Command:
             path = self.plan.journal
             if path is None:
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "pages")
-            store = PageStore(path, asked=(model.name, prompt, max_image_tokens))
+            store = PageStore(path, asked=(model.digest or model.name, prompt, max_image_tokens))
             stack.enter_context(closing(store))
             job = ConvertJob(runner, self.plan, loader, PageReader(client, loader, question), store)
             is_done = False

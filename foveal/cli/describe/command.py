@@ -10,7 +10,7 @@ from foveal.cli.batch.question import Question
 from foveal.cli.batch.runner import Runner
 from foveal.cli.client import open_client
 from foveal.cli.client.base import Client, explained
-from foveal.cli.client.http import Target
+from foveal.cli.client.http import ServedModel, Target
 from foveal.cli.client.printer import Printer
 from foveal.cli.describe.job import DescribeJob
 from foveal.cli.describe.results import Key, Results, as_asked
@@ -100,7 +100,7 @@ class Command:
             results = None
             question = self.question
             if self.output:
-                results = stack.enter_context(closing(self._resume(self.output, model.name)))
+                results = stack.enter_context(closing(self._resume(self.output, model)))
                 question = replace(question, prompt=results.asked["prompt"])
             job = DescribeJob(
                 runner=runner,
@@ -128,7 +128,7 @@ class Command:
         if self.skipped_note:
             say(self.skipped_note)
 
-    def _resume(self, path: str, model: str) -> Results:
+    def _resume(self, path: str, model: ServedModel) -> Results:
         named = set(map(identity, self.sources))
 
         def is_named(key: Key) -> bool:

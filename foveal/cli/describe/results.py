@@ -11,6 +11,7 @@ from pathlib import Path
 from foveal.cli.batch.inputs import STDIN, Pages, identity
 from foveal.cli.batch.journal import Journal, Row, encode_row
 from foveal.cli.batch.question import Question
+from foveal.cli.client.http import ServedModel
 from foveal.cli.describe.adopted import AdoptedVersions
 from foveal.cli.describe.versions import Version, is_stream
 from foveal.errors import ConfigError
@@ -22,12 +23,14 @@ Key = tuple[str, int | None]  # a source's identity, and a page
 Content = tuple[str, int | None]  # a file's digest, and a page
 
 
-def as_asked(question: Question, model: str) -> Row:
+def as_asked(question: Question, model: ServedModel) -> Row:
     """Returns the options that must match for a results file to be resumed.
 
     `max_tokens` is not among them, because a truncated answer is marked as such.
     """
-    asked: Row = {"model": model, "prompt": question.prompt, "detail": question.detail}
+    asked: Row = {"model": model.name, "prompt": question.prompt, "detail": question.detail}
+    if model.digest:
+        asked["adapter"] = model.digest
     if question.max_image_tokens:
         asked["max_image_tokens"] = question.max_image_tokens
     if question.schema:

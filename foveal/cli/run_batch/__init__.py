@@ -45,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
     setting_names = [
         setting.name for setting in fields(Settings) if setting.name not in LORA_SETTINGS
     ]
+    if args.server and args.model:
+        raise ConfigError("--model cannot be used with --server; name the model in each request.")
     server = asking.read_server(args, [*_ROUTE_SETTINGS, *setting_names])
     settings = Settings() if server else read_settings(args, Settings)
     options = _read_route_settings(args)

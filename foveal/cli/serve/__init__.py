@@ -136,7 +136,8 @@ def _find_swallowed_model(args: argparse.Namespace, has_model: bool) -> None:
         if is_lacking and ("/" in words[1] or Path(words[1]).is_dir()):
             args.inputs = [words.pop()]
     modules = args.lora_modules or []
-    if len(modules) > 1 and not (args.inputs or has_model or set(modules[-1]) & {"=", "{"}):
+    ends_with_model = len(modules) > 1 and "=" not in modules[-1] and "{" not in modules[-1]
+    if ends_with_model and not (args.inputs or has_model):
         args.inputs = [modules.pop()]
 
 

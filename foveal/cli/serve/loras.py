@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from foveal.cli.serve.named_models import ConfigEntries
 from foveal.config.lora_modules import LORA_MODULES
-from foveal.config.named_model import NamedModel
+from foveal.config.named_model import NamedModel, without_tag
 from foveal.config.settings import ServerSettings, Settings
 from foveal.errors import ConfigError
 
@@ -36,8 +36,8 @@ def check_loras(options: ServerSettings, models: Sequence[NamedModel]) -> None:
             "Replicas on other machines cannot read this one's adapters; leave --ray-address out, "
             "or give the adapter as MODEL."
         )
-    model_names = {name for model in models for name in model.names}
-    counts = Counter([*model_names, *(module.name for module in options.lora_modules)])
+    model_names = {without_tag(name) for model in models for name in model.names}
+    counts = Counter([*model_names, *(without_tag(module.name) for module in options.lora_modules)])
     name, count = counts.most_common(1)[0]
     if count > 1:
         raise ConfigError(f"The name {name} in --lora-modules is taken; give each its own.")

@@ -50,6 +50,7 @@ NO_EFFECT_OPTIONS = (
     "--mamba-cache-mode",
     "--model-loader-extra-config",
     "--max-cpu-loras",
+    "--lora-extra-vocab-size",
 )
 # Each with the value that foveal has anyway, if any, and what to do instead.
 REFUSED = {

@@ -97,8 +97,8 @@ class Executor:
 
         def forward(requests: list[ScheduledRequest]) -> Tensor:
             for request in requests:
-                if request.sequence.lora:
-                    runner.require_lora(request.sequence.lora)
+                if request.sequence.placed_lora:
+                    runner.require_lora(request.sequence.placed_lora)
             batch = pack_batch(requests, runner.encoder_cache, sampled_tokens, self._device)
             return runner.forward(batch)
 

@@ -87,8 +87,8 @@ def _place_tokens(chunks: list[ScheduledRequest], query_lens: list[int]) -> Colu
         "key_starts": np.zeros(len(indices), np.int64),
         "key_ends": indices + 1,
     }
-    if any(sequence.lora for sequence in sequences):
-        slots = [sequence.lora.slot if sequence.lora else 0 for sequence in sequences]
+    if any(sequence.placed_lora for sequence in sequences):
+        slots = [sequence.placed_lora.slot if sequence.placed_lora else 0 for sequence in sequences]
         columns["lora_slots"] = np.array(slots, np.int64)[owners]
     for kind in sequences[0].block_tables:
         tables_name, slots_name = CACHE_COLUMNS[kind]

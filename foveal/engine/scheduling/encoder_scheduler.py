@@ -107,8 +107,8 @@ class EncoderScheduler:
                     return False
                 work.tiles[key] = tile
                 work.num_pixels += tile.num_pixels
-                if sequence.lora and sequence.lora.lora.adapts_encoder:
-                    work.loras[key] = sequence.lora
+                if sequence.placed_lora and sequence.placed_lora.lora.adapts_encoder:
+                    work.loras[key] = sequence.placed_lora
             if key in work.tiles:
                 awaited.append(key)
             if key not in queried:

@@ -26,7 +26,7 @@ class LoraScheduler:
     def __init__(self, num_slots: int) -> None:
         self._slots = [_Slot(number) for number in range(1, num_slots + 1)]  # least recent first
         self._newest_serial = -1
-        self._next: Sequence | None = None  # the oldest that waits for its adapter to get a slot
+        self._oldest_without_slot: Sequence | None = None
 
     def add(self, sequence: Sequence) -> None:
         if sequence.prompt.lora and not self._slots:
@@ -39,7 +39,7 @@ class LoraScheduler:
             return
         held = {slot.lora for slot in self._slots}
         lacking = (s for s in waiting if s.prompt.lora and s.prompt.lora not in held)
-        self._next = min(lacking, key=lambda sequence: sequence.serial, default=None)
+        self._oldest_without_slot = min(lacking, key=lambda one: one.serial, default=None)
 
     def may_start(self, sequence: Sequence) -> bool:
         """Says whether a waiting sequence may have a slot now, if it needs one."""
@@ -47,12 +47,15 @@ class LoraScheduler:
         if not lora:
             return True
         slot = self._find(lora)
-        if not self._next:  # though this one's grammar may have been compiled since
+        oldest = self._oldest_without_slot
+        if not oldest:  # One whose grammar was not ready has not been counted, and has no slot.
             return slot is not None
         victim = self._choose_victim()
         if not slot:
-            return lora == self._next.prompt.lora and not victim.num_running
-        return slot is not victim or sequence.serial <= max(self._next.serial, slot.last_serial)
+            return lora == oldest.prompt.lora and not victim.num_running
+        is_draining = slot is victim
+        has_turn = sequence.serial <= max(oldest.serial, slot.last_serial)
+        return has_turn or not is_draining
 
     def start(self, sequence: Sequence) -> None:
         """Gives a sequence that `may_start` its adapter's slot."""
@@ -67,11 +70,11 @@ class LoraScheduler:
         slot.num_running += 1
         self._slots.remove(slot)
         self._slots.append(slot)
-        sequence.lora = PlacedLora(lora, slot.number)
+        sequence.placed_lora = PlacedLora(lora, slot.number)
 
     def stop(self, sequence: Sequence) -> None:
-        if sequence.lora:
-            slot = self._find(sequence.lora.lora)
+        if sequence.placed_lora:
+            slot = self._find(sequence.placed_lora.lora)
             assert slot
             slot.num_running -= 1
 

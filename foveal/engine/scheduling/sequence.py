@@ -64,7 +64,7 @@ class Sequence:
         self.is_finished = False
 
         self.block_tables: dict[CacheKind, array[int]] = {}  # while it is running
-        self.lora: PlacedLora | None = None  # as it was placed when it last started running
+        self.placed_lora: PlacedLora | None = None  # as of when it last started running
         self.hashes = list(request.prompt.block_hashes)  # one for each full block of `token_ids`
         self.num_computed = 0  # tokens that are, or will soon be, in the caches
         self.num_cached: int | None = None  # prompt tokens found in the prefix cache

@@ -8,12 +8,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from foveal.config.adapter import ADAPTER_WEIGHTS, MERGE_IT_YOURSELF, Adapter
-from foveal.config.files import read_headers
 from foveal.errors import ConfigError
 from foveal.models.loading.names import Renamer
 
 # What PEFT's wrappers add to a name. Trainers that save a plain state dict leave more of it in.
-_WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save(\.default)?)\.")
+# torch.compile adds _orig_mod.
+_WRAPPERS = re.compile(
+    r"^(_orig_mod\.)?base_model\.model\.|(?<=\.)(base_layer|_orig_mod|modules_to_save(\.default)?)\."
+)
 _LORA_KEY = re.compile(
     r"(?P<module>.+)\.lora_(embedding_)?(?P<role>A|B|magnitude_vector)"
     r"(\.default)?(\.weight|(?P<bias>(?<!_A)\.bias))?"
@@ -37,7 +39,7 @@ class AdapterIndex:
     def __init__(self, adapter: Adapter, meta_model: PreTrainedModel) -> None:
         self.adapter = adapter
         self.path = adapter.folder / ADAPTER_WEIGHTS
-        header = read_headers([self.path], adapter.name)
+        header = adapter.read_header()
         if not header:
             raise ConfigError(f"{ADAPTER_WEIGHTS} of {adapter.name} is empty; save it again.")
         self.renamer = Renamer(meta_model)
@@ -68,6 +70,9 @@ class AdapterIndex:
                 f"has {key}, and its base model has no {name}",
                 f"check that it was trained on this model, or {MERGE_IT_YOURSELF}",
             )
+        module_names = (saved_as, target.rpartition(".")[0])
+        if saved_as and not any(map(self.adapter.targets, module_names)):
+            self.refuse(f"has {key}, which its target_modules leave out", "correct its config")
         update = self.updates.setdefault(target, Update())
         other = update.keys.setdefault(role, key)
         if other != key and ".modules_to_save." not in other + key:  # those may be saved twice

@@ -1,19 +1,22 @@
 """Checks that an adapter can run unmerged beside a base model, and describes it for the engine."""
 
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from transformers import AutoProcessor
 
 from foveal.config.adapter import ADAPTER_WEIGHTS, Adapter
-from foveal.config.checkpoint import Checkpoint
+from foveal.config.checkpoint import Checkpoint, is_whole_model
 from foveal.config.files import read_headers
 from foveal.config.overlay import find_added_tokens, find_new_template
-from foveal.config.pretrained import check_adapter_config, load_hf_config
+from foveal.config.pretrained import check_adapter_config, load_hf_config, load_pretrained
+from foveal.config.sentence_transformers import MODULES
 from foveal.config.settings import MAX_LORA_RANK, Settings
-from foveal.errors import ConfigError, quoted
+from foveal.errors import quoted
 from foveal.models.loading.adapter_index import AdapterIndex, Update
 from foveal.models.loading.names import Renamer
 from foveal.models.loading.weights import build_on_meta
@@ -21,6 +24,11 @@ from foveal.models.vision.tower import is_patch_embedding
 from foveal.protocol.lora import FileStamp, Lora, LoraPair
 
 _SERVE_IT_MERGED = "serve it as a MODEL of its own, which merges it into a copy of its base"
+_OPTIONS_BY_ROLE = {
+    "magnitude_vector": "DoRA",
+    "bias": "lora_bias",
+    "saved": "modules_to_save or bias",
+}
 _ROWS_COMPARED = 4096
 
 
@@ -34,30 +42,43 @@ class LoraChecker:
         self._text_modules = set(self._model.get_decoder().modules())
         self._text_modules.add(self._model.get_output_embeddings())
 
-    def check(self, adapter: Adapter) -> Lora:
+    def check(self, adapter: Adapter, name: str) -> Lora:
         """Returns what requests for the adapter carry, or raises ConfigError."""
         path = adapter.folder / ADAPTER_WEIGHTS
         try:
             stamp = FileStamp.of(path)
             index = AdapterIndex(adapter, self._model)
-            self._check_small_files(index)
+            self._check_model_files(index)
+            self._check_prompt_files(index)
             with safe_open(path, "pt") as stored:
                 pairs = self._find_pairs(index, stored)
         except (OSError, SafetensorError) as error:
-            raise ConfigError(
-                f"{ADAPTER_WEIGHTS} of {adapter.name} is missing or damaged; save the adapter "
-                "again, in safetensors format."
-            ) from error
-        modules = {self._model.get_submodule(name) for name in pairs}
-        return Lora(adapter.name, path, stamp, pairs, not modules <= self._text_modules)
+            raise adapter.damaged() from error
+        modules = {self._model.get_submodule(module_name) for module_name in pairs}
+        return Lora(name, path, stamp, pairs, not modules <= self._text_modules)
 
-    def _check_small_files(self, index: AdapterIndex) -> None:
+    def _check_model_files(self, index: AdapterIndex) -> None:
+        """Refuses an adapter whose folder describes another model than the base."""
+        adapter = index.adapter
+        check_adapter_config(adapter, self._checkpoint)
+        if is_whole_model(adapter.name, adapter.folder):
+            index.refuse("has a whole model's weights beside it, for its base", _SERVE_IT_MERGED)
+        base_pooling = self._checkpoint.pooling
+        if base_pooling and (adapter.folder / MODULES).is_file():
+            pooling = replace(self._checkpoint, adapter=adapter).find_pooling(self._settings)
+            for field in fields(base_pooling):
+                if getattr(pooling, field.name) != getattr(base_pooling, field.name):
+                    fault = f"differs from its base in sentence-transformers' {field.name}"
+                    index.refuse(fault, _SERVE_IT_MERGED)
+
+    def _check_prompt_files(self, index: AdapterIndex) -> None:
         """Refuses an adapter whose prompts would differ from those that it was trained on."""
         folder = index.adapter.folder
-        check_adapter_config(index.adapter, self._checkpoint)
         with self._checkpoint.pretrained_folder() as base_folder:
             template = find_new_template(base_folder, folder)
             tokens = find_added_tokens(folder) - find_added_tokens(base_folder)
+        if tokens:
+            tokens -= self._base_added_tokens
         if template and not self._settings.chat_template:
             index.refuse(
                 "has a chat template of its own, and adapters share their base's",
@@ -77,8 +98,8 @@ class LoraChecker:
                 is_unchanged = role == "saved" and self._equals_base(name, stored.get_tensor(key))
                 if role not in ("A", "B") and not is_unchanged:
                     index.refuse(
-                        f"has {key}, and only lora_A and lora_B can be applied beside other "
-                        "adapters",
+                        f"has {key}, from {_OPTIONS_BY_ROLE[role]}, and only lora_A and lora_B "
+                        "can be applied beside other adapters",
                         _SERVE_IT_MERGED,
                     )
             if "A" in update.keys:
@@ -100,9 +121,10 @@ class LoraChecker:
             )
         if index.adapter.rank(update.saved_as) > self._settings.max_lora_rank:
             rank = int(max(index.adapter.rank(other.saved_as) for other in index.updates.values()))
+            restart = f"start the server with --max-lora-rank {rank}"
             index.refuse(
                 f"has rank {rank}, and --max-lora-rank is {self._settings.max_lora_rank}",
-                f"use --max-lora-rank {rank}" if rank <= MAX_LORA_RANK else _SERVE_IT_MERGED,
+                restart if rank <= MAX_LORA_RANK else _SERVE_IT_MERGED,
             )
         for key in keys:
             values = stored.get_tensor(key)
@@ -117,6 +139,12 @@ class LoraChecker:
                 with safe_open(path, "pt") as stored:
                     return _are_equal(stored.get_tensor(key), saved)
         return False
+
+    @cached_property
+    def _base_added_tokens(self) -> set[str]:
+        """Includes those that transformers adds as it loads, which a trainer then saves."""
+        processor = load_pretrained(self._checkpoint, AutoProcessor, "tokenizer")
+        return set(getattr(processor, "tokenizer", processor).get_added_vocab())
 
     @cached_property
     def _base_tensors(self) -> dict[str, tuple[Path, str]]:

@@ -21,7 +21,7 @@ class LoraSlots:
         self.encoder = LoraLayers(settings.num_lora_slots, settings.max_lora_rank)
         self._module_names = {name for name, _ in meta_model.named_modules()}
         self.num_elements = (
-            settings.num_lora_slots * settings.max_lora_rank * _sum_sides(meta_model)
+            settings.num_lora_slots * settings.max_lora_rank * _count_inputs_and_outputs(meta_model)
         )
 
     def load(self, placed: PlacedLora) -> None:
@@ -40,7 +40,7 @@ class LoraSlots:
         _check_unchanged(lora)
 
 
-def _sum_sides(meta_model: nn.Module) -> int:
+def _count_inputs_and_outputs(meta_model: nn.Module) -> int:
     """Adds up the inputs and the outputs of every layer that may get slots."""
     kinds = (nn.Linear, nn.Embedding, nn.Conv2d, nn.Conv3d)
     shapes = [module.weight.shape for module in meta_model.modules() if isinstance(module, kinds)]
@@ -60,7 +60,7 @@ def _read_pair(lora: Lora, stored: safe_open, module_name: str) -> tuple[Tensor,
 def _check_unchanged(lora: Lora) -> None:
     """Refuses other weights under the same key, since the caches would mix the two."""
     if not lora.path.is_file() or FileStamp.of(lora.path) != lora.stamp:
-        raise _failure(lora, "has been changed or removed on disk. Load it again, or restart")
+        raise _failure(lora, "has been changed or removed on disk. Restart the server")
 
 
 def _failure(lora: Lora, fault: str) -> EngineError:

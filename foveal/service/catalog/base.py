@@ -16,6 +16,13 @@ State = Literal["unloaded", "loading", "loaded", "failed"]
 
 
 @dataclass(frozen=True)
+class AdapterInfo:
+    root: str  # its path
+    parent: str  # its base model
+    digest: str
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """One model, as it is now."""
 
@@ -26,8 +33,7 @@ class ModelInfo:
     footprint: Footprint | None = None  # if it shares its device by a plan
     failure: str = ""  # why its last load failed
     seconds_left: float | None = None  # until it is unloaded for being idle
-    root: str | None = None  # an adapter's path
-    parent: str | None = None  # an adapter's base model
+    adapter: AdapterInfo | None = None
 
 
 class Admission(Protocol):

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from foveal.config.lora_modules import LoraModule
-from foveal.config.named_model import NamedModel
+from foveal.config.named_model import NamedModel, without_tag
 from foveal.config.settings import ServerSettings
 from foveal.errors import ConfigError, FovealError, RequestError, quoted
 from foveal.service.backend import RequestHandle, Status
-from foveal.service.catalog.base import Admission, Catalog, ModelInfo
+from foveal.service.catalog.base import AdapterInfo, Admission, Catalog, ModelInfo
 from foveal.service.loras.reader import LoraReader, ServedLora
 from foveal.service.trace import Trace
 
@@ -90,7 +90,10 @@ class LoraCatalog:
         await self._bases.drain(grace)
 
     async def aclose(self) -> None:
-        await self._bases.aclose()
+        try:
+            await self._bases.aclose()
+        finally:
+            self._reader.close()
 
     def _list_names(self) -> None:
         """Replaces `names` whole, since the threads that parse requests read it."""
@@ -109,8 +112,10 @@ class LoraCatalog:
         return self._served[name]
 
     def _check_name(self, name: str, may_replace: bool) -> None:
-        if any(name in aliases for aliases in self._bases.names.values()):
-            fault = f"{quoted(name)} is a model's name. Choose another."
+        models = {alias for aliases in self._bases.names.values() for alias in aliases}
+        taken = {*models, *(self._served.keys() - {name})}
+        if without_tag(name) in map(without_tag, taken):
+            fault = f"{quoted(name)} is another model's name. Choose another."
         elif name in self._served and not may_replace:
             fault = f"{quoted(name)} is loaded already. Set load_inplace to replace it."
         elif name not in self._served and len(self._served) >= MAX_LORAS_SERVED:
@@ -154,14 +159,12 @@ class _LoraAdmission:
 
 def _describe(served: ServedLora, base: ModelInfo) -> ModelInfo:
     """Describes an adapter, which has its base's state and can do what that can."""
-    module = served.module
     stamp = served.lora.stamp
-    identity = (base.facts.digest, module.path, stamp)
     facts = replace(
         base.facts,
         weight_bytes=stamp.size,
         modified_at=stamp.modified_ns / 1e9,
-        digest=hashlib.sha256(ascii(identity).encode()).hexdigest(),
+        digest=hashlib.sha256(f"{base.facts.digest} {served.digest}".encode()).hexdigest(),
     )
-    parent = module.base_model_name or served.base
-    return replace(base, facts=facts, root=module.path, parent=parent)
+    adapter = AdapterInfo(served.module.path, served.base, served.digest)
+    return replace(base, facts=facts, adapter=adapter)

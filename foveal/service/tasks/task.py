@@ -10,6 +10,7 @@ from foveal.engine.messages import EngineCoreOutput, EngineCoreRequest
 from foveal.mm.fetch import Charge
 from foveal.protocol.lora import Lora
 from foveal.protocol.prompt import Prompt
+from foveal.service.engine_queue import EngineQueue
 from foveal.service.input_processor import PreparedRequest
 from foveal.service.served_model import ServedModel
 from foveal.service.trace import Trace
@@ -43,7 +44,7 @@ class TaskContext:
         self.is_checked = asyncio.Event()  # no mistake of the caller's is left to be found
         self.is_submitted = False
         self.charge = charge
-        self._has_place = False
+        self._place: EngineQueue | None = None  # the queue that it has a place from
         self._request_ids: list[int] = []
 
     def charge_tokens(self, num_tokens: int) -> None:
@@ -66,8 +67,9 @@ class TaskContext:
             return prompts
 
         has_images = any(prepared.items for prepared in inputs)
-        prompts = await model.engine_queue.enter(build, has_images, self.trace)
-        self._has_place = True
+        queue = model.lora_engine_queue if self.lora else model.engine_queue
+        prompts = await queue.enter(build, has_images, self.trace)
+        self._place = queue
         return prompts
 
     def submit(self, requests: list[EngineCoreRequest]) -> asyncio.Queue[EngineCoreOutput]:
@@ -83,9 +85,9 @@ class TaskContext:
         # The waiting choices go first, or they would start in the running ones' places.
         while self._request_ids:
             self.model.engine.abort(self._request_ids.pop())
-        if self._has_place:
-            self._has_place = False
-            self.model.engine_queue.leave()
+        if self._place:
+            self._place.leave()
+            self._place = None
 
 
 def _with_lora(prompts: list[Prompt], lora: Lora) -> list[Prompt]:

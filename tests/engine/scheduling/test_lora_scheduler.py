@@ -42,10 +42,10 @@ class Engine:
         outputs = self.scheduler.update_from_output(step, RunnerOutput(tokens, seconds=1))
         self.finished |= {output.request_id for output in outputs if output.is_last}
         running = [request.sequence for request in step.requests]
-        placed = {sequence.lora for sequence in running if sequence.prompt.lora}
+        placed = {sequence.placed_lora for sequence in running if sequence.prompt.lora}
         assert len({one.slot for one in placed}) == len({one.lora for one in placed}) == len(placed)
         assert all(0 < one.slot <= self.scheduler.config.max_loras for one in placed)
-        return "".join(sorted(s.lora.lora.name if s.lora else "-" for s in running))
+        return "".join(sorted(s.placed_lora.lora.name if s.placed_lora else "-" for s in running))
 
 
 def test_the_base_runs_beside_any_adapter_and_a_turn_takes_all_who_wait():
@@ -61,7 +61,7 @@ def test_an_idle_slot_keeps_its_adapter_unless_it_is_the_least_recently_used():
     for name in "abacab":
         sequence = engine.scheduler.admission.sequences[engine.add(name, max_tokens=1)]
         engine.step()
-        slots.append(sequence.lora.slot)
+        slots.append(sequence.placed_lora.slot)
     assert slots == [1, 2, 1, 2, 1, 2]
 
 
