@@ -190,7 +190,7 @@ def soak(num_requests: int, folder: Path) -> bool:
         run.run(range(warm_up, num_requests))
         after = run.measure()
         loads = int(server.metric("model_loads_total"))
-        num_copies = len(list(folder.glob("foveal-lora-*")))
+        num_copies = len(list(folder.glob("foveal-lora-*/*")))
     figures = {"loads": loads, "copies_left": num_copies, "before": before, "after": after}
     print(json.dumps({**run.outcomes, **figures}))
     has_grown = after["server_mib"] > (1 + _MAX_GROWTH) * before["server_mib"]

@@ -4,6 +4,7 @@ import jsonschema
 import pytest
 
 from foveal import RequestError
+from foveal.api import loras
 from foveal.api.registry import wire_format_of
 from foveal.protocol.sampling import FIELD_NAMES
 from tests.api.anthropic.test_messages import LOOK
@@ -69,6 +70,7 @@ def is_accepted(path, body):
 
 def test_every_post_is_described_by_valid_schemas(document):
     served = {route.path for route in App().asgi.routes if "POST" in route.methods}
+    served -= loras.ENDPOINTS.keys()  # which are off, and say only that
     assert {path for path, item in document["paths"].items() if "post" in item} == served
     assert served == BODIES.keys()
     for schema in document["components"]["schemas"].values():
