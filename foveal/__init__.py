@@ -11,16 +11,20 @@ from foveal.errors import (
     RequestError,
     UnavailableError,
 )
-from foveal.protocol.outputs import FunctionCall, Logprob, Piece, Ranked, Reply, Usage
+from foveal.protocol.outputs import CallDelta, FunctionCall, Logprob, Piece, Ranked, Reply, Usage
+from foveal.protocol.questions import Decision, Question
 from foveal.protocol.sampling import Sampling
 from foveal.utils import system
 
 if TYPE_CHECKING:
-    from foveal.llm import AsyncModel, Model
+    from foveal.llm.async_model import AsyncModel
+    from foveal.llm.model import Model
 
 __all__ = [
     "AsyncModel",
+    "CallDelta",
     "ConfigError",
+    "Decision",
     "EngineError",
     "FovealError",
     "FunctionCall",
@@ -28,6 +32,7 @@ __all__ = [
     "Model",
     "OverloadedError",
     "Piece",
+    "Question",
     "Ranked",
     "Reply",
     "RequestError",
@@ -42,7 +47,7 @@ def __getattr__(name: str) -> Any:
     # These are imported on first use, so that the engine works where no HTTP library is installed.
     if name in ("AsyncModel", "Model"):
         system.check_supported()
-        from foveal import llm
+        from foveal.llm import model
 
-        return getattr(llm, name)
+        return getattr(model, name)
     raise AttributeError(f"module 'foveal' has no attribute {name!r}")

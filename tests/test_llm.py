@@ -15,7 +15,7 @@ CHAT = ask(image(picture()), "Why?")
 
 def test_every_public_name_is_documented():
     page = (ROOT / "docs/python.md").read_text()
-    assert len(foveal.__all__) == 16
+    assert len(foveal.__all__) == 19
     assert all(getattr(foveal, name) and f"`{name}" in page for name in foveal.__all__)
 
 
@@ -36,6 +36,14 @@ def test_the_sync_api_answers_as_the_server_does(tiny_model, server, tmp_path):
             (entry,) = piece.logprobs
             assert entry.top[:1] == (foveal.Logprob(entry.token, entry.token_bytes, entry.logprob),)
             assert (type(entry.top), len(entry.top)) == (tuple, 3)
+        questions = ["So?", foveal.Question("Which?", {"cat": "It purrs.", "dog": ""})]
+        predicate, choice = model.decide(path, questions)
+        assert predicate.score == predicate.probabilities[True]
+        assert choice.choice == max(choice.probabilities, key=choice.probabilities.get)
+        (again,) = model.decide(ask(image(png)), questions[1:])
+        assert again.probabilities == pytest.approx(choice.probabilities, abs=1e-4)
+        with pytest.raises(foveal.RequestError, match=r"questions\[0\]\.choices"):
+            model.decide(path, [foveal.Question("Which?", "cat")])
         schema = {"enum": [{"a": 1}]}
         assert model.describe(png, schema=schema).text == '{"a": 1}'
         assert "".join(piece.text for piece in model.stream(CHAT, schema=schema)) == '{"a": 1}'

@@ -67,6 +67,7 @@ def test_smolvlm2_equals_transformers():
         ([sys.executable, SAMPLES / "in_process.py"], "cat"),
         pytest.param(["sh", SAMPLES / "curl.sh"], "cat", marks=NEEDS_CURL),
         ([sys.executable, SAMPLES / "typed.py"], "bakery"),
+        ([sys.executable, SAMPLES / "decide.py"], "cat 1.00"),
         ([sys.executable, SAMPLES / "agent.py"], "presses Start"),
     ],
     ids=["client", "in_process", "curl", "typed", "agent"],

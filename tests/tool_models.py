@@ -92,6 +92,14 @@ MISTRAL = (
     "{% elif m.role == 'tool' %}[TOOL_RESULTS]{{ m.tool_call_id + ': ' + m.content }}"
     "{% elif m.role == 'assistant' %}{{ '' + m.content }}</s>{% endif %}{% endfor %}"
 )
+MISTRAL_ARGS = (
+    TEXT + TOOLS + "{% for m in messages %}"
+    "{% if m.role == 'user' %}[INST]{{ text(m) }}[/INST]"
+    "{% elif m.role == 'tool' %}[TOOL_RESULTS]{{ text(m) }}"
+    "{% else %}{{ text(m) }}{% for c in m.tool_calls %}"
+    "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}{% endfor %}</s>"
+    "{% endif %}{% endfor %}"
+)
 # One call to a message. With tools, the first message's content has to be a string.
 LLAMA = (
     TEXT + TOOLS + "{% for m in messages %}<|header|>{{ m.role }}\n"
@@ -120,6 +128,7 @@ KINDS = {
     "xml, of another type": ("llama", XML, *_QWEN),
     "gemma": ("gemma4_text", GEMMA, _GEMMA, []),
     "mistral": ("mistral", MISTRAL, _MISTRAL, []),
+    "ministral": ("mistral", MISTRAL_ARGS, [*_MISTRAL, "[ARGS]"], []),
     "llama": ("llama", LLAMA, ["<|eot_id|>", "<|header|>", "<|python_tag|>"], []),
     "glm": ("glm4", GLM, _GLM, []),
     "glm chat": ("glm", GLM_CHAT, _GLM, []),

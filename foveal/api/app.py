@@ -16,10 +16,11 @@ from foveal.api.errors import error_body, error_response, json_response
 from foveal.api.exchange import AppState, Exchange
 from foveal.api.metrics import Metrics
 from foveal.api.middleware import Observe, RequireKey
+from foveal.api.openai import stored_responses
 from foveal.api.origins import RefuseForeignOrigins, allowed_origins
 from foveal.api.registry import WIRE_FORMATS, wire_format_of
 from foveal.api.root_path import UnderRootPath, route_path
-from foveal.api.store import ConversationStore
+from foveal.api.store import ConversationStore, OwnedStore
 from foveal.api.wire_format import Endpoint
 from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError, RequestError
@@ -79,6 +80,17 @@ def create_app(
     async def get_model(name: str) -> Response:
         return json_response(models.make_card(catalog, name, created))
 
+    @app.get(stored_responses.PATH)
+    async def retrieve_response(request: Request, suffix: str) -> Response:
+        store = OwnedStore(conversations, request.state.owner)
+        response = await stored_responses.retrieve(store, f"resp_{suffix}", request.query_params)
+        return Response(response, media_type="application/json")
+
+    @app.delete(stored_responses.PATH)
+    async def delete_response(request: Request, suffix: str) -> Response:
+        store = OwnedStore(conversations, request.state.owner)
+        return json_response(await stored_responses.delete(store, f"resp_{suffix}"))
+
     @app.get("/openapi.json")
     async def describe(request: Request) -> Response:
         document = await asyncio.to_thread(
@@ -102,7 +114,8 @@ def create_app(
 
     @app.get("/metrics")
     async def scrape() -> Response:
-        return Response(metrics.render(await catalog.statuses()), media_type=CONTENT_TYPE_LATEST)
+        text = await asyncio.to_thread(metrics.render, await catalog.statuses())
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     for path in page.PATHS:
         app.api_route(path, methods=["GET", "HEAD"])(page.serve)
@@ -121,7 +134,7 @@ def _add_middleware(app: FastAPI, settings: ServerSettings, metrics: Metrics) ->
         app.add_middleware(
             CORSMiddleware,
             allow_origins=allowed_origins(settings),
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "retry-after"],
         )
@@ -134,6 +147,7 @@ def _add_middleware(app: FastAPI, settings: ServerSettings, metrics: Metrics) ->
 
 async def _refuse(request: Request, error: FovealError) -> Response:
     request.state.outcome = error.code or "invalid_request"
+    request.state.param = error.param
     error.__traceback__ = error.__context__ = None  # or a cycle would keep the request's data
     return error_response(error, route_path(request.scope))
 

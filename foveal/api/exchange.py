@@ -14,7 +14,7 @@ from foveal.api.errors import error_body
 from foveal.api.json_writer import json_chunks
 from foveal.api.models import find_model
 from foveal.api.registry import wire_format_of
-from foveal.api.store import ConversationStore
+from foveal.api.store import ConversationStore, OwnedStore
 from foveal.api.wire_format import Body, Events, Json, RequestContext
 from foveal.config.settings import ServerSettings
 from foveal.errors import FovealError
@@ -68,14 +68,18 @@ class Exchange(Response):
                 disconnect.cancel()
 
     async def _read(self, request: Request, admission: Admission) -> tuple[RequestContext, object]:
-        body = await read_body(request, self._app.settings, admission.charge)
-        model, parsed = await self._app.parser.parse(body, self._read_fields)
+        with request.state.trace.timing("read"):
+            body = await read_body(request, self._app.settings, admission.charge)
+            model, parsed = await self._app.parser.parse(body, self._read_fields)
+        handle = admission.select(model)
+        if not self._app.settings.share_cache_between_keys:
+            handle.scope.tenant = request.state.owner
         context = RequestContext(
-            handle=admission.select(model),
+            handle=handle,
             model=model,
             admission=admission,
             keep_alive_interval=self._app.settings.keep_alive_interval,
-            store=self._app.store,
+            store=OwnedStore(self._app.store, request.state.owner),
         )
         return context, parsed
 

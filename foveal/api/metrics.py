@@ -6,29 +6,31 @@ from prometheus_client import (
     CollectorRegistry,
     Counter,
     Histogram,
-    ProcessCollector,
     generate_latest,
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from foveal.api.process_metrics import ProcessTreeCollector
 from foveal.service.backend import Status
 from foveal.service.trace import Trace
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _TOKENS = (1, 5, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000, 50000, 200000)
 _STAGES = {
+    "read": ("request_read_seconds", "Time to receive and parse a request's body."),
     "load": ("model_load_wait_seconds", "Time spent waiting for a model to load."),
     "fetch": ("image_fetch_seconds", "Time to get a request's image files."),
     "decode": ("image_decode_seconds", "Time to decode a request's image files."),
     "preprocess": ("preprocess_seconds", "Time to preprocess a request's images and tokenise it."),
-    "queue": ("request_queue_time_seconds", "Time spent waiting for a place in the engine."),
+    "queue": ("request_queue_time_seconds", "Time before the first token spent waiting."),
     "encoder": ("encoder_seconds", "Time that a request's tiles took in the vision encoder."),
+    "prefill": ("request_prefill_time_seconds", "Time that a request's prompt took in the model."),
     "first_token": ("time_to_first_token_seconds", "Time from arrival to the first token."),
 }
 _GAUGES = {
-    "num_running": ("num_requests_running", "Answers in the engine's batch."),
-    "num_waiting": ("num_requests_waiting", "Requests that have yet to join it."),
+    "num_running": ("num_requests_running", "Answers that the engine is working on."),
+    "num_waiting": ("num_requests_waiting", "Those that wait for any stage before that."),
     "kv_cache_usage": ("kv_cache_usage_perc", "Fraction of KV blocks in use, 0 to 1."),
     "num_engines_up": ("engine_up", "Engines that are running."),
 }
@@ -48,10 +50,11 @@ class Metrics(Collector):
 
     def __init__(self, models: Sequence[str]) -> None:
         self._default_model = models[0] if len(models) == 1 else ""  # for a request that names none
-        self._statuses: Mapping[str, Status] = {}
+        self._while_loading = dict.fromkeys(models, Status())
+        self._statuses: Mapping[str, Status] = self._while_loading
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._registry.register(ProcessTreeCollector())
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"foveal:{name}", text, ["model_name", *labels], registry=self._registry)
@@ -105,8 +108,6 @@ class Metrics(Collector):
             self._per_token.labels(model).observe(decoding / (trace.completion_tokens - 1))
 
     def collect(self) -> Iterator[Metric]:
-        if not self._statuses:
-            return
         for field, (name, text) in _GAUGES.items():
             gauge = GaugeMetricFamily(f"foveal:{name}", text, labels=["model_name"])
             for model, status in self._statuses.items():
@@ -119,5 +120,5 @@ class Metrics(Collector):
             yield counter
 
     def render(self, statuses: Mapping[str, Status]) -> bytes:
-        self._statuses = statuses
+        self._statuses = statuses or self._while_loading
         return generate_latest(self._registry)

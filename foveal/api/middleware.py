@@ -24,6 +24,10 @@ HEALTH_PATHS = ("/health", "/health/live")
 _POLLED_PATHS = (*HEALTH_PATHS, "/metrics")
 _OPEN_PATHS = (*HEALTH_PATHS, *page.PATHS)  # the page asks for the key itself
 _CLIENT_LEFT = 499  # nginx's status for it
+# W3C Trace Context. An id of zeros is no id, and a later version may add fields.
+_TRACEPARENT = re.compile(
+    r"(?!ff)[0-9a-f]{2}-(?!0{32})(?P<trace_id>[0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}(-.*)?"
+)
 
 
 class Observe:
@@ -42,7 +46,7 @@ class Observe:
         request_id = Headers(scope=scope).get("x-request-id", "")
         if not re.fullmatch(r"[\w.:-]{1,128}", request_id, re.ASCII):
             request_id = uuid.uuid4().hex
-        state: dict[str, Any] = {"trace": Trace(), "outcome": ""}
+        state: dict[str, Any] = {"trace": Trace(), "outcome": "", "param": None, "owner": ""}
         scope["state"] = state
         status = None
 
@@ -73,10 +77,12 @@ class Observe:
             if route_path(scope) not in _POLLED_PATHS:
                 status = status or _CLIENT_LEFT
                 if self._logs_requests:
-                    self._log(scope, request_id, state["trace"], status, state["outcome"])
+                    self._log(scope, request_id, status)
                 self._record(state["trace"], status, state["outcome"])
 
-    def _log(self, scope: Scope, request_id: str, trace: Trace, status: int, outcome: str) -> None:
+    def _log(self, scope: Scope, request_id: str, status: int) -> None:
+        state = scope["state"]
+        trace: Trace = state["trace"]
         head = {
             "method": scope["method"],
             # It is quoted as in a URL, since a space in it would begin another field.
@@ -84,13 +90,18 @@ class Observe:
             "status": status,
         }
         fields: dict[str, object] = {"id": request_id}
+        parent = _TRACEPARENT.fullmatch(Headers(scope=scope).get("traceparent", ""))
+        if parent:
+            fields["trace_id"] = parent["trace_id"]
         if trace.model:
             fields["model"] = quote(trace.model, errors="replace")
         if trace.lora:
             fields["lora"] = quote(trace.lora, errors="replace")
-        outcome = outcome or ",".join(sorted(set(trace.finish_reasons)))
+        outcome = state["outcome"] or ",".join(sorted(set(trace.finish_reasons)))
         if outcome:
             fields["outcome"] = outcome
+        if state["param"]:  # which may hold a key of the caller's
+            fields["param"] = quote(state["param"][:100], safe="[]", errors="replace")
         if trace.prompt_tokens:
             fields["images"] = trace.num_images
             fields["prompt"] = trace.prompt_tokens
@@ -105,7 +116,7 @@ class Observe:
 
 
 class RequireKey:
-    """Answers 401 to a request that has none of the API keys."""
+    """Answers 401 to a request that has none of the API keys, and notes which one it has."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
@@ -113,7 +124,11 @@ class RequireKey:
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or route_path(scope) in _OPEN_PATHS or self._is_allowed(scope):
+        if scope["type"] != "http" or route_path(scope) in _OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        owner = self._find_owner(scope)
+        if owner:
+            scope["state"]["owner"] = owner
             return await self._app(scope, receive, send)
         error = RequestError(
             "The API key is missing or wrong. Send the header Authorization: Bearer KEY, or "
@@ -122,14 +137,15 @@ class RequireKey:
         )
         return await error_response(error, route_path(scope))(scope, receive, send)
 
-    def _is_allowed(self, scope: Scope) -> bool:
+    def _find_owner(self, scope: Scope) -> str | None:
+        """Returns the digest of the request's key, if that is one of the server's."""
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         keys = [headers.get("x-api-key", "")]
         if scheme.lower() == "bearer":
             keys.append(bearer)
-        return any(self._is_known(key) for key in keys)
-
-    def _is_known(self, key: str) -> bool:
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        return any(hmac.compare_digest(digest, known) for known in self._digests)
+        for key in keys:
+            digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+            if any(hmac.compare_digest(digest, known) for known in self._digests):
+                return digest.hex()
+        return None

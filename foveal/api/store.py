@@ -6,14 +6,16 @@ import threading
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable, Collection
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from foveal.errors import UnavailableError
 from foveal.protocol.chat import Message
 
 Conversations = dict[str, tuple[Message, ...]]  # by the id of a response or of an item
-# Asks every front for these ids. It returns each one's reply, or None if it gave none.
-AskFronts = Callable[[Collection[str]], Awaitable[list[Conversations | None]]]
+# Has every front call `get_all` or `discard_all`. It returns each one's reply, or None for none.
+AskFronts = Callable[
+    [Literal["get_all", "discard_all"], Collection[str]], Awaitable[list[Conversations | None]]
+]
 
 _BYTES_PER_ENTRY = 400
 
@@ -76,6 +78,15 @@ class ConversationStore:
         found = {key: self.get(key) for key in keys}
         return {key: messages for key, messages in found.items() if messages is not None}
 
+    def discard_all(self, keys: Collection[str]) -> None:
+        """Drops those of the conversations that this process holds."""
+        with self._lock:
+            for key in self._entries.keys() & keys:
+                self._release(self._entries.pop(key))
+
+    async def delete(self, keys: Collection[str]) -> None:
+        self.discard_all(keys)
+
     async def find(self, keys: Collection[str], charge: Callable[[int], None]) -> Conversations:
         """Returns those of the conversations that are kept. Bytes of any copies go to `charge`."""
         return self.get_all(keys)
@@ -116,17 +127,61 @@ class SharedStore(ConversationStore):
         missing = set(keys) - found.keys()
         if not missing:
             return found
-        replies = await self._ask_fronts(missing)
+        replies = await self._ask_fronts("get_all", missing)
         copies: Conversations = {}
         for reply in replies:
             copies |= reply or {}
         if None in replies and missing - copies.keys():
-            raise UnavailableError(
-                "A front that may hold the earlier response did not answer. Try again shortly.",
-                code="not_ready",
-            )
+            raise _front_is_silent()
         charge(await asyncio.to_thread(_count_distinct_bytes, copies))
         return found | copies
+
+    async def delete(self, keys: Collection[str]) -> None:
+        if None in await self._ask_fronts("discard_all", keys):
+            raise _front_is_silent()
+
+
+class OwnedStore:
+    """The part of a store that one API key can reach."""
+
+    def __init__(self, store: ConversationStore, owner: str) -> None:
+        self.has_room_for = store.has_room_for
+        self._store = store
+        self._conversations = f"{owner} conversation "
+        self._responses = f"{owner} response "
+
+    def put(
+        self,
+        response_id: str,
+        response: str,
+        conversation: tuple[Message, ...],
+        items: dict[str, Message],
+    ) -> None:
+        """Keeps a response's JSON, the conversation with its items, and each item by itself."""
+        self._store.put(self._responses + response_id, (Message("response", (response,)),))
+        self._store.put(self._conversations + response_id, conversation + tuple(items.values()))
+        for item_id, message in items.items():
+            self._store.put(self._conversations + item_id, (message,))
+
+    async def find(self, ids: Collection[str], charge: Callable[[int], None]) -> Conversations:
+        found = await self._store.find([self._conversations + one for one in ids], charge)
+        return {key.removeprefix(self._conversations): found[key] for key in found}
+
+    async def find_response(self, response_id: str) -> str | None:
+        key = self._responses + response_id
+        found = await self._store.find([key], charge=lambda _: None)
+        return str(found[key][0].parts[0]) if found else None
+
+    async def delete(self, response_id: str, item_ids: Collection[str]) -> None:
+        conversations = [self._conversations + one for one in (response_id, *item_ids)]
+        await self._store.delete([self._responses + response_id, *conversations])
+
+
+def _front_is_silent() -> UnavailableError:
+    return UnavailableError(
+        "A front that may hold the earlier response did not answer. Try again shortly.",
+        code="not_ready",
+    )
 
 
 def _count_distinct_bytes(conversations: Conversations) -> int:

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequen
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from foveal.api.store import ConversationStore
+from foveal.api.store import OwnedStore
 from foveal.errors import FovealError
 from foveal.service.backend import RequestHandle
 from foveal.service.catalog.base import Admission, Catalog, ModelInfo
@@ -23,7 +23,7 @@ class RequestContext:
     model: str  # its served name
     admission: Admission
     keep_alive_interval: float  # seconds of silence after which a stream sends a comment
-    store: ConversationStore
+    store: OwnedStore
 
     @property
     def info(self) -> ModelInfo:

@@ -50,6 +50,22 @@ def _with_system_in_last_user(messages: list[Message]) -> list[Message]:
     return rest
 
 
+def _with_system_in_results(messages: list[Message], rules: CallRules | None) -> list[Message]:
+    """Joins each system message inside a tool loop to the result beside it.
+
+    As a user's turn it would end the loop, and a template then drops the model's earlier thinking.
+    """
+    result_role = rules.tool_format.result_role if rules else "tool"
+    kept: list[Message] = []
+    for message in messages:
+        if message.role == "system" and kept and kept[-1].role == result_role:
+            message = _joined(kept.pop(), message)
+        while message.role == result_role and len(kept) > 1 and kept[-1].role == "system":
+            message = replace(message, parts=_joined(kept.pop(), message).parts)
+        kept.append(message)
+    return kept
+
+
 class Renderer:
     """Renders chats with one template, in the ways that a probe has found to work."""
 
@@ -126,6 +142,8 @@ class Renderer:
             messages = [DEFAULT_FORMAT.spell_out_calls(message) for message in chat.messages]
         if chat.tools and not tool_forms:
             messages.insert(0, DEFAULT_FORMAT.describe_tools(chat.tools))
+        if ("system", False) not in forms:
+            messages = _with_system_in_results(messages, rules)
         messages = self._fit_roles(messages, forms, rules)
         if rules:
             messages = list(tool_turns.fit_turns(messages, rules))

@@ -1,4 +1,4 @@
-"""Show the exact prompt and each image's token count, without loading weights."""
+"""Show the exact prompt and each image's tokens and size, without loading weights."""
 
 import argparse
 import json
@@ -41,14 +41,16 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(tokenized.as_json()))
         return 0
     print(for_stdout(tokenized.text), end="\n\n")
-    for number, count in enumerate(tokenized.image_tokens, 1):
-        print(f"Image {number}: {count:,} tokens")
+    images = zip(tokenized.image_tokens, tokenized.image_sizes, strict=True)
+    for number, (count, size) in enumerate(images, 1):
+        pixels = f", {size[1]} x {size[0]} pixels" if size else ""
+        print(f"Image {number}: {count:,} tokens{pixels}")
     print(f"Prompt: {len(tokenized.token_ids):,} tokens")
     return 0
 
 
 def _read_chat(args: argparse.Namespace) -> "Chat":
-    from foveal.llm import question_about
+    from foveal.llm.arguments import question_about
     from foveal.mm import formats
     from foveal.protocol.chat import Chat, Message
     from foveal.protocol.openai.messages import read_chat

@@ -5,16 +5,15 @@ from collections import OrderedDict
 from collections.abc import Mapping
 
 from foveal.protocol.chat import Chat
-from foveal.protocol.pooling import PoolingRequest
-from foveal.service.backend import Source
+from foveal.service.backend import AnyRequest, Source
 
 _SLACK = 8  # requests that a replica may have beyond twice the idlest one's, and keep its images
 _MAX_ENTRIES = 100_000
 
 
-def affinity_key(source: Source | PoolingRequest) -> bytes | None:
+def affinity_key(source: AnyRequest) -> bytes | None:
     """Returns a digest of the first image's link or data, or None if there is no image."""
-    inputs = source.inputs if isinstance(source, PoolingRequest) else [source]
+    inputs = [source] if isinstance(source, Source) else source.inputs
     images = (image for chat in inputs if isinstance(chat, Chat) for image in chat.images)
     first = next(images, None)
     if first is None:

@@ -5,19 +5,21 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, cast
 
 from foveal.cluster.affinity import affinity_key
 from foveal.cluster.replica import Accepted, Refused, ReplicaCall, ReplicaMessage, ReplicaStatus
 from foveal.config.settings import Settings
 from foveal.errors import EngineError, FovealError, brief
-from foveal.protocol.lora import Lora
+from foveal.protocol.decisions import DecisionRequest, Verdict
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
 from foveal.service.admission import AdmissionQueue, loading, restarting, shut_down
-from foveal.service.backend import Source, Status
+from foveal.service.backend import AnyRequest, Source, Status
 from foveal.service.model_facts import ModelFacts
+from foveal.service.scope import Scope
 from foveal.service.tasks.generate import Generate
 from foveal.service.tasks.tokenize import Tokenize
 from foveal.service.trace import Trace
@@ -125,10 +127,10 @@ class RayRequest:
 
     def __init__(self, backend: RayBackend, trace: Trace) -> None:
         self.trace = trace
+        self.scope = Scope()
         self.is_accepted = False
         self._backend = backend
         self._num_bytes = 0
-        self._lora: Lora | None = None
         self._messages: asyncio.Queue[ReplicaMessage | None] = asyncio.Queue()  # None: the end
         self._relaying: asyncio.Task[None] | None = None
 
@@ -136,14 +138,14 @@ class RayRequest:
         self._backend.queue.charge(self, num_bytes)
         self._num_bytes += num_bytes
 
-    def use_lora(self, lora: Lora) -> None:
-        self._lora = lora
-
     async def tokenize(self, source: Source) -> Tokenized:
         return cast(Tokenized, await self._send(source, Tokenize(), is_stream=False))
 
     async def pool(self, request: PoolingRequest) -> Vectors:
         return cast(Vectors, await self._send(request, None, is_stream=False))
+
+    async def decide(self, request: DecisionRequest) -> Verdict:
+        return cast(Verdict, await self._send(request, None, is_stream=False))
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         pieces = cast(list[Piece], await self._send(source, Generate(sampling), is_stream=False))
@@ -165,12 +167,18 @@ class RayRequest:
             self._relaying.cancel()
 
     async def _send(
-        self, source: Source | PoolingRequest, task: Generate | Tokenize | None, is_stream: bool
+        self, source: AnyRequest, task: Generate | Tokenize | None, is_stream: bool
     ) -> ReplicaMessage | None:
         """Sends the request to a replica, and returns the first message after Accepted."""
         if self._messages.empty():  # otherwise it has already failed
             call = ReplicaCall(
-                source, task, is_stream, self._num_bytes, self.trace.elapsed, self._lora
+                source=source,
+                task=task,
+                is_stream=is_stream,
+                num_bytes=self._num_bytes,
+                elapsed=self.trace.elapsed,
+                trace=replace(self.trace),
+                scope=self.scope,
             )
             self._relaying = asyncio.create_task(self._route(call))
         return await self._receive()

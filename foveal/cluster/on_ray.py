@@ -128,14 +128,18 @@ class Front:
         catalog = SingleModel(self._backend, self._options.served_model_name)
         return create_app(catalog, self._options, self._store)
 
-    async def conversations(self, keys: Collection[str]) -> Conversations:
+    async def get_all(self, keys: Collection[str]) -> Conversations:
         """Gives another front those of the conversations that this one holds."""
         return self._store.get_all(keys)
 
-    async def _ask_fronts(self, keys: Collection[str]) -> list[Conversations | None]:
+    async def discard_all(self, keys: Collection[str]) -> Conversations:
+        self._store.discard_all(keys)
+        return {}
+
+    async def _ask_fronts(self, method: str, keys: Collection[str]) -> list[Conversations | None]:
         def ask() -> list[Conversations | None]:
             # The async version would lose every reply if one front were frozen.
-            response = self._fronts.broadcast("conversations", keys)
+            response = self._fronts.broadcast(method, keys)
             replies = response.results(timeout_s=_LOOKUP_TIMEOUT, return_exceptions=True)
             return [reply if isinstance(reply, dict) else None for reply in replies]
 

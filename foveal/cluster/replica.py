@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from foveal.config.settings import Settings
 from foveal.errors import FovealError
-from foveal.protocol.lora import Lora
+from foveal.protocol.decisions import DecisionRequest, Verdict
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
-from foveal.service.backend import MAX_PIECES_AT_ONCE, Source, Status
+from foveal.service.backend import MAX_PIECES_AT_ONCE, AnyRequest, Status
 from foveal.service.core import Service
 from foveal.service.model_facts import ModelFacts
+from foveal.service.scope import Scope
 from foveal.service.tasks.generate import Generate
 from foveal.service.tasks.tokenize import Tokenize
 from foveal.service.trace import Trace
@@ -23,12 +24,13 @@ from foveal.utils import log_format, memory
 class ReplicaCall:
     """One request, as the front sends it."""
 
-    source: Source | PoolingRequest
-    task: Generate | Tokenize | None  # a PoolingRequest says for itself
+    source: AnyRequest
+    task: Generate | Tokenize | None  # for a Source. The other requests say for themselves.
     is_stream: bool
     num_bytes: int  # that the request holds
     elapsed: float  # since the request arrived, because the machines' clocks need not agree
-    lora: Lora | None = None
+    trace: Trace = field(default_factory=Trace)  # so far
+    scope: Scope = field(default_factory=Scope)
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,11 @@ class Started:
     """A stream has passed every check, so its response may begin."""
 
 
-# After Accepted come the tokens, the vectors, or lists of pieces, which in a stream follow Started.
-# An error may end any of these.
-ReplicaMessage = Refused | Accepted | Started | Tokenized | Vectors | list[Piece] | FovealError
+# After Accepted come the tokens, the vectors, the verdict, or lists of pieces, which in a stream
+# follow Started. An error may end any of these.
+ReplicaMessage = (
+    Refused | Accepted | Started | Tokenized | Vectors | Verdict | list[Piece] | FovealError
+)
 
 
 @dataclass(frozen=True)
@@ -78,20 +82,19 @@ class Replica:
         self, call: ReplicaCall, **_routing: Any
     ) -> AsyncIterator[tuple[ReplicaMessage, Trace]]:
         """Yields each message with the trace so far, from which the front takes its usage."""
-        trace = Trace(started=time.perf_counter() - call.elapsed)
+        trace = replace(call.trace, started=time.perf_counter() - call.elapsed)
         refusal = self._service.refusal()
         if refusal:
             yield Refused(self._name, refusal), trace
             return
         try:
-            with self._service.admit(trace) as job:
+            with self._service.admit(trace, scope=call.scope) as job:
                 yield Accepted(), trace
                 job.charge(call.num_bytes)
-                if call.lora:
-                    job.use_lora(call.lora)
-                    trace.lora = call.lora.name
                 if isinstance(call.source, PoolingRequest):
                     yield await job.pool(call.source), trace
+                elif isinstance(call.source, DecisionRequest):
+                    yield await job.decide(call.source), trace
                 elif not isinstance(call.task, Generate):
                     yield await job.tokenize(call.source), trace
                 elif not call.is_stream:

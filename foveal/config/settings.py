@@ -378,6 +378,9 @@ class ServerSettings:
         None,
         "Require one of these keys everywhere but the health checks and the page.",
     )
+    share_cache_between_keys: bool = _setting(
+        SWITCH, False, "Let one key's requests reuse the cached prefixes and images of another's."
+    )
     log_format: str = _setting(one_of("text", "json"), "text", "json is one object on each line.")
     disable_log_requests: bool = _setting(SWITCH, False, "Log no line for each request.")
     uvicorn_log_level: str = _setting(

@@ -4,6 +4,7 @@ Any minor release may change these names, so check this module before raising th
 Imports are local, since the server's process needs few of them and each one is slow.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
@@ -243,6 +244,17 @@ def parse_response(text: str, template: Mapping[str, Any]) -> Any:
     from transformers.utils import chat_parsing
 
     return chat_parsing.parse_response(text, template, prefix="")
+
+
+def match_response_opening(field: Mapping[str, Any], text: str) -> "re.Match[str] | None":
+    """Matches the delimiter that opens a response template's field, in transformers' syntax."""
+    import regex
+
+    delimiters = field.get("open") or ()
+    literals = [delimiters] if isinstance(delimiters, str) else delimiters
+    pattern = field.get("open_pattern") or "|".join(map(regex.escape, literals))
+    match: re.Match[str] | None = regex.search(pattern, text, regex.DOTALL)
+    return match
 
 
 def make_response_parser(template: Mapping[str, Any]) -> Any:

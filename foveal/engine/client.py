@@ -184,6 +184,11 @@ class EngineCoreClient:
                 self._num_failures = 0
             await self._restart(f"{self._name} {cause}.")
 
+    @property
+    def num_sequences(self) -> int:
+        """Those that have been submitted, and have not ended."""
+        return len(self._listeners)
+
     def submit(
         self, requests: list[EngineCoreRequest], listener: Callable[[EngineCoreOutput], None]
     ) -> None:

@@ -37,6 +37,13 @@ class EngineCoreRequest:
     bad_words: tuple[tuple[int, ...], ...] = ()
     thinking_budget: ThinkingBudget | None = None
     is_grammar_slow: bool = False  # to compile
+    logprob_token_ids: tuple[int, ...] = ()  # the alternatives to report, in place of the likeliest
+    num_shared_tokens: int = 0  # at the start of its prompt, which its siblings have too
+
+    @property
+    def num_logprobs(self) -> int:
+        """How many alternatives each of its tokens comes with."""
+        return len(self.logprob_token_ids) or self.sampling.top_logprobs
 
     @classmethod
     def for_pooling(cls, id: int, prompt: Prompt, parent_id: int | None = None) -> Self:
@@ -64,7 +71,9 @@ class EngineCoreOutput(NamedTuple):
     error: FovealError | None = None
     num_cached_tokens: int = 0
     num_tiles_done: int = 0
+    # Its share of the step's time, in the encoder and on its prompt.
     encoder_seconds: float = 0
+    prefill_seconds: float = 0
     num_draft_tokens: int = 0  # that the step tried
     vector: Vectors | None = None  # what a pooling model gives in place of tokens
 

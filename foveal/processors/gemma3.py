@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from foveal.processors.base import VisionFamily
-from foveal.protocol.prompt import PreparedImage
+from foveal.protocol.prompt import ImageSize, PreparedImage
 
 
 class Gemma3(VisionFamily):
@@ -21,4 +21,5 @@ class Gemma3(VisionFamily):
         features = self.process(image, do_pan_and_scan=False)
         tile = self.tile(features["pixel_values"][0], self.min_tokens)
         text = self.processor.replace_image_token(features, 0)
-        return PreparedImage(text, (tile,), is_bidirectional=True)
+        size = ImageSize(*features["pixel_values"][0].shape[-2:])
+        return PreparedImage(text, (tile,), is_bidirectional=True, size=size)

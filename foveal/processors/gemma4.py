@@ -4,7 +4,7 @@ from torch import Tensor
 
 from foveal.config.transformers_internals import gemma4_image_size
 from foveal.processors.base import VisionFamily, resized
-from foveal.protocol.prompt import PreparedImage
+from foveal.protocol.prompt import ImageSize, PreparedImage
 
 LOW_DETAIL_TOKENS = 70  # the smallest budget that it was trained with
 
@@ -47,7 +47,9 @@ class Gemma4(VisionFamily):
         tile = self.tile(patches.movedim(-1, 1), self.count_tokens(size), positions=positions)
         is_bidirectional = getattr(self.hf_config.text_config, "use_bidirectional_attention", None)
         text = self.processor.replace_image_token(features, 0)
-        return PreparedImage(text, (tile,), is_bidirectional=bool(is_bidirectional))
+        return PreparedImage(
+            text, (tile,), is_bidirectional=bool(is_bidirectional), size=ImageSize(*size)
+        )
 
     @property
     def _token_side(self) -> int:

@@ -29,7 +29,7 @@ from foveal.mm.decode import Pixels
 from foveal.processors.base import Sample, VisionFamily, as_tensor, not_too_long, resized
 from foveal.processors.generic_positions import RopeIndex
 from foveal.processors.generic_sample import make_sample
-from foveal.protocol.prompt import Indices, PreparedImage, Tile
+from foveal.protocol.prompt import ImageSize, Indices, PreparedImage, Tile
 
 _LOW_DETAIL_TOKENS = 256
 _MAX_SOURCE_PIXELS = 4096**2  # the most that any of transformers' processors keeps by default
@@ -144,7 +144,16 @@ class Generic(VisionFamily):
         if not count:
             raise ValueError("it made no placeholders")
         text = texts[0] if texts else self.tokenizer.decode(token_ids)
-        return PreparedImage(text, (Tile.of(inputs, count),))
+        return PreparedImage(text, (Tile.of(inputs, count),), size=self._find_size(inputs))
+
+    def _find_size(self, inputs: Any) -> ImageSize | None:
+        """Reads an image's size from the model's inputs, if it is a grid of patches or one tile."""
+        patch_size = getattr(self.processor.image_processor, "patch_size", None)
+        if "image_grid_thw" in inputs and isinstance(patch_size, int):
+            return ImageSize(*(patch_size * int(n) for n in inputs["image_grid_thw"][0][1:]))
+        shape = np.shape(inputs.get("pixel_values"))
+        is_one_tile = len(shape) > 3 and math.prod(shape[:-3]) == 1 and shape[-3] == 3
+        return ImageSize(*shape[-2:]) if is_one_tile else None
 
     def _run(self, images: list[Tensor], options: dict[str, Any]) -> tuple[Any, list[str]]:
         """Returns the model's inputs for these images alone, and their texts if those are told."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import BatchFeature
 
 from foveal.processors.base import VisionFamily
-from foveal.protocol.prompt import PreparedImage
+from foveal.protocol.prompt import ImageSize, PreparedImage
 
 
 class Idefics3(VisionFamily):
@@ -35,4 +35,6 @@ class Idefics3(VisionFamily):
             else:
                 features = split(do_image_splitting=False)
         tiles = (self.tile(pixels, self.min_tokens) for pixels in features["pixel_values"][0])
-        return PreparedImage(self.processor.replace_image_token(features, 0), tuple(tiles))
+        rows, columns = (max(1, int(features[name][0][0])) for name in ("rows", "cols"))
+        text = self.processor.replace_image_token(features, 0)
+        return PreparedImage(text, tuple(tiles), size=ImageSize(rows * side, columns * side))

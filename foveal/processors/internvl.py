@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from foveal.processors.base import VisionFamily
-from foveal.protocol.prompt import PreparedImage
+from foveal.protocol.prompt import ImageSize, PreparedImage
 
 
 class InternVL(VisionFamily):
@@ -31,4 +31,15 @@ class InternVL(VisionFamily):
             max_patches=max_patches,
         )
         tiles = (self.tile(pixels, self.min_tokens) for pixels in features["pixel_values"])
-        return PreparedImage(self.processor.replace_image_token(features, 0), tuple(tiles))
+        num_tiles = len(features["pixel_values"])
+        _, tile_height, tile_width = features["pixel_values"][0].shape
+        rows, columns = _find_grid(max(1, num_tiles - 1), image.shape[2] / image.shape[1])
+        size = ImageSize(rows * tile_height, columns * tile_width)
+        text = self.processor.replace_image_token(features, 0)
+        return PreparedImage(text, tuple(tiles), size=size)
+
+
+def _find_grid(num_tiles: int, aspect_ratio: float) -> tuple[int, int]:
+    """Returns the rows and columns that the processor has chosen, which it does not tell."""
+    grids = [(num_tiles // n, n) for n in range(1, num_tiles + 1) if num_tiles % n == 0]
+    return min(grids, key=lambda grid: abs(grid[1] / grid[0] - aspect_ratio))

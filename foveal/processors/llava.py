@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from foveal.processors.base import VisionFamily, not_too_long
-from foveal.protocol.prompt import PreparedImage
+from foveal.protocol.prompt import ImageSize, PreparedImage
 
 
 class Llava(VisionFamily):
@@ -32,4 +32,5 @@ class Llava(VisionFamily):
     def preprocess(self, image: Tensor, is_low: bool, max_tokens: int) -> PreparedImage:
         features = self.process(not_too_long(image))
         tile = self.tile(features["pixel_values"][0], self.tokens_per_tile)
-        return PreparedImage(self.processor.replace_image_token(features, 0), (tile,))
+        text = self.processor.replace_image_token(features, 0)
+        return PreparedImage(text, (tile,), size=ImageSize(*features["pixel_values"][0].shape[-2:]))

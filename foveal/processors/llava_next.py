@@ -4,15 +4,17 @@ The grid's embeddings are stitched into rows, cut free of padding and ended with
 image is one Tile, whose parts are encoded and cached apart.
 """
 
+import math
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from transformers.image_processing_utils import select_best_resolution
 
 from foveal.processors.base import resized
 from foveal.processors.llava import Llava
 from foveal.protocol.chat import Detail
-from foveal.protocol.prompt import PreparedImage, Tile
+from foveal.protocol.prompt import ImageSize, PreparedImage, Tile
 
 _SHRINK_STEP = 0.95
 _MAX_PADDED_SIDE = 4096
@@ -44,7 +46,16 @@ class LlavaNext(Llava):
     ) -> PreparedImage:
         parts = [self.tile(part, self.tokens_per_tile) for part in pixels]
         whole = Tile.of({"size": size}, num_tokens, parts)
-        return PreparedImage(self.placeholder * num_tokens, (whole,))
+        return PreparedImage(self.placeholder * num_tokens, (whole,), size=self._seen_size(size))
+
+    def _seen_size(self, size: tuple[int, int]) -> ImageSize:
+        """Returns an image's size within its grid, less the padding, or else the overview's."""
+        if not any(size):
+            side = self.hf_config.vision_config.image_size
+            return ImageSize(side, side)
+        grid = select_best_resolution(size, self.processor.image_processor.image_grid_pinpoints)
+        scale = min(grid[0] / size[0], grid[1] / size[1])
+        return ImageSize(*(min(math.ceil(size[i] * scale), grid[i]) for i in range(2)))
 
     def _largest_size(self, height: int, width: int, max_tokens: int) -> tuple[int, int] | None:
         """Returns the largest image size whose grid fits in `max_tokens`, or None if none does."""

@@ -81,8 +81,6 @@ class Processor:
         self._renderer = Renderer(self._probe(source, response_template))
         self.call_rules = self._renderer.call_rules
         self._template_format = self.call_rules.tool_format if self.call_rules else DEFAULT_FORMAT
-        # A first parser may import for a second, which must not happen on the event loop.
-        self._template_format.parser(())
 
         added: dict[str, int] = tokenizer.get_added_vocab()
         detected = find_reasoning_format(response_template, source, added)

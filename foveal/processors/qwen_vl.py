@@ -7,7 +7,7 @@ from torch import Tensor
 
 from foveal.config.transformers_internals import glm_image_size, qwen_image_size
 from foveal.processors.base import VisionFamily, not_too_long, resized
-from foveal.protocol.prompt import PreparedImage
+from foveal.protocol.prompt import ImageSize, PreparedImage
 
 _LOW_DETAIL_TOKENS = 256
 
@@ -46,7 +46,8 @@ class QwenVL(VisionFamily):
         patches = features["pixel_values"].view(-1, 3, patch_size, patch_size)
         tile = self.tile(patches, rows * columns, grid=features["image_grid_thw"][0])
         positions = np.indices((1, rows, columns)).reshape(3, -1)  # time, row and column
-        return PreparedImage(self.processor.replace_image_token(features, 0), (tile,), positions)
+        text = self.processor.replace_image_token(features, 0)
+        return PreparedImage(text, (tile,), positions, size=ImageSize(rows * side, columns * side))
 
     @property
     def _token_side(self) -> int:

@@ -17,7 +17,7 @@ from foveal.config.video_options import MAX_SAMPLED_FRAMES
 from foveal.processors.base import MAX_ASPECT_RATIO, VisionFamily, resized
 from foveal.processors.gemma4 import LOW_DETAIL_TOKENS, Gemma4
 from foveal.processors.qwen_vl import largest_grid
-from foveal.protocol.prompt import PreparedImage
+from foveal.protocol.prompt import ImageSize, PreparedImage
 from foveal.protocol.video import Clip, VideoFacts
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class SmolVlmVideo(FrameLayout):
         pixels = self._resize(next(frames)[None], do_pad=False)["pixel_values"][0][0]
         text = self.family.processor.replace_image_token({"rows": [[0]], "cols": [[0]]}, 0)
         tile = self.family.tile(pixels, self.family.min_tokens, self._processor)
-        return PreparedImage(text, (tile,))
+        return PreparedImage(text, (tile,), size=ImageSize(*pixels.shape[-2:]))
 
 
 class EmbeddingGemmaVideo(FrameLayout):
@@ -204,7 +204,7 @@ class QwenVideo(FrameLayout):
         positions = np.indices((len(tiles), rows, columns)).reshape(3, -1)
         positions[0] = positions[0].astype(np.float32) * np.float32(clip.positions_per_step)
         text = self.family.processor.video_token * clip.num_tokens
-        return PreparedImage(text, tuple(tiles), positions)
+        return PreparedImage(text, tuple(tiles), positions, size=ImageSize(height, width))
 
     @property
     def _cell(self) -> int:

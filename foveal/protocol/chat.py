@@ -101,6 +101,7 @@ class Chat:
     wants_preview: bool = False  # of its first image, from /tokenize
     reasoning_effort: str | None = None
     ending: Ending = "new turn"
+    may_drop_turns: bool = False  # the oldest, if it would not fit the context
     cache_salt: str = ""
     param: str = "messages"  # the messages' field name, for errors
 

@@ -1,7 +1,8 @@
 """What a backend returns. A whole reply is the join of the pieces that a stream sends."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
@@ -44,6 +45,18 @@ class FunctionCall:
 
 
 @dataclass(frozen=True)
+class CallDelta:
+    """The next part of a call's arguments. A call that never gets its last was cut short."""
+
+    index: int  # among its choice's calls
+    id: str
+    name: str
+    arguments: str
+    is_first: bool = True
+    is_last: bool = True
+
+
+@dataclass(frozen=True)
 class Piece:
     """Part of choice `index`, or all of it. A choice's last piece has its `finish_reason`."""
 
@@ -51,12 +64,20 @@ class Piece:
     text: str
     finish_reason: FinishReason | None = None
     logprobs: tuple[Logprob, ...] = ()
-    tool_calls: tuple[FunctionCall, ...] = ()
+    tool_calls: tuple[FunctionCall, ...] = ()  # whole, in the piece that finishes each
     reasoning: str = ""  # what the model wrote between its reasoning tags
     stop_reason: str | None = field(default=None, compare=False)  # the stop string that ended it
     token_ids: tuple[int, ...] = ()  # with `return_token_ids`
     prompt_token_ids: tuple[int, ...] = ()  # likewise, in a choice's first piece
     prompt_text: str | None = None  # with `return_prompt_text`, in a choice's first piece
+    call_deltas: tuple[CallDelta, ...] = ()  # one at most for each call
+
+    def in_order(self) -> Iterator[str | CallDelta]:
+        """Yields the text and the calls' parts as they were written."""
+        yield from (delta for delta in self.call_deltas if not delta.is_first)
+        if self.text:
+            yield self.text
+        yield from (delta for delta in self.call_deltas if delta.is_first)
 
 
 @dataclass(frozen=True)
@@ -107,11 +128,15 @@ class Tokenized:
     token_ids: list[int]
     image_tokens: list[int]
     image_starts: Sequence[int] = ()  # the index of each image's first token
+    image_sizes: Sequence[tuple[int, int] | None] = ()  # each one's height and width, if known
     preview: str | None = None  # a small JPEG of the first image, as a data URL
 
     def as_json(self) -> dict[str, object]:
-        pairs = zip(self.image_tokens, self.image_starts, strict=True)
-        images = [{"tokens": count, "start": start} for count, start in pairs]
+        images = []
+        facts = zip(self.image_tokens, self.image_starts, self.image_sizes, strict=True)
+        for count, start, size in facts:
+            height, width = size or (None, None)
+            images.append({"tokens": count, "start": start, "width": width, "height": height})
         fields: dict[str, object] = {
             "count": len(self.token_ids),
             "images": images,
@@ -132,7 +157,7 @@ def join(pieces: Iterable[Piece]) -> tuple[Piece, ...]:
 
 
 def join_text(pieces: list[Piece]) -> list[Piece]:
-    """Joins each choice's runs of plain text, and those of plain reasoning. Its order is kept."""
+    """Joins each choice's runs of plain text, of reasoning and of arguments. Its order is kept."""
     if len(pieces) == 1:
         return pieces
     runs: list[list[Piece]] = []
@@ -149,11 +174,12 @@ def join_text(pieces: list[Piece]) -> list[Piece]:
 
 
 def _kind_of_text(piece: Piece) -> str | None:
-    """Names the field of a piece that has text or reasoning, and nothing that needs its place."""
-    has_more = piece.logprobs or piece.tool_calls or piece.finish_reason
-    if has_more or bool(piece.text) == bool(piece.reasoning):
+    """Names the one kind of text in a piece, if it has nothing that needs its place."""
+    has_edge = any(delta.is_first or delta.is_last for delta in piece.call_deltas)
+    if has_edge or piece.tool_calls or piece.logprobs or piece.finish_reason:
         return None
-    return "text" if piece.text else "reasoning"
+    kinds = [name for name in ("text", "reasoning", "call_deltas") if getattr(piece, name)]
+    return kinds[0] if len(kinds) == 1 else None
 
 
 def _join_choice(pieces: list[Piece]) -> Piece:
@@ -170,4 +196,13 @@ def _join_choice(pieces: list[Piece]) -> Piece:
         token_ids=tuple(token_id for piece in pieces for token_id in piece.token_ids),
         prompt_token_ids=first.prompt_token_ids,
         prompt_text=first.prompt_text,
+        call_deltas=tuple(_join_deltas(pieces)),
     )
+
+
+def _join_deltas(pieces: list[Piece]) -> Iterator[CallDelta]:
+    all_deltas = (delta for piece in pieces for delta in piece.call_deltas)
+    for _, group in groupby(all_deltas, key=lambda delta: delta.index):
+        deltas = list(group)
+        arguments = "".join(delta.arguments for delta in deltas)
+        yield replace(deltas[0], arguments=arguments, is_last=deltas[-1].is_last)

@@ -4,10 +4,10 @@ import hashlib
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -80,6 +80,13 @@ def _shared(
     return _tiles.setdefault((key, num_embeddings), tile)
 
 
+class ImageSize(NamedTuple):
+    """In pixels, in the order of a tensor's sides."""
+
+    height: int
+    width: int
+
+
 @dataclass(frozen=True, eq=False)
 class PreparedImage:
     """An image, a page or a clip, as tiles and the text that holds their placeholders."""
@@ -89,6 +96,7 @@ class PreparedImage:
     # RoPE positions, [axes, embeddings], from the image's first token. None: they run on like text.
     positions: Indices | None = None
     is_bidirectional: bool = False  # each token attends to its whole tile, later tokens too
+    size: ImageSize | None = None  # as the model sees it, if that is known
 
     @property
     def num_embeddings(self) -> int:
@@ -200,6 +208,16 @@ class Prompt:
                 for axis in self.positions_between(start, stop):
                     digest.update(array("q", axis))
             hashes.append(digest.digest())
+
+    def followed_by(self, token_ids: tuple[int, ...]) -> "Prompt":
+        """Returns the prompt with the start of an answer."""
+        if not token_ids:
+            return self
+        longer = self.token_ids + token_ids
+        positions = self.positions
+        if positions is not None:
+            positions = np.array(self.positions_between(0, len(longer)), np.int64)
+        return replace(self, token_ids=longer, positions=positions)
 
     def count_tiles_before(self, index: int) -> int:
         """Counts the tiles that end before token `index`."""

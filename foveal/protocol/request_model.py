@@ -207,7 +207,7 @@ class ByField:
             if not isinstance(value, Mapping):
                 return None
             tag = value.get(self.name)
-            if tag is None:
+            if tag is None or (tag == "" and self.default):
                 tag = self.default
             return _TAG_PREFIX + tag if isinstance(tag, str) and tag in models else None
 

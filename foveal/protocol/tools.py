@@ -24,6 +24,7 @@ class ToolChoice:
     functions: tuple[Function, ...]
     is_required: bool = False
     is_parallel: bool = True
+    is_restricted: bool = False  # the model is shown other functions too, and may not call those
 
 
 def needs_grammar(constraint: Constraint | None, choice: ToolChoice | None) -> bool:
@@ -32,7 +33,8 @@ def needs_grammar(constraint: Constraint | None, choice: ToolChoice | None) -> b
         return True
     if choice is None:
         return False
-    return choice.is_required or any(function.is_strict for function in choice.functions)
+    has_strict = any(function.is_strict for function in choice.functions)
+    return choice.is_required or choice.is_restricted or has_strict
 
 
 def short_call_id(call_id: str) -> str:

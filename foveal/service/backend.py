@@ -1,7 +1,7 @@
 """What answers for one model: the Service in this process, or replicas of it on Ray.
 
-A backend takes a Chat or RawPrompts and returns Pieces, or inputs to pool and returns vectors. It
-never sees a path, JSON or SSE.
+A backend takes a Chat or RawPrompts and returns Pieces, or inputs to pool and returns vectors, or
+questions and returns their odds. It never sees a path, JSON or SSE.
 """
 
 from collections import Counter
@@ -13,14 +13,16 @@ from foveal.config.settings import Settings
 from foveal.errors import FovealError
 from foveal.protocol.chat import Chat
 from foveal.protocol.completion import RawPrompts
-from foveal.protocol.lora import Lora
+from foveal.protocol.decisions import DecisionRequest, Verdict
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
 from foveal.service.model_facts import ModelFacts
+from foveal.service.scope import Scope
 from foveal.service.trace import Trace
 
 Source = Chat | RawPrompts
+AnyRequest = Source | PoolingRequest | DecisionRequest
 
 MAX_PIECES_AT_ONCE = 256  # since handling a list of them holds up other requests
 
@@ -37,20 +39,20 @@ class Status:
 
 
 class RequestHandle(Protocol):
-    """One admitted request. Call one of `tokenize`, `pool`, `generate` and `start`, once."""
+    """One admitted request. It is asked to do one thing, once."""
 
     trace: Trace
+    scope: Scope
 
     def charge(self, num_bytes: int) -> None:
         """Counts bytes that the request holds. Raises OverloadedError if there is no room."""
-
-    def use_lora(self, lora: Lora) -> None:
-        """Has the model answer with this adapter."""
 
     async def tokenize(self, source: Source) -> Tokenized: ...
 
     async def pool(self, request: PoolingRequest) -> Vectors:
         """Returns a vector for each input to embed, or a number for each pair to score."""
+
+    async def decide(self, request: DecisionRequest) -> Verdict: ...
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         """Returns all of a reply's pieces at its end, so that they cross a cluster together."""

@@ -24,6 +24,7 @@ from foveal.service.input_processor import InputProcessor, load_processor
 from foveal.service.job import Job
 from foveal.service.model_facts import ModelFacts
 from foveal.service.resources import Resources
+from foveal.service.scope import Scope
 from foveal.service.served_model import ServedModel
 from foveal.service.structured_output import StructuredOutputBuilder
 from foveal.service.trace import Trace
@@ -112,7 +113,9 @@ class Service:
         return None if self._model.engine.is_up else restarting()
 
     @contextmanager
-    def admit(self, trace: Trace, charge: Charge | None = None) -> Iterator[Job]:
+    def admit(
+        self, trace: Trace, charge: Charge | None = None, scope: Scope | None = None
+    ) -> Iterator[Job]:
         """Takes a request in. Its bytes go to `charge`, if it already has a place elsewhere."""
 
         def charge_here(num_bytes: int) -> None:
@@ -121,7 +124,13 @@ class Service:
         error = self.refusal()
         if error:
             raise error
-        job = Job(self._model, trace, charge or charge_here, self.settings.max_queued_bytes)
+        job = Job(
+            self._model,
+            trace,
+            scope or Scope(),
+            charge or charge_here,
+            self.settings.max_queued_bytes,
+        )
         with self._queue.hold(job):
             yield job
 
@@ -131,10 +140,12 @@ class Service:
         engine = self._model.engine
         step = engine.last_step
         num_unsubmitted = sum(not job.is_submitted for job in self._queue)
+        # The last step does not know of those that have come during this one, which may be long.
+        num_running = min(step.num_running, engine.num_sequences)
         return Status(
             num_engines_up=1 if engine.is_up else 0,
-            num_running=step.num_running,
-            num_waiting=step.num_waiting + num_unsubmitted,
+            num_running=num_running,
+            num_waiting=engine.num_sequences - num_running + num_unsubmitted,
             kv_cache_usage=step.kv_cache_usage,
             counts=self.counts.copy(),
         )

@@ -129,7 +129,12 @@ class InputProcessor:
         """Fetches a chat's files, expands them into items, and renders the chat."""
         if isinstance(source, RawPrompts):
             return PreparedRequest(source)
-        chat = source
+        expanded = await self.expand(source, charge, trace)
+        assert isinstance(expanded.source, Chat)
+        return replace(expanded, source=source, text=await self.render(expanded.source))
+
+    async def expand(self, chat: Chat, charge: Charge, trace: Trace) -> PreparedRequest:
+        """Does the first half of `prepare`. The result's chat has one part for each item."""
         limits.check_parts(chat.images, self._settings, chat.param)
         _check_image_limits(self.processor, chat.image_limits, "mm_processor_kwargs")
         options = self._find_media_options(chat)
@@ -140,9 +145,16 @@ class InputProcessor:
             self.text_encoder.check_length(num_chars, chat.param)
             with trace.timing("fetch"):
                 chat, items = await self._media.expand(chat, options, charge)
-        text = await asyncio.to_thread(self._render, chat)
         trace.num_images += len(items)
-        return PreparedRequest(source, text, tuple(items), options)
+        return PreparedRequest(chat, items=tuple(items), options=options)
+
+    async def render(self, chat: Chat) -> str:
+        return await asyncio.to_thread(self._render, chat)
+
+    def check_totals(self, chats: Sequence[Chat], param: str) -> None:
+        """Holds several chats together to the limits on one request's files and text."""
+        limits.check_parts([part for chat in chats for part in chat.images], self._settings, param)
+        self.text_encoder.check_length(sum(chat.count_characters() for chat in chats), param)
 
     async def build_prompts(
         self, prepared: PreparedRequest, max_model_len: int, trace: Trace
@@ -152,33 +164,57 @@ class InputProcessor:
         if isinstance(source, RawPrompts):
             return await self._build_raw_prompts(source, max_model_len, trace)
         await self.text_encoder.check_fits(prepared.text, max_model_len, source.param)
-        counted_images = await self._preprocess(prepared, source.param, max_model_len, trace)
-        tokenized = await self._encode(prepared, counted_images, trace)
+        images = await self.preprocess(prepared, max_model_len, trace)
+        salt = self.choose_salt(source)
+        return [
+            await self.assemble(prepared.text, images, salt, source.param, max_model_len, trace)
+        ]
+
+    async def preprocess(
+        self, prepared: PreparedRequest, max_model_len: int | None, trace: Trace
+    ) -> list[CountedImage]:
+        """Makes the items' tiles. Without `max_model_len`, their tokens are only counted."""
+        family = self.processor.vision
+        if not (family and self._media):
+            return []
+        context = max_model_len or self._max_positions
+        limits.check_clips(prepared.items, family.min_tokens, context, prepared.source.param)
+        return await self._media.preprocess(prepared.items, prepared.options, max_model_len, trace)
+
+    async def assemble(
+        self,
+        text: str,
+        images: list[CountedImage],
+        salt: str,
+        param: str,
+        max_model_len: int,
+        trace: Trace,
+    ) -> Prompt:
+        """Returns the prompt of a rendered chat and its images, if that fits the context."""
+        tokenized = await self._encode(text, images, trace)
         num_tokens = len(tokenized.token_ids)
         num_image_tokens = sum(tokenized.image_tokens)
         trace.prompt_tokens += num_tokens
         trace.image_tokens += num_image_tokens
         if num_tokens + self._room_for_answer > max_model_len or num_image_tokens >= max_model_len:
             raise prompt_too_long(
-                num_tokens,
-                tokenized.image_tokens,
-                max_model_len,
-                source.param,
-                self.text_encoder.remedy,
+                num_tokens, tokenized.image_tokens, max_model_len, param, self.text_encoder.remedy
             )
-        images = [counted.image for counted in counted_images]
-        prompt = await asyncio.to_thread(
-            self._place, tokenized.token_ids, images, source.cache_salt, source.param
+        prepared_images = [counted.image for counted in images]
+        return await asyncio.to_thread(
+            self._place, tokenized.token_ids, prepared_images, salt, param
         )
-        return [prompt]
+
+    def choose_salt(self, source: Source) -> str:
+        return source.cache_salt if self._settings.enable_prefix_caching else uuid.uuid4().hex
 
     async def tokenize(self, prepared: PreparedRequest, trace: Trace) -> Tokenized:
         """Returns the prompt as the model would get it, even if it does not fit the context."""
         source = prepared.source
         if isinstance(source, RawPrompts):
             return await self._tokenize_raw(source)
-        counted_images = await self._preprocess(prepared, source.param, None, trace)
-        tokenized = await self._encode(prepared, counted_images, trace)
+        counted_images = await self.preprocess(prepared, None, trace)
+        tokenized = await self._encode(prepared.text, counted_images, trace)
         preview = None
         if self._media and prepared.items and source.wants_preview:
             preview = await self._media.preview(prepared.items[0])
@@ -188,6 +224,7 @@ class InputProcessor:
             tokenized,
             text=self.processor.tokenizer.unescape(tokenized.text),
             image_starts=mm_positions.take(offsets, mode="clip").tolist(),
+            image_sizes=[counted.image.size for counted in counted_images],
             preview=preview,
         )
 
@@ -214,21 +251,9 @@ class InputProcessor:
         kwargs = {**defaults, **chat.template_kwargs}
         return self.processor.render(with_schema_in_prompt(replace(chat, template_kwargs=kwargs)))
 
-    async def _preprocess(
-        self, prepared: PreparedRequest, param: str, max_model_len: int | None, trace: Trace
-    ) -> list[CountedImage]:
-        family = self.processor.vision
-        if not (family and self._media):
-            return []
-        context = max_model_len or self._max_positions
-        limits.check_clips(prepared.items, family.min_tokens, context, param)
-        return await self._media.preprocess(prepared.items, prepared.options, max_model_len, trace)
-
-    async def _encode(
-        self, prepared: PreparedRequest, images: list[CountedImage], trace: Trace
-    ) -> Tokenized:
+    async def _encode(self, text: str, images: list[CountedImage], trace: Trace) -> Tokenized:
         """Expands each placeholder to its image's text, and tokenises the whole."""
-        text = self.processor.expand(prepared.text, [counted.image.text for counted in images])
+        text = self.processor.expand(text, [counted.image.text for counted in images])
         with trace.timing("preprocess"):
             token_ids = await self.text_encoder.encode_chat(text)
         return Tokenized(text, token_ids, [counted.num_tokens for counted in images])
@@ -253,7 +278,8 @@ class InputProcessor:
                 raise prompt_too_long(
                     len(prompt), [], max_model_len, raw.param, self.text_encoder.remedy
                 )
-            return await asyncio.to_thread(self._place, list(prompt), [], raw.cache_salt, raw.param)
+            salt = self.choose_salt(raw)
+            return await asyncio.to_thread(self._place, list(prompt), [], salt, raw.param)
 
         self.text_encoder.check_length(sum(map(len, raw.prompts)), raw.param)
         with trace.timing("preprocess"):
@@ -265,8 +291,6 @@ class InputProcessor:
         self, token_ids: list[int], images: list[PreparedImage], salt: str, param: str
     ) -> Prompt:
         self.processor.check_token_ids(token_ids, param)  # a tokenizer may know more than its model
-        if not self._settings.enable_prefix_caching:
-            salt = uuid.uuid4().hex
         try:
             return self.processor.place(token_ids, images, salt)
         except RequestError as error:

@@ -9,20 +9,24 @@ from typing import TypeVar
 
 from foveal.errors import EngineError, FovealError, brief, is_out_of_memory, out_of_memory
 from foveal.mm.fetch import Charge
-from foveal.protocol.lora import Lora
+from foveal.protocol.chat import Chat
+from foveal.protocol.decisions import DecisionRequest, Verdict
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import EmbedRequest, PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
 from foveal.service.admission import ReplyMeter
 from foveal.service.backend import MAX_PIECES_AT_ONCE, Source
+from foveal.service.decisions.decide import decide
 from foveal.service.input_processor import PreparedRequest
 from foveal.service.pooling.embed import embed
 from foveal.service.pooling.score import score
+from foveal.service.scope import Scope
 from foveal.service.served_model import ServedModel
 from foveal.service.tasks.generate import Generate
 from foveal.service.tasks.task import Task, TaskContext
 from foveal.service.tasks.tokenize import Tokenize
 from foveal.service.trace import Trace
+from foveal.service.truncation import drop_oldest_turns
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +39,15 @@ class Job:
     """One admitted request. Its reply ends with a finish reason for each choice, or an error."""
 
     def __init__(
-        self, model: ServedModel, trace: Trace, charge: Charge, max_queued_bytes: int
+        self, model: ServedModel, trace: Trace, scope: Scope, charge: Charge, max_queued_bytes: int
     ) -> None:
         self.trace = trace
+        self.scope = scope
         self.on_progress: Callable[[int, int], None] | None = None  # tiles done, and in all
         self._model = model
         self._charge = charge
         self._max_queued_bytes = max_queued_bytes
-        self._context = TaskContext(model, trace, self.charge, self._report_progress)
+        self._context = TaskContext(model, trace, scope, self.charge, self._report_progress)
         self._producer: asyncio.Task[None] | None = None
         self._error: FovealError | None = None
         self._unread: deque[Piece] = deque()
@@ -57,11 +62,10 @@ class Job:
     def charge(self, num_bytes: int) -> None:
         self._charge(num_bytes)
 
-    def use_lora(self, lora: Lora) -> None:
-        self._context.lora = lora
-
-    async def prepare(self, source: Source) -> PreparedRequest:
-        return await self._model.inputs.prepare(source, self.charge, self.trace)
+    async def prepare(self, source: Source, max_tokens: int | None = None) -> PreparedRequest:
+        if isinstance(source, Chat) and source.may_drop_turns:
+            source = await drop_oldest_turns(source, max_tokens, self._context)
+        return await self._context.prepare(source)
 
     async def run(self, prepared: PreparedRequest, task: Task[Result]) -> Result:
         return await task.run(prepared, self._context)
@@ -70,17 +74,12 @@ class Job:
         return await self.run(await self.prepare(source), Tokenize())
 
     async def pool(self, request: PoolingRequest) -> Vectors:
-        results = []
+        if isinstance(request, EmbedRequest):
+            return await self._finish(partial(embed, request, self._context))
+        return await self._finish(partial(score, request, self._context))
 
-        async def work() -> None:
-            if isinstance(request, EmbedRequest):
-                results.append(await embed(request, self._context))
-            else:
-                results.append(await score(request, self._context))
-
-        self._begin(work)
-        await self.next_pieces()  # there are none, so it waits for the end
-        return results[0]
+    async def decide(self, request: DecisionRequest) -> Verdict:
+        return await self._finish(partial(decide, request, self._context))
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         await self.start(source, sampling)
@@ -122,8 +121,19 @@ class Job:
         """Fills `_unread` with the reply."""
         self._model.facts.check_task("generate")
         task = Generate(self._model.resolve(sampling))
-        generation = await self.run(await self.prepare(source), task)
+        generation = await self.run(await self.prepare(source, task.sampling.max_tokens), task)
         await generation.stream(self._deliver)
+
+    async def _finish(self, work: Callable[[], Awaitable[Result]]) -> Result:
+        """Returns the result of work that makes no pieces. `fail` can stop it."""
+        results = []
+
+        async def keep_result() -> None:
+            results.append(await work())
+
+        self._begin(keep_result)
+        await self.next_pieces()  # there are none, so it waits for the end
+        return results[0]
 
     def _begin(self, work: Callable[[], Awaitable[None]]) -> None:
         """Runs the work beside the reader, which may be slow. `fail` can then stop it."""

@@ -1,7 +1,6 @@
 """Chooses a request's grammar and output parsers, and shows its schema to the model."""
 
 import json
-import math
 import re
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,7 +21,7 @@ from foveal.protocol.tools import ToolChoice, needs_grammar
 from foveal.service.output.detokenizer import OutputParsers
 from foveal.service.output.reasoning_parser import ReasoningParser
 from foveal.tool_formats.base import ToolFormat
-from foveal.tool_formats.parsing.calls import AllOrNothing, ShortIds, ToolParser
+from foveal.tool_formats.parser import ToolParser, new_call_id, new_short_call_id
 from foveal.tool_formats.registry import DEFAULT_FORMAT
 
 if TYPE_CHECKING:
@@ -114,20 +113,14 @@ class StructuredOutput:
             parsers = replace(parsers, reasoning_parser=reasoning_parser)
         choice = chat.tool_choice
         if choice:
-            max_calls = math.inf if choice.is_parallel else 1
             parser = self._new_tool_parser(chat, choice)
-            parsers = replace(parsers, tool_parser=parser, max_calls=max_calls)
+            parsers = replace(parsers, tool_parser=parser, is_parallel=choice.is_parallel)
         return parsers
 
     def _new_tool_parser(self, chat: Chat, choice: ToolChoice) -> ToolParser:
-        parser = self.tool_format.parser(choice.functions)
-        if chat.constraint:
-            parser = AllOrNothing(parser, self.tool_format.call_starts(choice.functions))
         rules = self.processor.call_rules
-        if rules and rules.needs_short_ids:
-            taken = [call.id for message in chat.messages for call in message.tool_calls]
-            parser = ShortIds(parser, taken)
-        return parser
+        new_id = new_short_call_id if rules and rules.needs_short_ids else new_call_id
+        return ToolParser(self.tool_format, choice, new_id, chat.constraint is not None)
 
 
 class StructuredOutputBuilder:
@@ -153,7 +146,7 @@ class StructuredOutputBuilder:
             grammar=None,
             source=source,
             processor=self._processor,
-            reasoning=_find_reasoning_state(source, prompt, tags),
+            reasoning=find_reasoning_state(source, prompt, tags),
             answer_prefix="",
             tool_format=tool_format,
         )
@@ -211,7 +204,7 @@ class StructuredOutputBuilder:
             )
 
 
-def _find_reasoning_state(
+def find_reasoning_state(
     source: Chat | RawPrompts, prompt: str, tags: ReasoningFormat | None
 ) -> ReasoningState:
     """Says whether the model may still reason after this prompt, or has already begun to."""

@@ -9,7 +9,11 @@ from foveal.grammar.lark import Fragment
 from foveal.protocol.chat import Message
 from foveal.protocol.constraint import Constraint
 from foveal.protocol.tools import Function, ToolChoice
-from foveal.tool_formats.parsing.calls import ToolParser
+from foveal.tool_formats.parsing.answer import Answer
+from foveal.tool_formats.parsing.stream import (
+    Reading,
+    TextStream,
+)
 from foveal.tool_formats.parsing.template import ResponseTemplate
 
 
@@ -59,8 +63,11 @@ class ToolFormat(ABC):
         """
 
     @abstractmethod
-    def parser(self, functions: Sequence[Function]) -> ToolParser:
-        """Returns a new parser, for one answer."""
+    def read(self, stream: TextStream, answer: Answer) -> Reading[None]:
+        """Reads an answer's text and calls into `answer`. Whatever it leaves unread is text.
+
+        Raises MalformedCallError for a call that is not valid, or not whole.
+        """
 
     @abstractmethod
     def can_serve(self, choice: ToolChoice, constraint: Constraint | None) -> bool:

@@ -1,4 +1,4 @@
-"""The base of the formats that fixed delimiters describe. It writes their grammar from those."""
+"""The base of the formats that fixed delimiters describe. Their grammar follows from those."""
 
 import json
 import re
@@ -10,6 +10,15 @@ from foveal.grammar.schema import prepare
 from foveal.protocol.constraint import Constraint
 from foveal.protocol.tools import Function, ToolChoice
 from foveal.tool_formats.base import TemplateSample, ToolFormat
+from foveal.tool_formats.parsing.answer import Answer
+from foveal.tool_formats.parsing.json_calls import pass_arguments
+from foveal.tool_formats.parsing.stream import (
+    MalformedCallError,
+    Reading,
+    TextStream,
+)
+
+NAME = re.compile(r"[^][<>{}\s]*")  # of a function, where it is not quoted
 
 
 class DelimitedFormat(ToolFormat):
@@ -56,7 +65,7 @@ class DelimitedFormat(ToolFormat):
 
     def can_serve(self, choice: ToolChoice, constraint: Constraint | None) -> bool:
         names = "".join(function.name for function in choice.functions)
-        return self.quotes_name or not re.search(r"[<>{}\n]", names)
+        return self.quotes_name or bool(NAME.fullmatch(names))
 
     def grammar(self, choice: ToolChoice, allows_text: bool) -> Fragment:
         rules = self._call_rules(choice)
@@ -72,12 +81,57 @@ class DelimitedFormat(ToolFormat):
             body += " | calls"
         return Fragment(body, rules)
 
+    def read(self, stream: TextStream, answer: Answer) -> Reading[None]:
+        bare_starts = self.bare_starts(list(answer.functions.values()))
+        if (yield from stream.starts_with(*bare_starts)):
+            yield from self._try_calls(stream, answer, is_bare=True, may_be_text=True)
+        while (yield from stream.pass_until((self.start,), answer.write_text)):
+            stream.take(len(self.start))
+            blanks = yield from stream.take_blanks()
+            # A sentence may mention the marker.
+            may_be_text = answer.is_inside_line and not (yield from stream.starts_with(*"{[<"))
+            if not (yield from self._try_calls(stream, answer, False, may_be_text)):
+                answer.write_text(self.start + blanks)
+
+    def read_calls(self, stream: TextStream, answer: Answer, is_bare: bool) -> Reading[None]:
+        """Reads what follows one `start`, or one of `bare_starts` if it `is_bare`.
+
+        By default that is a name, `after_name`, and arguments in JSON.
+        """
+        name = yield from stream.take_run(NAME)
+        if not name:
+            raise stream.unexpected("a function's name")
+        yield from self.read_after_name(stream)
+        answer.begin_call(name)
+        yield from pass_arguments(stream, answer.write_arguments)
+        answer.end_call()
+
+    def read_after_name(self, stream: TextStream) -> Reading[None]:
+        yield from stream.expect(self.after_name.strip())
+
     def arguments_grammar(self, function: Function, prefix: str) -> Fragment:
         """Returns the grammar of a function's arguments. Its rules' names begin with `prefix`."""
         return Fragment(json_rule(prepare(function.parameters)))
 
     def tail_grammar(self) -> str:
         return literal(self.tail)
+
+    def _try_calls(
+        self, stream: TextStream, answer: Answer, is_bare: bool, may_be_text: bool
+    ) -> Reading[bool]:
+        """Reads calls, and says whether it did. What `may_be_text` and names none is put back."""
+        num_calls = answer.num_calls
+        stream.mark()
+        try:
+            yield from self.read_calls(stream, answer, is_bare)
+        except MalformedCallError:
+            is_cut = stream.has_run_out and stream.end == "cut" and not is_bare
+            if is_cut or answer.num_calls > num_calls or not may_be_text:
+                raise
+            stream.rewind()
+            return False
+        stream.unmark()
+        return True
 
     def _call_rules(self, choice: ToolChoice) -> dict[str, str]:
         """Returns the rules for what follows `start`: one `call`, or all the `calls`."""

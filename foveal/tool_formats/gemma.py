@@ -4,8 +4,6 @@ Keys are bare and sorted, and a special token quotes strings.
 """
 
 import json
-import re
-from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -25,20 +23,18 @@ from foveal.grammar.lark import Fragment, group, literal, repeats
 from foveal.grammar.schema import Schema
 from foveal.protocol.schema import ANNOTATIONS, json_types, resolve
 from foveal.protocol.tools import Function
-from foveal.tool_formats.delimited import DelimitedFormat
-from foveal.tool_formats.parsing.arguments import PYTHON_WORDS
-from foveal.tool_formats.parsing.calls import ToolParser
-from foveal.tool_formats.parsing.template import ResponseTemplateToolParser, calls_template
+from foveal.tool_formats.delimited import NAME, DelimitedFormat
+from foveal.tool_formats.parsing.answer import Answer
+from foveal.tool_formats.parsing.stream import (
+    Reading,
+    TextStream,
+)
+from foveal.tool_formats.parsing.values import ValueReader
 
 _QUOTE = '<|"|>'
 _FORBIDDEN = (_QUOTE, "<tool_call|>")  # in a string
 _BAD_NAME = r"""[][{}<>:,"\n]|^\s|\s\Z|^\Z"""
 _ANY_NAME = r"/[^\[\]{}<>:,\x22\s]+/"
-_TOKEN = re.compile(
-    rf"""{re.escape(_QUOTE)}(?P<text>.*?){re.escape(_QUOTE)}|"(?:[^"\\]|\\.)*"|"""
-    r"""(?<=[{,])\s*+(?P<key>[^][{}<>:,"\n]++)(?=:)|\b(?:True|False|None)\b""",
-    re.DOTALL,
-)
 
 
 class GemmaFormat(DelimitedFormat):
@@ -56,26 +52,26 @@ class GemmaFormat(DelimitedFormat):
     def arguments_grammar(self, function: Function, prefix: str) -> Fragment:
         return _GemmaWriter(function, prefix).write()
 
-    def parser(self, functions: Sequence[Function]) -> ToolParser:
-        # transformers reads neither a hyphen in a name or a key, nor the template's None.
-        template = calls_template(
-            "gemma4",
-            open_pattern=r"\s*<\|tool_call>call:(?P<name>[^{}<>\n]+)(?=\{)",
-            content="text",
-            content_args={},
-        )
-        return ResponseTemplateToolParser(template, functions, _read_arguments)
+    def read_calls(self, stream: TextStream, answer: Answer, is_bare: bool) -> Reading[None]:
+        values = ValueReader(stream, raw_quote=_QUOTE)
 
+        def pass_value_of(key: str) -> Reading[None]:
+            parameter = answer.find_parameter(key)
+            if "string" not in parameter.kinds and (yield from values.is_at_string()):
+                text = yield from values.take_string()
+                answer.write_arguments(parameter.cast_to_json(text, is_quoted=True))
+            else:
+                yield from values.pass_value(answer.write_arguments)
 
-def _read_arguments(text: str) -> object:
-    """Parses Gemma 4's dialect of JSON, or JSON itself. It raises ValueError for anything else."""
-
-    def as_json(token: re.Match[str]) -> str:
-        if token.lastgroup is None:
-            return PYTHON_WORDS.get(token[0], token[0])
-        return json.dumps(token["key"].strip() if token["key"] else token["text"])
-
-    return json.loads(_TOKEN.sub(as_json, text))
+        yield from stream.expect(self.before_name)
+        name = yield from stream.take_run(NAME)
+        yield from stream.take_blanks()
+        if not (name and (yield from stream.starts_with("{"))):
+            raise stream.unexpected("a function's name and a brace")
+        answer.begin_call(name)
+        yield from values.pass_members(answer.write_arguments, pass_value_of)
+        yield from stream.expect_unless_over(self.end)
+        answer.end_call()
 
 
 class _GemmaWriter(ArgumentWriter):

@@ -1,16 +1,17 @@
 """GLM-4's calls: the name, a line break and JSON, each in an assistant's turn of its own."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from foveal.protocol.chat import Message
 from foveal.protocol.tools import Function
 from foveal.tool_formats.base import TemplateSample, ToolFormat
 from foveal.tool_formats.delimited import DelimitedFormat
-from foveal.tool_formats.parsing.calls import JSON_DECODER, ToolParser, make_call
-from foveal.tool_formats.parsing.trailing import CallsAndRest, TrailingToolParser
+from foveal.tool_formats.parsing.stream import (
+    Reading,
+    TextStream,
+)
 
 
 class GlmFormat(DelimitedFormat):
@@ -41,21 +42,8 @@ class GlmFormat(DelimitedFormat):
     def bare_starts(self, functions: Sequence[Function]) -> list[str]:
         return [function.name + end for function in functions for end in ("\n", " \n")]
 
-    def parser(self, functions: Sequence[Function]) -> ToolParser:
-        read_call = partial(_read_call, names={function.name for function in functions})
-        return TrailingToolParser(self.start, read_call, self.bare_starts(functions))
-
-
-def _read_call(text: str, names: Collection[str]) -> CallsAndRest | None:
-    name, _, text = text.partition("\n")
-    name = name.strip()
-    text = text.lstrip()
-    try:
-        arguments, length = JSON_DECODER.raw_decode(text)
-    except (ValueError, RecursionError):
-        return None
-    # Only the name tells a call from an answer.
-    if name not in names or not isinstance(arguments, dict):
-        return None
-    call = make_call({"name": name, "arguments": text[:length]})
-    return ([call], text[length:]) if call else None
+    def read_after_name(self, stream: TextStream) -> Reading[None]:
+        """Looks as far as the arguments' brace, since a line of text may be a function's name."""
+        blanks = yield from stream.take_blanks()
+        if not ((yield from stream.starts_with("{")) and "\n" in blanks):
+            raise stream.unexpected("a line of JSON")

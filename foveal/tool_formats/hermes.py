@@ -4,20 +4,20 @@ Qwen's models write these. foveal also asks for them where a template has no for
 """
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from foveal.protocol.chat import Message
-from foveal.protocol.outputs import FunctionCall
-from foveal.protocol.tools import Function
 from foveal.tool_formats.delimited import DelimitedFormat
-from foveal.tool_formats.parsing.calls import JSON_DECODER, TextAndCalls, ToolParser, make_call
-from foveal.utils.partial_match import TagFinder
+from foveal.tool_formats.parsing.answer import Answer
+from foveal.tool_formats.parsing.json_calls import read_call_object
+from foveal.tool_formats.parsing.stream import (
+    Reading,
+    TextStream,
+)
 
 _START = "<tool_call>"
 _END = "</tool_call>"
-_PLAIN_CALL = re.compile(r'\s*{"name": "(?:[^"\\]|\\.)*", "arguments": ({.*})}\s*', re.DOTALL)
 _TOOLS_NOTE = """You can call these functions:
 {tools}
 
@@ -38,8 +38,10 @@ class HermesFormat(DelimitedFormat):
     end = _END
     quotes_name = True
 
-    def parser(self, functions: Sequence[Function]) -> ToolParser:
-        return HermesToolParser()
+    def read_calls(self, stream: TextStream, answer: Answer, is_bare: bool) -> Reading[None]:
+        yield from read_call_object(stream, answer)
+        yield from stream.expect_unless_over(_END)
+        answer.end_call()
 
     def describe_tools(self, tools: Sequence[Mapping[str, object]]) -> Message:
         """Returns a system message that lists the tools, for a template that does not."""
@@ -59,87 +61,3 @@ class HermesFormat(DelimitedFormat):
 
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-class HermesToolParser:
-    """Sends each call as soon as its closing tag has come."""
-
-    def __init__(self) -> None:
-        self._start = TagFinder(_START)
-        self._body: _CallBody | None = None  # of the call that is open
-        self._has_called = False
-
-    def feed(self, text: str, is_last: bool) -> TextAndCalls:
-        shown = ""
-        calls: list[FunctionCall] = []
-        rest: str | None = text
-        while rest is not None:
-            if self._body is None:
-                before, rest = self._start.feed(rest)
-                shown += before
-                if rest is not None:
-                    self._body = _CallBody()
-                continue
-            rest = self._body.feed(rest)
-            if rest is not None:
-                call = _parse(self._body.text.removesuffix(_END))
-                written = self._release()
-                if call:
-                    calls.append(call)
-                    self._has_called = True
-                else:
-                    shown += written
-        if is_last:
-            held = self._release()
-            shown += held.rstrip() if self._has_called else held
-        return shown, calls
-
-    def _release(self) -> str:
-        """Returns the held text as the model wrote it, and leaves any open call."""
-        held = self._start.release()
-        if self._body:
-            held += _START + self._body.text
-        self._body = None
-        return held
-
-
-class _CallBody:
-    """Collects a call's text up to the first closing tag outside a JSON string."""
-
-    def __init__(self) -> None:
-        self._pieces: list[str] = []
-        self._is_in_string = False
-        self._is_escaped = False
-        self._unquoted = ""  # the last few characters since a string
-
-    @property
-    def text(self) -> str:
-        return "".join(self._pieces)
-
-    def feed(self, text: str) -> str | None:
-        """Returns what follows the closing tag, or None before that tag."""
-        for length, character in enumerate(text, 1):
-            if self._is_escaped:
-                self._is_escaped = False
-            elif character == '"':
-                self._is_in_string = not self._is_in_string
-                self._unquoted = ""
-            elif self._is_in_string:
-                self._is_escaped = character == "\\"
-            else:
-                self._unquoted = (self._unquoted + character)[-len(_END) :]
-                if self._unquoted == _END:
-                    self._pieces.append(text[:length])
-                    return text[length:]
-        self._pieces.append(text)
-        return None
-
-
-def _parse(body: str) -> FunctionCall | None:
-    try:
-        function = JSON_DECODER.decode(body)
-    except (ValueError, RecursionError):
-        return None
-    if isinstance(function, dict) and len(function) == 2 and (match := _PLAIN_CALL.fullmatch(body)):
-        function["arguments"] = match[1]  # as written, so that no number is rounded
-    return make_call(function)

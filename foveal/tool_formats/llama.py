@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from foveal.protocol.constraint import Constraint
-from foveal.protocol.outputs import FunctionCall
 from foveal.protocol.tools import Function, ToolChoice
 from foveal.tool_formats.base import TemplateSample, ToolFormat
 from foveal.tool_formats.delimited import DelimitedFormat
-from foveal.tool_formats.parsing.calls import ToolParser, make_call
-from foveal.tool_formats.parsing.trailing import CallsAndRest, TrailingToolParser, read_json_calls
+from foveal.tool_formats.parsing.answer import Answer
+from foveal.tool_formats.parsing.json_calls import read_call_object
+from foveal.tool_formats.parsing.stream import Reading, TextStream
 
 
 class LlamaFormat(DelimitedFormat):
@@ -32,15 +32,15 @@ class LlamaFormat(DelimitedFormat):
         """Declines optional calls beside a constraint, as they would look like a JSON answer."""
         return choice.is_required or not constraint
 
-    def parser(self, functions: Sequence[Function]) -> ToolParser:
-        names = {function.name for function in functions}
-
-        def make_listed_call(function: object) -> FunctionCall | None:
-            # Only the name tells a call from an answer.
-            call = make_call(function)
-            return call if call and call.name in names else None
-
-        def read_calls(text: str) -> CallsAndRest | None:
-            return read_json_calls(text, make_listed_call)
-
-        return TrailingToolParser(self.start, read_calls, self.bare_starts(functions))
+    def read_calls(self, stream: TextStream, answer: Answer, is_bare: bool) -> Reading[None]:
+        """Reads a call, and any more that follow it after blanks or a semicolon."""
+        while True:
+            yield from read_call_object(stream, answer, is_bare)
+            answer.end_call()
+            is_bare = False
+            blanks = yield from stream.take_blanks()
+            if (yield from stream.skip(";")):
+                blanks = yield from stream.take_blanks()
+            if not (yield from stream.starts_with("{")):
+                answer.write_text(blanks)
+                return

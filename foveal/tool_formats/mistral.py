@@ -1,17 +1,20 @@
-"""Mistral's calls: `[TOOL_CALLS][{"name": "go", "arguments": {"x": 1}, "id": "abcDEF123"}]`."""
+"""Mistral's calls.
 
-import re
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+Up to Nemo they are `[TOOL_CALLS][{"name": "go", "arguments": {"x": 1}, "id": "abcDEF123"}]`, and
+in later models `[TOOL_CALLS]go[ARGS]{"x": 1}`. The id that a model writes is not used, because a
+stream has to give a call's id with its name.
+"""
 
-from foveal.grammar.lark import literal
-from foveal.protocol.outputs import FunctionCall
+from foveal.grammar.lark import Fragment, literal
 from foveal.protocol.tools import SHORT_CALL_ID, Function
 from foveal.tool_formats.base import TemplateSample, ToolFormat
-from foveal.tool_formats.delimited import DelimitedFormat
-from foveal.tool_formats.parsing.calls import ToolParser, make_call
-from foveal.tool_formats.parsing.trailing import CallsAndRest, TrailingToolParser, read_json_calls
+from foveal.tool_formats.delimited import NAME, DelimitedFormat
+from foveal.tool_formats.parsing.answer import Answer
+from foveal.tool_formats.parsing.json_calls import read_call_object
+from foveal.tool_formats.parsing.stream import Reading, TextStream
+
+_ARGS = "[ARGS]"
+_CALL_ID = "[CALL_ID]"
 
 
 class MistralFormat(DelimitedFormat):
@@ -37,8 +40,17 @@ class MistralFormat(DelimitedFormat):
         before_id = literal(', "id": "')
         return f'({before_id} /{SHORT_CALL_ID}"/)? {literal(self.tail)}'
 
-    def parser(self, functions: Sequence[Function]) -> ToolParser:
-        return TrailingToolParser(self.start, _read_calls)
+    def read_calls(self, stream: TextStream, answer: Answer, is_bare: bool) -> Reading[None]:
+        is_list = yield from stream.skip("[")
+        has_more = True
+        while has_more:
+            yield from read_call_object(stream, answer)
+            answer.end_call()
+            if not is_list:
+                return
+            yield from stream.take_blanks()
+            has_more = yield from stream.skip(",")
+        yield from stream.expect_unless_over("]")
 
 
 class SpacedMistralFormat(MistralFormat):
@@ -47,14 +59,30 @@ class SpacedMistralFormat(MistralFormat):
     opening = " ["
 
 
-def _read_calls(text: str) -> CallsAndRest | None:
-    return read_json_calls(text, _make_call_with_id)
+class MistralArgsFormat(DelimitedFormat):
+    """The format of Ministral 3, Devstral 2 and their like."""
+
+    parser_name = "mistral"
+    start = "[TOOL_CALLS]"
+    after_name = _ARGS
+    separator = "[TOOL_CALLS]"
+
+    def markers(self) -> list[str]:
+        return [self.start, _ARGS, _CALL_ID]
+
+    def read_after_name(self, stream: TextStream) -> Reading[None]:
+        if (yield from stream.skip(_CALL_ID)):
+            yield from stream.take_run(NAME)
+        yield from stream.expect(_ARGS)
 
 
-def _make_call_with_id(function: Any) -> FunctionCall | None:
-    call = make_call(function)
-    if not call:
-        return None
-    call_id = function.get("id")
-    is_usable = isinstance(call_id, str) and re.fullmatch(SHORT_CALL_ID, call_id)
-    return replace(call, id=call_id) if is_usable else call
+class MistralCallIdFormat(MistralArgsFormat):
+    """The format of Mistral Small 3.2, which has `[CALL_ID]` and an id before `[ARGS]`."""
+
+    after_name = _CALL_ID
+    sample_arguments = ""
+
+    def arguments_grammar(self, function: Function, prefix: str) -> Fragment:
+        arguments = super().arguments_grammar(function, prefix)
+        name = f"{prefix}_json"
+        return Fragment(f"/{SHORT_CALL_ID}/ {literal(_ARGS)} {name}", {name: arguments.body})

@@ -1,7 +1,6 @@
 """Qwen3.5's calls: `<function=go>` and `<parameter=x>` elements, in Hermes's tags."""
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from foveal.grammar.arguments import (
@@ -19,13 +18,14 @@ from foveal.grammar.lark import Fragment, group, literal
 from foveal.protocol.schema import ANNOTATIONS, JSON_TYPES, alternatives, json_types
 from foveal.protocol.tools import Function
 from foveal.tool_formats.delimited import DelimitedFormat
-from foveal.tool_formats.parsing.calls import ToolParser
-from foveal.tool_formats.parsing.template import ResponseTemplateToolParser, calls_template
-
-# transformers trims each value, where only the line break at either end belongs to the format.
-_PARAMETER = (
-    r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?(?:</parameter>(?=\s*(?:<parameter=|\Z))|\Z)"
+from foveal.tool_formats.parsing.answer import Answer
+from foveal.tool_formats.parsing.json_calls import read_call_object
+from foveal.tool_formats.parsing.stream import (
+    Reading,
+    TextStream,
 )
+from foveal.tool_formats.parsing.xml_calls import read_xml_call
+
 _VALUE_END = literal("\n</parameter>\n")
 _FORBIDDEN = ("</parameter>", "</tool_call>")  # in a string
 _BAD_NAME = r"[>\n]|^\Z"
@@ -46,9 +46,13 @@ class QwenXmlFormat(DelimitedFormat):
     def arguments_grammar(self, function: Function, prefix: str) -> Fragment:
         return _XmlWriter(function, prefix).write()
 
-    def parser(self, functions: Sequence[Function]) -> ToolParser:
-        template = calls_template("qwen3_5", content_args={"tag_pattern": _PARAMETER})
-        return ResponseTemplateToolParser(template, functions)
+    def read_calls(self, stream: TextStream, answer: Answer, is_bare: bool) -> Reading[None]:
+        if (yield from stream.starts_with("{")):  # as Qwen's earlier models write it
+            yield from read_call_object(stream, answer)
+        else:
+            yield from read_xml_call(stream, answer)
+        yield from stream.expect_unless_over(self.end)
+        answer.end_call()
 
 
 class _XmlWriter(ArgumentWriter):

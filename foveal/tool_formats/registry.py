@@ -9,6 +9,8 @@ TOOL_FORMATS: list[type[ToolFormat]] = [
     qwen_xml.QwenXmlFormat,
     gemma.GemmaFormat,
     mistral.MistralFormat,
+    mistral.MistralArgsFormat,
+    mistral.MistralCallIdFormat,
     llama.LlamaFormat,
     glm.GlmFormat,
     response_template.ResponseTemplateFormat,  # last, because it has no grammar

@@ -9,10 +9,14 @@ from foveal.grammar.lark import Fragment
 from foveal.protocol.constraint import Constraint
 from foveal.protocol.tools import Function, ToolChoice, needs_grammar
 from foveal.tool_formats.base import TemplateSample, ToolFormat
-from foveal.tool_formats.parsing.calls import ToolParser
+from foveal.tool_formats.parsing.answer import Answer
+from foveal.tool_formats.parsing.stream import (
+    Reading,
+    TextStream,
+)
 from foveal.tool_formats.parsing.template import (
     ResponseTemplate,
-    ResponseTemplateToolParser,
+    ResponseTemplateReader,
     only_calls,
 )
 
@@ -45,8 +49,8 @@ class ResponseTemplateFormat(ToolFormat):
     def call_starts(self, functions: Sequence[Function]) -> list[str]:
         return []  # it serves no constrained answer
 
-    def parser(self, functions: Sequence[Function]) -> ToolParser:
-        return ResponseTemplateToolParser(self.template, functions)
+    def read(self, stream: TextStream, answer: Answer) -> Reading[None]:
+        yield from ResponseTemplateReader(self.template, stream, answer).read()
 
     def markers(self) -> list[str]:
         """Returns the calls' description, without a regex's escapes. It holds each delimiter."""

@@ -106,6 +106,14 @@ def json_object(value: object, param: str) -> dict[str, Any]:
     return copy
 
 
+def json_text(value: object, param: str) -> str:
+    """Returns an object or a list written out as JSON."""
+    if not isinstance(value, _CONTAINERS):
+        raise wrong(value, "an object or a list", param)
+    json_object({"": value}, param)
+    return string(json.dumps(value, ensure_ascii=False), param)
+
+
 def json_or_text(text: str, param: str) -> Any:
     """Returns the value that a text holds, or the text itself if it is not JSON."""
     try:

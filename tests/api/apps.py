@@ -10,6 +10,7 @@ from foveal.config.settings import ServerSettings, Settings
 from foveal.protocol.outputs import Piece
 from foveal.service.catalog.single import SingleModel
 from foveal.service.model_facts import ModelFacts
+from foveal.service.scope import Scope
 
 
 class EchoBackend:
@@ -38,6 +39,7 @@ class EchoBackend:
 class _EchoRequest:
     def __init__(self, trace):
         self.trace = trace
+        self.scope = Scope()
 
     def charge(self, num_bytes):
         pass

@@ -111,7 +111,7 @@ def test_other_tasks_run_while_a_large_reply_is_written(tiny_model, path, fields
         messages = asyncio.Queue()
         body = json.dumps(fields | {"max_tokens": 600, "ignore_eos": True}).encode()
         messages.put_nowait({"type": "http.request", "body": body})
-        scope = {"type": "http", "headers": [], "state": {"trace": Trace()}}
+        scope = {"type": "http", "headers": [], "state": {"trace": Trace(), "owner": ""}}
         async with aclosing(Service(Settings(model=tiny_model, kernels="reference"))) as service:
             await service.start()
             state = AppState(

@@ -47,3 +47,18 @@ def test_a_path_or_an_id_cannot_forge_a_field(read_log):
     _, _, level, method, path, status, *fields = line.split()
     assert (level, method, path, status) == ("INFO", "GET", "/a%20200%20id%3Dforged%0A%1B", "404")
     assert "id=forged" not in fields
+
+
+def test_a_refusals_line_names_its_field_and_the_callers_trace(read_log):
+    logs.configure(ServerSettings())
+    trace_id = "4bf92f3577b34da6a3ce929d0e0e4736"
+    headers = {"traceparent": f"00-{trace_id}-00f067aa0ba902b7-01"}
+    App().request("POST", "/v1/chat/completions", json={"messages": [1]}, headers=headers)
+    App().chat(headers={"traceparent": "00-a id=forged"})
+    refused, answered = read_log()
+    assert {f"trace_id={trace_id}", "param=messages[0]"} < set(refused.split())
+    assert "trace_id" not in answered
+
+
+def test_no_engine_is_up_while_it_loads():
+    assert 'engine_up{model_name="echo"} 0.0' in App().get("/metrics").text

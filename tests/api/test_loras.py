@@ -89,6 +89,9 @@ def assert_each_gets_its_own(server, adapters):
 def test_each_request_gets_pefts_answer_for_the_adapter_that_it_names(served, adapters):
     assert_each_gets_its_own(served, adapters)
     assert " lora=b " in served.log
+    question = {"input": "Hi.", "questions": [{"type": "predicate", "instructions": "So?"}]}
+    replies = [served.http.post("/v1/decisions", json=question | {"model": m}) for m in "ab"]
+    assert replies[0].json()["answers"] != replies[1].json()["answers"]
     cards = {card["id"]: card for card in served.http.get("/v1/models").json()["data"]}
     assert cards["a"]["root"] == str(adapters.root / "a")
     assert [cards[name].get("parent") for name in ("base", "a", "b")] == [None, "base", "base"]
@@ -163,6 +166,9 @@ def test_the_routes_are_off_by_default(server):
 def test_replicas_take_adapters(tiny_model, adapters):
     with serve(tiny_model, adapters, "--data-parallel-size", 2) as server:
         assert_each_gets_its_own(server, adapters)
+        question = {"type": "predicate", "instructions": "So?"}
+        reply = server.client.decisions.create(model="a", input="Hi.", questions=[question])
+        assert 0 < reply.answers[0].probability < 1 < reply.usage.input_tokens
 
 
 def test_each_adapter_finds_its_base_among_several_models(tiny_model, adapters, tmp_path, caplog):

@@ -9,6 +9,7 @@ from foveal.api.registry import wire_format_of
 from foveal.protocol.sampling import FIELD_NAMES
 from tests.api.anthropic.test_messages import LOOK
 from tests.api.apps import App
+from tests.api.test_decisions import CHOICE, PREDICATE, SCORE
 from tests.helpers import ask, image, picture
 
 CHAT = {"messages": ask(image(picture()), "Why?"), "max_tokens": 3}
@@ -20,6 +21,9 @@ BODIES = {
     "/tokenize": CHAT | {"return_preview": True},
     "/v1/completions": DETAILS | {"prompt": "Hi.", "logprobs": 2},
     "/v1/responses": LOGPROBS | {"input": "Hi.", "max_output_tokens": 3},
+    "/v1/responses/input_tokens": {"input": "Hi."},
+    "/v1/decisions": {"input": "Hi.", "questions": [PREDICATE, CHOICE, SCORE]},
+    "/v1/systemone": {"state": "Hi.", "questions": {"a": {"type": "noul", "instructions": "So?"}}},
     "/v1/messages": {"messages": LOOK, "max_tokens": 3},
     "/v1/messages/count_tokens": {"messages": LOOK},
     "/api/chat": {"messages": [{"role": "user", "content": "Hi."}], **OLLAMA},

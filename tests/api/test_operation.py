@@ -9,9 +9,11 @@ import socket
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
+import psutil
 import pytest
 
 from tests.helpers import ask, image, picture, wait_until
@@ -58,6 +60,32 @@ def test_a_request_has_an_id_and_one_log_line_without_its_content(server):
     )
 
 
+def test_waiting_for_the_engine_is_queueing_and_the_stages_add_up(server):
+    def send(number):
+        body = server.body(ask(image(picture(800 + number)), "What?"), max_tokens=1 + number)
+        headers = {"X-Request-Id": f"queued-{number}"}
+        return server.http.post("/v1/chat/completions", json=body, headers=headers)
+
+    with ThreadPoolExecutor(3) as pool, paused(server.engine):
+        replies = pool.map(send, range(3))
+        wait_until(lambda: server.metric("num_requests_waiting") == 3, 10)
+        time.sleep(1)
+    assert all(reply.is_success for reply in replies)
+    wait_until(lambda: server.log.count("id=queued-") == 3)
+    for line in re.findall("id=queued-.*", server.log):
+        seconds = {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)s", line)}
+        del seconds["total"]
+        first_token = seconds.pop("first_token")
+        assert sum(seconds.values()) == pytest.approx(first_token, abs=0.005)
+        assert seconds["queue"] > seconds["encoder"] + seconds["prefill"]
+
+
+def test_process_metrics_include_the_engine(server):
+    resident = re.search(r"\nprocess_resident_memory_bytes (.*)", server.http.get("/metrics").text)
+    processes = [psutil.Process(server.process.pid), server.engine]
+    assert float(resident[1]) > 0.95 * sum(process.memory_info().rss for process in processes)
+
+
 def test_metrics_count_what_happened(server):
     def read():
         wait_until(server.is_idle)
@@ -75,7 +103,7 @@ def test_metrics_count_what_happened(server):
         "mm_cache_queries_total": 2,
         "mm_cache_hits_total": 1,
         "image_decode_seconds_count": 1,
-        "encoder_seconds_count": 2,
+        "encoder_seconds_count": 1,
         "time_to_first_token_seconds_count": 2,
         "engine_restarts_total": 0,
     }

@@ -2,7 +2,7 @@
 
 from foveal.api.anthropic.requests import read_chat
 from foveal.api.openai.conversations import resolve
-from foveal.api.openai.responses_request import read_request
+from foveal.api.openai.responses import read_with_echo
 from tests.helpers import ask, say
 
 
@@ -50,7 +50,7 @@ def test_a_responses_summaries_and_outputs_are_apart_and_none_is_lost():
             "output": [text("4", "input_text"), text("5", "input_text")],
         },
     ]
-    assistant, tool = resolve(read_request({"input": items}).source.messages, {})
+    assistant, tool = resolve(read_with_echo({"input": items}).request.source.messages, {})
     assert assistant.extras["reasoning_content"] == "1\n\n2\n\n3"
     assert [call.name for call in assistant.tool_calls] == ["f"]
     assert tool.parts == ("4\n\n5",)

@@ -6,12 +6,13 @@ A field that a new release of a client adds fails here until it is given one of 
 import pytest
 from anthropic.types import beta
 from anthropic.types import message_create_params as messages
+from openai.types import DecisionCreateParams, responses, shared_params
 from openai.types import completion_create_params as completions
-from openai.types import responses, shared_params
 from openai.types.chat import completion_create_params as chats
 
 from foveal.api.registry import wire_format_of
 from foveal.errors import RequestError
+from tests.api.test_decisions import PREDICATE
 from tests.helpers import ask
 
 SCHEMA = {"type": "object", "properties": {"x": {"type": "integer"}}}
@@ -105,6 +106,7 @@ CASES = [
             "tool_choice": "required",
             "tools": [],
             "top_logprobs": 2,
+            "truncation": "auto",
         },
         refused={
             "background": True,
@@ -115,7 +117,6 @@ CASES = [
             "moderation": MODERATION,
             "prompt": {"id": "pmpt_1"},
             "prompt_cache_options": {"prewarm": True},
-            "truncation": "auto",
         },
         idle=f"{OPENAI_IDLE} access_programs background_options storage_routing stream_options",
     ),
@@ -138,7 +139,7 @@ CASES = [
         "/v1/responses",
         lambda fields: RESPONSE | {"text": fields},
         honoured={"format": {"type": "json_object"}},
-        refused={"verbosity": "low"},
+        idle="verbosity",  # a hint that no open model knows
     ),
     case(
         "response.tools",
@@ -152,8 +153,16 @@ CASES = [
             "parameters": {},
             "strict": True,
         },
-        refused={"allowed_callers": ["programmatic"], "type": "web_search"},
+        refused={"allowed_callers": ["programmatic"], "type": "computer_use_preview"},
         idle="async defer_loading",  # a call ends the turn, and every tool is loaded
+    ),
+    case(
+        "decision",
+        [DecisionCreateParams],
+        "/v1/decisions",
+        lambda fields: {"input": "Hi.", "questions": [PREDICATE]} | fields,
+        honoured={"input": "Bye.", "questions": [PREDICATE] * 2, "prompt_cache_key": "a"},
+        idle="model safety_identifier prompt_cache_options",  # every prefix is cached
     ),
     case(
         "message",

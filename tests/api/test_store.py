@@ -33,8 +33,8 @@ def fronts(count):
     """Apps whose stores ask each other for copies, and those stores. None is a silent front."""
     stores = []
 
-    async def ask_fronts(keys):
-        return [store and copy.deepcopy(store.get_all(keys)) for store in stores]
+    async def ask_fronts(method, keys):
+        return [store and (copy.deepcopy(getattr(store, method)(keys)) or {}) for store in stores]
 
     stores += [SharedStore(100_000, 60, ask_fronts) for _ in range(count)]
     return [App(store) for store in stores], stores
@@ -51,6 +51,10 @@ def test_a_conversation_goes_on_at_any_front():
     reference = {"type": "item_reference", "id": first["output"][0]["id"]}
     third = respond(three, input=[reference], previous_response_id=second["id"]).json()
     assert third["output"][0]["content"][0]["text"] == "a+a+b+a+a+b+a"
+    path = f"/v1/responses/{first['id']}"
+    assert two.get(path).json() == first
+    assert three.request("DELETE", path).json()["deleted"]
+    assert one.get(path).status_code == 404
 
 
 def test_a_response_is_called_missing_only_if_every_front_has_answered():

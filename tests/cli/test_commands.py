@@ -73,10 +73,8 @@ def test_render_shows_what_the_server_would_without_weights(tiny_model, server, 
     request = SAMPLES / "request.json"
     served = server.http.post("/tokenize", content=request.read_bytes()).json()
     shown = run_foveal("render", request, "--model", folder, text=True)
-    assert (
-        shown.stdout
-        == f"{served['prompt']}\n\nImage 1: 4 tokens\nPrompt: {served['count']} tokens\n"
-    )
+    counts = f"Image 1: 4 tokens, 32 x 32 pixels\nPrompt: {served['count']} tokens\n"
+    assert shown.stdout == f"{served['prompt']}\n\n{counts}"
     assert (shown.stderr, shown.returncode) == ("", 0)
     cat = (SAMPLES / "cat.png").read_bytes()
     as_json = run_foveal("render", "-", "--model", folder, "--json", input=cat)

@@ -55,6 +55,29 @@ def test_a_token_cap_is_met_by_shrinking(seeing, size):
     assert_answered(seeing, prompts)
 
 
+@pytest.mark.parametrize("detail", ["low", "high"])
+def test_an_images_size_is_that_of_its_tiles(seeing, detail):
+    (prompt,) = make_prompts(seeing.processor, ask(image(picture(1, (200, 100)), detail)))
+    (seen,) = prompt.images
+    height, width = seen.size
+    areas = [one.num_pixels for tile in seen.tiles for one in tile.parts or [tile]]
+    if len(areas) == 1:
+        assert height * width == areas[0]
+        assert width >= height
+    else:  # One of them is the overview, and some families pad the rest.
+        assert sum(areas[1:]) / 2 <= height * width <= sum(areas[1:])
+        assert width > height
+
+
+def test_qwens_size_is_the_one_that_its_boxes_are_in(cases):
+    case = cases("qwen2_5_vl")
+    chat = ask(image(picture(1, (203, 99))))
+    (prompt,) = make_prompts(case.processor, chat)
+    grid = case.reference.inputs(chat)["image_grid_thw"][0, 1:]
+    patch_size = case.reference.processor.image_processor.patch_size
+    assert list(prompt.images[0].size) == (grid * patch_size).tolist()
+
+
 def test_a_sliver_is_answered(seeing):
     slivers = [image(picture(1, size), d) for size in [(1, 90_000), (9000, 2)] for d in DETAILS]
     assert_answered(seeing, make_prompts(seeing.processor, *map(ask, slivers)))

@@ -7,7 +7,7 @@ import re
 import jsonschema
 import pytest
 
-from foveal import RequestError
+from foveal import EngineError, RequestError
 from tests.tool_models import ScriptedModel, calls_of
 
 SCHEMA = {
@@ -26,7 +26,8 @@ SCHEMA = {
 CODE = '  if a[0] < {b: "</tool"}:\n\tné\n\n'
 FULL = {"at": {"x": [1, 2]}, "dry-run": True, "id": "1", "level": 2, "note": None, "text": CODE}
 USER = {"role": "user", "content": "Go."}
-OWN = ["hermes", "xml", "xml, of another type", "gemma", "mistral", "llama", "glm", "glm chat"]
+OWN = ["hermes", "xml", "xml, of another type", "gemma", "llama", "glm", "glm chat"]
+OWN += ["mistral", "ministral"]
 
 
 def tools(schema=SCHEMA, **more):
@@ -63,6 +64,8 @@ def written(kind, *calls):
             return "".join(f"<|tool_call>call:edit-file{gemma(c)}<tool_call|>" for c in calls)
         case "mistral":
             return f"[TOOL_CALLS] [{', '.join(map(plain, calls))}]"
+        case "ministral":
+            return "".join(f"[TOOL_CALLS]edit-file[ARGS]{dump(call)}" for call in calls)
         case "llama":
             return "; ".join(plain(call, "parameters") for call in calls)
         case "glm":
@@ -221,10 +224,9 @@ def test_a_typed_answer_or_a_call(models, kind):
 
 
 @pytest.mark.parametrize("kind", OWN)
-def test_half_a_call_stays_text_and_one_call_can_be_the_limit(models, kind):
-    half = written(kind, FULL)[:-3]
-    piece = models(kind).answer(half, [USER], tools=tools())
-    assert (piece.text, piece.tool_calls) == (half, ())
+def test_half_a_call_is_an_error_and_one_call_can_be_the_limit(models, kind):
+    with pytest.raises(EngineError, match="'edit-file' is malformed"):
+        models(kind).answer(written(kind, FULL).partition("né")[0], [USER], tools=tools())
     two = written(kind, FULL, FULL)
     piece = models(kind).answer(two, [USER], tools=tools(), parallel_tool_calls=False)
     assert calls_of(piece) == [("edit-file", FULL)]
@@ -265,13 +267,28 @@ def test_mistral_takes_any_ids_and_any_order_of_turns(models):
     assert later.endswith(": Saved.</s>[INST]Go.[/INST]")
 
 
-def test_mistral_keeps_the_id_that_it_wrote_unless_that_is_taken(models):
-    def answer(messages):
-        text = '[TOOL_CALLS] [{"name": "edit-file", "arguments": {}, "id": "abcDEF123"}]'
-        return models("mistral").answer(text, messages, tools=tools()).tool_calls[0].id
+def test_mistrals_calls_get_ids_that_its_template_takes(models):
+    text = '[TOOL_CALLS] [{"name": "edit-file", "arguments": {}, "id": "abcDEF123"}]'
+    (call,) = models("mistral").answer(text, [USER], tools=tools()).tool_calls
+    assert re.fullmatch("[0-9a-f]{9}", call.id)
+    models("ministral").processor.check_tool_call_parser("mistral")
 
-    assert answer([USER]) == "abcDEF123"
-    assert answer([USER, *turn([("abcDEF123", {})])]) != "abcDEF123"
+
+@pytest.mark.parametrize("kind", OWN)
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_allowed_tools_are_called_though_all_are_shown(models, kind, mode):
+    both = [*tools(), {"type": "function", "function": {"name": "wait"}}]
+
+    def allowing(name):
+        allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": name}}]}
+        return {"tools": both, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+
+    model = models(kind)
+    call = written(kind, {"text": "a"})
+    assert calls_of(model.answer(call, [USER], **allowing("edit-file")))
+    refused = model.answer(call, [USER], **allowing("wait"))
+    assert not (refused and refused.call_deltas)
+    assert model.prompt([USER], **allowing("wait")) == model.prompt([USER], tools=both)
 
 
 @pytest.mark.parametrize("kind", ["xml", "gemma"])

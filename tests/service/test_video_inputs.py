@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from foveal import RequestError, Settings
-from foveal.llm import question_about
+from foveal.llm.arguments import question_about
 from foveal.mm.video.limits import FrameLimits, LargerFramesError
 from foveal.mm.video.pool import VideoDecoder
 from foveal.mm.video.reader import open_video

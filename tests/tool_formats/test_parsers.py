@@ -2,102 +2,145 @@ import json
 
 import pytest
 
-from foveal.protocol.tools import Function
+from foveal import EngineError
+from foveal.protocol.outputs import Piece, join
+from foveal.protocol.tools import Function, ToolChoice
 from foveal.tool_formats.gemma import GemmaFormat
 from foveal.tool_formats.glm import GlmFormat
-from foveal.tool_formats.hermes import HermesFormat, HermesToolParser
+from foveal.tool_formats.hermes import HermesFormat
 from foveal.tool_formats.llama import LlamaFormat
-from foveal.tool_formats.mistral import MistralFormat
-from foveal.tool_formats.parsing.calls import AllOrNothing
-from foveal.tool_formats.parsing.template import calls_template
+from foveal.tool_formats.mistral import MistralArgsFormat, MistralFormat
+from foveal.tool_formats.parser import ToolParser
+from foveal.tool_formats.parsing.template import find_response_template, only_calls
 from foveal.tool_formats.qwen_xml import QwenXmlFormat
 from foveal.tool_formats.response_template import ResponseTemplateFormat
 
 PROPERTIES = {"x": {"type": "integer"}, "note": {"type": "string"}}
-FUNCTIONS = [Function("go", {"properties": PROPERTIES}, False, "tools[0]")]
-GEMMA = '<|tool_call>call:go{x:1,note:<|"|>2<|"|>}<tool_call|>'
-JSON = '<tool_call>\n{"name": "go", "arguments": {"x": 1, "note": "2"}}\n</tool_call>'
+CHOICE = ToolChoice((Function("go", {"properties": PROPERTIES}, False, "tools[0]"),))
+NOTE = "2 is a long note"
+ARGUMENTS = json.dumps({"x": 1, "note": NOTE})
+JSON = f'<tool_call>\n{{"name": "go", "arguments": {ARGUMENTS}}}\n</tool_call>'
 XML = (
     "<tool_call>\n<function=go>\n<parameter=x>\n1\n</parameter>\n"
-    "<parameter=note>\n2\n</parameter>\n</function>\n</tool_call>"
+    f"<parameter=note>\n{NOTE}\n</parameter>\n</function>\n</tool_call>"
 )
+QWEN3 = ResponseTemplateFormat(only_calls(find_response_template("qwen3")))
+MARKED = {
+    "hermes": (HermesFormat(), JSON),
+    "response template": (QWEN3, JSON),
+    "xml": (QwenXmlFormat(), XML),
+    "gemma": (GemmaFormat(), f'<|tool_call>call:go{{x:1,note:<|"|>{NOTE}<|"|>}}<tool_call|>'),
+    "mistral": (MistralFormat(), f'[TOOL_CALLS][{{"name": "go", "arguments": {ARGUMENTS}}}]'),
+    "mistral args": (MistralArgsFormat(), f"[TOOL_CALLS]go[ARGS]{ARGUMENTS}"),
+}
+ALL = MARKED | {
+    "llama": (LlamaFormat(), f'{{"name": "go", "parameters": {ARGUMENTS}}}'),
+    "glm": (GlmFormat(), f"go\n{ARGUMENTS}"),
+}
 
 
-def parsed(tool_format):
-    return lambda: tool_format.parser(FUNCTIONS)
+def each(formats):
+    return pytest.mark.parametrize(("tool_format", "call"), formats.values(), ids=formats)
 
 
-FORMATS = pytest.mark.parametrize(
-    ("make", "call"),
-    [
-        (parsed(HermesFormat()), JSON),
-        (parsed(ResponseTemplateFormat(calls_template("qwen3"))), JSON),
-        (parsed(QwenXmlFormat()), XML),
-        (parsed(GemmaFormat()), GEMMA),
-    ],
-    ids=["tagged", "qwen3", "qwen3_5", "gemma4"],
-)
+def feed(tool_format, text, size, end, **options):
+    parser = ToolParser(tool_format, CHOICE, new_id=lambda: "id", **options)
+    parsed = [parser.feed(text[i : i + size]) for i in range(0, len(text), size)]
+    parsed.append(parser.feed("", end))
+    return [Piece(0, one.text, tool_calls=one.calls, call_deltas=one.call_deltas) for one in parsed]
 
 
-def read(make, text):
-    """The text and the calls, which do not depend on how the answer is cut into tokens."""
-    results = []
-    for size in (1, 3, 1000):
-        reader, starts = make(), range(0, len(text), size)
-        found = [reader.feed(text[i : i + size], i + size >= len(text)) for i in starts]
-        calls = [(call.name, call.arguments) for _, calls in found for call in calls]
-        results.append(("".join(shown for shown, _ in found), calls))
-    assert results[1:] == results[:-1]
-    return results[0]
+def read(tool_format, text, end="whole", **options):
+    """The text and the finished calls, which do not depend on how the answer is cut into tokens."""
+    wholes = {join(feed(tool_format, text, size, end, **options))[0] for size in (1, 3, 1000)}
+    (whole,) = wholes
+    calls = [(call.name, call.arguments) for call in whole.tool_calls]
+    assert [(one.name, one.arguments) for one in whole.call_deltas if one.is_last] == calls
+    for unfinished in (one for one in whole.call_deltas if not one.is_last):
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(unfinished.arguments)
+    return whole.text, calls
 
 
-@FORMATS
-def test_calls_are_typed_and_leave_no_blanks(make, call):
-    expected = ("go", json.dumps({"x": 1, "note": "2"}))
-    assert read(make, f"I will.\n\n{call}\n{call}") == ("I will.", [expected] * 2)
-    assert read(make, f"{call}Done.") == ("Done.", [expected])
+@each(MARKED)
+def test_calls_are_typed_and_leave_no_blanks(tool_format, call):
+    assert read(tool_format, f"I will.\n\n{call}\n{call}") == ("I will.", [("go", ARGUMENTS)] * 2)
 
 
-@FORMATS
-def test_half_a_call_is_never_taken_for_one(make, call):
-    for length in range(1, len(call)):
-        assert read(make, f"So {call[:length]}") == (f"So {call[:length]}", [])
+@each(ALL)
+def test_text_after_a_call_is_kept(tool_format, call):
+    assert read(tool_format, call + "\n") == ("", [("go", ARGUMENTS)])
+    assert read(tool_format, call + " Done.") == (" Done.", [("go", ARGUMENTS)])
 
 
-@FORMATS
+@each(ALL)
+def test_the_name_and_the_arguments_are_sent_as_they_come(tool_format, call):
+    begun = call[: call.index(" note", call.index("long"))]
+    (whole,) = join(feed(tool_format, begun, 1, end=None))
+    (delta,) = whole.call_deltas
+    assert (delta.name, delta.arguments) == ("go", '{"x": 1, "note": "2 is a long')
+
+
+@each(ALL)
+def test_a_cut_call_is_neither_finished_nor_text(tool_format, call):
+    for length in range(call.index("x", call.index("go")), call.index(NOTE) + len(NOTE)):
+        assert read(tool_format, call[:length], "cut") == ("", [])
+
+
+@each(MARKED)
+def test_a_call_that_is_cut_before_its_name_is_no_text_either(tool_format, call):
+    assert read(tool_format, "So.\n" + call[: call.index("go") + 1], "cut")[0].strip() == "So."
+
+
+@each(ALL)
+def test_a_call_that_the_model_breaks_off_is_an_error(tool_format, call):
+    with pytest.raises(EngineError, match="call to 'go' is malformed") as caught:
+        read(tool_format, call[: call.index("long")])
+    assert caught.value.code == "invalid_tool_call"
+
+
 @pytest.mark.parametrize(
-    "text", ["a < b \n", "<tool_call>oops</tool_call> b", "<tool_call>[1]</tool_call>"]
+    "body",
+    [
+        "oops",
+        "[1]",
+        '{"arguments": {}}',
+        '{"name": "go", "x": 1}',
+        '{"name": "go", "arguments": 1}',
+    ],
 )
-def test_what_is_no_call_is_not_lost(make, call, text):
-    assert read(make, text) == (text, [])
+def test_markup_that_is_no_call_is_an_error(body):
+    with pytest.raises(EngineError, match="malformed"):
+        read(HermesFormat(), f"<tool_call>{body}</tool_call>")
 
 
-def test_arguments_come_as_they_were_written():
-    arguments = '{"x": 1.10000000000000000001e999, "note": "\\" </tool_call> é"}'
-    text = f'<tool_call>\n{{"name": "go", "arguments": {arguments}}}\n</tool_call>'
-    assert read(HermesToolParser, text) == ("", [("go", arguments)])
+@each(ALL)
+@pytest.mark.parametrize("text", ["a < b \n", "go\n1", "good \n", '{"name": "Ada"}', "a <tool"])
+def test_what_is_no_call_is_not_lost(tool_format, call, text):
+    assert read(tool_format, text) == (text, [])
+
+
+def test_a_sentence_may_mention_the_marker():
+    text = "Calls go in <tool_call> tags."
+    assert read(HermesFormat(), text) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ('{"x": 1.10000000000000000001e999, "note": "\\" </tool_call> é"}', None),
+        ("{'x': True, note: 'it\\'s\nso'}", '{"x": true, "note": "it\'s\\nso"}'),
+        ('"{\\"x\\": 1}"', '{"x": 1}'),
+        ("null", "{}"),
+    ],
+)
+def test_arguments_come_as_they_were_meant(written, arguments):
+    for call in (f'"name": "go", "arguments": {written}', f'"arguments": {written}, "name": "go"'):
+        text = f"<tool_call>\n{{{call}}}\n</tool_call>"
+        assert read(HermesFormat(), text) == ("", [("go", arguments or written)])
 
 
 def test_a_call_quoted_in_a_typed_answer_stays_there():
-    def make():
-        return AllOrNothing(HermesToolParser(), ["<tool_call>"])
-
-    assert read(make, f'"{JSON}"') == (f'"{JSON}"', [])
-    assert read(make, "<tool") == ("<tool", [])
-    assert len(read(make, JSON)[1]) == 1
-
-
-@pytest.mark.parametrize(
-    ("tool_format", "call"),
-    [
-        (MistralFormat(), '[TOOL_CALLS][{"name": "go", "arguments": {"x": "[TOOL_CALLS]"}}]'),
-        (LlamaFormat(), '{"name": "go", "parameters": {"x": "[TOOL_CALLS]"}}'),
-        (GlmFormat(), 'go \n{"x": "[TOOL_CALLS]"}'),
-    ],
-)
-def test_a_call_that_ends_the_answer(tool_format, call):
-    make = parsed(tool_format)
-    assert read(make, call + "\n") == ("", [("go", '{"x": "[TOOL_CALLS]"}')])
-    assert read(make, call + " Done.") == (" Done.", read(make, call)[1])
-    for text in [*(call[:n] for n in range(1, len(call))), "go\n1", "good \n"]:
-        assert read(make, text) == (text, [])
+    assert read(HermesFormat(), f'"{JSON}"', is_constrained=True) == (f'"{JSON}"', [])
+    assert read(HermesFormat(), "<tool", is_constrained=True) == ("<tool", [])
+    assert read(HermesFormat(), JSON, is_constrained=True) == ("", [("go", ARGUMENTS)])

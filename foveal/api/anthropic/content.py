@@ -1,6 +1,7 @@
 """The models of Anthropic's messages and their content blocks."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -112,7 +113,27 @@ class DocumentBlock(_MediaBlock):
         return parts
 
 
-PlainBlock = TextBlock | ImageBlock | DocumentBlock
+class SearchResultBlock(_MediaBlock):
+    type: Literal["search_result"]
+    source: str
+    content: Items[TextBlock]
+
+    def to_parts(self, param: str) -> list[Part]:
+        heading = "\n".join(filter(None, [self.title, f"Source: {self.source}"]))
+        return [join_paragraphs([heading, *(block.text for block in self.content)])]
+
+
+class ToolReferenceBlock(Block):
+    """What a client's own search for tools has found. The model has been shown every tool."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def to_parts(self, param: str) -> list[Part]:
+        return [f"The tool {self.tool_name} can be called."]
+
+
+PlainBlock = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
 PlainContent = Annotated[str | Items[Annotated[PlainBlock, ByField()]], _STRING_OR_BLOCKS]
 # A document may hold blocks, so these two could not be finished until now.
 ContentSource.model_rebuild()
@@ -200,9 +221,19 @@ class UserMessage(_Message):
                     messages.append(block.to_message(block_param))
                 else:
                     parts += block.to_parts(block_param)
-            if not are_results:
+            if are_results:
+                continue
+            if messages and all(map(_is_reminder, parts)):
+                result = messages[-1]
+                messages[-1] = replace(result, parts=as_paragraphs([*result.parts, *parts]))
+            else:
                 messages.append(Message("user", as_paragraphs(parts), param))
         return messages or [Message("user", (), param)]
+
+
+def _is_reminder(part: Part) -> bool:
+    """Says whether text is an agent's own note. As a user's turn, it would end the tool loop."""
+    return isinstance(part, str) and part.lstrip().startswith("<system-reminder>")
 
 
 AssistantBlock = Annotated[

@@ -17,7 +17,7 @@ from foveal.api.anthropic.requests import (
 )
 from foveal.api.wire_format import Endpoint, Events, RequestContext, Route
 from foveal.protocol.chat import Chat
-from foveal.protocol.outputs import FunctionCall, Piece, join
+from foveal.protocol.outputs import CallDelta, Piece, join
 from foveal.utils.validation import json_or_text
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -92,8 +92,10 @@ async def respond(context: RequestContext, request: ParsedRequest) -> MessageRep
         blocks.append(_thinking_block(whole.reasoning))
     if whole.text:
         blocks.append(_text_block(whole.text))
-    for call in whole.tool_calls:
-        blocks.append(_tool_use_block(call, json_or_text(call.arguments, "input")))
+    for call in whole.call_deltas:
+        # Some of a cut call's arguments could be taken for all of them.
+        arguments = json_or_text(call.arguments, "input") if call.is_last else {}
+        blocks.append(_tool_use_block(call, arguments))
     return _message(context, blocks, _ending(whole))
 
 
@@ -119,7 +121,7 @@ def _text_block(text: str) -> ReplyText:
     return {"type": "text", "text": text}
 
 
-def _tool_use_block(call: FunctionCall, arguments: object) -> ReplyToolUse:
+def _tool_use_block(call: CallDelta, arguments: object) -> ReplyToolUse:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
@@ -167,14 +169,22 @@ class _BlockWriter:
             if self._open_type != "thinking":
                 yield from self._begin(_thinking_block(""))
             yield self._delta(type="thinking_delta", thinking=piece.reasoning)
-        if piece.text:
-            if self._open_type != "text":
-                yield from self._begin(_text_block(""))
-            yield self._delta(type="text_delta", text=piece.text)
-        for call in piece.tool_calls:
+        for part in piece.in_order():
+            yield from self._write_text(part) if isinstance(part, str) else self._write_call(part)
+        # The block of a call that was cut gets no stop, on which some clients would run it.
+        if piece.finish_reason and self._open_type != "tool_use":
+            yield from self._close()
+
+    def _write_text(self, text: str) -> Iterator[str]:
+        if self._open_type != "text":
+            yield from self._begin(_text_block(""))
+        yield self._delta(type="text_delta", text=text)
+
+    def _write_call(self, call: CallDelta) -> Iterator[str]:
+        if call.is_first:
             yield from self._begin(_tool_use_block(call, {}))
-            yield self._delta(type="input_json_delta", partial_json=call.arguments)
-        if piece.finish_reason:
+        yield self._delta(type="input_json_delta", partial_json=call.arguments)
+        if call.is_last:
             yield from self._close()
 
     def _begin(self, block: ReplyBlock) -> Iterator[str]:
@@ -189,6 +199,7 @@ class _BlockWriter:
     def _close(self) -> Iterator[str]:
         if self._open_type:
             yield _event("content_block_stop", index=self._index)
+        self._open_type = None
 
 
 ROUTE = Route(

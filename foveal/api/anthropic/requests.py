@@ -1,12 +1,20 @@
 """The models of requests to Anthropic's Messages API. Known fields are honoured or refused."""
 
 import json
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, SkipValidation
 
-from foveal.api.anthropic.content import AnthropicMessage, PlainContent, to_paragraphs
+from foveal.api.anthropic.content import (
+    AnthropicMessage,
+    PlainBlock,
+    PlainContent,
+    TextBlock,
+    to_paragraphs,
+)
 from foveal.api.paragraphs import join_paragraphs
 from foveal.api.wire_format import Json
 from foveal.protocol.chat import Chat, Message
@@ -15,6 +23,7 @@ from foveal.protocol.openai.constraints import Schema
 from foveal.protocol.openai.messages import PromptOptions, continuing, no_messages
 from foveal.protocol.openai.tools import (
     AllowedCallers,
+    AllowedTools,
     FunctionDefinition,
     FunctionName,
     ToolMode,
@@ -38,6 +47,7 @@ from foveal.protocol.sampling import CHECKS, Sampling
 from foveal.utils import validation
 
 _TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "none": "none"}
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\s*")
 
 
 class CustomTool(RequestModel):
@@ -67,10 +77,16 @@ class ToolModeChoice(RequestModel):
     type: Literal["auto", "any", "none"]
     disable_parallel_tool_use: bool = False
 
+    def to_choice(self) -> ToolMode:
+        return _TOOL_MODES[self.type]
+
 
 class NamedToolChoice(FunctionName):
     type: Literal["tool"]
     disable_parallel_tool_use: bool = False
+
+    def to_choice(self) -> AllowedTools:
+        return AllowedTools.only(self.name)
 
 
 class OutputFormat(RequestModel):
@@ -109,6 +125,15 @@ class Thinking(ThinkingSwitch):
     display: SkipValidation[str | None] = None  # only "omitted" has an effect
 
 
+def _without_billing_line(system: str | Sequence[PlainBlock]) -> str | Sequence[PlainBlock]:
+    """Drops a first line that changes with each request, and would defeat the prefix cache."""
+    if isinstance(system, str):
+        return _BILLING_LINE.sub("", system)
+    if not (system and isinstance(system[0], TextBlock)):
+        return system
+    return [TextBlock(type="text", text=_BILLING_LINE.sub("", system[0].text)), *system[1:]]
+
+
 class CountTokensRequest(PromptOptions):
     unsupported: ClassVar[Unsupported] = {
         "compaction": (),
@@ -140,7 +165,7 @@ class CountTokensRequest(PromptOptions):
         if not self.messages:
             raise no_messages("messages")
         messages = []
-        system = to_paragraphs(self.system, "system")
+        system = to_paragraphs(_without_billing_line(self.system), "system")
         if system:
             messages.append(Message("system", system, "system"))
         for message, param in with_params(self.messages, "messages"):
@@ -162,7 +187,7 @@ class CountTokensRequest(PromptOptions):
         return with_tools(
             chat,
             definitions,
-            choice=choice if isinstance(choice, NamedToolChoice) else _TOOL_MODES[choice.type],
+            choice=choice.to_choice(),
             is_parallel=not choice.disable_parallel_tool_use,
         )
 

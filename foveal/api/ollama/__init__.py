@@ -1,8 +1,8 @@
-"""Ollama's wire format: chats, prompts, embeddings, and its lists of models."""
+"""Ollama's wire format: chats, prompts, embeddings, decisions, and its lists of models."""
 
 from typing_extensions import TypedDict
 
-from foveal.api.ollama import chat, embed, generate, models, replies
+from foveal.api.ollama import chat, embed, generate, models, replies, system_one
 from foveal.api.wire_format import WireFormat
 from foveal.errors import FovealError
 
@@ -22,6 +22,7 @@ OLLAMA = WireFormat(
         "/api/embed": embed.ROUTE,
         "/api/embeddings": embed.ONE_PROMPT_ROUTE,
         "/api/show": models.SHOW_ROUTE,
+        "/v1/systemone": system_one.ROUTE,
     },
     queries={
         "/api/tags": models.TAGS_QUERY,

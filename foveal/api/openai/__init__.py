@@ -1,7 +1,7 @@
-"""OpenAI's wire format: chat completions, text completions and responses, and vLLM's /tokenize."""
+"""OpenAI's wire format: chats, completions, responses and decisions, and vLLM's /tokenize."""
 
 from foveal.api import sse
-from foveal.api.openai import chat, completions, responses, tokenize
+from foveal.api.openai import chat, completions, decisions, responses, tokenize
 from foveal.api.openai.errors import OpenAIErrorBody, error_body
 from foveal.api.openai.replies import DONE
 from foveal.api.wire_format import WireFormat
@@ -11,6 +11,8 @@ OPENAI = WireFormat(
         "/v1/chat/completions": chat.ROUTE,
         "/v1/completions": completions.ROUTE,
         "/v1/responses": responses.ROUTE,
+        "/v1/responses/input_tokens": responses.INPUT_TOKENS_ROUTE,
+        "/v1/decisions": decisions.ROUTE,
         "/tokenize": tokenize.ROUTE,
     },
     error_body=error_body,

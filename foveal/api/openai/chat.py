@@ -1,6 +1,5 @@
 """POST /v1/chat/completions: the request, and the reply whole or as events."""
 
-from collections import Counter
 from collections.abc import Iterable
 from typing import ClassVar, Literal, NotRequired
 
@@ -10,7 +9,7 @@ from foveal.api.openai import replies
 from foveal.api.openai.requests import UNSUPPORTED, OpenAIRequest, ParsedRequest
 from foveal.api.wire_format import Body, Endpoint, Events, Json, RequestContext, Route
 from foveal.protocol.openai.messages import ChatPrompt
-from foveal.protocol.outputs import FunctionCall, Piece
+from foveal.protocol.outputs import CallDelta, Piece
 from foveal.protocol.request_model import Unsupported
 
 
@@ -77,13 +76,13 @@ def _whole_choice(piece: Piece) -> ChatChoice:
     if piece.reasoning:
         message["reasoning_content"] = piece.reasoning
         message["reasoning"] = piece.reasoning
-    if piece.tool_calls:
+    if piece.call_deltas:  # a call that was cut is there too, as at OpenAI
         message["content"] = piece.text or None
-        message["tool_calls"] = [_tool_call(call) for call in piece.tool_calls]
+        message["tool_calls"] = [_tool_call(call) for call in piece.call_deltas]
     return {**replies.choice_fields(piece), "message": message, "logprobs": _logprobs(piece)}
 
 
-def _tool_call(call: FunctionCall) -> ChatToolCall:
+def _tool_call(call: CallDelta) -> ChatToolCall:
     function = ChatFunctionCall(name=call.name, arguments=call.arguments)
     return {"id": call.id, "type": "function", "function": function}
 
@@ -95,17 +94,13 @@ def _logprobs(piece: Piece) -> ChatLogprobs | None:
 
 
 def _events(context: RequestContext, request: ParsedRequest) -> Events:
-    num_calls: Counter[int] = Counter()  # of each choice so far
-
     def to_fields(piece: Piece) -> Body:
         prompt = replies.prompt_fields(piece)
         if prompt and piece.index == 0:  # vLLM sends it in the very first chunk
             return {**_opening(0), **prompt}
         if prompt:
             return _opening(piece.index)
-        delta = _delta(piece, first_call_index=num_calls[piece.index])
-        num_calls[piece.index] += len(piece.tool_calls)
-        return _chunk(piece, delta)
+        return _chunk(piece, _delta(piece))
 
     sampling = request.sampling
     # Then each choice's first piece holds the prompt, and opens the choice.
@@ -119,17 +114,23 @@ def _opening(index: int) -> Body:
     return _chunk(Piece(index, ""), {"role": "assistant", "content": ""})
 
 
-def _delta(piece: Piece, first_call_index: int) -> Json:
+def _delta(piece: Piece) -> Json:
     delta: Json = {}
     if piece.reasoning:
         delta["reasoning_content"] = piece.reasoning
         delta["reasoning"] = piece.reasoning
     if piece.text:
         delta["content"] = piece.text
-    if piece.tool_calls:
-        calls = enumerate(piece.tool_calls, first_call_index)
-        delta["tool_calls"] = [{"index": index, **_tool_call(call)} for index, call in calls]
+    if piece.call_deltas:
+        delta["tool_calls"] = [_call_delta(call) for call in piece.call_deltas]
     return delta
+
+
+def _call_delta(call: CallDelta) -> Json:
+    """Gives the id and the name only once, since clients join all that they get."""
+    if call.is_first:
+        return {"index": call.index, **_tool_call(call)}
+    return {"index": call.index, "function": {"arguments": call.arguments}}
 
 
 def _chunk(piece: Piece, delta: Json) -> Body:

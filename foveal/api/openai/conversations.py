@@ -38,7 +38,11 @@ def resolve(items: Iterable[Message], stored: Conversations) -> tuple[Message, .
                 f"makes over {_MAX_MESSAGES:,} messages. Send fewer.", param=item.param
             )
         messages += found
-    return tuple(map(_joined, _group_turns(messages)))
+    return join_turns(messages)
+
+
+def join_turns(items: Iterable[Message]) -> tuple[Message, ...]:
+    return tuple(map(_joined, _group_turns(items)))
 
 
 def _group_turns(messages: Iterable[Message]) -> list[list[Message]]:

@@ -1,97 +1,34 @@
 """Builds a response from pieces. A whole one is what its stream's last event holds."""
 
 import time
-import uuid
-from collections.abc import AsyncIterator, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import count
 
 from foveal.api import sse
+from foveal.api.json_writer import json_chunks
 from foveal.api.openai.replies import logprob_json
-from foveal.api.openai.responses_reply import (
-    OutputFunctionCall,
-    OutputMessage,
-    OutputReasoning,
-    OutputText,
-    ReasoningText,
-    ResponseState,
-    ResponseUsage,
-    Status,
+from foveal.api.openai.responses_output import (
+    AnswerItem,
+    CallItem,
+    ReasoningItem,
+    new_id,
+    open_call,
 )
+from foveal.api.openai.responses_reply import (
+    ResponseState,
+    Status,
+    describe_usage,
+)
+from foveal.api.openai.responses_tools import ClientTool
 from foveal.api.wire_format import Body, Events, Json, RequestContext
 from foveal.errors import FovealError
-from foveal.protocol.chat import Message, ToolCall
-from foveal.protocol.openai.tools import decode_arguments
-from foveal.protocol.outputs import FunctionCall, Logprob, Piece
+from foveal.protocol.chat import Message
+from foveal.protocol.outputs import CallDelta, Logprob, Piece
 
 Event = tuple[str, Body]  # its name after "response.", and its fields
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "repetition": "repetition"}
-_STORED_PARAM = "previous_response_id"  # what a later request's errors call a stored message
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"
-
-
-@dataclass
-class _Answer:
-    id: str = field(default_factory=lambda: _new_id("msg"))
-    status: Status = "in_progress"
-    text: str = ""
-    logprobs: list[Logprob] = field(default_factory=list)
-
-    def part(self) -> OutputText:
-        logprobs = map(logprob_json, self.logprobs)
-        return OutputText(type="output_text", text=self.text, annotations=[], logprobs=logprobs)
-
-    def to_json(self) -> OutputMessage:
-        return OutputMessage(
-            id=self.id, type="message", role="assistant", content=[self.part()], status=self.status
-        )
-
-    def to_message(self) -> Message:
-        return Message("assistant", (self.text,) if self.text else (), _STORED_PARAM)
-
-
-@dataclass
-class _Reasoning:
-    id: str = field(default_factory=lambda: _new_id("rs"))
-    status: Status = "in_progress"
-    text: str = ""
-
-    def part(self) -> ReasoningText:
-        return ReasoningText(type="reasoning_text", text=self.text)
-
-    def to_json(self) -> OutputReasoning:
-        return OutputReasoning(
-            id=self.id, type="reasoning", summary=[], content=[self.part()], status=self.status
-        )
-
-    def to_message(self) -> Message:
-        return Message("assistant", (), _STORED_PARAM, extras={"reasoning_content": self.text})
-
-
-@dataclass
-class _Call:
-    call: FunctionCall
-    id: str = field(default_factory=lambda: _new_id("fc"))
-    status: Status = "in_progress"
-
-    def to_json(self) -> OutputFunctionCall:
-        return OutputFunctionCall(
-            id=self.id,
-            type="function_call",
-            call_id=self.call.id,
-            name=self.call.name,
-            arguments=self.call.arguments,
-            status=self.status,
-        )
-
-    def to_message(self) -> Message:
-        arguments = decode_arguments(self.call.arguments, f"{_STORED_PARAM}.arguments")
-        call = ToolCall(self.call.id, self.call.name, arguments)
-        return Message("assistant", (), _STORED_PARAM, tool_calls=(call,))
 
 
 class ResponseBuilder:
@@ -102,16 +39,21 @@ class ResponseBuilder:
     """
 
     def __init__(
-        self, context: RequestContext, echo: Body, conversation: tuple[Message, ...] | None
+        self,
+        context: RequestContext,
+        echo: Body,
+        tools: Mapping[str, ClientTool],
+        conversation: tuple[Message, ...] | None,
     ) -> None:
         self._context = context
         self._echo = echo
+        self._tools = tools
         self._conversation = conversation
-        self._items: list[_Answer | _Reasoning | _Call] = []
-        self._open: _Answer | _Reasoning | None = None  # the item being written
+        self._items: list[AnswerItem | ReasoningItem | CallItem] = []
+        self._open: AnswerItem | ReasoningItem | None = None  # the item being written
         self._pending_logprobs: list[Logprob] = []  # of tokens whose text has not been sent yet
         self._state = ResponseState(
-            id=_new_id("resp"),
+            id=new_id("resp"),
             object="response",
             created_at=int(time.time()),
             model=context.model,
@@ -121,7 +63,6 @@ class ResponseBuilder:
             incomplete_details=None,
             usage=None,
             store=conversation is not None,
-            truncation="disabled",
         )
 
     def whole(self, pieces: Iterable[Piece]) -> Body:
@@ -166,15 +107,16 @@ class ResponseBuilder:
     def _add(self, piece: Piece) -> Iterator[Event]:
         self._pending_logprobs += piece.logprobs
         if piece.reasoning:
-            yield from self._write(_Reasoning, piece.reasoning)
-        if piece.text:
-            yield from self._write(_Answer, piece.text)
-        for call in piece.tool_calls:
-            yield from self._call(call)
+            yield from self._write(ReasoningItem, piece.reasoning)
+        for part in piece.in_order():
+            if isinstance(part, str):
+                yield from self._write(AnswerItem, part)
+            else:
+                yield from self._write_call(part)
         if piece.finish_reason:
             yield from self._finish(piece.finish_reason)
 
-    def _write(self, item_type: type[_Answer | _Reasoning], text: str) -> Iterator[Event]:
+    def _write(self, item_type: type[AnswerItem | ReasoningItem], text: str) -> Iterator[Event]:
         item = self._open
         if item is None or not isinstance(item, item_type):
             item = item_type()
@@ -183,13 +125,13 @@ class ResponseBuilder:
         logprobs = self._pending_logprobs
         self._pending_logprobs = []
         delta = self._part_place() | {"delta": text}
-        if isinstance(item, _Answer):
+        if isinstance(item, AnswerItem):
             item.logprobs += logprobs
             yield "output_text.delta", delta | {"logprobs": map(logprob_json, logprobs)}
         else:
             yield "reasoning_text.delta", delta
 
-    def _begin(self, item: _Answer | _Reasoning) -> Iterator[Event]:
+    def _begin(self, item: AnswerItem | ReasoningItem) -> Iterator[Event]:
         yield from self._close("completed")
         self._open = item
         self._items.append(item)
@@ -202,7 +144,7 @@ class ResponseBuilder:
             return
         self._open = None
         text = self._part_place() | {"text": item.text}
-        if isinstance(item, _Answer):
+        if isinstance(item, AnswerItem):
             yield "output_text.done", text | {"logprobs": item.part()["logprobs"]}
         else:
             yield "reasoning_text.done", text
@@ -210,38 +152,48 @@ class ResponseBuilder:
         item.status = status
         yield self._item_event("done", item.to_json())
 
-    def _call(self, call: FunctionCall) -> Iterator[Event]:
-        yield from self._close("completed")
-        item = _Call(call)
-        self._items.append(item)
+    def _write_call(self, delta: CallDelta) -> Iterator[Event]:
         self._pending_logprobs = []
-        yield self._item_event("added", {**item.to_json(), "arguments": ""})
-        yield "function_call_arguments.delta", self._item_place() | {"delta": call.arguments}
-        whole = {"name": call.name, "arguments": call.arguments}
-        yield "function_call_arguments.done", self._item_place() | whole
-        item.status = "completed"
-        yield self._item_event("done", item.to_json())
+        if delta.is_first:
+            yield from self._close("completed")
+            self._items.append(open_call(delta, self._tools))
+            yield self._item_event("added", self._items[-1].to_json())
+        item = self._items[-1]
+        assert isinstance(item, CallItem)
+        text = item.write(delta)
+        if text:
+            yield f"{item.event}.delta", self._item_place() | {"delta": text}
+        if delta.is_last:
+            yield f"{item.event}.done", self._item_place() | item.done_fields()
+            item.status = "completed"
+            yield self._item_event("done", item.to_json())
 
     def _finish(self, finish_reason: str) -> Iterator[Event]:
         if not self._items:  # clients expect a message, if only an empty one
-            yield from self._begin(_Answer())
+            yield from self._begin(AnswerItem())
         status: Status = "completed"
         if finish_reason in _INCOMPLETE_REASONS:
             status = "incomplete"
             self._state["incomplete_details"] = {"reason": _INCOMPLETE_REASONS[finish_reason]}
         yield from self._close(status)
+        # A call that was cut gets no `done` event, on which some clients would run it.
+        if self._items[-1].status == "in_progress":
+            self._items[-1].status = "incomplete"
         self._state["status"] = status
-        self._state["usage"] = self._usage()
+        self._state["usage"] = describe_usage(self._context.handle.trace)
         if self._conversation is not None:
             self._store(self._conversation)
         yield status, {"response": self._response()}
 
     def _store(self, conversation: tuple[Message, ...]) -> None:
-        store = self._context.store
         messages = {item.id: item.to_message() for item in self._items}
-        store.put(self._state["id"], conversation + tuple(messages.values()))
-        for item_id, message in messages.items():  # for an item_reference
-            store.put(item_id, (message,))
+        # Logprobs are hundreds of times the size of their text.
+        items = [
+            replace(one, logprobs=[]) if isinstance(one, AnswerItem) else one for one in self._items
+        ]
+        response = {**self._response(), "output": [item.to_json() for item in items]}
+        text = "".join(json_chunks(response))
+        self._context.store.put(self._state["id"], text, conversation, messages)
 
     def _item_event(self, name: str, item: Body) -> Event:
         return f"output_item.{name}", {"output_index": len(self._items) - 1, "item": item}
@@ -251,17 +203,3 @@ class ResponseBuilder:
 
     def _part_place(self) -> Json:
         return self._item_place() | {"content_index": 0}
-
-    def _usage(self) -> ResponseUsage:
-        trace = self._context.handle.trace
-        return {
-            "input_tokens": trace.prompt_tokens,
-            "input_tokens_details": {
-                "cached_tokens": trace.cached_tokens,
-                "cache_write_tokens": trace.prompt_tokens - trace.cached_tokens,
-                "image_tokens": trace.image_tokens,
-            },
-            "output_tokens": trace.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": trace.reasoning_tokens},
-            "total_tokens": trace.prompt_tokens + trace.completion_tokens,
-        }

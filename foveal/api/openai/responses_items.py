@@ -6,12 +6,21 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator
 
 from foveal.api.openai.conversations import reference
+from foveal.api.openai.responses_tools import INPUT, qualify
 from foveal.api.paragraphs import as_paragraphs, join_paragraphs
 from foveal.errors import RequestError
-from foveal.protocol.chat import ImagePart, Message, Part, ToolCall
+from foveal.protocol.chat import ImagePart, Message, Part, ToolCall, VideoPart
 from foveal.protocol.openai.parts import DetailName, File, no_stored_files, read_detail
 from foveal.protocol.openai.tools import Arguments, decode_arguments
-from foveal.protocol.request_model import ByField, ByKind, Fields, Items, RequestModel, with_params
+from foveal.protocol.request_model import (
+    ByField,
+    ByKind,
+    Checked,
+    Fields,
+    Items,
+    RequestModel,
+    with_params,
+)
 from foveal.utils import validation
 
 _CONTENT_FIELDS = (
@@ -85,6 +94,26 @@ class InputImage(_ItemOrPart):
         return ImagePart(self.image_url, detail, f"{param}.image_url")
 
 
+class InputVideo(_ItemOrPart):
+    type: Literal["input_video"]  # foveal's own
+    video_url: str
+    detail: DetailName = "auto"
+
+    def to_part(self, param: str) -> Part:
+        detail = read_detail(self.detail, f"{param}.detail")
+        return VideoPart(self.video_url, detail, f"{param}.video_url")
+
+
+class InputJson(_ItemOrPart):
+    """Its data are kept as text."""
+
+    type: Literal["input_json"]
+    data: Annotated[str, Checked(validation.json_text, json_type=dict[str, object] | list[object])]
+
+    def to_part(self, param: str) -> Part:
+        return self.data
+
+
 class InputFile(File):
     type: Literal["input_file"]
 
@@ -94,11 +123,13 @@ class InputFile(File):
         _refuse_unread_content(fields, [source_name, "file_id"])
 
 
-InputPart = Annotated[InputText | InputRefusal | InputImage | InputFile, ByField()]
+InputPart = Annotated[
+    InputText | InputRefusal | InputImage | InputVideo | InputJson | InputFile, ByField()
+]
 InputContent = Annotated[str | Items[InputPart], ByKind("a string or a list of parts")]
 
 
-def _to_parts(content: str | Sequence[InputPart], param: str) -> tuple[Part, ...]:
+def to_parts(content: str | Sequence[InputPart], param: str) -> tuple[Part, ...]:
     if isinstance(content, str):
         return (content,) if content else ()
     parts = (part.to_part(part_param) for part, part_param in with_params(content, param))
@@ -114,30 +145,43 @@ class MessageItem(_ItemOrPart):
 
     def to_message(self, param: str) -> Message:
         role = "system" if self.role == "developer" else self.role
-        return Message(role, _to_parts(self.content, f"{param}.content"), param)
+        return Message(role, to_parts(self.content, f"{param}.content"), param)
 
 
 class FunctionCallItem(_ItemOrPart):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: Arguments = None
 
     def to_message(self, param: str) -> Message:
         arguments = decode_arguments(self.arguments, f"{param}.arguments")
-        call = ToolCall(self.call_id, self.name, arguments)
+        call = ToolCall(self.call_id, qualify(self.name, self.namespace), arguments)
+        return Message("assistant", (), param, tool_calls=(call,))
+
+
+class CustomCallItem(_ItemOrPart):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    def to_message(self, param: str) -> Message:
+        call = ToolCall(self.call_id, qualify(self.name, self.namespace), {INPUT: self.input})
         return Message("assistant", (), param, tool_calls=(call,))
 
 
 class FunctionOutputItem(_ItemOrPart):
     content_fields = ("output",)
 
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     output: InputContent
     call_id: str
 
     def to_message(self, param: str) -> Message:
-        parts = as_paragraphs(_to_parts(self.output, f"{param}.output"))
+        parts = as_paragraphs(to_parts(self.output, f"{param}.output"))
         return Message("tool", parts, param, extras={"tool_call_id": self.call_id})
 
 
@@ -176,7 +220,12 @@ def _type_bare_reference(item: object) -> object:
 
 
 InputItem = Annotated[
-    MessageItem | FunctionCallItem | FunctionOutputItem | ReasoningItem | ItemReference,
+    MessageItem
+    | FunctionCallItem
+    | CustomCallItem
+    | FunctionOutputItem
+    | ReasoningItem
+    | ItemReference,
     ByField(default="message"),
     BeforeValidator(_type_bare_reference),
 ]

@@ -1,12 +1,13 @@
 """The shape of a reply of the Responses API."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
 from foveal.api.openai.replies import TokenLogprob
 from foveal.api.wire_format import Json
+from foveal.service.trace import Trace
 
 Status = Literal["in_progress", "completed", "incomplete"]
 
@@ -39,16 +40,25 @@ class OutputReasoning(TypedDict):
     status: Status
 
 
-class OutputFunctionCall(TypedDict):
+class OutputCall(TypedDict):
     id: str
-    type: Literal["function_call"]
     call_id: str
     name: str
-    arguments: str
+    namespace: NotRequired[str]
     status: Status
 
 
-OutputItem = OutputMessage | OutputReasoning | OutputFunctionCall
+class OutputFunctionCall(OutputCall):
+    type: Literal["function_call"]
+    arguments: str
+
+
+class OutputCustomToolCall(OutputCall):
+    type: Literal["custom_tool_call"]
+    input: str
+
+
+OutputItem = OutputMessage | OutputReasoning | OutputFunctionCall | OutputCustomToolCall
 
 
 class InputTokensDetails(TypedDict):
@@ -89,7 +99,6 @@ class ResponseState(TypedDict):
     incomplete_details: IncompleteDetails | None
     usage: ResponseUsage | None
     store: bool
-    truncation: Literal["disabled"]
 
 
 class Echo(TypedDict):
@@ -105,7 +114,27 @@ class Echo(TypedDict):
     tool_choice: str | Json
     tools: list[Json]
     top_p: float | None
+    truncation: str
 
 
 class Response(ResponseState, Echo):
     pass
+
+
+class InputTokenCount(TypedDict):
+    object: Literal["response.input_tokens"]
+    input_tokens: int
+
+
+def describe_usage(trace: Trace) -> ResponseUsage:
+    return {
+        "input_tokens": trace.prompt_tokens,
+        "input_tokens_details": {
+            "cached_tokens": trace.cached_tokens,
+            "cache_write_tokens": trace.prompt_tokens - trace.cached_tokens,
+            "image_tokens": trace.image_tokens,
+        },
+        "output_tokens": trace.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": trace.reasoning_tokens},
+        "total_tokens": trace.prompt_tokens + trace.completion_tokens,
+    }

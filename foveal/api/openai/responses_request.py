@@ -1,14 +1,15 @@
 """The model of a request to the Responses API."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from foveal.api.openai.conversations import reference
-from foveal.api.openai.requests import UNSUPPORTED, OpenAIRequest, ParsedRequest
+from foveal.api.openai.requests import UNSUPPORTED, OpenAIRequest
 from foveal.api.openai.responses_items import InputItem
-from foveal.api.wire_format import Json
+from foveal.api.openai.responses_tools import ClientTool, Tool, ToolChoice
 from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.constraint import Constraint
@@ -20,10 +21,6 @@ from foveal.protocol.openai.constraints import (
 )
 from foveal.protocol.openai.messages import PromptOptions, no_messages
 from foveal.protocol.openai.tools import (
-    AllowedCallers,
-    FunctionDefinition,
-    FunctionName,
-    OfFunctionType,
     ToolMode,
     with_tools,
 )
@@ -49,8 +46,7 @@ class FlatJsonSchemaFormat(DescribedSchema):
 
 
 class TextOptions(RequestModel):
-    unsupported: ClassVar[Unsupported] = {"verbosity": ("medium",)}
-
+    verbosity: Literal["low", "medium", "high"] = "medium"  # a hint that no open model knows
     format: Annotated[TextFormat | JsonObjectFormat | FlatJsonSchemaFormat, ByField()] | None = None
 
 
@@ -74,21 +70,6 @@ class PromptCacheOptions(RequestModel):
     unsupported: ClassVar[Unsupported] = {"prewarm": (False,)}
 
 
-class FlatTool(FunctionDefinition, OfFunctionType):
-    """A tool whose function's fields are its own."""
-
-    allowed_callers: AllowedCallers | None = None
-
-    @classmethod
-    def prepare(cls, fields: Fields) -> None:
-        super().prepare(fields)
-        fields["as_sent"].pop("type", None)  # it is the tool's, and not the function's
-
-
-class FlatToolChoice(FunctionName, OfFunctionType):
-    pass
-
-
 class ResponsesRequest(OpenAIRequest, PromptOptions, ConstraintFields):
     unsupported: ClassVar[Unsupported] = UNSUPPORTED | {
         "add_generation_prompt": (True,),
@@ -104,17 +85,15 @@ class ResponsesRequest(OpenAIRequest, PromptOptions, ConstraintFields):
         "n": (1,),
         "prompt": (),
         "response_format": (),
-        "truncation": ("disabled",),
     }
 
     instructions: str = ""
     previous_response_id: str | None = None
     input: Annotated[str | Items[InputItem], ByKind("a string or a list of items")] = ()
-    tools: Items[FlatTool] = ()
+    tools: Items[Tool] = ()
     parallel_tool_calls: bool = True
-    tool_choice: Annotated[ToolMode | FlatToolChoice, ByKind("one of auto, none, required")] = (
-        "auto"
-    )
+    tool_choice: Annotated[ToolMode | ToolChoice, ByKind("one of auto, none, required")] = "auto"
+    truncation: Literal["auto", "disabled"] = "disabled"
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     # Reasoning is always sent, unencrypted.
@@ -131,11 +110,26 @@ class ResponsesRequest(OpenAIRequest, PromptOptions, ConstraintFields):
         if "previous_response_id" not in fields:
             fields.setdefault("input", None)  # which is reported as missing
 
+    @cached_property
+    def client_tools(self) -> list[ClientTool]:
+        offered = with_params(self.tools, "tools")
+        return [tool for one, param in offered for tool in one.list_tools(param)]
+
     def to_chat(self) -> Chat:
         """Returns a chat with a message for each item, which `resolve` has yet to join."""
-        chat = Chat(self._messages(), constraint=self.to_constraint(), param="input")
-        definitions = {param: tool for tool, param in with_params(self.tools, "tools")}
-        chat = with_tools(chat, definitions, self.tool_choice, self.parallel_tool_calls)
+        chat = Chat(
+            self._messages(),
+            constraint=self.to_constraint(),
+            may_drop_turns=self.truncation == "auto",
+            param="input",
+        )
+        choice = self.tool_choice
+        chat = with_tools(
+            chat,
+            definitions={tool.param: tool.definition for tool in self.client_tools},
+            choice=choice if isinstance(choice, str) else choice.to_allowed(),
+            is_parallel=self.parallel_tool_calls,
+        )
         effort = self.reasoning.effort or self.reasoning_effort
         return replace(self.with_options(chat), reasoning_effort=effort)
 
@@ -170,8 +164,3 @@ class ResponsesRequest(OpenAIRequest, PromptOptions, ConstraintFields):
         if self.max_output_tokens is not None and self.max_completion_tokens is None:
             values["max_tokens"] = self.max_output_tokens
         return values
-
-
-def read_request(body: Json) -> ParsedRequest:
-    request = ResponsesRequest.read(body)
-    return request.to_parsed(request.to_chat())

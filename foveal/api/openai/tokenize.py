@@ -26,6 +26,8 @@ class TokenizeChatRequest(ChatCompletionRequest, PreviewOption):
 class ImagePlace(TypedDict):
     tokens: int
     start: int
+    width: int | None  # in pixels, as the model sees it
+    height: int | None
 
 
 class TokenizeReply(TypedDict):

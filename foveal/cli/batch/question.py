@@ -8,6 +8,7 @@ from foveal.cli.client.base import Answer, Client, Request, explained, user_mess
 from foveal.cli.client.http import Json
 from foveal.config.settings import DESCRIPTION_PROMPT
 from foveal.errors import ConfigError, EngineError, FovealError
+from foveal.mm.formats import is_video
 from foveal.protocol.chat import Detail, DocumentPage, MediaFile
 
 # These keep a small model's description from going round in circles. Another prompt may want
@@ -41,16 +42,19 @@ class Question:
     schema: Json | None = None
     system: str | None = None
     sampling: Json = field(default_factory=dict)  # further fields of the request
+    choices: tuple[str, ...] = ()  # to pick one of, in place of writing an answer
 
     async def ask(
         self, client: Client, loader: MediaLoader, file: MediaFile, page: int | None
     ) -> Answer:
         """Asks about one item. Only a RequestError or an EngineError concerns that item alone."""
         try:
-            if page and client.takes_pages:
+            if page and client.takes_pages and not self.choices:
                 image: MediaFile = DocumentPage(file.data, file.digest, page)
             else:
                 image = await loader.render(file, page)
+            if self.choices:
+                return await client.decide(self.as_decision([image]))
             return await client.chat(self.as_request([image]))
         except FovealError as error:
             if error.code in _FATAL_CODES:
@@ -71,6 +75,19 @@ class Question:
             request |= DESCRIPTION_SAMPLING
             request["include_stop_str_in_output"] = "stop" not in self.sampling
         return request | self.sampling | {"max_tokens": self.max_tokens}
+
+    def as_decision(self, files: Iterable[MediaFile]) -> Request:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        parts = []
+        for file in files:
+            kind = "video" if is_video(file.data) else "image"
+            parts.append({"type": f"input_{kind}", f"{kind}_url": file, "detail": self.detail})
+        choices = [{"value": choice} for choice in self.choices]
+        return {
+            "input": [*system, {"role": "user", "content": parts}],
+            "questions": [{"type": "choice", "instructions": self.prompt, "choices": choices}],
+            "max_image_tokens": self.max_image_tokens,
+        }
 
     def limit_of(self, cut: Answer) -> str:
         """Returns the flag whose limit cut an answer off."""

@@ -29,6 +29,12 @@ class Answer:
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
+    probabilities: dict[str, float] | None = None  # of the choices, if it is one of them
+
+    @property
+    def odds(self) -> str:
+        """What is printed after a choice."""
+        return f" ({self.probabilities[self.text]:.1%})" if self.probabilities else ""
 
     @property
     def usage(self) -> dict[str, int]:
@@ -105,21 +111,42 @@ class Client(ABC):
         max_image_tokens: int | None = None,
     ) -> Vectors:
         """Returns the vector of a text or of some parts, with a length of one."""
-        model = await self.find_model()
         request = {
-            "model": model.name,
             "input": [content if isinstance(content, str) else {"content": content}],
             "input_type": input_type,
             "max_image_tokens": max_image_tokens,
         }
-        body = await asyncio.to_thread(lambda: json.dumps(with_data_urls(request)).encode())
-        response = await self.post("embeddings", body)
-        if not response.is_success:
-            raise error_of(response)
+        response = await self._ask("embeddings", request)
         try:
             return normalized(np.array(response.json()["data"][0]["embedding"], np.float32))
         except (ValueError, LookupError, TypeError) as error:
             raise EngineError(f"The server's reply has no vector ({brief(error)}).") from None
+
+    async def decide(self, request: Request) -> Answer:
+        """Returns the answer to a request for /v1/decisions that has one question of choice."""
+        response = await self._ask("decisions", request)
+        try:
+            reply = response.json()
+            (answer,) = reply["answers"]
+            return Answer(
+                text=answer["choice"],
+                finish_reason="stop",
+                prompt_tokens=reply["usage"]["input_tokens"],
+                completion_tokens=reply["usage"]["output_tokens"],
+                probabilities={one["value"]: one["probability"] for one in answer["probabilities"]},
+            )
+        except (ValueError, LookupError, TypeError) as error:
+            raise EngineError(f"The server's reply has no choice ({brief(error)}).") from None
+
+    async def _ask(self, path: str, request: Request) -> httpx.Response:
+        """Posts a request to the model, and raises if it is refused."""
+        model = await self.find_model()
+        request = {"model": model.name, **request}
+        body = await asyncio.to_thread(lambda: json.dumps(with_data_urls(request)).encode())
+        response = await self.post(path, body)
+        if not response.is_success:
+            raise error_of(response)
+        return response
 
     async def post(self, path: str, body: bytes) -> httpx.Response:
         """Sends JSON to a route under /v1, and returns the last reply, which may be a refusal."""

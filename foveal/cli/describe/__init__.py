@@ -10,7 +10,7 @@ from foveal.cli import asking
 from foveal.cli.asking import add_question, check_input
 from foveal.cli.flags import option, read_option, read_settings
 from foveal.config.kinds import COUNT
-from foveal.config.settings import DEFAULT_PROMPT, DESCRIPTION_PROMPT, Settings
+from foveal.config.settings import DEFAULT_PROMPT, DESCRIPTION_PROMPT, Settings, flag
 from foveal.errors import ConfigError
 from foveal.utils import validation
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _DEFAULT_MAX_TOKENS = 512  # a small model can repeat itself until the context is full
 _DEFAULT_CONCURRENCY = 16
+_CHOICE_PROMPT = "What is in this image?"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +38,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--together", action="store_true", help="Ask one question about all of the images.")
     add("--max-tokens", metavar="N", help=f"Longest answer. Default: {_DEFAULT_MAX_TOKENS}.")
     add("--schema", metavar="FILE", help="A JSON schema that every answer is held to.")
+    add(
+        "--choice",
+        action="append",
+        metavar="TEXT",
+        help="An answer to pick from. Give two or more.",
+    )
     add("--pages", metavar="1-3,7", help="The pages of each PDF or TIFF. Default: all.")
     add("-o", "--output", metavar="FILE", help="Add a JSON line for each item; skip those it has.")
     add("--retry-cut", action="store_true", help="Ask again where --output has a cut answer.")
@@ -70,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         is_lone=is_lone,
         is_together=args.together,
         question=question,
-        has_default_prompt=prompt is None,
+        has_default_prompt=prompt is None and not question.choices,
         has_default_length=not option(args, "max_tokens", ""),
         settings=settings,
         server=asking.read_server(args, capabilities=["completion", "vision"]),
@@ -87,7 +94,10 @@ def run(args: argparse.Namespace) -> int:
 def _read_question(args: argparse.Namespace, prompt: str | None, settings: Settings) -> "Question":
     from foveal.cli.batch.question import Question
 
-    if prompt is None:
+    choices = _read_choices(args)
+    if prompt is None and choices:
+        prompt = _CHOICE_PROMPT
+    elif prompt is None:
         prompt = DEFAULT_PROMPT if args.schema else DESCRIPTION_PROMPT
     max_tokens = option(args, "max_tokens", "") or _DEFAULT_MAX_TOKENS
     return Question(
@@ -98,7 +108,24 @@ def _read_question(args: argparse.Namespace, prompt: str | None, settings: Setti
         schema=None if args.schema is None else _read_schema(args.schema),
         system=args.system,
         sampling=asking.read_sampling(args),
+        choices=choices,
     )
+
+
+def _read_choices(args: argparse.Namespace) -> tuple[str, ...]:
+    from foveal.protocol.questions import Option, check_options
+
+    if args.choice is None:
+        return ()
+    given = [name for name in ("schema", "max_tokens", "retry_cut") if getattr(args, name)]
+    given += asking.read_sampling(args)
+    if given:
+        raise ConfigError(f"{flag(given[0])} has no effect with --choice; leave one out.")
+    choices = tuple(validation.string(choice, "--choice").strip() for choice in args.choice)
+    if len(choices) == 1:
+        raise ConfigError("--choice needs two or more, as in --choice cat --choice dog.")
+    check_options([Option(choice) for choice in choices], "--choice")
+    return choices
 
 
 def _find_sources(args: argparse.Namespace) -> tuple[list[str], str]:

@@ -16,7 +16,7 @@ from foveal.cli.describe.job import DescribeJob
 from foveal.cli.describe.results import Key, Results, as_asked
 from foveal.cli.describe.sidecars import Sidecars
 from foveal.cli.describe.table import Table
-from foveal.cli.terminal import name_of, say, show_status
+from foveal.cli.terminal import escaped, name_of, say, show_status
 from foveal.config.settings import DEFAULT_PROMPT, Settings
 from foveal.errors import RequestError
 
@@ -72,6 +72,10 @@ class Command:
                 files = [media.file]
             else:
                 files = await loader.load_all(self.sources, client.max_images)
+            if self.question.choices:
+                answer = await client.decide(self.question.as_decision(files))
+                print(escaped(answer.text) + answer.odds)
+                return 0
             answer = await Printer().ask(client, self.question.as_request(files))
         if answer.finish_reason != "length":
             return 0

@@ -18,7 +18,7 @@ from foveal.cli.terminal import escaped, name_of, say, show_status
 from foveal.errors import EngineError, RequestError, UnavailableError
 from foveal.protocol.chat import MediaFile
 
-_ANSWER_FIELDS = ("text", "finish_reason", "usage")
+_ANSWER_FIELDS = ("text", "probabilities", "finish_reason", "usage")
 
 
 @dataclass(frozen=True)
@@ -152,13 +152,15 @@ class DescribeJob:
                 self._record(item.as_row() | {"error": explained(error)})
             return explained(error)
         self._check_sidecar(item)
-        fields = {"text": text, "finish_reason": answer.finish_reason, "usage": answer.usage}
+        fields: Row = {"text": text, "finish_reason": answer.finish_reason, "usage": answer.usage}
+        if answer.probabilities:
+            fields["probabilities"] = answer.probabilities
         self._record(item.as_row() | fields, item.version)
         if answer.finish_reason == "length":
             self.num_cut += 1
         if not (self.results or self.sidecars or self.table):
             show_status("")
-            print(f"{item.name}:", escaped(text, keep="\n\t"), flush=True)
+            print(f"{item.name}:", escaped(text, keep="\n\t") + answer.odds, flush=True)
         return None
 
     def _lengthened(self, cut_answer: StoredAnswer) -> Question:

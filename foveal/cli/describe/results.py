@@ -35,6 +35,8 @@ def as_asked(question: Question, model: ServedModel) -> Row:
         asked["max_image_tokens"] = question.max_image_tokens
     if question.schema:
         asked["schema"] = hashlib.sha256(json.dumps(question.schema).encode()).hexdigest()[:16]
+    if question.choices:
+        asked["choices"] = list(question.choices)
     if question.system:
         asked["system"] = question.system
     return asked | question.sampling

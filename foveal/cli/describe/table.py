@@ -58,6 +58,8 @@ class Table:
         row = {name: result.get(name) for name in _FIXED_COLUMNS}
         if "text" in result:
             row |= self._read_answer(result["text"])
+        for choice, probability in result.get("probabilities", {}).items():
+            row[f"probability.{choice}"] = round(probability, 6)
         number = self._order.setdefault(file, len(self._order))
         self._rows[number, page or 0] = row
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.engine.messages import Token
+from foveal.engine.messages import EngineCoreRequest, Token
 from foveal.engine.sampling.grammar_mask import GrammarMask
 from foveal.engine.sampling.logit_bias import LogitBias
 from foveal.engine.sampling.logits_processor import LogitsProcessor, Row
@@ -16,7 +16,6 @@ from foveal.engine.sampling.token_rules import TokenRules
 from foveal.engine.sampling.top_k_top_p import TopKTopPSampler
 from foveal.kernels.reference import Kernels
 from foveal.kernels.transfer import upload
-from foveal.protocol.sampling import Sampling
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature overflows
 _NUM_PLAIN_COLUMNS = 2  # of a result: the token's id, and the largest score
@@ -49,6 +48,14 @@ class _Batch:
         self.logprob_indices = None
         if logprob_rows:
             self.logprob_indices = upload(np.array(logprob_rows, np.int64), device)
+
+        named = [rows[i].sequence.request.logprob_token_ids for i in logprob_rows]
+        self.logprob_token_ids = None  # for each of those rows, padded with -1
+        if any(named):
+            padded = np.full((len(named), max(map(len, named))), -1, np.int64)
+            for row, token_ids in zip(padded, named, strict=True):
+                row[: len(token_ids)] = token_ids
+            self.logprob_token_ids = upload(padded, device)
 
 
 class Sampler:
@@ -111,6 +118,11 @@ class Sampler:
             logprobs = logits[indices].float().log_softmax(-1)
             chosen = logprobs.gather(1, token_ids[indices, None])
             top_values, top_ids = logprobs.topk(num_logprobs)
+            named = batch.logprob_token_ids
+            if named is not None:
+                first_ids = top_ids[:, : named.shape[1]]
+                first_ids.copy_(torch.where(named < 0, first_ids, named))
+                top_values = logprobs.gather(1, top_ids)
             results[indices, _NUM_PLAIN_COLUMNS:] = torch.cat([chosen, top_values, top_ids], 1)
         return results
 
@@ -126,8 +138,8 @@ class Sampler:
 
 def count_logprobs(rows: list[Row], vocab_size: int) -> int | None:
     """Returns the `num_logprobs` that a batch needs."""
-    params = [row.sequence.request.sampling for row in rows]
-    counts = [sampling.top_logprobs for sampling in params if sampling.logprobs]
+    requests = [row.sequence.request for row in rows]
+    counts = [request.num_logprobs for request in requests if request.sampling.logprobs]
     return min(max(counts), vocab_size) if counts else None
 
 
@@ -135,7 +147,7 @@ def read_tokens(results: Tensor, rows: list[Row]) -> list[Token | None]:
     """Returns each row's token, or None for a row that is not finite."""
     if results.shape[1] > _NUM_PLAIN_COLUMNS:
         pairs = zip(results.tolist(), rows, strict=True)
-        return [_read_token(result, row.sequence.request.sampling) for result, row in pairs]
+        return [_read_token(result, row.sequence.request) for result, row in pairs]
     token_ids, largest = results.T.tolist()
     return [
         _plain_token(token_id) if math.isfinite(score) else None
@@ -143,13 +155,13 @@ def read_tokens(results: Tensor, rows: list[Row]) -> list[Token | None]:
     ]
 
 
-def _read_token(result: list[float], sampling: Sampling) -> Token | None:
+def _read_token(result: list[float], request: EngineCoreRequest) -> Token | None:
     token_id, largest, logprob, *top = result
-    top_values = top[: sampling.top_logprobs]
+    top_values = top[: request.num_logprobs]
     top_ids = top[len(top) // 2 :]
     if not math.isfinite(largest + logprob + sum(top_values)):
         return None
-    if not sampling.logprobs:
+    if not request.sampling.logprobs:
         return _plain_token(token_id)
     return Token(int(token_id), logprob, tuple(zip(map(int, top_ids), top_values, strict=False)))
 

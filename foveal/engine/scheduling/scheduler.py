@@ -47,6 +47,7 @@ class Scheduler:
         self.encoder = EncoderScheduler(config, encoder_cache)
         self.fair_share = FairShare(config, self.encoder.has_tiles_left)
         self._max_prompt_len = cache_config.max_model_len - (0 if config.is_pooling else 1)
+        self._being_prefilled: set[int] = set()  # the serials in the last step that had any prompt
 
     @property
     def has_work(self) -> bool:
@@ -121,20 +122,24 @@ class Scheduler:
                 self.admission.remove_failed(sequence)
                 outputs.append(EngineCoreOutput(request_id, error=result.errors[request_id]))
                 continue
+            encoder_seconds, prefill_seconds = _share_seconds(request, step, result)
             output = self._update_request(request, result)
-            if request.awaited_tiles and step.encoder.tiles:
-                request_tiles = step.encoder.tiles.keys() & request.awaited_tiles
-                share = len(request_tiles) / len(step.encoder.tiles)
-                output = output._replace(encoder_seconds=share * result.encoder_seconds)
+            if encoder_seconds or prefill_seconds:
+                output = output._replace(
+                    encoder_seconds=encoder_seconds, prefill_seconds=prefill_seconds
+                )
             outputs.append(output)
         return outputs
 
     def report(self, outputs: list[EngineCoreOutput], stats: SchedulerStats) -> EngineCoreOutputs:
+        """Returns a step's outputs. A prompt that has blocks and is not being served is waiting."""
+        prompts = [s for s in self.admission.running if len(s.token_ids) == s.num_prompt_tokens]
+        num_unserved = sum(sequence.serial not in self._being_prefilled for sequence in prompts)
         return EngineCoreOutputs(
             outputs=outputs,
             stats=stats,
-            num_running=len(self.admission.running),
-            num_waiting=self.admission.num_waiting,
+            num_running=len(self.admission.running) - num_unserved,
+            num_waiting=self.admission.num_waiting + num_unserved,
             kv_cache_usage=self.kv_cache.usage,
         )
 
@@ -150,6 +155,7 @@ class Scheduler:
                 prefilling.append(sequence)
         step.num_tokens = len(step.requests)
 
+        num_decoding = len(step.requests)
         large_tokens_left = plan.max_large_tokens
         for sequence in sorted(prefilling, key=lambda sequence: sequence.num_uncomputed > 1):
             budget = self.config.max_num_batched_tokens - step.num_tokens
@@ -157,6 +163,8 @@ class Scheduler:
                 large_tokens_left -= self._add_chunk(step, sequence, min(budget, large_tokens_left))
             else:
                 self._add_chunk(step, sequence, budget)
+        if len(step.requests) > num_decoding:
+            self._being_prefilled = {r.sequence.serial for r in step.requests[num_decoding:]}
         return step
 
     def _add_chunk(self, step: SchedulerOutput, sequence: Sequence, budget: int) -> int:
@@ -209,3 +217,20 @@ class Scheduler:
             num_draft_tokens=len(request.draft),
             vector=vector,
         )
+
+
+def _share_seconds(
+    request: ScheduledRequest, step: SchedulerOutput, result: RunnerOutput
+) -> tuple[float, float]:
+    """Returns a prompt's share of a step's time: the encoder's by tiles, and the rest by tokens."""
+    sequence = request.sequence
+    if request.start >= sequence.num_prompt_tokens:
+        return 0, 0
+    tile_share = token_share = 0.0
+    if step.encoder.tiles:
+        num_tiles = len(step.encoder.tiles.keys() & request.awaited_tiles)
+        tile_share = num_tiles / len(step.encoder.tiles)
+    if request.start < request.stop <= sequence.num_computed:  # unless the step skipped it
+        token_share = (request.stop - request.start) / step.num_tokens
+    decoder_seconds = result.seconds - result.encoder_seconds
+    return tile_share * result.encoder_seconds, token_share * decoder_seconds

@@ -15,6 +15,7 @@ from foveal.protocol.openai.constraints import ConstraintFields
 from foveal.protocol.openai.parts import ChatPart
 from foveal.protocol.openai.parts import read_detail as read_detail
 from foveal.protocol.openai.tools import (
+    ChatAllowedTools,
     ChatTool,
     ChatToolChoice,
     PastToolCall,
@@ -24,6 +25,7 @@ from foveal.protocol.openai.tools import (
 from foveal.protocol.reasoning import Effort
 from foveal.protocol.request_model import (
     AnyObject,
+    ByField,
     ByKind,
     Checked,
     Fields,
@@ -158,9 +160,10 @@ class ChatPrompt(EndingOptions, PromptOptions, ConstraintFields):
     messages: Items[ChatMessage]
     tools: Items[ChatTool] = ()
     parallel_tool_calls: bool = True
-    tool_choice: Annotated[ToolMode | ChatToolChoice, ByKind("one of auto, none, required")] = (
-        "auto"
-    )
+    tool_choice: Annotated[
+        ToolMode | Annotated[ChatToolChoice | ChatAllowedTools, ByField(default="function")],
+        ByKind("one of auto, none, required"),
+    ] = "auto"
 
     def to_chat(self) -> Chat:
         if not self.messages:
@@ -179,7 +182,7 @@ class ChatPrompt(EndingOptions, PromptOptions, ConstraintFields):
         return with_tools(
             chat,
             definitions,
-            choice=choice.function if isinstance(choice, ChatToolChoice) else choice,
+            choice=choice if isinstance(choice, str) else choice.to_allowed(),
             is_parallel=self.parallel_tool_calls,
         )
 

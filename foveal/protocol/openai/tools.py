@@ -1,14 +1,21 @@
 """The models of `tools` and `tool_choice`, and of the calls in earlier turns."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, SkipValidation
 
 from foveal.errors import RequestError, quoted
 from foveal.protocol.chat import Chat, ToolCall
-from foveal.protocol.request_model import Checked, JsonObject, RequestModel, VerbatimModel, if_empty
+from foveal.protocol.request_model import (
+    Checked,
+    Items,
+    JsonObject,
+    RequestModel,
+    VerbatimModel,
+    if_empty,
+)
 from foveal.protocol.tools import Function, ToolChoice
 from foveal.utils import validation
 
@@ -24,6 +31,20 @@ def _check_callers(value: object, param: str) -> object:
 
 
 AllowedCallers = Annotated[list[str], Checked(_check_callers)]
+
+
+@dataclass(frozen=True)
+class AllowedTools:
+    """A choice of some of the tools. The model is still shown all, so its prompt stays cached."""
+
+    names: tuple[str, ...]
+    is_required: bool
+    is_parallel: bool = True
+
+    @classmethod
+    def only(cls, name: str) -> "AllowedTools":
+        """Returns the choice that forces one call to one function."""
+        return cls((name,), is_required=True, is_parallel=False)
 
 
 class OfFunctionType(RequestModel):
@@ -60,6 +81,23 @@ class ChatTool(OfFunctionType):
 class ChatToolChoice(OfFunctionType):
     function: FunctionName
 
+    def to_allowed(self) -> AllowedTools:
+        return AllowedTools.only(self.function.name)
+
+
+class ChatAllowedToolsFields(RequestModel):
+    mode: Literal["auto", "required"]
+    tools: Items[ChatToolChoice]
+
+
+class ChatAllowedTools(RequestModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: ChatAllowedToolsFields
+
+    def to_allowed(self) -> AllowedTools:
+        names = tuple(tool.function.name for tool in self.allowed_tools.tools)
+        return AllowedTools(names, is_required=self.allowed_tools.mode == "required")
+
 
 class CalledFunction(FunctionName):
     arguments: Arguments = None
@@ -86,7 +124,7 @@ def decode_arguments(arguments: object, param: str) -> object:
 def with_tools(
     chat: Chat,
     definitions: Mapping[str, FunctionDefinition],
-    choice: ToolMode | FunctionName,
+    choice: ToolMode | AllowedTools,
     is_parallel: bool,
 ) -> Chat:
     """Returns the chat with its tools and its tool choice. `definitions` is keyed by `param`."""
@@ -98,21 +136,24 @@ def with_tools(
             )
         functions[definition.name] = definition.to_function(param)
 
-    if isinstance(choice, FunctionName):
-        if choice.name not in functions:
-            raise RequestError(
-                f"{quoted(choice.name)} is not among the tools.", param="tool_choice"
-            )
-        tool_choice = ToolChoice((functions[choice.name],), is_required=True, is_parallel=False)
-    elif choice == "required" and not functions:
-        raise RequestError("requires a call, but there are no tools.", param="tool_choice")
-    elif choice == "none" or not functions:
+    if choice == "none":
         return chat
-    else:
-        tool_choice = ToolChoice(
-            tuple(functions.values()), is_required=choice == "required", is_parallel=is_parallel
-        )
-
+    if isinstance(choice, str):
+        choice = AllowedTools(tuple(functions), is_required=choice == "required")
+    unknown = [name for name in choice.names if name not in functions]
+    if unknown:
+        raise RequestError(f"{quoted(unknown[0])} is not among the tools.", param="tool_choice")
+    if not choice.names:
+        if choice.is_required:
+            raise RequestError("requires a call, but there are no tools.", param="tool_choice")
+        return chat
+    allowed = tuple(functions[name] for name in dict.fromkeys(choice.names))
+    tool_choice = ToolChoice(
+        functions=allowed,
+        is_required=choice.is_required,
+        is_parallel=is_parallel and choice.is_parallel,
+        is_restricted=len(allowed) < len(functions),
+    )
     tools = tuple(
         {"type": "function", "function": definition.as_sent} for definition in definitions.values()
     )

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from foveal.errors import FovealError, RequestError
 from foveal.protocol.chat import Chat
-from foveal.protocol.lora import Lora
+from foveal.protocol.decisions import DecisionRequest, Verdict
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import EmbedRequest, PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
@@ -15,6 +15,7 @@ from foveal.service.catalog.base import ModelInfo
 from foveal.service.catalog.entry import Claim, Entry
 from foveal.service.job import Job
 from foveal.service.model_facts import NEEDED_CAPABILITIES, Capability, TaskName
+from foveal.service.scope import Scope
 from foveal.service.trace import Trace
 
 
@@ -30,10 +31,10 @@ class Lease:
         self, entries: Mapping[str, Entry], queue: AdmissionQueue["Lease"], trace: Trace
     ) -> None:
         self.trace = trace
+        self.scope = Scope()
         self._entries = entries
         self._queue = queue
         self._idle_timeout: float | None = None
-        self._lora: Lora | None = None
         self._claim: Claim | None = None
         self._job: Job | None = None
         self._error: FovealError | None = None
@@ -49,9 +50,6 @@ class Lease:
 
     def describe(self) -> ModelInfo:
         return self._entry.describe()
-
-    def use_lora(self, lora: Lora) -> None:
-        self._lora = lora
 
     def keep_loaded(self, seconds: float) -> None:
         self._idle_timeout = seconds
@@ -79,6 +77,10 @@ class Lease:
         task: TaskName = "embed" if isinstance(request, EmbedRequest) else "score"
         job = await self._open_job(task, request.inputs)
         return await job.pool(request)
+
+    async def decide(self, request: DecisionRequest) -> Verdict:
+        job = await self._open_job("generate", request.inputs)
+        return await job.decide(request)
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         job = await self._open_job("generate", [source])
@@ -114,9 +116,7 @@ class Lease:
         service = self._entry.service
         if not service:  # its engine gave up just now
             raise restarting()
-        self._job = self._held.enter_context(service.admit(self.trace, self.charge))
-        if self._lora:
-            self._job.use_lora(self._lora)
+        self._job = self._held.enter_context(service.admit(self.trace, self.charge, self.scope))
         return self._job
 
     def _require(self, capability: Capability, verb: str, code: str) -> None:

@@ -139,7 +139,7 @@ class _LoraAdmission:
         if not self._served:
             return self._base.select(name)
         handle = self._base.select(self._served.base)
-        handle.use_lora(self._served.lora)
+        handle.scope.lora = self._served.lora
         handle.trace.lora = name
         return handle
 

@@ -92,7 +92,9 @@ class MediaPipeline:
                 loader = self._loaders[type(part)]
                 return await loader.preprocess(batch, options, trace, counter.count)
 
-        results = await map_concurrently(preprocess_batch, self._split(items), self._workers.width)
+        batches = self._split(items)
+        with trace.timing("queue"):  # whenever no worker has one of them
+            results = await map_concurrently(preprocess_batch, batches, self._workers.width)
         return [counted for result in results for counted in result]
 
     async def preview(self, item: Item) -> str:

@@ -5,17 +5,17 @@ call.
 """
 
 import codecs
-import math
 from collections.abc import Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from foveal.engine.messages import Token
-from foveal.protocol.outputs import FinishReason, FunctionCall, Logprob, PackedLogprobs, Piece
+from foveal.protocol.outputs import FinishReason, Logprob, PackedLogprobs, Piece
 from foveal.protocol.sampling import Sampling
 from foveal.service.output.reasoning_parser import ReasoningParser
 from foveal.service.output.repetition import RepetitionDetector
-from foveal.tool_formats.parsing.calls import ToolParser
+from foveal.tool_formats.parser import ToolParser
+from foveal.tool_formats.parsing.answer import Parsed
 from foveal.utils.partial_match import split_partial_match
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class OutputParsers:
 
     reasoning_parser: ReasoningParser | None = None
     tool_parser: ToolParser | None = None
-    max_calls: float = math.inf
+    is_parallel: bool = True  # or else the answer ends with its first call
     answer_prefix: str = ""  # text that a grammar forces first, and that is removed
     marker_ids: frozenset[int] = frozenset()  # the special tokens that the parsers need to see
 
@@ -56,7 +56,7 @@ class IncrementalDetokenizer:
         self._answer_prefix = parsers.answer_prefix  # until it has been removed
         self._pending = ""  # that may begin a stop string
         self._num_tokens = 0
-        self._num_calls = 0
+        self._has_called = False
 
     @property
     def is_reasoning(self) -> bool:
@@ -82,25 +82,34 @@ class IncrementalDetokenizer:
         if stop is not None:
             reason = "stop"
 
-        calls: list[FunctionCall] = []
-        if self._parsers.tool_parser:
-            text, calls = self._parsers.tool_parser.feed(text, is_last=reason is not None)
-            max_calls = self._parsers.max_calls
-            calls = [call for i, call in enumerate(calls, self._num_calls) if i < max_calls]
-            self._num_calls += len(calls)
-            if self._num_calls >= max_calls or (self._num_calls and reason == "stop"):
-                reason = "tool_calls"
+        parsed = self._parse_calls(text, reason)
+        self._has_called = self._has_called or bool(parsed.calls)
+        if self._has_called and (reason == "stop" or not self._parsers.is_parallel):
+            reason = "tool_calls"
 
         return Piece(
             index=self._index,
-            text=text,
+            text=parsed.text,
             finish_reason=reason,
             logprobs=self._logprobs(token),
-            tool_calls=tuple(calls),
+            tool_calls=parsed.calls,
+            call_deltas=parsed.call_deltas,
             reasoning=reasoning if self._sampling.include_reasoning else "",
             stop_reason=stop,
             token_ids=(token.id,) if self._sampling.return_token_ids else (),
         )
+
+    def _parse_calls(self, text: str, reason: FinishReason | None) -> Parsed:
+        parser = self._parsers.tool_parser
+        if not parser:
+            return Parsed(text)
+        if reason is None:
+            parsed = parser.feed(text)
+        else:
+            parsed = parser.feed(text, "whole" if reason == "stop" else "cut")
+        if self._parsers.is_parallel:
+            return parsed
+        return Parsed(parsed.text, parsed.call_deltas[:1], parsed.calls[:1])
 
     def _decode(self, token_id: int, reason: FinishReason | None) -> str:
         """Returns the characters that a token completes."""

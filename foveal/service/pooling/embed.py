@@ -47,8 +47,8 @@ async def embed(request: EmbedRequest, context: TaskContext) -> Vectors:
         if not processor.has_template:
             _check_is_plain(source, request)
         if request.truncation:
-            source = await model.inputs.fetch(source, context.charge, context.trace)
-            source = await truncation.fit(source, compose, request.truncation, model)
+            source = await context.fetch(source)
+            source = await truncation.fit(source, compose, request.truncation, context)
         return compose(source)
 
     num_repeated = len(request.instruction or "") * len(request.inputs)

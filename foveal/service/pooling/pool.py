@@ -27,15 +27,11 @@ def check_length(sources: Sequence[Source], num_repeated_chars: int, context: Ta
 
 async def pool(sources: Sequence[Source], context: TaskContext) -> Vectors:
     """Returns the head's output for each input. All are fetched and rendered before any is run."""
-
-    async def prepare(source: Source) -> PreparedRequest:
-        return await context.model.inputs.prepare(source, context.charge, context.trace)
-
     processor = context.model.inputs.processor
     assert processor.pooling
     width = len(processor.pooling.score_tokens) or processor.family.embedding_size
     context.charge(len(sources) * width * np.float32().nbytes)
-    inputs = await map_concurrently(prepare, sources, INPUTS_AT_ONCE)
+    inputs = await map_concurrently(context.prepare, sources, INPUTS_AT_ONCE)
     # The engine takes them for one request in sharing its time.
     parent_id = new_request_id()
     vectors: dict[int, Vectors] = {}
@@ -72,8 +68,6 @@ async def _run_batch(
         output = await outputs.get()
         if output.error:
             raise output.error
-        if output.encoder_seconds:
-            context.trace.add("encoder", output.encoder_seconds)
         if output.vector is not None:
             context.trace.cached_tokens += output.num_cached_tokens
             vectors[output.request_id] = output.vector

@@ -43,7 +43,7 @@ async def _load(
     async def load(chat: Chat) -> Chat:
         if max_tokens:
             chat, _ = await truncation.cut_text(chat, max_tokens, context.model, keeps_end)
-        return await context.model.inputs.fetch(chat, context.charge, context.trace)
+        return await context.fetch(chat)
 
     return await map_concurrently(load, chats, INPUTS_AT_ONCE)
 
@@ -94,7 +94,7 @@ async def _pool(inputs: list[_Input], request: ScoreRequest, context: TaskContex
     async def make_chat(one: _Input) -> Chat:
         chat, compose = one
         if request.truncation:
-            chat = await truncation.fit(chat, compose, request.truncation, context.model)
+            chat = await truncation.fit(chat, compose, request.truncation, context)
         return compose(chat)
 
     return await pool(await map_concurrently(make_chat, inputs, INPUTS_AT_ONCE), context)

@@ -12,6 +12,7 @@ from foveal.protocol.chat import Chat, Part
 from foveal.protocol.completion import RawPrompts
 from foveal.protocol.pooling import Truncation
 from foveal.service.served_model import ServedModel
+from foveal.service.tasks.task import TaskContext
 from foveal.service.trace import Trace
 
 Compose = Callable[[Chat], Chat]  # adds all that goes with an input, such as its prompt
@@ -37,14 +38,15 @@ async def cut_text(
     return replace(chat, messages=tuple(messages[::step])), num_kept
 
 
-async def fit(chat: Chat, compose: Compose, truncation: Truncation, model: ServedModel) -> Chat:
+async def fit(chat: Chat, compose: Compose, truncation: Truncation, context: TaskContext) -> Chat:
     """Returns an input whose whole prompt is within the limit. Its files must have been fetched."""
+    model = context.model
     limit = _find_limit(truncation, model)
     max_text_tokens = limit
     while True:
         chat, num_text_tokens = await cut_text(chat, max_text_tokens, model, truncation.keeps_end)
         trace = Trace()  # as a trial is no part of the request's usage
-        prepared = await model.inputs.prepare(compose(chat), lambda _: None, trace)
+        prepared = await context.prepare(compose(chat), trace)
         num_tokens = len((await model.inputs.tokenize(prepared, trace)).token_ids)
         if num_tokens <= limit:
             return chat

@@ -135,9 +135,8 @@ class Generation:
     def _record_prefill(self, output: EngineCoreOutput) -> None:
         trace = self.context.trace
         if self.num_tiles:
-            trace.add("encoder", output.encoder_seconds)
             self.context.on_progress(output.num_tiles_done, self.num_tiles)
         if output.tokens:
             self.first_choices.remove(output.request_id)
             trace.cached_tokens += output.num_cached_tokens
-            trace.seconds.setdefault("first_token", trace.elapsed)
+            trace.note_first_token()

@@ -1,1 +1,1 @@
-"""What the formats' parsers share. Anything that is not a valid call stays text."""
+"""What the formats share in reading an answer as it arrives."""

@@ -1,17 +1,22 @@
 """Parses calls with a response template, which is how transformers describes an answer's parts."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import json
+from collections.abc import Mapping
 from typing import Any
 
-from foveal.protocol.outputs import FunctionCall
-from foveal.protocol.tools import Function
-from foveal.tool_formats.parsing.arguments import cast_arguments
-from foveal.tool_formats.parsing.calls import TextAndCalls, make_call
+from foveal.errors import brief
+from foveal.tool_formats.parsing.answer import Answer
+from foveal.tool_formats.parsing.json_calls import pass_arguments, read_call_object
+from foveal.tool_formats.parsing.stream import (
+    MalformedCallError,
+    Reading,
+    TextStream,
+)
 
 ResponseTemplate = Mapping[str, Any]
 
 _FLUSH = "\0"  # matches no delimiter, so it makes a parser release what it has buffered
-_SHORT_RUN = 64  # of whitespace characters
+_CONTENT = "{content}"
 
 
 def find_response_template(model_type: str) -> ResponseTemplate | None:
@@ -25,16 +30,9 @@ def find_response_template(model_type: str) -> ResponseTemplate | None:
     return None
 
 
-def calls_template(model_type: str, **changes: object) -> ResponseTemplate:
-    """Returns transformers' template for a model type's calls, with some of their keys changed."""
-    template = find_response_template(model_type)
-    assert template, f"transformers has no response template for {model_type}"
-    return only_calls(template, **changes)
-
-
-def only_calls(template: ResponseTemplate, **changes: object) -> ResponseTemplate:
+def only_calls(template: ResponseTemplate) -> ResponseTemplate:
     """Returns a template that takes everything but the calls for text."""
-    calls = {**template["fields"]["tool_calls"], **changes}
+    calls = dict(template["fields"]["tool_calls"])
     for name in ("open_pattern", "close_pattern"):
         if calls.get(name, "").startswith(r"\s*<"):
             # Otherwise the pattern is tried again from each blank of a long run.
@@ -42,99 +40,125 @@ def only_calls(template: ResponseTemplate, **changes: object) -> ResponseTemplat
     return {**template, "fields": {"tool_calls": calls, "content": {"content": "text"}}}
 
 
-class ResponseTemplateToolParser:
-    """Parses the calls that a response template describes."""
+class ResponseTemplateReader:
+    """Reads the calls that a response template describes, and nothing else of an answer.
 
-    def __init__(
-        self,
-        template: ResponseTemplate,
-        functions: Sequence[Function],
-        read_arguments: Callable[[str], object] | None = None,
-    ) -> None:
-        """`template` describes only the calls.
+    transformers' parser finds where each begins. Plain JSON is then read as it arrives. Arguments
+    in any other form are left to that parser, which gives them at the call's end.
+    """
 
-        If it gives their arguments as text, `read_arguments` parses that or raises ValueError.
-        """
+    def __init__(self, template: ResponseTemplate, stream: TextStream, answer: Answer) -> None:
         self._template = template
-        self._read_arguments = read_arguments
-        description = template["fields"]["tool_calls"]
-        self._closes_late = "close_pattern" in description  # it is recognised one piece late
-        self._quotes_strings = description.get("content") not in ("xml-inline", "kv-lines")
-        self._schemas = {function.name: function.parameters for function in functions}
-        self._parser = self._new_parser()
-        self._held = ""
-        self._blanks: list[str] = []  # the run of whitespace that the text ends with
+        self._stream = stream
+        self._answer = answer
+        self._description = template["fields"]["tool_calls"]
+        transform = self._description.get("transform")
+        # What a call's name and arguments are made of, or else the whole of it.
+        self._source = transform.get("function", transform) if isinstance(transform, dict) else None
 
-    def feed(self, text: str, is_last: bool) -> TextAndCalls:
-        shown = ""
-        calls: list[FunctionCall] = []
-        for piece in self._pieces(text + _FLUSH if is_last else text):
-            self._held += piece
-            try:
-                events = self._parser.feed(piece)
-            except (ValueError, TypeError, LookupError, RecursionError):
-                shown += self._take(len(self._held))
-                self._parser = self._new_parser()
-                continue
-            for event in events:
-                if event["type"] == "region_chunk" and event["field"] == "content":
-                    shown += event["text"]
-                    self._take(len(event["text"]))
-                elif event["type"] == "region_close" and event["field"] == "tool_calls":
-                    written = self._take(-len(piece) if self._closes_late else len(self._held))
-                    new_calls = self._calls_in(event["value"])
-                    calls += new_calls
-                    if not new_calls:
-                        shown += written
-        if is_last:
-            shown = (shown + self._held).removesuffix(_FLUSH)
-        return shown, calls
-
-    def _pieces(self, text: str) -> Iterator[str]:
-        """Yields single characters, to know exactly which text each event consumed.
-
-        The rest of a long run of whitespace comes in one piece, once it has ended. transformers
-        searches the whole run again for each piece.
-        """
-        for character in text:
-            if character.isspace():
-                self._blanks.append(character)
-                if len(self._blanks) <= _SHORT_RUN:
-                    yield character
-                continue
-            if len(self._blanks) > _SHORT_RUN:
-                yield "".join(self._blanks[_SHORT_RUN:])
-            self._blanks.clear()
-            yield character
-
-    def _take(self, stop: int) -> str:
-        """Removes the held text before index `stop`, and returns it."""
-        taken = self._held[:stop]
-        self._held = self._held[stop:]
-        return taken
-
-    def _new_parser(self) -> Any:
+    def read(self) -> Reading[None]:
         from foveal.config.transformers_internals import make_response_parser
 
-        return make_response_parser(self._template)
+        while (yield from self._stream.peek()):
+            parser = make_response_parser(self._template)
+            opening = yield from self._pass_text(parser)
+            if opening is not None:
+                yield from self._read_region(parser, opening)
 
-    def _calls_in(self, value: object) -> list[FunctionCall]:
-        items = value if isinstance(value, list) else [value]
-        functions = [item.get("function", item) for item in items if isinstance(item, dict)]
-        return [call for call in map(self._make_typed_call, functions) if call]
+    def _pass_text(self, parser: Any) -> Reading[str | None]:
+        """Passes text on up to a call, and returns all that the parser has seen of that call."""
+        held = ""
+        while piece := (yield from self._take_piece()):
+            held += piece
+            for event in self._feed(parser, piece):
+                if event["field"] == "tool_calls":
+                    return held
+                if event["type"] == "region_chunk":
+                    self._answer.write_text(event["text"])
+                    held = held[len(event["text"]) :]
+        self._answer.write_text(held)
+        return None
 
-    def _make_typed_call(self, function: object) -> FunctionCall | None:
-        """Casts the arguments here, since transformers follows neither `$ref` nor `enum`."""
-        if not isinstance(function, dict):
-            return None
-        arguments = function.get("arguments")
-        if self._read_arguments:
-            try:
-                arguments = self._read_arguments(str(arguments))
-            except (ValueError, RecursionError):
-                return None
-        if isinstance(arguments, dict):
-            schema = self._schemas.get(str(function.get("name")), {})
-            arguments = cast_arguments(arguments, schema, self._quotes_strings)
-            function = function | {"arguments": arguments}
-        return make_call(function)
+    def _read_region(self, parser: Any, seen: str) -> Reading[None]:
+        from foveal.config.transformers_internals import match_response_opening
+
+        opening = match_response_opening(self._description, seen)
+        name = None
+        if opening and isinstance(self._source, dict) and self._source.get("name") == "{name}":
+            name = opening.groupdict().get("name")
+        if name:
+            self._answer.begin_call(name)
+        has_json_arguments = bool(name) and dict(self._source or {}).get("arguments") == _CONTENT
+        if opening and self._is_plain_json() and (has_json_arguments or self._source == _CONTENT):
+            self._stream.put_back(seen[opening.end() :])
+            yield from self._read_json(has_name=bool(name))
+        else:
+            yield from self._read_whole(parser)
+
+    def _is_plain_json(self) -> bool:
+        description = self._description
+        has_options = description.get("content_args") or description.get("transform_each")
+        is_json = description.get("content") == "json" and not has_options
+        return is_json and isinstance(description.get("close"), str)
+
+    def _read_json(self, has_name: bool) -> Reading[None]:
+        if has_name:
+            yield from pass_arguments(self._stream, self._answer.write_arguments)
+        else:
+            yield from read_call_object(self._stream, self._answer)
+        yield from self._stream.expect_unless_over(self._description["close"].strip())
+        self._answer.end_call()
+
+    def _read_whole(self, parser: Any) -> Reading[None]:
+        piece = ""
+        while piece != _FLUSH:
+            piece = (yield from self._take_piece()) or _FLUSH
+            for event in self._feed(parser, piece):
+                if event["type"] == "region_close" and event["field"] == "tool_calls":
+                    # A pattern is recognised only once the next piece shows that it has ended.
+                    if "close_pattern" in self._description and piece != _FLUSH:
+                        self._stream.put_back(piece)
+                    self._write_calls(event["value"])
+                    return
+        raise self._stream.unexpected("the call's end")
+
+    def _write_calls(self, value: object) -> None:
+        answer = self._answer
+        is_quoted = self._description.get("content") not in ("xml-inline", "kv-lines")
+        for item in value if isinstance(value, list) else [value]:
+            name, arguments = _split_call(item)
+            if not answer.open_call_name:
+                answer.begin_call(name)
+            # They are cast here, since transformers follows neither `$ref` nor `enum`.
+            for key, argument in arguments.items():
+                if isinstance(argument, str):
+                    arguments[key] = answer.find_parameter(key).cast(argument, is_quoted)
+            answer.write_arguments(json.dumps(arguments, ensure_ascii=False)[1:-1])
+            answer.end_call()
+
+    def _take_piece(self) -> Reading[str]:
+        """Takes one character, so that it is known exactly which text each event consumed.
+
+        A run of whitespace is taken whole, or transformers would search it again for each piece.
+        """
+        if not (yield from self._stream.peek()):
+            return ""
+        blanks = yield from self._stream.take_blanks()
+        return blanks or self._stream.take(1)
+
+    def _feed(self, parser: Any, piece: str) -> list[dict[str, Any]]:
+        try:
+            return list(parser.feed(piece))
+        except (ValueError, TypeError, LookupError, RecursionError) as error:
+            raise MalformedCallError(brief(error)) from None
+
+
+def _split_call(item: object) -> tuple[str, dict[str, Any]]:
+    """Returns the name and the arguments of a call that transformers has parsed."""
+    function = item.get("function", item) if isinstance(item, dict) else None
+    if isinstance(function, dict):
+        name = function.get("name")
+        arguments = function.get("arguments", function.get("parameters")) or {}
+        if name and isinstance(name, str) and isinstance(arguments, dict):
+            return name, arguments
+    raise MalformedCallError("it is not a name with an object of arguments")

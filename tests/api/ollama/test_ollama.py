@@ -242,7 +242,7 @@ def test_a_refusal_reaches_the_client_with_its_remedy(client, call, status, word
     ("path", "words"),
     [
         ("/v1/audio/transcriptions", "does not have this route. It takes text"),
-        ("/v1/responses/resp_1", "does not have this route"),
+        ("/v1/responses/compact", "does not have this route"),
         ("/api/unknown", "/openapi.json"),
         ("/v1/api/chat", "has no /v1"),
         ("/api/tags", "GET"),

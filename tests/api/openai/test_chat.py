@@ -220,7 +220,10 @@ def test_a_long_prompt_is_refused_with_the_images_share(server):
 def test_tokenize_shows_the_prompt_that_is_answered(server, tiny_model):
     messages = ask(image(picture(), "low"), "<image>?", image(picture()))
     shown = server.http.post("/tokenize", json={"messages": messages}).json()
-    assert shown["images"] == [{"tokens": 4, "start": 6}, {"tokens": 28, "start": 19}]
+    assert shown["images"] == [
+        {"tokens": 4, "start": 6, "width": 32, "height": 32},
+        {"tokens": 28, "start": 19, "width": 96, "height": 64},
+    ]
     slot = Reference(tiny_model).processor.image_token_id
     starts = [entry["start"] for entry in shown["images"]]
     assert [shown["tokens"][:start].count(slot) for start in starts] == [0, 4]

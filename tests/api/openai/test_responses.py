@@ -10,7 +10,7 @@ from foveal.api.json_writer import json_chunks
 from foveal.api.openai.responses import read_with_echo
 from foveal.api.openai.responses_builder import ResponseBuilder
 from foveal.api.wire_format import RequestContext
-from foveal.protocol.outputs import FunctionCall, Piece
+from foveal.protocol.outputs import CallDelta, Piece
 from foveal.service.trace import Trace
 from tests.api.openai.test_typed import TOOLS, Click, Receipt
 from tests.helpers import ask, data_url, document, encoded, file, image, picture, say
@@ -105,7 +105,8 @@ def test_a_calls_events(server):
         *("function_call_arguments.done", "output_item.done", "completed"),
     ]
     assert events[2].item.arguments == ""
-    assert events[3].delta == events[5].item.arguments == events[6].response.output[0].arguments
+    arguments = "".join(event.delta for event in events[3:-3])
+    assert arguments == events[-2].item.arguments == events[-1].response.output[0].arguments
 
 
 def test_the_clients_helpers_work(server):
@@ -125,12 +126,12 @@ def test_the_clients_helpers_work(server):
 
 
 def test_thinking_text_and_calls_are_items_of_their_own():
-    context = RequestContext(SimpleNamespace(trace=Trace()), "m", None, None, 5, None)
-    call = FunctionCall("c1", "go", "{}")
+    context = RequestContext(SimpleNamespace(trace=Trace()), "m", None, 5, None)
+    call = CallDelta(0, "c1", "go", "{}")
     pieces = [Piece(0, "", reasoning="H"), Piece(0, "A", reasoning="m"), Piece(0, "B")]
     echo = read_with_echo({"input": "Hi."}).echo
-    whole = ResponseBuilder(context, echo, conversation=None).whole(
-        [*pieces, Piece(0, "", "tool_calls", (), (call,))]
+    whole = ResponseBuilder(context, echo, tools={}, conversation=None).whole(
+        [*pieces, Piece(0, "", "tool_calls", call_deltas=(call,))]
     )
     thought, message, made = Response.model_validate_json("".join(json_chunks(whole))).output
     assert (thought.content[0].text, message.content[0].text, made.call_id) == ("Hm", "AB", "c1")
@@ -155,7 +156,7 @@ def test_logprobs_are_included_when_asked_for(server):
         ({"reasoning": {"effort": "much"}}, "reasoning.effort"),
         ({"input": [{"role": "user", "content": [IMAGE | TEXT]}]}, "input[0].content[0].image_url"),
         ({"input": [{"type": "reasoning", "content": [IMAGE]}]}, "input[0].content[0].image_url"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "local_shell"}]}, "tools[0].type"),
         (
             {"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}},
             "text.format.schema",

@@ -220,10 +220,13 @@ def test_parallel_calls_are_numbered(server, processor):
     fields = {"tools": TOOLS[:1], "tool_choice": "required", "logit_bias": {end: -100}}
     chunks = server.chat(LOOK, stream=True, **fields | FREE | {"max_tokens": 300})
     calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
-    assert len(calls) > 1
-    assert [call.index for call in calls] == list(range(len(calls)))
-    assert len({call.id for call in calls}) == len(calls)
-    assert all(Click.model_validate_json(call.function.arguments) for call in calls)
+    firsts = [call for call in calls if call.id]
+    assert len(firsts) > 1
+    assert [call.index for call in firsts] == list(range(len(firsts)))
+    assert len({call.id for call in firsts}) == len(firsts)
+    for first in firsts[:-1]:  # the last is cut
+        parts = (call.function.arguments for call in calls if call.index == first.index)
+        assert Click.model_validate_json("".join(parts))
 
 
 def test_with_tool_choice_none_the_tools_are_not_offered(server):

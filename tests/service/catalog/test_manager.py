@@ -37,7 +37,7 @@ class PretendService:
         self.num_open = 0
 
     @contextmanager
-    def admit(self, trace, charge):
+    def admit(self, trace, charge, scope):
         self.num_open += 1
         try:
             yield SimpleNamespace(generate=self._generate, fail=lambda _: None)

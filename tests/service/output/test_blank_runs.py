@@ -2,11 +2,14 @@
 
 import pytest
 
+from foveal import EngineError
 from foveal.protocol.reasoning import THINK_AND_ANSWER
+from foveal.protocol.tools import ToolChoice
 from foveal.service.output.reasoning_parser import ReasoningParser
 from foveal.tool_formats.gemma import GemmaFormat
 from foveal.tool_formats.hermes import HermesFormat
 from foveal.tool_formats.mistral import MistralFormat
+from foveal.tool_formats.parser import ToolParser
 from foveal.tool_formats.qwen_xml import QwenXmlFormat
 
 # A parser that reads the held text again for each token would need hours for these.
@@ -31,19 +34,21 @@ def feed(parser, *pieces):
     return zip(*results, parser.feed("", is_last=True), strict=True)
 
 
+def parse(name, *pieces):
+    parser = ToolParser(FORMATS[name], ToolChoice(()))
+    texts, _, calls = zip(*map(parser.feed, pieces), parser.feed("", "whole"), strict=True)
+    return "".join(texts), [call.name for some in calls for call in some]
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_a_run_in_an_answer_is_kept_and_one_before_a_call_is_dropped(name):
-    texts, calls = feed(FORMATS[name].parser([]), "a", *BLANKS, "b", *BLANKS, CALLS[name])
-    assert "".join(texts) == f"a{RUN}b"
-    assert [call.name for some in calls for call in some] == ["go"]
+    assert parse(name, "a", *BLANKS, "b", *BLANKS, CALLS[name]) == (f"a{RUN}b", ["go"])
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_a_run_inside_a_call_that_never_ends_is_kept(name):
-    begun = CALLS[name].partition("go")[0] + "go"
-    texts, calls = feed(FORMATS[name].parser([]), begun, *BLANKS)
-    assert "".join(texts) == begun + RUN
-    assert not any(calls)
+def test_a_run_inside_a_call_that_never_ends(name):
+    with pytest.raises(EngineError, match="malformed"):
+        parse(name, CALLS[name].partition("go")[0] + "go", *BLANKS)
 
 
 def test_runs_around_and_inside_reasoning():

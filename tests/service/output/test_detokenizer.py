@@ -3,9 +3,11 @@ import pytest
 from foveal import Sampling
 from foveal.engine.messages import Token
 from foveal.protocol.outputs import join
+from foveal.protocol.tools import ToolChoice
 from foveal.service.output.detokenizer import IncrementalDetokenizer, OutputParsers
 from foveal.service.output.reasoning_parser import ReasoningParser
-from foveal.tool_formats.hermes import HermesToolParser
+from foveal.tool_formats.hermes import HermesFormat
+from foveal.tool_formats.parser import ToolParser
 
 
 @pytest.fixture
@@ -13,9 +15,8 @@ def answer(processor):
     def pieces(text, reason="length", max_calls=0, cut=None, reasoning_parser=None, **sampling):
         """What becomes of a model that says `text`."""
         ids, made = processor.tokenizer.encode(text)[:cut], []
-        reading = OutputParsers(
-            reasoning_parser, HermesToolParser() if max_calls else None, max_calls
-        )
+        tool_parser = ToolParser(HermesFormat(), ToolChoice(())) if max_calls else None
+        reading = OutputParsers(reasoning_parser, tool_parser, is_parallel=max_calls > 1)
         reader = IncrementalDetokenizer(0, processor.tokenizer, Sampling(**sampling), reading)
         while not (made and made[-1].finish_reason):
             token = Token(ids.pop(0), -1.0)
@@ -66,10 +67,10 @@ def test_tool_calls_are_taken_out_of_the_text(answer, max_calls):
     assert calls == [("click", '{"x": 1}')] * min(max_calls, 2)
 
 
-@pytest.mark.parametrize("text", ["a <tool", CALL[:30], "<tool_call>oops</tool_call> b"])
-def test_what_is_no_call_stays_text(answer, text):
-    (whole,) = join(answer(text, max_calls=9))
-    assert (whole.text, whole.tool_calls) == (text, ())
+def test_an_answer_that_is_cut_in_its_second_call_does_not_end_as_calls(answer):
+    (whole,) = join(answer(CALL + CALL[:-16], max_calls=9))
+    assert (whole.text, whole.finish_reason, len(whole.tool_calls)) == ("", "length", 1)
+    assert [call.is_last for call in whole.call_deltas] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ class RecurrentGroup(CacheGroup):
         prompt = sequence.prompt
         last = len(prompt.token_ids) - 1
         ends = [prefix.num_matching * BLOCK_SIZE, last - _UNSETTLED_TOKENS, last]
+        ends.append(sequence.request.num_shared_tokens)
         if prompt.mm_positions:
             ends.append(int(prompt.mm_positions[-1][-1]) + 1)
         self._snapshots[sequence] = _Snapshots({end - end % BLOCK_SIZE for end in ends})

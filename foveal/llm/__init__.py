@@ -1,0 +1,1 @@
+"""The Python API. It runs the server's own Service, without HTTP."""

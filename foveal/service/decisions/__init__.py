@@ -1,0 +1,1 @@
+"""Answers questions with probabilities, which it reads from a chat model's next tokens."""

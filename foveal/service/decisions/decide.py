@@ -1,0 +1,130 @@
+"""Takes a request's questions through the engine together."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from foveal.engine.messages import EngineCoreOutput, EngineCoreRequest
+from foveal.protocol.decisions import MAX_QUESTIONS, DecisionRequest, PosedQuestion, Verdict
+from foveal.protocol.prompt import Prompt
+from foveal.protocol.reasoning import ReasoningState
+from foveal.protocol.sampling import Sampling
+from foveal.service.context_length import prompt_too_long
+from foveal.service.decisions.prompts import PromptBuilder
+from foveal.service.decisions.tally import Fork, Spelling, Tally, Tokens
+from foveal.service.tasks.task import TaskContext, new_request_id
+
+if TYPE_CHECKING:
+    from foveal.processors.processor import Processor
+
+_ONE_TOKEN = Sampling(max_tokens=1, temperature=0, logprobs=True)
+
+
+@dataclass(frozen=True)
+class _Query:
+    """A fork in one question's answer, for the engine to weigh."""
+
+    prompt: Prompt
+    tally: Tally
+    fork: Fork
+
+
+async def decide(request: DecisionRequest, context: TaskContext) -> Verdict:
+    model = context.model
+    model.facts.check_task("generate")
+    model.inputs.check_totals(request.inputs, request.state.param)
+    builder = PromptBuilder(request, context)
+    has_images = any(chat.images for chat in request.inputs)
+    prompts = await context.enter_engine_with(builder.build, has_images)
+
+    tallies = []
+    pending: list[_Query] = []
+    for question, prompt, state in zip(request.questions, prompts, builder.reasoning, strict=True):
+        spellings = await asyncio.to_thread(_encode, question, state, model.inputs.processor)
+        tally = Tally(len(question.spellings))
+        tallies.append(tally)
+        pending += [_Query(prompt, tally, fork) for fork in tally.begin(spellings)]
+
+    parent_id = new_request_id()
+    is_first = True
+    while pending:
+        queries = pending[:MAX_QUESTIONS]
+        del pending[:MAX_QUESTIONS]
+        outputs = await _weigh(queries, parent_id, builder.num_shared_tokens, context)
+        if is_first:
+            context.trace.cached_tokens += outputs[0].num_cached_tokens
+            is_first = False
+        for query, output in zip(queries, outputs, strict=True):
+            forks = query.tally.divide(query.fork, dict(output.tokens[0].top_logprobs))
+            pending += [_Query(query.prompt, query.tally, fork) for fork in forks]
+
+    trace = context.trace
+    trace.note_first_token()
+    trace.completion_tokens += len(tallies)
+    trace.finish_reasons.append("stop")
+    return Verdict(tuple(tally.odds() for tally in tallies))
+
+
+def _encode(
+    question: PosedQuestion, reasoning: ReasoningState, processor: "Processor"
+) -> list[Spelling]:
+    """Returns the tokens of each spelling. If the model may think, they also follow no thought."""
+    tokenizer = processor.tokenizer
+    tags = processor.reasoning_format
+    openings = [""]
+    if tags and reasoning == "begun":
+        openings = [f"{tags.end}\n\n"]
+    elif tags and reasoning == "maybe":
+        openings.append(f"{tags.start}\n\n{tags.end}\n\n")
+
+    # Some tokenizers put a space before a text, though not before a line within one.
+    new_line = tuple(tokenizer.encode("\n"))
+
+    def encode(text: str) -> Tokens:
+        tokens = tuple(tokenizer.encode(f"\n{text}"))
+        if tokens[: len(new_line)] != new_line:
+            return tuple(tokenizer.encode(text))
+        return tokens[len(new_line) :]
+
+    return [
+        (option, encode(opening + tokenizer.escape(spelling)))
+        for option, spellings in enumerate(question.spellings)
+        for spelling in spellings
+        for opening in openings
+    ]
+
+
+async def _weigh(
+    queries: Sequence[_Query], parent_id: int, num_shared_tokens: int, context: TaskContext
+) -> list[EngineCoreOutput]:
+    """Returns the log-probabilities of each fork's next tokens."""
+    model = context.model
+
+    def make_request(query: _Query) -> EngineCoreRequest:
+        prompt = query.prompt.followed_by(query.fork.token_ids)
+        token_ids = query.fork.next_token_ids
+        model.inputs.processor.check_token_ids(query.fork.token_ids + token_ids, "questions")
+        if len(prompt.token_ids) >= model.max_model_len:
+            raise prompt_too_long(
+                len(prompt.token_ids), [], model.max_model_len, "questions", "Send less text"
+            )
+        return EngineCoreRequest(
+            id=new_request_id(),
+            prompt=prompt,
+            sampling=_ONE_TOKEN,
+            parent_id=parent_id,
+            logprob_token_ids=token_ids,
+            num_shared_tokens=num_shared_tokens,
+        )
+
+    requests = await asyncio.to_thread(lambda: list(map(make_request, queries)))
+    outputs = context.submit(requests)
+    finished: dict[int, EngineCoreOutput] = {}
+    while len(finished) < len(requests):
+        output = await outputs.get()
+        if output.error:
+            raise output.error
+        if output.tokens:
+            finished[output.request_id] = output
+    return [finished[request.id] for request in requests]

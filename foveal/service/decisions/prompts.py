@@ -1,0 +1,104 @@
+"""Builds a prompt for each question. The state's files are fetched and preprocessed once."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+
+from foveal.errors import RequestError
+from foveal.protocol.chat import Chat, Message, Part
+from foveal.protocol.decisions import DecisionRequest, PosedQuestion
+from foveal.protocol.prompt import Prompt
+from foveal.protocol.reasoning import ReasoningState
+from foveal.service.media.loader import CountedImage
+from foveal.service.structured_output import find_reasoning_state
+from foveal.service.tasks.task import TaskContext
+from foveal.service.trace import Trace
+
+_MAX_TOKENS_IN_ALL = 8_000_000  # of the prompts together, though the state is computed once
+
+
+@dataclass(frozen=True)
+class _Expanded:
+    """A chat with a part for each of its images, and those."""
+
+    chat: Chat
+    images: list[CountedImage]
+
+
+class PromptBuilder:
+    """Makes one request's prompts, and finds out how they end and what they share."""
+
+    def __init__(self, request: DecisionRequest, context: TaskContext) -> None:
+        self.reasoning: list[ReasoningState] = []  # after each prompt
+        self.num_shared_tokens = 0
+        self._request = request
+        self._context = context
+        self._inputs = context.model.inputs
+
+    async def build(self) -> list[Prompt]:
+        # The answer is read from the first tokens, so the model should not think first.
+        state = replace(self._request.state, reasoning_effort="none")
+        shared = await self._expand(state)
+        salt = self._inputs.choose_salt(shared.chat)
+        prompts: list[Prompt] = []
+        num_tokens = 0
+        for question in self._request.questions:
+            prompt = await self._build_one(shared, question, replace(state, messages=()), salt)
+            prompts.append(prompt)
+            num_tokens += len(prompt.token_ids)
+            if num_tokens > _MAX_TOKENS_IN_ALL:
+                raise RequestError(
+                    f"make over {_MAX_TOKENS_IN_ALL:,} tokens, with the input counted for each. "
+                    f"Send {len(prompts) - 1} or fewer at a time.",
+                    param="questions",
+                    code="context_length_exceeded",
+                )
+            self._context.charge_tokens(len(prompt.token_ids))
+        self.num_shared_tokens = await asyncio.to_thread(_count_shared, prompts, len(shared.images))
+        own_tokens = num_tokens - len(prompts) * self.num_shared_tokens
+        self._context.trace.prompt_tokens += self.num_shared_tokens + own_tokens
+        return prompts
+
+    async def _build_one(
+        self, shared: _Expanded, question: PosedQuestion, options: Chat, salt: str
+    ) -> Prompt:
+        message = Message("user", question.parts, question.param)
+        own = await self._expand(replace(options, messages=(message,), param=question.param))
+        messages = _with_question(shared.chat.messages, own.chat.messages[0])
+        chat = replace(shared.chat, messages=messages)
+        text = await self._inputs.render(chat)
+        tags = self._inputs.processor.reasoning_format
+        self.reasoning.append(find_reasoning_state(chat, text, tags))
+        images = shared.images + own.images
+        max_model_len = self._context.model.max_model_len
+        param = shared.chat.param
+        await self._inputs.text_encoder.check_fits(text, max_model_len, param)
+        return await self._inputs.assemble(text, images, salt, param, max_model_len, Trace())
+
+    async def _expand(self, chat: Chat) -> _Expanded:
+        context = self._context
+        expanded = await context.expand(chat)
+        images = await self._inputs.preprocess(expanded, context.model.max_model_len, context.trace)
+        context.trace.image_tokens += sum(image.num_tokens for image in images)
+        assert isinstance(expanded.source, Chat)
+        return _Expanded(expanded.source, images)
+
+
+def _with_question(messages: Sequence[Message], question: Message) -> tuple[Message, ...]:
+    """Adds the question to the user's last turn, or as a new one."""
+    if not messages or messages[-1].role != "user":
+        return (*messages, question)
+    *before, last = messages
+    parts: list[Part] = [*last.parts]
+    first, *rest = question.parts
+    if parts and isinstance(parts[-1], str) and isinstance(first, str):
+        first = f"{parts.pop()}\n\n{first}"
+    return (*before, replace(last, parts=(*parts, first, *rest)))
+
+
+def _count_shared(prompts: Sequence[Prompt], num_shared_images: int) -> int:
+    """Counts the first tokens that all prompts have. Other images have the same placeholders."""
+    common = commonprefix([prompt.token_ids for prompt in prompts])  # noqa: RUF071
+    own_images = (image for prompt in prompts for image in prompt.mm_positions[num_shared_images:])
+    return min([len(common), *(int(positions[0]) for positions in own_images)])

@@ -1,0 +1,70 @@
+"""Drops a conversation's oldest turns until it fits the context, for a caller who asks for that."""
+
+from dataclasses import replace
+
+from foveal.errors import RequestError
+from foveal.protocol.chat import Chat, Message
+from foveal.service.tasks.task import TaskContext
+from foveal.service.trace import Trace
+
+_USUAL_ANSWER_TOKENS = 4096
+
+
+async def drop_oldest_turns(chat: Chat, max_tokens: int | None, context: TaskContext) -> Chat:
+    """Returns the longest end of the chat that leaves room for an answer, or else the shortest.
+
+    That room is `max_tokens`, up to a quarter of the context.
+    """
+    model = context.model
+    room = max(1, min(max_tokens or _USUAL_ANSWER_TOKENS, model.max_model_len // 4))
+    cuts = _list_cuts(chat.messages)
+    chat = await context.fetch(chat)
+
+    def cut(number: int) -> Chat:
+        return replace(chat, messages=_keep_from(chat.messages, cuts[number]))
+
+    async def fits(number: int) -> bool:
+        trial = Trace()  # which is no part of the request's usage
+        try:
+            prepared = await context.prepare(cut(number), trial)
+            tokenized = await model.inputs.tokenize(prepared, trial)
+        except RequestError:  # such as too many images. If the shortest has it too, it is raised.
+            return False
+        return len(tokenized.token_ids) + room <= model.max_model_len
+
+    if await fits(0):
+        return chat
+    too_long = 0
+    shortest = len(cuts) - 1
+    while shortest - too_long > 1:
+        middle = (too_long + shortest) // 2
+        if await fits(middle):
+            shortest = middle
+        else:
+            too_long = middle
+    return cut(shortest)
+
+
+def _list_cuts(messages: tuple[Message, ...]) -> list[int]:
+    """Returns where the chat may begin: at a user's turn, or at a later step of the last one's."""
+    last_user = _find_last_user(messages)
+    cuts = [0]
+    for index, message in enumerate(messages):
+        if message.role == ("user" if index <= last_user else "assistant"):
+            cuts.append(index)
+    return cuts
+
+
+def _keep_from(messages: tuple[Message, ...], start: int) -> tuple[Message, ...]:
+    """Drops what is before `start`, but for the first system messages and the last question."""
+    num_leading = next((i for i, message in enumerate(messages) if message.role != "system"), 0)
+    last_user = _find_last_user(messages)
+    return tuple(
+        message
+        for index, message in enumerate(messages)
+        if index >= start or index < num_leading or index == last_user
+    )
+
+
+def _find_last_user(messages: tuple[Message, ...]) -> int:
+    return max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)
