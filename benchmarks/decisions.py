@@ -16,16 +16,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from pathlib import Path
-from string import ascii_uppercase
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-from foveal import Model, Settings
+from foveal import Model, Question, Settings
 from foveal.config.settings import DEFAULT_MODEL
 from foveal.protocol.chat import Chat, ImagePart, Message
 from foveal.protocol.decisions import DecisionRequest, PosedQuestion
-from foveal.protocol.questions import Question, pose
+from foveal.protocol.questions import Option, list_letters, pose, pose_by_letter, pose_by_word
 from foveal.service.core import Service
 from foveal.service.trace import Trace
 
@@ -34,6 +33,11 @@ _SHAPES = ("circle", "square", "triangle", "hexagon")
 _WORDS = ("invoice", "danger", "welcome", "fragile", "closed", "summer")
 _CORNERS = ("top left", "top right", "bottom left", "bottom right")
 _COUNTS = ("1", "2", "3", "4")
+_OTHER_THINGS = (
+    *("dog", "horse", "bicycle", "tree", "house", "boat", "flower", "book", "chair", "apple"),
+    *("guitar", "clock", "bridge", "train", "shoe", "pizza", "lamp", "bird", "fish", "mountain"),
+    *("phone", "ball", "key", "hat", "bus", "spoon"),
+)
 _SAMPLES = Path(__file__).parents[1] / "samples"
 _PHOTOS = {"cat": "cat.png", "cup": "coffee.png", "rocket": "rocket.jpg", "woman": "astronaut.png"}
 _NUM_ROUNDS = 5
@@ -47,8 +51,12 @@ class Known(NamedTuple):
     answer: int
 
 
+def _options(choices: Sequence[str]) -> list[Option]:
+    return [Option(choice) for choice in choices]
+
+
 def _by_letter(text: str, choices: Sequence[str]) -> PosedQuestion:
-    letters = ascii_uppercase[: len(choices)]
+    letters = list_letters(len(choices))
     lines = [f"{letter}. {choice}" for letter, choice in zip(letters, choices, strict=True)]
     return pose([text], [*lines, "Answer with the letter."], letters, "")
 
@@ -59,26 +67,26 @@ def _by_word(text: str, choices: Sequence[str], line: str) -> PosedQuestion:
 
 Wording = Callable[[str, Sequence[str]], PosedQuestion]
 _CHOICE_WORDINGS: dict[str, Wording] = {
-    "letters, under Choices: (served)": lambda text, choices: Question(text, choices).pose(""),
+    "letters, under Choices:": lambda text, choices: pose_by_letter([text], _options(choices), ""),
     "letters, with no heading": _by_letter,
-    "words, after Answer with one of:": lambda text, choices: _by_word(
-        text, choices, "Answer with one of: {}."
-    ),
-    "words, after Options:": lambda text, choices: _by_word(
-        text, choices, "Options: {}.\nAnswer with the option."
+    "words, before the question": lambda text, choices: pose_by_word([text], _options(choices), ""),
+    "words, after the question": lambda text, choices: _by_word(
+        text, choices, "Options: {}.\nAnswer briefly."
     ),
     "words, not shown": lambda text, choices: _by_word(text, choices, "Answer briefly."),
 }
 _PREDICATE_WORDINGS: dict[str, Wording] = {
-    "Answer yes or no. (served)": lambda text, _: Question(text).pose(""),
+    "Answer yes or no.": lambda text, _: Question(text).pose(""),
     "yes or no, not asked for": lambda text, _: _by_word(text, ["yes", "no"], ""),
     "true or false": lambda text, _: _by_word(text, ["true", "false"], "Answer true or false."),
     "letters": lambda text, _: _by_letter(text, ["yes", "no"]),
 }
 
 
-def _choice(text: str, right: str, pool: Sequence[str], rng: random.Random) -> Known:
-    choices = [right, *rng.sample([one for one in pool if one != right], 3)]
+def _choice(
+    text: str, right: str, pool: Sequence[str], rng: random.Random, count: int = 4
+) -> Known:
+    choices = [right, *rng.sample([other for other in pool if other != right], count - 1)]
     rng.shuffle(choices)
     return Known(text, choices, choices.index(right))
 
@@ -114,6 +122,9 @@ def _draw(rng: random.Random) -> tuple[Image.Image, list[Known]]:
         _predicate("Is there a {}?", shape, _SHAPES, rng),
         _predicate("Is the word {} written?", word, _WORDS, rng),
         _predicate("Is there a {} in the photo?", subject, list(_PHOTOS), rng),
+        _choice("Which word is written?", word, [*_WORDS, *_OTHER_THINGS], rng, 10),
+        _choice("What is in the photo?", subject, [*_PHOTOS, *_OTHER_THINGS], rng, 10),
+        _choice("What is in the photo?", subject, [*_PHOTOS, *_OTHER_THINGS], rng, 30),
     ]
 
 
@@ -133,10 +144,15 @@ async def measure_accuracy(model: str, num_pictures: int) -> None:
             ]
             state = Chat((Message("user", (ImagePart(picture, "low"),)),))
             with service.admit(Trace()) as job:
-                verdict = await job.decide(DecisionRequest(state, tuple(q for *_, q in asked)))
-            for (name, known, _), odds in zip(asked, verdict.answers, strict=True):
-                outcome = (odds.best == known.answer, odds.probabilities[known.answer])
-                outcomes["choice" if known.choices else "predicate", name].append(outcome)
+                output = await job.decide(DecisionRequest(state, tuple(q for *_, q in asked)))
+            for (name, known, _), distribution in zip(asked, output.answers, strict=True):
+                outcome = (
+                    distribution.best == known.answer,
+                    distribution.probabilities[known.answer],
+                )
+                outcomes[
+                    f"{len(known.choices)} options" if known.choices else "yes or no", name
+                ].append(outcome)
 
     print("| Kind | Wording | Questions | Right | Log loss |\n| --- | --- | --- | --- | --- |")
     for (kind, name), results in outcomes.items():
@@ -147,7 +163,7 @@ async def measure_accuracy(model: str, num_pictures: int) -> None:
 
 def measure_speed(model_name: str) -> None:
     rng = random.Random(0)
-    known = _draw(rng)[1] + _draw(rng)[1]
+    known = _draw(rng)[1][:10] + _draw(rng)[1][:10]
     # The numbers keep any two from being the same.
     questions = [Question(f"{n}. {one.text}", one.choices) for n, one in enumerate(known, 1)]
     photo = Image.open(_SAMPLES / "cat.png").convert("RGB")

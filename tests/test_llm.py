@@ -36,7 +36,7 @@ def test_the_sync_api_answers_as_the_server_does(tiny_model, server, tmp_path):
             (entry,) = piece.logprobs
             assert entry.top[:1] == (foveal.Logprob(entry.token, entry.token_bytes, entry.logprob),)
             assert (type(entry.top), len(entry.top)) == (tuple, 3)
-        questions = ["So?", foveal.Question("Which?", {"cat": "It purrs.", "dog": ""})]
+        questions = ["So?", foveal.Question("Which?", {"cat": "It purrs.", "dog": None})]
         predicate, choice = model.decide(path, questions)
         assert predicate.score == predicate.probabilities[True]
         assert choice.choice == max(choice.probabilities, key=choice.probabilities.get)

@@ -70,7 +70,7 @@ def test_smolvlm2_equals_transformers():
         ([sys.executable, SAMPLES / "decide.py"], "cat 1.00"),
         ([sys.executable, SAMPLES / "agent.py"], "presses Start"),
     ],
-    ids=["client", "in_process", "curl", "typed", "agent"],
+    ids=["client", "in_process", "curl", "typed", "decide", "agent"],
 )
 def test_a_sample_runs_as_it_is(smolvlm, command, word):
     env = os.environ | {"FOVEAL_URL": smolvlm.url, "no_proxy": "127.0.0.1"}

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from foveal.api.process_metrics import ProcessTreeCollector
 from foveal.service.backend import Status
-from foveal.service.trace import Trace
+from foveal.service.trace import FIRST_TOKEN, Trace
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _TOKENS = (1, 5, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10000, 50000, 200000)
@@ -26,11 +26,11 @@ _STAGES = {
     "queue": ("request_queue_time_seconds", "Time before the first token spent waiting."),
     "encoder": ("encoder_seconds", "Time that a request's tiles took in the vision encoder."),
     "prefill": ("request_prefill_time_seconds", "Time that a request's prompt took in the model."),
-    "first_token": ("time_to_first_token_seconds", "Time from arrival to the first token."),
+    FIRST_TOKEN: ("time_to_first_token_seconds", "Time from arrival to the first token."),
 }
 _GAUGES = {
     "num_running": ("num_requests_running", "Answers that the engine is working on."),
-    "num_waiting": ("num_requests_waiting", "Those that wait for any stage before that."),
+    "num_waiting": ("num_requests_waiting", "Requests that it is not working on."),
     "kv_cache_usage": ("kv_cache_usage_perc", "Fraction of KV blocks in use, 0 to 1."),
     "num_engines_up": ("engine_up", "Engines that are running."),
 }
@@ -94,7 +94,7 @@ class Metrics(Collector):
         self._requests.labels(model, status, outcome).inc()
         for stage, seconds in trace.seconds.items():
             self._stages[stage].labels(model).observe(seconds)
-        if "first_token" not in trace.seconds:
+        if FIRST_TOKEN not in trace.seconds:
             return
         for field, total in self._totals.items():
             total.labels(model).inc(getattr(trace, field))
@@ -104,7 +104,7 @@ class Metrics(Collector):
         self._prompts.labels(model).observe(trace.prompt_tokens)
         self._answers.labels(model).observe(trace.completion_tokens)
         if trace.completion_tokens > 1:
-            decoding = trace.elapsed - trace.seconds["first_token"]
+            decoding = trace.elapsed - trace.seconds[FIRST_TOKEN]
             self._per_token.labels(model).observe(decoding / (trace.completion_tokens - 1))
 
     def collect(self) -> Iterator[Metric]:

@@ -1,6 +1,7 @@
 """Renders a chat with each message in a form that its template keeps, and checks the result."""
 
 from dataclasses import replace
+from itertools import groupby
 
 from foveal.chat_templates import tool_turns
 from foveal.chat_templates.probe import (
@@ -13,7 +14,7 @@ from foveal.chat_templates.probe import (
 )
 from foveal.chat_templates.template import Turns, join_texts
 from foveal.errors import RequestError, brief, quoted
-from foveal.protocol.chat import Chat, Message
+from foveal.protocol.chat import Chat, Message, Part
 from foveal.protocol.reasoning import nearest_effort
 from foveal.tool_formats.base import ToolFormat
 from foveal.tool_formats.registry import DEFAULT_FORMAT
@@ -56,14 +57,26 @@ def _with_system_in_results(messages: list[Message], rules: CallRules | None) ->
     As a user's turn it would end the loop, and a template then drops the model's earlier thinking.
     """
     result_role = rules.tool_format.result_role if rules else "tool"
-    kept: list[Message] = []
-    for message in messages:
-        if message.role == "system" and kept and kept[-1].role == result_role:
-            message = _joined(kept.pop(), message)
-        while message.role == result_role and len(kept) > 1 and kept[-1].role == "system":
-            message = replace(message, parts=_joined(kept.pop(), message).parts)
-        kept.append(message)
-    return kept
+    runs = [list(run) for _, run in groupby(messages, lambda message: message.role)]
+    for before, run, after in zip(runs, runs[1:], [*runs[2:], []], strict=False):
+        if run[0].role != "system":
+            continue
+        if before and before[-1].role == result_role:
+            before[-1] = replace(before[-1], parts=_as_paragraphs([before[-1], *run]))
+            run.clear()
+        elif after and after[0].role == result_role:
+            after[0] = replace(after[0], parts=_as_paragraphs([*run, after[0]]))
+            run.clear()
+    return [message for run in runs for message in run]
+
+
+def _as_paragraphs(messages: list[Message]) -> tuple[Part, ...]:
+    parts = [part for message in messages for part in ("\n\n", *message.parts)][1:]
+    joined: list[Part] = []
+    for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
+        pieces = list(run)
+        joined += ["".join(map(str, pieces))] if are_texts else pieces
+    return tuple(joined)
 
 
 class Renderer:

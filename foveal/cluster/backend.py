@@ -12,7 +12,7 @@ from foveal.cluster.affinity import affinity_key
 from foveal.cluster.replica import Accepted, Refused, ReplicaCall, ReplicaMessage, ReplicaStatus
 from foveal.config.settings import Settings
 from foveal.errors import EngineError, FovealError, brief
-from foveal.protocol.decisions import DecisionRequest, Verdict
+from foveal.protocol.decisions import DecisionOutput, DecisionRequest
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
@@ -144,8 +144,8 @@ class RayRequest:
     async def pool(self, request: PoolingRequest) -> Vectors:
         return cast(Vectors, await self._send(request, None, is_stream=False))
 
-    async def decide(self, request: DecisionRequest) -> Verdict:
-        return cast(Verdict, await self._send(request, None, is_stream=False))
+    async def decide(self, request: DecisionRequest) -> DecisionOutput:
+        return cast(DecisionOutput, await self._send(request, None, is_stream=False))
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         pieces = cast(list[Piece], await self._send(source, Generate(sampling), is_stream=False))

@@ -7,7 +7,7 @@ from typing import Any
 
 from foveal.config.settings import Settings
 from foveal.errors import FovealError
-from foveal.protocol.decisions import DecisionRequest, Verdict
+from foveal.protocol.decisions import DecisionOutput, DecisionRequest
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.service.backend import MAX_PIECES_AT_ONCE, AnyRequest, Status
@@ -49,10 +49,10 @@ class Started:
     """A stream has passed every check, so its response may begin."""
 
 
-# After Accepted come the tokens, the vectors, the verdict, or lists of pieces, which in a stream
+# After Accepted come the tokens, the vectors, the decisions, or lists of pieces, which in a stream
 # follow Started. An error may end any of these.
 ReplicaMessage = (
-    Refused | Accepted | Started | Tokenized | Vectors | Verdict | list[Piece] | FovealError
+    Refused | Accepted | Started | Tokenized | Vectors | DecisionOutput | list[Piece] | FovealError
 )
 
 

@@ -185,9 +185,9 @@ class EngineCoreClient:
             await self._restart(f"{self._name} {cause}.")
 
     @property
-    def num_sequences(self) -> int:
-        """Those that have been submitted, and have not ended."""
-        return len(self._listeners)
+    def num_requests(self) -> int:
+        """Counts the callers' requests that are open here. One's sequences share a listener."""
+        return len(set(self._listeners.values()))
 
     def submit(
         self, requests: list[EngineCoreRequest], listener: Callable[[EngineCoreOutput], None]

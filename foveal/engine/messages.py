@@ -101,6 +101,7 @@ class EngineCoreOutputs:
     stats: SchedulerStats = field(default_factory=SchedulerStats)
     num_running: int = 0
     num_waiting: int = 0
+    num_served: int = 0  # callers' requests that have any of the running sequences
     kv_cache_usage: float = 0
 
 

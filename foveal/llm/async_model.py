@@ -22,6 +22,7 @@ from foveal.llm.arguments import (
     with_schema,
 )
 from foveal.llm.decisions import Questions, Subject, read_questions, read_request
+from foveal.llm.questions import Decision
 from foveal.protocol.chat import (
     Chat,
     Detail,
@@ -30,7 +31,6 @@ from foveal.protocol.openai import pooling
 from foveal.protocol.openai.messages import with_extra_fields
 from foveal.protocol.outputs import Piece, Ranked, Reply, join
 from foveal.protocol.pooling import EmbedRequest, ScoreRequest, Vectors, rank
-from foveal.protocol.questions import Decision
 from foveal.protocol.sampling import Sampling
 from foveal.service.core import Service
 from foveal.service.trace import Trace
@@ -135,8 +135,11 @@ class AsyncModel:
         asked = read_questions(questions)
         request = read_request(about, asked, detail, max_image_tokens)
         with self._open_service().admit(Trace()) as job:
-            verdict = await job.decide(request)
-        return [one.decide(odds) for one, odds in zip(asked, verdict.answers, strict=True)]
+            output = await job.decide(request)
+        return [
+            one.decide(distribution)
+            for one, distribution in zip(asked, output.answers, strict=True)
+        ]
 
     async def embed(
         self,

@@ -5,10 +5,10 @@ from typing import cast
 
 from foveal.errors import RequestError
 from foveal.llm.arguments import ImageInput, Messages, as_part, is_many
+from foveal.llm.questions import Question
 from foveal.protocol.chat import Chat, Detail, Message
 from foveal.protocol.decisions import DecisionRequest
 from foveal.protocol.openai.messages import read_chat, read_detail, with_extra_fields
-from foveal.protocol.questions import Question
 from foveal.protocol.request_model import with_params
 from foveal.utils.validation import items, present, wrong
 
@@ -36,6 +36,8 @@ def read_request(
 
 def _read_state(about: Subject, detail: Detail) -> Chat:
     values = list(about) if is_many(about) else [about]
+    if not values:
+        raise RequestError("is empty. Give an image, or messages.", param="about")
     if any(isinstance(value, Mapping) for value in values):
         if detail != "auto":
             raise RequestError("goes in each image's part, in messages.", param="detail")

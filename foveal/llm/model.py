@@ -17,12 +17,12 @@ from foveal.llm.arguments import (
 )
 from foveal.llm.async_model import AsyncModel
 from foveal.llm.decisions import Questions, Subject
+from foveal.llm.questions import Decision
 from foveal.protocol.chat import (
     Detail,
 )
 from foveal.protocol.outputs import Piece, Ranked, Reply
 from foveal.protocol.pooling import Vectors
-from foveal.protocol.questions import Decision
 from foveal.protocol.sampling import Sampling
 
 Result = TypeVar("Result")

@@ -41,7 +41,7 @@ class DecisionRequest:
 
 
 @dataclass(frozen=True)
-class Odds:
+class Distribution:
     """The answer to one question."""
 
     probabilities: tuple[float, ...]  # of its options, which add up to 1
@@ -57,7 +57,7 @@ class Odds:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class DecisionOutput:
     """The answers to a DecisionRequest, in its order."""
 
-    answers: tuple[Odds, ...]
+    answers: tuple[Distribution, ...]

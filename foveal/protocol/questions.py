@@ -1,15 +1,16 @@
 """Words a question for the model. docs/decisions.md has the measurements that chose the words."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import product
 from string import ascii_uppercase
 from typing import NamedTuple
 
 from foveal.errors import RequestError, quoted
 from foveal.protocol.chat import Part
-from foveal.protocol.decisions import MAX_OPTIONS, Odds, PosedQuestion
+from foveal.protocol.decisions import MAX_OPTIONS, PosedQuestion
 from foveal.utils import validation
+
+_MAX_LETTERED = 4  # options, past which a small model loses track of their letters
 
 
 class Option(NamedTuple):
@@ -25,43 +26,12 @@ class Option(NamedTuple):
         return f"{self.text}: {self.description}" if self.description else self.text
 
 
-@dataclass(frozen=True)
-class Decision:
-    """The Python API's answer to a Question."""
-
-    choice: str | bool  # the likeliest
-    probabilities: dict[str | bool, float]  # of each choice, or of True and False
-    confidence: float
-    score: float  # the expected index among the choices, or the probability of True
-
-
-@dataclass(frozen=True)
-class Question:
-    """The Python API's question, which is answered with yes or no unless it has choices."""
-
-    text: str
-    choices: Sequence[str] | Mapping[str, str] | None = None  # a mapping has their descriptions
-
-    def pose(self, param: str) -> PosedQuestion:
-        text = validation.string(self.text, f"{param}.text")
-        if self.choices is None:
-            return pose_predicate([text], param)
-        where = f"{param}.choices"
-        if isinstance(self.choices, Mapping):
-            pairs = list(self.choices.items())
-        else:
-            pairs = [(choice, "") for choice, _ in validation.items(self.choices, where)]
-        options = [Option(*(validation.string(one, where) for one in pair)) for pair in pairs]
-        return pose_choice([text], options, param, where)
-
-    def decide(self, odds: Odds) -> Decision:
-        choices: list[str | bool] = [True, False] if self.choices is None else [*self.choices]
-        return Decision(
-            choice=choices[odds.best],
-            probabilities=dict(zip(choices, odds.probabilities, strict=True)),
-            confidence=odds.confidence,
-            score=odds.probabilities[0] if self.choices is None else odds.expected_index,
-        )
+def read_option_value(value: object, param: str) -> str | bool:
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, str):
+        raise validation.wrong(value, "a string, true or false", param)
+    return validation.string(value, param)
 
 
 def pose_predicate(
@@ -76,11 +46,37 @@ def pose_predicate(
 def pose_choice(
     instructions: Sequence[Part], options: Sequence[Option], param: str, options_param: str
 ) -> PosedQuestion:
-    """Asks for one of the options, by its letter."""
+    """Asks for one of the options: by its letter if there are few, and otherwise by its words."""
     check_options(options, options_param)
-    letters = _list_letters(len(options))
+    texts = [option.text for option in options]
+    are_distinct = all(texts) and len({text.casefold() for text in texts}) == len(texts)
+    if len(options) > _MAX_LETTERED and are_distinct:
+        return pose_by_word(instructions, options, param)
+    return pose_by_letter(instructions, options, param)
+
+
+def pose_by_letter(
+    instructions: Sequence[Part], options: Sequence[Option], param: str
+) -> PosedQuestion:
+    letters = list_letters(len(options))
     lines = [f"{letter}. {option.line}" for letter, option in zip(letters, options, strict=True)]
     return pose(instructions, ["Choices:", *lines, "Answer with the letter."], letters, param)
+
+
+def pose_by_word(
+    instructions: Sequence[Part], options: Sequence[Option], param: str
+) -> PosedQuestion:
+    """Lists the options before the question, which a small model answers much better."""
+    texts = [option.text for option in options]
+    if any(option.description or "," in option.text for option in options):
+        listed = "".join(f"\n- {option.line}" for option in options)
+    else:
+        listed = f" {', '.join(texts)}."
+    heading = f"Possible answers:{listed}\n"
+    parts = list(instructions)
+    if parts and isinstance(parts[0], str):
+        heading += str(parts.pop(0))
+    return pose([heading, *parts], ["Answer briefly."], texts, param)
 
 
 def pose(
@@ -99,7 +95,7 @@ def _spell(label: str) -> tuple[str, ...]:
     return tuple(opening + word for word in words for opening in ("", " ", "Answer: ", " Answer: "))
 
 
-def _list_letters(count: int) -> list[str]:
+def list_letters(count: int) -> list[str]:
     """Returns labels of one length, so that none begins another."""
     length = 1 if count <= len(ascii_uppercase) else 2
     return ["".join(letters) for letters in product(ascii_uppercase, repeat=length)][:count]

@@ -19,6 +19,13 @@ class ReasoningFormat:
     answer_start: str = ""  # the tags around the answer, if it has its own
     answer_end: str = ""
 
+    def find_state(self, prompt: str) -> ReasoningState:
+        """Reads from the end of a prompt that begins a new turn."""
+        trimmed = prompt.rstrip()
+        if trimmed.endswith(self.end):
+            return "never"
+        return "begun" if trimmed.endswith(self.start) else "maybe"
+
 
 THINK = ReasoningFormat("<think>", "</think>", gap="\n\n")
 THINK_AND_ANSWER = ReasoningFormat(

@@ -1,7 +1,7 @@
 """What answers for one model: the Service in this process, or replicas of it on Ray.
 
 A backend takes a Chat or RawPrompts and returns Pieces, or inputs to pool and returns vectors, or
-questions and returns their odds. It never sees a path, JSON or SSE.
+questions and returns their probabilities. It never sees a path, JSON or SSE.
 """
 
 from collections import Counter
@@ -13,7 +13,7 @@ from foveal.config.settings import Settings
 from foveal.errors import FovealError
 from foveal.protocol.chat import Chat
 from foveal.protocol.completion import RawPrompts
-from foveal.protocol.decisions import DecisionRequest, Verdict
+from foveal.protocol.decisions import DecisionOutput, DecisionRequest
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
@@ -52,7 +52,7 @@ class RequestHandle(Protocol):
     async def pool(self, request: PoolingRequest) -> Vectors:
         """Returns a vector for each input to embed, or a number for each pair to score."""
 
-    async def decide(self, request: DecisionRequest) -> Verdict: ...
+    async def decide(self, request: DecisionRequest) -> DecisionOutput: ...
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:
         """Returns all of a reply's pieces at its end, so that they cross a cluster together."""

@@ -141,11 +141,11 @@ class Service:
         step = engine.last_step
         num_unsubmitted = sum(not job.is_submitted for job in self._queue)
         # The last step does not know of those that have come during this one, which may be long.
-        num_running = min(step.num_running, engine.num_sequences)
+        num_unserved = max(0, engine.num_requests - step.num_served)
         return Status(
             num_engines_up=1 if engine.is_up else 0,
-            num_running=num_running,
-            num_waiting=engine.num_sequences - num_running + num_unsubmitted,
+            num_running=step.num_running,
+            num_waiting=num_unserved + num_unsubmitted,
             kv_cache_usage=step.kv_cache_usage,
             counts=self.counts.copy(),
         )

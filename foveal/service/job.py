@@ -10,7 +10,7 @@ from typing import TypeVar
 from foveal.errors import EngineError, FovealError, brief, is_out_of_memory, out_of_memory
 from foveal.mm.fetch import Charge
 from foveal.protocol.chat import Chat
-from foveal.protocol.decisions import DecisionRequest, Verdict
+from foveal.protocol.decisions import DecisionOutput, DecisionRequest
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import EmbedRequest, PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
@@ -78,7 +78,7 @@ class Job:
             return await self._finish(partial(embed, request, self._context))
         return await self._finish(partial(score, request, self._context))
 
-    async def decide(self, request: DecisionRequest) -> Verdict:
+    async def decide(self, request: DecisionRequest) -> DecisionOutput:
         return await self._finish(partial(decide, request, self._context))
 
     async def generate(self, source: Source, sampling: Sampling) -> list[Piece]:

@@ -7,7 +7,7 @@ from foveal.protocol.lora import Lora
 
 @dataclass
 class Scope:
-    """It is filled in once the request has been read, and before it is asked to do anything."""
+    """A request's adapter and tenant, which are filled in before it is asked to do anything."""
 
     lora: Lora | None = None
     tenant: str = ""  # requests share cached prefixes and images only with the same one

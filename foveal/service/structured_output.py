@@ -146,7 +146,7 @@ class StructuredOutputBuilder:
             grammar=None,
             source=source,
             processor=self._processor,
-            reasoning=find_reasoning_state(source, prompt, tags),
+            reasoning=_find_reasoning_state(source, prompt, tags),
             answer_prefix="",
             tool_format=tool_format,
         )
@@ -204,7 +204,7 @@ class StructuredOutputBuilder:
             )
 
 
-def find_reasoning_state(
+def _find_reasoning_state(
     source: Chat | RawPrompts, prompt: str, tags: ReasoningFormat | None
 ) -> ReasoningState:
     """Says whether the model may still reason after this prompt, or has already begun to."""
@@ -213,7 +213,4 @@ def find_reasoning_state(
     if isinstance(source, Chat) and source.ending == "open turn":
         said = "".join(part for part in source.messages[-1].parts if isinstance(part, str))
         return "begun" if said.rfind(tags.start) > said.rfind(tags.end) else "never"
-    trimmed = prompt.rstrip()
-    if trimmed.endswith(tags.end):
-        return "never"
-    return "begun" if trimmed.endswith(tags.start) else "maybe"
+    return tags.find_state(prompt)

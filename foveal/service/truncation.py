@@ -1,5 +1,7 @@
 """Drops a conversation's oldest turns until it fits the context, for a caller who asks for that."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from foveal.errors import RequestError
@@ -7,7 +9,7 @@ from foveal.protocol.chat import Chat, Message
 from foveal.service.tasks.task import TaskContext
 from foveal.service.trace import Trace
 
-_USUAL_ANSWER_TOKENS = 4096
+_DEFAULT_ANSWER_TOKENS = 4096
 
 
 async def drop_oldest_turns(chat: Chat, max_tokens: int | None, context: TaskContext) -> Chat:
@@ -16,29 +18,44 @@ async def drop_oldest_turns(chat: Chat, max_tokens: int | None, context: TaskCon
     That room is `max_tokens`, up to a quarter of the context.
     """
     model = context.model
-    room = max(1, min(max_tokens or _USUAL_ANSWER_TOKENS, model.max_model_len // 4))
+    room = max(1, min(max_tokens or _DEFAULT_ANSWER_TOKENS, model.max_model_len // 4))
+
+    async def is_within_limits(candidate: Chat) -> bool:
+        await asyncio.to_thread(model.inputs.check_totals, [candidate], chat.param)
+        return True
+
+    async def fits_context(candidate: Chat) -> bool:
+        trial = Trace()  # which is no part of the request's usage
+        prepared = await context.prepare(candidate, trial)
+        tokenized = await model.inputs.tokenize(prepared, trial)
+        return len(tokenized.token_ids) + room <= model.max_model_len
+
+    chat = await _find_longest_end(chat, is_within_limits)
+    return await _find_longest_end(await context.fetch(chat), fits_context)
+
+
+async def _find_longest_end(chat: Chat, check: Callable[[Chat], Awaitable[bool]]) -> Chat:
+    """Bisects for the longest end that passes. Any error but one of size is the request's own."""
     cuts = _list_cuts(chat.messages)
-    chat = await context.fetch(chat)
 
     def cut(number: int) -> Chat:
         return replace(chat, messages=_keep_from(chat.messages, cuts[number]))
 
-    async def fits(number: int) -> bool:
-        trial = Trace()  # which is no part of the request's usage
+    async def passes(number: int) -> bool:
         try:
-            prepared = await context.prepare(cut(number), trial)
-            tokenized = await model.inputs.tokenize(prepared, trial)
-        except RequestError:  # such as too many images. If the shortest has it too, it is raised.
+            return await check(cut(number))
+        except RequestError as error:
+            if error.code not in ("context_length_exceeded", "too_many_images"):
+                raise
             return False
-        return len(tokenized.token_ids) + room <= model.max_model_len
 
-    if await fits(0):
+    if await passes(0):
         return chat
     too_long = 0
     shortest = len(cuts) - 1
     while shortest - too_long > 1:
         middle = (too_long + shortest) // 2
-        if await fits(middle):
+        if await passes(middle):
             shortest = middle
         else:
             too_long = middle

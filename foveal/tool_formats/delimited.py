@@ -19,6 +19,7 @@ from foveal.tool_formats.parsing.stream import (
 )
 
 NAME = re.compile(r"[^][<>{}\s]*")  # of a function, where it is not quoted
+_ANYTHING = re.compile(".*", re.DOTALL)
 
 
 class DelimitedFormat(ToolFormat):
@@ -84,14 +85,31 @@ class DelimitedFormat(ToolFormat):
     def read(self, stream: TextStream, answer: Answer) -> Reading[None]:
         bare_starts = self.bare_starts(list(answer.functions.values()))
         if (yield from stream.starts_with(*bare_starts)):
-            yield from self._try_calls(stream, answer, is_bare=True, may_be_text=True)
+            is_call = yield from self.try_calls(stream, answer, is_bare=True, may_be_text=True)
+            if is_call:
+                yield from self.read_after_calls(stream, answer)
         while (yield from stream.pass_until((self.start,), answer.write_text)):
             stream.take(len(self.start))
+            yield from self.read_after_start(stream, answer)
+        beginning = yield from stream.take_run(_ANYTHING)  # of a marker that never came whole
+        if stream.end != "cut" or len(beginning) == 1:
+            answer.write_text(beginning)
+
+    def read_after_start(self, stream: TextStream, answer: Answer) -> Reading[None]:
+        """Reads the calls after a marker, unless the answer only mentions it."""
+        blanks = yield from stream.take_blanks()
+        may_be_text = not (yield from self._is_at_call(stream, answer, blanks))
+        if (yield from self.try_calls(stream, answer, is_bare=False, may_be_text=may_be_text)):
+            yield from self.read_after_calls(stream, answer)
+        else:
+            answer.write_text(self.start + blanks)
+
+    def read_after_calls(self, stream: TextStream, answer: Answer) -> Reading[None]:
+        """Drops any closing marker that the model has repeated."""
+        blanks = yield from stream.take_blanks()
+        while self.end and (yield from stream.skip(self.end)):
             blanks = yield from stream.take_blanks()
-            # A sentence may mention the marker.
-            may_be_text = answer.is_inside_line and not (yield from stream.starts_with(*"{[<"))
-            if not (yield from self._try_calls(stream, answer, False, may_be_text)):
-                answer.write_text(self.start + blanks)
+        answer.write_text(blanks)
 
     def read_calls(self, stream: TextStream, answer: Answer, is_bare: bool) -> Reading[None]:
         """Reads what follows one `start`, or one of `bare_starts` if it `is_bare`.
@@ -116,7 +134,7 @@ class DelimitedFormat(ToolFormat):
     def tail_grammar(self) -> str:
         return literal(self.tail)
 
-    def _try_calls(
+    def try_calls(
         self, stream: TextStream, answer: Answer, is_bare: bool, may_be_text: bool
     ) -> Reading[bool]:
         """Reads calls, and says whether it did. What `may_be_text` and names none is put back."""
@@ -132,6 +150,17 @@ class DelimitedFormat(ToolFormat):
             return False
         stream.unmark()
         return True
+
+    def _is_at_call(self, stream: TextStream, answer: Answer, blanks: str) -> Reading[bool]:
+        """Says whether what follows a marker and its `blanks` is meant as a call, good or bad."""
+        character = yield from stream.peek()
+        if not character:
+            return not answer.is_inside_line
+        if self.end and (yield from stream.starts_with(self.end)):
+            return False
+        if character.isalpha() or character == "_":  # A sentence would go on after a space.
+            return not blanks or "\n" in blanks
+        return (yield from stream.starts_with("{", "[", "<", "```json", "```\n{"))
 
     def _call_rules(self, choice: ToolChoice) -> dict[str, str]:
         """Returns the rules for what follows `start`: one `call`, or all the `calls`."""

@@ -8,6 +8,7 @@ from foveal.protocol.chat import Message
 from foveal.protocol.tools import Function
 from foveal.tool_formats.base import TemplateSample, ToolFormat
 from foveal.tool_formats.delimited import DelimitedFormat
+from foveal.tool_formats.parsing.answer import Answer
 from foveal.tool_formats.parsing.stream import (
     Reading,
     TextStream,
@@ -41,6 +42,11 @@ class GlmFormat(DelimitedFormat):
 
     def bare_starts(self, functions: Sequence[Function]) -> list[str]:
         return [function.name + end for function in functions for end in ("\n", " \n")]
+
+    def read_after_start(self, stream: TextStream, answer: Answer) -> Reading[None]:
+        """Takes a turn with no name for more text."""
+        if not (yield from stream.starts_with("\n")):
+            yield from super().read_after_start(stream, answer)
 
     def read_after_name(self, stream: TextStream) -> Reading[None]:
         """Looks as far as the arguments' brace, since a line of text may be a function's name."""

@@ -33,14 +33,17 @@ class LlamaFormat(DelimitedFormat):
         return choice.is_required or not constraint
 
     def read_calls(self, stream: TextStream, answer: Answer, is_bare: bool) -> Reading[None]:
-        """Reads a call, and any more that follow it after blanks or a semicolon."""
-        while True:
-            yield from read_call_object(stream, answer, is_bare)
-            answer.end_call()
-            is_bare = False
+        yield from read_call_object(stream, answer, is_bare)
+        answer.end_call()
+
+    def read_after_calls(self, stream: TextStream, answer: Answer) -> Reading[None]:
+        """Reads any more calls, each of which follows blanks or a semicolon."""
+        is_call = True
+        while is_call:
             blanks = yield from stream.take_blanks()
             if (yield from stream.skip(";")):
                 blanks = yield from stream.take_blanks()
-            if not (yield from stream.starts_with("{")):
-                answer.write_text(blanks)
-                return
+            is_call = yield from stream.starts_with("{")
+            if is_call:
+                is_call = yield from self.try_calls(stream, answer, is_bare=True, may_be_text=True)
+        answer.write_text(blanks)

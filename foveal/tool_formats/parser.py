@@ -46,11 +46,13 @@ class ToolParser:
         try:
             next(self._reading, None)
         except MalformedCallError as fault:
-            if not (end == "cut" and self._stream.has_run_out):
+            is_only_cut = end == "cut" and self._stream.has_run_out
+            if not is_only_cut:
                 raise _malformed(self._answer.open_call_name, fault) from None
-        parsed = self._answer.take_news()
-        # A forced answer has no text, so this is the beginning of a marker that was cut.
-        return parsed._replace(text="") if self._is_required and end == "cut" else parsed
+        parsed = self._answer.take_parsed()
+        if self._is_required and end == "cut":  # Any text is then the beginning of a call.
+            return parsed._replace(text="")
+        return parsed
 
     def _read(self, starts: Sequence[str] | None) -> Reading[None]:
         if starts is None or (yield from self._stream.starts_with(*starts)):
@@ -62,7 +64,7 @@ class ToolParser:
 def _malformed(name: str | None, fault: MalformedCallError) -> EngineError:
     call = f"call to {quoted(name)}" if name else "tool call"
     return EngineError(
-        f"The model's {call} is malformed: {fault}. Ask again, or make the tool strict, which "
-        "holds its calls to their form.",
+        f"The model's {call} is malformed: {fault}. Ask again, with a strict tool and no stop "
+        "string that its arguments could hold.",
         code="invalid_tool_call",
     )

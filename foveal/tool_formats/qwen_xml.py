@@ -1,6 +1,8 @@
 """Qwen3.5's calls: `<function=go>` and `<parameter=x>` elements, in Hermes's tags."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from foveal.grammar.arguments import (
@@ -15,6 +17,7 @@ from foveal.grammar.arguments import (
     unlisted_name,
 )
 from foveal.grammar.lark import Fragment, group, literal
+from foveal.protocol.chat import Message
 from foveal.protocol.schema import ANNOTATIONS, JSON_TYPES, alternatives, json_types
 from foveal.protocol.tools import Function
 from foveal.tool_formats.delimited import DelimitedFormat
@@ -42,6 +45,17 @@ class QwenXmlFormat(DelimitedFormat):
     separator = "\n<tool_call>\n"
     end = "</tool_call>"
     sample_arguments = "<parameter=x>"
+
+    @classmethod
+    def render_past(cls, message: Message) -> list[Message]:
+        """Shows the text of a call that was cut as one argument, since the template lists each."""
+        calls = []
+        for call in message.tool_calls:
+            is_object = isinstance(call.arguments, Mapping)
+            calls.append(
+                call if is_object else replace(call, arguments={"unparsed": call.arguments})
+            )
+        return [replace(message, tool_calls=tuple(calls))]
 
     def arguments_grammar(self, function: Function, prefix: str) -> Fragment:
         return _XmlWriter(function, prefix).write()

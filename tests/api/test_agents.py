@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from foveal import Settings
 from foveal.api.anthropic.requests import read_chat
 from foveal.protocol.outputs import Piece
 from foveal.tool_formats.hermes import HermesFormat
@@ -145,6 +146,7 @@ def test_custom_and_namespaced_calls_come_back_in_their_own_shapes(saying, caplo
     assert caplog.text.count("cannot run the tool web_search_2025_08_26") == 1
     forced = stream(app, "/v1/responses", tools=tools, tool_choice={"type": "web_search"})
     assert error_of(forced, 400)["param"] == "tool_choice"
+    assert stream(app, "/v1/responses", tools=tools).is_success  # It forces "go", of maps.
 
 
 def test_the_oldest_turns_are_dropped_only_if_asked(server):
@@ -159,6 +161,17 @@ def test_the_oldest_turns_are_dropped_only_if_asked(server):
 
     limit = server.client.models.list().data[0].max_model_len - 12
     assert num_kept == max(n for n in map(count, range(1, 41, 2)) if n <= limit)
+    fields["truncation"] = "auto"
+    assert count(41) > limit
+
+
+def test_truncation_drops_images_past_the_limit_and_hides_no_bad_one(server):
+    turns = [*LOOK, {"role": "assistant", "content": "So."}]
+    fields = {"truncation": "auto", "max_image_tokens": 4}
+    many = post(server, input=[*turns * (Settings.limit_mm_per_prompt + 1), *LOOK], **fields)
+    assert many.json()["usage"]["input_tokens_details"]["image_tokens"] > 4
+    bad = {"role": "user", "content": [{"type": "input_image", "image_url": "data:,x"}]}
+    error_of(post(server, input=[bad, *turns, *LOOK], **fields), 400)
 
 
 def test_a_stored_response_is_only_its_own_keys():
@@ -181,6 +194,12 @@ def test_a_stored_response_is_only_its_own_keys():
     assert statuses("two") == [400, 400, 404]
     assert statuses("one") == [200, 200, 200]
     assert statuses("one") == [400, 400, 404]
+    large = {"input": "a", "metadata": {"a": "b" * 60_000}}
+    assert (
+        not App(response_store_bytes=100_000)
+        .request("POST", "/v1/responses", json=large)
+        .json()["store"]
+    )
 
 
 @pytest.mark.slow
@@ -234,6 +253,7 @@ def test_a_billing_line_and_notes_inside_a_tool_loop_keep_the_prompts_beginning(
                 text("<system-reminder>Mind.</system-reminder>"),
             ],
         },
+        {"role": "user", "content": "<system-reminder>Again.</system-reminder>"},
         {"role": "system", "content": "Hurry."},
     ]
     model = ScriptedModel.of("xml", tmp_path)
@@ -254,3 +274,5 @@ def test_a_billing_line_and_notes_inside_a_tool_loop_keep_the_prompts_beginning(
     assert prompt(1).count("<|im_start|>user") == 1
     for words in ("Be brief.", "The tool go can", "Source: a.test", "Found.", "Mind.", "Hurry."):
         assert words in prompt(1)
+    messages.append({"role": "user", "content": "<system-reminder>A.</system-reminder> Stop."})
+    assert prompt(1).count("<|im_start|>user") == 2

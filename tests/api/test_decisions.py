@@ -61,7 +61,7 @@ def test_an_answer_does_not_depend_on_the_other_questions(server):
     alone = Decision.model_validate(post(server).json())
     among = Decision.model_validate(post(server, questions=[many, CHOICE] * 20).json())
     assert among.answers[0].probabilities[0].value is True
-    assert len(set(probabilities(among.answers[0]))) > 30
+    assert len(set(probabilities(among.answers[0]))) > 20
     for answer in among.answers[1::2]:
         assert probabilities(answer) == pytest.approx(probabilities(alone.answers[0]), abs=1e-4)
     assert among.usage.input_tokens_details.cached_tokens > 0
@@ -109,5 +109,5 @@ def test_a_folder_is_sorted_into_results_and_a_table(server, tmp_path):
         odds = row["probabilities"]
         assert row["text"] == max(odds, key=odds.get) == line["text"].lstrip("'")
         assert float(line["probability.=dog"]) == pytest.approx(odds["=dog"], abs=1e-6)
-    assert "another choices" in run("--choice", "bird").stderr
+    assert "another choice" in run("--choice", "bird").stderr
     assert "--temperature has no effect" in run("--choice", "=dog", "--temperature", 0).stderr

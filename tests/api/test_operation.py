@@ -62,7 +62,7 @@ def test_a_request_has_an_id_and_one_log_line_without_its_content(server):
 
 def test_waiting_for_the_engine_is_queueing_and_the_stages_add_up(server):
     def send(number):
-        body = server.body(ask(image(picture(800 + number)), "What?"), max_tokens=1 + number)
+        body = server.body(ask(image(picture(800 + number)), "What?"), max_tokens=1 + number, n=2)
         headers = {"X-Request-Id": f"queued-{number}"}
         return server.http.post("/v1/chat/completions", json=body, headers=headers)
 
@@ -74,8 +74,9 @@ def test_waiting_for_the_engine_is_queueing_and_the_stages_add_up(server):
     wait_until(lambda: server.log.count("id=queued-") == 3)
     for line in re.findall("id=queued-.*", server.log):
         seconds = {name: float(value) for name, value in re.findall(r"(\w+)=([\d.]+)s", line)}
-        del seconds["total"]
+        total = seconds.pop("total")  # by the clock
         first_token = seconds.pop("first_token")
+        assert total / 2 < first_token <= total
         assert sum(seconds.values()) == pytest.approx(first_token, abs=0.005)
         assert seconds["queue"] > seconds["encoder"] + seconds["prefill"]
 

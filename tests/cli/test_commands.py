@@ -78,7 +78,9 @@ def test_render_shows_what_the_server_would_without_weights(tiny_model, server, 
     assert (shown.stderr, shown.returncode) == ("", 0)
     cat = (SAMPLES / "cat.png").read_bytes()
     as_json = run_foveal("render", "-", "--model", folder, "--json", input=cat)
-    assert json.loads(as_json.stdout)["images"] == [{"tokens": 28, "start": 6}]
+    assert json.loads(as_json.stdout)["images"] == [
+        {"tokens": 28, "start": 6, "width": 96, "height": 64}
+    ]
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "foveal"
 # What only `foveal serve` runs.
 SERVER_CODE = (
+    "service/loras",
     "service/catalog/",
     "api",
     "cli",
@@ -23,6 +24,7 @@ SERVER_CODE = (
     "config/settings.py",
 )
 # These are advised to a server's operator, by name or as the alternative to leaving a flag out.
+LORA_FLAGS = {"--enable-lora", "--lora-modules", "--max-lora-rank"}  # only a server has adapters
 SERVER_FLAGS = {
     "--allow-private-media",
     "--allowed-media-domains",
@@ -50,7 +52,7 @@ def advised():
             for node in ast.walk(ast.parse(path.read_bytes())):
                 if isinstance(node, ast.Constant) and isinstance(node.value, str):
                     flags |= flags_in(node.value)
-    return flags - SERVER_FLAGS
+    return flags - SERVER_FLAGS - LORA_FLAGS
 
 
 @pytest.mark.parametrize("command", [describe, convert, chat, run_batch])

@@ -1,6 +1,6 @@
 import pytest
 
-from foveal.api.openai import chat, completions, responses_request
+from foveal.api.openai import chat, completions, responses
 from foveal.cluster.affinity import AffinityTable, affinity_key
 from tests.helpers import ask, image, say
 
@@ -8,7 +8,8 @@ URL = "https://example.com/a.png"
 
 
 def key_of(route, **body):
-    return affinity_key(route.read_request(body).source)
+    parsed = route.ROUTE.read(body)
+    return affinity_key(parsed.request.source if route is responses else parsed.source)
 
 
 @pytest.mark.parametrize(
@@ -16,8 +17,8 @@ def key_of(route, **body):
     [
         (chat, {"messages": [say("system", "Hi."), *ask("See.", image(URL)), *ask(image("b"))]}),
         (chat, {"messages": ask({"type": "file", "file": {"file_data": URL}})}),
-        (responses_request, {"input": ask({"type": "input_image", "image_url": URL})}),
-        (responses_request, {"input": ask({"type": "input_file", "file_data": URL})}),
+        (responses, {"input": ask({"type": "input_image", "image_url": URL})}),
+        (responses, {"input": ask({"type": "input_file", "file_data": URL})}),
     ],
 )
 def test_the_first_image_gives_the_same_key_in_every_wire_format(route, body):

@@ -15,7 +15,7 @@ from foveal.protocol.constraint import Constraint
 from foveal.protocol.tools import Function, ToolChoice
 from foveal.tool_formats.gemma import GemmaFormat
 from foveal.tool_formats.hermes import HermesFormat
-from foveal.tool_formats.parsing.arguments import cast_arguments
+from foveal.tool_formats.parsing.arguments import Parameter
 from foveal.tool_formats.qwen_xml import QwenXmlFormat
 
 FORMATS = {"hermes": HermesFormat(), "xml": QwenXmlFormat(), "gemma": GemmaFormat()}
@@ -252,7 +252,8 @@ def test_any_schema_is_usable_or_refused_by_its_place(schema, form):
     before = deepcopy(schema)
     request = as_tool(schema, form) if form else as_answer(schema)
     write_grammar(request.constraint, request.tool_choice, tool_formats=request.tool_formats)
-    cast_arguments({"a": "1", "b": "a"}, schema, are_quoted=False)
+    for key, text in {"a": "1", "b": "a"}.items():
+        Parameter(key, schema).cast(text, is_quoted=False)
     refusal = None
     try:
         unenforced = request.compile().unenforced

@@ -250,6 +250,12 @@ def test_text_before_a_call_comes_back_with_it(models, kind, marker):
     assert ("I will." in prompt) == (kind not in ("mistral", "llama"))  # as in transformers
 
 
+@pytest.mark.parametrize("kind", OWN)
+def test_a_cut_call_can_be_sent_back(models, kind):
+    messages = turn([("c1", '{"text": "hel')], encode=str)
+    assert "hel" in models(kind).prompt([USER, *messages], tools=tools())
+
+
 def test_json_that_names_no_tool_is_llamas_answer(models):
     text = '{"name": "Ada", "parameters": {}}'
     assert models("llama").answer(text, [USER], tools=tools()).text == text

@@ -120,9 +120,59 @@ def test_what_is_no_call_is_not_lost(tool_format, call, text):
     assert read(tool_format, text) == (text, [])
 
 
-def test_a_sentence_may_mention_the_marker():
-    text = "Calls go in <tool_call> tags."
-    assert read(HermesFormat(), text) == (text, [])
+@pytest.mark.parametrize("tool_format", [HermesFormat(), QwenXmlFormat()])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Calls go in <tool_call> tags.",
+        "I put calls within <tool_call></tool_call> XML tags.",
+        "<tool_call> is the tag, and `<tool_call>` or <tool_call>",
+        "```\n<tool_call>\n```\nSo.",
+    ],
+)
+def test_an_answer_may_mention_the_marker(tool_format, text):
+    assert read(tool_format, text) == (text, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("gemma", '<|tool_call>call:go(a=<|"|>1<|"|>)<tool_call|>'),
+        ("gemma", "<|tool_call>call:go"),
+        ("mistral args", '[TOOL_CALLS]go{"a": "1"}'),
+        ("hermes", ' <tool_call>\ngo(a="1")\n</tool_call>'),
+        ("hermes", ' <tool_call>\n```json\n{"name": "go"}\n```</tool_call>'),
+        ("xml", XML.replace("</function>\n", "") + XML),
+        ("xml", XML.replace("1\n</parameter>", "1")),
+    ],
+)
+def test_a_bad_call_after_text_is_an_error(name, text):
+    with pytest.raises(EngineError, match="malformed"):
+        read(ALL[name][0], f"Sure.{text}")
+
+
+@pytest.mark.parametrize(
+    ("name", "after", "text"),
+    [
+        ("glm", "<|assistant|>\nDone.", "\nDone."),
+        ("llama", ' {"result": 3}', ' {"result": 3}'),
+        ("hermes", "\n</tool_call>", ""),
+    ],
+)
+def test_what_follows_a_call_need_not_be_one(name, after, text):
+    tool_format, call = ALL[name]
+    assert read(tool_format, call + after) == (text, [("go", ARGUMENTS)])
+
+
+@pytest.mark.parametrize("value", ["<function>f</function>", "a</parameter>", "\n<parameter=x>\n"])
+def test_a_value_may_quote_the_tags_around_it(value):
+    ((_, arguments),) = read(QwenXmlFormat(), XML.replace(NOTE, value))[1]
+    assert json.loads(arguments) == {"x": 1, "note": value}
+
+
+def test_a_marker_that_is_cut_is_no_text():
+    assert read(HermesFormat(), "Hi.<tool_ca", "cut") == ("Hi.", [])
+    assert read(HermesFormat(), "1 <", "cut") == ("1 <", [])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The models of Anthropic's messages and their content blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
@@ -221,19 +221,36 @@ class UserMessage(_Message):
                     messages.append(block.to_message(block_param))
                 else:
                     parts += block.to_parts(block_param)
-            if are_results:
-                continue
-            if messages and all(map(_is_reminder, parts)):
-                result = messages[-1]
-                messages[-1] = replace(result, parts=as_paragraphs([*result.parts, *parts]))
-            else:
+            if not are_results:
                 messages.append(Message("user", as_paragraphs(parts), param))
         return messages or [Message("user", (), param)]
 
 
-def _is_reminder(part: Part) -> bool:
-    """Says whether text is an agent's own note. As a user's turn, it would end the tool loop."""
-    return isinstance(part, str) and part.lstrip().startswith("<system-reminder>")
+def join_reminders(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Joins an agent's own notes to the result before them, as a user's turn would end the loop."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        if groups and groups[-1][0].role == "tool" and _is_reminder(message):
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return tuple(map(_join, groups))
+
+
+def _join(messages: list[Message]) -> Message:
+    if len(messages) == 1:
+        return messages[0]
+    parts = (part for message in messages for part in message.parts)
+    return replace(messages[0], parts=as_paragraphs(parts))
+
+
+def _is_reminder(message: Message) -> bool:
+    """Says whether a user's turn holds reminders, and no word of the user's."""
+    if message.role != "user" or message.images:
+        return False
+    *reminders, rest = "".join(map(str, message.parts)).split("</system-reminder>")
+    are_whole = all(text.lstrip().startswith("<system-reminder>") for text in reminders)
+    return bool(reminders) and are_whole and not rest.strip()
 
 
 AssistantBlock = Annotated[

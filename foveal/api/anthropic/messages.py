@@ -170,7 +170,10 @@ class _BlockWriter:
                 yield from self._begin(_thinking_block(""))
             yield self._delta(type="thinking_delta", thinking=piece.reasoning)
         for part in piece.in_order():
-            yield from self._write_text(part) if isinstance(part, str) else self._write_call(part)
+            if isinstance(part, str):
+                yield from self._write_text(part)
+            else:
+                yield from self._write_call(part)
         # The block of a call that was cut gets no stop, on which some clients would run it.
         if piece.finish_reason and self._open_type != "tool_use":
             yield from self._close()

@@ -13,6 +13,7 @@ from foveal.api.anthropic.content import (
     PlainBlock,
     PlainContent,
     TextBlock,
+    join_reminders,
     to_paragraphs,
 )
 from foveal.api.paragraphs import join_paragraphs
@@ -170,7 +171,7 @@ class CountTokensRequest(PromptOptions):
             messages.append(Message("system", system, "system"))
         for message, param in with_params(self.messages, "messages"):
             messages += message.to_messages(param)
-        return tuple(messages)
+        return join_reminders(messages)
 
     def _constraint(self) -> Constraint | None:
         if self.output_config.format:

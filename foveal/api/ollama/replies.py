@@ -14,7 +14,7 @@ from foveal.api.ollama.requests import ParsedRequest
 from foveal.api.wire_format import Body, Events, RequestContext
 from foveal.errors import RequestError
 from foveal.protocol.outputs import Logprob, Piece, join
-from foveal.service.trace import Trace
+from foveal.service.trace import FIRST_TOKEN, Trace
 
 END_OF_LAST_LINE = '"done":true}\n'
 _NOTHING = Piece(0, "")
@@ -73,7 +73,7 @@ async def load_or_unload(context: RequestContext, keep_alive: float | None) -> s
 def count_costs(trace: Trace) -> Costs:
     total = trace.elapsed
     load = trace.seconds.get("load", 0)
-    first_token = trace.seconds.get("first_token", total)
+    first_token = trace.seconds.get(FIRST_TOKEN, total)
     return Costs(
         total_duration=_to_nanoseconds(total),
         load_duration=_to_nanoseconds(load),

@@ -10,8 +10,9 @@ from typing_extensions import TypedDict
 from foveal.api.ollama import replies
 from foveal.api.ollama.requests import OllamaRequest, to_parts
 from foveal.api.wire_format import Endpoint, Json, RequestContext, Route
+from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, Message
-from foveal.protocol.decisions import DecisionRequest, Odds, PosedQuestion
+from foveal.protocol.decisions import DecisionRequest, Distribution, PosedQuestion
 from foveal.protocol.openai.messages import PromptOptions
 from foveal.protocol.questions import Option, pose_choice, pose_predicate
 from foveal.protocol.request_model import (
@@ -29,7 +30,12 @@ from foveal.utils import validation
 def _as_text(value: object, param: str) -> str:
     """Returns a string as it is, and an object or a list as JSON."""
     if isinstance(value, dict | list):
-        return validation.json_text(value, param)
+        text = validation.json_text(value, param)
+        if '"data:image/' in text:
+            raise RequestError(
+                "has an image, which would be read as text. Send it in images.", param=param
+            )
+        return text
     if not isinstance(value, str):
         raise validation.wrong(value, "a string, an object or a list", param)
     return validation.string(value, param)
@@ -75,8 +81,9 @@ class NoulCriteria(RequestModel):
 
     @classmethod
     def prepare(cls, fields: Fields) -> None:
-        for name in fields.keys() - cls.model_fields.keys():
-            raise validation.unknown_name(name, "true or false", "")
+        unknown = [name for name in fields if name not in cls.model_fields]
+        if unknown:
+            raise validation.unknown_name(unknown[0], "true or false", "")
 
 
 class NoulQuestion(RequestModel):
@@ -87,8 +94,8 @@ class NoulQuestion(RequestModel):
     def pose(self, param: str) -> PosedQuestion:
         return pose_predicate([self.instructions], param, self.criteria.true, self.criteria.false)
 
-    def answer(self, odds: Odds) -> NoulAnswer:
-        return NoulAnswer(type=self.type, noul=odds.probabilities[0])
+    def answer(self, distribution: Distribution) -> NoulAnswer:
+        return NoulAnswer(type=self.type, noul=distribution.probabilities[0])
 
 
 class SystemOneChoiceQuestion(RequestModel):
@@ -104,12 +111,12 @@ class SystemOneChoiceQuestion(RequestModel):
         ]
         return pose_choice([self.instructions], options, param, where)
 
-    def answer(self, odds: Odds) -> SystemOneChoiceAnswer:
+    def answer(self, distribution: Distribution) -> SystemOneChoiceAnswer:
         return SystemOneChoiceAnswer(
             type=self.type,
-            choice=list(self.criteria)[odds.best],
-            probabilities=dict(zip(self.criteria, odds.probabilities, strict=True)),
-            confidence=odds.confidence,
+            choice=list(self.criteria)[distribution.best],
+            probabilities=dict(zip(self.criteria, distribution.probabilities, strict=True)),
+            confidence=distribution.confidence,
         )
 
 
@@ -122,13 +129,15 @@ class SystemOneScoreQuestion(RequestModel):
         options = [Option(level) for level in self.criteria]
         return pose_choice([self.instructions], options, param, f"{param}.criteria")
 
-    def answer(self, odds: Odds) -> SystemOneScoreAnswer:
+    def answer(self, distribution: Distribution) -> SystemOneScoreAnswer:
         return SystemOneScoreAnswer(
             type=self.type,
-            score=odds.expected_index,
+            score=distribution.expected_index,
             legend={str(index): level for index, level in enumerate(self.criteria)},
-            probabilities={str(index): value for index, value in enumerate(odds.probabilities)},
-            confidence=odds.confidence,
+            probabilities={
+                str(index): value for index, value in enumerate(distribution.probabilities)
+            },
+            confidence=distribution.confidence,
         )
 
 
@@ -138,6 +147,7 @@ _AnyQuestion = NoulQuestion | SystemOneChoiceQuestion | SystemOneScoreQuestion
 class SystemOneRequest(OllamaRequest, PromptOptions):
     unsupported: ClassVar[Unsupported] = {
         "image": (),
+        "options": ({},),
         "reasoning_effort": ("none",),
         "stream": (False,),
         "think": (False,),
@@ -170,12 +180,12 @@ def _read(body: Json) -> _Parsed:
 
 async def _respond(context: RequestContext, parsed: _Parsed) -> SystemOneReply:
     replies.apply_keep_alive(context, parsed.keep_alive)
-    verdict = await context.handle.decide(parsed.request)
-    pairs = zip(parsed.questions.items(), verdict.answers, strict=True)
+    output = await context.handle.decide(parsed.request)
+    pairs = zip(parsed.questions.items(), output.answers, strict=True)
     trace = context.handle.trace
     return SystemOneReply(
         model=context.model,
-        answers={name: question.answer(odds) for (name, question), odds in pairs},
+        answers={name: question.answer(distribution) for (name, question), distribution in pairs},
         usage={"input_tokens": trace.prompt_tokens, "output_tokens": trace.completion_tokens},
     )
 

@@ -19,9 +19,9 @@ from foveal.api.paragraphs import as_paragraphs
 from foveal.api.wire_format import Endpoint, Json, RequestContext, Route
 from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, Message, Part
-from foveal.protocol.decisions import DecisionRequest, Odds, PosedQuestion
+from foveal.protocol.decisions import DecisionRequest, Distribution, PosedQuestion
 from foveal.protocol.openai.messages import PromptOptions
-from foveal.protocol.questions import Option, pose_choice, pose_predicate
+from foveal.protocol.questions import Option, pose_choice, pose_predicate, read_option_value
 from foveal.protocol.request_model import (
     ByField,
     ByKind,
@@ -31,7 +31,6 @@ from foveal.protocol.request_model import (
     Unsupported,
     with_params,
 )
-from foveal.utils import validation
 
 
 class PredicateAnswer(TypedDict):
@@ -87,20 +86,14 @@ class PredicateQuestion(_Question):
     def pose(self, param: str) -> PosedQuestion:
         return pose_predicate(self.to_parts(param), param)
 
-    def answer(self, odds: Odds) -> PredicateAnswer:
-        return PredicateAnswer(type=self.type, name=self.name, probability=odds.probabilities[0])
-
-
-def _check_value(value: object, param: str) -> str | bool:
-    if isinstance(value, bool):
-        return value
-    if not isinstance(value, str):
-        raise validation.wrong(value, "a string, true or false", param)
-    return validation.string(value, param)
+    def answer(self, distribution: Distribution) -> PredicateAnswer:
+        return PredicateAnswer(
+            type=self.type, name=self.name, probability=distribution.probabilities[0]
+        )
 
 
 class Choice(RequestModel):
-    value: Annotated[str | bool, Checked(_check_value)]
+    value: Annotated[str | bool, Checked(read_option_value)]
     description: str = ""
 
 
@@ -112,16 +105,18 @@ class ChoiceQuestion(_Question):
         options = [Option(choice.value, choice.description) for choice in self.choices]
         return pose_choice(self.to_parts(param), options, param, f"{param}.choices")
 
-    def answer(self, odds: Odds) -> ChoiceAnswer:
+    def answer(self, distribution: Distribution) -> ChoiceAnswer:
         return ChoiceAnswer(
             type=self.type,
             name=self.name,
-            choice=self.choices[odds.best].value,
+            choice=self.choices[distribution.best].value,
             probabilities=[
                 ChoiceProbability(value=choice.value, probability=probability)
-                for choice, probability in zip(self.choices, odds.probabilities, strict=True)
+                for choice, probability in zip(
+                    self.choices, distribution.probabilities, strict=True
+                )
             ],
-            confidence=odds.confidence,
+            confidence=distribution.confidence,
         )
 
 
@@ -138,16 +133,18 @@ class ScoreQuestion(_Question):
         options = [Option(level.label, level.description) for level in self.levels]
         return pose_choice(self.to_parts(param), options, param, f"{param}.levels")
 
-    def answer(self, odds: Odds) -> ScoreAnswer:
+    def answer(self, distribution: Distribution) -> ScoreAnswer:
         return ScoreAnswer(
             type=self.type,
             name=self.name,
-            score=odds.expected_index,
+            score=distribution.expected_index,
             probabilities=[
-                LevelProbability(value=i, label=level.label, probability=odds.probabilities[i])
+                LevelProbability(
+                    value=i, label=level.label, probability=distribution.probabilities[i]
+                )
                 for i, level in enumerate(self.levels)
             ],
-            confidence=odds.confidence,
+            confidence=distribution.confidence,
         )
 
 
@@ -164,6 +161,7 @@ class DecisionsRequest(PromptOptions):
         "messages": (),
         "reasoning_effort": ("none",),
         "stream": (False,),
+        "temperature": (1,),
     }
 
     model: str | None = None
@@ -196,11 +194,11 @@ def _read(body: Json) -> _Parsed:
 
 
 async def _respond(context: RequestContext, parsed: _Parsed) -> DecisionReply:
-    verdict = await context.handle.decide(parsed.request)
-    pairs = zip(parsed.questions, verdict.answers, strict=True)
+    output = await context.handle.decide(parsed.request)
+    pairs = zip(parsed.questions, output.answers, strict=True)
     return DecisionReply(
         model=context.model,
-        answers=[question.answer(odds) for question, odds in pairs],
+        answers=[question.answer(distribution) for question, distribution in pairs],
         usage=describe_usage(context.handle.trace),
     )
 

@@ -11,7 +11,7 @@ from foveal.api.openai.responses_reply import Echo, InputTokenCount, Response
 from foveal.api.openai.responses_request import ResponsesRequest
 from foveal.api.openai.responses_tools import ClientTool
 from foveal.api.wire_format import Body, Endpoint, Events, Json, RequestContext, Route
-from foveal.protocol.chat import Chat
+from foveal.protocol.chat import Chat, Message
 from foveal.utils import validation
 
 _DEFAULT_ECHO = Echo(
@@ -59,7 +59,8 @@ async def _find_chat(context: RequestContext, request: ParsedRequest) -> Chat:
 
 
 async def count_tokens(context: RequestContext, parsed: RequestWithEcho) -> InputTokenCount:
-    tokenized = await context.handle.tokenize(await _find_chat(context, parsed.request))
+    chat = await _find_chat(context, parsed.request)
+    tokenized = await context.handle.tokenize(replace(chat, may_drop_turns=False))
     return InputTokenCount(object="response.input_tokens", input_tokens=len(tokenized.token_ids))
 
 
@@ -69,7 +70,9 @@ async def respond(context: RequestContext, parsed: RequestWithEcho) -> Body | Ev
 
     # Instructions are not carried over to the next response.
     conversation = tuple(message for message in chat.messages if message.param != "instructions")
-    is_stored = parsed.store and await asyncio.to_thread(context.store.has_room_for, conversation)
+    echo = Message("response", tuple(value.text for value in parsed.echo.values()))
+    has_room_for = context.store.has_room_for
+    is_stored = parsed.store and await asyncio.to_thread(has_room_for, (*conversation, echo))
     builder = ResponseBuilder(
         context, parsed.echo, parsed.tools, conversation if is_stored else None
     )

@@ -105,7 +105,7 @@ class InputVideo(_ItemOrPart):
 
 
 class InputJson(_ItemOrPart):
-    """Its data are kept as text."""
+    """A part whose object or list is shown to the model as JSON text."""
 
     type: Literal["input_json"]
     data: Annotated[str, Checked(validation.json_text, json_type=dict[str, object] | list[object])]

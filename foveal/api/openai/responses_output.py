@@ -16,7 +16,7 @@ from foveal.api.openai.responses_reply import (
     ReasoningText,
     Status,
 )
-from foveal.api.openai.responses_tools import INPUT, ClientTool
+from foveal.api.openai.responses_tools import INPUT, ClientTool, find_tool
 from foveal.api.wire_format import Json
 from foveal.errors import EngineError, quoted
 from foveal.protocol.chat import Message, ToolCall
@@ -102,9 +102,6 @@ class CallItem:
         return item
 
     def to_message(self) -> Message:
-        """Returns the call as a later turn shows it. One that was cut has no place there."""
-        if self.status != "completed":
-            return Message("assistant", (), _STORED_PARAM)
         arguments = decode_arguments("".join(self._arguments), f"{_STORED_PARAM}.arguments")
         call = ToolCall(self._first.id, self._first.name, arguments)
         return Message("assistant", (), _STORED_PARAM, tool_calls=(call,))
@@ -180,9 +177,5 @@ class CustomCallItem(CallItem):
 
 
 def open_call(first: CallDelta, tools: Mapping[str, ClientTool]) -> CallItem:
-    """Returns a call's item. The model may have left out a namespace that only one tool fits."""
-    tool = tools.get(first.name)
-    namesakes = [tool for tool in tools.values() if tool.name == first.name]
-    if not tool and len(namesakes) == 1:
-        tool = namesakes[0]
+    tool = tools.get(first.name) or find_tool(first.name, tools.values())
     return CustomCallItem(first, tool) if tool and tool.is_custom else CallItem(first, tool)

@@ -9,7 +9,7 @@ from pydantic import Field
 from foveal.api.openai.conversations import reference
 from foveal.api.openai.requests import UNSUPPORTED, OpenAIRequest
 from foveal.api.openai.responses_items import InputItem
-from foveal.api.openai.responses_tools import ClientTool, Tool, ToolChoice
+from foveal.api.openai.responses_tools import ClientTool, Tool, ToolChoice, find_tool
 from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, Message
 from foveal.protocol.constraint import Constraint
@@ -21,6 +21,7 @@ from foveal.protocol.openai.constraints import (
 )
 from foveal.protocol.openai.messages import PromptOptions, no_messages
 from foveal.protocol.openai.tools import (
+    AllowedTools,
     ToolMode,
     with_tools,
 )
@@ -123,15 +124,30 @@ class ResponsesRequest(OpenAIRequest, PromptOptions, ConstraintFields):
             may_drop_turns=self.truncation == "auto",
             param="input",
         )
-        choice = self.tool_choice
         chat = with_tools(
             chat,
             definitions={tool.param: tool.definition for tool in self.client_tools},
-            choice=choice if isinstance(choice, str) else choice.to_allowed(),
+            choice=self._choice(),
             is_parallel=self.parallel_tool_calls,
         )
         effort = self.reasoning.effort or self.reasoning_effort
         return replace(self.with_options(chat), reasoning_effort=effort)
+
+    def _choice(self) -> ToolMode | AllowedTools:
+        if isinstance(self.tool_choice, str):
+            return self.tool_choice
+        allowed = self.tool_choice.to_allowed()
+        shown = {tool.definition.name for tool in self.client_tools}
+        names = []
+        for name in allowed.names:
+            tools = [] if name in shown else self._find_tools(name)
+            names += [tool.definition.name for tool in tools] or [name]
+        return replace(allowed, names=tuple(names))
+
+    def _find_tools(self, name: str) -> list[ClientTool]:
+        """Returns the one tool that has this name within its namespace, or a namespace's tools."""
+        tool = find_tool(name, self.client_tools)
+        return [tool] if tool else [tool for tool in self.client_tools if tool.namespace == name]
 
     def _messages(self) -> tuple[Message, ...]:
         messages = []

@@ -1,7 +1,7 @@
 """The tools of a Responses request. The model sees each that the client runs as a function."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Annotated, Literal, NamedTuple
 
@@ -48,6 +48,13 @@ class ClientTool(NamedTuple):
     is_custom: bool
     definition: FunctionDefinition
     param: str
+
+
+def find_tool(name: str, tools: Collection[ClientTool]) -> ClientTool | None:
+    """Returns the tool that has this name. A namespace that only one tool fits may be left out."""
+    matches = [tool for tool in tools if tool.definition.name == name]
+    matches = matches or [tool for tool in tools if tool.name == name]
+    return matches[0] if len(matches) == 1 else None
 
 
 class FlatTool(FunctionDefinition, OfFunctionType):
@@ -114,8 +121,8 @@ class NamespaceTool(RequestModel):
             (tool,) = member.list_tools(member_param)
             fields = tool.definition.as_sent | {"name": qualify(tool.name, self.name)}
             if heading:
-                own = validation.string(tool.definition.description, f"{member_param}.description")
-                fields["description"] = join_paragraphs([heading, own])
+                text = validation.string(tool.definition.description, f"{member_param}.description")
+                fields["description"] = join_paragraphs([heading, text])
                 heading = ""
             definition = FunctionDefinition.read(fields, member_param)
             yield tool._replace(namespace=self.name, definition=definition)
@@ -136,11 +143,23 @@ def _log_left_out(tool_type: str) -> None:
     logger.warning("foveal cannot run the tool %s, so no model is offered it.", tool_type)
 
 
-Tool = Annotated[FlatTool | CustomTool | NamespaceTool | HostedTool, ByField(default="function")]
+class TrainedTool(RequestModel):
+    """A tool that the client runs, and that has no schema, since OpenAI's models have learnt it."""
+
+    type: Literal["apply_patch", "shell", "local_shell", "computer", "computer_use_preview"]
+
+    def list_tools(self, param: str) -> Iterator[ClientTool]:
+        remedy = "No open model knows this tool; offer it as a function or a custom tool"
+        raise validation.not_supported(f"{param}.type", remedy)
+
+
+Tool = Annotated[
+    FlatTool | CustomTool | NamespaceTool | HostedTool | TrainedTool, ByField(default="function")
+]
 
 
 class NamedChoice(RequestModel):
-    type: Literal["function", "custom"] = "function"
+    type: Literal["function", "custom", "namespace"] = "function"
     name: str
     namespace: str | None = None
 

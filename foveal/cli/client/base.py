@@ -30,9 +30,10 @@ class Answer:
     prompt_tokens: int
     completion_tokens: int
     probabilities: dict[str, float] | None = None  # of the choices, if it is one of them
+    confidence: float | None = None
 
     @property
-    def odds(self) -> str:
+    def percentage(self) -> str:
         """What is printed after a choice."""
         return f" ({self.probabilities[self.text]:.1%})" if self.probabilities else ""
 
@@ -134,6 +135,7 @@ class Client(ABC):
                 prompt_tokens=reply["usage"]["input_tokens"],
                 completion_tokens=reply["usage"]["output_tokens"],
                 probabilities={one["value"]: one["probability"] for one in answer["probabilities"]},
+                confidence=answer["confidence"],
             )
         except (ValueError, LookupError, TypeError) as error:
             raise EngineError(f"The server's reply has no choice ({brief(error)}).") from None

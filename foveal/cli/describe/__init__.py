@@ -117,10 +117,10 @@ def _read_choices(args: argparse.Namespace) -> tuple[str, ...]:
 
     if args.choice is None:
         return ()
-    given = [name for name in ("schema", "max_tokens", "retry_cut") if getattr(args, name)]
-    given += asking.read_sampling(args)
-    if given:
-        raise ConfigError(f"{flag(given[0])} has no effect with --choice; leave one out.")
+    idle = [name for name in ("schema", "max_tokens", "retry_cut") if getattr(args, name)]
+    idle += asking.read_sampling(args)
+    if idle:
+        raise ConfigError(f"{flag(idle[0])} has no effect with --choice; leave one out.")
     choices = tuple(validation.string(choice, "--choice").strip() for choice in args.choice)
     if len(choices) == 1:
         raise ConfigError("--choice needs two or more, as in --choice cat --choice dog.")

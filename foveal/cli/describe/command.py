@@ -74,7 +74,7 @@ class Command:
                 files = await loader.load_all(self.sources, client.max_images)
             if self.question.choices:
                 answer = await client.decide(self.question.as_decision(files))
-                print(escaped(answer.text) + answer.odds)
+                print(escaped(answer.text) + answer.percentage)
                 return 0
             answer = await Printer().ask(client, self.question.as_request(files))
         if answer.finish_reason != "length":

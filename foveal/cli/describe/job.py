@@ -18,7 +18,7 @@ from foveal.cli.terminal import escaped, name_of, say, show_status
 from foveal.errors import EngineError, RequestError, UnavailableError
 from foveal.protocol.chat import MediaFile
 
-_ANSWER_FIELDS = ("text", "probabilities", "finish_reason", "usage")
+_ANSWER_FIELDS = ("text", "probabilities", "confidence", "finish_reason", "usage")
 
 
 @dataclass(frozen=True)
@@ -155,12 +155,13 @@ class DescribeJob:
         fields: Row = {"text": text, "finish_reason": answer.finish_reason, "usage": answer.usage}
         if answer.probabilities:
             fields["probabilities"] = answer.probabilities
+            fields["confidence"] = answer.confidence
         self._record(item.as_row() | fields, item.version)
         if answer.finish_reason == "length":
             self.num_cut += 1
         if not (self.results or self.sidecars or self.table):
             show_status("")
-            print(f"{item.name}:", escaped(text, keep="\n\t") + answer.odds, flush=True)
+            print(f"{item.name}:", escaped(text, keep="\n\t") + answer.percentage, flush=True)
         return None
 
     def _lengthened(self, cut_answer: StoredAnswer) -> Question:

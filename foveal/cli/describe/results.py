@@ -36,7 +36,7 @@ def as_asked(question: Question, model: ServedModel) -> Row:
     if question.schema:
         asked["schema"] = hashlib.sha256(json.dumps(question.schema).encode()).hexdigest()[:16]
     if question.choices:
-        asked["choices"] = list(question.choices)
+        asked["choice"] = list(question.choices)
     if question.system:
         asked["system"] = question.system
     return asked | question.sampling

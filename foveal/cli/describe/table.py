@@ -60,6 +60,8 @@ class Table:
             row |= self._read_answer(result["text"])
         for choice, probability in result.get("probabilities", {}).items():
             row[f"probability.{choice}"] = round(probability, 6)
+        if "confidence" in result:
+            row["confidence"] = round(result["confidence"], 6)
         number = self._order.setdefault(file, len(self._order))
         self._rows[number, page or 0] = row
 

@@ -133,13 +133,18 @@ class Scheduler:
 
     def report(self, outputs: list[EngineCoreOutput], stats: SchedulerStats) -> EngineCoreOutputs:
         """Returns a step's outputs. A prompt that has blocks and is not being served is waiting."""
-        prompts = [s for s in self.admission.running if len(s.token_ids) == s.num_prompt_tokens]
-        num_unserved = sum(sequence.serial not in self._being_prefilled for sequence in prompts)
+        served = [
+            sequence
+            for sequence in self.admission.running
+            if len(sequence.token_ids) > sequence.num_prompt_tokens
+            or sequence.serial in self._being_prefilled
+        ]
         return EngineCoreOutputs(
             outputs=outputs,
             stats=stats,
-            num_running=len(self.admission.running) - num_unserved,
-            num_waiting=self.admission.num_waiting + num_unserved,
+            num_running=len(served),
+            num_waiting=len(self.admission.sequences) - len(served),
+            num_served=len({sequence.group for sequence in served}),
             kv_cache_usage=self.kv_cache.usage,
         )
 

@@ -132,7 +132,8 @@ def with_tools(
     for param, definition in definitions.items():
         if not definition.name or definition.name in functions:
             raise RequestError(
-                "is empty or repeated. Give each tool its own name.", param=f"{param}.name"
+                f"{quoted(definition.name)} is empty or repeated. Give each tool its own name.",
+                param=f"{param}.name",
             )
         functions[definition.name] = definition.to_function(param)
 
@@ -145,7 +146,10 @@ def with_tools(
         raise RequestError(f"{quoted(unknown[0])} is not among the tools.", param="tool_choice")
     if not choice.names:
         if choice.is_required:
-            raise RequestError("requires a call, but there are no tools.", param="tool_choice")
+            raise RequestError(
+                "requires a call, but there are no tools that the model may call.",
+                param="tool_choice",
+            )
         return chat
     allowed = tuple(functions[name] for name in dict.fromkeys(choice.names))
     tool_choice = ToolChoice(

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from foveal.errors import FovealError, RequestError
 from foveal.protocol.chat import Chat
-from foveal.protocol.decisions import DecisionRequest, Verdict
+from foveal.protocol.decisions import DecisionOutput, DecisionRequest
 from foveal.protocol.outputs import Piece, Tokenized
 from foveal.protocol.pooling import EmbedRequest, PoolingRequest, Vectors
 from foveal.protocol.sampling import Sampling
@@ -78,7 +78,7 @@ class Lease:
         job = await self._open_job(task, request.inputs)
         return await job.pool(request)
 
-    async def decide(self, request: DecisionRequest) -> Verdict:
+    async def decide(self, request: DecisionRequest) -> DecisionOutput:
         job = await self._open_job("generate", request.inputs)
         return await job.decide(request)
 

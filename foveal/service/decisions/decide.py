@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from foveal.engine.messages import EngineCoreOutput, EngineCoreRequest
-from foveal.protocol.decisions import MAX_QUESTIONS, DecisionRequest, PosedQuestion, Verdict
+from foveal.protocol.decisions import DecisionOutput, DecisionRequest, PosedQuestion
 from foveal.protocol.prompt import Prompt
-from foveal.protocol.reasoning import ReasoningState
+from foveal.protocol.reasoning import ReasoningFormat
 from foveal.protocol.sampling import Sampling
 from foveal.service.context_length import prompt_too_long
 from foveal.service.decisions.prompts import PromptBuilder
@@ -19,29 +19,35 @@ if TYPE_CHECKING:
     from foveal.processors.processor import Processor
 
 _ONE_TOKEN = Sampling(max_tokens=1, temperature=0, logprobs=True)
+_ENDING_TOKENS = 64  # of a prompt, which show whether it has begun a thought
+_QUERIES_AT_ONCE = 512  # whose prompts are in memory together
 
 
 @dataclass(frozen=True)
 class _Query:
-    """A fork in one question's answer, for the engine to weigh."""
+    """A fork in one question's answer, about which the engine is asked."""
 
     prompt: Prompt
     tally: Tally
     fork: Fork
 
 
-async def decide(request: DecisionRequest, context: TaskContext) -> Verdict:
+async def decide(request: DecisionRequest, context: TaskContext) -> DecisionOutput:
     model = context.model
     model.facts.check_task("generate")
     model.inputs.check_totals(request.inputs, request.state.param)
     builder = PromptBuilder(request, context)
     has_images = any(chat.images for chat in request.inputs)
     prompts = await context.enter_engine_with(builder.build, has_images)
+    num_shared_tokens = await asyncio.to_thread(builder.count_shared_tokens, prompts)
+    num_own_tokens = sum(len(prompt.token_ids) - num_shared_tokens for prompt in prompts)
+    context.trace.prompt_tokens += num_shared_tokens + num_own_tokens
 
     tallies = []
     pending: list[_Query] = []
-    for question, prompt, state in zip(request.questions, prompts, builder.reasoning, strict=True):
-        spellings = await asyncio.to_thread(_encode, question, state, model.inputs.processor)
+    processor = model.inputs.processor
+    for question, prompt in zip(request.questions, prompts, strict=True):
+        spellings = await asyncio.to_thread(_encode, question, prompt, processor)
         tally = Tally(len(question.spellings))
         tallies.append(tally)
         pending += [_Query(prompt, tally, fork) for fork in tally.begin(spellings)]
@@ -49,9 +55,9 @@ async def decide(request: DecisionRequest, context: TaskContext) -> Verdict:
     parent_id = new_request_id()
     is_first = True
     while pending:
-        queries = pending[:MAX_QUESTIONS]
-        del pending[:MAX_QUESTIONS]
-        outputs = await _weigh(queries, parent_id, builder.num_shared_tokens, context)
+        queries = pending[:_QUERIES_AT_ONCE]
+        del pending[:_QUERIES_AT_ONCE]
+        outputs = await _find_logprobs(queries, parent_id, num_shared_tokens, context)
         if is_first:
             context.trace.cached_tokens += outputs[0].num_cached_tokens
             is_first = False
@@ -63,20 +69,28 @@ async def decide(request: DecisionRequest, context: TaskContext) -> Verdict:
     trace.note_first_token()
     trace.completion_tokens += len(tallies)
     trace.finish_reasons.append("stop")
-    return Verdict(tuple(tally.odds() for tally in tallies))
+    return DecisionOutput(tuple(tally.distribution() for tally in tallies))
 
 
-def _encode(
-    question: PosedQuestion, reasoning: ReasoningState, processor: "Processor"
-) -> list[Spelling]:
-    """Returns the tokens of each spelling. If the model may think, they also follow no thought."""
+def _list_openings(tags: ReasoningFormat | None, prompt: str) -> list[str]:
+    """Returns what may come before the answer, of which a thought is left empty."""
+    if not tags:
+        return [""]
+    reasoning = tags.find_state(prompt)
+    closing = tags.end + tags.gap + tags.answer_start
+    if reasoning == "begun":
+        return [closing]
+    openings = list(dict.fromkeys(["", tags.answer_start]))
+    if reasoning == "maybe":
+        openings.append(tags.start + tags.gap + closing)
+    return openings
+
+
+def _encode(question: PosedQuestion, prompt: Prompt, processor: "Processor") -> list[Spelling]:
+    """Returns the tokens of each spelling, after each opening."""
     tokenizer = processor.tokenizer
-    tags = processor.reasoning_format
-    openings = [""]
-    if tags and reasoning == "begun":
-        openings = [f"{tags.end}\n\n"]
-    elif tags and reasoning == "maybe":
-        openings.append(f"{tags.start}\n\n{tags.end}\n\n")
+    ending = b"".join(map(tokenizer.token_bytes, prompt.token_ids[-_ENDING_TOKENS:]))
+    openings = _list_openings(processor.reasoning_format, ending.decode(errors="replace"))
 
     # Some tokenizers put a space before a text, though not before a line within one.
     new_line = tuple(tokenizer.encode("\n"))
@@ -95,7 +109,7 @@ def _encode(
     ]
 
 
-async def _weigh(
+async def _find_logprobs(
     queries: Sequence[_Query], parent_id: int, num_shared_tokens: int, context: TaskContext
 ) -> list[EngineCoreOutput]:
     """Returns the log-probabilities of each fork's next tokens."""

@@ -1,6 +1,5 @@
 """Builds a prompt for each question. The state's files are fetched and preprocessed once."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
@@ -9,9 +8,7 @@ from foveal.errors import RequestError
 from foveal.protocol.chat import Chat, Message, Part
 from foveal.protocol.decisions import DecisionRequest, PosedQuestion
 from foveal.protocol.prompt import Prompt
-from foveal.protocol.reasoning import ReasoningState
 from foveal.service.media.loader import CountedImage
-from foveal.service.structured_output import find_reasoning_state
 from foveal.service.tasks.task import TaskContext
 from foveal.service.trace import Trace
 
@@ -27,11 +24,10 @@ class _Expanded:
 
 
 class PromptBuilder:
-    """Makes one request's prompts, and finds out how they end and what they share."""
+    """Makes one request's prompts."""
 
     def __init__(self, request: DecisionRequest, context: TaskContext) -> None:
-        self.reasoning: list[ReasoningState] = []  # after each prompt
-        self.num_shared_tokens = 0
+        self._num_shared_images = 0
         self._request = request
         self._context = context
         self._inputs = context.model.inputs
@@ -55,24 +51,28 @@ class PromptBuilder:
                     code="context_length_exceeded",
                 )
             self._context.charge_tokens(len(prompt.token_ids))
-        self.num_shared_tokens = await asyncio.to_thread(_count_shared, prompts, len(shared.images))
-        own_tokens = num_tokens - len(prompts) * self.num_shared_tokens
-        self._context.trace.prompt_tokens += self.num_shared_tokens + own_tokens
+        self._num_shared_images = len(shared.images)
         return prompts
+
+    def count_shared_tokens(self, prompts: Sequence[Prompt]) -> int:
+        """Counts the first tokens that all have. The questions' own images only look the same."""
+        ends = [len(commonprefix([prompt.token_ids for prompt in prompts]))]  # noqa: RUF071
+        for prompt in prompts:
+            ends += [int(image[0]) for image in prompt.mm_positions[self._num_shared_images :]]
+        return min(ends)
 
     async def _build_one(
         self, shared: _Expanded, question: PosedQuestion, options: Chat, salt: str
     ) -> Prompt:
         message = Message("user", question.parts, question.param)
-        own = await self._expand(replace(options, messages=(message,), param=question.param))
-        messages = _with_question(shared.chat.messages, own.chat.messages[0])
+        asked = await self._expand(replace(options, messages=(message,), param=question.param))
+        messages = _with_question(shared.chat.messages, asked.chat.messages[0])
         chat = replace(shared.chat, messages=messages)
         text = await self._inputs.render(chat)
-        tags = self._inputs.processor.reasoning_format
-        self.reasoning.append(find_reasoning_state(chat, text, tags))
-        images = shared.images + own.images
+        images = shared.images + asked.images
         max_model_len = self._context.model.max_model_len
-        param = shared.chat.param
+        is_question_longer = asked.chat.count_characters() > len(text) / 2
+        param = question.param if is_question_longer else shared.chat.param
         await self._inputs.text_encoder.check_fits(text, max_model_len, param)
         return await self._inputs.assemble(text, images, salt, param, max_model_len, Trace())
 
@@ -95,10 +95,3 @@ def _with_question(messages: Sequence[Message], question: Message) -> tuple[Mess
     if parts and isinstance(parts[-1], str) and isinstance(first, str):
         first = f"{parts.pop()}\n\n{first}"
     return (*before, replace(last, parts=(*parts, first, *rest)))
-
-
-def _count_shared(prompts: Sequence[Prompt], num_shared_images: int) -> int:
-    """Counts the first tokens that all prompts have. Other images have the same placeholders."""
-    common = commonprefix([prompt.token_ids for prompt in prompts])  # noqa: RUF071
-    own_images = (image for prompt in prompts for image in prompt.mm_positions[num_shared_images:])
-    return min([len(common), *(int(positions[0]) for positions in own_images)])

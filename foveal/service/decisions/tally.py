@@ -1,4 +1,4 @@
-"""Works out one question's odds from the probabilities of a few tokens."""
+"""Works out one question's probabilities from the probabilities of a few tokens."""
 
 import math
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 
-from foveal.protocol.decisions import Odds
+from foveal.protocol.decisions import Distribution
 
 Tokens = tuple[int, ...]
 Spelling = tuple[int, Tokens]  # an option's index, and one way to write it
@@ -72,11 +72,11 @@ class Tally:
             forks += self._follow(branch)
         return forks
 
-    def odds(self) -> Odds:
+    def distribution(self) -> Distribution:
         total = sum(self._shares)
         probabilities = tuple(share / total for share in self._shares)
         best = probabilities.index(max(probabilities))
-        return Odds(probabilities, confidence=min(1, self._probabilities[best]))
+        return Distribution(probabilities, confidence=min(1, self._probabilities[best]))
 
     def _follow(self, branch: Fork) -> Iterator[Fork]:
         """Yields a branch's next fork, or else counts it for its options."""

@@ -65,6 +65,12 @@ class Answer:
         function = self.functions.get(self._calls[-1].name)
         return Parameter(key, function.parameters if function else {})
 
+    def list_parameters(self) -> list[str]:
+        """Returns the names that the open call's function lists for its arguments."""
+        function = self.functions.get(self._calls[-1].name)
+        properties = function.parameters.get("properties") if function else None
+        return list(properties) if isinstance(properties, dict) else []
+
     def write_text(self, text: str) -> None:
         trimmed = text.rstrip()
         if trimmed:
@@ -100,7 +106,7 @@ class Answer:
         call.parts.append("}")
         call.is_finished = True
 
-    def take_news(self) -> Parsed:
+    def take_parsed(self) -> Parsed:
         text = "".join(self._text)
         self._text = []
         deltas = []

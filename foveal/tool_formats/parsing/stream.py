@@ -26,6 +26,8 @@ class MalformedCallError(Exception):
 
 
 class TextStream:
+    """Holds the text that has come and is still unread."""
+
     def __init__(self) -> None:
         self.end: AnswerEnd | None = None
         self.has_run_out = False  # a reader has wanted more than the answer has

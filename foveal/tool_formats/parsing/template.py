@@ -83,13 +83,14 @@ class ResponseTemplateReader:
         from foveal.config.transformers_internals import match_response_opening
 
         opening = match_response_opening(self._description, seen)
+        fields = self._source if isinstance(self._source, dict) else {}
         name = None
-        if opening and isinstance(self._source, dict) and self._source.get("name") == "{name}":
+        if opening and fields.get("name") == "{name}":
             name = opening.groupdict().get("name")
         if name:
             self._answer.begin_call(name)
-        has_json_arguments = bool(name) and dict(self._source or {}).get("arguments") == _CONTENT
-        if opening and self._is_plain_json() and (has_json_arguments or self._source == _CONTENT):
+        content = fields.get("arguments") if name else self._source
+        if opening and content == _CONTENT and self._is_plain_json():
             self._stream.put_back(seen[opening.end() :])
             yield from self._read_json(has_name=bool(name))
         else:

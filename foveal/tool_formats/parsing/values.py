@@ -77,7 +77,10 @@ class ValueReader:
 
         def pass_member(key: str) -> Reading[None]:
             write(f'"{escape(key)}": ')
-            yield from pass_value_of(key) if pass_value_of else self.pass_value(write)
+            if pass_value_of:
+                yield from pass_value_of(key)
+            else:
+                yield from self.pass_value(write)
 
         yield from self.read_object(pass_member, write)
 
@@ -147,7 +150,8 @@ class ValueReader:
             while (yield from stream.skip("\\")):
                 write((yield from self._take_escape()))
                 yield from stream.pass_run(_PLAIN_CHARACTERS[quote], write_escaped)
-        yield from stream.expect(quote)
+        if not (yield from stream.skip(quote)):
+            raise stream.unexpected("the rest of a string")
 
     def _take_escape(self) -> Reading[str]:
         letter = yield from self._stream.peek()

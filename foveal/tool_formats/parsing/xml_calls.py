@@ -11,6 +11,7 @@ _NAME = re.compile(r"[^>\n]*")
 _PARAMETER = "<parameter="
 _PARAMETER_END = "</parameter>"
 _FUNCTION_END = "</function>"
+_CALL_END = "</tool_call>"
 # The line break at either end of a value belongs to the format, and any other to the value.
 _VALUE_ENDS = (_PARAMETER_END, _FUNCTION_END, f"\n{_PARAMETER_END}", f"\n{_FUNCTION_END}")
 _MAX_UNDECIDED_CHARS = 64  # past which a value of several possible types waits for its end
@@ -19,15 +20,18 @@ _MAX_UNDECIDED_CHARS = 64  # past which a value of several possible types waits 
 def read_xml_call(stream: TextStream, answer: Answer) -> Reading[None]:
     """Reads one function's element, and leaves the call to be ended."""
     yield from stream.expect("<function=")
-    answer.begin_call((yield from _take_name(stream)))
+    name = yield from _take_name(stream)
+    answer.begin_call(name)
+    unread = {f"\n{_PARAMETER}{key}>" for key in answer.list_parameters()}
     comma = ""
     yield from stream.take_blanks()
     while (yield from stream.skip(_PARAMETER)):
         key = yield from _take_name(stream)
+        unread.discard(f"\n{_PARAMETER}{key}>")
         answer.write_arguments(f'{comma}"{escape(key)}": ')
         comma = ", "
         yield from stream.skip("\n")
-        yield from _pass_value(stream, answer.find_parameter(key), answer.write_arguments)
+        yield from _pass_value(stream, answer.find_parameter(key), answer.write_arguments, unread)
         yield from stream.take_blanks()
     yield from stream.expect(_FUNCTION_END)
 
@@ -39,22 +43,28 @@ def _take_name(stream: TextStream) -> Reading[str]:
     return name
 
 
-def _pass_value(stream: TextStream, parameter: Parameter, write: Write) -> Reading[None]:
-    """Reads a value and its end tag, which the last value may lack."""
+def _pass_value(
+    stream: TextStream, parameter: Parameter, write: Write, unread: set[str]
+) -> Reading[None]:
+    """Reads a value and its end tag, which the last value may lack.
+
+    One of the `unread` parameters' tags at a line's start shows that the end tag was forgotten.
+    """
     if parameter.is_surely_json((yield from stream.peek())):
         yield from ValueReader(stream).pass_value(write)
         yield from stream.take_blanks()
         yield from stream.skip(_PARAMETER_END)
         return
     value = _BareValue(parameter, write)
-    while end := (yield from stream.pass_until(_VALUE_ENDS, value.write)):
+    tags = (*_VALUE_ENDS, *sorted(unread))
+    while (end := (yield from stream.pass_until(tags, value.write))) in _VALUE_ENDS:
         tag = stream.take(len(end))
         blanks = yield from stream.take_blanks()
         # A value may quote either tag, so what follows decides.
         if tag.endswith(_PARAMETER_END):
-            is_end = yield from stream.starts_with(_PARAMETER, _FUNCTION_END)
+            is_end = yield from stream.starts_with(_PARAMETER, _FUNCTION_END, _CALL_END)
         else:
-            is_end = yield from stream.starts_with("</tool_call>")
+            is_end = yield from stream.starts_with(_CALL_END)
         if is_end:
             value.end()
             if tag.endswith(_FUNCTION_END):
@@ -62,7 +72,8 @@ def _pass_value(stream: TextStream, parameter: Parameter, write: Write) -> Readi
             return
         if stream.has_run_out:
             break
-        value.write(tag + blanks)
+        value.write(tag)
+        stream.put_back(blanks)  # which may begin the real end tag
     raise stream.unexpected(_PARAMETER_END)
 
 

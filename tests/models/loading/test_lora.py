@@ -205,7 +205,7 @@ Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
         ({f"{Q_PROJ}.lora_E": (4,)}, "has no .*q_proj.lora_E"),
         ({"base_model.model.model.layers.9.mlp.up_proj.lora_A.weight": (4, 96)}, "layers.9"),
         ({"base_model.model.model.layers.0.mlp.up_proj.lora_B.bias": (160,)}, "up_proj.bias"),
-        ({"base_model.model.model.norm.lora_A.weight": (4, 96)}, "unsupported Qwen2RMSNorm"),
+        ({"base_model.model.model.norm.lora_A.weight": (4, 96)}, "target_modules leave out"),
         ({"base_model.model.lm_head.weight": (999, 96)}, "If training added tokens"),
     ],
 )
@@ -216,6 +216,14 @@ def test_a_tensor_that_cannot_be_merged_is_refused_by_name(adapters, tmp_path, c
 
     folder = edited(adapters("biases"), tmp_path / "adapter", edit)
     with pytest.raises(ConfigError, match=reason):
+        open_model(Settings(), Checkpoint.find(str(folder)))
+
+
+def test_lora_on_a_norm_is_refused_by_name(adapters, tmp_path):
+    more = {"base_model.model.model.norm.lora_A.weight": torch.ones(4, 96)}
+    folder = edited(adapters("biases"), tmp_path / "adapter", lambda tensors: tensors | more)
+    folder = copy_with(folder, tmp_path / "any", "adapter_config.json", target_modules=".*")
+    with pytest.raises(ConfigError, match="unsupported Qwen2RMSNorm"):
         open_model(Settings(), Checkpoint.find(str(folder)))
 
 

@@ -9,7 +9,9 @@ import torch
 from foveal import Settings
 from foveal.protocol.decisions import DecisionRequest, PosedQuestion
 from foveal.protocol.openai.messages import read_chat
+from foveal.protocol.reasoning import THINK, THINK_AND_ANSWER
 from foveal.service.core import Service
+from foveal.service.decisions.decide import _list_openings
 from foveal.service.trace import Trace
 from tests.helpers import ask, image, picture
 
@@ -67,12 +69,12 @@ def test_questions_get_transformers_odds_and_share_their_state(cases, family, se
     questions = [PosedQuestion((text,), SPELLINGS, "") for text in texts]
     questions.append(PosedQuestion((own_image, "Alike?"), SPELLINGS, ""))
     request = DecisionRequest(read_chat({"messages": ask(SHOWN, STATE)}), tuple(questions))
-    verdict, trace, counts = decide(case.folder, request, kernels="reference", **settings)
+    output, trace, counts = decide(case.folder, request, kernels="reference", **settings)
 
     chats = [ask(SHOWN, f"{STATE}\n\n{text}") for text in texts]
     chats.append(ask(SHOWN, STATE, OTHER, "Alike?"))
-    for odds, chat in zip(verdict.answers, chats, strict=True):
-        assert odds.probabilities == expected_odds(case.reference, chat)
+    for distribution, chat in zip(output.answers, chats, strict=True):
+        assert distribution.probabilities == expected_odds(case.reference, chat)
     num_computed = counts["prefix_queries"] - counts["prefix_hits"]
     assert num_computed < trace.prompt_tokens + 3 * 16 * len(questions) < counts["prefix_queries"]
 
@@ -83,7 +85,7 @@ def test_a_template_that_always_begins_to_think_has_the_thought_closed(cases):
     question = PosedQuestion(("So?",), (("a",), ("z",)), "")
     request = DecisionRequest(read_chat({"messages": ask("Go.")}), (question,))
     thinking = {"chat_template": template + "<think>", "reasoning_parser": "qwen3"}
-    verdict, _, _ = decide(folder, request, kernels="reference", **thinking)
+    output, _, _ = decide(folder, request, kernels="reference", **thinking)
 
     reference = cases("qwen3").reference
     tokenizer = reference.processor
@@ -91,4 +93,10 @@ def test_a_template_that_always_begins_to_think_has_the_thought_closed(cases):
     with torch.no_grad():
         logits = reference.model(torch.tensor([token_ids])).logits[0, -1]
     expected = logits[tokenizer.convert_tokens_to_ids(["a", "z"])].softmax(-1).tolist()
-    assert verdict.answers[0].probabilities == pytest.approx(expected, abs=1e-4)
+    assert output.answers[0].probabilities == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_answer_is_read_where_the_models_own_format_has_it():
+    assert _list_openings(THINK_AND_ANSWER, "<think>\n") == ["</think><answer>"]
+    assert _list_openings(THINK_AND_ANSWER, "</think>") == ["", "<answer>"]
+    assert _list_openings(THINK, "assistant") == ["", "<think>\n\n</think>\n\n"]
