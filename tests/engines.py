@@ -104,6 +104,23 @@ def assert_all_same(run, plain, tolerance=2e-4):
         assert_same(tokens, expected[: len(tokens)], tolerance)
 
 
+def _use_googles_masks():
+    """Gives Gemma 4 12B the masks of transformers' static cache, which are Google's own.
+
+    Its plain forward pass also lets an image attend both ways in the full layers.
+    """
+    from transformers.models.gemma4_unified import modeling_gemma4_unified as modeling
+
+    def create_masks(block_sequence_ids=None, **options):
+        if block_sequence_ids is None:
+            return transformers.masking_utils.create_masks_for_generate(**options)
+        return modeling.create_masks_for_vision_model(
+            block_sequence_ids=block_sequence_ids, **options
+        )
+
+    modeling.create_masks_for_generate = create_masks
+
+
 class Reference:
     """transformers' own processor and `generate`, in float32."""
 
@@ -114,6 +131,8 @@ class Reference:
         self.model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
             folder, dtype=torch.float32
         )
+        if self.model.config.model_type == "gemma4_unified":
+            _use_googles_masks()
 
     def inputs(self, messages, **options):
         # GLM-4.1V's processor hands NumPy a tensor in a way that is deprecated.

@@ -232,7 +232,7 @@ def glm4v(folder, model_type):
     )
 
 
-GEMMA4 = {  # the text's options and the tower's, as in the 26B-A4B and in the E2B
+GEMMA4 = {  # the text's options and the tower's, as in the 26B-A4B, the E2B and the 12B
     "gemma4": (
         {
             "hidden_size_per_layer_input": 0,
@@ -250,6 +250,7 @@ GEMMA4 = {  # the text's options and the tower's, as in the 26B-A4B and in the E
         {"hidden_size_per_layer_input": 16, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
         {"use_clipped_linears": True},
     ),
+    "gemma4_unified": ({"attention_k_eq_v": True, "num_global_key_value_heads": 1}, {}),
 }
 
 
@@ -264,11 +265,14 @@ def gemma4(folder, model_type):
         pad_token="<pad>",
         extra_special_tokens=named,
     )
-    processor = hf.Gemma4Processor(
-        hf.Gemma4AudioFeatureExtractor(),
-        hf.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70),
+    is_unified = model_type == "gemma4_unified"
+    prefix = "Gemma4Unified" if is_unified else "Gemma4"
+    patches = {"patch_size": 4, "pooling_kernel_size": 2}
+    processor = getattr(hf, f"{prefix}Processor")(
+        getattr(hf, f"{prefix}AudioFeatureExtractor")(),
+        getattr(hf, f"{prefix}ImageProcessor")(**patches, max_soft_tokens=70),
         tokenizer,
-        hf.Gemma4VideoProcessor(),
+        getattr(hf, f"{prefix}VideoProcessor")(),
         chat_template=template("<|image|>", "<|turn>", "<turn|>", "<bos>"),
     )
     text, tower = GEMMA4[model_type]
@@ -287,9 +291,12 @@ def gemma4(folder, model_type):
     )
     encoder = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
     encoder |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 160}
+    if is_unified:
+        encoder = {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 80}
     return build(
-        *(folder, "gemma4", processor, text),
-        vision_config=encoder | tower | {"patch_size": 4, "pooling_kernel_size": 2},
+        *(folder, model_type.partition("-")[0], processor, text),
+        vision_config=encoder | tower | patches,
+        **{"audio_config": {"audio_embed_dim": 8}} if is_unified else {},
         image_token_id=tokenizer.image_token_id,
     )
 

@@ -14,10 +14,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from foveal.config.checkpoint import Checkpoint
-    from foveal.config.quantization import read_quantization
+    from foveal.service.input_processor import check_support
 
-    checkpoint = Checkpoint.of(read_settings(args, Settings))
-    read_quantization(checkpoint)
+    settings = read_settings(args, Settings)
+    checkpoint = Checkpoint.of(settings)
+    check_support(settings, checkpoint)
     checkpoint.fetch_weights()
     checkpoint.check_weights()
     print(checkpoint.adapter.folder if checkpoint.adapter else checkpoint.folder)

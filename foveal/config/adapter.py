@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.config import hub
-from foveal.config.files import Header, read_headers, read_json
+from foveal.config.files import Header, read_headers, read_json, refuse_lfs_pointer
 from foveal.errors import ConfigError, quoted
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -141,6 +141,7 @@ class Adapter:
         try:
             return read_headers([self.folder / ADAPTER_WEIGHTS], self.name)
         except ConfigError as error:
+            refuse_lfs_pointer(self.folder / ADAPTER_WEIGHTS, self.name)
             raise self.damaged() from error
 
     def damaged(self) -> ConfigError:

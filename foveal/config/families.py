@@ -55,6 +55,7 @@ class FamilySpec:
     # How it pools, where a checkpoint's sentence-transformers files do not say.
     pooling: PoolingConfig = field(default_factory=PoolingConfig)
     reranker_template: str | None = None  # a bundled one, for a checkpoint without its own
+    turn_end: str | None = None  # a token that ends an answer, though its checkpoints do not say so
     examples: tuple[str, ...] = ()  # a name on the hub for each type
 
     @property
@@ -174,6 +175,15 @@ FAMILIES = (
         processor="gemma4:Gemma4",
         vision_adapter="Gemma4",
         decoders={"gemma4_text": _GEMMA4},
+    ),
+    FamilySpec(
+        title="Gemma 4 (12B)",
+        model_types=("gemma4_unified",),
+        examples=("google/gemma-4-12B-it",),
+        template="gemma4",
+        processor="gemma4:Gemma4Unified",
+        vision_adapter="Gemma4Unified",
+        decoders={"gemma4_unified_text": _GEMMA4},
     ),
     FamilySpec(
         title="EmbeddingGemma 2",
@@ -304,3 +314,9 @@ GENERIC_TYPES = (
     "vipllava",
 )
 GENERIC = FamilySpec(title="Generic", model_types=GENERIC_TYPES, template="missing")
+# The generic types that are published without a chat template.
+GENERIC_WITH_TEMPLATE = {
+    "deepseek_ocr2": replace(GENERIC, template="deepseek_ocr2"),
+    "got_ocr2": replace(GENERIC, template="got_ocr2", turn_end="<|im_end|>"),
+    "video_llava": replace(GENERIC, template="vicuna"),
+}

@@ -7,6 +7,8 @@ from typing import Any
 
 from foveal.errors import ConfigError, brief
 
+_LFS_POINTER = b"version https://git-lfs."
+
 Header = dict[str, tuple[str, list[int]]]  # each tensor's safetensors type (BF16, F32...) and shape
 
 
@@ -17,7 +19,21 @@ def read_json(path: Path, owner: str) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError) as error:
+        refuse_lfs_pointer(path, owner)
         raise ConfigError(f"{path.name} of {owner} is unreadable ({brief(error)}).") from error
+
+
+def refuse_lfs_pointer(path: Path, owner: str) -> None:
+    """Raises if the file is what a clone without Git LFS has in place of a large one."""
+    try:
+        with path.open("rb") as file:
+            is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    except OSError:
+        return
+    if is_pointer:
+        raise ConfigError(
+            f"{path.name} of {owner} is only a Git LFS pointer; run git lfs pull in its folder."
+        ) from None
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,6 +56,7 @@ def read_headers(paths: Iterable[Path], owner: str) -> Header:
                     tensor = stored.get_slice(name)
                     header[name] = tensor.get_dtype(), tensor.get_shape()
         except (OSError, SafetensorError) as error:
+            refuse_lfs_pointer(path, owner)
             raise ConfigError(
                 f"{path.name} of {owner} is missing or damaged; download the checkpoint again, "
                 "with its weights in safetensors format."

@@ -12,6 +12,8 @@ from foveal.config.model import TokenLimits, UnsupportedError, read_max_position
 from foveal.errors import FovealError, brief, is_out_of_memory
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "mlp", "moe", "linear_attention", "conv")
+# The types whose code says so, and not their config.
+_SEE_LATER_TOKENS = ("gemma3", "paligemma")
 # The config fields that name an image's markers, where the vision encoder embeds those as well.
 _EMBEDDED_MARKERS = {
     "ovis2": ("visual_indicator_token_ids",),
@@ -27,6 +29,10 @@ def read_token_limits(hf_config: PreTrainedConfig) -> TokenLimits:
     cross_attention = ("cross_attention_layers", "cross_layer_interval")
     if any(getattr(config, name, None) for name in cross_attention):
         raise UnsupportedError("it has cross-attention layers")
+    if hf_config.model_type in _SEE_LATER_TOKENS or getattr(
+        config, "use_bidirectional_attention", None
+    ):
+        raise UnsupportedError("some of its prompt's tokens attend to later ones")
     for layer_type in getattr(config, "layer_types", None) or ():
         if layer_type not in _LAYER_TYPES:
             raise UnsupportedError(f"it has layers of type {layer_type}")

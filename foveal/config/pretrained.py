@@ -10,7 +10,7 @@ import transformers
 
 from foveal.config.adapter import MERGE_IT_YOURSELF, Adapter
 from foveal.config.checkpoint import Checkpoint
-from foveal.config.files import read_json
+from foveal.config.files import read_json, refuse_lfs_pointer
 from foveal.config.hf_overrides import with_overrides
 from foveal.config.image_limits import with_limits
 from foveal.errors import ConfigError, brief
@@ -115,6 +115,8 @@ def load_pretrained(checkpoint: Checkpoint, auto_class: Any, what: str) -> Any:
             options = _tokenizer_options(folder, name) if has_tokenizer else {}
             loaded = auto_class.from_pretrained(folder, trust_remote_code=False, **options)
         except Exception as error:
+            for path in folder.glob("tokenizer*"):
+                refuse_lfs_pointer(path, name)
             raise ConfigError(
                 f"The {what} of {name} cannot be loaded ({brief(error)}); check that the "
                 "checkpoint is complete."

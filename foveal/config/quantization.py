@@ -133,6 +133,8 @@ def _read(checkpoint: Checkpoint) -> QuantizationConfig | None:
     levels = [config] + [value for value in config.values() if isinstance(value, dict)]
     names = ("quantization_config", "compression_config")
     options: Any = next((level[name] for level in levels for name in names if level.get(name)), {})
+    if "quant_library" in options:  # as ModelOpt once wrote it
+        options = {"quant_method": options["quant_library"]} | options
     if "bits" in (config.get("quantization") or {}) and "quant_method" not in options:
         _refuse("MLX, for Apple's chips")
     for file, default in _CONFIG_FILES.items():
@@ -143,7 +145,10 @@ def _read(checkpoint: Checkpoint) -> QuantizationConfig | None:
         return None
     options = options | options.get("quantization", {})  # ModelOpt's own file has one more level
     is_bitsandbytes = options.get("load_in_4bit") or options.get("load_in_8bit")
-    method = "bitsandbytes" if is_bitsandbytes else str(options["quant_method"]).lower()
+    unnamed = "modelopt" if "quant_algo" in options else "a method that its config does not name"
+    method = (
+        "bitsandbytes" if is_bitsandbytes else str(options.get("quant_method", unnamed)).lower()
+    )
     if method not in _READERS:
         _refuse(method)
     dense: Rules = [(pattern, None) for name in _DENSE_LISTS for pattern in options.get(name) or ()]
@@ -215,6 +220,7 @@ def _read_compressed_tensors(options: dict[str, Any], dense: Rules) -> Quantizat
 
 
 def _read_modelopt(options: dict[str, Any], dense: Rules) -> QuantizationConfig:
+    options = options | {"quant_algo": (options["quant_algo"] or "").upper()}
     layers = options["quantized_layers"] if options["quant_algo"] == "MIXED_PRECISION" else None
     rules = dense
     for pattern, layer in (layers or {"Linear": options}).items():

@@ -38,7 +38,7 @@ class Gemma4(VisionFamily):
         return size[0] * size[1] // self._token_side**2
 
     def preprocess_at(self, image: Tensor, size: tuple[int, int]) -> PreparedImage:
-        side = self.processor.image_processor.patch_size
+        side = self._patch_side
         features = self.process(resized(image, *size), do_resize=False)
         # The processor's padding is dropped, so that the encoder needs no mask.
         num_patches = size[0] * size[1] // side**2
@@ -52,9 +52,21 @@ class Gemma4(VisionFamily):
         )
 
     @property
+    def _patch_side(self) -> int:
+        return int(self.processor.image_processor.patch_size)
+
+    @property
     def _token_side(self) -> int:
         image_processor = self.processor.image_processor
         return int(image_processor.patch_size * image_processor.pooling_kernel_size)
 
     def _budget(self, is_low: bool) -> int:
         return LOW_DETAIL_TOKENS if is_low else int(self.processor.image_processor.max_soft_tokens)
+
+
+class Gemma4Unified(Gemma4):
+    """Gemma 4 12B has no tower to pool patches, so its processor makes one for each token."""
+
+    @property
+    def _patch_side(self) -> int:
+        return self._token_side

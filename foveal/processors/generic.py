@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from foveal.config.checkpoint import Checkpoint
-from foveal.config.families import GENERIC
+from foveal.config.families import GENERIC, GENERIC_WITH_TEMPLATE
 from foveal.config.generic import (
     find_image_text,
     find_placeholder,
@@ -39,12 +39,12 @@ _ONE_TILE = {"do_image_splitting": False, "crop_to_patches": False, "slice_mode"
 
 
 class Generic(VisionFamily):
-    spec = GENERIC
     model_impl = "transformers"
 
     def __init__(self, checkpoint: Checkpoint, hf_config: PreTrainedConfig) -> None:
         self.checkpoint = checkpoint
         self.hf_config = hf_config
+        self.spec = GENERIC_WITH_TEMPLATE.get(hf_config.model_type, GENERIC)
         self.model_config = read_token_limits(hf_config)
         self._image_token_ids = read_image_token_ids(hf_config)
         self.placeholder = find_placeholder(self.processor)

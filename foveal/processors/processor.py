@@ -63,7 +63,10 @@ class Processor:
 
         tokenizer = family.tokenizer
         # The tokenizer's EOS is added because it ends a turn, and fine-tunes often omit it.
-        self.eos_token_ids = frozenset(self._configured_eos_ids() | _ids(tokenizer.eos_token_id))
+        turn_ends = _ids(
+            [tokenizer.eos_token_id, tokenizer.get_added_vocab().get(family.spec.turn_end)]
+        )
+        self.eos_token_ids = frozenset(self._configured_eos_ids() | turn_ends)
         self._bos: str | None = tokenizer.bos_token
         shipped = family.chat_template
         source = self._choose_source(chat_template)

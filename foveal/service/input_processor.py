@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from foveal.config.checkpoint import Checkpoint
+from foveal.config.model import UnsupportedError
 from foveal.config.processor_kwargs import read_processor_kwargs
 from foveal.config.quantization import read_quantization
 from foveal.config.settings import Settings
@@ -29,18 +30,34 @@ from foveal.service.text_encoder import TextEncoder
 from foveal.service.trace import Trace
 
 if TYPE_CHECKING:
+    from foveal.processors.base import Family
     from foveal.processors.processor import Processor
+
+
+def check_support(settings: Settings, checkpoint: Checkpoint) -> "Family":
+    """Returns the model's family. It refuses whatever it can before the weights are downloaded."""
+    read_quantization(checkpoint, settings.quantization)
+
+    from foveal.processors.registry import open_family, unsupported
+
+    family = open_family(checkpoint, settings.model_impl)
+    if family.model_impl == "transformers" and not checkpoint.has_weights():
+        from foveal.models.generic.support import check_decoder
+
+        try:
+            check_decoder(checkpoint)
+        except UnsupportedError as reason:
+            raise unsupported(checkpoint, reason) from reason
+    return family
 
 
 def load_processor(settings: Settings, checkpoint: Checkpoint | None = None) -> "Processor":
     """Imports the model libraries, and downloads everything but the weights."""
     checkpoint = checkpoint or Checkpoint.of(settings)
-    read_quantization(checkpoint, settings.quantization)
+    family = check_support(settings, checkpoint)
 
     from foveal.processors.processor import Processor
-    from foveal.processors.registry import open_family
 
-    family = open_family(checkpoint, settings.model_impl)
     longest = family.model_config.max_positions
     if (settings.max_model_len or 0) > longest:
         raise ConfigError(

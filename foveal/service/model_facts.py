@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from foveal.config.quantization import read_quantization
 from foveal.config.settings import Settings
 from foveal.errors import RequestError
 
@@ -39,9 +40,10 @@ class ModelFacts:
         paths = checkpoint.all_weight_files()
         stats = [path.stat() for path in paths if path.is_file()]  # dummy weights have no files
         identity = (settings.model, [(stat.st_size, stat.st_mtime_ns) for stat in stats])
+        stored = read_quantization(checkpoint)
         quantization = (
             settings.quantization
-            or (config.get("quantization_config") or {}).get("quant_method")
+            or (stored.method if stored else None)
             or config.get("dtype")
             or config.get("torch_dtype")
         )

@@ -1,3 +1,4 @@
+import shutil
 import socket
 
 import huggingface_hub
@@ -5,7 +6,9 @@ import pytest
 from huggingface_hub.utils import tqdm as hub_bar
 from huggingface_hub.utils.tqdm import progress_bar_states
 
+from foveal import ConfigError, Settings
 from foveal.config.checkpoint import Checkpoint
+from foveal.service.input_processor import load_processor
 from tests.servers import run_foveal
 
 
@@ -33,3 +36,11 @@ def test_a_hub_that_never_answers_ends_the_start(tmp_path):
         done = run_foveal("render", "-p", "Hi.", "--model", "someone/model", env=env, timeout=120)
     assert done.returncode == 1
     assert b"could not be downloaded" in done.stderr
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json"])
+def test_a_git_lfs_pointer_is_named_as_one(tiny_model, tmp_path, file):
+    folder = shutil.copytree(tiny_model, tmp_path / "clone")
+    (folder / file).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(ConfigError, match=f"{file} of .* is only a Git LFS pointer"):
+        load_processor(Settings(model=folder)).family.checkpoint.check_weights()

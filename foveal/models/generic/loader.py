@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from foveal.config.checkpoint import Checkpoint
-from foveal.config.generic import read_token_limits, refusing
+from foveal.config.generic import read_token_limits
 from foveal.config.model import ModelConfig
 from foveal.config.pretrained import load_hf_config
 from foveal.config.settings import Settings
@@ -20,7 +20,7 @@ from foveal.models.generic.experts import replace_experts
 from foveal.models.generic.fusion import fuse
 from foveal.models.generic.model import SplitModel
 from foveal.models.generic.modules import find_decoder, on_last_axis, place_rest
-from foveal.models.generic.trace import trace_decoder
+from foveal.models.generic.support import check_decoder
 from foveal.models.interfaces import AllReduce, LanguageModel, ModelSpec, VisionEncoder
 from foveal.models.layers.linear import LinearFactory, replace_forward
 from foveal.models.loading.store import has_standard_experts
@@ -44,9 +44,7 @@ class GenericLoader:
         hf_config = load_hf_config(checkpoint)
         limits = read_token_limits(hf_config)
         self._hidden_size = hf_config.get_text_config().hidden_size
-        with refusing("its decoder cannot be run apart from the rest of it"):
-            meta_model = build_on_meta(load_hf_config(checkpoint), torch.float32)
-            self._trace = trace_decoder(find_decoder(meta_model))
+        self._trace = check_decoder(checkpoint)
         self.encoder_config = GenericEncoderConfig(checkpoint, hf_config)
         self._weights, self._at_load = open_weights(checkpoint, hf_config, settings)
         self.spec = ModelSpec(
@@ -61,7 +59,7 @@ class GenericLoader:
             eager_reason="the generic backend has no graphs",
             note="The generic backend runs this model, and agrees with its own forward pass",
         )
-        if self.spec.schemes and _has_unusual_experts(meta_model):
+        if self.spec.schemes and _has_unusual_experts(build_on_meta(hf_config, torch.float32)):
             raise ConfigError(
                 f"{checkpoint.name} has experts of a form that the generic backend cannot keep "
                 "quantised; use its original checkpoint, without --quantization."

@@ -29,6 +29,8 @@ _PROJECTIONS = {
     "w2": ("down_proj", 0),
 }
 _ONE_EXPERT = re.compile(rf"(?P<stack>.+)\.(?P<index>\d+)\.(?P<name>{'|'.join(_PROJECTIONS)})")
+# ModelOpt keeps a list of experts for each projection, as in experts.gate_proj.7.weight.
+_BY_PROJECTION = re.compile(r"(?<=\.experts\.)(?P<name>(gate|up|down)_proj)\.(?P<index>\d+)\.")
 _ALL_EXPERTS = re.compile(r"(?P<module>.+\.(gate_up|down)_proj)(_(weight_)?(?P<part>.+))?")
 _KV_SCALE = re.compile(
     r"(?P<module>.+?)(\.attn|\.[qkv]_proj)?\.(?P<kind>q|k|v|kv|prob)_scale"
@@ -61,7 +63,7 @@ class CheckpointIndex:
         modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in stored.items():
             if not (config and self._add_kv_scale(name, tensor)):
-                module, leaf = self._split(name)
+                module, leaf = self._split(_BY_PROJECTION.sub(r"\g<index>.\g<name>.", name))
                 modules[module][leaf] = tensor
         for module, tensors in modules.items():
             self._add_module(module, tensors)

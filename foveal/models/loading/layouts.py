@@ -261,13 +261,14 @@ def _open_nvfp4(tensors: ModuleTensors, name: str) -> LazyWeight:
     num_outputs = len(codes)
     num_inputs = 2 * codes.shape[1]
     scales = tensors.take("weight_scale", [_FP8], (num_outputs, -(-num_inputs // 16)))
-    second = "weight_scale_2" if name == "weight" else "weight_global_scale"
+    is_modelopt = name == "weight" or "weight_scale_2" in tensors.left
+    second = "weight_scale_2" if is_modelopt else "weight_global_scale"
     factor = tensors.take(second, _FLOATS, (), (1,))
     outline = Quantized("fp4", codes, scales, 16, num_inputs)
 
     def read() -> Quantized:
         tensors.finite("weight_scale", scales)
-        multiplier = tensors.finite(second, factor.float() ** (1 if name == "weight" else -1))
+        multiplier = tensors.finite(second, factor.float() ** (1 if is_modelopt else -1))
         return replace(outline, output_scales=multiplier.expand(num_outputs))
 
     return _lazy(outline, num_outputs, read)

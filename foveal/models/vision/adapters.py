@@ -218,7 +218,7 @@ class Glm4v(QwenVL):
 
 
 class Gemma4(VisionAdapter):
-    unused_modules = ("audio_tower", "embed_audio")
+    unused_modules: tuple[str, ...] = ("audio_tower", "embed_audio")
     num_float32_copies = 3  # for its norms
 
     @property
@@ -271,3 +271,29 @@ class Gemma4(VisionAdapter):
         return load_pretrained(
             self.checkpoint, transformers.Gemma4ImageProcessor, "image processor"
         )
+
+
+class Gemma4Unified(Gemma4):
+    """Embeds each token's square of pixels with two products, and has no tower."""
+
+    unused_modules = ("embed_audio",)
+
+    @property
+    def head_dim(self) -> int:
+        return 64  # it has no attention, so the kernels' check may use any size
+
+    def estimate_bytes_per_pixel(self, dtype: torch.dtype) -> float:
+        vision = self.hf_config.vision_config
+        per_token = vision.mm_embed_dim * (5 * dtype.itemsize + 4 * self.num_float32_copies)
+        return float(per_token / vision.model_patch_size**2 + 3 * (5 + 3 * dtype.itemsize))
+
+    def blank_inputs(self, num_pixels: int) -> list[dict[str, NDArray[Any]]]:
+        side = self.hf_config.vision_config.model_patch_size
+        pixels = np.zeros((self._processor.max_soft_tokens, 3, side, side), np.uint8)
+        positions = np.zeros((len(pixels), 2), np.int64)
+        return [{"pixels": pixels, "positions": positions}] * math.ceil(
+            3 * num_pixels / pixels.size
+        )
+
+    def fuse_layers(self, linears: LinearFactory, splitter: Splitter) -> None:
+        """Does nothing, as it has no layers."""

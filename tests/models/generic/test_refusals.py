@@ -10,7 +10,8 @@ from transformers.models.mistral import modeling_mistral as mistral
 from foveal import Settings
 from foveal.errors import ConfigError
 from foveal.service.input_processor import load_processor
-from tests.engines import make_engine
+from tests.engines import make_engine, make_prompts
+from tests.helpers import ask, image, picture
 from tests.models.generic.catalogue import text
 from tests.models.generic.compare import assert_equals_transformers
 from tests.models.generic.shrink import build
@@ -23,6 +24,7 @@ from tests.models.generic.shrink import build
         ("florence2", "encoder-decoder"),
         ("llama4", "layers of type chunked_attention"),
         ("unlimited_ocr", "layers of type reference_sliding_attention"),
+        ("paligemma", "attend to later ones"),
         ("blip", "no placeholder token"),
     ],
 )
@@ -32,17 +34,20 @@ def test_some_are_refused_from_the_config_alone(tmp_path, model_type, reason):
         load_processor(Settings(model=tmp_path))
 
 
-def test_capped_attention_is_refused_before_any_weight_is_read(shrunk, tmp_path):
+def test_capped_attention_is_refused_before_any_weight_is_downloaded(shrunk, tmp_path):
     folder = shutil.copytree(shrunk("mistral3"), tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     config["text_config"] |= {"model_type": "gemma2", "sliding_window": 24}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors").unlink()
     with pytest.raises(ConfigError, match="its attention takes softcap"):
-        make_engine(folder)
+        load_processor(Settings(model=folder))
 
 
-def test_bidirectional_images_are_refused(cases):
+def test_bidirectional_images_are_refused_even_if_no_config_tells(cases, monkeypatch):
+    with pytest.raises(ConfigError, match="attend to later ones"):
+        load_processor(Settings(model=cases("gemma4_unified").folder, model_impl="transformers"))
+    monkeypatch.setattr("foveal.config.generic._SEE_LATER_TOKENS", ())
     with pytest.raises(ConfigError, match="attend to later ones"):
         cases("gemma3").engine(model_impl="transformers")
 
@@ -58,6 +63,24 @@ def test_a_checkpoint_without_a_chat_template_needs_one_given(shrunk, tmp_path):
     with pytest.raises(ConfigError, match=r"has no template.*--chat-template"):
         load_processor(Settings(model=folder))
     assert load_processor(Settings(model=folder, chat_template=template)).vision
+
+
+@pytest.mark.parametrize(
+    ("model_type", "question", "text"),
+    [("got_ocr2", " OCR: ", None), ("deepseek_ocr2", "Free OCR.", "<image_token>\nFree OCR.")],
+)
+def test_a_type_that_is_published_without_a_template_gets_its_own_prompt(
+    shrunk, tmp_path, model_type, question, text
+):
+    folder = shutil.copytree(shrunk(model_type), tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    processor = load_processor(Settings(model=folder))
+    (prompt,) = make_prompts(processor, ask(image(picture()), question))
+    expected = processor.family.processor(images=picture(), text=text)["input_ids"][0]
+    assert list(prompt.token_ids) == list(expected)
+    assert processor.family.make_sample(None)
+    if model_type == "got_ocr2":
+        assert processor.tokenizer.encode("<|im_end|>")[0] in processor.eos_token_ids
 
 
 def test_a_layer_that_mixes_tokens_unseen_fails_the_comparison(shrunk, monkeypatch):

@@ -17,7 +17,7 @@ from foveal.engine.startup import start_engine
 from foveal.models.registry import open_model
 from foveal.service.input_processor import load_processor
 from tests.engines import Reference, Run, make_engine
-from tests.helpers import ROOT
+from tests.helpers import ROOT, copy_with
 from tests.models.generic.catalogue import CHANGES
 from tests.models.generic.compare import QUESTIONS, make_prompt
 from tests.models.generic.shrink import build
@@ -125,6 +125,20 @@ def test_a_damaged_tensor_is_named(cases, tmp_path, monkeypatch, name, leaf, cha
     packed, _ = write_pair(cases("qwen2").folder, tmp_path, name)
     with pytest.raises(ConfigError, match=f"{LAYER}.{fault}"):
         make_engine(edit(packed, damage))
+
+
+def test_modelopts_other_spellings_of_its_config_and_experts(cases, tmp_path):
+    def by_projection(tensors):
+        for key in list(tensors):
+            new_key = re.sub(r"experts\.(\d+)\.(\w+)\.", r"experts.\2.\1.", key)
+            tensors[new_key] = tensors.pop(key)
+        assert any(".experts.gate_proj.2.weight" in key for key in tensors)
+
+    case = cases("qwen3_vl_moe")
+    packed, plain = write_pair(case.folder, tmp_path, "modelopt FP8")
+    stated = {"quant_library": "MODELOPT", "quant_algo": "fp8"}
+    packed = copy_with(packed, tmp_path / "other", "config.json", quantization_config=stated)
+    assert_equals_twin(make_engine(edit(packed, by_projection)), plain, case)
 
 
 def test_a_missing_expert_is_named(cases, tmp_path):
