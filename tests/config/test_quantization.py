@@ -25,6 +25,7 @@ def compressed(**weights):
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_8bit": True}, "bitsandbytes"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"bits": 4}, "does not name"),
         (AWQ | {"version": "GEMV"}, "GEMV"),
         ({"quant_method": "gptq", "bits": 3}, "3-bit"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
@@ -55,7 +56,7 @@ def test_gguf_is_refused_by_name(tmp_path, given, has_config):
         Checkpoint.find(str(tmp_path / given))
 
 
-@pytest.mark.parametrize("stated", ["awq", {"bits": 4}, AWQ | {"group_size": "big"}])
+@pytest.mark.parametrize("stated", ["awq", {"quant_method": "gptq"}, AWQ | {"group_size": "big"}])
 def test_a_broken_config_is_an_error(tmp_path, stated):
     with pytest.raises(ConfigError, match=r"quantisation config .* is not valid"):
         read(tmp_path, quantization_config=stated)
