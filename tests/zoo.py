@@ -291,12 +291,14 @@ def gemma4(folder, model_type):
     )
     encoder = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
     encoder |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 160}
+    audio = None
     if is_unified:
+        audio = {"audio_embed_dim": 8}
         encoder = {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 80}
     return build(
         *(folder, model_type.partition("-")[0], processor, text),
         vision_config=encoder | tower | patches,
-        **{"audio_config": {"audio_embed_dim": 8}} if is_unified else {},
+        audio_config=audio,
         image_token_id=tokenizer.image_token_id,
     )
 

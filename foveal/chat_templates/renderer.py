@@ -57,20 +57,26 @@ def _with_system_in_results(messages: list[Message], rules: CallRules | None) ->
     As a user's turn it would end the loop, and a template then drops the model's earlier thinking.
     """
     result_role = rules.tool_format.result_role if rules else "tool"
-    runs = [list(run) for _, run in groupby(messages, lambda message: message.role)]
-    for before, run, after in zip(runs, runs[1:], [*runs[2:], []], strict=False):
-        if run[0].role != "system":
+    kept: list[Message] = []
+    notes: list[Message] = []  # the system messages since the last one that was kept
+    for message in [*messages, None]:
+        if message and message.role == "system" and kept:
+            notes.append(message)
             continue
-        if before and before[-1].role == result_role:
-            before[-1] = replace(before[-1], parts=_as_paragraphs([before[-1], *run]))
-            run.clear()
-        elif after and after[0].role == result_role:
-            after[0] = replace(after[0], parts=_as_paragraphs([*run, after[0]]))
-            run.clear()
-    return [message for run in runs for message in run]
+        if notes and kept[-1].role == result_role:
+            kept[-1] = replace(kept[-1], parts=_join_parts([kept[-1], *notes]))
+        elif notes and message and message.role == result_role:
+            message = replace(message, parts=_join_parts([*notes, message]))
+        else:
+            kept += notes
+        notes = []
+        if message:
+            kept.append(message)
+    return kept
 
 
-def _as_paragraphs(messages: list[Message]) -> tuple[Part, ...]:
+def _join_parts(messages: list[Message]) -> tuple[Part, ...]:
+    """Puts a blank line between the messages. `join_texts` would copy the text again for each."""
     parts = [part for message in messages for part in ("\n\n", *message.parts)][1:]
     joined: list[Part] = []
     for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):

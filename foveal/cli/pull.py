@@ -8,17 +8,17 @@ from foveal.config.settings import Settings
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_flags(parser, Settings, ("model", "revision", "runner"))
+    add_flags(parser, Settings, ("model", "revision", "runner", "hf_overrides", "model_impl"))
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     from foveal.config.checkpoint import Checkpoint
-    from foveal.service.input_processor import check_support
+    from foveal.service.input_processor import open_checked_family
 
     settings = read_settings(args, Settings)
     checkpoint = Checkpoint.of(settings)
-    check_support(settings, checkpoint)
+    open_checked_family(settings, checkpoint)
     checkpoint.fetch_weights()
     checkpoint.check_weights()
     print(checkpoint.adapter.folder if checkpoint.adapter else checkpoint.folder)

@@ -12,7 +12,7 @@ from foveal.config.model import TokenLimits, UnsupportedError, read_max_position
 from foveal.errors import FovealError, brief, is_out_of_memory
 
 _LAYER_TYPES = ("full_attention", "sliding_attention", "mlp", "moe", "linear_attention", "conv")
-# The types whose code says so, and not their config.
+# The types whose prompts attend both ways, though no field of their config says so.
 _SEE_LATER_TOKENS = ("gemma3", "paligemma")
 # The config fields that name an image's markers, where the vision encoder embeds those as well.
 _EMBEDDED_MARKERS = {

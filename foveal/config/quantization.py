@@ -145,10 +145,11 @@ def _read(checkpoint: Checkpoint) -> QuantizationConfig | None:
         return None
     options = options | options.get("quantization", {})  # ModelOpt's own file has one more level
     is_bitsandbytes = options.get("load_in_4bit") or options.get("load_in_8bit")
-    unnamed = "modelopt" if "quant_algo" in options else "a method that its config does not name"
-    method = (
-        "bitsandbytes" if is_bitsandbytes else str(options.get("quant_method", unnamed)).lower()
-    )
+    if is_bitsandbytes:
+        _refuse("bitsandbytes")
+    if not options.keys() & {"quant_method", "quant_algo"}:
+        _refuse("a method that its config does not name")
+    method = str(options.get("quant_method", "modelopt")).lower()
     if method not in _READERS:
         _refuse(method)
     dense: Rules = [(pattern, None) for name in _DENSE_LISTS for pattern in options.get(name) or ()]
@@ -220,11 +221,12 @@ def _read_compressed_tensors(options: dict[str, Any], dense: Rules) -> Quantizat
 
 
 def _read_modelopt(options: dict[str, Any], dense: Rules) -> QuantizationConfig:
-    options = options | {"quant_algo": (options["quant_algo"] or "").upper()}
+    if "quant_algo" not in options:
+        _refuse("a ModelOpt algorithm that its config does not name")
     layers = options["quantized_layers"] if options["quant_algo"] == "MIXED_PRECISION" else None
     rules = dense
     for pattern, layer in (layers or {"Linear": options}).items():
-        algorithm = layer["quant_algo"]
+        algorithm = (layer["quant_algo"] or "").upper()
         if algorithm and algorithm not in _MODELOPT:
             _refuse(f"ModelOpt's {algorithm}")
         rules.append((pattern, _MODELOPT.get(algorithm)))

@@ -76,23 +76,31 @@ def pose_by_word(
     parts = list(instructions)
     if parts and isinstance(parts[0], str):
         heading += str(parts.pop(0))
-    return pose([heading, *parts], ["Answer briefly."], texts, param)
+    return pose([heading, *parts], ["Answer briefly."], texts, param, openings=("A ", "The "))
 
 
 def pose(
-    instructions: Sequence[Part], lines: Sequence[str], labels: Sequence[str], param: str
+    instructions: Sequence[Part],
+    lines: Sequence[str],
+    labels: Sequence[str],
+    param: str,
+    openings: Sequence[str] = ("Answer: ",),
 ) -> PosedQuestion:
     """Puts the lines under the instructions, and lists the ways in which each label is written."""
     parts = list(instructions)
     if parts and isinstance(parts[-1], str):
         lines = [str(parts.pop()).rstrip(), *lines]
     parts.append("\n".join(lines))
-    return PosedQuestion(tuple(parts), tuple(map(_spell, labels)), param)
+    return PosedQuestion(tuple(parts), tuple(_spell(label, openings) for label in labels), param)
 
 
-def _spell(label: str) -> tuple[str, ...]:
-    words = dict.fromkeys([label, label[:1].upper() + label[1:]])
-    return tuple(opening + word for word in words for opening in ("", " ", "Answer: ", " Answer: "))
+def _spell(label: str, openings: Sequence[str]) -> tuple[str, ...]:
+    """Returns a label in each case and after each opening, with and without a space first."""
+    forms = [label, label[:1].upper() + label[1:]]
+    if len(label) > 2:  # The letter "A" is not "a".
+        forms += [label.lower(), label.capitalize()]
+    texts = dict.fromkeys(opening + form for opening in ("", *openings) for form in forms)
+    return tuple(space + text for text in texts for space in ("", " "))
 
 
 def list_letters(count: int) -> list[str]:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from foveal.processors.processor import Processor
 
 
-def check_support(settings: Settings, checkpoint: Checkpoint) -> "Family":
+def open_checked_family(settings: Settings, checkpoint: Checkpoint) -> "Family":
     """Returns the model's family. It refuses whatever it can before the weights are downloaded."""
     read_quantization(checkpoint, settings.quantization)
 
@@ -42,10 +42,10 @@ def check_support(settings: Settings, checkpoint: Checkpoint) -> "Family":
 
     family = open_family(checkpoint, settings.model_impl)
     if family.model_impl == "transformers" and not checkpoint.has_weights():
-        from foveal.models.generic.support import check_decoder
+        from foveal.models.generic.support import trace_checkpoint
 
         try:
-            check_decoder(checkpoint)
+            trace_checkpoint(checkpoint)
         except UnsupportedError as reason:
             raise unsupported(checkpoint, reason) from reason
     return family
@@ -54,7 +54,7 @@ def check_support(settings: Settings, checkpoint: Checkpoint) -> "Family":
 def load_processor(settings: Settings, checkpoint: Checkpoint | None = None) -> "Processor":
     """Imports the model libraries, and downloads everything but the weights."""
     checkpoint = checkpoint or Checkpoint.of(settings)
-    family = check_support(settings, checkpoint)
+    family = open_checked_family(settings, checkpoint)
 
     from foveal.processors.processor import Processor
 

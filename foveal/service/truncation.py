@@ -20,7 +20,7 @@ async def drop_oldest_turns(chat: Chat, max_tokens: int | None, context: TaskCon
     model = context.model
     room = max(1, min(max_tokens or _DEFAULT_ANSWER_TOKENS, model.max_model_len // 4))
 
-    async def is_within_limits(candidate: Chat) -> bool:
+    async def check_limits(candidate: Chat) -> bool:
         await asyncio.to_thread(model.inputs.check_totals, [candidate], chat.param)
         return True
 
@@ -30,7 +30,7 @@ async def drop_oldest_turns(chat: Chat, max_tokens: int | None, context: TaskCon
         tokenized = await model.inputs.tokenize(prepared, trial)
         return len(tokenized.token_ids) + room <= model.max_model_len
 
-    chat = await _find_longest_end(chat, is_within_limits)
+    chat = await _find_longest_end(chat, check_limits)
     return await _find_longest_end(await context.fetch(chat), fits_context)
 
 

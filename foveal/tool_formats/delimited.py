@@ -19,6 +19,7 @@ from foveal.tool_formats.parsing.stream import (
 )
 
 NAME = re.compile(r"[^][<>{}\s]*")  # of a function, where it is not quoted
+_IDENTIFIER = re.compile(r"[\w-]*", re.ASCII)
 _ANYTHING = re.compile(".*", re.DOTALL)
 
 
@@ -83,17 +84,23 @@ class DelimitedFormat(ToolFormat):
         return Fragment(body, rules)
 
     def read(self, stream: TextStream, answer: Answer) -> Reading[None]:
-        bare_starts = self.bare_starts(list(answer.functions.values()))
-        if (yield from stream.starts_with(*bare_starts)):
-            is_call = yield from self.try_calls(stream, answer, is_bare=True, may_be_text=True)
-            if is_call:
-                yield from self.read_after_calls(stream, answer)
+        yield from self.read_bare_calls(stream, answer)
         while (yield from stream.pass_until((self.start,), answer.write_text)):
             stream.take(len(self.start))
             yield from self.read_after_start(stream, answer)
         beginning = yield from stream.take_run(_ANYTHING)  # of a marker that never came whole
-        if stream.end != "cut" or len(beginning) == 1:
+        if stream.end != "cut" or len(beginning) == 1:  # A lone bracket is likelier to be text.
             answer.write_text(beginning)
+
+    def read_bare_calls(self, stream: TextStream, answer: Answer) -> Reading[bool]:
+        """Reads any calls that begin here without a marker, and says whether there were some."""
+        bare_starts = self.bare_starts(list(answer.functions.values()))
+        is_call = yield from stream.starts_with(*bare_starts)
+        if is_call:
+            is_call = yield from self.try_calls(stream, answer, is_bare=True, may_be_text=True)
+        if is_call:
+            yield from self.read_after_calls(stream, answer)
+        return is_call
 
     def read_after_start(self, stream: TextStream, answer: Answer) -> Reading[None]:
         """Reads the calls after a marker, unless the answer only mentions it."""
@@ -158,9 +165,17 @@ class DelimitedFormat(ToolFormat):
             return not answer.is_inside_line
         if self.end and (yield from stream.starts_with(self.end)):
             return False
-        if character.isalpha() or character == "_":  # A sentence would go on after a space.
-            return not blanks or "\n" in blanks
-        return (yield from stream.starts_with("{", "[", "<", "```json", "```\n{"))
+        if (yield from stream.starts_with("{", "[", "<", "```json", "```py", "```\n{")):
+            return True
+        word = yield from stream.take_run(_IDENTIFIER)
+        following = yield from stream.peek()
+        stream.put_back(word)
+        if not word:
+            return character in "\"':" and not answer.is_inside_line
+        if following in ("(", "{", "[") or word + following == "call:":
+            return True
+        is_sentence = answer.is_inside_line or blanks == " "
+        return not is_sentence
 
     def _call_rules(self, choice: ToolChoice) -> dict[str, str]:
         """Returns the rules for what follows `start`: one `call`, or all the `calls`."""

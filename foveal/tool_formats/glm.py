@@ -44,9 +44,11 @@ class GlmFormat(DelimitedFormat):
         return [function.name + end for function in functions for end in ("\n", " \n")]
 
     def read_after_start(self, stream: TextStream, answer: Answer) -> Reading[None]:
-        """Takes a turn with no name for more text."""
-        if not (yield from stream.starts_with("\n")):
+        """Reads a turn with no name as it would the answer's start."""
+        if not (yield from stream.skip("\n")):
             yield from super().read_after_start(stream, answer)
+        elif not (yield from self.read_bare_calls(stream, answer)):
+            answer.write_text("\n")
 
     def read_after_name(self, stream: TextStream) -> Reading[None]:
         """Looks as far as the arguments' brace, since a line of text may be a function's name."""

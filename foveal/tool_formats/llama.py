@@ -1,5 +1,6 @@
 """Llama 3's call: `{"name": "go", "parameters": {"x": 1}}`, marked only if text comes before it."""
 
+import re
 from collections.abc import Sequence
 
 from foveal.protocol.constraint import Constraint
@@ -9,6 +10,8 @@ from foveal.tool_formats.delimited import DelimitedFormat
 from foveal.tool_formats.parsing.answer import Answer
 from foveal.tool_formats.parsing.json_calls import read_call_object
 from foveal.tool_formats.parsing.stream import Reading, TextStream
+
+_GAP = re.compile(r"[\s;]*")
 
 
 class LlamaFormat(DelimitedFormat):
@@ -40,10 +43,10 @@ class LlamaFormat(DelimitedFormat):
         """Reads any more calls, each of which follows blanks or a semicolon."""
         is_call = True
         while is_call:
-            blanks = yield from stream.take_blanks()
-            if (yield from stream.skip(";")):
-                blanks = yield from stream.take_blanks()
+            gap = yield from stream.take_run(_GAP)
             is_call = yield from stream.starts_with("{")
-            if is_call:
-                is_call = yield from self.try_calls(stream, answer, is_bare=True, may_be_text=True)
-        answer.write_text(blanks)
+            if is_call:  # After a semicolon, it is one even if it names no listed function.
+                is_bare = ";" not in gap
+                is_call = yield from self.try_calls(stream, answer, is_bare, may_be_text=True)
+        is_over = not (yield from stream.peek())
+        answer.write_text("" if is_over else gap)

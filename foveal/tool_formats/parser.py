@@ -36,7 +36,7 @@ class ToolParser:
         self._format = tool_format
         self._is_required = choice.is_required
         self._stream = TextStream()
-        self._answer = Answer(choice.functions, new_id)
+        self._answer = Answer(choice, new_id)
         starts = tool_format.call_starts(choice.functions) if is_constrained else None
         self._reading = self._read(starts)
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -125,6 +126,9 @@ def test_what_is_no_call_is_not_lost(tool_format, call, text):
     "text",
     [
         "Calls go in <tool_call> tags.",
+        "请把调用放在<tool_call>标签中。",
+        "The tag is <tool_call>\nIt opens a call.",
+        "Use <tool_call>name</tool_call> here",
         "I put calls within <tool_call></tool_call> XML tags.",
         "<tool_call> is the tag, and `<tool_call>` or <tool_call>",
         "```\n<tool_call>\n```\nSo.",
@@ -142,6 +146,11 @@ def test_an_answer_may_mention_the_marker(tool_format, text):
         ("mistral args", '[TOOL_CALLS]go{"a": "1"}'),
         ("hermes", ' <tool_call>\ngo(a="1")\n</tool_call>'),
         ("hermes", ' <tool_call>\n```json\n{"name": "go"}\n```</tool_call>'),
+        ("hermes", '\n<tool_call>\n"name": "go", "arguments": {}}\n</tool_call>'),
+        ("hermes", "<tool_call>\n```python\ngo(x=1)\n```\n</tool_call>"),
+        ("hermes", "<tool_call> go(x=1)</tool_call>"),
+        ("mistral args", '[TOOL_CALLS] go{"x": 1}'),
+        ("gemma", "\n<|tool_call>:go{x:1}<tool_call|>"),
         ("xml", XML.replace("</function>\n", "") + XML),
         ("xml", XML.replace("1\n</parameter>", "1")),
     ],
@@ -168,6 +177,21 @@ def test_what_follows_a_call_need_not_be_one(name, after, text):
 def test_a_value_may_quote_the_tags_around_it(value):
     ((_, arguments),) = read(QwenXmlFormat(), XML.replace(NOTE, value))[1]
     assert json.loads(arguments) == {"x": 1, "note": value}
+
+
+def test_a_grammars_value_may_hold_the_next_parameters_tag():
+    parser = ToolParser(QwenXmlFormat(), replace(CHOICE, is_required=True))
+    text = XML.replace("<parameter=x>\n1\n</parameter>\n", "").replace(NOTE, "a\n<parameter=x>")
+    (call,) = parser.feed(text, "whole").calls
+    assert json.loads(call.arguments) == {"note": "a\n<parameter=x>"}
+
+
+def test_later_calls_in_the_formats_without_a_closing_marker():
+    glm, call = ALL["glm"]
+    assert read(glm, f"Hi<|assistant|>\n{call}") == ("Hi", [("go", ARGUMENTS)])
+    llama, call = ALL["llama"]
+    assert read(llama, f"{call}; {call.replace('go', 'other')};")[1][1][0] == "other"
+    assert read(llama, f"{call}; so.")[0] == "; so."
 
 
 def test_a_marker_that_is_cut_is_no_text():

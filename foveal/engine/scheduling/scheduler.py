@@ -20,7 +20,7 @@ from foveal.engine.scheduling.encoder_scheduler import EncoderScheduler
 from foveal.engine.scheduling.fairness import FairShare, StepPlan
 from foveal.engine.scheduling.kv_cache_manager import KVCacheManager
 from foveal.engine.scheduling.outputs import RunnerOutput, ScheduledRequest, SchedulerOutput
-from foveal.engine.scheduling.sequence import Sequence
+from foveal.engine.scheduling.sequence import Sequence, SequenceGroup
 from foveal.engine.scheduling.speculation import choose_lengths
 from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.utils.lru import LruCache
@@ -47,7 +47,7 @@ class Scheduler:
         self.encoder = EncoderScheduler(config, encoder_cache)
         self.fair_share = FairShare(config, self.encoder.has_tiles_left)
         self._max_prompt_len = cache_config.max_model_len - (0 if config.is_pooling else 1)
-        self._being_prefilled: set[int] = set()  # the serials in the last step that had any prompt
+        self._being_prefilled: set[SequenceGroup] = set()  # in the last step that had any prompt
 
     @property
     def has_work(self) -> bool:
@@ -137,14 +137,18 @@ class Scheduler:
             sequence
             for sequence in self.admission.running
             if len(sequence.token_ids) > sequence.num_prompt_tokens
-            or sequence.serial in self._being_prefilled
+            or sequence.group in self._being_prefilled
         ]
+        # A request of many short prompts has none running between two steps.
+        groups = {group for group in self._being_prefilled if group.waiting}
+        groups.update(sequence.group for sequence in served)
+        num_running = max(len(served), len(groups))
         return EngineCoreOutputs(
             outputs=outputs,
             stats=stats,
-            num_running=len(served),
-            num_waiting=len(self.admission.sequences) - len(served),
-            num_served=len({sequence.group for sequence in served}),
+            num_running=num_running,
+            num_waiting=len(self.admission.sequences) - num_running,
+            num_served=len(groups),
             kv_cache_usage=self.kv_cache.usage,
         )
 
@@ -169,7 +173,7 @@ class Scheduler:
             else:
                 self._add_chunk(step, sequence, budget)
         if len(step.requests) > num_decoding:
-            self._being_prefilled = {r.sequence.serial for r in step.requests[num_decoding:]}
+            self._being_prefilled = {r.sequence.group for r in step.requests[num_decoding:]}
         return step
 
     def _add_chunk(self, step: SchedulerOutput, sequence: Sequence, budget: int) -> int:

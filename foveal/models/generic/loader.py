@@ -20,7 +20,7 @@ from foveal.models.generic.experts import replace_experts
 from foveal.models.generic.fusion import fuse
 from foveal.models.generic.model import SplitModel
 from foveal.models.generic.modules import find_decoder, on_last_axis, place_rest
-from foveal.models.generic.support import check_decoder
+from foveal.models.generic.support import trace_checkpoint
 from foveal.models.interfaces import AllReduce, LanguageModel, ModelSpec, VisionEncoder
 from foveal.models.layers.linear import LinearFactory, replace_forward
 from foveal.models.loading.store import has_standard_experts
@@ -44,7 +44,7 @@ class GenericLoader:
         hf_config = load_hf_config(checkpoint)
         limits = read_token_limits(hf_config)
         self._hidden_size = hf_config.get_text_config().hidden_size
-        self._trace = check_decoder(checkpoint)
+        self._trace = trace_checkpoint(checkpoint)
         self.encoder_config = GenericEncoderConfig(checkpoint, hf_config)
         self._weights, self._at_load = open_weights(checkpoint, hf_config, settings)
         self.spec = ModelSpec(

@@ -10,7 +10,7 @@ from foveal.models.generic.trace import DecoderTrace, trace_decoder
 from foveal.models.loading.weights import build_on_meta
 
 
-def check_decoder(checkpoint: Checkpoint) -> DecoderTrace:
+def trace_checkpoint(checkpoint: Checkpoint) -> DecoderTrace:
     """Returns what the decoder does with a few tokens, or raises UnsupportedError."""
     with refusing("its decoder cannot be run apart from the rest of it"):
         meta_model = build_on_meta(load_hf_config(checkpoint), torch.float32)

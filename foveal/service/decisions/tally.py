@@ -1,4 +1,4 @@
-"""Works out one question's probabilities from the probabilities of a few tokens."""
+"""Works out one question's probabilities from those of a few tokens."""
 
 import math
 from collections import defaultdict
@@ -12,16 +12,19 @@ Tokens = tuple[int, ...]
 Spelling = tuple[int, Tokens]  # an option's index, and one way to write it
 
 _NEGLIGIBLE = 1e-3  # a fork with a smaller share of the answer is split evenly, and never asked
+_MAX_CHECKS = 2  # of the tokens after the one that tells an option from the others
+_LEAST_PROBABILITY = 1e-300  # so that no sum is 0
 
 
 @dataclass(frozen=True)
 class Fork:
-    """The start of an answer, after which the spellings of several options part."""
+    """The start of an answer, after which the model is asked for its next token."""
 
     token_ids: Tokens
     spellings: Sequence[Spelling]  # those that begin with it
+    probability: float = 1
     share: float = 1  # of the answer, were it held to the options
-    probability: float = 1  # were it free
+    num_checks: int = 0  # since one option was left
 
     @property
     def next_token_ids(self) -> Tokens:
@@ -34,14 +37,14 @@ class Fork:
 
 
 class Tally:
-    """Divides the answer among the options, at each fork in their spellings.
+    """Adds up the probability of each option's spellings.
 
-    The model is asked only at forks. Between them, the answer is taken to go on as it must.
+    The model is asked where they part, and not about the tokens that all of them share. It is also
+    asked just after that, since an answer that begins "The" need not go on as "The Louvre".
     """
 
     def __init__(self, num_options: int) -> None:
-        self._shares = [0.0] * num_options
-        self._probabilities = [0.0] * num_options
+        self._probabilities = [_LEAST_PROBABILITY] * num_options
 
     def begin(self, spellings: Sequence[Spelling]) -> list[Fork]:
         """Returns the forks to ask the model about first."""
@@ -50,42 +53,40 @@ class Tally:
     def divide(self, fork: Fork, logprobs: Mapping[int, float]) -> list[Fork]:
         """Takes the log-probabilities of a fork's `next_token_ids`, and returns the next forks."""
         depth = len(fork.token_ids)
-        by_token: defaultdict[int | None, list[Spelling]] = defaultdict(list)
+        by_step: defaultdict[Tokens, list[Spelling]] = defaultdict(list)  # its next token, or none
         for option, tokens in fork.spellings:
-            by_token[tokens[depth] if len(tokens) > depth else None].append((option, tokens))
+            by_step[tokens[depth : depth + 1]].append((option, tokens))
 
-        weights: dict[int | None, float] = {
-            token_id: max(math.exp(logprob), math.ulp(0)) for token_id, logprob in logprobs.items()
-        }
-        if None in by_token:  # an option ends here, as "cat" does within "cat food"
-            weights[None] = max(0, 1 - sum(weights.values()))
-        total = sum(weights.values())
+        weights: dict[Tokens, float] = {(i,): math.exp(logprob) for i, logprob in logprobs.items()}
+        if () in by_step:  # an option ends here, as "cat" does within "cat food"
+            weights[()] = max(0, 1 - sum(weights.values()))
+        total = sum(weights.values()) + _LEAST_PROBABILITY
 
         forks: list[Fork] = []
-        for token_id, weight in weights.items():
+        for step, weight in weights.items():
             branch = Fork(
-                token_ids=fork.token_ids,
-                spellings=by_token[token_id],
-                share=fork.share * (weight / total),
+                token_ids=fork.token_ids + step,
+                spellings=by_step[step],
                 probability=fork.probability * weight,
+                share=fork.share * weight / total,
+                num_checks=fork.num_checks + (len(fork.options) == 1),
             )
             forks += self._follow(branch)
         return forks
 
     def distribution(self) -> Distribution:
-        total = sum(self._shares)
-        probabilities = tuple(share / total for share in self._shares)
-        best = probabilities.index(max(probabilities))
-        return Distribution(probabilities, confidence=min(1, self._probabilities[best]))
+        total = sum(self._probabilities)
+        probabilities = tuple(probability / total for probability in self._probabilities)
+        return Distribution(probabilities, confidence=min(1, max(self._probabilities)))
 
-    def _follow(self, branch: Fork) -> Iterator[Fork]:
-        """Yields a branch's next fork, or else counts it for its options."""
-        common = commonprefix([tokens for _, tokens in branch.spellings])  # noqa: RUF071
-        fork = replace(branch, token_ids=tuple(common))
+    def _follow(self, fork: Fork) -> Iterator[Fork]:
+        """Yields a branch's next fork, or else counts the branch for its options."""
         options = fork.options
-        if len(options) > 1 and fork.next_token_ids and fork.share > _NEGLIGIBLE:
+        if len(options) > 1:
+            common = commonprefix([tokens for _, tokens in fork.spellings])  # noqa: RUF071
+            fork = replace(fork, token_ids=tuple(common))
+        if fork.next_token_ids and fork.share > _NEGLIGIBLE and fork.num_checks < _MAX_CHECKS:
             yield fork
             return
         for option in options:
-            self._shares[option] += fork.share / len(options)
             self._probabilities[option] += fork.probability / len(options)

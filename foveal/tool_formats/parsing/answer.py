@@ -1,12 +1,12 @@
 """Collects what a format's reader finds in an answer: text, and calls as they grow."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foveal.protocol.outputs import CallDelta, FunctionCall
-from foveal.protocol.tools import Function
+from foveal.protocol.tools import ToolChoice, needs_grammar
 from foveal.tool_formats.parsing.arguments import Parameter
 from foveal.tool_formats.parsing.stream import MalformedCallError
 
@@ -38,8 +38,9 @@ class Answer:
     good. So the arguments of an unfinished call are never valid JSON, and no client can run it.
     """
 
-    def __init__(self, functions: Sequence[Function], new_id: Callable[[], str]) -> None:
-        self.functions = {function.name: function for function in functions}
+    def __init__(self, choice: ToolChoice, new_id: Callable[[], str]) -> None:
+        self.functions = {function.name: function for function in choice.functions}
+        self.has_grammar = needs_grammar(None, choice)  # which holds its calls to their form
         self._new_id = new_id
         self._calls: list[_Call] = []
         self._num_calls_sent = 0  # in full

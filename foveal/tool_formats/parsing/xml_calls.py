@@ -22,7 +22,8 @@ def read_xml_call(stream: TextStream, answer: Answer) -> Reading[None]:
     yield from stream.expect("<function=")
     name = yield from _take_name(stream)
     answer.begin_call(name)
-    unread = {f"\n{_PARAMETER}{key}>" for key in answer.list_parameters()}
+    keys = [] if answer.has_grammar else answer.list_parameters()  # A grammar forgets no end tag.
+    unread = {f"\n{_PARAMETER}{key}>" for key in keys}
     comma = ""
     yield from stream.take_blanks()
     while (yield from stream.skip(_PARAMETER)):

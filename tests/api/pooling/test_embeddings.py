@@ -297,7 +297,8 @@ def test_each_kind_of_model_says_what_it_can_do(embedder, server):
 def test_a_short_request_is_not_kept_behind_a_large_one(embedder):
     with ThreadPoolExecutor() as threads:
         large = threads.submit(embed, embedder, input=[LONG] * 600)
-        wait_until(lambda: embedder.metric("num_requests_running") > 1)
+        wait_until(lambda: embedder.metric("num_requests_running"), 20)
+        assert embedder.metric("num_requests_waiting") == 0
         embed(embedder, input="a cat")
         assert not large.done()
         assert len(large.result()) == 600

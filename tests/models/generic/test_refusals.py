@@ -75,7 +75,7 @@ def test_a_type_that_is_published_without_a_template_gets_its_own_prompt(
     folder = shutil.copytree(shrunk(model_type), tmp_path / "model")
     (folder / "chat_template.jinja").unlink()
     processor = load_processor(Settings(model=folder))
-    (prompt,) = make_prompts(processor, ask(image(picture()), question))
+    (prompt,) = make_prompts(processor, ask(question, image(picture())))
     expected = processor.family.processor(images=picture(), text=text)["input_ids"][0]
     assert list(prompt.token_ids) == list(expected)
     assert processor.family.make_sample(None)

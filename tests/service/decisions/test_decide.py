@@ -50,9 +50,8 @@ def next_probabilities(reference, messages, said=""):
 def expected_odds(reference, messages):
     first = next_probabilities(reference, messages)
     second = next_probabilities(reference, messages, "a")
-    share = first["a"] / (first["a"] + first["z"])
-    within = second["7"] / (second["7"] + second["8"])
-    return pytest.approx((share * within, share * (1 - within), 1 - share), abs=1e-4)
+    spelled = [first["a"] * second["7"], first["a"] * second["8"], first["z"]]
+    return pytest.approx([probability / sum(spelled) for probability in spelled], abs=1e-4)
 
 
 @pytest.mark.parametrize(
