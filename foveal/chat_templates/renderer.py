@@ -1,7 +1,6 @@
 """Renders a chat with each message in a form that its template keeps, and checks the result."""
 
 from dataclasses import replace
-from itertools import groupby
 
 from foveal.chat_templates import tool_turns
 from foveal.chat_templates.probe import (
@@ -76,13 +75,9 @@ def _with_system_in_results(messages: list[Message], rules: CallRules | None) ->
 
 
 def _join_parts(messages: list[Message]) -> tuple[Part, ...]:
-    """Puts a blank line between the messages. `join_texts` would copy the text again for each."""
+    """Puts a blank line between the messages."""
     parts = [part for message in messages for part in ("\n\n", *message.parts)][1:]
-    joined: list[Part] = []
-    for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
-        pieces = list(run)
-        joined += ["".join(map(str, pieces))] if are_texts else pieces
-    return tuple(joined)
+    return join_texts(parts, "")
 
 
 class Renderer:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
@@ -38,11 +39,11 @@ def find_source(override: str | None, shipped: str | Mapping[str, str] | None, f
 def join_texts(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
     """Returns the parts with each run of texts as one."""
     joined: list[Part] = []
-    for part in parts:
-        if joined and isinstance(joined[-1], str) and isinstance(part, str):
-            joined[-1] += separator + part
+    for are_texts, run in groupby(parts, lambda part: isinstance(part, str)):
+        if are_texts:
+            joined.append(separator.join(map(str, run)))
         else:
-            joined.append(part)
+            joined.extend(run)
     return tuple(joined)
 
 
