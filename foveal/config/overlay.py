@@ -65,10 +65,9 @@ def find_added_tokens(folder: Path) -> set[str]:
     """Returns the tokens that a folder's tokenizer files list beside their vocabulary."""
     paths = _small_files(folder)
     try:
-        tokens = [
-            *(_read(paths, "tokenizer.json").get("added_tokens") or ()),
-            *(_read(paths, _TOKENIZER).get("added_tokens_decoder") or {}).values(),
-        ]
+        added = _read(paths, "tokenizer.json").get("added_tokens") or ()
+        added_by_id = _read(paths, _TOKENIZER).get("added_tokens_decoder") or {}
+        tokens = [*added, *added_by_id.values()]
         listed = {str(token["content"]) for token in tokens}
     except (AttributeError, LookupError, TypeError) as error:
         raise ConfigError(

@@ -150,7 +150,8 @@ class Generic(VisionFamily):
         """Reads an image's size from the model's inputs, if it is a grid of patches or one tile."""
         patch_size = getattr(self.processor.image_processor, "patch_size", None)
         if "image_grid_thw" in inputs and isinstance(patch_size, int):
-            return ImageSize(*(patch_size * int(n) for n in inputs["image_grid_thw"][0][1:]))
+            _, rows, columns = inputs["image_grid_thw"][0]
+            return ImageSize(patch_size * int(rows), patch_size * int(columns))
         shape = np.shape(inputs.get("pixel_values"))
         is_one_tile = len(shape) > 3 and math.prod(shape[:-3]) == 1 and shape[-3] == 3
         return ImageSize(*shape[-2:]) if is_one_tile else None

@@ -55,7 +55,9 @@ class LlavaNext(Llava):
             return ImageSize(side, side)
         grid = select_best_resolution(size, self.processor.image_processor.image_grid_pinpoints)
         scale = min(grid[0] / size[0], grid[1] / size[1])
-        return ImageSize(*(min(math.ceil(size[i] * scale), grid[i]) for i in range(2)))
+        height = min(math.ceil(size[0] * scale), grid[0])
+        width = min(math.ceil(size[1] * scale), grid[1])
+        return ImageSize(height, width)
 
     def _largest_size(self, height: int, width: int, max_tokens: int) -> tuple[int, int] | None:
         """Returns the largest image size whose grid fits in `max_tokens`, or None if none does."""

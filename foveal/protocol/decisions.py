@@ -37,7 +37,8 @@ class DecisionRequest:
     def inputs(self) -> tuple[Chat, ...]:
         """The state, and each question as a chat of its own."""
         messages = (Message("user", one.parts, one.param) for one in self.questions)
-        return (self.state, *(Chat((message,), param=message.param) for message in messages))
+        questions = [Chat((message,), param=message.param) for message in messages]
+        return (self.state, *questions)
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,8 @@ class SearchResultBlock(_MediaBlock):
 
     def to_parts(self, param: str) -> list[Part]:
         heading = "\n".join(filter(None, [self.title, f"Source: {self.source}"]))
-        return [join_paragraphs([heading, *(block.text for block in self.content)])]
+        texts = [block.text for block in self.content]
+        return [join_paragraphs([heading, *texts])]
 
 
 class ToolReferenceBlock(Block):

@@ -37,7 +37,8 @@ def check_loras(options: ServerSettings, models: Sequence[NamedModel]) -> None:
             "or give the adapter as MODEL."
         )
     model_names = {without_tag(name) for model in models for name in model.names}
-    counts = Counter([*model_names, *(without_tag(module.name) for module in options.lora_modules)])
+    counts = Counter(model_names)
+    counts.update(without_tag(module.name) for module in options.lora_modules)
     name, count = counts.most_common(1)[0]
     if count > 1:
         raise ConfigError(f"The name {name} in --lora-modules is taken; give each its own.")

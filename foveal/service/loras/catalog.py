@@ -113,7 +113,8 @@ class LoraCatalog:
 
     def _check_name(self, name: str, may_replace: bool) -> None:
         models = {alias for aliases in self._bases.names.values() for alias in aliases}
-        taken = {*models, *(self._served.keys() - {name})}
+        other_loras = self._served.keys() - {name}
+        taken = models | other_loras
         if without_tag(name) in map(without_tag, taken):
             fault = f"{quoted(name)} is another model's name. Choose another."
         elif name in self._served and not may_replace:
