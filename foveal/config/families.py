@@ -318,5 +318,5 @@ GENERIC = FamilySpec(title="Generic", model_types=GENERIC_TYPES, template="missi
 GENERIC_WITH_TEMPLATE = {
     "deepseek_ocr2": replace(GENERIC, template="deepseek_ocr2"),
     "got_ocr2": replace(GENERIC, template="got_ocr2", turn_end="<|im_end|>"),
-    "video_llava": replace(GENERIC, template="vicuna"),
+    "video_llava": replace(GENERIC, template="video_llava"),
 }

@@ -80,7 +80,12 @@ def _check_rope(config: transformers.PreTrainedConfig, name: str) -> None:
 def _load_config(folder: Path, name: str) -> transformers.PreTrainedConfig:
     entries = read_json(folder / "config.json", name)
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if _is_lighton_ocr(entries):
+            config = transformers.LightOnOcrConfig.from_dict(
+                entries | {"model_type": "lighton_ocr"}
+            )
+        else:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # Older checkpoints state the decoder at the top level. For some types, such as GLM-4.1V,
         # transformers would use its default decoder instead, without a word.
         is_flat = "num_hidden_layers" in entries and "text_config" not in entries
@@ -94,6 +99,14 @@ def _load_config(folder: Path, name: str) -> transformers.PreTrainedConfig:
     for level in (config, config.get_text_config()):  # foveal reads quantised weights itself
         vars(level).pop("quantization_config", None)
     return config
+
+
+def _is_lighton_ocr(config: dict[str, Any]) -> bool:
+    """Says whether a config.json is LightOnOCR's, whose files name Mistral 3's type and processor.
+
+    Its weights have other names than Mistral 3's, and its images have no tokens between their rows.
+    """
+    return config.get("architectures") == ["LightOnOCRForConditionalGeneration"]
 
 
 def _differences(first: dict[str, Any], second: dict[str, Any]) -> Iterator[str]:
@@ -111,6 +124,9 @@ def load_pretrained(checkpoint: Checkpoint, auto_class: Any, what: str) -> Any:
     name = checkpoint.adapter.name if checkpoint.adapter else checkpoint.name
     with checkpoint.pretrained_folder() as folder:
         has_tokenizer = auto_class in (transformers.AutoTokenizer, transformers.AutoProcessor)
+        is_processor = auto_class is transformers.AutoProcessor
+        if is_processor and _is_lighton_ocr(checkpoint.read_json("config.json")):
+            auto_class = transformers.LightOnOcrProcessor
         try:
             options = _tokenizer_options(folder, name) if has_tokenizer else {}
             loaded = auto_class.from_pretrained(folder, trust_remote_code=False, **options)

@@ -231,6 +231,12 @@ def render_chat(template: str, messages: Sequence[object], variables: Mapping[st
     return str(rendered[0])
 
 
+def get_janus_system_prompt() -> str:
+    from transformers.models.janus.processing_janus import DEFAULT_SYSTEM_PROMPT
+
+    return str(DEFAULT_SYSTEM_PROMPT)
+
+
 def get_response_template(model_type: str) -> Mapping[str, Any] | None:
     """Returns the response template that transformers' own server has for a model type."""
     from transformers.cli.serving import utils

@@ -1,5 +1,6 @@
 """The family of any other image-text model: its own processor, run on one image at a time."""
 
+import json
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,7 @@ from foveal.config.generic import (
     refusing,
     run_processor,
 )
-from foveal.config.transformers_internals import list_options
+from foveal.config.transformers_internals import get_janus_system_prompt, list_options
 from foveal.errors import RequestError, brief, is_out_of_memory
 from foveal.mm.decode import Pixels
 from foveal.processors.base import Sample, VisionFamily, as_tensor, not_too_long, resized
@@ -48,6 +49,7 @@ class Generic(VisionFamily):
         self.model_config = read_token_limits(hf_config)
         self._image_token_ids = read_image_token_ids(hf_config)
         self.placeholder = find_placeholder(self.processor)
+        self._system_prompt = self._take_system_prompt()
         with refusing("its processor cannot prepare one image alone"):
             self.image_text = find_image_text(self.processor)
             self._rope_index = RopeIndex.find(hf_config, self.processor)
@@ -58,6 +60,13 @@ class Generic(VisionFamily):
 
     def make_sample(self, chat_template: str | None) -> Sample:
         return make_sample(self, chat_template)
+
+    @property
+    def chat_template(self) -> Any:
+        source = super().chat_template
+        if self._system_prompt and isinstance(source, str):
+            return "{{ " + json.dumps(self._system_prompt) + " }}" + source
+        return source
 
     @property
     def min_tokens(self) -> int:
@@ -136,6 +145,16 @@ class Generic(VisionFamily):
             return {}
         known = list_options(self.processor.image_processor)
         return {name: value for name, value in _ONE_TILE.items() if name in known}
+
+    def _take_system_prompt(self) -> str:
+        """Returns the text that Janus's processor puts before every prompt, and turns that off.
+
+        The template writes it instead, since the processor never sees a request's whole prompt.
+        """
+        if not getattr(self.processor, "use_default_system_prompt", False):
+            return ""
+        self.processor.use_default_system_prompt = False
+        return get_janus_system_prompt()
 
     def _process(self, image: Tensor, options: dict[str, Any]) -> PreparedImage:
         inputs, texts = self._run([image], options)

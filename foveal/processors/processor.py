@@ -78,7 +78,8 @@ class Processor:
         self.has_template = not embeds_plain_text or chat_template is not None
         # The checkpoint's own delimiters stay structural under another template.
         structural_ids = self._structural_ids(tokenizer, f"{source} {shipped}")
-        self.tokenizer = Tokenizer(tokenizer.backend_tokenizer, structural_ids)
+        placeholder = self.vision.placeholder if self.vision else None
+        self.tokenizer = Tokenizer(tokenizer.backend_tokenizer, structural_ids, placeholder)
 
         response_template = self._find_response_template(source)
         self._renderer = Renderer(self._probe(source, response_template))

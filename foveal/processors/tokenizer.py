@@ -55,7 +55,12 @@ def _any_of(words: Collection[str]) -> str:
 class Tokenizer:
     """Escapes, encodes and spells text with `backend`, which it modifies."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, structural_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        structural_ids: Collection[int],
+        placeholder: str | None = None,
+    ) -> None:
         self._backend = backend
         self._added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
@@ -65,7 +70,10 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         _add_unescaping(backend, structural)
-        self._typed = _typed_token_pattern({token.content for token in structural})
+        spellings = {token.content for token in structural}
+        if placeholder:  # Ovis2's is not in its vocabulary
+            spellings.add(placeholder)
+        self._typed = _typed_token_pattern(spellings)
 
         # Trying the decoder also finds a ByteLevel one inside a Sequence.
         self._decode = backend.decoder.decode if backend.decoder else " ".join
