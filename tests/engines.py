@@ -74,9 +74,12 @@ def make_prompts(processor, *chats, max_model_len=100_000, **fields):
 class Run:
     """Prompts given to an engine together, and each one's outputs."""
 
-    def __init__(self, engine, prompts, **sampling):
+    def __init__(self, engine, prompts, prediction=(), **sampling):
         sampling = Sampling(**{"max_tokens": 10, "logprobs": True, "top_logprobs": 5} | sampling)
-        requests = [EngineCoreRequest(next(_ids), prompt, sampling, seed="7") for prompt in prompts]
+        requests = [
+            EngineCoreRequest(next(_ids), prompt, sampling, seed="7", prediction=prediction)
+            for prompt in prompts
+        ]
         outputs, self.stats, self.num_steps = [], SchedulerStats(), 0
         for request in requests:
             engine.add_request(request)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -45,6 +46,12 @@ _STEPS = [
     _Step("a lone decode", [0], [(57, 1)]),
     _Step("a padded decode", [0, 1], [(58, 1), (0, 1)], is_padded=True),
 ]
+# The states that each row reads and writes, in the recurrent steps that follow those.
+_DRAFT_STATES = {
+    "drafts": [[2, 3], [3, 1], [0, 4], [4, 5], [5, 6], [6, 7], [7, 8]],
+    "a decode after rejected drafts": [[6, 0], [3, 2]],
+}
+_NUM_STATES = 9
 
 
 def check_decoder(kernels: Kernels, config: ModelConfig, schemes: Sequence[Scheme] = ()) -> None:
@@ -273,11 +280,19 @@ def _exercise_experts(
         yield f"the experts' sum for {num_tokens} tokens", combined
 
 
+def _draft_steps(device: torch.device) -> Iterator[tuple[str, AttentionMetadata, int]]:
+    """Yields the steps of `_DRAFT_STATES`, in the form of `_steps`."""
+    for name, states in _DRAFT_STATES.items():
+        metadata = AttentionMetadata.causal([(0, 1)] * len(states), [[0]] * len(states), device)
+        state_indices = torch.tensor(states, device=device)
+        yield name, replace(metadata, state_indices=state_indices), len(states)
+
+
 def _exercise_recurrence(kernels: Kernels, config: GatedDeltaNetConfig, noise: _Noise) -> Results:
-    conv_state, recurrent_state = kernels.allocate_states(config.cache_spec, 4)
+    conv_state, recurrent_state = kernels.allocate_states(config.cache_spec, _NUM_STATES)
     conv_weight = noise(config.conv_kernel_size, config.conv_dim).float() / 2
     rates = noise(2, config.num_heads).float().abs() / 8
-    for path, metadata, num_real in _steps(kernels.device):
+    for path, metadata, num_real in chain(_steps(kernels.device), _draft_steps(kernels.device)):
         qkv = kernels.causal_conv1d(
             noise(len(metadata.slot_mapping), config.conv_dim), conv_weight, conv_state, metadata
         )

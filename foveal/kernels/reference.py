@@ -72,7 +72,8 @@ class AttentionMetadata:
     queries: Segments  # each sequence's tokens
     block_tables: Tensor  # [sequences, blocks]
     # [sequences, 2] for recurrent layers: the state to read, or -1 to start from zeros, and the
-    # state to write, or -1 to write nothing.
+    # state to write, or -1 to write nothing. A draft token is a sequence of one token, which reads
+    # the state that the one before it writes.
     state_indices: Tensor | None = None
     # For the caches that have a window, whose blocks are numbered apart.
     window_slot_mapping: Tensor | None = None

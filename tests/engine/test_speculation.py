@@ -48,10 +48,10 @@ def spoiled(outputs, every=9):
     return [token_id + (i % every == every - 1) for i, token_id in enumerate(ids_of(outputs))]
 
 
-@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl_moe", "gemma4-small", "mistral"])
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl_moe", "gemma4-small", "qwen3_5"])
 @pytest.mark.parametrize("is_ahead", [False, True])
 def test_a_prediction_with_mistakes_saves_steps(cases, name, is_ahead):
-    """These have images, M-RoPE with experts, shared keys, and windows that pass."""
+    """These have images, M-RoPE with experts, shared keys in windows, and recurrent states."""
     case = cases(name)
     plain, _ = answer(case.engine(num_speculative_tokens=0), case.prompts[1])
     engine = case.engine()
@@ -63,14 +63,15 @@ def test_a_prediction_with_mistakes_saves_steps(cases, name, is_ahead):
         assert sum(output.num_draft_tokens for output in outputs) > 60 - num_steps
 
 
-def test_blocks_that_held_rejected_tokens_are_right_for_the_next_turn(cases):
-    case = cases("llama")
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+def test_caches_that_held_rejected_tokens_are_right_for_the_next_turn(cases, name):
+    case = cases(name)
     engine, fresh = case.engine(), case.engine(num_speculative_tokens=0)
-    plain, _ = answer(fresh, prompt := case.prompts[1])
+    plain, _ = answer(fresh, prompt := case.prompts[0])
     answer(engine, prompt, spoiled(plain, 7))
     longer = type(prompt)((*prompt.token_ids, *ids_of(plain), 5))
     resumed, _ = answer(engine, longer, max_tokens=3)
-    assert resumed[0].num_cached_tokens >= 48
+    assert resumed[0].num_cached_tokens >= len(prompt.token_ids) + 40
     assert_same(tokens_of(resumed), tokens_of(answer(case.engine(), longer, max_tokens=3)[0]))
 
 
@@ -131,13 +132,6 @@ def test_a_step_with_drafts_is_sampled_in_one_call(cases, monkeypatch):
     monkeypatch.setattr(engine.runner.sampler, "sample", sample)
     _, num_steps = answer(engine, case.prompts[1], ids_of(plain))
     assert sample.call_count == num_steps < 20
-
-
-def test_a_recurrent_model_takes_no_drafts(cases):
-    case = cases("qwen3_5")
-    plain = [token.id for token in case.plain[0]]
-    outputs, num_steps = answer(case.engine(), case.prompts[0], plain, max_tokens=24)
-    assert (ids_of(outputs), num_steps) == (plain, 24)
 
 
 def count_rows(text, prediction=()):

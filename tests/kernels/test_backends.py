@@ -218,16 +218,18 @@ def test_paged_attention(kernels, heads, kv_heads, head_dim, pairs, mask):
 @pytest.mark.parametrize(
     "shape", [GatedDeltaNetConfig(2, 4, 24, 32, 4), GatedDeltaNetConfig(1, 1, 9, 7, 2)], ids=str
 )
-def test_recurrence(kernels, shape):
-    steps = [  # chunks, and their slots; the last has a row of padding
+def test_recurrence(two_threads, kernels, shape):
+    steps = [  # chunks, and their slots. The third has a row of padding, and the fourth has drafts.
         ([(0, 75), (0, 1)], [[-1, 0], [-1, 1]]),
         ([(19, 1), (1, 2)], [[0, 2], [1, 3]]),
         ([(19, 1), (3, 1), (0, 1)], [[0, 1], [3, 2], [-1, -1]]),
+        ([(20, 1)] * 7, [[1, 0], [0, 3], [3, 4], [4, 5], [5, 6], [2, 7], [7, 8]]),
+        ([(24, 1), (5, 1)], [[5, 0], [7, 1]]),
     ]
 
     def compute(backend, noise):
         conv_state, recurrent_state = (
-            half.fill_(torch.nan) for half in backend.allocate_states(shape.cache_spec, 5)
+            half.fill_(torch.nan) for half in backend.allocate_states(shape.cache_spec, 10)
         )
         conv_weight = noise(shape.conv_kernel_size, shape.conv_dim)
         rates = noise(2, shape.num_heads).abs()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.config.cache import BLOCK_SIZE
+from foveal.config.cache import BLOCK_SIZE, CacheKind
 from foveal.engine.runner.columns import CACHE_COLUMNS, PackedBatch
 from foveal.engine.scheduling.outputs import ScheduledRequest
 from foveal.engine.scheduling.sequence import Sequence
@@ -93,6 +93,8 @@ def _place_tokens(chunks: list[ScheduledRequest], query_lens: list[int]) -> Colu
     for kind in sequences[0].block_tables:
         tables_name, slots_name = CACHE_COLUMNS[kind]
         tables = _stack([sequence.block_tables[kind] for sequence in sequences])
+        if kind is CacheKind.RECURRENT and tables.shape[1] > 2:
+            tables = _pair_states(tables, chunks)
         columns[tables_name] = tables
         if slots_name:
             blocks = tables[owners, indices // BLOCK_SIZE]
@@ -105,6 +107,12 @@ def _stack(tables: "list[array[int]]") -> Indices:
     width = max(map(len, rows))
     padded = b"".join([row.ljust(width, b"\0") for row in rows])
     return np.frombuffer(padded, np.int64).reshape(len(rows), -1)
+
+
+def _pair_states(tables: Indices, chunks: list[ScheduledRequest]) -> Indices:
+    """Gives each draft token the state of the token before it to read, and its own to write."""
+    depths = np.array([chunk.start - chunk.sequence.num_computed for chunk in chunks])
+    return np.take_along_axis(tables, np.stack([depths, depths + 1], 1), 1)
 
 
 def _list_tokens(requests: list[ScheduledRequest], sampled: SampledTokens | None) -> Columns:

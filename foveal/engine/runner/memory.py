@@ -298,8 +298,7 @@ def _choose_limits(
     if state_bytes:  # each sequence has two states, and all get a quarter of the spare memory
         max_seqs = max(1, min(max_seqs, spare_bytes // (8 * state_bytes)))
     max_seqs, max_tokens = _batch_limits(settings, max_seqs, defaults.max_num_batched_tokens, span)
-    # A recurrent state could not be taken back to before a rejected token.
-    max_drafts = 0 if state_bytes or model.spec.is_pooling else settings.num_speculative_tokens
+    max_drafts = 0 if model.spec.is_pooling else settings.num_speculative_tokens
     return SchedulerConfig(
         max_num_seqs=max_seqs,
         max_num_batched_tokens=max_tokens,

@@ -86,9 +86,23 @@ class KVCacheManager:
             stop = group.reserve(sequence, stop)
         return stop
 
+    def reserve_drafts(self, sequence: Sequence, count: int) -> int:
+        """Finds room for draft tokens, without preempting. Returns for how many."""
+        for group in self.groups:
+            count = group.reserve_drafts(sequence, count)
+        return count
+
     def advance(self, sequence: Sequence) -> None:
         for group in self.groups:
             group.advance(sequence)
+
+    def accept_drafts(self, sequence: Sequence, count: int) -> None:
+        """Counts a step's first draft tokens as computed, and discards the others."""
+        for _ in range(count):
+            sequence.num_computed += 1
+            self.advance(sequence)
+        for group in self.groups:
+            group.discard_drafts(sequence)
 
     def commit_blocks(self, sequence: Sequence) -> None:
         """Caches a sequence's computed blocks, now that finite logits have come from them.

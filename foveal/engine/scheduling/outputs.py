@@ -24,6 +24,7 @@ class ScheduledRequest:
     samples: bool  # these tokens reach the sequence's end, so a new one is sampled
     awaited_tiles: tuple[bytes, ...] = ()  # the keys of the tiles that this step encodes for it
     draft: tuple[int, ...] = ()  # guesses at the sampled token and those after it
+    num_draft_slots: int = 0  # that the caches were asked for, which the draft may not fill
 
     @property
     def request_id(self) -> int:

@@ -73,9 +73,10 @@ class Scheduler:
             self.admission.remove(sequence)
 
     def schedule(self, may_draft: bool = False) -> SchedulerOutput:
-        """Returns the next step. One that is never executed is simply scheduled again.
+        """Returns the next step.
 
-        `may_draft` says that the tokens of every earlier step are known.
+        `may_draft` says that the tokens of every earlier step are known, and that this step will be
+        executed. Any other that is never executed is simply scheduled again.
         """
         stats = SchedulerStats()
         self.admission.update(stats)
@@ -200,8 +201,9 @@ class Scheduler:
         lengths = choose_lengths(drafts, self.config.row_cost, self.config.max_draft_rows)
         for request, draft, length in zip(step.requests, drafts, lengths, strict=True):
             if length:
-                stop = self.kv_cache.reserve(request.sequence, request.stop + length)
-                request.draft = draft.token_ids[: stop - request.stop]
+                request.num_draft_slots = length
+                length = self.kv_cache.reserve_drafts(request.sequence, length)
+                request.draft = draft.token_ids[:length]
 
     def _update_request(self, request: ScheduledRequest, result: RunnerOutput) -> EngineCoreOutput:
         sequence = request.sequence
@@ -210,8 +212,8 @@ class Scheduler:
         finish_reason: Literal["stop", "length"] | None = None if vector is None else "stop"
         for token in tokens:  # only the last can end it, as drafts stop short of any end
             finish_reason = sequence.append(token.id)
-        if len(tokens) > 1:  # the step has computed the accepted draft tokens too
-            sequence.num_computed += len(tokens) - 1
+        if request.num_draft_slots:
+            self.kv_cache.accept_drafts(sequence, len(tokens) - 1)
             sequence.num_tokens = len(sequence.token_ids)
         self.kv_cache.commit_blocks(sequence)
         if finish_reason:

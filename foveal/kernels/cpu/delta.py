@@ -137,6 +137,14 @@ def _follow_head(
         old = new
 
 
+@helper
+def _continues(state_indices: Array, seq: int) -> bool:
+    """Says whether a sequence reads the state that the one before it writes, as a draft's does."""
+    if not 0 < seq < len(state_indices):
+        return False
+    return bool(0 <= state_indices[seq, 0] == state_indices[seq - 1, 1])
+
+
 @kernel()
 def gated_delta_rule(
     qkv: Array,
@@ -152,9 +160,13 @@ def gated_delta_rule(
     for item in range(*span(len(state_indices) * recurrent_state.shape[1], task_id, num_tasks)):
         # Heads vary slowest, so that a long chunk is divided evenly among the threads.
         head, seq = divmod(item, len(state_indices))
-        if state_indices[seq, 1] >= 0:
+        # A sequence that continues another is left to the thread that has that one.
+        is_mine = state_indices[seq, 1] >= 0 and not _continues(state_indices, seq)
+        while is_mine:
             start = query_start_loc[seq]
             stop = query_start_loc[seq + 1]
             _follow_head(
                 qkv, gates, rates, recurrent_state, start, stop, state_indices[seq], head, out
             )
+            seq += 1
+            is_mine = _continues(state_indices, seq)

@@ -12,6 +12,14 @@ import triton.language as tl
 
 
 @triton.jit
+def _continues(state_indices: tl.tensor, seq: tl.tensor, is_real: tl.tensor) -> tl.tensor:
+    """Says whether a sequence reads the state that the one before it writes, as a draft's does."""
+    has_previous = is_real & (seq > 0)
+    source = tl.load(state_indices + 2 * seq, has_previous, -1)
+    return (source >= 0) & (source == tl.load(state_indices + 2 * seq - 1, has_previous, -1))
+
+
+@triton.jit
 def _earlier(
     chunk: tl.tensor,
     conv_state: tl.tensor,
@@ -46,15 +54,19 @@ def causal_conv1d(
     seq = tl.load(block)
     start = tl.load(block + 1).to(tl.int32)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    first = tl.load(query_start_loc + seq)
+    # Sequences that continue one another are read as one chunk, which ends with this one.
+    leader = seq
+    while _continues(state_indices, leader, leader >= 0):
+        leader -= 1
+    first = tl.load(query_start_loc + leader)
     length = (tl.load(query_start_loc + seq + 1) - first).to(tl.int32)
-    source = tl.load(state_indices + 2 * seq)
+    source = tl.load(state_indices + 2 * leader)
     target = tl.load(state_indices + 2 * seq + 1)
     chunk = x + first * WIDTH + columns
     kept = conv_state + columns
     real = columns < WIDTH
     steps = tl.arange(0, ROWS)[:, None]
-    rows = start + steps
+    rows = (tl.load(query_start_loc + seq) - first).to(tl.int32) + start + steps
     inside = real & (rows < length)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for tap in tl.static_range(KEPT + 1):
@@ -126,36 +138,43 @@ def decode(
     PADDED_KEY_DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Updates some columns of one head's state with one token."""
-    seq = tl.program_id(0)
+    """Updates some columns of one head's state with one token, and with each draft after it."""
+    leader = tl.program_id(0)
     head = tl.program_id(1)
-    token = tl.load(query_start_loc + seq)
-    if tl.load(query_start_loc + seq + 1) - token != 1:
+    first_token = tl.load(query_start_loc + leader)
+    is_decode = tl.load(query_start_loc + leader + 1) - first_token == 1
+    if not is_decode or _continues(state_indices, leader, is_decode):
         return
+    stop = leader + 1
+    while _continues(state_indices, stop, stop < tl.num_programs(0)):
+        stop += 1
     dims = tl.arange(0, PADDED_KEY_DIM)
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     is_key = dims < KEY_DIM
     is_value = columns < VALUE_DIM
-    source = tl.load(state_indices + 2 * seq)
-    target = tl.load(state_indices + 2 * seq + 1)
     cells = recurrent_state + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
     inside = is_key[:, None] & is_value[None, :]
     size = HEADS * KEY_DIM * VALUE_DIM
     keys_width = KEY_HEADS * KEY_DIM
     q_at = head // (HEADS // KEY_HEADS) * KEY_DIM + dims
+    source = tl.load(state_indices + 2 * leader)
+    state = tl.load(cells + source * size, inside & (source >= 0), 0.0)
 
-    row = qkv + token * (2 * keys_width + HEADS * VALUE_DIM)
-    q = tl.load(row + q_at, is_key, 0.0).to(tl.float32)
-    k = tl.load(row + keys_width + q_at, is_key, 0.0).to(tl.float32)
-    v = tl.load(row + 2 * keys_width + head * VALUE_DIM + columns, is_value, 0.0).to(tl.float32)
-    q = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM)
-    k = k * tl.rsqrt(tl.sum(k * k) + 1e-6)
-    beta, log_decay = _gates(gates, rates, token, token >= 0, head, HEADS)
-    state = tl.load(cells + source * size, inside & (source >= 0), 0.0) * tl.exp(log_decay)
-    state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * beta)[None, :]
-    found = tl.sum(state * q[:, None], 0)
-    tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, found, is_value)
-    tl.store(cells + target * size, state, inside & (target >= 0))
+    for seq in range(leader, stop):
+        token = first_token + seq - leader
+        row = qkv + token * (2 * keys_width + HEADS * VALUE_DIM)
+        q = tl.load(row + q_at, is_key, 0.0).to(tl.float32)
+        k = tl.load(row + keys_width + q_at, is_key, 0.0).to(tl.float32)
+        v = tl.load(row + 2 * keys_width + head * VALUE_DIM + columns, is_value, 0.0).to(tl.float32)
+        q = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY_DIM)
+        k = k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+        beta, log_decay = _gates(gates, rates, token, token >= 0, head, HEADS)
+        state *= tl.exp(log_decay)
+        state += k[:, None] * ((v - tl.sum(state * k[:, None], 0)) * beta)[None, :]
+        found = tl.sum(state * q[:, None], 0)
+        tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, found, is_value)
+        target = tl.load(state_indices + 2 * seq + 1)
+        tl.store(cells + target * size, state, inside & (target >= 0))
 
 
 @triton.jit

@@ -1,7 +1,6 @@
 """Runs transformers' recurrent and convolutional layers on the states that the engine keeps."""
 
 from collections.abc import Callable, Iterator
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -59,8 +58,17 @@ def run_mixer(
 
 
 def _batches(metadata: AttentionMetadata) -> Iterator[tuple[slice, list[int], list[int]]]:
-    for _, run in groupby(metadata.recurrences(), lambda span: span[1] - span[0]):
-        starts, stops, sources, targets = map(list, zip(*run, strict=True))
+    """Yields each batch's rows and states. A draft has to wait for the state that it reads."""
+    batches: list[list[tuple[int, int, int, int]]] = []
+    last_length = last_target = None
+    for start, stop, source, target in metadata.recurrences():
+        if stop - start != last_length or 0 <= source == last_target:
+            batches.append([])
+        batches[-1].append((start, stop, source, target))
+        last_length = stop - start
+        last_target = target
+    for batch in batches:
+        starts, stops, sources, targets = map(list, zip(*batch, strict=True))
         yield slice(starts[0], stops[-1]), sources, targets
 
 

@@ -103,10 +103,11 @@ class FakeModel:
                     self.window_slots[slot(CacheKind.WINDOW, i)] = inputs[: i + 1]
                 assert self.window_slots[slot(CacheKind.WINDOW, i)] == inputs[: i + 1]
         if CacheKind.RECURRENT in tables:
-            source, target = tables[CacheKind.RECURRENT]
-            assert target not in (source, -1)
+            source, *targets = tables[CacheKind.RECURRENT][: 2 + len(chunk.draft)]
             assert self.states[source] == inputs[: chunk.start]
-            self.states[target] = inputs[:stop]
+            for target, end in zip(targets, range(chunk.stop, stop + 1), strict=True):
+                assert target not in (source, -1)
+                self.states[target] = inputs[:end]
         seen = [self.slots[slot(CacheKind.FULL, i)] for i in range(stop)]
         return [next_token(seen[:length]) for length in range(chunk.stop, stop + 1)]
 
@@ -130,9 +131,9 @@ def random_request(rng, number, parent_id, is_bidirectional):
 def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, overlapped_share):
     rng = random.Random(seed)
     num_seqs, num_pixels = rng.randint(1, 8), rng.randint(0, 3)
-    pools, window, max_draft_rows = {"full": rng.randint(11, 30)}, None, 8
+    pools, window = {"full": rng.randint(11, 30)}, None
     if kind in ("recurrent", "all"):
-        pools["recurrent"], max_draft_rows = 2 * num_seqs + rng.choice([0, 16]), 0
+        pools["recurrent"] = 2 * num_seqs + rng.choice([0, 3, 16])
     if kind in ("windowed", "all"):
         pools["window"], window = rng.randint(5, 14), 20
     limits = SchedulerConfig(
@@ -141,7 +142,7 @@ def test_any_traffic_ends_with_right_answers_and_no_block_leaked(seed, kind, ove
         max_num_pixels=num_pixels,
         max_bidirectional_tokens=7,
         max_draft_tokens=5,
-        max_draft_rows=max_draft_rows,
+        max_draft_rows=8,
         row_cost=0.05,
     )
     model = FakeModel(window)

@@ -35,6 +35,15 @@ def test_a_native_model_gives_the_same_tokens_and_reuses_its_prefix(cases, name)
     assert again.stats.encoder_hits == again.stats.encoder_queries
 
 
+def test_recurrent_layers_go_back_to_the_last_accepted_draft(cases):
+    case = cases("qwen3_5")
+    prediction = [token.id + (i % 6 == 5) for i, token in enumerate(case.plain[0])]
+    engine = case.engine(model_impl="transformers")
+    run = Run(engine, case.prompts[:1], tuple(prediction), max_tokens=24)
+    assert_all_same(run, case.plain[:1])
+    assert run.num_steps < 20
+
+
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [("cohere_compass", "triton"), ("lfm2_vl", "triton"), ("lfm2_vl", "reference")],

@@ -55,8 +55,15 @@ class CacheGroup(ABC):
             table.extend(self.pool.allocate(min(num_wanted, self.pool.num_free)) or ())
         return min(stop, len(table) * BLOCK_SIZE)
 
+    def reserve_drafts(self, sequence: Sequence, count: int) -> int:
+        """Finds room for draft tokens after the last token, and returns for how many."""
+        return self.reserve(sequence, sequence.num_tokens + count) - sequence.num_tokens
+
     def advance(self, sequence: Sequence) -> None:  # noqa: B027, as most groups need nothing
-        """Takes note that a step has been launched up to the sequence's `num_computed`."""
+        """Takes note of a launched step or an accepted draft, which ends at `num_computed`."""
+
+    def discard_drafts(self, sequence: Sequence) -> None:  # noqa: B027, as keys are overwritten
+        """Drops what was computed for the draft tokens that have not been accepted."""
 
     def commit_blocks(self, sequence: Sequence, indices: range) -> None:
         """Puts these of a sequence's blocks in the prefix cache."""

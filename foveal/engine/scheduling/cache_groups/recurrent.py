@@ -9,7 +9,7 @@ from foveal.engine.scheduling.sequence import Sequence
 
 # A template may render a turn's last few tokens differently once later turns follow it.
 _UNSETTLED_TOKENS = 8
-# A table has the state that the next step reads, and the one that it writes.
+# A table has the state that the next step reads, the one that it writes, and one for each draft.
 _SOURCE = 0
 _TARGET = 1
 _NO_STATE = -1
@@ -26,7 +26,8 @@ class RecurrentGroup(CacheGroup):
     """Gives each sequence two states, and keeps old ones as snapshots for the prefix cache.
 
     A step writes a new state and leaves the old one unchanged. So the old one can serve as a
-    snapshot without a copy, and a failed step can be retried.
+    snapshot without a copy, and a failed step can be retried. Each draft token writes a state of
+    its own too, so the sequence can go on from whichever is accepted last.
     """
 
     kind = CacheKind.RECURRENT
@@ -70,14 +71,25 @@ class RecurrentGroup(CacheGroup):
         boundaries = self._snapshots[sequence].boundaries
         return min([stop, *(end for end in boundaries if end > sequence.num_computed)])
 
+    def reserve_drafts(self, sequence: Sequence, count: int) -> int:
+        states = self.pool.allocate(min(count, self.pool.num_free)) or []
+        sequence.block_tables[self.kind].extend(states)
+        return len(states)
+
     def advance(self, sequence: Sequence) -> None:
         table = sequence.block_tables[self.kind]
-        if table[_SOURCE] != _NO_STATE:
-            self.pool.free([table[_SOURCE]])
-        table[_SOURCE] = table[_TARGET]
-        table[_TARGET] = _NO_STATE
+        source = table.pop(_SOURCE)
+        if source != _NO_STATE:
+            self.pool.free([source])
+        if len(table) == _TARGET:
+            table.append(_NO_STATE)
         if sequence.num_computed % BLOCK_SIZE == 0:
             self._take_snapshot(sequence, table[_SOURCE])
+
+    def discard_drafts(self, sequence: Sequence) -> None:
+        table = sequence.block_tables[self.kind]
+        self.pool.free([state for state in table[_TARGET:] if state != _NO_STATE])
+        table[_TARGET:] = array("q", [_NO_STATE])
 
     def commit_blocks(self, sequence: Sequence, indices: range) -> None:
         """Does nothing. By now, the next step may have replaced the state."""
