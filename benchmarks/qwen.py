@@ -25,6 +25,7 @@ SHAPES = {
         (48, 2048, 6144, 32, 4, 128, 151936, 262144),
         _QWEN3_TOWER,
     ),
+    "Qwen3.5-4B": ("qwen3_5", (32, 2560, 9216, 16, 4, 256, 248320, 262144), _QWEN3_TOWER),
     "Qwen3.5-9B": ("qwen3_5", (32, 4096, 12288, 16, 4, 256, 248320, 262144), _QWEN3_TOWER),
 }
 NARROW = {"hidden_size": 32, "intermediate_size": 64}
@@ -69,7 +70,7 @@ def write_checkpoint(
         vision_config=tower,
         image_token_id=IMAGE_TOKEN,
         vision_start_token_id=IMAGE_START,
-        tie_word_embeddings=name == "Qwen2.5-VL-3B",
+        tie_word_embeddings=name in ("Qwen2.5-VL-3B", "Qwen3.5-4B"),
         **config or {},
     ).save_pretrained(folder)
     side = tower["patch_size"]

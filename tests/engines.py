@@ -35,7 +35,8 @@ def make_engine(folder, **settings):
     usual = {"model": folder, "device": "cpu", "kv_cache_tokens": 2048}
     key = (str(folder), *map(settings.get, ("kernels", "dtype", "quantization", "kv_cache_dtype")))
     with patch.object(ModelRunner, "_check_kernels") if key in _checked else nullcontext():
-        engine, _ = start_engine(Settings(**usual | settings), Checkpoint.find(str(folder)))
+        settings = Settings(**usual | settings)
+        engine, _ = start_engine(settings, Checkpoint.of(settings))
     assert "failed" not in (engine.runner.warning or "")
     _checked.add(key)
     # The steps then do not depend on the clock.

@@ -50,15 +50,14 @@ def text_config(vocab_size, **more):
     } | more
 
 
-def save(model, processor, folder, eos_token_id, dtype=torch.bfloat16):
+def randomize(model, tied_head=None):
     """Weights large enough that a wrong position, mask or tile moves the logits."""
     generator = torch.Generator().manual_seed(0)
-    head = model.get_output_embeddings()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             noise = torch.randn(weight.shape, generator=generator)
             # A tied table that drowned the layers would only ever predict its input again.
-            if "embed_tokens" in name and not (head and weight is head.weight):
+            if "embed_tokens" in name and not (tied_head and weight is tied_head.weight):
                 weight.copy_(noise)
             elif weight.ndim > 1:
                 weight.copy_(noise * 1.5 / weight[0].numel() ** 0.5)
@@ -69,6 +68,10 @@ def save(model, processor, folder, eos_token_id, dtype=torch.bfloat16):
         for name, buffer in model.named_buffers():  # Gemma 4's, which checkpoints store
             if name.endswith(("layer_scalar", "std_scale", "std_bias", "put_max")):
                 buffer.copy_(0.6 + torch.rand(buffer.shape, generator=generator))
+
+
+def save(model, processor, folder, eos_token_id, dtype=torch.bfloat16):
+    randomize(model, model.get_output_embeddings())
     model.generation_config = transformers.GenerationConfig(eos_token_id=eos_token_id)
     model.to(dtype).save_pretrained(folder)
     processor.save_pretrained(folder)

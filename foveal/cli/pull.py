@@ -8,7 +8,8 @@ from foveal.config.settings import Settings
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    add_flags(parser, Settings, ("model", "revision", "runner", "hf_overrides", "model_impl"))
+    names = ("model", "revision", "runner", "hf_overrides", "model_impl", "speculative_config")
+    add_flags(parser, Settings, names)
     parser.set_defaults(run=run)
 
 

@@ -22,6 +22,7 @@ from foveal.errors import ConfigError
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_ASSISTANT_TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 DOWNLOAD_INSTEAD = "download the original checkpoint, or its FP8, AWQ, GPTQ or NVFP4 one"
 
 
@@ -35,6 +36,7 @@ class Checkpoint:
     hf_overrides: Mapping[str, Any] = field(default_factory=dict)  # of its config
     image_limits: Mapping[str, int] = field(default_factory=dict)  # for its image processor
     pooling: PoolingConfig | None = None  # None if it is to generate
+    assistant: "Checkpoint | None" = None  # that drafts for it
 
     @classmethod
     def of(cls, settings: Settings) -> "Checkpoint":
@@ -47,6 +49,7 @@ class Checkpoint:
             hf_overrides=settings.hf_overrides or {},
             image_limits={**default_limits, **kwargs.image_limits},
             pooling=pooling,
+            assistant=None if pooling else _find_assistant(settings),
         )
 
     @classmethod
@@ -74,12 +77,16 @@ class Checkpoint:
 
     def has_weights(self) -> bool:
         """Says whether `fetch_weights` surely has nothing to download."""
+        if self.assistant and not self.assistant.has_weights():
+            return False
         return not self.adapter and all(path.is_file() for path in self.weight_files())
 
     def fetch_weights(self) -> None:
         """Downloads the weight files that are missing, and none that the index does not name."""
         if self.adapter:
             self.adapter.fetch_weights()
+        if self.assistant:
+            self.assistant.fetch_weights()
         hub.fetch_files(self.name, self.folder, self._weight_names())
 
     def read_json(self, file: str) -> dict[str, Any]:
@@ -100,6 +107,8 @@ class Checkpoint:
     def check_weights(self) -> None:
         """Raises ConfigError, naming the file, unless each one's header agrees with its size."""
         read_headers(self.all_weight_files(), self.name)
+        if self.assistant:
+            self.assistant.check_weights()
 
     @contextmanager
     def pretrained_folder(self) -> Iterator[Path]:
@@ -150,6 +159,15 @@ def is_whole_model(name: str, folder: Path) -> bool:
     ]
     has_weights = any(hub.has_file(name, folder, str(file)) for file in {*weights, *shards})
     return has_weights and (folder / "config.json").is_file()
+
+
+def _find_assistant(settings: Settings) -> Checkpoint | None:
+    """Returns the model of `--speculative-config`, if that is a Gemma 4 assistant."""
+    config = settings.speculation
+    if not (settings.may_use_drafter and config.model):
+        return None
+    found = Checkpoint.find(config.model, config.revision)
+    return found if found.read_json("config.json").get("model_type") in _ASSISTANT_TYPES else None
 
 
 def _refuse_gguf(name: str) -> None:

@@ -134,10 +134,15 @@ class ModelConfig:
         """Which cache each layer reads. One that has none reads the last of its own kind."""
         if self.architecture.is_bidirectional:
             return [self._kinds_of_layer.index(kind) for kind in self.layer_types]
+        num_owners = len(self.cache_specs)
+        last = self.last_cache_indices
+        return [*range(num_owners), *(last[kind] for kind in self.layer_types[num_owners:])]
+
+    @property
+    def last_cache_indices(self) -> dict[LayerType, int]:
+        """The last cache of each kind of layer."""
         owners = self.layer_types[: len(self.cache_specs)]
-        last = {layer_type: index for index, layer_type in enumerate(owners)}
-        borrowers = self.layer_types[len(owners) :]
-        return list(range(len(owners))) + [last[layer_type] for layer_type in borrowers]
+        return {layer_type: index for index, layer_type in enumerate(owners)}
 
     @property
     def _kinds_of_layer(self) -> list[LayerType]:

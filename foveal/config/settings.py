@@ -38,6 +38,7 @@ from foveal.config.kinds import (
     text,
 )
 from foveal.config.lora_modules import LORA_MODULES, LoraModule
+from foveal.config.speculative import SpeculativeConfig
 from foveal.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -64,6 +65,7 @@ TOOL_CALL_PARSERS = {
 
 MAX_LORA_RANK = 512
 _MAX_LORAS = 256
+_NUM_SPECULATIVE_TOKENS = 7
 LORA_SETTINGS = ("enable_lora", "max_loras", "max_lora_rank")  # which only a server can use
 
 
@@ -200,8 +202,12 @@ class Settings:
     )
     num_speculative_tokens: int = _setting(
         COUNT_OR_NONE,
-        7,
-        "Most draft tokens to verify for an answer in one step; 0 turns speculation off.",
+        None,  # replaced by a count in __post_init__
+        "Most draft tokens to verify for an answer in one step; 0 turns speculation off. "
+        f"Default: {_NUM_SPECULATIVE_TOKENS}.",
+    )
+    speculative_config: dict[str, Any] | None = _setting(
+        JSON_OBJECT, None, "Draft with Qwen3.5's MTP head, or with a Gemma 4 assistant."
     )
     max_model_len: int | None = _setting(
         CONTEXT, None, "Most tokens in a prompt and its answer. Default: the model's, if it fits."
@@ -292,6 +298,7 @@ class Settings:
         limits = self.limit_mm_per_prompt  # reading the field keeps only its count of images
         _read_fields(self)
         object.__setattr__(self, "limit_videos_per_prompt", self._video_limit(read_counts(limits)))
+        object.__setattr__(self, "num_speculative_tokens", self._draft_limit(self.speculation))
         context = self.max_model_len
         cache = self.kv_cache_tokens
         if context and cache and cache < context:
@@ -321,6 +328,18 @@ class Settings:
     def num_lora_slots(self) -> int:
         return self.max_loras if self.enable_lora else 0
 
+    @property
+    def speculation(self) -> SpeculativeConfig:
+        return SpeculativeConfig.read(self.speculative_config or {})
+
+    @property
+    def may_use_drafter(self) -> bool:
+        """Whether a drafter is asked for, and no other setting rules it out."""
+        config = self.speculation
+        has_tokens = self.num_speculative_tokens > 0 and config.num_drafter_tokens > 0
+        runs_here = self.tensor_parallel_size == 1 and self.model_impl != "transformers"
+        return config.names_a_drafter and has_tokens and runs_here
+
     def limit_images_to_fit(self, context: int, max_positions: int) -> int | None:
         """Returns the most tokens for an image, if memory has shortened the model's `context`.
 
@@ -328,6 +347,15 @@ class Settings:
         """
         is_chosen = self.max_model_len or self.kv_cache_tokens or self.max_image_tokens
         return context // 2 if context < max_positions and not is_chosen else None
+
+    def _draft_limit(self, config: SpeculativeConfig) -> int:
+        """Returns the count of draft tokens that its own flag, or else vLLM's, asks for."""
+        if self.num_speculative_tokens is not None:
+            return self.num_speculative_tokens
+        count = config.num_speculative_tokens
+        if config.method == "ngram" and count is not None:
+            return count
+        return max(_NUM_SPECULATIVE_TOKENS, count or 0)
 
     def _video_limit(self, counts: dict[str, int]) -> int:
         """Returns the count of videos that was asked for, or else one that follows the images'."""

@@ -40,13 +40,16 @@ class EngineCore:
 
     def step(self) -> EngineCoreOutputs:
         # A draft follows the last token, so that has to be known first.
-        if self.async_scheduling and not self.scheduler.has_predictions:
+        if self.async_scheduling and not self.scheduler.expects_drafts:
             return self._overlapped_step()
         return self._plain_step()
 
     def _plain_step(self) -> EngineCoreOutputs:
         outputs = self._finish_pending()  # left by an overlapped step
         step = self.scheduler.schedule(may_draft=True)
+        if self.runner.proposer:
+            proposals = self.runner.proposer.propose(step.requests, self.runner.caches)
+            self.scheduler.drafts.take_proposals(step, proposals)
         executed = self._executor.execute(step)
         pending = self._executor.sample(executed)
         self.scheduler.advance(step, pending.skipped)

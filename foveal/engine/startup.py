@@ -62,6 +62,8 @@ def _start(
     )
     engine = EngineCore(scheduler, runner, grammars)
     _warm_up(engine, family.checkpoint)
+    if runner.proposer:
+        runner.proposer.warm_up(runner.caches)
     return engine, ready
 
 

@@ -209,6 +209,12 @@ class Kernels:
         """Sets `residual` to the sum of the two, times `scale`."""
         residual.add_(hidden_states).mul_(scale)
 
+    def join(self, parts: list[Tensor]) -> Tensor:
+        """Returns tensors side by side. Unlike `torch.cat`, it is repeated by every graph."""
+        out = parts[0].new_empty(*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
+        self.run_captured(partial(torch.cat, parts, -1, out=out))
+        return out
+
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         """Returns cap * tanh(logits / cap). It may overwrite `logits`."""
         return logits.div_(cap).tanh_().mul_(cap)

@@ -68,8 +68,10 @@ class Decoder:
             key: RotaryEmbedding(rotary, config, key) for key in self._rope_keys.values()
         }
         self._norm = RMSNorm(source.norm.weight, config, kernels)
-        if config.num_kv_shared_layers:
-            share_kv_scales(source.layers, self._cache_indices)
+        for index in range(
+            len(config.layer_types) - config.num_kv_shared_layers, len(source.layers)
+        ):
+            share_kv_scales(source.layers[self._cache_indices[index]], source.layers[index])
         self._layers = []
         for layer_type in config.layer_types:
             store.release_pages()
@@ -105,7 +107,18 @@ class Decoder:
     def forward(
         self, inputs: ModelInputs, metadata: AttentionMetadata, caches: Sequence[LayerCache]
     ) -> Tensor:
-        by_type = {kind: self._layer_inputs(kind, inputs, metadata) for kind in self._rope_keys}
+        hidden_states = self.run_layers(inputs, metadata, caches, self._pools_by_mean)
+        return metadata.queries.take_mean(hidden_states) if self._pools_by_mean else hidden_states
+
+    def run_layers(
+        self,
+        inputs: ModelInputs,
+        metadata: AttentionMetadata,
+        caches: Sequence[LayerCache],
+        keeps_all_rows: bool,
+    ) -> Tensor:
+        """Returns the final hidden state of every token, or of each sequence's last."""
+        by_type = {kind: self.find_layer_inputs(kind, inputs, metadata) for kind in self._rope_keys}
         self._loras.slots = inputs.get("lora_slots")
         residual = inputs["embeds"]
         deepstack = inputs.get("deepstack_embeds")
@@ -116,7 +129,7 @@ class Decoder:
             hidden_states = layer.attend(residual, hidden_states, by_type[layer.layer_type], cache)
             layer_input = inputs.get(f"layer {i}")
             added = deepstack[:, i] if deepstack is not None and i < deepstack.shape[1] else None
-            if layer is self._layers[-1] and added is None and not self._pools_by_mean:
+            if layer is self._layers[-1] and added is None and not keeps_all_rows:
                 # No cache or logit depends on the other rows any more.
                 self._loras.keep_rows(take_last)
                 residual = take_last(residual)
@@ -127,13 +140,13 @@ class Decoder:
             if added is not None:
                 residual[inputs["image_rows"]] += added
         self._loras.keep_rows(take_last)
-        pool = metadata.queries.take_mean if self._pools_by_mean else take_last
-        return pool(self._norm(residual, hidden_states))
+        hidden_states = self._norm(residual, hidden_states)
+        return hidden_states if keeps_all_rows else take_last(hidden_states)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self._head(hidden_states)
 
-    def _layer_inputs(
+    def find_layer_inputs(
         self, layer_type: LayerType, inputs: ModelInputs, metadata: AttentionMetadata
     ) -> LayerInputs:
         slides = layer_type == "sliding_attention" and self.config.sliding_window

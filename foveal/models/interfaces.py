@@ -30,11 +30,12 @@ class ModelSpec:
     activations_per_token: int  # how many numbers the decoder holds at its peak
     stored_dtype: torch.dtype
     schemes: Sequence[Scheme] = ()  # of the weights that will be packed, the commonest first
-    has_experts: bool = False
+    expert_share: float = 0  # of the weights that one token reads
     overflows_float16: bool = False
     is_pooling: bool = False  # it embeds or scores each prompt, and generates nothing
     is_bidirectional: bool = False  # so each of its prompts has to be computed in one step
     eager_reason: str | None = None  # why its steps cannot be captured in graphs
+    drafter_title: str | None = None  # if it has a drafter, and so a DraftingLoader
     note: str | None = None  # a line for the start-up summary
 
     @property
@@ -56,15 +57,15 @@ class InputBatch:
     image_rows: Tensor | None = None  # the rows that hold image placeholders
     image_embeds: Tensor | None = None  # for those rows, as the VisionEncoder made them
     lora_slots: Tensor | None = None  # [tokens] of each one's adapter, or 0. None if all are 0.
+    hidden_states: Tensor | None = None  # for a Drafter: those that predicted these tokens
+
+    def hidden_states_or_zeros(self, embeds: Tensor) -> Tensor:
+        """Returns zeros for a batch that only stands in for a real one, as in a graph's capture."""
+        return torch.zeros_like(embeds) if self.hidden_states is None else self.hidden_states
 
 
-class LanguageModel(Protocol):
-    """A model whose caches the engine allocates, one for each of `cache_specs`.
-
-    A step calls the methods in this order, and the head takes the adapters of the last `forward`.
-    """
-
-    cache_specs: Sequence[CacheSpec]
+class PagedModel(Protocol):
+    """Layers that run on the engine's caches. A step calls the two methods in this order."""
 
     def prepare_inputs(self, batch: InputBatch) -> ModelInputs:
         """Does the look-ups, such as embeddings and RoPE angles, that a graph cannot capture."""
@@ -78,8 +79,27 @@ class LanguageModel(Protocol):
         in graphs, and runs it on every tensor-parallel rank.
         """
 
+
+class LanguageModel(PagedModel, Protocol):
+    """A model whose caches the engine allocates, one for each of `cache_specs`.
+
+    The head takes the adapters of the last `forward`.
+    """
+
+    cache_specs: Sequence[CacheSpec]
+
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         """Applies the head. An embedding model's gives vectors, and a reranker's a few logits."""
+
+
+class Drafter(PagedModel, Protocol):
+    """Guesses a LanguageModel's next token from its last token and hidden state, on its caches."""
+
+    # If so, each draft token takes the next slot. Otherwise all have the place of the last token.
+    has_own_cache: bool
+
+    def choose(self, output: Tensor) -> tuple[Tensor, Tensor]:
+        """Turns the result of `forward` into token ids, and hidden states for the next drafts."""
 
 
 @runtime_checkable
@@ -150,3 +170,14 @@ class ModelLoader(Protocol):
 
     def load_lora(self, placed: PlacedLora) -> None:
         """Reads an adapter into a slot of the decoder and the encoder that `load` has made."""
+
+
+@runtime_checkable
+class DraftingLoader(Protocol):
+    """A ModelLoader whose model may have a drafter. Its sizes count the drafter's."""
+
+    def estimate_draft_cost(self, kernels: Kernels) -> float:
+        """Returns the weights that a draft token reads, as a fraction of a decode step's."""
+
+    def get_drafter(self) -> Drafter:
+        """Returns the drafter that `load` has made."""

@@ -1,6 +1,7 @@
 """Loads a checkpoint into foveal's own decoder, with transformers' vision tower beside it."""
 
 from collections.abc import Callable
+from functools import partial
 
 from foveal.config.checkpoint import Checkpoint
 from foveal.config.families import NATIVE_TYPES
@@ -11,13 +12,19 @@ from foveal.config.settings import Settings
 from foveal.kernels import checks
 from foveal.kernels.reference import Kernels
 from foveal.models.decoder import Decoder
-from foveal.models.interfaces import AllReduce, LanguageModel, ModelSpec, VisionEncoder
+from foveal.models.drafters.registry import open_drafter
+from foveal.models.interfaces import AllReduce, Drafter, LanguageModel, ModelSpec, VisionEncoder
 from foveal.models.layers.linear import FOR_ENCODER, LinearFactory
 from foveal.models.loading.store import WeightStore
 from foveal.models.loading.weights import open_weights
 from foveal.models.lora.slots import LoraSlots
 from foveal.models.sharding import Shard
-from foveal.models.sizes import count_weight_bytes, list_schemes
+from foveal.models.sizes import (
+    count_step_bytes,
+    count_weight_bytes,
+    find_expert_share,
+    list_schemes,
+)
 from foveal.models.vision import adapters
 from foveal.models.vision.encoder import TransformersEncoder
 from foveal.protocol.lora import PlacedLora
@@ -47,30 +54,44 @@ class NativeLoader:
             self.config = self._shard.config
         self._narrow(self.weights.meta_store)
         self._lora_slots = LoraSlots(settings, self.weights.meta_store.model)
+        drafter = None
+        if not self._pooling:
+            drafter = open_drafter(settings, checkpoint, self.weights.meta_store)
+        self._drafter_loader = drafter
         self.spec = ModelSpec(
             vocab_size=self.config.vocab_size,
             max_positions=checkpoint.limit_context(self.config.max_positions),
-            cache_specs=self.config.cache_specs,
+            cache_specs=[*self.config.cache_specs, *(drafter.cache_specs if drafter else ())],
             num_layers=len(self.config.layer_types),
             activations_per_token=_count_activations(self.config),
             stored_dtype=self.weights.dtype,
             schemes=list_schemes(self.weights, self._at_load),
-            has_experts=self.config.experts is not None,
+            expert_share=find_expert_share(self.weights, self._at_load, self.config.experts),
             overflows_float16=self.config.architecture.overflows_float16,
             is_pooling=self._pooling is not None,
             is_bidirectional=self.config.architecture.is_bidirectional,
             eager_reason="it only pools" if self._pooling else None,
+            drafter_title=drafter.title if drafter else None,
         )
 
     def estimate_weight_bytes(self, kernels: Kernels) -> int:
-        lora_bytes = self._lora_slots.num_elements * kernels.activation_dtype.itemsize
-        return count_weight_bytes(self.weights, self._at_load, kernels) + lora_bytes
+        num_bytes = count_weight_bytes(self.weights, self._at_load, kernels)
+        if self._drafter_loader:
+            num_bytes += self._drafter_loader.estimate_weight_bytes(kernels)
+        return num_bytes + self._lora_slots.num_elements * kernels.activation_dtype.itemsize
+
+    def estimate_draft_cost(self, kernels: Kernels) -> float:
+        assert self._drafter_loader
+        step_bytes = count_step_bytes(self.weights, self._at_load, kernels, self.config.experts)
+        return self._drafter_loader.count_draft_bytes(kernels) / step_bytes
 
     def check_kernels(self, kernels: Kernels) -> None:
         checks.check_decoder(kernels, self.config, self.spec.schemes)
         loras = self._lora_slots.decoder
         if loras.num_slots:
             checks.check_lora(kernels, loras.num_slots, loras.max_rank)
+        if self._drafter_loader:
+            self._drafter_loader.check_kernels(kernels)
 
     def load(
         self,
@@ -82,13 +103,22 @@ class NativeLoader:
         store = self.open_store()
         slots = self._lora_slots
         linears = LinearFactory(store, kernels, self._at_load, loras=slots.decoder).for_decoder()
-        decoder = Decoder(self.config, linears, all_reduce, self._pooling, self._score_token_ids)
+        build_decoder = partial(
+            Decoder, self.config, linears, all_reduce, self._pooling, self._score_token_ids
+        )
+        if self._drafter_loader:
+            decoder, self._drafter = self._drafter_loader.load(store, kernels, build_decoder)
+        else:
+            decoder = build_decoder()
         encoder = None
         if self.encoder_config:
             linears = LinearFactory(store, encoder_kernels, self._at_load, loras=slots.encoder)
             encoder = TransformersEncoder(self.encoder_config, linears, pause)
         store.release_pages()
         return decoder, encoder
+
+    def get_drafter(self) -> Drafter:
+        return self._drafter
 
     def load_lora(self, placed: PlacedLora) -> None:
         self._lora_slots.load(placed)

@@ -41,6 +41,10 @@ def open_checked_family(settings: Settings, checkpoint: Checkpoint) -> "Family":
     from foveal.processors.registry import open_family, unsupported
 
     family = open_family(checkpoint, settings.model_impl)
+    if checkpoint.assistant:
+        from foveal.config.assistant import read_assistant_config
+
+        read_assistant_config(checkpoint)
     if family.model_impl == "transformers" and not checkpoint.has_weights():
         from foveal.models.generic.support import trace_checkpoint
 

@@ -8,7 +8,7 @@ import pytest
 
 from foveal import Sampling
 from foveal.engine.messages import EngineCoreRequest
-from foveal.engine.scheduling.speculation import Draft, Drafter, choose_lengths
+from foveal.engine.scheduling.speculation import Draft, NgramProposer, choose_lengths
 from tests.engines import assert_same
 
 _ids = itertools.count(10**6)
@@ -136,7 +136,7 @@ def test_a_step_with_drafts_is_sampled_in_one_call(cases, monkeypatch):
 
 def count_rows(text, prediction=()):
     """Returns the steps and the draft rows that writing `text` takes."""
-    drafter, length, num_steps, num_rows = Drafter(text[:1], prediction), 1, 0, 0
+    drafter, length, num_steps, num_rows = NgramProposer(text[:1], prediction), 1, 0, 0
     while length < len(text):
         draft = drafter.propose(text[:length], 7)
         (count,) = choose_lengths([draft], 0.22, 8)

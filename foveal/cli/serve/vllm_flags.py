@@ -39,7 +39,6 @@ NO_EFFECT_OPTIONS = (
     "--mm-encoder-tp-mode",
     "--mm-encoder-attn-backend",
     "--mm-processor-cache-type",
-    "--speculative-config",
     "--block-size",
     "--swap-space",
     "--api-server-count",
@@ -79,8 +78,6 @@ _IDLE_LOADER_ENTRIES = (
     "distributed",
     "memory_limit",
 )
-# The ways to verify drafts that leave the model's own distribution as it is.
-_EXACT_VERIFIERS = ("standard", "strict", "probabilistic", "block", "rejection_sampler")
 _GIB = Kind("GIB", "a number of GiB", float, lambda size: 0 <= size < 2**20)
 
 
@@ -114,7 +111,6 @@ def translate(args: argparse.Namespace) -> list[str]:
     if args.disable_uvicorn_access_log or args.enable_log_requests is False:
         _set_default(args, "disable_log_requests", True)
         args.enable_log_requests = None
-    _translate_speculation(args)
     _translate_structured_outputs(args)
     loader = _read_object(args.model_loader_extra_config, "--model-loader-extra-config")
     _refuse_entries("--model-loader-extra-config", loader, _IDLE_LOADER_ENTRIES)
@@ -145,19 +141,6 @@ def _idle_flags(args: argparse.Namespace) -> list[str]:
         if value is not None:
             idle.append(f"--no-{name[2:]}" if value is False else name)
     return idle
-
-
-def _translate_speculation(args: argparse.Namespace) -> None:
-    config = _read_object(args.speculative_config, "--speculative-config")
-    for key in ("rejection_sample_method", "acceptance_method"):
-        if config.get(key) not in (None, *_EXACT_VERIFIERS):
-            raise ConfigError(
-                f"{key} in --speculative-config is not supported; leave it out, as foveal takes "
-                "only the drafts that the model would have written."
-            )
-    if config.get("method") == "ngram" and "num_speculative_tokens" in config:
-        _set_default(args, "num_speculative_tokens", config["num_speculative_tokens"])
-        args.speculative_config = None
 
 
 def _translate_structured_outputs(args: argparse.Namespace) -> None:

@@ -100,7 +100,10 @@ class Executor:
                 if request.sequence.placed_lora:
                     runner.require_lora(request.sequence.placed_lora)
             batch = pack_batch(requests, runner.encoder_cache, sampled_tokens, self._device)
-            return runner.forward(batch)
+            logits = runner.forward(batch)
+            if runner.proposer:
+                runner.proposer.assign_rows(requests)
+            return logits
 
         logits, faults = run_isolated_rows(forward, ready, self._device)
         return ExecutedStep(

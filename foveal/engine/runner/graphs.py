@@ -12,7 +12,7 @@ from foveal.config.cache import BLOCK_SIZE, count_blocks
 from foveal.engine.runner.columns import COLUMNS, METADATA_COLUMNS, dummy_batch
 from foveal.kernels.reference import AttentionMetadata, Kernels, Step
 from foveal.kernels.segments import Segments
-from foveal.models.interfaces import InputBatch, LanguageModel, LayerCache, ModelInputs
+from foveal.models.interfaces import InputBatch, LayerCache, ModelInputs, PagedModel
 
 # Of a row's norm. Padding changes which product cuBLAS chooses, and so the rounding in every layer.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
@@ -26,7 +26,7 @@ class DecodeGraphs:
 
     def __init__(
         self,
-        model: LanguageModel,
+        model: PagedModel,
         caches: Sequence[LayerCache],
         kernels: Kernels,
         sizes: list[int],
@@ -46,9 +46,6 @@ class DecodeGraphs:
         self._pad()
         self._shapes: dict[str, torch.Size] = {}
         self._targets: list[Tensor] = []
-        # On a GPU each graph would hold its own logits. On a CPU, capping logits whose number is
-        # no multiple of 16 takes a torch operation, which a graph cannot capture.
-        self._includes_logits = kernels.device.type == "cpu" and vocab_size % 16 == 0
         self._first_rows = {n: self._take_rows(n) for n in sizes}  # graphs hold their addresses
         # The largest is captured first, so that the others fit in its memory.
         self._replays = {n: capture(partial(self._run, n)) for n in sizes[::-1]}
@@ -59,7 +56,7 @@ class DecodeGraphs:
         return is_decode and len(queries.lengths) <= self._sizes[-1]
 
     def replay(self, inputs: ModelInputs, metadata: AttentionMetadata) -> Tensor:
-        """Returns the logits of every row."""
+        """Returns the hidden state of every row."""
         num_rows = len(metadata.queries.lengths)
         sources = inputs | _columns_of(metadata)
         shapes = {name: source.shape for name, source in sources.items()}
@@ -71,10 +68,8 @@ class DecodeGraphs:
             self._pad()
         torch._foreach_copy_(self._targets, list(sources.values()))
         size = self._sizes[bisect_left(self._sizes, num_rows)]
-        result = self._replays[size]()
-        if num_rows < size:
-            result = result[:num_rows]
-        return result if self._includes_logits else self._model.compute_logits(result)
+        hidden_states = self._replays[size]()
+        return hidden_states[:num_rows] if num_rows < size else hidden_states
 
     def find_difference(self) -> str | None:
         """Compares replays with eager steps on new tokens, which shows anything left uncaptured.
@@ -86,7 +81,7 @@ class DecodeGraphs:
         errors = {n: self._measure_error(n) for n in [*self._sizes[:2], *padded[:1]]}
         for n, error in errors.items():
             if not error <= _TOLERANCES[self._kernels.activation_dtype]:
-                return f"a graph's logits for a batch of {n} were {error:.1%} off an eager step's"
+                return f"a graph's output for a batch of {n} was {error:.1%} off an eager step's"
         return None
 
     def _measure_error(self, n: int) -> float:
@@ -109,7 +104,7 @@ class DecodeGraphs:
         )
         inputs = self._model.prepare_inputs(batch)
         replayed = self.replay(inputs, metadata).float()
-        eager = self._model.compute_logits(self._model.forward(inputs, metadata, self._caches))
+        eager = self._model.forward(inputs, metadata, self._caches)
         return float(((replayed - eager).norm(dim=1) / eager.float().norm(dim=1)).max())
 
     def _pad(self) -> None:
@@ -128,8 +123,17 @@ class DecodeGraphs:
 
     def _run(self, n: int) -> Tensor:
         inputs = {name: buffer[:n] for name, buffer in self._inputs.items()}
-        hidden_states = self._model.forward(inputs, self._first_rows[n], self._caches)
-        return self._model.compute_logits(hidden_states) if self._includes_logits else hidden_states
+        return self._model.forward(inputs, self._first_rows[n], self._caches)
+
+
+def run_forward(
+    model: PagedModel, batch: InputBatch, caches: Sequence[LayerCache], graphs: DecodeGraphs | None
+) -> Tensor:
+    """Runs a model on a batch, through one of its graphs if any fits."""
+    inputs = model.prepare_inputs(batch)
+    if graphs and graphs.covers(batch):
+        return graphs.replay(inputs, batch.metadata)
+    return model.forward(inputs, batch.metadata, caches)
 
 
 def _columns_of(metadata: AttentionMetadata) -> dict[str, Tensor]:

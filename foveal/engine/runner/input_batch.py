@@ -50,6 +50,19 @@ def pack_batch(
     return batch
 
 
+def pack_drafter_batch(
+    requests: list[ScheduledRequest], offset: int, device: torch.device
+) -> PackedBatch:
+    """Places one token of each request, `offset` after its last. The caller supplies their ids."""
+    chunks = [
+        ScheduledRequest(request.sequence, request.start + offset, request.stop + offset, True)
+        for request in requests
+    ]
+    query_lens = [1] * len(chunks)
+    columns = {"token_ids": np.zeros(len(chunks), np.int64)} | _place_tokens(chunks, query_lens)
+    return PackedBatch.of(columns, query_lens, None, device)
+
+
 def _split_drafts(requests: list[ScheduledRequest]) -> list[ScheduledRequest]:
     """Makes each draft token a chunk of its own with the same blocks, so that decode graphs fit."""
     if not any(request.draft for request in requests):

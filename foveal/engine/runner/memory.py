@@ -17,17 +17,17 @@ from foveal.config.cache import (
 )
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
+from foveal.engine.runner.speculation import add_draft_limits
 from foveal.errors import ConfigError
 from foveal.kernels.reference import Kernels
 from foveal.models.interfaces import LayerCache, ModelLoader
 
 _CPU_CACHE_BYTES = 2**30
 _CPU_PREFIX_BYTES = 2**28
-_CPU_LIMITS = SchedulerConfig(32, 512, 0, max_draft_rows=8, row_cost=0.22)
+_CPU_LIMITS = SchedulerConfig(32, 512, 0)
 _CPU_POOLING_LIMITS = SchedulerConfig(64, 1280, 0)  # no stream stalls while a longer step runs
-_SMALL_GPU_LIMITS = SchedulerConfig(128, 2048, 2**21, max_draft_rows=64, row_cost=0.05)
-_GPU_LIMITS = SchedulerConfig(128, 8192, 2**23, max_draft_rows=64, row_cost=0.05)
-_EXPERTS_ROW_COST = 0.6  # each row reads experts of its own
+_SMALL_GPU_LIMITS = SchedulerConfig(128, 2048, 2**21)
+_GPU_LIMITS = SchedulerConfig(128, 8192, 2**23)
 _ROOMY_GPU_BYTES = 16 * 2**30  # left beside the weights
 _LOGITS_COPIES = 10  # in float32, at the sampler's peak
 _MAX_BLOCKS = 2**22
@@ -154,6 +154,7 @@ def estimate(
     block_bytes = _count_block_bytes(kernels, spec.cache_specs)
     state_bytes = block_bytes[CacheKind.RECURRENT]
     limits = _choose_limits(settings, model, on_gpu, available - weight_bytes, state_bytes)
+    limits = add_draft_limits(limits, settings, model, kernels)
 
     def encoder_pixels(context: int) -> int:
         fitting = settings.limit_images_to_fit(context, spec.max_positions)
@@ -167,14 +168,17 @@ def estimate(
         per_pixel = encoder.estimate_bytes_per_pixel(encoder_kernels.activation_dtype)
     per_token = spec.activations_per_token * kernels.activation_dtype.itemsize
     per_seq = 0 if spec.is_pooling else _LOGITS_COPIES * spec.vocab_size * torch.float32.itemsize
-    sizes = [] if settings.enforce_eager else kernels.graph_sizes(limits.max_num_seqs)
+    sizes = [] if settings.enforce_eager else kernels.graph_sizes(limits.max_num_rows)
     if on_gpu:  # CUDA graphs share one step's buffers
         launches = len(sizes) * spec.num_layers * _BYTES_PER_GRAPH_LAYER
         held["graphs"] = launches + max(sizes, default=0) * per_token
     else:  # each CPU graph keeps the buffers of every layer
         held["graphs"] = sum(sizes) * spec.num_layers * per_token
-    num_states = 2 * limits.max_num_seqs + _SPARE_STATES if state_bytes else 0
-    if num_states:
+    num_states = 0
+    if state_bytes:
+        num_states = 2 * limits.max_num_seqs + _SPARE_STATES
+        if limits.num_drafter_tokens:  # n-gram drafts are rarer, and make do with the spare ones
+            num_states += limits.max_draft_rows
         held["recurrent states"] = num_states * state_bytes
 
     layout = CacheLayout(block_bytes[CacheKind.FULL])
@@ -187,7 +191,7 @@ def estimate(
     budget = MemoryBudget(
         available=available,
         held=held,
-        decoder_peak=max(limits.max_num_batched_tokens * per_token, limits.max_num_seqs * per_seq),
+        decoder_peak=max(limits.max_num_batched_tokens * per_token, limits.max_num_rows * per_seq),
         encoder_bytes_per_pixel=per_pixel,
         encoder_pixels=encoder_pixels,
         layout=layout,
@@ -298,16 +302,12 @@ def _choose_limits(
     if state_bytes:  # each sequence has two states, and all get a quarter of the spare memory
         max_seqs = max(1, min(max_seqs, spare_bytes // (8 * state_bytes)))
     max_seqs, max_tokens = _batch_limits(settings, max_seqs, defaults.max_num_batched_tokens, span)
-    max_drafts = 0 if model.spec.is_pooling else settings.num_speculative_tokens
     return SchedulerConfig(
         max_num_seqs=max_seqs,
         max_num_batched_tokens=max_tokens,
         max_num_pixels=defaults.max_num_pixels,
         num_encoders=settings.tensor_parallel_size,
         max_bidirectional_tokens=span,
-        max_draft_tokens=max_drafts,
-        max_draft_rows=min(defaults.max_draft_rows, max_seqs) if max_drafts else 0,
-        row_cost=max(defaults.row_cost, _EXPERTS_ROW_COST if model.spec.has_experts else 0),
         is_pooling=model.spec.is_pooling,
         is_bidirectional=model.spec.is_bidirectional,
         max_loras=settings.num_lora_slots,

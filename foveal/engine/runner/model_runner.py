@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -13,14 +14,16 @@ from foveal.config.sharing import Footprint, Sharing
 from foveal.engine.runner import memory, platform, profiling
 from foveal.engine.runner.columns import PackedBatch
 from foveal.engine.runner.encoder_runner import EncoderRunner
-from foveal.engine.runner.graphs import DecodeGraphs
+from foveal.engine.runner.graphs import DecodeGraphs, run_forward
+from foveal.engine.runner.proposer import Proposer
 from foveal.engine.runner.sharing import MemoryShare
+from foveal.engine.runner.speculation import describe_speculation
 from foveal.engine.runner.time_slicing import TimeSlicer
 from foveal.engine.sampling.sampler import Sampler
 from foveal.errors import ConfigError, brief
 from foveal.kernels import checks, selection
 from foveal.kernels.reference import Kernels, Step
-from foveal.models.interfaces import LanguageModel, LayerCache
+from foveal.models.interfaces import DraftingLoader, LanguageModel, LayerCache
 from foveal.models.registry import open_model
 from foveal.protocol.lora import PlacedLora
 from foveal.utils.lru import LruCache
@@ -71,6 +74,7 @@ class ModelRunner:
         )
         self.encoder_cache: LruCache[Tensor] = LruCache(settings.encoder_cache_bytes)
         self.encoder_runner: EncoderRunner | None = None
+        self.proposer: Proposer | None = None
         self.graphs: DecodeGraphs | None = None
         self.eager_reason: str | None = None  # why there are no graphs
         self._lora_keys: dict[int, bytes] = {}  # of the adapter that each slot holds
@@ -104,6 +108,9 @@ class ModelRunner:
             self.encoder_runner = EncoderRunner(
                 encoder, self.encoder_cache, slicer, self.device, self.require_lora
             )
+        if self.spec.drafter_title:
+            assert isinstance(self._loader, DraftingLoader)
+            self.proposer = Proposer(self._loader.get_drafter(), self.device)
 
     def profile(self, limits: SchedulerConfig, promised_context: int | None = None) -> CacheConfig:
         """Measures the largest step on a GPU, and sizes the caches from the memory left.
@@ -129,7 +136,7 @@ class ModelRunner:
 
     def capture_graphs(self, limits: SchedulerConfig, config: CacheConfig) -> None:
         """Captures decode steps, unless the backend cannot or a replay differs from a step."""
-        sizes = self.kernels.graph_sizes(limits.max_num_seqs)
+        sizes = self.kernels.graph_sizes(limits.max_num_rows)
         reason = None
         if self.spec.eager_reason:
             reason = self.spec.eager_reason
@@ -140,22 +147,26 @@ class ModelRunner:
         self.eager_reason = self.agree_on(reason)
         if self.eager_reason:
             return
+        capture = partial(
+            DecodeGraphs,
+            caches=self.caches,
+            kernels=self.kernels,
+            max_model_len=config.max_model_len,
+            vocab_size=self.spec.vocab_size,
+            capture=self.capture,
+        )
         try:
-            graphs = DecodeGraphs(
-                model=self.model,
-                caches=self.caches,
-                kernels=self.kernels,
-                sizes=sizes,
-                max_model_len=config.max_model_len,
-                vocab_size=self.spec.vocab_size,
-                capture=self.capture,
-            )
+            graphs = capture(self.model, sizes=sizes)
+            self.eager_reason = self.agree_on(graphs.find_difference())
+            self.graphs = None if self.eager_reason else graphs
+            if self.graphs and self.proposer:
+                sizes = self.kernels.graph_sizes(limits.max_draft_rows)
+                graphs = capture(self.proposer.drafter, sizes=sizes)
+                self.proposer.graphs = None if graphs.find_difference() else graphs
         except RuntimeError as error:
             raise ConfigError(
                 f"Decode graphs could not be captured ({brief(error)}); use --enforce-eager."
             ) from error
-        self.eager_reason = self.agree_on(graphs.find_difference())
-        self.graphs = None if self.eager_reason else graphs
 
     def describe(self, limits: SchedulerConfig, config: CacheConfig) -> str:
         """Returns the start-up lines that say where the model runs and how memory is divided."""
@@ -169,7 +180,8 @@ class ModelRunner:
             line += ", with random weights"
         advice = platform.suggest_faster(self._settings, self.kernels, self.precision)
         plan = self.budget.describe(self._settings, limits, config)
-        return "\n".join(filter(None, [line, advice, plan, self.spec.note]))
+        drafts = describe_speculation(self._settings, self.spec, limits)
+        return "\n".join(filter(None, [line, advice, drafts, plan, self.spec.note]))
 
     def require_lora(self, placed: PlacedLora) -> None:
         """Reads an adapter into its slot, unless it is there already."""
@@ -183,11 +195,10 @@ class ModelRunner:
 
     def forward(self, packed: PackedBatch) -> Tensor:
         """Runs the model, and returns the logits of each chunk's last token."""
-        batch = packed.unpack()
-        inputs = self.model.prepare_inputs(batch)
-        if self.graphs and self.graphs.covers(batch):
-            return self.graphs.replay(inputs, batch.metadata)
-        return self.model.compute_logits(self.model.forward(inputs, batch.metadata, self.caches))
+        hidden_states = run_forward(self.model, packed.unpack(), self.caches, self.graphs)
+        if self.proposer:
+            self.proposer.keep(hidden_states)
+        return self.model.compute_logits(hidden_states)
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         """Returns its input unchanged. The tensor-parallel runners sum it over their ranks."""

@@ -58,7 +58,7 @@ def measure(
 
 def _run_decoder(model: LanguageModel, kernels: Kernels, limits: SchedulerConfig) -> None:
     """Runs and samples as many sequences and tokens as a step can have, on caches of one block."""
-    num_decodes = limits.max_num_seqs - 1
+    num_decodes = min(limits.max_num_rows, limits.max_num_batched_tokens) - 1
     query_lens = [1] * num_decodes + [limits.max_num_batched_tokens - num_decodes]
     batch = dummy_batch(query_lens, 1, kernels.device)
     caches = memory.allocate_caches(kernels, model.cache_specs, dict.fromkeys(CacheKind, 1))

@@ -10,6 +10,8 @@ from foveal.protocol.lora import PlacedLora
 from foveal.protocol.pooling import Vectors
 from foveal.protocol.prompt import PlacedTile, Tile
 
+Proposals = dict[int, tuple[int, ...]]  # a drafter's tokens, by request id
+
 
 @dataclass(slots=True)
 class ScheduledRequest:
@@ -24,7 +26,8 @@ class ScheduledRequest:
     samples: bool  # these tokens reach the sequence's end, so a new one is sampled
     awaited_tiles: tuple[bytes, ...] = ()  # the keys of the tiles that this step encodes for it
     draft: tuple[int, ...] = ()  # guesses at the sampled token and those after it
-    num_draft_slots: int = 0  # that the caches were asked for, which the draft may not fill
+    has_draft_slots: bool = False  # in the caches, which the draft may not fill
+    num_proposals: int = 0  # the draft tokens that the model's drafter is asked for
 
     @property
     def request_id(self) -> int:

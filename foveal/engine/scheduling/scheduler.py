@@ -16,12 +16,12 @@ from foveal.engine.messages import (
     SchedulerStats,
 )
 from foveal.engine.scheduling.admission import Admission
+from foveal.engine.scheduling.draft_scheduler import DraftScheduler
 from foveal.engine.scheduling.encoder_scheduler import EncoderScheduler
 from foveal.engine.scheduling.fairness import FairShare, StepPlan
 from foveal.engine.scheduling.kv_cache_manager import KVCacheManager
 from foveal.engine.scheduling.outputs import RunnerOutput, ScheduledRequest, SchedulerOutput
 from foveal.engine.scheduling.sequence import Sequence, SequenceGroup
-from foveal.engine.scheduling.speculation import choose_lengths
 from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.utils.lru import LruCache
 
@@ -45,6 +45,7 @@ class Scheduler:
             self.kv_cache, config.max_num_seqs, cache_config.max_model_len, config.max_loras
         )
         self.encoder = EncoderScheduler(config, encoder_cache)
+        self.drafts = DraftScheduler(config, self.kv_cache)
         self.fair_share = FairShare(config, self.encoder.has_tiles_left)
         self._max_prompt_len = cache_config.max_model_len - (0 if config.is_pooling else 1)
         self._being_prefilled: set[SequenceGroup] = set()  # in the last step that had any prompt
@@ -54,11 +55,8 @@ class Scheduler:
         return bool(self.admission.sequences)
 
     @property
-    def has_predictions(self) -> bool:
-        """Whether the next step could draft from a prediction."""
-        running = self.admission.running
-        has_room = len(running) < self.config.max_draft_rows
-        return has_room and any(sequence.request.prediction for sequence in running)
+    def expects_drafts(self) -> bool:
+        return self.drafts.expects_drafts(self.admission.running)
 
     def add_request(
         self, request: EngineCoreRequest, grammar: StructuredOutputGrammar | None = None
@@ -84,8 +82,7 @@ class Scheduler:
             step = self._fill(plan, stats)
             if step.requests:
                 break
-        if may_draft and 0 < step.num_tokens == len(step.requests) < self.config.max_draft_rows:
-            self._add_drafts(step)
+        self.drafts.schedule(step, may_draft)
         return step
 
     def advance(self, step: SchedulerOutput, skipped: Container[int]) -> None:
@@ -192,19 +189,6 @@ class Scheduler:
             step.num_tokens += stop - start
         return stop - start
 
-    def _add_drafts(self, step: SchedulerOutput) -> None:
-        """Gives draft tokens to the requests of a step that only decodes."""
-        sequences = [request.sequence for request in step.requests]
-        if not all(sequence.num_outputs and sequence.num_uncomputed == 1 for sequence in sequences):
-            return
-        drafts = [sequence.propose_draft(self.config.max_draft_tokens) for sequence in sequences]
-        lengths = choose_lengths(drafts, self.config.row_cost, self.config.max_draft_rows)
-        for request, draft, length in zip(step.requests, drafts, lengths, strict=True):
-            if length:
-                request.num_draft_slots = length
-                length = self.kv_cache.reserve_drafts(request.sequence, length)
-                request.draft = draft.token_ids[:length]
-
     def _update_request(self, request: ScheduledRequest, result: RunnerOutput) -> EngineCoreOutput:
         sequence = request.sequence
         tokens = result.tokens.get(sequence.request_id, ())
@@ -212,9 +196,8 @@ class Scheduler:
         finish_reason: Literal["stop", "length"] | None = None if vector is None else "stop"
         for token in tokens:  # only the last can end it, as drafts stop short of any end
             finish_reason = sequence.append(token.id)
-        if request.num_draft_slots:
-            self.kv_cache.accept_drafts(sequence, len(tokens) - 1)
-            sequence.num_tokens = len(sequence.token_ids)
+        if request.has_draft_slots:
+            self.drafts.accept(request, len(tokens) - 1)
         self.kv_cache.commit_blocks(sequence)
         if finish_reason:
             self.admission.remove(sequence)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from foveal.config.cache import BLOCK_SIZE, CacheKind, count_blocks
 from foveal.engine.messages import EngineCoreRequest
-from foveal.engine.scheduling.speculation import Draft, Drafter
+from foveal.engine.scheduling.speculation import Draft, NgramProposer
 from foveal.engine.structured_output import StructuredOutputGrammar
 from foveal.protocol.lora import PlacedLora
 
@@ -84,6 +84,11 @@ class Sequence:
         return self.num_tokens - self.num_computed
 
     @property
+    def draft_room(self) -> int:
+        """The most draft tokens that leave room for the token after them."""
+        return self.max_num_tokens - self.num_tokens - 1
+
+    @property
     def num_blocks_needed(self) -> int:
         return count_blocks(self.num_tokens)
 
@@ -97,19 +102,22 @@ class Sequence:
             return "stop"
         return "length" if length >= self.max_num_tokens else None
 
-    def propose_draft(self, max_length: int) -> Draft:
-        """Guesses the next tokens, short of any that would end the answer or break its grammar."""
-        room = self.max_num_tokens - self.num_tokens - 1
-        draft = self._drafter.propose(self.token_ids, min(max_length, room))
-        going_on = list(itertools.takewhile(self._goes_on_after, draft.token_ids))
+    def find_ngram_draft(self, max_length: int) -> Draft:
+        draft = self._ngram_proposer.propose(self.token_ids, min(max_length, self.draft_room))
+        token_ids = self.cut_draft(draft.token_ids)
+        return Draft(token_ids, draft.chances[: len(token_ids)])
+
+    def cut_draft(self, token_ids: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns a draft short of any token that would end the answer or break its grammar."""
+        going_on = list(itertools.takewhile(self._goes_on_after, token_ids))
         length = len(going_on)
         if self.grammar and going_on:
             length = self.grammar.count_allowed(self.output_ids, going_on)
-        return Draft(draft.token_ids[:length], draft.chances[:length])
+        return token_ids[:length]
 
     def _goes_on_after(self, token_id: int) -> bool:
         return token_id not in self.stop_token_ids
 
     @cached_property
-    def _drafter(self) -> Drafter:
-        return Drafter(self.token_ids, self.request.prediction)
+    def _ngram_proposer(self) -> NgramProposer:
+        return NgramProposer(self.token_ids, self.request.prediction)

@@ -1,4 +1,4 @@
-"""Drafts a sequence's next tokens from its prediction, or from earlier in its own text.
+"""Drafts a sequence's next tokens from n-grams, and judges which drafts are worth their time.
 
 A step computes a row for each draft token. Each row is sampled like any other, and counts only if
 the tokens before it came out as drafted. So a draft changes the time, and not the answer.
@@ -13,11 +13,19 @@ _OWN_TEXT_PRIORS = (0, 0.1, 0.2, 0.3, 0.45, 0.55, 0.75)
 _PREDICTION_PRIORS = (0, 0.35, 0.6, 0.7, 0.8, 0.8, 0.9)
 _PRIOR_WEIGHT = 3
 _MEMORY = 0.95  # of the record, at each trial
+_DRAFTER_PRIOR = 0.7
+_STEPS_BETWEEN_PROBES = 48
+_PROBE_CHANCE = 0.9  # about the best that a drafter does
 
 
 class Draft(NamedTuple):
     token_ids: tuple[int, ...]
     chances: tuple[float, ...]  # that each token and all those before it are right
+    cost: float = 0  # of making each token, as a fraction of a lone row's time
+
+    def estimate_gain(self, row_cost: float) -> float:
+        """Returns the steps that it should save a lone sequence, if cut to its best length."""
+        return sum(max(0, chance - row_cost - self.cost) for chance in self.chances)
 
 
 class _Source:
@@ -74,8 +82,8 @@ class _Source:
         return self.text[self._guess_start : self._guess_start + count]
 
 
-class Drafter:
-    """Proposes one sequence's drafts, from whichever source has been right more often."""
+class NgramProposer:
+    """Copies a sequence's drafts from its prediction or its own text, whichever does better."""
 
     def __init__(self, token_ids: Sequence[int], prediction: Sequence[int]) -> None:
         self._own_text = _Source(token_ids, is_prediction=False)
@@ -94,19 +102,55 @@ class Drafter:
         return max(drafts, key=lambda draft: sum(draft.chances))
 
 
+class AcceptanceRate:
+    """Estimates the chance that a drafter's next token is right, from its recent ones.
+
+    A drafter that is left idle could never show that it has become useful again. So one token is
+    tried now and then, and again at once for as long as it is right.
+    """
+
+    def __init__(self) -> None:
+        self._hits = _PRIOR_WEIGHT * _DRAFTER_PRIOR
+        self._trials = float(_PRIOR_WEIGHT)
+        self._steps_since_miss = 0
+
+    def note_step(self) -> None:
+        self._steps_since_miss += 1
+
+    def record(self, num_proposed: int, num_accepted: int) -> None:
+        for position in range(min(num_accepted + 1, num_proposed)):
+            self._trials = _MEMORY * self._trials + 1
+            self._hits *= _MEMORY
+            if position < num_accepted:
+                self._hits += 1
+            else:
+                self._steps_since_miss = 0
+
+    def estimate_chances(self, length: int) -> tuple[float, ...]:
+        rate = self._hits / self._trials
+        chances = [rate**position for position in range(1, length + 1)]
+        if chances and self._steps_since_miss >= _STEPS_BETWEEN_PROBES:
+            chances[0] = max(rate, _PROBE_CHANCE)
+        return tuple(chances)
+
+
 def choose_lengths(drafts: list[Draft], row_cost: float, max_rows: int) -> list[int]:
-    """Takes the likeliest draft tokens for as long as each raises the step's tokens per second.
+    """Takes the best draft tokens for as long as each raises the step's tokens per second.
 
     `row_cost` is what a row adds to the time of a step that has one.
     """
     lengths = [0] * len(drafts)
     expected_tokens = float(len(drafts))
-    cost = 1 + row_cost * (len(drafts) - 1)
-    candidates = [(chance, i) for i, draft in enumerate(drafts) for chance in draft.chances]
-    for chance, i in sorted(candidates, reverse=True)[: max_rows - len(drafts)]:
-        if chance / row_cost <= expected_tokens / cost:
+    total_cost = 1 + row_cost * (len(drafts) - 1)
+    candidates = [
+        (chance / (row_cost + draft.cost), chance, i)
+        for i, draft in enumerate(drafts)
+        for chance in draft.chances
+    ]
+    for rate, chance, i in sorted(candidates, reverse=True)[: max_rows - len(drafts)]:
+        if rate <= expected_tokens / total_cost:
             break
         lengths[i] += 1
         expected_tokens += chance
-        cost += row_cost
+        total_cost += row_cost + drafts[i].cost
     return lengths

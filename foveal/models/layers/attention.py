@@ -1,6 +1,5 @@
 """Self-attention over the paged KV cache."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,12 +26,9 @@ def read_kv_scales(module: Any, kernels: Kernels) -> KVScales:
     return getattr(module, "foveal_kv_scales", UNSCALED) if is_scaled else UNSCALED
 
 
-def share_kv_scales(layers: Sequence[Any], cache_indices: list[int]) -> None:
+def share_kv_scales(owner: Any, borrower: Any) -> None:
     """Gives a layer that reads another's cache the scales that it was written with."""
-    for index, owner in enumerate(cache_indices):
-        if index != owner:
-            scales = getattr(layers[owner].self_attn, "foveal_kv_scales", UNSCALED)
-            layers[index].self_attn.foveal_kv_scales = scales
+    borrower.self_attn.foveal_kv_scales = getattr(owner.self_attn, "foveal_kv_scales", UNSCALED)
 
 
 class Attention:
@@ -61,22 +57,27 @@ class Attention:
 
     def __call__(self, x: Tensor, inputs: LayerInputs, cache: LayerCache) -> Tensor:
         kernels = self._kernels
+        queries = self.project(x, inputs, cache)
+        output = kernels.paged_attention(
+            queries, KVCache(*cache), inputs.metadata, self._scale, self._kv_scales
+        )
+        if self._gate_proj:
+            kernels.apply_gates(output, self._gate_proj(x), "sigmoid")
+        return self._o_proj(output)
+
+    def project(self, x: Tensor, inputs: LayerInputs, cache: LayerCache) -> Tensor:
+        """Returns the queries, and writes any keys and values to the cache."""
+        kernels = self._kernels
         cos, sin, metadata = inputs
-        kv_cache = KVCache(*cache)
         qkv = self._qkv_proj(x).view(len(x), -1, self._config.head_dim)
         if self._head_norms is not None:
             kernels.rms_norm_heads(qkv, self._head_norms, self._config.rms_norm_eps)
         if self._has_keys:
-            queries = kernels.rotate_and_cache(
-                qkv, cos, sin, kv_cache, metadata.slot_mapping, self._kv_scales
+            return kernels.rotate_and_cache(
+                qkv, cos, sin, KVCache(*cache), metadata.slot_mapping, self._kv_scales
             )
-        else:
-            queries = qkv
-            kernels.rotate(queries, cos, sin, self._config.num_heads)
-        output = kernels.paged_attention(queries, kv_cache, metadata, self._scale, self._kv_scales)
-        if self._gate_proj:
-            kernels.apply_gates(output, self._gate_proj(x), "sigmoid")
-        return self._o_proj(output)
+        kernels.rotate(qkv, cos, sin, self._config.num_heads)
+        return qkv
 
     def _read_head_norms(self, module: Any) -> Tensor:
         """Returns a weight for each head of `qkv` that is normalised."""

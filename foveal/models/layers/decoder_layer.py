@@ -22,7 +22,7 @@ class DecoderLayer:
         layer_type: LayerType,
         config: ModelConfig,
         linears: LinearFactory,
-        all_reduce: AllReduce,
+        all_reduce: AllReduce = lambda whole_sum: whole_sum,
     ) -> None:
         self.layer_type = layer_type
         self._all_reduce = all_reduce
@@ -58,6 +58,11 @@ class DecoderLayer:
     ) -> Tensor:
         """Adds `hidden_states` to `residual` in place, and returns the attention's output."""
         return self._self_attn(self._pre_attn_norm(residual, hidden_states), inputs, cache)
+
+    def write_cache(self, residual: Tensor, inputs: LayerInputs, cache: LayerCache) -> None:
+        """Does only what later tokens need of this layer, when its output is not wanted."""
+        assert isinstance(self._self_attn, Attention)
+        self._self_attn.project(self._pre_attn_norm(residual), inputs, cache)
 
     def feed_forward(
         self, residual: Tensor, hidden_states: Tensor, layer_input: Tensor | None

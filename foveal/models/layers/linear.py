@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -122,6 +121,11 @@ class LinearFactory:
         num_inputs = projections[0].weight.shape[1]
         return self.loras.adapt_linear(linear, origins, num_inputs, self.kernels)
 
+    def build_copy(self, weight: Weight) -> Linear:
+        """Builds a product of a weight that stays in the store, and that no adapter changes."""
+        (rounded,) = self._round_weights([weight], [self.scheme])
+        return self.kernels.linear(rounded)
+
     def build_mlp(self, gate_and_up: Sequence[Any], down: Any) -> tuple[Linear, Linear]:
         """Builds a gated MLP's two products. The first is from two modules, or from a fused one."""
         first = list(map(self.read, gate_and_up))
@@ -208,9 +212,6 @@ def _side_by_side(
     products: Sequence[Callable[..., Tensor]], kernels: Kernels
 ) -> Callable[..., Tensor]:
     def apply(*inputs: Any) -> Tensor:
-        parts = [product(*inputs) for product in products]
-        out = parts[0].new_empty(*parts[0].shape[:-1], sum(part.shape[-1] for part in parts))
-        kernels.run_captured(partial(torch.cat, parts, -1, out=out))
-        return out
+        return kernels.join([product(*inputs) for product in products])
 
     return apply

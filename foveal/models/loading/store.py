@@ -99,6 +99,11 @@ class WeightStore:
             return self._shards[module]
         return Origin(self._names[module], torch.arange(len(module.weight)))
 
+    def peek(self, module: nn.Module) -> LazyWeight:
+        """Returns a linear layer's weight, and leaves it for the layer that is to hold it."""
+        ((weight,),) = self._weights[module]["weight"]
+        return weight
+
     def take(self, module: nn.Module, name: str = "weight") -> LazyParts:
         """Removes a matrix, for the layer that is to hold it."""
         return self._weights[module].pop(name)

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import transformers
@@ -34,25 +34,43 @@ class WeightSource(Protocol):
     def open_store(self) -> WeightStore: ...
 
 
+class ModelPart(NamedTuple):
+    """Some of a checkpoint's tensors that transformers' own model leaves out."""
+
+    model_class: type[PreTrainedModel]
+    prefix: str  # of their names
+
+
 def open_weights(
-    checkpoint: Checkpoint, hf_config: PreTrainedConfig, settings: Settings
+    checkpoint: Checkpoint,
+    hf_config: PreTrainedConfig,
+    settings: Settings,
+    part: ModelPart | None = None,
 ) -> tuple[WeightSource, Scheme | None]:
     """Returns the weights, and the scheme that `--quantization` rounds them to, if it does."""
     quantization = read_quantization(checkpoint, settings.quantization)
     at_load = None if quantization else AT_LOAD.get(settings.quantization or "")
     if settings.load_format == "dummy":
-        return RandomWeights(hf_config, quantization), at_load
-    return StoredWeights(checkpoint, hf_config, quantization), at_load
+        return RandomWeights(hf_config, quantization, part), at_load
+    if part:  # no adapter has weights for it
+        checkpoint = replace(checkpoint, adapter=None)
+    return StoredWeights(checkpoint, hf_config, quantization, part), at_load
 
 
-def build_on_meta(hf_config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def build_on_meta(
+    hf_config: PreTrainedConfig, dtype: torch.dtype, part: ModelPart | None = None
+) -> PreTrainedModel:
     """Returns transformers' model on the meta device, where its weights have shapes but no data."""
     with torch.device("meta"):
-        return _build(hf_config, dtype)
+        return _build(hf_config, dtype, part)
 
 
-def _build(hf_config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def _build(
+    hf_config: PreTrainedConfig, dtype: torch.dtype, part: ModelPart | None
+) -> PreTrainedModel:
     """Builds the class with a vision tower, as some configs also have one for text alone."""
+    if part:
+        return part.model_class(hf_config).to(dtype)
     if type(hf_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         auto_class = transformers.AutoModelForImageTextToText
     elif type(hf_config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -70,6 +88,7 @@ class StoredWeights:
         checkpoint: Checkpoint,
         hf_config: PreTrainedConfig,
         quantization: QuantizationConfig | None,
+        part: ModelPart | None = None,
     ) -> None:
         checkpoint.check_weights()
         self._name = checkpoint.name
@@ -77,7 +96,9 @@ class StoredWeights:
         tensors: dict[str, Tensor] = {}
         for path in checkpoint.weight_files():
             tensors |= self._files.open(path)
-        meta_model = build_on_meta(hf_config, torch.float32)
+        if part:
+            tensors = {name: tensors[name] for name in tensors if name.startswith(part.prefix)}
+        meta_model = build_on_meta(hf_config, torch.float32, part)
         self._index = CheckpointIndex(self._name, tensors, meta_model, quantization)
         self.meta_store = WeightStore(meta_model, self._index.lazy_weights)
 
@@ -163,17 +184,21 @@ class RandomWeights:
     """Random weights of the sizes and formats that the config states, the same every time."""
 
     def __init__(
-        self, hf_config: PreTrainedConfig, quantization: QuantizationConfig | None
+        self,
+        hf_config: PreTrainedConfig,
+        quantization: QuantizationConfig | None,
+        part: ModelPart | None = None,
     ) -> None:
+        self._part = part
         self._hf_config = hf_config
         self._quantization = quantization
         self.dtype: torch.dtype = hf_config.dtype or torch.bfloat16
-        meta_model = build_on_meta(hf_config, self.dtype)
+        meta_model = build_on_meta(hf_config, self.dtype, part)
         self.meta_store = WeightStore(meta_model, self._make_packed_weights(meta_model))
 
     def open_store(self) -> WeightStore:
         with no_init_weights():  # and so the weights take no memory until they are written
-            model = _build(self._hf_config, self.dtype).requires_grad_(False).eval()
+            model = _build(self._hf_config, self.dtype, self._part).requires_grad_(False).eval()
         model.tie_weights()
         store = WeightStore(model, self._make_packed_weights(model))
         for name, weight in model.named_parameters():
