@@ -2,9 +2,10 @@
 
     python -m benchmarks.drafters.speed [--model Qwen3.5-4B] [--device cuda] [--quantization int4]
 
-A random head is never right. So for the gain it does all its work, and its tokens are then swapped
+Every answer is one script of random tokens, put in place of the sampler's, so no n-gram repeats and
+a random head is never right. For the gain the head does all its work, and its tokens are swapped
 for ones that are each right with a chance of `--acceptance`. For the cost of a useless drafter they
-are left as they are. The engines take turns, and each figure is the median of the turns' ratios.
+are left as they are. The engines take turns.
 """
 
 import argparse
@@ -22,46 +23,65 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from benchmarks import qwen
 from foveal import Sampling, Settings
 from foveal.config.pretrained import silence_libraries
 from foveal.engine.core import EngineCore
 from foveal.engine.messages import EngineCoreRequest
+from foveal.engine.sampling.logits_processor import Row
 from foveal.engine.scheduling.outputs import Proposals, ScheduledRequest
 from foveal.engine.scheduling.speculation import AcceptanceRate
 from foveal.engine.startup import start_engine
+from foveal.kernels.transfer import upload
 from foveal.models.interfaces import LayerCache
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 _PROMPT_TOKENS = 64
+_SCRIPT = np.random.default_rng(0).integers(3, 200_000, 8192)
 _request_ids = count()
 
 
+def follow_script(engine: EngineCore) -> None:
+    sampler = engine.runner.sampler
+    sample = sampler.sample
+
+    def replace_tokens(logits: Tensor, rows: list[Row], num_logprobs: int | None) -> Tensor:
+        results = sample(logits, rows, num_logprobs)
+        results[:, 0] = upload(_SCRIPT[[row.num_outputs for row in rows]], logits.device)
+        return results
+
+    patch.object(sampler, "sample", replace_tokens).start()
+
+
 class Answer:
-    """One endless answer, which is the same in every engine. Random draws repeat no n-gram."""
+    """One endless answer, whose tokens are timed a few at a time."""
 
     def __init__(self, engine: EngineCore) -> None:
-        self.token_ids: list[int] = []
+        self.num_tokens = 0
         self.num_steps = 0
         self._engine = engine
         self._id = next(_request_ids)
         prompt = qwen.make_prompt(np.random.default_rng(0), _PROMPT_TOKENS)
-        sampling = Sampling(temperature=1, top_k=20)
-        engine.add_request(EngineCoreRequest(self._id, prompt, sampling, seed="0"))
+        engine.add_request(EngineCoreRequest(self._id, prompt, Sampling(temperature=0)))
         self.time_tokens(2)
 
     def time_tokens(self, count: int) -> float:
         """Takes steps until `count` more tokens have come, and returns the seconds for each."""
-        before = len(self.token_ids)
+        before = self.num_tokens
+        wait = torch.cuda.synchronize if self._engine.runner.device.type == "cuda" else lambda: None
+        wait()
         started = time.perf_counter()
-        while len(self.token_ids) < before + count:
+        while self.num_tokens < before + count:
             self.num_steps += 1
             for output in self._engine.step().outputs:
                 if output.error:
                     raise output.error
-                self.token_ids += [token.id for token in output.tokens]
-        return (time.perf_counter() - started) / (len(self.token_ids) - before)
+                self.num_tokens += len(output.tokens)
+        wait()  # for a step that was launched ahead
+        return (time.perf_counter() - started) / (self.num_tokens - before)
 
     def close(self) -> None:
         self._engine.abort_request(self._id)
@@ -70,8 +90,8 @@ class Answer:
 
 
 @contextmanager
-def _swapping_drafts(engine: EngineCore, right: list[int], acceptance: float) -> Iterator[None]:
-    """Runs the drafter, and verifies tokens of the `right` answer in place of its own."""
+def _swapping_drafts(engine: EngineCore, acceptance: float) -> Iterator[None]:
+    """Runs the drafter, and verifies the script's tokens in place of its own."""
     proposer = engine.runner.proposer
     assert proposer
     propose = proposer.propose
@@ -81,7 +101,7 @@ def _swapping_drafts(engine: EngineCore, right: list[int], acceptance: float) ->
         proposals = propose(requests, caches)
         for request in requests:
             if request.request_id in proposals:
-                tokens = right[request.sequence.num_outputs :][: request.num_proposals]
+                tokens = _SCRIPT[request.sequence.num_outputs :][: request.num_proposals].tolist()
                 draft = [token if rng.random() < acceptance else token ^ 1 for token in tokens]
                 proposals[request.request_id] = tuple(draft)
         return proposals
@@ -102,21 +122,20 @@ def _take_turns(first: Callable[[], float], second: Callable[[], float], count: 
 def measure_gain(
     plain: EngineCore, drafting: EngineCore, acceptance: float, num_turns: int, length: int = 16
 ) -> dict[str, Any]:
-    """Returns how many times faster the drafter makes an answer, and checks that it is the same."""
+    """Returns how many times faster the drafter makes an answer."""
     theirs = Answer(plain)
-    step_seconds = theirs.time_tokens(2 * length)  # it stays ahead, and supplies the right tokens
-    with _swapping_drafts(drafting, theirs.token_ids, acceptance):
+    step_seconds = theirs.time_tokens(length)
+    with _swapping_drafts(drafting, acceptance):
         ours = Answer(drafting)
-        ratios = _take_turns(
-            lambda: theirs.time_tokens(length + 2), lambda: ours.time_tokens(length), num_turns
+        turns = _take_turns(
+            lambda: theirs.time_tokens(length), lambda: ours.time_tokens(length), num_turns
         )
     theirs.close()
     ours.close()
     return {
         "plain_step_ms": round(1e3 * step_seconds, 2),
-        "times_faster": round(statistics.median(ratios), 3),
-        "tokens_per_step": round(len(ours.token_ids) / ours.num_steps, 2),
-        "is_same_answer": ours.token_ids == theirs.token_ids[: len(ours.token_ids)],
+        "times_faster": round(statistics.median(turns), 3),
+        "tokens_per_step": round(ours.num_tokens / ours.num_steps, 2),
     }
 
 
@@ -141,7 +160,7 @@ def measure_step(plain: EngineCore, drafting: EngineCore, num_turns: int) -> dic
     ):
         theirs, ours = Answer(plain), Answer(drafting)
         for _ in range(num_turns):
-            plain_seconds = theirs.time_tokens(4)
+            plain_seconds = theirs.time_tokens(8)
             whole_seconds = ours.time_tokens(1)
             drafts.append(drafter_seconds[-1] / plain_seconds)
             verifications.append((whole_seconds - drafter_seconds[-1]) / plain_seconds)
@@ -156,10 +175,13 @@ def measure_step(plain: EngineCore, drafting: EngineCore, num_turns: int) -> dic
 def measure_waste(plain: EngineCore, drafting: EngineCore, num_turns: int) -> dict[str, float]:
     """Returns how much a useless drafter slows an answer, with the standard error of that.
 
-    A turn is one step, and the figure is their mean, so that the rare steps with a draft count.
+    The figure is the mean of short turns, so that the rare steps with a draft count.
     """
+    length = 8 if plain.async_scheduling else 1  # running ahead shows only over several steps
     theirs, ours = Answer(plain), Answer(drafting)
-    ratios = _take_turns(lambda: ours.time_tokens(1), lambda: theirs.time_tokens(1), num_turns)
+    ratios = _take_turns(
+        lambda: ours.time_tokens(length), lambda: theirs.time_tokens(length), num_turns
+    )
     theirs.close()
     ours.close()
     return {
@@ -180,7 +202,7 @@ def main() -> None:
         load_format="dummy",
         device=args.device,
         quantization=args.quantization,
-        kv_cache_tokens=4096,
+        kv_cache_tokens=len(_SCRIPT),
         max_num_seqs=4,
         limit_mm_per_prompt=0,
     )
@@ -189,6 +211,8 @@ def main() -> None:
         checkpoint = qwen.write_checkpoint(Path(folder), args.model)
         plain, _ = start_engine(replace(settings, num_speculative_tokens=0), checkpoint)
         drafting, ready = start_engine(replace(settings, speculative_config=MTP), checkpoint)
+    follow_script(plain)
+    follow_script(drafting)
     print(ready.summary, flush=True)
     print(json.dumps(measure_gain(plain, drafting, args.acceptance, args.turns)), flush=True)
     print(json.dumps(measure_step(plain, drafting, args.turns)), flush=True)

@@ -153,6 +153,10 @@ class Kernels:
         """Returns the bytes of one element of a dense matrix, which `linear` may compress."""
         return self.dense_itemsize(stored)
 
+    def estimate_row_cost(self, hidden_size: int) -> float:
+        """Returns what each of a few more rows adds to a decode step, as a fraction of its time."""
+        return 0.05 if self.device.type == "cuda" else 0.22
+
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         """Prepares a weight for this backend, and returns the function that applies it."""
         placed = None if bias is None else self.place(bias)

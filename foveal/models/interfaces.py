@@ -30,6 +30,7 @@ class ModelSpec:
     activations_per_token: int  # how many numbers the decoder holds at its peak
     stored_dtype: torch.dtype
     schemes: Sequence[Scheme] = ()  # of the weights that will be packed, the commonest first
+    hidden_size: int = 0  # or 0 if its steps should not be counted on to be a wide model's
     expert_share: float = 0  # of the weights that one token reads
     overflows_float16: bool = False
     is_pooling: bool = False  # it embeds or scores each prompt, and generates nothing

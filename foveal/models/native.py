@@ -66,6 +66,7 @@ class NativeLoader:
             activations_per_token=_count_activations(self.config),
             stored_dtype=self.weights.dtype,
             schemes=list_schemes(self.weights, self._at_load),
+            hidden_size=self.config.hidden_size,
             expert_share=find_expert_share(self.weights, self._at_load, self.config.experts),
             overflows_float16=self.config.architecture.overflows_float16,
             is_pooling=self._pooling is not None,

@@ -12,11 +12,14 @@ import torch
 from foveal import ConfigError, Settings
 from foveal.config.checkpoint import Checkpoint
 from foveal.engine.runner import memory, platform
+from foveal.engine.scheduling.speculation import AcceptanceRate
 from foveal.engine.startup import start_engine
 from foveal.kernels import checks, selection
 from foveal.kernels.precision import Precision
 from foveal.kernels.transfer import Timestamp, download
-from tests.engines import Run, assert_all_same, make_prompts
+from foveal.protocol.prompt import Prompt
+from tests.drafters import with_mtp_head
+from tests.engines import Run, assert_all_same, make_engine, make_prompts
 from tests.helpers import ask, image, picture
 
 pytestmark = pytest.mark.skipif(
@@ -64,6 +67,39 @@ def test_an_engine_gives_a_cpus_answers_and_waits_only_for_its_tokens(
     assert card.waits == []
     assert 0 < card.num_event_waits <= run.num_steps
     assert card.num_replays
+
+
+def test_a_drafter_and_its_rollback_run_in_graphs(cases, pretend_gpu, monkeypatch, tmp_path):
+    case = cases("qwen3_5")
+    with_mtp_head(case.folder, tmp_path)
+    monkeypatch.setattr(AcceptanceRate, "estimate_chances", lambda _, length: (9.0,) * length)
+    settings = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    settings |= {"max_num_seqs": 1, "limit_mm_per_prompt": 0, "max_num_batched_tokens": 8}
+    prompts = [Prompt((5, 6, 7))]
+    on_cpu = make_engine(tmp_path, **settings)
+    expected_drafts = record_proposals(on_cpu)
+    expected = Run(on_cpu, prompts, max_tokens=4).tokens
+    with pretend_gpu() as card:
+        engine, _ = start(tmp_path, monkeypatch, **settings)
+        assert engine.runner.proposer.graphs
+        drafts = record_proposals(engine)
+        card.waits.clear()
+        run = Run(engine, prompts, max_tokens=4)
+    assert_all_same(run, expected)
+    assert drafts == expected_drafts != []
+    assert card.waits == []
+
+
+def record_proposals(engine):
+    drafts = []
+    take = engine.scheduler.drafts.take_proposals
+
+    def record(step, proposals):
+        drafts.extend(proposals.values())
+        take(step, proposals)
+
+    engine.scheduler.drafts.take_proposals = record
+    return drafts
 
 
 def add_across_devices():

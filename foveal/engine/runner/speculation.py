@@ -1,7 +1,6 @@
 """Chooses a device's limits on drafts, and says at the start where drafts come from."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
@@ -9,19 +8,9 @@ from foveal.config.speculative import FLAG
 from foveal.kernels.reference import Kernels
 from foveal.models.interfaces import DraftingLoader, ModelLoader, ModelSpec
 
-
-class _Costs(NamedTuple):
-    """What drafts cost on one kind of device, as fractions of a lone row's step."""
-
-    max_rows: int
-    row: float
-    drafter_launch: float  # for each of a drafter's tokens, beyond reading its weights
-
-
-_COSTS = {
-    "cpu": _Costs(max_rows=8, row=0.22, drafter_launch=0),
-    "cuda": _Costs(max_rows=64, row=0.05, drafter_launch=0.05),
-}
+_MAX_ROWS = {"cpu": 8, "cuda": 64}
+# What each of a drafter's tokens costs beyond reading its weights, as a fraction of a step.
+_LAUNCH_COSTS = {"cpu": 0, "cuda": 0.05}
 
 
 def add_draft_limits(
@@ -30,22 +19,23 @@ def add_draft_limits(
     max_tokens = settings.num_speculative_tokens
     if not max_tokens or limits.is_pooling:
         return limits
-    costs = _COSTS[kernels.device.type]
+    max_rows = _MAX_ROWS[kernels.device.type]
+    row_cost = kernels.estimate_row_cost(model.spec.hidden_size)
     limits = replace(
         limits,
         max_draft_tokens=max_tokens,
-        max_draft_rows=min(costs.max_rows, limits.max_num_seqs),
-        row_cost=max(costs.row, model.spec.expert_share),  # each row reads experts of its own
+        max_draft_rows=min(max_rows, limits.max_num_seqs),
+        row_cost=max(row_cost, model.spec.expert_share),  # each row reads experts of its own
     )
     if not model.spec.drafter_title:
         return limits
     assert isinstance(model, DraftingLoader)
-    num_tokens = min(settings.speculation.num_drafter_tokens, max_tokens, costs.max_rows - 1)
+    num_tokens = min(settings.speculation.num_drafter_tokens, max_tokens, max_rows - 1)
     return replace(
         limits,
-        max_draft_rows=min(costs.max_rows, limits.max_num_seqs * (1 + num_tokens)),
+        max_draft_rows=min(max_rows, limits.max_num_seqs * (1 + num_tokens)),
         num_drafter_tokens=num_tokens,
-        drafter_cost=model.estimate_draft_cost(kernels) + costs.drafter_launch,
+        drafter_cost=model.estimate_draft_cost(kernels) + _LAUNCH_COSTS[kernels.device.type],
     )
 
 

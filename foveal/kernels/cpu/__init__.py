@@ -16,6 +16,7 @@ from foveal.kernels.cpu import (
     encoder_attention,
     moe,
     pointwise,
+    target,
 )
 from foveal.kernels.cpu.dispatch import NumbaKernels
 from foveal.kernels.cpu.formats import LANES, storage_of
@@ -39,6 +40,7 @@ from foveal.kernels.segments import Segments
 from foveal.kernels.weights import Weight
 
 _NOTHING_TO_ADD = np.empty((0, 0), np.float32)
+_WIDE_HIDDEN_SIZE = 2048
 _MAX_KEY_PARTS = 8
 
 
@@ -75,6 +77,12 @@ class CpuKernels(NumbaKernels):
         if loaded == torch.bfloat16 and compression.is_supported():
             return compression.BYTES_PER_WEIGHT
         return self.dense_itemsize(stored)
+
+    def estimate_row_cost(self, hidden_size: int) -> float:
+        # Only wide vectors multiply a few rows as fast as memory delivers a wide model's weights.
+        if target.has("avx512f") and hidden_size >= _WIDE_HIDDEN_SIZE:
+            return 0.08
+        return super().estimate_row_cost(hidden_size)
 
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return self._pack([weight], bias)

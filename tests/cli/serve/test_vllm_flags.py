@@ -44,8 +44,9 @@ def test_vllms_spellings_become_settings():
         '--hf-overrides {"a": {"b": 1, "c": 2}}',
         f"--image-cache-bytes {2**29}",
         "--enable-prefix-caching false",
+        '--speculative-config {"method": "mtp"}',
     } <= set(lines)
-    assert note.endswith("here: --async-scheduling, --trust-remote-code, --speculative-config")
+    assert note.endswith("here: --async-scheduling, --trust-remote-code")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ from foveal.models.native import NativeLoader
 from foveal.models.registry import open_model
 from foveal.service.input_processor import load_processor
 from tests.drafters import with_mtp_head, write_assistant
-from tests.engines import Run, assert_all_same, make_engine
+from tests.engine.test_speculation import answer, tokens_of
+from tests.engines import Run, assert_all_same, assert_same, make_engine
+from tests.models.loading.writers import write_pair
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 NUM_TOKENS = 24
@@ -74,9 +76,9 @@ def record_rounds(engine, prompts, plain):
 def run_decoder(reference, chat, tokens):
     """Returns what transformers' decoder takes and gives for a chat and its answer."""
     inputs = reference.inputs(chat)
-    answer = torch.tensor([[token.id for token in tokens]])
-    inputs["input_ids"] = torch.cat([inputs["input_ids"], answer], 1)
-    inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], 0 * answer], 1)
+    output_ids = torch.tensor([[token.id for token in tokens]])
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], output_ids], 1)
+    inputs["mm_token_type_ids"] = torch.cat([inputs["mm_token_type_ids"], 0 * output_ids], 1)
     del inputs["attention_mask"]
     seen = {}
     decoder = reference.model.get_decoder()
@@ -140,6 +142,25 @@ def test_mtp_drafts_are_those_of_a_plain_head(cases, tmp_path, always_drafts, na
     assert sum(agreements) > 0.7 * len(agreements) > 40  # the drafter's output head has four bits
 
 
+@pytest.mark.parametrize(
+    ("name", "format_name", "skip"),
+    [("qwen3_5", "fp8", "embed|vis"), ("qwen3_5_moe", "modelopt mixed", r"embed|vis|gate\.|\.fc")],
+)
+def test_a_quantised_head_drafts_as_its_dequantised_twin(
+    cases, tmp_path, always_drafts, name, format_name, skip
+):
+    """NVFP4 checkpoints leave `mtp.fc` dense, though their configs do not say so."""
+    prompts = cases(name).prompts[:1]
+    with_mtp_head(cases(name).folder, tmp_path / "source")
+    first_outputs = []
+    for folder in write_pair(tmp_path / "source", tmp_path, format_name, skip):
+        engine = make_engine(folder, speculative_config=MTP)
+        rounds = record_rounds(engine, prompts, cases(name).plain)
+        Run(engine, prompts, max_tokens=3)
+        first_outputs.append(rounds[0].hidden_states[0])
+    torch.testing.assert_close(*first_outputs, atol=1e-3, rtol=0)
+
+
 def draft_in_transformers(assistant, model, decoded, length, count):
     """Returns assisted generation's tokens, from the keys that the last token itself would see."""
     input_ids, _, output = decoded
@@ -201,6 +222,20 @@ def test_drafts_change_no_draw_and_no_penalty_when_running_ahead(
     run = Run(engine, prompts, max_tokens=20, **sampling)
     assert_all_same(run, plain.tokens)
     assert run.num_steps < 0.7 * plain.num_steps
+
+
+def test_drafts_end_at_a_stop_token_and_keep_to_a_grammar(cases, qwen, always_drafts):
+    prompt = cases("qwen3_5").prompts[0]
+    options = {"grammar": "start: /[a-m]{400}/", "temperature": 1, "max_tokens": 30}
+    plain = tokens_of(answer(make_engine(qwen, num_speculative_tokens=0), prompt, **options)[0])
+    ids = [token.id for token in plain]
+    end = max(i for i, token_id in enumerate(ids) if token_id not in ids[:i])
+    engine = make_engine(qwen, speculative_config=MTP)
+    record_rounds(engine, [prompt], [plain])
+    outputs, num_steps = answer(engine, prompt, stop_ids=[ids[end]], **options)
+    assert_same(tokens_of(outputs), plain[: end + 1])
+    assert outputs[-1].finish_reason == "stop"
+    assert num_steps < end
 
 
 @pytest.mark.parametrize("is_ahead", [False, True])
