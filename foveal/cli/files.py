@@ -1,6 +1,8 @@
 """Writes a command's output files whole or not at all."""
 
+import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,6 +10,9 @@ from pathlib import Path
 from typing import TextIO
 
 from foveal.errors import ConfigError
+
+# What a spreadsheet would run.
+FORMULA = r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]"
 
 
 def check_writable(path: str | Path, flag: str) -> None:
@@ -54,3 +59,10 @@ def replacing(path: str | Path, flag: str, encoding: str = "utf-8") -> Iterator[
         raise ConfigError(f"{flag} {path} cannot be written ({error.strerror}).") from None
     finally:
         remove_temporary(target)
+
+
+def as_cell(value: object) -> str:
+    """Returns a CSV cell's text. An apostrophe keeps a spreadsheet from running it as a formula."""
+    if isinstance(value, str):
+        return f"'{value}" if re.match(FORMULA, value) else value
+    return "" if value is None else json.dumps(value, ensure_ascii=False)

@@ -12,11 +12,13 @@ from PIL import Image
 from foveal.mm import formats
 from foveal.mm.images import ImageReader
 from foveal.mm.pdf import PdfReader
+from foveal.mm.pdf_pages import decrypt
+from foveal.mm.pdf_text import TextLayer
 from foveal.utils import memory, process
 from foveal.utils.lru import LruCache
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
-Task = Literal["count", "measure", "decode", "text"]
+Task = Literal["count", "parts", "measure", "decode", "text", "decrypt"]
 Reader = ImageReader | PdfReader
 
 _MAX_OPEN_BYTES = 256 << 20
@@ -66,6 +68,9 @@ class Decoder:
 
         Only a document has a `digest`, by which it is kept open.
         """
+        if task == "decrypt":
+            assert data
+            return decrypt(data, *args)
         if digest and digest in self._documents:
             reader = self._documents[digest].reader
         elif data is None:
@@ -77,10 +82,13 @@ class Decoder:
         match task:
             case "count":
                 return reader.count_pages()
+            case "parts":
+                assert isinstance(reader, PdfReader)
+                return reader.parts
             case "measure":
                 return reader.measure(*args)
             case "text":
-                return reader.read_text(*args) if isinstance(reader, PdfReader) else ""
+                return reader.read_text(*args) if isinstance(reader, PdfReader) else TextLayer()
             case "decode":
                 return self._decode(reader, digest, *args)
 

@@ -4,7 +4,9 @@ from typing import Any, cast
 
 from foveal.errors import RequestError
 from foveal.mm import formats
+from foveal.mm.boxes import PagePart
 from foveal.mm.decode import Pixels, Task
+from foveal.mm.pdf_text import TextLayer
 from foveal.protocol.chat import MediaFile
 from foveal.utils.process import ProcessPool
 
@@ -42,9 +44,21 @@ class DecoderPool:
             return 1
         return int(self._call("count", file, is_document=True))
 
-    def read_text(self, file: MediaFile, page: int | None) -> str:
+    def list_parts(self, file: MediaFile) -> list[PagePart]:
+        """Returns what each of the images that `count_pages` counts shows of a document."""
+        if formats.identify(file.data, is_document=True) == "PDF":
+            return list(self._call("parts", file, is_document=True))
+        return [PagePart(number) for number in range(1, self.count_pages(file) + 1)]
+
+    def read_text(self, file: MediaFile, page: int | None) -> TextLayer:
         """Returns a page's text layer, which only a PDF has."""
-        return str(self._call("text", file, page, is_document=True)) if page else ""
+        if not page:
+            return TextLayer()
+        return cast(TextLayer, self._call("text", file, page, is_document=True))
+
+    def decrypt(self, file: MediaFile, password: str) -> MediaFile:
+        """Returns a PDF without its password, under its own digest, as no two copies are alike."""
+        return MediaFile(self._call("decrypt", file, password, is_document=True), file.digest)
 
     def close(self) -> None:
         self._pool.close()
@@ -58,7 +72,8 @@ class DecoderPool:
 
     def _call(self, task: Task, file: MediaFile, *args: object, is_document: bool) -> Any:
         kind = formats.identify(file.data, is_document)
-        digest = file.digest if is_document and kind in _DOCUMENT_KINDS else None
+        stays_open = is_document and kind in _DOCUMENT_KINDS and task != "decrypt"
+        digest = file.digest if stays_open else None
         try:
             return self._send(task, file, digest, *args)
         except EOFError:

@@ -8,8 +8,10 @@ from PIL import Image
 
 from foveal.errors import RequestError
 from foveal.mm import formats, portfolio
+from foveal.mm.boxes import PagePart
 from foveal.mm.images import ImageReader
 from foveal.mm.pdf_pages import PdfPages
+from foveal.mm.pdf_text import TextLayer
 
 _MAX_NAME_LENGTH = 100
 
@@ -30,8 +32,11 @@ class _ImageFile(NamedTuple):
     def read(self, page: int, min_side: int | None) -> Image.Image:
         return self._open().read(page, min_side)
 
-    def read_text(self, page: int) -> str:
-        return ""
+    def list_parts(self) -> list[PagePart]:
+        return [PagePart(number) for number in range(1, self.count_pages() + 1)]
+
+    def read_text(self, page: int) -> TextLayer:
+        return TextLayer()
 
     def _open(self) -> ImageReader:
         return ImageReader(self.data, self.kind, self.max_pixels)
@@ -49,6 +54,7 @@ class PdfReader:
     def __init__(self, data: bytes, max_pixels: int) -> None:
         self._max_pixels = max_pixels
         self._pages: list[_Page] = []
+        self.parts: list[PagePart] = []  # a portfolio's documents are numbered on from its cover
         self._unpacked = portfolio.Unpacked()
         self._add_pdf(data, file_name=None, depth=0)
 
@@ -71,8 +77,7 @@ class PdfReader:
         with _naming_errors(file_name):
             return reader.read(number, min_side)
 
-    def read_text(self, page: int) -> str:
-        """Returns a page's text layer, in one line."""
+    def read_text(self, page: int) -> TextLayer:
         reader, number, file_name = self._pages[page - 1]
         with _naming_errors(file_name):
             return reader.read_text(number)
@@ -103,6 +108,8 @@ class PdfReader:
     def _add_pages(self, reader: PdfPages | _ImageFile, file_name: str | None) -> None:
         numbers = range(1, reader.count_pages() + 1)
         self._pages += [_Page(reader, number, file_name) for number in numbers]
+        last = self.parts[-1].number if self.parts else 0
+        self.parts += [PagePart(last + number, box) for number, box in reader.list_parts()]
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """Draws a PDF's pages, with pdfium."""
 
 import ctypes
+import io
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from PIL import Image
 
 from foveal.errors import RequestError
+from foveal.mm.boxes import Box, PagePart
+from foveal.mm.pdf_text import TextLayer, TextLine, read_layer
 
 if TYPE_CHECKING:
     from pypdfium2 import PdfPage
 
+ENCRYPTED = "the PDF is encrypted. Save a copy without its password."
 _DOTS_PER_POINT = 150 / 72
 _MIN_LONG_SIDE = 1024  # pixels, so that a label is legible
 _MAX_LONG_SIDE = 3508  # pixels, so that a poster costs no more than A2
@@ -40,6 +43,13 @@ class _Part(NamedTuple):
     width: float
     height: float
     margins: _Margins = _Margins()
+
+    def find_box(self, inset: float = 0) -> Box:
+        """Returns its place on its page, less `inset` points on each side where it was cut."""
+        left, bottom, right, top = (margin + inset if margin >= 1 else 0 for margin in self.margins)
+        width = max(1, self.width + self.margins.left + self.margins.right)
+        height = max(1, self.height + self.margins.top + self.margins.bottom)
+        return Box(left / width, top / height, 1 - right / width, 1 - bottom / height)
 
 
 class PdfPages:
@@ -84,17 +94,17 @@ class PdfPages:
             image: Image.Image = bitmap.to_pil().convert("RGB")
             return image
 
-    def read_text(self, page: int) -> str:
-        """Returns the text layer in one line, with the words that line breaks had split joined."""
+    def list_parts(self) -> list[PagePart]:
+        return [PagePart(part.page_index + 1, part.find_box()) for part in self._parts]
+
+    def read_text(self, page: int) -> TextLayer:
+        """Returns the text layer. A line that two parts share is given to one that has it whole."""
         with self._open(page) as (opened, part):
-            left, bottom, right, top = opened.get_bbox()
-            text = opened.get_textpage().get_text_bounded(
-                left=left + part.margins.left,
-                bottom=bottom + part.margins.bottom,
-                right=right - part.margins.right,
-                top=top - part.margins.top,
-            )
-        return " ".join(re.sub("[\x02\ufffe]", "", text).split())
+            layer = read_layer(opened)
+        box = part.find_box()
+        own_box = part.find_box(inset=_OVERLAP / 2)
+        lines = [line for line in layer.lines if own_box.has_centre_of(line.box)]
+        return layer._replace(lines=tuple(TextLine(text, at.to_part(box)) for text, at in lines))
 
     @contextmanager
     def _open(self, page: int) -> Iterator[tuple["PdfPage", _Part]]:
@@ -128,6 +138,16 @@ class PdfPages:
         # pdfium rounds each side up to a whole pixel.
         max_scale = max(exact_fit - 1 / min(width, height), exact_fit / 2)
         return float(min(scale, _MAX_LONG_SIDE / long_side, max_scale))
+
+
+def decrypt(data: bytes, password: str) -> bytes:
+    """Returns a copy of a PDF that needs no password. Raises ENCRYPTED if this one is wrong."""
+    import pypdfium2
+
+    copy = io.BytesIO()
+    with _explaining_errors(), closing(pypdfium2.PdfDocument(data, password)) as document:
+        document.save(copy, flags=pypdfium2.raw.FPDF_REMOVE_SECURITY)
+    return copy.getvalue()
 
 
 def _cut(index: int, width: float, height: float) -> Iterator[_Part]:
@@ -188,7 +208,7 @@ def _explaining_errors() -> Iterator[None]:
     except (pypdfium2.PdfiumError, ValueError) as error:
         locks = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
         if getattr(error, "err_code", None) in locks:
-            message = "the PDF is encrypted. Save a copy without its password."
+            message = ENCRYPTED
         else:
             message = "the PDF is truncated or damaged. Send the whole file, or save it again."
         raise RequestError(message, code="invalid_document") from None

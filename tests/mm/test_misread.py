@@ -120,7 +120,7 @@ def test_a_long_page_is_cut_into_parts_from_the_top():
     words = "BT /F 12 Tf 9 4950 Td (first) Tj 0 -4900 Td (last) Tj ET"
     reader = open_file(one_page(words, size="600 5000"), MANY, True)
     pages = range(1, reader.count_pages() + 1)
-    assert [reader.read_text(page) for page in pages] == ["first", "", "", "", "", "last"]
+    assert [reader.read_text(page).text for page in pages] == ["first", "", "", "", "", "last"]
     images = [reader.read(page, None) for page in pages]
     assert [np.asarray(image).min() < 99 for image in images] == [True, *[False] * 4, True]
     assert {image.width for image in images} <= {1250, 1251}

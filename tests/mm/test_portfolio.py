@@ -31,7 +31,7 @@ def with_files(files, catalog="/Collection << /View /D >>"):
 
 def texts(data):
     reader = PdfReader(data, 10**7)
-    return [reader.read_text(page) for page in range(1, reader.count_pages() + 1)]
+    return [reader.read_text(page).text for page in range(1, reader.count_pages() + 1)]
 
 
 def test_the_documents_follow_the_cover():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cli.convert.test_convert import text_of
 from tests.cli.mocks import batch_server
 from tests.helpers import SAMPLES
 from tests.release.surface import surface
@@ -98,7 +99,7 @@ def test_converts_released_page_cache_resumes_whole(tmp_path):
     with scripted(lambda _: ("<doctag><text>Now.</text></doctag>", "stop"), "docling") as (url, _):
         done = run_foveal("convert", *inputs, "-o", "out", "--server", url, cwd=tmp_path)
     assert done.stderr == b"1 page converted, 2 done before.\n"
-    texts = {path.name: path.read_text() for path in cache.parent.glob("*.md")}
+    texts = {path.name: text_of(path) for path in cache.parent.glob("*.md")}
     assert texts == {"receipt.md": "Página 1.\n", "cat.md": "Página 2.\n", "rocket.md": "Now.\n"}
     *finished, _ = stored.splitlines(keepends=True)
     assert cache.read_bytes().startswith(b"".join(finished))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foveal.cli.batch.skipped import Skipped
-from foveal.errors import ConfigError
+from foveal.errors import ConfigError, RequestError
 from foveal.mm import formats
 from foveal.protocol.chat import is_link
 
@@ -142,6 +142,12 @@ class Pages:
                 )
             ranges.append((first, last))
         return cls(tuple(ranges))
+
+    def check_any(self, count: int) -> None:
+        """Raises unless some of a document's `count` pages are selected."""
+        if all(first > count for first, _ in self.ranges):
+            noun = "page" if count == 1 else "pages"
+            raise RequestError(f"it has {count} {noun}, and --pages selects none.")
 
     def __contains__(self, page: int) -> bool:
         return any(first <= page <= last for first, last in self.ranges)

@@ -11,13 +11,17 @@ from pathlib import Path
 from PIL import Image
 
 from foveal.cli.batch.inputs import STDIN, Pages
+from foveal.cli.batch.passwords import Passwords
 from foveal.cli.client.base import explained
 from foveal.cli.terminal import name_of
 from foveal.config.settings import Settings
 from foveal.errors import RequestError
 from foveal.mm import formats
+from foveal.mm.boxes import PagePart
 from foveal.mm.decode import Pixels
 from foveal.mm.decoder_pool import DecoderPool
+from foveal.mm.pdf_pages import ENCRYPTED
+from foveal.mm.pdf_text import TextLayer
 from foveal.mm.sources import Sources
 from foveal.protocol.chat import ImagePart, MediaFile, is_link
 
@@ -34,9 +38,10 @@ class Media:
 
 
 class MediaLoader:
-    def __init__(self, settings: Settings, pages: Pages) -> None:
+    def __init__(self, settings: Settings, pages: Pages, may_prompt: bool = False) -> None:
         self.pages = pages
         self._decoders = DecoderPool(settings.max_image_pixels)
+        self._passwords = Passwords(self._decoders, may_prompt)
         self._sources = Sources(settings)
         self._render_permits = asyncio.Semaphore(_RENDERS_AT_ONCE)
 
@@ -49,13 +54,17 @@ class MediaLoader:
         file = await self._sources.load(ImagePart(place, trusted=True), lambda _: None)
         if formats.is_video(file.data):
             return Media(file, [None])
-        count = await asyncio.to_thread(self._decoders.count_pages, file)
+        try:
+            count = await asyncio.to_thread(self._decoders.count_pages, file)
+        except RequestError as error:
+            if error.reason != ENCRYPTED:
+                raise
+            file = await self._passwords.unlock(file, source)
+            count = await asyncio.to_thread(self._decoders.count_pages, file)
         if count == 1 and formats.identify(file.data, is_document=True) != "PDF":
             return Media(file, [None])
+        self.pages.check_any(count)
         pages: list[int | None] = [page for page in range(1, count + 1) if page in self.pages]
-        if not pages:
-            noun = "page" if count == 1 else "pages"
-            raise RequestError(f"it has {count} {noun}, and --pages selects none.")
         return Media(file, pages, count)
 
     async def load_all(self, sources: Iterable[str], max_images: float) -> list[MediaFile]:
@@ -94,9 +103,12 @@ class MediaLoader:
         """Blocks until it has an image's or a page's pixels, reduced to `min_side` if huge."""
         return self._decoders.decode(file, page, min_side)
 
-    async def read_text(self, file: MediaFile, page: int | None) -> str:
+    async def read_text(self, file: MediaFile, page: int | None) -> TextLayer:
         """Returns a page's text layer, if it has one."""
         return await asyncio.to_thread(self._decoders.read_text, file, page)
+
+    async def list_parts(self, file: MediaFile) -> list[PagePart]:
+        return await asyncio.to_thread(self._decoders.list_parts, file)
 
     async def aclose(self) -> None:
         await self._sources.aclose()

@@ -31,6 +31,7 @@ class Answer:
     completion_tokens: int
     probabilities: dict[str, float] | None = None  # of the choices, if it is one of them
     confidence: float | None = None
+    mean_logprob: float | None = None  # of its tokens, if the request asked for those
 
     @property
     def percentage(self) -> str:

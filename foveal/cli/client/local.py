@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from statistics import fmean
 
 import httpx
 
@@ -89,15 +90,23 @@ class LocalClient(Client):
         chat = read_chat(request)
         sampling = Sampling(**{name: request[name] for name in FIELD_NAMES if name in request})
         text = ""
+        logprobs: list[float] = []
         with self._service.admit(Trace()) as handle:
             handle.on_progress = callbacks.on_tiles
             await handle.start(chat, sampling)
             while pieces := await handle.next_pieces():
                 for piece in pieces:
                     text += piece.text
+                    logprobs += [entry.logprob for entry in piece.logprobs]
                     callbacks.on_piece(piece)
         trace = handle.trace
-        return Answer(text, trace.finish_reasons[0], trace.prompt_tokens, trace.completion_tokens)
+        return Answer(
+            text=text,
+            finish_reason=trace.finish_reasons[0],
+            prompt_tokens=trace.prompt_tokens,
+            completion_tokens=trace.completion_tokens,
+            mean_logprob=fmean(logprobs) if logprobs else None,
+        )
 
     def _routes(self) -> httpx.AsyncClient:
         from foveal.api.app import create_app

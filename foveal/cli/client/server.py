@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from statistics import fmean
 
 import httpx
 
@@ -69,6 +70,7 @@ class ServerClient(Client):
     async def _stream(self, body: Json, callbacks: Callbacks) -> Answer:
         texts: list[str] = []
         finish_reasons: list[str] = []
+        logprobs: list[float] = []
         usage: dict[str, int] = {}
 
         def read(chunk: Json) -> None:
@@ -77,6 +79,8 @@ class ServerClient(Client):
                 text = choice["delta"].get("content") or ""
                 reasoning = choice["delta"].get("reasoning_content") or ""
                 texts.append(text)
+                entries = (choice.get("logprobs") or {}).get("content") or []
+                logprobs.extend(entry["logprob"] for entry in entries)
                 if choice.get("finish_reason"):
                     finish_reasons.append(choice["finish_reason"])
                 callbacks.on_piece(Piece(0, text, reasoning=reasoning))
@@ -87,6 +91,7 @@ class ServerClient(Client):
             finish_reason=finish_reasons[-1],
             prompt_tokens=usage["prompt_tokens"],
             completion_tokens=usage["completion_tokens"],
+            mean_logprob=fmean(logprobs) if logprobs else None,
         )
 
     def _routes(self) -> httpx.AsyncClient:

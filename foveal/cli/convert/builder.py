@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from itertools import groupby
+from pathlib import Path
 
 from docling_core.types.doc import (
     BoundingBox,
@@ -16,6 +17,7 @@ from docling_core.types.doc import (
     GraphData,
     GraphLink,
     GraphLinkLabel,
+    ImageRef,
     NodeItem,
     PictureClassificationMetaField,
     PictureClassificationPrediction,
@@ -31,6 +33,7 @@ from docling_core.types.doc.utils import parse_otsl_table_content
 from foveal.cli.convert.doctags import (
     CELLS_WITH_TEXT,
     FIGURES,
+    GRID,
     LISTS,
     TABLE_TOKENS,
     Element,
@@ -38,7 +41,6 @@ from foveal.cli.convert.doctags import (
 )
 from foveal.cli.convert.margins import MARGINS
 
-_GRID = 500  # a box's coordinates run up to this
 _PRINTED_NUMBER = re.compile(r"\d+\\?[.)] ")  # which may have been escaped for Markdown
 _LANGUAGES = {language.value: language for language in CodeLanguageLabel}
 _TEXT_LABELS = MARGINS | {
@@ -152,6 +154,7 @@ class _PageBuilder:
         else:
             item = self._document.add_picture(caption=caption, prov=place)
             item.meta = _picture_meta(element.label, cells)
+            item.image = _image_ref(element.image) if element.image else None
         while others and others[0].name == "footnote" and others[0].text:
             item.footnotes.append(self._add_text(others.pop(0), item).get_ref())
         self.add_all(others)
@@ -177,7 +180,7 @@ class _PageBuilder:
     def _place(self, element: Element) -> ProvenanceItem | None:
         if len(element.box) < 4:
             return None
-        left, top, right, bottom = (coordinate / _GRID for coordinate in element.box)
+        left, top, right, bottom = (coordinate / GRID for coordinate in element.box)
         return ProvenanceItem(
             page_no=self._page_number,
             bbox=BoundingBox(l=left, t=top, r=right, b=bottom),
@@ -187,6 +190,10 @@ class _PageBuilder:
 
 def _link(source: int, target: int) -> GraphLink:
     return GraphLink(label=GraphLinkLabel.TO_VALUE, source_cell_id=source, target_cell_id=target)
+
+
+def _image_ref(link: str) -> ImageRef:
+    return ImageRef(mimetype="image/png", dpi=150, size=Size(), uri=Path(link))
 
 
 def _picture_meta(label: str | None, cells: list[Element]) -> PictureMeta | None:

@@ -2,7 +2,7 @@
 
 import tempfile
 from contextlib import AsyncExitStack, aclosing, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from foveal.cli.batch.inputs import Pages
@@ -12,13 +12,17 @@ from foveal.cli.batch.runner import Runner
 from foveal.cli.client import open_client
 from foveal.cli.client.http import ServedModel, Target
 from foveal.cli.convert import prompts
+from foveal.cli.convert.figures import Describer, FigureKeeper
 from foveal.cli.convert.job import ConvertJob
 from foveal.cli.convert.pages import PageReader, first_question
 from foveal.cli.convert.plan import Plan
+from foveal.cli.convert.report import write_report
 from foveal.cli.convert.store import PageStore
 from foveal.cli.terminal import say
-from foveal.config.settings import Settings
+from foveal.config.settings import DEFAULT_MODEL, Settings
 from foveal.errors import ConfigError
+
+_FORM_NEEDS = {"html": "HTML is made", "json": "JSON is made", "chunks": "Chunks are made"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,9 @@ class Command:
     prompt: str | None
     max_tokens: int
     concurrency: int
+    uses_text_layer: bool
+    describes_figures: bool
+    figure_model: str | None  # that describes them, if one is named
 
     async def run(self) -> int:
         """Converts every document, and returns the exit status."""
@@ -44,28 +51,72 @@ class Command:
     async def _convert(self, runner: Runner) -> None:
         max_image_tokens = self.settings.max_image_tokens
         async with AsyncExitStack() as stack:
-            loader = MediaLoader(self.settings, self.pages)
+            loader = MediaLoader(self.settings, Pages(), may_prompt=True)
             await stack.enter_async_context(aclosing(loader))
             client = open_client(self.settings, self.server, runner.progress.set_status)
             await stack.enter_async_context(aclosing(client))
             model = await client.find_model()
             writes_doctags = self._writes_doctags(model)
             prompt = self.prompt or (prompts.DOCTAGS if writes_doctags else prompts.MARKDOWN)
-            question = first_question(prompt, writes_doctags, self.max_tokens, max_image_tokens)
+            question = first_question(
+                prompt=prompt,
+                writes_doctags=writes_doctags,
+                max_tokens=self.max_tokens,
+                max_image_tokens=max_image_tokens,
+                wants_logprobs=self.plan.report is not None,
+            )
 
             path = self.plan.journal
             if path is None:
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "pages")
-            store = PageStore(path, asked=(model.digest or model.name, prompt, max_image_tokens))
+            asked: tuple[object, ...] = (model.digest or model.name, prompt, max_image_tokens)
+            store = PageStore(path, asked if self.uses_text_layer else (*asked, "unchecked"))
             stack.enter_context(closing(store))
-            job = ConvertJob(runner, self.plan, loader, PageReader(client, loader, question), store)
             is_done = False
             try:
-                await runner.run_inputs(self.plan.documents, job.convert_document)
+                job = ConvertJob(
+                    runner=runner,
+                    plan=self.plan,
+                    pages=self.pages,
+                    loader=loader,
+                    reader=PageReader(client, loader, question, self.uses_text_layer),
+                    store=store,
+                    figure_keeper=await self._open_figure_keeper(stack, runner, loader, store),
+                )
+                await self._run_job(job)
                 is_done = not runner.num_failed
             finally:
                 if not self.plan.is_folder and (is_done or not store.is_of_use):
                     path.unlink()
+
+    async def _run_job(self, job: ConvertJob) -> None:
+        """Converts the documents. A run that is stopped still reports the pages that it read."""
+        try:
+            await job.runner.run_inputs(self.plan.documents, job.convert_document)
+        finally:
+            rows = job.list_report_rows()
+            if rows and self.plan.report:
+                write_report(self.plan.report, rows)
+
+    async def _open_figure_keeper(
+        self, stack: AsyncExitStack, runner: Runner, loader: MediaLoader, store: PageStore
+    ) -> FigureKeeper | None:
+        if not self.describes_figures:
+            return FigureKeeper(loader, self.plan.figures, None) if self.plan.figures else None
+        # The other settings are for the model that reads the pages.
+        settings = Settings(
+            model=self.figure_model or DEFAULT_MODEL,
+            device=self.settings.device,
+            dtype=self.settings.dtype,
+        )
+        server = self.server and replace(self.server, model=self.figure_model)
+        client = open_client(settings, server, runner.progress.set_status)
+        await stack.enter_async_context(aclosing(client))
+        model = await prompts.choose_figure_model(client, self.figure_model)
+        if server:
+            await client.switch_model(model.name)
+        describer = Describer(client, model.digest or model.name, loader, store)
+        return FigureKeeper(loader, self.plan.figures, describer)
 
     def _writes_doctags(self, model: ServedModel) -> bool:
         """Says whether the answers will be DocTags, and raises if the output needs them to be."""
@@ -73,9 +124,15 @@ class Command:
             return True
         if self.server is None and prompts.has_doctags_tokens(self.settings):
             return True
+        needs_them = None
         if self.plan.form != "markdown":
+            needs_them = _FORM_NEEDS[self.plan.form], "convert to Markdown"
+        elif self.plan.figures or self.describes_figures:
+            needs_them = "Figures are found", "leave the figures' flags out"
+        if needs_them:
+            subject, remedy = needs_them
             raise ConfigError(
-                f"{self.plan.form.upper()} is made from DocTags, and {model.name} is not known to "
-                f'write them; convert to Markdown, or add -p "{prompts.DOCTAGS}" if it does.'
+                f"{subject} from DocTags, and {model.name} is not known to write them; {remedy}, "
+                f'or add -p "{prompts.DOCTAGS}" if it does.'
             )
         return False

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from docling_core.types.doc import PictureClassificationLabel
 from docling_core.types.doc.tokens import DocumentToken
 
+GRID = 500  # a box's coordinates run up to this
 LISTS = {"ordered_list", "unordered_list"}
 FIGURES = {"picture", "chart"}
 NOTES = {"caption", "footnote"}
@@ -49,8 +50,9 @@ class Element:
 
     name: str
     text: str = ""
-    box: list[int] = field(default_factory=list)  # left, top, right and bottom, out of 500
+    box: list[int] = field(default_factory=list)  # left, top, right and bottom, out of GRID
     label: str | None = None  # the language of code, or the class of a picture
+    image: str | None = None  # a link to a figure's picture
     links: list[int] = field(default_factory=list)  # from a key to its values
     children: list["Element"] = field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""Turns what a model wrote about each page into Markdown, HTML or Docling's JSON.
+"""Turns what a model wrote about each page into Markdown, HTML, Docling's JSON or chunks.
 
 Each page's output is read back, and any of the model's words that it lacks are appended to it.
 """
@@ -6,16 +6,20 @@ Each page's output is read back, and any of the model's words that it lacks are 
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from itertools import groupby
 
-from foveal.cli.convert import doctags, words
+from docling_core.types.doc import ImageRefMode
+
+from foveal.cli.convert import doctags, tree, words
 from foveal.cli.convert.builder import build
-from foveal.cli.convert.doctags import Element
-from foveal.cli.convert.margins import MARGINS, Margins
+from foveal.cli.convert.doctags import GRID, Element
+from foveal.cli.convert.margins import Margins
 from foveal.cli.convert.markdown import escape_line, escape_page
-from foveal.cli.convert.pages import Section
+from foveal.cli.convert.sections import Section
+from foveal.cli.convert.tree import PageTree
 
 _FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
+_BREAKS_A_COMMENT = re.compile(r"[<>]|-(?=-)")
 _LATEX_COMMENT = re.compile(r"(?<!\\)%")
 _CHECKBOXES = {
     "checkbox_selected": "\N{BALLOT BOX WITH CHECK}",
@@ -23,75 +27,34 @@ _CHECKBOXES = {
 }
 
 
-@dataclass
-class _Page:
-    root: Element
-    runs: list[str]  # all the text that the model wrote
-    dropped: list[str] = field(default_factory=list)  # headers and footers, left out on purpose
-
-    def find_missing(self, shown: list[str]) -> Element:
-        """Returns a page with a paragraph for each text that the output lacks."""
-        return _paragraphs(words.find_missing(self.runs, shown + self.dropped))
-
-
 def render(sections: Iterable[Section], form: str, name: str) -> Iterator[str]:
     """Yields the document in pieces. Only JSON needs all of its pages at once."""
     return _RENDERERS[form](sections, name)
 
 
-def _paragraphs(texts: Iterable[str]) -> Element:
-    return Element("doctag", children=[Element("text", text) for text in texts if text])
-
-
-def _read(section: Section) -> _Page:
-    text = section.text.encode(errors="replace").decode()  # Docling refuses a lone surrogate
-    return _Page(doctags.parse(text), doctags.text_runs(text))
-
-
-def _read_for_display(section: Section, margins: Margins, page_number: int) -> _Page:
-    """Reads a page, and makes text of the elements that Docling's Markdown and HTML would hide."""
-    page = _read(section)
-    margins.begin_page()
-    for element in page.root.walk():
-        if element.name == "key_value_region":
-            element.name = "group"
-            element.children = _pair_fields(element.children)
-        elif element.name in MARGINS:
-            element.name = "text"
-            if not margins.is_new(element.text, page_number):
-                page.dropped.append(element.text)
-                element.text = ""
-    return page
-
-
-def _pair_fields(elements: list[Element]) -> list[Element]:
-    """Moves each value into the text of the keys that link to it, as "key: value"."""
-    values = {element.name: element for element in elements if element.name.startswith("value_")}
-    moved: set[int] = set()
-    for key in elements:
-        if not key.name.startswith("key_"):
-            continue
-        names = [f"value_{number}" for number in key.links]
-        linked = [values[name] for name in names if name in values]
-        moved.update(map(id, linked))
-        linked_text = ", ".join(value.text for value in linked if value.text)
-        if linked_text:
-            key.text = f"{key.text.removesuffix(':')}: {linked_text}"
-    return [element for element in elements if id(element) not in moved]
+def _with_page_marks(sections: Iterable[Section]) -> Iterator[tuple[str, Section]]:
+    """Gives each page's first section a comment that names its source and its number."""
+    for (source, page), parts in groupby(sections, lambda section: (section.source, section.page)):
+        citation = json.dumps({"source": source, "page": page}, ensure_ascii=False)
+        # In JSON's own escapes, a name can neither end the comment nor begin a tag.
+        citation = _BREAKS_A_COMMENT.sub(lambda found: f"\\u{ord(found[0]):04x}", citation)
+        comment = f"<!-- {citation} -->" if source else ""
+        for section in parts:
+            yield comment, section
+            comment = ""
 
 
 def _markdown(sections: Iterable[Section], name: str) -> Iterator[str]:
     margins = Margins()
     gap = ""
-    for position, section in enumerate(sections, 1):
-        text = section.text.strip()
-        if doctags.is_doctags(text):
-            page = _read_for_display(section, margins, section.page or position)
-            blocks = _markdown_blocks(page)
-        elif fenced := _FENCED.fullmatch(text):
-            blocks = [fenced[1]]
+    for position, (comment, section) in enumerate(_with_page_marks(sections), 1):
+        blocks = [comment]
+        if doctags.is_doctags(section.text):
+            page = tree.read_for_display(section, margins, section.page or position)
+            blocks += _markdown_blocks(page)
         else:
-            blocks = [text]
+            blocks.append(_unfenced(section.text.strip()))
+            blocks.append(_export_markdown(tree.as_paragraphs(section.added), escapes_numbers=True))
         if section.mark:
             blocks.append(f"> **{escape_line(section.mark)}**")
         for block in filter(None, blocks):
@@ -99,7 +62,12 @@ def _markdown(sections: Iterable[Section], name: str) -> Iterator[str]:
             gap = "\n"
 
 
-def _markdown_blocks(page: _Page) -> list[str]:
+def _unfenced(markdown: str) -> str:
+    fenced = _FENCED.fullmatch(markdown)
+    return fenced[1] if fenced else markdown
+
+
+def _markdown_blocks(page: PageTree) -> list[str]:
     # A renderer counts on from a list's first number, so "5. " and then "9. " need escapes.
     for escapes_numbers in (False, True):
         body = _export_markdown(page.root, escapes_numbers)
@@ -111,14 +79,18 @@ def _markdown_blocks(page: _Page) -> list[str]:
 
 def _export_markdown(root: Element, escapes_numbers: bool) -> str:
     document = build([escape_page(root, escapes_numbers)], "page")
-    return str(document.export_to_markdown(escape_html=False, escape_underscores=False))
+    markdown: str = document.export_to_markdown(
+        escape_html=False, escape_underscores=False, image_mode=ImageRefMode.REFERENCED
+    )
+    return markdown
 
 
 def _html(sections: Iterable[Section], name: str) -> Iterator[str]:
     yield build([], name).export_to_html().rpartition("<body>")[0] + "<body>"
     margins = Margins()
-    for position, section in enumerate(sections, 1):
-        page = _read_for_display(section, margins, section.page or position)
+    for position, (comment, section) in enumerate(_with_page_marks(sections), 1):
+        yield comment
+        page = tree.read_for_display(section, margins, section.page or position)
         for element in page.root.walk():
             if element.name == "formula" and _LATEX_COMMENT.search(element.text):
                 element.name = "code"  # MathML would end at the percent sign
@@ -135,7 +107,7 @@ def _html(sections: Iterable[Section], name: str) -> Iterator[str]:
 
 
 def _export_html(root: Element) -> str:
-    whole: str = build([root], "page").export_to_html()
+    whole: str = build([root], "page").export_to_html(image_mode=ImageRefMode.REFERENCED)
     return whole.partition("<body>")[2].rpartition("</body>")[0]
 
 
@@ -145,16 +117,23 @@ def _json(sections: Iterable[Section], name: str) -> Iterator[str]:
 
 
 def _completed_for_json(section: Section) -> Element:
-    page = _read(section)
+    page = tree.read(section)
     exported = build([page.root], "page").export_to_dict()
     page.root.children += page.find_missing(words.texts_in_json(exported)).children
     if section.mark:
-        page.root.children.append(Element("text", section.mark, box=[0, 0, 500, 500]))
+        page.root.children.append(Element("text", section.mark, box=[0, 0, GRID, GRID]))
     return page.root
+
+
+def _chunks(sections: Iterable[Section], name: str) -> Iterator[str]:
+    from foveal.cli.convert.chunks import write_chunks  # the other forms need no chunker
+
+    return write_chunks(sections)
 
 
 _RENDERERS: dict[str, Callable[[Iterable[Section], str], Iterator[str]]] = {
     "markdown": _markdown,
     "html": _html,
     "json": _json,
+    "chunks": _chunks,
 }

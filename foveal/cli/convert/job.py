@@ -1,56 +1,84 @@
 """Converts each page that is not in the store, and writes the documents. A bad one fails alone."""
 
 import asyncio
+import hashlib
+import re
 import sys
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from foveal.cli.batch.inputs import Pages
 from foveal.cli.batch.loader import MediaLoader
 from foveal.cli.batch.runner import Runner
 from foveal.cli.client.base import explained
+from foveal.cli.convert.figures import FigureKeeper, KeptFigure
 from foveal.cli.convert.outputs import Document, save
-from foveal.cli.convert.pages import FAILURE_MARK, Page, PageReader, Section
+from foveal.cli.convert.pages import Page, PageReader
 from foveal.cli.convert.plan import Plan
+from foveal.cli.convert.report import describe_page
+from foveal.cli.convert.sections import FAILURE_MARK, Section
 from foveal.cli.convert.store import PageStore
 from foveal.cli.terminal import escaped, for_stdout, name_of, say, show_status
-from foveal.errors import RequestError
+from foveal.errors import EngineError, RequestError
+from foveal.mm.boxes import PagePart
 from foveal.mm.formats import is_video
-from foveal.protocol.chat import MediaFile
+from foveal.protocol.chat import MediaFile, is_link
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Place:
     """A page's place in an output, or that of a source that could not be read."""
 
     source: str
-    page: int | None = None
+    part: PagePart | None = None  # None for an image, which has no pages
     key: str | None = None  # in the store
     digest: str | None = None  # of the source
     was_stored: bool = False  # before this run came to it
     fault: str | None = None  # why the source could not be read
+    figures: list[KeptFigure] = field(default_factory=list)
+
+    @property
+    def number(self) -> int | None:
+        """The page to cite."""
+        if self.fault:
+            return None
+        return self.part.number if self.part else 1
+
+    def name(self, source: str) -> str:
+        return name_of(source, self.part.number if self.part else None)
 
 
 @dataclass(frozen=True)
 class _Item:
     """A page to convert."""
 
-    name: str
+    place: _Place
     key: str
     file: MediaFile
-    page: int | None
+    page: int | None  # as the decoders count them, with each part of a long page as one
+
+    @property
+    def name(self) -> str:
+        return self.place.name(self.place.source)
 
 
 @dataclass
 class ConvertJob:
     runner: Runner
     plan: Plan
+    pages: Pages
     loader: MediaLoader
     reader: PageReader
     store: PageStore
+    figure_keeper: FigureKeeper | None
+    _places: dict[Path | None, list[_Place]] = field(default_factory=dict)  # for a report
 
     async def convert_document(self, target: Path | None) -> None:
         places: list[_Place] = []
+        if self.plan.report:
+            self._places[target] = places
         await self.runner.run_items(self._pending_items(target, places), self._convert)
         if not any(place.key for place in places):
             return
@@ -61,73 +89,141 @@ class ConvertJob:
         if note:
             say(f"{target}: {note}")
 
+    def list_report_rows(self) -> list[dict[str, Any]]:
+        """Returns a row for each page that has been read so far, in the order of the inputs."""
+        return [
+            describe_page(_cited(place.source), place.number, self._page_at(place))
+            for places in self._places.values()
+            for place in places
+            if place.key is None or place.key in self.store
+        ]
+
     async def _pending_items(
         self, target: Path | None, places: list[_Place]
     ) -> AsyncIterator[_Item]:
         """Yields a document's pages that are not stored, and lists all of them in `places`."""
         for source in self.plan.documents[target]:
             try:
-                media = await self.loader.load(source)
-                if is_video(media.file.data):
-                    raise RequestError("it is a video, which has no pages. Use describe-image.")
+                items = await self._open(source)
             except RequestError as error:
                 places.append(_Place(source, fault=explained(error)))
                 self.runner.fail(name_of(source), _sentence(explained(error)))
                 continue
-            self.runner.progress.expect(len(media.pages) - 1)
-            for page in media.pages:
-                key = self.store.key_of(media.file, page)
-                was_stored = key in self.store and not self.store[key].fault
-                places.append(_Place(source, page, key, media.file.digest.hex(), was_stored))
-                if was_stored:
-                    self.runner.skip()
+            self.runner.progress.expect(len(items) - 1)
+            for item in items:
+                places.append(item.place)
+                item.place.was_stored = item.key in self.store and not self.store[item.key].fault
+                if not item.place.was_stored:
+                    yield item
+                elif cause := await self._keep_figures(item):
+                    self.runner.fail(item.name, cause)
                 else:
-                    yield _Item(name_of(source, page), key, media.file, page)
+                    self.runner.skip()
+
+    async def _open(self, source: str) -> list[_Item]:
+        """Returns a source's selected pages. A long page is selected with all of its parts."""
+        media = await self.loader.load(source)
+        file = media.file
+        if is_video(file.data):
+            raise RequestError("it is a video, which has no pages. Use describe-image.")
+        selected: dict[int | None, PagePart | None] = {None: None}
+        if media.num_pages:
+            parts = await self.loader.list_parts(file)
+            self.pages.check_any(parts[-1].number)
+            selected = {n: part for n, part in enumerate(parts, 1) if part.number in self.pages}
+        items = []
+        for page, part in selected.items():
+            key = self.store.key_of(file, page)
+            items.append(_Item(_Place(source, part, key, file.digest.hex()), key, file, page))
+        return items
 
     async def _convert(self, item: _Item) -> str | None:
         """Reads a page and stores it. Returns the cause if it is not whole."""
         page = await self.reader.read(item.file, item.page)
         self.store.add(item.key, page)
-        return _sentence(page.fault) if page.fault else None
+        figure_fault = await self._keep_figures(item)
+        return _sentence(page.fault) if page.fault else figure_fault
+
+    async def _keep_figures(self, item: _Item) -> str | None:
+        """Saves and describes a stored page's figures. Returns the cause if that fails."""
+        keeper = self.figure_keeper
+        if not keeper:
+            return None
+        place = item.place
+        try:
+            pictures = await keeper.cut_out(self.store[item.key].text, item.file, item.page)
+        except RequestError as error:
+            return _sentence(explained(error))
+        cause = None
+        for picture in pictures:
+            path = keeper.save(picture, _cited(place.source), place.number or 1)
+            description = None
+            try:
+                if keeper.describer:
+                    description = await keeper.describer.describe(picture)
+            except (RequestError, EngineError) as error:
+                cause = f"a figure was not described: {_sentence(explained(error))}"
+            place.figures.append(KeptFigure(path, description))
+        return cause
 
     def _print(self, places: list[_Place]) -> None:
         show_status("")
-        sys.stdout.writelines(map(for_stdout, self._render(places, "document")))
+        sys.stdout.writelines(map(for_stdout, self._render(places, Path("document"))))
 
     def _save(self, target: Path, places: list[_Place]) -> str | None:
         whole_pages = []
         has_text = False
         for place in places:
             page = self._page_at(place)
-            has_text = has_text or bool(page.text)
+            has_text = has_text or bool(page.text or page.added)
             if place.key and not page.fault:
                 whole_pages.append(place.key)
+        figures = [figure.seen_from(target.parent) for place in places for figure in place.figures]
         document = Document(
-            pieces=self._render(places, target.stem),
+            pieces=self._render(places, target),
             sources=self.plan.documents[target],
             inputs=list(dict.fromkeys(place.digest for place in places if place.digest)),
             pages=whole_pages,
+            figures=hashlib.sha256(ascii(figures).encode()).hexdigest() if figures else "",
             is_whole=len(whole_pages) == len(places),
             has_text=has_text,
             has_stored_pages=any(place.was_stored for place in places),
         )
         return save(document, target, self.store, is_named=not self.plan.is_folder)
 
-    def _render(self, places: list[_Place], name: str) -> Iterator[str]:
+    def _render(self, places: list[_Place], target: Path) -> Iterator[str]:
         from foveal.cli.convert.documents import render  # Docling takes a second to import
 
-        return render(map(self._section_at, places), self.plan.form, name_of(name))
+        sections = (self._section_at(place, target.parent) for place in places)
+        return render(sections, self.plan.form, name_of(target.stem))
 
     def _page_at(self, place: _Place) -> Page:
         return self.store[place.key] if place.key else Page("", place.fault)
 
-    def _section_at(self, place: _Place) -> Section:
+    def _section_at(self, place: _Place, folder: Path) -> Section:
         page = self._page_at(place)
         mark = None
         if page.fault:
-            name = name_of(Path(place.source).name, place.page)
+            name = place.name(Path(place.source).name)
             mark = f"[{FAILURE_MARK}: {name}: {escaped(_sentence(page.fault))}]"
-        return Section(page.text, mark, place.page)
+        return Section(
+            text=page.text,
+            mark=mark,
+            source=_cited(place.source),
+            page=place.number,
+            part=(place.part or PagePart(1)).box,
+            added=page.added,
+            figures=tuple(figure.seen_from(folder) for figure in place.figures),
+        )
+
+
+def _cited(source: str) -> str:
+    """Returns a source as it was given, but for a link's password and a data URL's data."""
+    if source.startswith("data:"):
+        return "data:"
+    if is_link(source):
+        return re.sub(r"(?<=://)[^/?#]*@", "", source, count=1)
+    return source.encode(errors="replace").decode()
 
 
 def _sentence(fault: str) -> str:

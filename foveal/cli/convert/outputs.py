@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO
 
-from foveal.cli.convert.pages import FAILURE_MARK
+from foveal.cli.convert.sections import FAILURE_MARK
 from foveal.cli.convert.store import PageStore, Record
 from foveal.cli.files import replacing
 from foveal.errors import ConfigError
@@ -23,6 +23,7 @@ class Document:
     sources: list[str]
     inputs: list[str]  # the digest of each source that could be opened
     pages: list[str]  # the keys of those that were converted whole
+    figures: str  # a digest of their links and descriptions, if they have any
     is_whole: bool
     has_text: bool
     has_stored_pages: bool  # some were converted by an earlier run
@@ -44,7 +45,7 @@ def save(document: Document, target: Path, store: PageStore, is_named: bool) -> 
             draft.writelines(document.pieces)
             draft.seek(0)
             digest = hashlib.file_digest(draft.buffer, "sha256").hexdigest()  # type: ignore[call-overload]
-            record = Record(digest, document.inputs, document.pages)
+            record = Record(digest, document.inputs, document.pages, document.figures)
             return _Output(document, draft, record, target, store).save(is_named)
     except OSError as error:
         raise ConfigError(f"--output {target} cannot be written ({error.strerror}).") from None
@@ -79,7 +80,7 @@ class _Output:
             state = _State.UNKNOWN
         elif last.digest == digest:
             state = _State.UNTOUCHED
-        elif last.pages == self.record.pages:
+        elif (last.pages, last.figures) == (self.record.pages, self.record.figures):
             state = _State.CORRECTED
         else:
             state = _State.EDITED

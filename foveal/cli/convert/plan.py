@@ -3,18 +3,20 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from foveal.cli.batch.inputs import STDIN, find_sources, identity
 from foveal.cli.batch.skipped import Skipped
+from foveal.cli.convert.figures import is_saved_figure
+from foveal.cli.convert.report import is_report
 from foveal.cli.files import check_writable
 from foveal.errors import ConfigError
 from foveal.protocol.chat import is_link
 
-_SUFFIXES = {"markdown": ".md", "html": ".html", "json": ".json"}
+_SUFFIXES = {"markdown": ".md", "html": ".html", "json": ".json", "chunks": ".jsonl"}
 _FORMS = {suffix: form for form, suffix in _SUFFIXES.items()}
 _FORMS |= {".markdown": "markdown", ".txt": "markdown", ".htm": "html"}
 
@@ -26,16 +28,30 @@ class Plan:
     journal: Path | None  # where finished pages are kept
     is_folder: bool = False  # which keeps its journal even after a run without failures
     notes: tuple[str, ...] = ()  # about the files that the run leaves alone
+    figures: Path | None = None  # the folder for their pictures
+    report: Path | None = None
 
 
-def make_plan(arguments: Sequence[str], output: str | None, form: str | None) -> Plan:
+def make_plan(
+    arguments: Sequence[str],
+    output: str | None,
+    form: str | None,
+    figures: Path | None = None,
+    report: Path | None = None,
+) -> Plan:
     skipped = Skipped()
     names = _name_sources(arguments, skipped)
+    if figures:
+        names = {source: names[source] for source in names if not is_saved_figure(source, figures)}
     if not names:
         message = f"There are no images or PDFs in {', '.join(arguments)}. {skipped.describe([])}"
         raise ConfigError(message.rstrip())
-    plan = _plan_outputs(names, output, form)
-    skipped_note = skipped.describe([*names, *plan.documents])
+    plan = replace(_plan_outputs(names, output, form), figures=figures, report=report)
+    if figures:
+        _make_folders([figures], f"--figures {figures}")
+    if report:
+        _check_report(report, [*names, *plan.documents, plan.journal])
+    skipped_note = skipped.describe([*names, *plan.documents, report])
     return replace(plan, notes=(*plan.notes, skipped_note)) if skipped_note else plan
 
 
@@ -46,19 +62,33 @@ def _plan_outputs(names: dict[str, Path], output: str | None, form: str | None) 
     if path.suffix and not (path.is_dir() or output.endswith("/")):
         implied = _FORMS.get(path.suffix.lower())
         if not implied or form not in (None, implied):
-            wanted = _SUFFIXES[form] if form else ".md, .html or .json"
+            wanted = _SUFFIXES[form] if form else ".md, .html, .json or .jsonl"
             raise ConfigError(f"--output {output} has to end in {wanted}, or be a folder.")
         check_writable(path, "--output")
         return Plan(implied, {path: list(names)}, path.with_name(f".{path.name}.pages.jsonl"))
     form = form or "markdown"
     documents = _one_file_each(names, path, _SUFFIXES[form])
-    try:
-        for folder in {target.parent for target in documents if target} | {path}:
-            folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"--output {output} cannot be made ({error.strerror}).") from None
+    folders = {target.parent for target in documents if target}
+    _make_folders(folders | {path}, f"--output {output}")
     notes = tuple(_note_renamed_outputs(documents, names))
     return Plan(form, documents, path / ".pages.jsonl", is_folder=True, notes=notes)
+
+
+def _make_folders(folders: Iterable[Path], option: str) -> None:
+    try:
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"{option} cannot be made ({error.strerror}).") from None
+
+
+def _check_report(report: Path, others: list[str | Path | None]) -> None:
+    """Refuses a path where the report would cost another file."""
+    check_writable(report, "--report")
+    if identity(str(report)) in {identity(str(other)) for other in others if other}:
+        raise ConfigError(f"--report {report} is also an input or an output; name another file.")
+    if report.is_file() and not is_report(report):
+        raise ConfigError(f"--report {report} exists, and is no report; name another file.")
 
 
 def _note_renamed_outputs(

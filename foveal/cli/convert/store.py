@@ -7,6 +7,8 @@ from pathlib import Path
 
 from foveal.cli.batch.journal import Journal, Row, encode_row
 from foveal.cli.convert.pages import Page
+from foveal.mm.boxes import Box
+from foveal.mm.pdf_text import TextLine
 from foveal.protocol.chat import MediaFile
 
 
@@ -17,6 +19,7 @@ class Record:
     digest: str  # of the output
     inputs: list[str]  # the digest of each
     pages: list[str]  # the keys of those that were converted whole
+    figures: str  # a digest of their links and descriptions, if they have any
 
 
 class PageStore:
@@ -48,7 +51,8 @@ class PageStore:
 
     def __getitem__(self, key: str) -> Page:
         row = self._journal.row_at(self._page_offsets[key])
-        return Page(row["text"], row.get("fault"))
+        page = Page(**{name: row[name] for name in Page._fields if name in row})
+        return page._replace(added=tuple(TextLine(text, Box(*box)) for text, box in page.added))
 
     def add(self, key: str, page: Page) -> None:
         self._page_offsets[key] = self._append({"key": key, **page._asdict()})
@@ -60,7 +64,7 @@ class PageStore:
         if offset is None:
             return None
         row = self._journal.row_at(offset)
-        return Record(row["digest"], row["inputs"], row["pages"])
+        return Record(row["digest"], row["inputs"], row["pages"], row.get("figures", ""))
 
     def add_record(self, output: Path, record: Record) -> None:
         if record == self.record_of(output):

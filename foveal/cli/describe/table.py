@@ -11,11 +11,10 @@ from typing import Any
 from foveal.cli.batch.inputs import identity
 from foveal.cli.batch.journal import Row
 from foveal.cli.describe.results import Key
-from foveal.cli.files import check_writable, replacing
+from foveal.cli.files import FORMULA, as_cell, check_writable, replacing
 from foveal.errors import ConfigError
 
 _FIXED_COLUMNS = ("source", "page", "finish_reason", "error")
-_FORMULA = r"\s*[-=+@\uff0d\uff1d\uff0b\uff20]"
 
 
 @dataclass
@@ -100,8 +99,8 @@ class Table:
         # Excel needs the byte order mark to read UTF-8.
         with replacing(path, "--csv", "utf-8-sig") as file:
             writer = csv.writer(file)
-            writer.writerow(map(_cell, columns))
-            writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
+            writer.writerow(map(as_cell, columns))
+            writer.writerows([as_cell(row.get(name)) for name in columns] for row in rows)
 
     def _read_answer(self, text: str) -> Row:
         try:
@@ -133,7 +132,7 @@ def _read_outcomes(path: str) -> _Outcomes | None:
             if "source" not in (reader.fieldnames or ["source"]):
                 return None
             for row in reader:
-                source = re.sub(f"^'(?={_FORMULA})", "", row["source"])
+                source = re.sub(f"^'(?={FORMULA})", "", row["source"])
                 page = int(row["page"]) if row.get("page") else None
                 outcomes.add(source, page, is_failed=bool(row["error"]))
     except (OSError, ValueError, KeyError, csv.Error):
@@ -152,10 +151,3 @@ def _flattened(fields: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from _flattened(value, f"{name}.")
         elif value is not None:
             yield name, value
-
-
-def _cell(value: object) -> str:
-    """Returns a cell's text. An apostrophe keeps a spreadsheet from running it as a formula."""
-    if isinstance(value, str):
-        return f"'{value}" if re.match(_FORMULA, value) else value
-    return "" if value is None else json.dumps(value, ensure_ascii=False)

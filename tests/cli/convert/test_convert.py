@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import threading
 from pathlib import Path
@@ -10,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from foveal.cli.client.http import ServedModel
-from foveal.cli.convert.documents import Section, render
+from foveal.cli.convert.documents import render
 from foveal.cli.convert.prompts import has_doctags_tokens, is_named_docling
+from foveal.cli.convert.sections import Section
 from foveal.config.settings import Settings
 from tests.cli.mocks import batch_server
 from tests.helpers import encoded, picture, text_pdf, wait_until
@@ -30,6 +32,15 @@ RICH = (
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("a.pdf").write_bytes(text_pdf("one", "two", "three"))
+
+
+def unmarked(markdown):
+    """Without the comments that say where each page begins."""
+    return re.sub(r"<!-- \{.*\} -->\n\n", "", markdown)
+
+
+def text_of(path):
+    return unmarked(path.read_text())
 
 
 def layer(body):
@@ -82,7 +93,7 @@ def test_a_cut_or_fenced_page_keeps_its_words_without_markup(text):
 def test_pages_come_in_order_and_nothing_is_left_behind():
     done, _ = convert(copy, "a.pdf", "-o", "a.md", "--pages", "1,3")
     assert (done.returncode, done.stderr) == (0, "2 pages converted.\n")
-    assert Path("a.md").read_text() == "one\n\nthree\n"
+    assert text_of(Path("a.md")) == "one\n\nthree\n"
     assert sorted(path.name for path in Path().iterdir()) == ["a.md", "a.pdf"]
 
 
@@ -92,7 +103,7 @@ def test_a_folder_gives_a_file_for_each_and_a_bad_one_fails_alone():
     for name, data in (files | {"deep/b.pdf": text_pdf("two")}).items():
         Path("in", name).write_bytes(data)
     done, _ = convert(copy, "in", "-o", "out")
-    texts = {str(path): path.read_text() for path in Path("out").rglob("*.md")}
+    texts = {str(path): text_of(path) for path in Path("out").rglob("*.md")}
     assert texts == {"out/a.pdf.md": "one\n", "out/a.png.md": "a scan\n", "out/deep/b.md": "two\n"}
     assert done.returncode == 1
     assert "in/bad.pdf: the PDF is truncated" in done.stderr
@@ -108,12 +119,12 @@ def test_a_bad_page_is_tried_in_another_way_and_then_marked():
 
     done, bodies = convert(answer, "a.pdf", "-o", "a.md")
     assert sorted(map(layer, bodies)) == ["one", "one", "three", "two", "two"]
-    one, half, mark, three = Path("a.md").read_text().split("\n\n")
+    one, half, mark, three = text_of(Path("a.md")).split("\n\n")
     assert (done.returncode, one, half, three) == (1, "one", "half", "three\n")
     assert "a.pdf, page 2: its text was cut off" in mark
     done, bodies = convert(copy, "a.pdf", "-o", "a.md")
     assert (done.returncode, list(map(layer, bodies))) == (0, ["two"])
-    assert Path("a.md").read_text() == "one\n\ntwo\n\nthree\n"
+    assert text_of(Path("a.md")) == "one\n\ntwo\n\nthree\n"
 
 
 def test_a_killed_run_does_no_page_again():
@@ -136,7 +147,7 @@ def test_a_killed_run_does_no_page_again():
 
 def test_a_model_that_writes_markdown_is_asked_for_that():
     done, bodies = convert(lambda body: (f"# {layer(body)}", "stop"), "a.pdf", model="other")
-    assert done.stdout == "# one\n\n# two\n\n# three\n"
+    assert unmarked(done.stdout) == "# one\n\n# two\n\n# three\n"
     assert "Markdown" in bodies[0]["messages"][0]["content"][1]["text"]
     done, bodies = convert(copy, "a.pdf", "-o", "a.html", model="other")
     assert (done.returncode, bodies) == (1, [])
@@ -197,7 +208,7 @@ def fail_on_two(body):
 def outputs(folder="."):
     """The visible files of a folder that are not inputs, with their texts."""
     paths = [path for path in Path(folder).glob("[!.]*") if path.suffix != ".pdf"]
-    return {path.name: path.read_text() for path in paths}
+    return {path.name: text_of(path) for path in paths}
 
 
 def test_failed_pages_do_not_replace_a_good_output():

@@ -22,6 +22,7 @@ def run(text, pages, source="same", is_whole=True, is_named=False):
         sources=[".source"],
         inputs=[source],
         pages=list(pages),
+        figures="",
         is_whole=is_whole,
         has_text=True,
         has_stored_pages=False,

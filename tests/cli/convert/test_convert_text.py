@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from foveal.cli.convert import documents
-from foveal.cli.convert.documents import Section, render
+from foveal.cli.convert.documents import render
+from foveal.cli.convert.sections import Section
 from foveal.cli.convert.words import find_missing
 
 AT = "<loc_1><loc_1><loc_9><loc_9>"
@@ -46,6 +47,10 @@ def shown(form, *pages, mark=None):
         return Shown(GITHUB.render(output)).texts
     if form == "html":
         return Shown(output.partition("<body>")[2]).texts
+    if form == "chunks":
+        chunks = list(map(json.loads, output.splitlines()))
+        headings = {heading for chunk in chunks for heading in chunk["headings"]}
+        return list(headings.union(chunk["text"] for chunk in chunks))
     data = json.loads(output)
     tables = [table["data"] for table in data["tables"]]
     metas = [picture.get("meta", {}) for picture in data["pictures"]]
@@ -249,9 +254,9 @@ def test_no_word_is_lost_or_repeated(layout, cut):
     numbers = iter(range(10_000))
     page = re.sub("@", lambda _: f"w{next(numbers)}w", layout)[:cut]
     wanted = Counter(re.findall(r"w\d+w", page))
-    for form in FORMS:
+    for form in (*FORMS, "chunks"):
         found = Counter(re.findall(r"w\d+w", " ".join(shown(form, page))))
         assert set(found) == set(wanted), form
         # Markdown has no spans, so it repeats a cell in each place that it covers.
-        if form != "markdown" or not re.search("<[lux]cel>", page):
+        if form in ("html", "json") or not re.search("<[lux]cel>", page):
             assert found == wanted, form

@@ -1,0 +1,25 @@
+"""What the outputs are written from."""
+
+from typing import NamedTuple
+
+from foveal.mm.boxes import Box
+from foveal.mm.pdf_text import TextLine
+
+FAILURE_MARK = "Not converted in full"
+
+
+class Figure(NamedTuple):
+    link: str | None = None  # to its picture, from the output's folder
+    description: str | None = None
+
+
+class Section(NamedTuple):
+    """A page in its place in an output, or a part of a very long page."""
+
+    text: str  # DocTags or Markdown
+    mark: str | None = None  # tells the reader what is missing here
+    source: str = ""
+    page: int | None = None  # within its file. None if that could not be read.
+    part: Box = Box()  # of the page
+    added: tuple[TextLine, ...] = ()  # from the text layer, as the model left them out
+    figures: tuple[Figure, ...] = ()  # none, or one for each that the model placed

@@ -1,0 +1,108 @@
+"""How much of a text layer a model wrote, and which layers are to be believed."""
+
+import codecs
+
+import pytest
+
+from foveal.cli.convert.coverage import Regions, check_page
+from foveal.mm.boxes import Box
+from foveal.mm.pdf import PdfReader
+from foveal.mm.pdf_text import TextLayer, TextLine
+from tests.helpers import HELVETICA, pdf_of, pdf_stream
+
+LINES = [
+    "Harbour Supplies",
+    "The tenant shall return the keys on the last day of the lease.",
+    "Any damage beyond ordinary wear is charged to the deposit.",
+    "Notice has to be given in writing, three months beforehand.",
+    "The landlord repairs the roof, the boiler and the windows.",
+    "Pets are welcome if the neighbours have no objection to them.",
+]
+JUNK = ["~ i l |; ee . ,' fi", "Tlie tcnanl slia11 rctum", "., _ wW Ss ttt rn rn", "xX qz ‘‘ ®"] * 3  # noqa: RUF001
+
+
+def layer(lines, is_scan=False):
+    boxes = [Box(0.1, row / 20, 0.9, (row + 0.5) / 20) for row in range(len(lines))]
+    return TextLayer(tuple(map(TextLine, lines, boxes)), is_scan)
+
+
+def check(written, lines, is_scan=False, **regions):
+    found = check_page(" ".join(written), Regions(**regions), layer(lines, is_scan))
+    return found, [block.text for block in found.missing]
+
+
+def test_order_spacing_case_and_ligatures_do_not_count():
+    lines = [*LINES, "O F F I C E of the ﬁrst clerk, Mu¨ller", "東京都千代田区の事務所"]
+    found, missing = check(
+        ["東京都 千代田区の事務所 Office of the first clerk, Müller", *LINES[::-1]], lines
+    )
+    assert (found.coverage, missing) == (1, [])
+
+
+def test_a_skipped_line_is_added_to_a_page_that_is_still_good():
+    found, missing = check(LINES[1:], [*LINES, "17"])
+    assert (found.is_poor, missing) == (False, ["Harbour Supplies"])
+
+
+@pytest.mark.parametrize("is_scan", [False, True])
+def test_a_page_that_lost_most_lines_is_poor(is_scan):
+    found, missing = check(LINES[:2], LINES, is_scan)
+    assert (found.is_poor, missing) == (True, LINES[2:])
+
+
+def test_one_row_does_not_stand_for_ten_that_are_alike():
+    found, missing = check(["Coffee, large 3.25"] * 2, ["Coffee, large 3.25"] * 10)
+    assert (found.coverage, len(missing)) == (0.2, 8)
+
+
+def test_text_that_the_model_made_up_is_poor():
+    found, missing = check(["It was a dark and stormy night. " * 12], LINES)
+    assert (found.is_poor, missing) == (True, LINES)
+
+
+@pytest.mark.parametrize("written", [LINES, []], ids=["a page", "a photo"])
+@pytest.mark.parametrize(
+    ("lines", "is_scan"),
+    [
+        (JUNK, True),
+        (["".join(chr(ord(letter) - 29) for letter in line) for line in LINES], False),
+        (["\ue001\ue002\ue003 \ue004\ue005 12"] * 20, False),
+    ],
+    ids=["OCR", "a font without an encoding", "private characters"],
+)
+def test_a_junk_layer_marks_nothing(written, lines, is_scan):
+    found, missing = check(written, lines, is_scan)
+    assert (found.coverage, missing) == (None, [])
+
+
+def test_a_scans_layer_is_not_believed_over_a_model_that_read_as_much():
+    assert check(LINES, [codecs.encode(line, "rot13") for line in LINES], True)[0].coverage is None
+
+
+def test_a_scans_misread_letters_and_specks_are_not_added():
+    lines = [line.replace("rn", "m").replace("h", "b", 1) for line in LINES] + ["ee wW"]
+    found, missing = check(LINES, lines, is_scan=True)
+    assert (found.coverage > 0.85, missing) == (True, [])
+
+
+def test_a_figures_labels_are_not_missed_but_prose_that_was_taken_for_one_is():
+    figure = (Box(0, 0.3, 1, 1),)
+    found, missing = check(LINES, [*LINES, "Rainfall", "0 10 20 30", "Jan Feb"], figures=figure)
+    assert (found.coverage, missing) == (1, [])
+    assert check([], LINES, figures=(Box(),))[1] == LINES[1:]
+
+
+@pytest.mark.parametrize(
+    ("rotation", "corner"), [(0, (0.1, 0.2)), (90, (0.8, 0.1)), (180, (0.9, 0.8))]
+)
+def test_a_line_is_placed_where_it_is_seen(rotation, corner):
+    page = f"/MediaBox [50 50 450 550] /Rotate {rotation} /Contents 4 0 R {HELVETICA}"
+    data = pdf_of(
+        "<< /Type /Catalog /Pages 2 0 R >>",
+        "<< /Type /Pages /Count 1 /Kids [3 0 R] >>",
+        f"<< /Type /Page /Parent 2 0 R {page} >>",
+        pdf_stream("BT /F 4 Tf 90 450 Td (Hi) Tj 0 -900 Td (outside) Tj ET"),
+    )
+    ((text, box),) = PdfReader(data, 10**8).read_text(1).lines
+    assert text == "Hi"
+    assert box == pytest.approx(corner * 2, abs=0.015)

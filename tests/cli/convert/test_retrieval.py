@@ -1,0 +1,181 @@
+"""What convert gives a retrieval pipeline: citations, chunks, figures and a report."""
+
+import csv
+import io
+import json
+import os
+import pty
+import re
+import subprocess
+from pathlib import Path
+
+import pypdf
+import pytest
+from PIL import Image
+
+from foveal.cli.convert.documents import render
+from foveal.cli.convert.sections import Figure, Section
+from tests.cli.convert.test_convert import AT, convert, copy, layer
+from tests.cli.convert.test_convert_text import GITHUB, Shown, tag
+from tests.cli.convert.test_coverage import LINES
+from tests.cli.mocks import answer, as_reply
+from tests.helpers import HELVETICA, pdf_of, pdf_stream, text_pdf
+from tests.servers import FOVEAL, run_foveal, scripted, site
+
+TABLE = f"<otsl>{AT}<ched>Item<ched>Price<nl><fcel>Tea<fcel>2<nl><fcel>Jam<fcel>3<nl></otsl>"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_pdf(name, *pages):
+    """Each page is its height and what is drawn on it. It is 500 points wide."""
+    kids = " ".join(f"{3 + 2 * index} 0 R" for index in range(len(pages)))
+    objects = ["<< /Type /Catalog /Pages 2 0 R >>"]
+    objects += [f"<< /Type /Pages /Count {len(pages)} /Kids [{kids}] >>"]
+    for height, content in pages:
+        entries = f"/MediaBox [0 0 500 {height}] /Contents {len(objects) + 2} 0 R {HELVETICA}"
+        objects += [f"<< /Type /Page /Parent 2 0 R {entries} >>", pdf_stream(content)]
+    Path(name).write_bytes(pdf_of(*objects))
+
+
+def lines_at(top, lines):
+    return f"BT /F 12 Tf 14 TL 20 {top} Td " + " ".join(f"({line}) '" for line in lines) + " ET"
+
+
+def read_lines(text):
+    return list(map(json.loads, text.splitlines()))
+
+
+def chunks_of(*sections):
+    return read_lines("".join(render(sections, "chunks", "a")))
+
+
+def test_a_poor_page_is_tried_again_marked_completed_and_reported():
+    write_pdf("=a.pdf", (700, lines_at(650, LINES)), (700, lines_at(650, LINES[::-1])))
+
+    def skip_lines(body):
+        is_first_page = layer(body).startswith(LINES[0])
+        kept = LINES[1:] if is_first_page else LINES[: 2 if "repetition_penalty" in body else 3]
+        return f"<doctag>{tag('text', ' '.join(kept))}</doctag>", "stop"
+
+    done, bodies = convert(skip_lines, "=a.pdf", "gone.pdf", "-o", "a.md", "--report", "a.csv")
+    assert (done.returncode, len(bodies)) == (1, 3)
+    _, first, second, _ = re.split("<!--.*-->", Path("a.md").read_text())
+    assert first.split("\n\n")[2] == "Harbour Supplies"
+    assert all(second.count(line) == 1 for line in LINES)
+    assert re.search(r"Not converted in full: =a.pdf, page 2: the model read 4\d% of", second)
+    rows = list(csv.DictReader(Path("a.csv").read_text("utf-8-sig").splitlines()))
+    assert [(row["source"], row["page"], row["status"], row["lines_added"]) for row in rows] == [
+        ("'=a.pdf", "1", "converted", "1"),
+        ("'=a.pdf", "2", "poor", "3"),
+        ("gone.pdf", "", "failed", "0"),
+    ]
+    assert 0.9 < float(rows[0]["coverage"]) < 1
+
+
+def test_a_long_pages_parts_keep_its_number_and_their_places():
+    long_page = f"{lines_at(1990, ['top'])} {lines_at(1000, ['middle'])} {lines_at(50, ['end'])}"
+    write_pdf("a.pdf", (700, ""), (2000, long_page), (700, lines_at(600, ["last"])))
+    done, _ = convert(copy, "a.pdf", "--pages", "2-", "--to", "chunks")
+    chunks = read_lines(done.stdout)
+    assert [(chunk["source"], chunk["page"], chunk["text"]) for chunk in chunks] == [
+        ("a.pdf", 2, "top"),
+        ("a.pdf", 2, "middle"),
+        ("a.pdf", 2, "end"),
+        ("a.pdf", 3, "last"),
+    ]
+    assert [chunk["box"][1] for chunk in chunks] == pytest.approx([0, 0.33, 0.66, 0], abs=0.01)
+
+
+@pytest.mark.parametrize("form", ["markdown", "html"])
+def test_each_page_is_marked_once_and_no_name_shows(form):
+    name = 'a --> <script>"b"\n--.pdf'
+    places = [(name, 1), (name, 1), (name, 2), ("c.png", 1)]
+    sections = [Section(f"<doctag>{tag('text', 'x')}", None, *place) for place in places]
+    output = "".join(render(sections, form, "a"))
+    marks = [json.loads(mark) for mark in re.findall("<!-- (.*?) -->", output)]
+    assert [(mark["source"], mark["page"]) for mark in marks] == places[1:]
+    html = GITHUB.render(output) if form == "markdown" else output.partition("<body>")[2]
+    assert Shown(html).texts == ["x"] * 4
+
+
+def test_chunks_have_the_headings_above_them_and_whole_tables():
+    pages = [
+        tag("title", "Menu") + tag("section_header_level_1", "Cover"),
+        tag("section_header_level_1", "Drinks") + tag("text", "Hot."),
+        TABLE + tag("section_header_level_1", "Food") + tag("text", "Cold."),
+    ]
+    sections = [Section(f"<doctag>{page}", None, "a", n) for n, page in enumerate(pages, 1)]
+    chunks = chunks_of(*sections, Section(f"<doctag>{tag('text', 'Other.')}", None, "b", 1))
+    assert [(c["source"], c["page"], c["headings"], c["text"]) for c in chunks] == [
+        ("a", 1, ["Menu"], "Cover"),
+        ("a", 2, ["Menu", "Drinks"], "Hot."),
+        ("a", 3, ["Menu", "Drinks"], "| Item | Price |\n| - | - |\n| Tea | 2 |\n| Jam | 3 |"),
+        ("a", 3, ["Menu", "Food"], "Cold."),
+        ("b", 1, [], "Other."),
+    ]
+    assert chunks[1]["box"] == [0.002, 0.002, 0.018, 0.018]
+
+
+@pytest.mark.parametrize("form", ["markdown", "html", "json", "chunks"])
+def test_a_figures_link_and_description_are_in_every_form_and_stay_text(form):
+    page = f"<doctag><picture>{AT}{tag('caption', 'Fig. 1')}</picture>{tag('text', 'After')}"
+    figure = Figure("figures/a-1.png", "A <img src=x> dial")
+    output = "".join(render([Section(page, None, "a", 1, figures=(figure,))], form, "a"))
+    assert all(part in output for part in ("figures/a-1.png", "Fig. 1", "dial"))
+    if form in ("markdown", "html"):
+        assert output.index("a-1.png") < output.index("dial") < output.index("After")
+        assert "<img src=x>" not in output
+
+
+def test_figures_are_cut_out_linked_and_described_once():
+    Path("in").mkdir()
+    write_pdf("in/a.pdf", (500, "1 0 0 rg 100 300 200 100 re f"))
+    models = []
+
+    def respond(handler):
+        if handler.command == "GET":
+            return as_reply(200, {"data": [{"id": "docling"}, {"id": "seer"}]})
+        body = json.loads(handler.body)
+        models.append(body["model"])
+        page = "<doctag><picture><loc_101><loc_101><loc_299><loc_199></picture></doctag>"
+        return answer(body, page if body["model"] == "docling" else "A red box.")
+
+    flags = ["-o", "out", "--figures", "in/my figures", "--describe-figures", "--report", "r.jsonl"]
+    with site(respond) as url:
+        for _ in range(2):  # the second finds the figure among its inputs
+            done = run_foveal("convert", "in", *flags, "--server", url, text=True)
+            assert done.returncode == 0, done.stderr
+    assert models == ["docling", "seer"]
+    (path,) = Path("in/my figures").iterdir()
+    with Image.open(path) as figure:
+        assert [colour for _, colour in figure.getcolors()] == [(255, 0, 0)]
+        assert figure.width / figure.height == pytest.approx(2, abs=0.05)
+    html = GITHUB.render(Path("out/a.md").read_text())
+    assert f'<img src="../in/my%20figures/{path.name}"' in html
+    assert Shown(html).texts == ["Description: A red box."]
+    assert [row["tokens"] for row in read_lines(Path("r.jsonl").read_text())] == [2]
+
+
+def test_a_password_comes_from_a_variable_or_a_prompt():
+    for name in ("a", "b", "c"):
+        writer = pypdf.PdfWriter(clone_from=io.BytesIO(text_pdf(name)))
+        writer.encrypt("sésame" if name == "a" else "other", algorithm="AES-256")
+        writer.write(f"{name}.pdf")
+    controller, terminal = pty.openpty()
+    with scripted(copy, "docling") as (url, bodies):
+        command = [*FOVEAL, "convert", ".", "-o", "all.md", "--server", url]
+        env = os.environ | {"FOVEAL_PDF_PASSWORD": "sésame"}
+        options = {"stdin": terminal, "stderr": subprocess.PIPE, "start_new_session": True}
+        with subprocess.Popen(command, env=env, **options) as process:
+            for password in (b"wrong\n", b"other\n"):
+                assert b"Password for b.pdf" in process.stderr.read1()
+                os.write(controller, password)
+                assert process.stderr.read(1) == b"\n"
+            assert process.stderr.read() == b"3 pages converted.\n"
+    os.close(controller)
+    os.close(terminal)
+    assert sorted(map(layer, bodies)) == ["a", "b", "c"]
