@@ -18,6 +18,7 @@ from foveal.api.metrics import Metrics
 from foveal.api.middleware import Observe, RequireKey
 from foveal.api.openai import stored_responses
 from foveal.api.origins import RefuseForeignOrigins, allowed_origins
+from foveal.api.page import markdown
 from foveal.api.registry import WIRE_FORMATS, wire_format_of
 from foveal.api.root_path import UnderRootPath, route_path
 from foveal.api.store import ConversationStore, OwnedStore
@@ -117,6 +118,11 @@ def create_app(
         text = await asyncio.to_thread(metrics.render, await catalog.statuses())
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
+    @app.post(markdown.PATH)
+    async def render_markdown(request: Request) -> Response:
+        return await markdown.respond(state, request)
+
+    endpoints[markdown.PATH] = markdown.ENDPOINT
     for path in page.PATHS:
         app.api_route(path, methods=["GET", "HEAD"])(page.serve)
 

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foveal.api import page
 from foveal.api.errors import error_response
+from foveal.api.page import markdown
 from foveal.api.root_path import route_path
 from foveal.errors import EngineError, FovealError, RequestError, is_out_of_memory, out_of_memory
 from foveal.service.trace import Trace
@@ -21,7 +22,7 @@ from foveal.service.trace import Trace
 logger = logging.getLogger(__name__)
 
 HEALTH_PATHS = ("/health", "/health/live")
-_POLLED_PATHS = (*HEALTH_PATHS, "/metrics")
+_POLLED_PATHS = (*HEALTH_PATHS, "/metrics", markdown.PATH)
 _OPEN_PATHS = (*HEALTH_PATHS, *page.PATHS)  # the page asks for the key itself
 _CLIENT_LEFT = 499  # nginx's status for it
 # W3C Trace Context. An id of zeros is no id, and a later version may add fields.

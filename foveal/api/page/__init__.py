@@ -1,23 +1,34 @@
 """Serves the web page at the server's root."""
 
 from importlib.resources import files
+from pathlib import PurePath
 
 from fastapi import Request, Response
 
-_SCRIPTS = ("page", "chat", "dom", "pending", "server", "turn")
-_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in _SCRIPTS},
-}
-PATHS = tuple(_FILES)
+_FOLDER = files(__name__)
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+_ASSETS = sorted(file.name for file in _FOLDER.iterdir() if file.name.endswith((".css", ".js")))
+PATHS = ("/", *(f"/{name}" for name in _ASSETS))
+
+# Even markup that got into the page could run no script and load nothing from elsewhere.
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src data:",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+)
 _HEADERS = {
     "Cache-Control": "no-cache",
-    "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
 }
 
 
 async def serve(request: Request) -> Response:
-    name, kind = _FILES[request.scope["route"].path]
-    return Response((files(__name__) / name).read_bytes(), headers=_HEADERS, media_type=kind)
+    name = request.scope["route"].path.removeprefix("/") or "index.html"
+    media_type = _MEDIA_TYPES[PurePath(name).suffix]
+    return Response((_FOLDER / name).read_bytes(), headers=_HEADERS, media_type=media_type)

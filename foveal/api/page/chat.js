@@ -1,58 +1,145 @@
-// A chat is a list of turns, each plain data. This makes requests from it, and keeps it in the browser.
+// A chat: its turns, and the draft of its next question. It saves itself in the browser.
 
-import { key } from "./server.js";
+import { newId } from "./ids.js";
+import * as store from "./store.js";
 
-const MAX_TOKENS = 1024; // a small model can repeat itself until its context is full
+const SAVE_DELAY_MS = 1000;
 
-export function asPart({ kind, url }, detail) {
-  return { type: kind, [kind]: kind === "file" ? { file_data: url, detail } : { url, detail } };
-}
+// Its `onsave` is called after each attempt to save, which may have changed `id` or `saveError`.
+export class Chat {
+  id = newId();
+  turns = [];
+  draft = { text: "", files: [] };
+  updated = Date.now();
+  saveError; // why the last attempt to save failed, if it did
+  onsave = () => {};
 
-// Asks the last turn's question.
-export function asRequest(turns) {
-  const messages = turns.flatMap(({ files, detail, question, answer }) => [
-    { role: "user", content: [...files.map((file) => asPart(file, detail)), { type: "text", text: question }] },
-    { role: "assistant", content: answer.trim() },
-  ]);
-  const stream = { stream: true, stream_options: { include_usage: true } };
-  return { model: turns.at(-1).model, messages: messages.slice(0, -1), max_tokens: MAX_TOKENS, ...stream };
-}
+  // A stored record may be replaced if this object wrote it, or if it is the one that was loaded.
+  #writer = newId();
+  #loadedAt;
 
-// Puts a file's name in place of its part's, as in "messages[0].content[1].image_url".
-export function naming(error, turns) {
-  const [, message, part] = error.param?.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
-  const file = turns[message / 2]?.files[part];
-  return file ? error.message.replace(error.param, () => file.name) : error.message;
-}
+  #hasChanges = false;
+  #saving; // the loop that is writing the changes, if any
+  #timer;
+  #storedFileIds = new Set();
 
-// The command reads each file from the folder that it is run in.
-export function asCurl(turns) {
-  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const gap = `@${Math.random()}@`;
-  const emptied = turns.map((turn) => ({ ...turn, files: turn.files.map((file) => ({ ...file, url: `data:;base64,${gap}` })) }));
-  const readers = turns.flatMap(({ files }) => files.map(({ name }) => `\n  base64 < ${quoted(name)} | tr -d '\\n'`));
-  const texts = JSON.stringify(asRequest(emptied)).split(gap);
-  const body = texts.map((text, i) => `\n  printf %s ${quoted(text)}${readers[i] ?? ""}`).join("");
-  const url = quoted(new URL("v1/chat/completions", location.href).href);
-  const bearer = key.get() ? ' -H "Authorization: Bearer $FOVEAL_API_KEY"' : "";
-  return `{${body}\n} | curl -N ${url} -H 'Content-Type: application/json'${bearer} --data-binary @-`;
-}
+  // `urls` maps the files' ids to their content.
+  static fromRecord(record, urls) {
+    const chat = new Chat();
+    chat.id = record.id;
+    chat.turns = record.turns;
+    chat.draft = record.draft;
+    chat.updated = record.updated;
+    chat.#loadedAt = record.updated;
+    chat.#storedFileIds = new Set(urls.keys());
+    for (const file of chat.files) file.url = urls.get(file.id);
+    for (const turn of chat.turns) {
+      if (turn.status === "running") turn.status = "stopped";
+    }
+    return chat;
+  }
 
-// IndexedDB, as photos would not fit in localStorage.
-function inStore(mode, use) {
-  return new Promise((resolve, reject) => {
-    const opening = indexedDB.open("foveal");
-    opening.onerror = () => reject(opening.error);
-    opening.onupgradeneeded = () => opening.result.createObjectStore("chat");
-    opening.onsuccess = () => {
-      const work = opening.result.transaction("chat", mode);
-      const request = use(work.objectStore("chat"));
-      work.oncomplete = () => resolve(request.result);
-      work.onabort = () => reject(work.error);
-      opening.result.close();
+  // Continues from `toBackup`, with the same right to replace the stored record.
+  static fromBackup({ record, loadedAt }, urls) {
+    const chat = Chat.fromRecord(record, urls);
+    chat.#writer = record.writer;
+    chat.#loadedAt = loadedAt;
+    return chat;
+  }
+
+  get files() {
+    return [...this.turns, this.draft].flatMap((holder) => holder.files);
+  }
+
+  get isEmpty() {
+    return !this.turns.length && !this.draft.text && !this.draft.files.length;
+  }
+
+  get isSaved() {
+    return !this.#hasChanges && !this.#saving && !this.saveError;
+  }
+
+  // Whether closing the page would lose more than a backup can hold.
+  get isAtRisk() {
+    if (this.isEmpty) return false;
+    return Boolean(this.saveError) || this.files.some(({ id }) => !this.#storedFileIds.has(id));
+  }
+
+  // Removes the files whose content the browser did not keep, and returns their names.
+  dropLostFiles() {
+    const names = this.files.filter((file) => !file.url).map((file) => file.name);
+    for (const holder of [...this.turns, this.draft]) {
+      holder.files = holder.files.filter((file) => file.url);
+    }
+    return [...new Set(names)];
+  }
+
+  // The chat without its files' content.
+  toRecord() {
+    const withoutUrls = (holder) => ({
+      ...holder,
+      files: holder.files.map(({ url, ...facts }) => facts),
+    });
+    return {
+      id: this.id,
+      writer: this.#writer,
+      updated: this.updated,
+      turns: this.turns.map(withoutUrls),
+      draft: withoutUrls(this.draft),
     };
-  });
-}
+  }
 
-export const save = (turns) => inStore("readwrite", (store) => store.put(turns, "turns"));
-export const load = async () => (await inStore("readonly", (store) => store.get("turns"))) ?? [];
+  toBackup() {
+    return { record: this.toRecord(), loadedAt: this.#loadedAt };
+  }
+
+  // Resolves when the changes are written, or have failed to be.
+  save() {
+    clearTimeout(this.#timer);
+    this.#timer = undefined;
+    this.#hasChanges = true;
+    this.updated = Date.now();
+    this.#saving ??= this.#writeChanges();
+    return this.#saving;
+  }
+
+  // For changes that come many times a second.
+  saveSoon() {
+    this.#hasChanges = true;
+    this.#timer ??= setTimeout(() => this.save(), SAVE_DELAY_MS);
+  }
+
+  // What is saved after this is an empty chat, which is not stored.
+  clear() {
+    this.turns = [];
+    this.draft = { text: "", files: [] };
+    return this.save();
+  }
+
+  async #writeChanges() {
+    do {
+      this.#hasChanges = false;
+      try {
+        await this.#write();
+        this.saveError = undefined;
+      } catch (error) {
+        this.saveError = error ?? new Error("The browser gave up.");
+      }
+    } while (this.#hasChanges && !this.#timer);
+    this.#saving = undefined;
+    this.onsave();
+  }
+
+  // The text goes first and apart, so that a file that does not fit costs no words.
+  async #write() {
+    const mayReplace = ({ writer, updated }) => writer === this.#writer || updated === this.#loadedAt;
+    while (!(await store.writeRecord(this.toRecord(), mayReplace))) {
+      // Another tab has gone on with this chat. Each keeps its own version.
+      this.id = newId();
+    }
+    if (this.isEmpty) await store.erase(this.id);
+    const readFiles = this.files.filter((file) => file.url);
+    await store.writeFiles(this.id, readFiles);
+    this.#storedFileIds = new Set(readFiles.map((file) => file.id));
+  }
+}

@@ -1,31 +1,63 @@
-// Whatever comes from the server, the model or a file is inserted as text, never as markup.
+// Small helpers for the document. Text is inserted as text; only markdown.js inserts markup.
 
-export const $ = (selector, within = document) => within.querySelector(selector);
-export const copyOf = (template) => $(template).content.firstElementChild.cloneNode(true);
+const COPIED_MS = 1500;
 
-export function showFile(figure, { name, preview }, note = "") {
-  $("img", figure).hidden = !preview;
-  if (preview) $("img", figure).src = preview;
-  $(".name", figure).textContent = name;
-  $(".note", figure).textContent = note;
+export function $(selector, within = document) {
+  return within.querySelector(selector);
 }
 
-// Follows what a change adds, unless the reader has scrolled up.
-export function keepingInView(change) {
-  const root = document.documentElement;
-  const wasAtEnd = root.scrollHeight - root.scrollTop - root.clientHeight < 4;
-  change();
-  if (wasAtEnd) scrollTo(0, root.scrollHeight);
+export function copyOf(template) {
+  return $(template).content.firstElementChild.cloneNode(true);
+}
+
+// Leaves unchanged text alone, so that a selection in it survives.
+export function setText(element, text = "") {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+export function showProblem(text) {
+  setText($("#problem"), text);
+}
+
+export function showFile(element, file, note) {
+  const image = $("img", element);
+  image.hidden = !file.preview;
+  if (file.preview && image.src !== file.preview) image.src = file.preview;
+  setText($(".name", element), file.name);
+  setText($(".note", element), note);
+}
+
+// The first click changes what lies under the pointer: Ask becomes Stop, and a removed file's
+// button gives way to the next file's. The second click must not press that, nor focus it.
+export function ignoreDoubleClicksOnButtons() {
+  function ignore(event) {
+    if (event.detail < 2 || !event.target.closest("button")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  }
+  document.addEventListener("mousedown", ignore, { capture: true });
+  document.addEventListener("click", ignore, { capture: true });
 }
 
 export async function copyText(button, text) {
-  if (navigator.clipboard) await navigator.clipboard.writeText(text);
-  else {
-    // Over plain HTTP, only this older way works.
-    const fill = (event) => (event.clipboardData.setData("text/plain", text), event.preventDefault());
-    document.addEventListener("copy", fill, { once: true });
-    document.execCommand("copy");
+  let isCopied = true;
+  try {
+    await navigator.clipboard.writeText(text);
+  } catch {
+    isCopied = copyByCommand(text);
   }
-  button.textContent = "Copied";
-  setTimeout(() => (button.textContent = "Copy"), 1500);
+  button.textContent = isCopied ? "Copied" : "Not copied";
+  setTimeout(() => setText(button, "Copy"), COPIED_MS);
+}
+
+// Over plain HTTP, only this older way works.
+function copyByCommand(text) {
+  function fill(event) {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  }
+  document.addEventListener("copy", fill);
+  const isCopied = document.execCommand("copy");
+  document.removeEventListener("copy", fill);
+  return isCopied;
 }

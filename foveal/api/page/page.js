@@ -1,111 +1,115 @@
-// Connects the page's controls to the chat.
+// Starts the page, and connects its controls to the open chat.
 
-import { load, naming, save } from "./chat.js";
-import { $ } from "./dom.js";
-import * as pending from "./pending.js";
-import { call, key } from "./server.js";
-import { TurnView } from "./turn.js";
+import { Chat } from "./chat.js";
+import { backUpUnsaved, deleteChat, findChat, findFirstChat, makeCurrent } from "./chats.js";
+import { Conversation } from "./conversation.js";
+import { $, ignoreDoubleClicksOnButtons, showProblem } from "./dom.js";
+import { showHistory } from "./history.js";
+import { connect } from "./models.js";
+import { recountPending } from "./pending.js";
 
-let turns = []; // those that the model will be sent, which are all but a failed last one
-let running; // stops the answer that is on its way
+let conversation;
 
-const complain = (text) => ($("#problem").textContent = text);
-const keep = () => save(turns).catch(() => complain("This browser will not keep the chat over a reload."));
+function open(chat) {
+  if (chat === conversation?.chat) return;
+  conversation?.close();
+  makeCurrent(chat);
+  conversation = new Conversation(chat);
+}
 
-async function findModel() {
-  try {
-    const { data } = await (await call("v1/models")).json();
-    const chatting = data.filter((card) => card.capabilities.includes("completion"));
-    const names = (chatting.length ? chatting : data).map((card) => card.id);
-    $("#model").replaceChildren(...names.map((name) => new Option(name, name)));
-    if (names.includes(sessionStorage.getItem("model"))) $("#model").value = sessionStorage.getItem("model");
-    $("#unlock").hidden = true;
+async function openPastChat(id) {
+  showProblem("");
+  const chat = await findChat(id).catch(() => undefined);
+  if (!chat) {
+    showProblem("That chat is no longer in this browser.");
+    return;
+  }
+  open(chat);
+  conversation.completeTurns();
+}
+
+async function deletePastChat(id) {
+  const isOpen = id === conversation.chat.id;
+  if (isOpen) conversation.close();
+  await deleteChat(id);
+  if (isOpen) open(new Chat());
+}
+
+function connectQuestionBox() {
+  $("#question").oninput = ({ target }) => conversation.setDraftText(target.value);
+  $("#question").onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    // A key that is held down on Stop would go on to ask the draft.
+    if (!event.repeat) conversation.ask();
+  };
+  $("#ask").onsubmit = (event) => {
+    event.preventDefault();
     $("#question").focus();
-    complain("");
-    pending.recount();
-  } catch (error) {
-    complain(error.status === 401 ? key.get() && "That key is wrong." : error.message);
-    if (error.status !== 401) setTimeout(findModel, 2000);
-  }
+    if (conversation.isAnswering) conversation.stop();
+    else conversation.ask();
+  };
 }
 
-async function ask() {
-  const [files, typed, chat] = [pending.takeAll(), $("#question").value.trim(), turns];
-  const question = typed || (files.length ? $("#question").placeholder : "");
-  if (!question) return;
-  $("article.failed")?.remove();
-  chat.push({ question, files, model: $("#model").value, detail: $("#detail").value, answer: "", thinking: "" });
-  const view = new TurnView([...chat]);
-  const { signal } = (running = new AbortController());
-  [$("#question").value, $("#send").textContent, view.element.ariaBusy] = ["", "Stop", "true"];
-  complain("");
-  scrollTo(0, document.body.scrollHeight);
-  keep();
-  try {
-    await view.answer(signal);
-    await view.explain(signal).catch((error) => signal.aborted || complain(`The prompt cannot be shown. ${error.message}`));
-  } catch (error) {
-    view.show({ cost: signal.aborted ? "Stopped." : naming(error, chat) });
-    if (!signal.aborted) {
-      // What was asked goes back, to be asked again.
-      view.element.classList.add("failed");
-      chat.pop();
-      files.forEach(pending.add);
-      $("#question").value = [typed, $("#question").value].filter(Boolean).join("\n");
-    }
+function connectFiles() {
+  function add(files, options) {
+    if (!files.length) return;
+    conversation.addFiles([...files], options);
+    $("#question").focus();
   }
-  await keep();
-  [view.element.ariaBusy, $("#send").textContent, running] = ["false", "Ask", undefined];
+  $("#add").onclick = () => $("#files").click();
+  $("#files").onchange = ({ target }) => {
+    add(target.files, { isOnDisk: true });
+    target.value = ""; // or choosing the same file again would be no change
+  };
+  document.onpaste = ({ clipboardData }) => add(clipboardData.files, { isOnDisk: false });
+  document.ondragover = (event) => {
+    event.preventDefault();
+    document.body.classList.add("dropping");
+  };
+  document.ondragleave = () => document.body.classList.remove("dropping");
+  document.ondrop = (event) => {
+    const { files, types } = event.dataTransfer;
+    document.body.classList.remove("dropping");
+    if (files.length) event.preventDefault();
+    // A picture that is dragged from another page comes with its markup.
+    add(files, { isOnDisk: !types.includes("text/html") });
+  };
 }
 
-$("#ask").onsubmit = (event) => {
-  event.preventDefault();
-  $("#question").focus();
-  if (running) running.abort();
-  else ask();
-};
-$("#question").onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  if (!running) ask();
-};
-addEventListener("locked", () => {
-  $("#unlock").hidden = false;
-  $("#key").focus();
-});
-$("#unlock").onsubmit = (event) => {
-  event.preventDefault();
-  key.set($("#key").value.trim());
-  findModel();
-};
-$("#clear").onclick = () => {
-  running?.abort();
-  pending.takeAll();
-  turns = [];
-  keep();
-  $("#turns").replaceChildren();
-  $("#question").focus();
-};
-$("#detail").onchange = pending.recount;
-$("#model").onchange = () => {
-  sessionStorage.setItem("model", $("#model").value);
-  pending.recount();
-};
-$("#add").onclick = () => $("#files").click();
-$("#files").onchange = ({ target }) => pending.addFromDisk(target.files).then(() => (target.value = ""));
-document.onpaste = ({ clipboardData }) => clipboardData.files.length && pending.addFromDisk(clipboardData.files);
-document.ondragover = (event) => {
-  event.preventDefault();
-  document.body.classList.add("dropping");
-};
-document.ondragleave = () => document.body.classList.remove("dropping");
-document.ondrop = (event) => {
-  document.body.classList.remove("dropping");
-  if (!event.dataTransfer.files.length) return;
-  event.preventDefault();
-  pending.addFromDisk(event.dataTransfer.files);
-};
+function connectChatButtons() {
+  $("#new-chat").onclick = () => {
+    showProblem("");
+    open(new Chat());
+    $("#question").focus();
+  };
+  $("#show-history").onclick = () => {
+    showHistory(conversation.chat.id, { onOpen: openPastChat, onDelete: deletePastChat });
+  };
+}
 
-turns = await load().catch(() => []);
-turns.forEach((turn, i) => new TurnView(turns.slice(0, i + 1)).show({ cost: turn.cost ?? "Stopped." }));
-findModel();
+async function start() {
+  const chat = await findFirstChat();
+  const typedMeanwhile = $("#question").value;
+  chat.draft.text += typedMeanwhile;
+  open(chat);
+  if (typedMeanwhile) chat.save();
+
+  ignoreDoubleClicksOnButtons();
+  connectQuestionBox();
+  connectFiles();
+  connectChatButtons();
+  addEventListener("pagehide", () => {
+    conversation.stop();
+    backUpUnsaved();
+  });
+  connect({
+    onChoice: recountPending,
+    onConnect() {
+      recountPending();
+      conversation.completeTurns();
+    },
+  });
+}
+
+start();

@@ -1,78 +1,68 @@
-// The files that wait for the next question. The server counts and previews each one as it is added.
+// Shows the files that wait for the next question. The server counts and previews each one.
 
-import { asPart, naming } from "./chat.js";
+import { describeFile } from "./cost.js";
 import { $, copyOf, showFile } from "./dom.js";
-import { call } from "./server.js";
+import { countTokens, whenRead } from "./files.js";
+import { choices } from "./models.js";
+import { describeError } from "./wording.js";
 
-const VIDEO_NAME = /\.(mp4|m4v|mov|3gp|mkv|webm|avi|m2?ts|mpe?g|flv|wmv|ogv)$/i;
-const DOCUMENT_START = /^[^,]*,(JVBER|SUk[qr]|TU0A)/; // a PDF's or a TIFF's, in base64
-const items = new Map(); // for each file: its element, its count in progress, and what stops that
+const DEFAULT_QUESTIONS = {
+  image_url: "Describe this image.",
+  video_url: "Describe this video.",
+  file: "Describe this document.",
+};
 
-function kindOf({ name, type }, url) {
-  if (type.startsWith("video/") || VIDEO_NAME.test(name)) return "video_url";
-  return type.endsWith("/pdf") || DOCUMENT_START.test(url) ? "file" : "image_url";
+const items = new Map(); // for each file, its element and what aborts its count
+
+// Makes the list show these files. Those that it already has keep their counts.
+export function showPending(files, onRemove) {
+  for (const [file, item] of items) {
+    if (files.includes(file)) continue;
+    item.aborter.abort();
+    item.element.remove();
+    items.delete(file);
+  }
+  for (const file of files) {
+    if (!items.has(file)) add(file, onRemove);
+  }
+  $("#pending").append(...files.map((file) => items.get(file).element));
+  suggestQuestion();
 }
 
-export function describeCost(file, images) {
-  const unit = { video_url: "parts", file: "pages" }[file.kind];
-  const tokens = images.reduce((total, image) => total + image.tokens, 0);
-  return `${images.length > 1 ? `${images.length} ${unit}, ` : ""}${tokens} tokens`;
+export function recountPending() {
+  items.forEach(showCount);
 }
 
-export async function count(file, { model, detail }, signal) {
-  const messages = [{ role: "user", content: [asPart(file, detail)] }];
-  const { images, preview } = await (await call("tokenize", { model, messages, return_preview: true }, signal)).json();
-  Object.assign(file, { preview, numImages: images.length });
-  return images;
+function add(file, onRemove) {
+  const item = { element: copyOf("#attachment") };
+  const button = $("button", item.element);
+  button.ariaLabel = `Remove ${file.name}`;
+  button.onclick = () => onRemove(file);
+  items.set(file, item);
+  showCount(item, file);
 }
 
 async function showCount(item, file) {
-  item.stopper?.abort();
-  const { signal } = (item.stopper = new AbortController());
-  showFile(item.element, file, "Counting");
+  item.aborter?.abort();
+  item.aborter = new AbortController();
+  const { signal } = item.aborter;
   item.element.classList.remove("failed");
+  showFile(item.element, file, "Reading");
   try {
-    const choices = { model: $("#model").value, detail: $("#detail").value };
-    showFile(item.element, file, describeCost(file, await count(file, choices, signal)));
+    await whenRead(file);
+    suggestQuestion();
+    showFile(item.element, file, "Counting");
+    const images = await countTokens(file, choices(), signal);
+    showFile(item.element, file, describeFile(file, images));
   } catch (error) {
     if (signal.aborted) return;
-    showFile(item.element, file, naming(error, [{ files: [file] }]));
+    showFile(item.element, file, describeError(error, error.param ? file : undefined));
     item.element.classList.add("failed");
   }
 }
 
-function remove(file) {
-  items.get(file).stopper.abort();
-  items.get(file).element.remove();
-  items.delete(file);
-}
-
-export function add(file) {
-  const item = { element: copyOf("#attachment") };
-  $("button", item.element).ariaLabel = `Remove ${file.name}`;
-  $("button", item.element).onclick = () => (remove(file), $("#question").focus());
-  items.set(file, item);
-  $("#pending").append(item.element);
-  showCount(item, file);
-}
-
-export async function addFromDisk(list) {
-  for (const file of [...list]) {
-    const reader = new FileReader();
-    await new Promise((resolve) => {
-      reader.onloadend = resolve;
-      reader.readAsDataURL(file);
-    });
-    if (reader.error) $("#problem").textContent = `${file.name} cannot be read.`;
-    else add({ name: file.name, url: reader.result, kind: kindOf(file, reader.result) });
-  }
-  $("#question").focus();
-}
-
-export const recount = () => items.forEach(showCount);
-
-export function takeAll() {
-  const files = [...items.keys()];
-  files.forEach(remove);
-  return files;
+// The placeholder is what is asked about files that come with no question.
+function suggestQuestion() {
+  const [first] = items.keys();
+  $("#question").placeholder = DEFAULT_QUESTIONS[first?.kind ?? "image_url"];
 }
