@@ -67,7 +67,11 @@ def _list_cached() -> list[Row]:
 
 
 def _describe_cached(repo: "CachedRepoInfo") -> Row:
-    files = {file.file_name: file.file_path for one in repo.revisions for file in one.files}
+    files = {  # by their paths, as a subfolder may have a config.json too
+        str(file.file_path.relative_to(revision.snapshot_path)): file.file_path
+        for revision in repo.revisions
+        for file in revision.files
+    }
     try:
         model_type = str(json.loads(files["config.json"].read_bytes())["model_type"])
     except (OSError, ValueError, LookupError, TypeError):

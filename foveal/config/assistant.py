@@ -24,7 +24,8 @@ def read_assistant_config(checkpoint: Checkpoint) -> ModelConfig:
     if difference:
         raise ConfigError(
             f"The assistant {assistant.name} cannot draft for {checkpoint.name}, as {difference}; "
-            "name that model's own assistant in --speculative-config, or leave the flag out."
+            "leave --speculative-config out for that model, or name its own assistant. With "
+            "several models, give each its own in --config."
         )
     # It has no keys of its own, so their sizes are the target's.
     return replace(config, num_kv_heads=target.num_kv_heads, full_attention=target.full_attention)

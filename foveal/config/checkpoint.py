@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
@@ -41,6 +41,11 @@ class Checkpoint:
     @classmethod
     def of(cls, settings: Settings) -> "Checkpoint":
         found = cls.find(settings.model, settings.revision)
+        if found.is_assistant:
+            raise ConfigError(
+                f"{found.name} is an assistant, which only drafts for a Gemma 4 model; serve that "
+                f"""model, with --speculative-config '{{"model": "{found.name}"}}'."""
+            )
         kwargs = read_processor_kwargs(settings.mm_processor_kwargs or {}, "--mm-processor-kwargs")
         pooling = found.find_pooling(settings)
         default_limits = pooling.image_limits if pooling else {}
@@ -65,6 +70,10 @@ class Checkpoint:
         if not (folder / "config.json").is_file():
             raise ConfigError(f"{name} has no config.json; give a transformers checkpoint.")
         return cls(name, folder, adapter)
+
+    @property
+    def is_assistant(self) -> bool:
+        return self.read_json("config.json").get("model_type") in _ASSISTANT_TYPES
 
     def find_pooling(self, settings: Settings) -> PoolingConfig | None:
         config = self.read_json("config.json") | dict(settings.hf_overrides or {})
@@ -136,8 +145,17 @@ class Checkpoint:
         return None
 
     def _weight_names(self) -> list[str]:
-        if (self.folder / _WEIGHTS).is_file():  # transformers prefers it to any shards
-            return [_WEIGHTS]
+        if not (self.folder / _WEIGHTS).is_file():
+            return self._read_index()
+        # transformers prefers that file to any shards. But quantisers also make it one of several,
+        # beside model_mtp.safetensors, and leave the original's index behind.
+        with suppress(ConfigError):
+            shards = self._read_index()
+            if _WEIGHTS in shards:
+                return [file for file in shards if hub.has_file(self.name, self.folder, file)]
+        return [_WEIGHTS]
+
+    def _read_index(self) -> list[str]:
         weight_map = read_json(self.folder / _INDEX, self.name).get("weight_map", {})
         if not isinstance(weight_map, dict) or not all(map(_is_shard, weight_map.values())):
             raise ConfigError(
@@ -164,10 +182,10 @@ def is_whole_model(name: str, folder: Path) -> bool:
 def _find_assistant(settings: Settings) -> Checkpoint | None:
     """Returns the model of `--speculative-config`, if that is a Gemma 4 assistant."""
     config = settings.speculation
-    if not (settings.may_use_drafter and config.model):
+    if not (settings.may_use_drafter and config.model) or config.names_own_head(settings.model):
         return None
     found = Checkpoint.find(config.model, config.revision)
-    return found if found.read_json("config.json").get("model_type") in _ASSISTANT_TYPES else None
+    return found if found.is_assistant else None
 
 
 def _refuse_gguf(name: str) -> None:

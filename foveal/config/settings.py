@@ -353,7 +353,7 @@ class Settings:
         if self.num_speculative_tokens is not None:
             return self.num_speculative_tokens
         count = config.num_speculative_tokens
-        if config.method == "ngram" and count is not None:
+        if count == 0 or (count and config.method == "ngram"):
             return count
         return max(_NUM_SPECULATIVE_TOKENS, count or 0)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from foveal.config.kinds import COUNT_OR_NONE, text
@@ -32,23 +33,32 @@ class SpeculativeConfig:
 
     @classmethod
     def read(cls, entries: Mapping[str, Any]) -> "SpeculativeConfig":
-        given = {key: value for key, value in entries.items() if value is not None}
+        unread = {key: value for key, value in entries.items() if value is not None}
         for key in _VERIFIER_KEYS:
-            if given.pop(key, "standard") not in _EXACT_VERIFIERS:
+            if unread.pop(key, "standard") not in _EXACT_VERIFIERS:
                 raise ConfigError(
                     f"{key} in {FLAG} is not supported; leave it out, as foveal takes only the "
                     "drafts that the model would have written."
                 )
         values = {
-            key: kind.read(given.pop(key), f"{key} in {FLAG}")
+            key: kind.read(unread.pop(key), f"{key} in {FLAG}")
             for key, kind in _KINDS.items()
-            if key in given
+            if key in unread
         }
         if values.get("model") in ("ngram", "[ngram]"):  # as older releases of vLLM had it
             del values["model"]
         if "model" in values:
             values.setdefault("method", "draft_model")
-        return cls(**values, idle_keys=tuple(given))
+        idle_keys = list(unread)
+        if values.get("method", "ngram") == "ngram" or "model" not in values:
+            idle_keys += [key for key in ("model", "revision") if key in values]
+        return cls(**values, idle_keys=tuple(idle_keys))
+
+    def names_own_head(self, model: str) -> bool:
+        """Says whether it asks for the drafter that is inside the checkpoint `model`."""
+        if self.model is None:
+            return self.is_mtp
+        return self.names_a_drafter and _resolve(self.model) == _resolve(model)
 
     @property
     def is_mtp(self) -> bool:
@@ -64,3 +74,7 @@ class SpeculativeConfig:
     def num_drafter_tokens(self) -> int:
         count = self.num_speculative_tokens
         return _NUM_DRAFTER_TOKENS if count is None else count
+
+
+def _resolve(name: str) -> Path:
+    return Path(name).expanduser().resolve()

@@ -13,6 +13,8 @@ from foveal.protocol.sampling import Sampling
 
 _ONE_TOKEN = Sampling(max_tokens=1)
 
+DraftSource = Literal["ngram", "prediction", "drafter"]
+
 
 class ThinkingBudget(NamedTuple):
     """After `num_tokens` of reasoning, the tokens that end it are forced."""
@@ -75,6 +77,7 @@ class EngineCoreOutput(NamedTuple):
     encoder_seconds: float = 0
     prefill_seconds: float = 0
     num_draft_tokens: int = 0  # that the step tried
+    draft_source: DraftSource | None = None
     vector: Vectors | None = None  # what a pooling model gives in place of tokens
 
     @property

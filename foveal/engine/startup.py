@@ -10,6 +10,7 @@ from foveal.config.sharing import Sharing
 from foveal.engine.core import EngineCore
 from foveal.engine.messages import EngineCoreRequest, Ready
 from foveal.engine.parity import check_parity
+from foveal.engine.runner.draft_limits import list_warnings
 from foveal.engine.runner.model_runner import ModelRunner
 from foveal.engine.scheduling.scheduler import Scheduler
 from foveal.engine.structured_output import StructuredOutputManager
@@ -52,11 +53,12 @@ def _start(
 
     scheduler = Scheduler(scheduler_config, cache_config, runner.encoder_cache)
     summary = runner.describe(scheduler_config, cache_config)
+    warnings = [runner.warning, *list_warnings(settings, runner.spec)]
     ready = Ready(
         scheduler_config,
         cache_config,
         summary,
-        warning=runner.warning,
+        warning=" ".join(filter(None, warnings)) or None,
         is_on_gpu=runner.budget.on_gpu,
         footprint=runner.find_footprint(cache_config),
     )

@@ -419,7 +419,7 @@ class Kernels:
         bits = ((bitmask[..., None] >> shifts) & 1).flatten(1)[:, : logits.shape[1]]
         logits[rows] = logits[rows].masked_fill_(bits == 0, -math.inf)
 
-    def graph_sizes(self, max_num_seqs: int) -> list[int]:
+    def graph_sizes(self, max_num_rows: int) -> list[int]:
         """Returns the sizes of decode batch that are worth capturing, in ascending order."""
         return []
 

@@ -68,9 +68,8 @@ class Decoder:
             key: RotaryEmbedding(rotary, config, key) for key in self._rope_keys.values()
         }
         self._norm = RMSNorm(source.norm.weight, config, kernels)
-        for index in range(
-            len(config.layer_types) - config.num_kv_shared_layers, len(source.layers)
-        ):
+        first_borrower = len(config.layer_types) - config.num_kv_shared_layers
+        for index in range(first_borrower, len(config.layer_types)):
             share_kv_scales(source.layers[self._cache_indices[index]], source.layers[index])
         self._layers = []
         for layer_type in config.layer_types:
@@ -107,7 +106,9 @@ class Decoder:
     def forward(
         self, inputs: ModelInputs, metadata: AttentionMetadata, caches: Sequence[LayerCache]
     ) -> Tensor:
-        hidden_states = self.run_layers(inputs, metadata, caches, self._pools_by_mean)
+        hidden_states = self.run_layers(
+            inputs, metadata, caches, keeps_all_rows=self._pools_by_mean
+        )
         return metadata.queries.take_mean(hidden_states) if self._pools_by_mean else hidden_states
 
     def run_layers(

@@ -19,6 +19,11 @@ ModelInputs = dict[str, Tensor]
 AllReduce = Callable[[Tensor], Tensor]  # sums a partial result over the tensor-parallel ranks
 
 
+def on_one_rank(whole_sum: Tensor) -> Tensor:
+    """The AllReduce of a model that is never divided."""
+    return whole_sum
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """What the engine knows of a language model before its weights are read."""
@@ -30,13 +35,13 @@ class ModelSpec:
     activations_per_token: int  # how many numbers the decoder holds at its peak
     stored_dtype: torch.dtype
     schemes: Sequence[Scheme] = ()  # of the weights that will be packed, the commonest first
-    hidden_size: int = 0  # or 0 if its steps should not be counted on to be a wide model's
+    hidden_size: int = 0  # by which a draft's cost is judged. 0 is judged as a narrow model.
     expert_share: float = 0  # of the weights that one token reads
     overflows_float16: bool = False
     is_pooling: bool = False  # it embeds or scores each prompt, and generates nothing
     is_bidirectional: bool = False  # so each of its prompts has to be computed in one step
     eager_reason: str | None = None  # why its steps cannot be captured in graphs
-    drafter_title: str | None = None  # if it has a drafter, and so a DraftingLoader
+    drafter_title: str | None = None  # if it has a drafter, and so a HasDrafter
     note: str | None = None  # a line for the start-up summary
 
     @property
@@ -174,7 +179,7 @@ class ModelLoader(Protocol):
 
 
 @runtime_checkable
-class DraftingLoader(Protocol):
+class HasDrafter(Protocol):
     """A ModelLoader whose model may have a drafter. Its sizes count the drafter's."""
 
     def estimate_draft_cost(self, kernels: Kernels) -> float:

@@ -45,12 +45,14 @@ class OutputProcessor:
         if not detokenizer:
             return
         trace = self._trace
-        trace.draft_tokens += output.num_draft_tokens
+        source = output.draft_source
+        if source:
+            trace.drafted[source] += output.num_draft_tokens
         for number, token in enumerate(output.tokens, 1):
             is_last = number == len(output.tokens)
             trace.completion_tokens += 1
-            if not is_last:
-                trace.accepted_tokens += 1
+            if source and not is_last:
+                trace.accepted[source] += 1
             piece = detokenizer.add(token, output.finish_reason if is_last else None)
             if self._unenforced:
                 await self._validate(piece)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,8 +30,8 @@ class Trace:
     cached_tokens: int = 0
     image_tokens: int = 0
     has_prediction: bool = False
-    draft_tokens: int = 0
-    accepted_tokens: int = 0  # of those
+    drafted: Counter[str] = field(default_factory=Counter)  # tokens, by where they came from
+    accepted: Counter[str] = field(default_factory=Counter)  # of those
     finish_reasons: list[str] = field(default_factory=list)
     _stages: list[str] = field(default_factory=list)  # that it is in now
 
@@ -39,14 +40,31 @@ class Trace:
         return time.perf_counter() - self.started
 
     @property
+    def draft_tokens(self) -> int:
+        return self.drafted.total()
+
+    @property
+    def accepted_tokens(self) -> int:
+        return self.accepted.total()
+
+    @property
+    def drafter_tokens(self) -> int:
+        return self.drafted["drafter"]
+
+    @property
+    def accepted_drafter_tokens(self) -> int:
+        return self.accepted["drafter"]
+
+    @property
     def usage(self) -> Usage:
-        num_rejected = self.draft_tokens - self.accepted_tokens
+        num_accepted = self.accepted["prediction"]
+        num_rejected = self.drafted["prediction"] - num_accepted
         return Usage(
             prompt_tokens=self.prompt_tokens,
             completion_tokens=self.completion_tokens,
             cached_tokens=self.cached_tokens,
             image_tokens=self.image_tokens,
-            accepted_prediction_tokens=self.accepted_tokens if self.has_prediction else None,
+            accepted_prediction_tokens=num_accepted if self.has_prediction else None,
             rejected_prediction_tokens=num_rejected if self.has_prediction else None,
         )
 

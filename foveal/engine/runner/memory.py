@@ -17,7 +17,7 @@ from foveal.config.cache import (
 )
 from foveal.config.scheduler import SchedulerConfig
 from foveal.config.settings import Settings
-from foveal.engine.runner.speculation import add_draft_limits
+from foveal.engine.runner.draft_limits import add_draft_limits
 from foveal.errors import ConfigError
 from foveal.kernels.reference import Kernels
 from foveal.models.interfaces import LayerCache, ModelLoader
@@ -31,7 +31,7 @@ _GPU_LIMITS = SchedulerConfig(128, 8192, 2**23)
 _ROOMY_GPU_BYTES = 16 * 2**30  # left beside the weights
 _LOGITS_COPIES = 10  # in float32, at the sampler's peak
 _MAX_BLOCKS = 2**22
-_SPARE_STATES = 16  # so that some snapshots survive a full batch
+_SPARE_STATES = 16  # so that a full batch leaves some for snapshots and drafts
 # A restart may take this much more than is available. A GPU's budget leaves 5% of it free.
 _RESTART_MARGIN = 0.02
 _BYTES_PER_GRAPH_LAYER = 2**18  # a rough allowance for the driver's record of one layer's launches
@@ -174,11 +174,8 @@ def estimate(
         held["graphs"] = launches + max(sizes, default=0) * per_token
     else:  # each CPU graph keeps the buffers of every layer
         held["graphs"] = sum(sizes) * spec.num_layers * per_token
-    num_states = 0
-    if state_bytes:
-        num_states = 2 * limits.max_num_seqs + _SPARE_STATES
-        if limits.num_drafter_tokens:  # n-gram drafts are rarer, and make do with the spare ones
-            num_states += limits.max_draft_rows
+    num_states = 2 * limits.max_num_seqs + _SPARE_STATES if state_bytes else 0
+    if num_states:
         held["recurrent states"] = num_states * state_bytes
 
     layout = CacheLayout(block_bytes[CacheKind.FULL])

@@ -13,17 +13,17 @@ from foveal.config.settings import Settings
 from foveal.config.sharing import Footprint, Sharing
 from foveal.engine.runner import memory, platform, profiling
 from foveal.engine.runner.columns import PackedBatch
+from foveal.engine.runner.draft_limits import describe_drafts
 from foveal.engine.runner.encoder_runner import EncoderRunner
 from foveal.engine.runner.graphs import DecodeGraphs, run_forward
 from foveal.engine.runner.proposer import Proposer
 from foveal.engine.runner.sharing import MemoryShare
-from foveal.engine.runner.speculation import describe_speculation
 from foveal.engine.runner.time_slicing import TimeSlicer
 from foveal.engine.sampling.sampler import Sampler
 from foveal.errors import ConfigError, brief
 from foveal.kernels import checks, selection
 from foveal.kernels.reference import Kernels, Step
-from foveal.models.interfaces import DraftingLoader, LanguageModel, LayerCache
+from foveal.models.interfaces import HasDrafter, LanguageModel, LayerCache
 from foveal.models.registry import open_model
 from foveal.protocol.lora import PlacedLora
 from foveal.utils.lru import LruCache
@@ -109,7 +109,7 @@ class ModelRunner:
                 encoder, self.encoder_cache, slicer, self.device, self.require_lora
             )
         if self.spec.drafter_title:
-            assert isinstance(self._loader, DraftingLoader)
+            assert isinstance(self._loader, HasDrafter)
             self.proposer = Proposer(self._loader.get_drafter(), self.device)
 
     def profile(self, limits: SchedulerConfig, promised_context: int | None = None) -> CacheConfig:
@@ -162,7 +162,8 @@ class ModelRunner:
             if self.graphs and self.proposer:
                 sizes = self.kernels.graph_sizes(limits.max_draft_rows)
                 graphs = capture(self.proposer.drafter, sizes=sizes)
-                self.proposer.graphs = None if graphs.find_difference() else graphs
+                self.proposer.eager_reason = graphs.find_difference()
+                self.proposer.graphs = None if self.proposer.eager_reason else graphs
         except RuntimeError as error:
             raise ConfigError(
                 f"Decode graphs could not be captured ({brief(error)}); use --enforce-eager."
@@ -176,11 +177,13 @@ class ModelRunner:
             line += ", pooling"
         else:
             line += ", decode graphs" if self.graphs else f", eager decode ({self.eager_reason})"
+        if self.proposer and self.proposer.eager_reason:
+            line += f", an eager drafter ({self.proposer.eager_reason})"
         if self._settings.load_format == "dummy":
             line += ", with random weights"
         advice = platform.suggest_faster(self._settings, self.kernels, self.precision)
         plan = self.budget.describe(self._settings, limits, config)
-        drafts = describe_speculation(self._settings, self.spec, limits)
+        drafts = describe_drafts(self._settings, self.spec, limits)
         return "\n".join(filter(None, [line, advice, drafts, plan, self.spec.note]))
 
     def require_lora(self, placed: PlacedLora) -> None:

@@ -33,6 +33,7 @@ class Proposer:
     def __init__(self, drafter: Drafter, device: torch.device) -> None:
         self.drafter = drafter
         self.graphs: DecodeGraphs | None = None
+        self.eager_reason: str | None = None  # why it has none, though the decoder has
         self._device = device
         self._hidden_states = torch.empty(0)
         self._rows: dict[int, _Rows] = {}  # by the sequence's serial
@@ -83,9 +84,10 @@ class Proposer:
         self, requests: list[ScheduledRequest], caches: Sequence[LayerCache]
     ) -> list[tuple[int, ...]]:
         """Drafts for requests that are sorted by their counts, so the batch only ever shrinks."""
-        firsts = [(self._find_row(r), r.sequence.token_ids[-1]) for r in requests]
-        rows, token_ids = upload(np.array(firsts, np.int64), self._device).T
-        hidden_states = self._hidden_states[rows]
+        rows = np.array([self._find_row(request) for request in requests])
+        last_ids = np.array([request.sequence.token_ids[-1] for request in requests])
+        hidden_states = self._hidden_states[upload(rows, self._device)]
+        token_ids = upload(last_ids, self._device)
         drafts = token_ids.new_zeros(len(requests), requests[0].num_proposals)
         for depth in range(drafts.shape[1]):
             count = sum(request.num_proposals > depth for request in requests)

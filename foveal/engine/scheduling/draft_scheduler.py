@@ -32,22 +32,23 @@ class DraftScheduler:
     def schedule(self, step: SchedulerOutput, may_draft: bool) -> None:
         """Adds drafts to a step that only decodes, if the tokens of all earlier steps are known."""
         self._acceptance.note_step()
-        sequences = [request.sequence for request in step.requests] if may_draft else []
-        if not 0 < step.num_tokens == len(sequences) < self._config.max_draft_rows:
+        if not may_draft or len(step.requests) >= self._config.max_draft_rows:
             return
-        if not all(sequence.num_outputs and sequence.num_uncomputed == 1 for sequence in sequences):
+        sequences = [request.sequence for request in step.requests]
+        only_decodes = all(s.num_outputs and s.num_uncomputed == 1 for s in sequences)
+        if not only_decodes or step.num_tokens != len(sequences):
             return
         drafts = [self._choose_source(sequence, len(sequences)) for sequence in sequences]
         lengths = self._choose_lengths(drafts)
         for request, draft, length in zip(step.requests, drafts, lengths, strict=True):
             if not length:
                 continue
-            request.has_draft_slots = True
+            request.draft_source = draft.source
             length = self._kv_cache.reserve_drafts(request.sequence, length)
-            if draft.token_ids:
-                request.draft = draft.token_ids[:length]
-            else:
+            if draft.source == "drafter":
                 request.num_proposals = length
+            else:
+                request.draft = draft.token_ids[:length]
 
     def take_proposals(self, step: SchedulerOutput, proposals: Proposals) -> None:
         for request in step.requests:
@@ -76,7 +77,7 @@ class DraftScheduler:
     def _plan_proposal(self, length: int, num_seqs: int) -> Draft:
         """Returns the drafter's draft without its tokens. A batch shares the drafter's time."""
         cost = self._config.drafter_cost / max(1, num_seqs)
-        return Draft((), self._acceptance.estimate_chances(length), cost)
+        return Draft((), self._acceptance.estimate_chances(length), "drafter", cost)
 
     def _choose_lengths(self, drafts: list[Draft]) -> list[int]:
         return choose_lengths(drafts, self._config.row_cost, self._config.max_draft_rows)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from foveal.engine.messages import SchedulerStats, Token
+from foveal.engine.messages import DraftSource, SchedulerStats, Token
 from foveal.engine.scheduling.fairness import StepPlan
 from foveal.engine.scheduling.sequence import Sequence
 from foveal.errors import FovealError
@@ -26,7 +26,7 @@ class ScheduledRequest:
     samples: bool  # these tokens reach the sequence's end, so a new one is sampled
     awaited_tiles: tuple[bytes, ...] = ()  # the keys of the tiles that this step encodes for it
     draft: tuple[int, ...] = ()  # guesses at the sampled token and those after it
-    has_draft_slots: bool = False  # in the caches, which the draft may not fill
+    draft_source: DraftSource | None = None  # set once the caches have room for a draft
     num_proposals: int = 0  # the draft tokens that the model's drafter is asked for
 
     @property

@@ -196,7 +196,7 @@ class Scheduler:
         finish_reason: Literal["stop", "length"] | None = None if vector is None else "stop"
         for token in tokens:  # only the last can end it, as drafts stop short of any end
             finish_reason = sequence.append(token.id)
-        if request.has_draft_slots:
+        if request.draft_source:
             self.drafts.accept(request, len(tokens) - 1)
         self.kv_cache.commit_blocks(sequence)
         if finish_reason:
@@ -209,6 +209,7 @@ class Scheduler:
             num_cached_tokens=sequence.num_cached or 0,
             num_tiles_done=num_tiles,
             num_draft_tokens=len(request.draft),
+            draft_source=request.draft_source,
             vector=vector,
         )
 

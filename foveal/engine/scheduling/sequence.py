@@ -105,7 +105,7 @@ class Sequence:
     def find_ngram_draft(self, max_length: int) -> Draft:
         draft = self._ngram_proposer.propose(self.token_ids, min(max_length, self.draft_room))
         token_ids = self.cut_draft(draft.token_ids)
-        return Draft(token_ids, draft.chances[: len(token_ids)])
+        return Draft(token_ids, draft.chances[: len(token_ids)], draft.source)
 
     def cut_draft(self, token_ids: tuple[int, ...]) -> tuple[int, ...]:
         """Returns a draft short of any token that would end the answer or break its grammar."""

@@ -7,6 +7,8 @@ the tokens before it came out as drafted. So a draft changes the time, and not t
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from foveal.engine.messages import DraftSource
+
 _LONGEST_MATCH = 6
 # The chance that a match of each length goes on, until the sequence has shown otherwise.
 _OWN_TEXT_PRIORS = (0, 0.1, 0.2, 0.3, 0.45, 0.55, 0.75)
@@ -21,6 +23,7 @@ _PROBE_CHANCE = 0.9  # about the best that a drafter does
 class Draft(NamedTuple):
     token_ids: tuple[int, ...]
     chances: tuple[float, ...]  # that each token and all those before it are right
+    source: DraftSource = "ngram"
     cost: float = 0  # of making each token, as a fraction of a lone row's time
 
     def estimate_gain(self, row_cost: float) -> float:
@@ -66,7 +69,8 @@ class _Source:
         for i in range(len(following)):
             length = min(self._match_length + i, _LONGEST_MATCH)
             chances.append(chances[-1] * self._hits[length] / self._trials[length])
-        return Draft(tuple(map(ord, following)), tuple(chances[1:]))
+        source: DraftSource = "prediction" if self._is_prediction else "ngram"
+        return Draft(tuple(map(ord, following)), tuple(chances[1:]), source)
 
     def _find(self, match: str, near: int) -> int:
         # A prediction is read onwards. Otherwise the most recent match is the likeliest.

@@ -80,6 +80,7 @@ class CpuKernels(NumbaKernels):
 
     def estimate_row_cost(self, hidden_size: int) -> float:
         # Only wide vectors multiply a few rows as fast as memory delivers a wide model's weights.
+        # docs/performance.md has the measurements.
         if target.has("avx512f") and hidden_size >= _WIDE_HIDDEN_SIZE:
             return 0.08
         return super().estimate_row_cost(hidden_size)

@@ -36,9 +36,9 @@ class NumbaKernels(Kernels):
         self._parts: list[Callable[[], object]] = []  # what a replay does before that graph
         self._waiting: Graph | None = None  # calls that run with the next one
 
-    def graph_sizes(self, max_num_seqs: int) -> list[int]:
+    def graph_sizes(self, max_num_rows: int) -> list[int]:
         # In larger batches the arithmetic outweighs the Python, and padding costs time.
-        return [size for size in (1, 2, 3, 4, 6, 8) if size <= max_num_seqs]
+        return [size for size in (1, 2, 3, 4, 6, 8) if size <= max_num_rows]
 
     def capture(self, step: Step) -> Step:
         """Captures the compiled kernels' calls. A torch operation between them is not replayed."""

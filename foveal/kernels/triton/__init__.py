@@ -379,9 +379,9 @@ class TritonKernels(Kernels):
             )
         return out
 
-    def graph_sizes(self, max_num_seqs: int) -> list[int]:
-        small = [size for size in (1, 2, 4, 8) if size < max_num_seqs]
-        return [*small, *range(16, max_num_seqs, 16), max_num_seqs]
+    def graph_sizes(self, max_num_rows: int) -> list[int]:
+        small = [size for size in (1, 2, 4, 8) if size < max_num_rows]
+        return [*small, *range(16, max_num_rows, 16), max_num_rows]
 
     def capture(self, step: Step) -> Step:
         if self.device.type != "cuda":  # the interpreter

@@ -17,7 +17,14 @@ from foveal.config.settings import Settings
 from foveal.kernels import checks
 from foveal.kernels.reference import AttentionMetadata, Kernels
 from foveal.models.decoder import Decoder
-from foveal.models.interfaces import Drafter, InputBatch, LanguageModel, LayerCache, ModelInputs
+from foveal.models.interfaces import (
+    Drafter,
+    InputBatch,
+    LanguageModel,
+    LayerCache,
+    ModelInputs,
+    on_one_rank,
+)
 from foveal.models.layers.attention import LayerInputs, share_kv_scales
 from foveal.models.layers.decoder_layer import DecoderLayer
 from foveal.models.layers.embedding import Embedding
@@ -66,7 +73,7 @@ class Assistant:
         self._pre_projection = linears.high_precision.fuse(model.pre_projection)
         self._post_projection = linears.high_precision.fuse(model.post_projection)
         self._layers = [
-            DecoderLayer(module, layer_type, config, linears)
+            DecoderLayer(module, layer_type, config, linears, on_one_rank)
             for module, layer_type in zip(source.layers, config.layer_types, strict=True)
         ]
         self._norm = RMSNorm(source.norm.weight, config, kernels)
@@ -139,13 +146,13 @@ class AssistantLoader:
     def load(
         self, store: WeightStore, kernels: Kernels, build_decoder: Callable[[], Decoder]
     ) -> tuple[LanguageModel, Drafter]:
-        own_store = self._weights.open_store()
-        layers = own_store.model.get_decoder().layers
+        drafter_store = self._weights.open_store()
+        layers = drafter_store.model.get_decoder().layers
         for layer, layer_type in zip(layers, self._config.layer_types, strict=True):
             index = self._target.last_cache_indices[layer_type]
             share_kv_scales(store.model.get_decoder().layers[index], layer)
         decoder = build_decoder()
-        linears = LinearFactory(own_store, kernels, self._at_load).for_decoder()
+        linears = LinearFactory(drafter_store, kernels, self._at_load).for_decoder()
         assistant = Assistant(self._config, linears, decoder)
-        own_store.release_pages()
+        drafter_store.release_pages()
         return decoder, assistant

@@ -16,7 +16,7 @@ from foveal.config.cache import CacheSpec, RecurrentSpec, StateSpec
 from foveal.config.model import ModelConfig
 from foveal.kernels.reference import AttentionMetadata, Linear
 from foveal.models.decoder import Decoder
-from foveal.models.interfaces import InputBatch, LayerCache, ModelInputs
+from foveal.models.interfaces import InputBatch, LayerCache, ModelInputs, on_one_rank
 from foveal.models.layers.attention import LayerInputs
 from foveal.models.layers.decoder_layer import DecoderLayer
 from foveal.models.layers.linear import LinearFactory
@@ -48,7 +48,7 @@ class MtpHead:
         self.embedding_norm = RMSNorm(module.pre_fc_norm_embedding.weight, config, kernels)
         self._hidden_norm = RMSNorm(module.pre_fc_norm_hidden.weight, config, kernels)
         self._fc = linears.fuse(module.fc)
-        self._layer = DecoderLayer(module.layers[0], "full_attention", config, linears)
+        self._layer = DecoderLayer(module.layers[0], "full_attention", config, linears, on_one_rank)
         self._norm = RMSNorm(module.norm.weight, config, kernels)
 
     def prepare_inputs(self, batch: InputBatch) -> ModelInputs:
@@ -131,7 +131,7 @@ def _shift(
     queries = metadata.queries
     rows = torch.cat(parts, 1)
     # A graph's padding has no state, so it repeats the first sequence's write.
-    writers = torch.arange(len(targets), device=targets.device) * (targets >= 0)
+    writers = torch.where(targets >= 0, torch.arange(len(targets), device=targets.device), 0)
     last_rows[targets[writers]] = queries.take_last(rows)[writers]
     shifted = rows.roll(1, 0)
     shifted[queries.start_loc[:-1]] = torch.where(sources[:, None] >= 0, last_rows[sources], 0)

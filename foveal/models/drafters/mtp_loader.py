@@ -100,8 +100,8 @@ class MtpLoader:
         lm_head = LinearFactory(store, kernels, _LM_HEAD_SCHEME).build_copy(weight)
         del weight
         decoder = build_decoder()
-        own_store = self._weights.open_store()
-        linears = LinearFactory(own_store, kernels, self._at_load).for_decoder()
+        drafter_store = self._weights.open_store()
+        linears = LinearFactory(drafter_store, kernels, self._at_load).for_decoder()
         head = MtpHead(decoder, linears, lm_head)
-        own_store.release_pages()
+        drafter_store.release_pages()
         return DecoderWithMtp(decoder, head), head

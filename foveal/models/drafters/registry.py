@@ -14,8 +14,7 @@ def open_drafter(
     """Returns None if none is asked for, or this model has none. The start's summary says which."""
     if checkpoint.assistant:
         return AssistantLoader(settings, checkpoint)
-    config = settings.speculation
-    is_own = config.is_mtp and config.model in (None, settings.model)
-    if settings.may_use_drafter and is_own and has_mtp_head(settings, checkpoint):
+    wants_head = settings.may_use_drafter and settings.speculation.names_own_head(settings.model)
+    if wants_head and has_mtp_head(settings, checkpoint):
         return MtpLoader(settings, checkpoint, meta_store)
     return None

@@ -22,7 +22,7 @@ class DecoderLayer:
         layer_type: LayerType,
         config: ModelConfig,
         linears: LinearFactory,
-        all_reduce: AllReduce = lambda whole_sum: whole_sum,
+        all_reduce: AllReduce,
     ) -> None:
         self.layer_type = layer_type
         self._all_reduce = all_reduce

@@ -208,6 +208,8 @@ class RandomWeights:
             is_buffer = not isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
             if is_buffer and tensor.ndim == 1:  # such as Gemma 4's, which begin as empty memory
                 _fill(tensor, is_scale=not name.endswith("bias"))
+            elif name.endswith("token_ordering"):  # a Gemma 4 assistant's, which is empty too
+                torch.arange(len(tensor), out=tensor)
         return store
 
     def load(self) -> PreTrainedModel:

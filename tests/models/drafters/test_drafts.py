@@ -1,11 +1,14 @@
 """A drafter that is wired wrongly only slows answers down, so its drafts are checked themselves."""
 
 import json
+import shutil
+from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import Mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 from transformers.generation import candidate_generator
 
@@ -15,6 +18,7 @@ from foveal.engine.scheduling.speculation import AcceptanceRate
 from foveal.engine.startup import start_engine
 from foveal.models.native import NativeLoader
 from foveal.models.registry import open_model
+from foveal.protocol.prompt import Prompt
 from foveal.service.input_processor import load_processor
 from tests.drafters import with_mtp_head, write_assistant
 from tests.engine.test_speculation import answer, tokens_of
@@ -259,10 +263,57 @@ def test_a_drafter_that_fails_costs_no_answer(cases, qwen, caplog):
     assert "The drafter failed" in caplog.text
 
 
+def test_a_right_prediction_is_preferred_to_the_drafter(cases, qwen):
+    case = cases("qwen3_5")
+    engine = make_engine(qwen, speculative_config=MTP)
+    prediction = tuple(token.id for token in case.plain[0])
+    assert Run(engine, case.prompts[:1], prediction, max_tokens=NUM_TOKENS).num_steps < 14
+
+
+def test_a_graphs_padding_writes_no_last_hidden_state(cases, qwen):
+    engine = make_engine(qwen, speculative_config=MTP)
+    (last_rows,) = engine.runner.caches[-1]
+    last_rows[-1] = 7  # where the index -1 leads
+    Run(engine, [Prompt((5, number)) for number in range(5)], max_tokens=3)
+    assert (last_rows[-1] == 7).all()
+
+
+def test_a_head_in_a_file_of_its_own_is_found_by_any_path(cases, qwen, tmp_path):
+    """As llm-compressor saves it."""
+    shutil.copytree(cases("qwen3_5").folder, tmp_path, dirs_exist_ok=True)
+    tensors = load_file(qwen / "model.safetensors")
+    head = {name: tensor for name, tensor in tensors.items() if name.startswith("mtp.")}
+    save_file(head, tmp_path / "model_mtp.safetensors")
+    files = {name: f"model{'_mtp' if name in head else ''}.safetensors" for name in tensors}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    settings = Settings(model=tmp_path, speculative_config={"model": f"{tmp_path}/"})
+    assert open_model(settings, Checkpoint.of(settings)).spec.drafter_title
+    (tmp_path / "model_mtp.safetensors").unlink()
+    assert not open_model(settings, Checkpoint.of(settings)).spec.drafter_title
+
+
+def test_an_assistant_is_fetched_only_where_it_can_run(cases, tmp_path, monkeypatch):
+    write_assistant(cases("gemma4").folder, tmp_path)
+    settings = Settings(model=cases("gemma4").folder, speculative_config={"model": str(tmp_path)})
+    monkeypatch.setattr("foveal.config.hub.fetch_files", fetch := Mock())
+    Checkpoint.of(settings).fetch_weights()
+    assert tmp_path in [call.args[1] for call in fetch.call_args_list]
+    assert not Checkpoint.of(replace(settings, tensor_parallel_size=2)).assistant
+
+
+def test_a_clustered_assistant_starts_with_random_weights(cases, tmp_path):
+    case = cases("gemma4-small")
+    options = {"num_centroids": 1, "centroid_intermediate_top_k": 1}
+    write_assistant(case.folder, tmp_path, use_ordered_embeddings=True, **options)
+    engine = case.engine(speculative_config={"model": str(tmp_path)}, load_format="dummy")
+    assert len(Run(engine, case.prompts[:1]).tokens[0]) == 10
+
+
 def test_the_memory_plan_counts_the_head_and_its_cache(qwen):
     plain, drafting = (
         make_engine(qwen, speculative_config=config).runner for config in (None, MTP)
     )
+    assert drafting.budget.num_states == plain.budget.num_states
     assert drafting.budget.layout.block_bytes == 2 * plain.budget.layout.block_bytes
     weights = [
         open_model(Settings(speculative_config=config), Checkpoint.find(str(qwen)))
@@ -281,6 +332,7 @@ def test_the_memory_plan_counts_the_head_and_its_cache(qwen):
         (MTP, {"num_speculative_tokens": 0}, "is not used, as no draft tokens are allowed"),
         ({"method": "eagle3", "model": "a/b"}, {}, "eagle3 of --speculative-config is not used"),
         ({"method": "ngram", "prompt_lookup_max": 4}, {}, "no effect here: prompt_lookup_max"),
+        ({"method": "ngram", "model": "a/b"}, {}, "no effect here: model"),
     ],
 )
 def test_the_start_says_where_drafts_come_from(cases, config, more, said):
@@ -292,7 +344,7 @@ def test_the_start_says_where_drafts_come_from(cases, config, more, said):
         **more,
     )
     _, ready = start_engine(settings, Checkpoint.of(settings))
-    assert said in ready.summary
+    assert said in (ready.summary if said.startswith("Drafts") else ready.warning)
 
 
 @pytest.mark.parametrize(
