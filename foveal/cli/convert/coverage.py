@@ -10,23 +10,23 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from functools import reduce
-from itertools import compress
 from typing import NamedTuple
 
 from foveal.mm.boxes import Box
 from foveal.mm.pdf_text import TextLayer, TextLine
 
 # docs/convert.md has the pages on which these were chosen.
-MIN_COVERAGE = 0.75  # of a page that is not poor
+MIN_COVERAGE = 0.7  # of a page that is not poor
 _SKIPPED_BELOW = 0.35  # of a line that a good page has left out
 _INCOMPLETE_BELOW = 0.9  # of a line that a poor page has lost some of
 _MIN_AGREEMENT = 0.7  # of the model's text, that a layer has to have to be trusted for that alone
-_MIN_WORDLIKE = 0.7  # of the letters of a layer that reads as language
+_MIN_WORDLIKE = 0.6  # of the letters of a layer that reads as language
 _MIN_LETTERS = 20  # that can be judged
 _RUN = 5  # letters in a row that make a match
 _PROSE_WORDS = 6  # in a line that is no label of a figure
 _MAX_LINE_GAP = 0.012  # of the page's height
 _WORD = re.compile(r"[^\W\d_]{2,}")
+_LEADERS = re.compile(r"([.\u00b7_=-] ?)\1{3,}")  # as in a table of contents, or a form
 _LATIN_GARBLE = re.compile(r"^[^aeiouy]{4,}$|[^aeiouy]{6}|q[^u]")
 
 
@@ -59,14 +59,19 @@ def check_page(written: str, regions: Regions, layer: TextLayer) -> Check:
         return Check()
 
     check = Check(sum(counts) / num_expected)
-    if layer.is_scan and not check.is_poor:  # its few unmatched lines are likely to be specks
-        return check
-    limit = _INCOMPLETE_BELOW if check.is_poor else _SKIPPED_BELOW
-    are_missing = [
-        count < limit * len(letters) and (check.is_poor or bool(_WORD.search(line.text)))
-        for line, letters, count in zip(lines, expected, counts, strict=True)
-    ]
-    return check._replace(missing=_join_neighbours(compress(lines, are_missing)))
+    missing = []
+    for line, letters, count in zip(lines, expected, counts, strict=True):
+        share = count / len(letters)
+        is_incomplete = check.is_poor and share < _INCOMPLETE_BELOW
+        if is_incomplete or _was_skipped(line, share, layer.is_scan):
+            missing.append(line)
+    return check._replace(missing=_join_neighbours(missing))
+
+
+def _was_skipped(line: TextLine, share: float, is_scan: bool) -> bool:
+    """Says whether a good page lacks a line. A page number or a scan's speck is not missed."""
+    min_words = _PROSE_WORDS if is_scan else 1
+    return share < _SKIPPED_BELOW and len(_WORD.findall(line.text)) >= min_words
 
 
 def _join_neighbours(lines: Iterable[TextLine]) -> tuple[TextLine, ...]:
@@ -122,13 +127,14 @@ def _is_usable(layer: TextLayer, num_expected: int, num_found: int, num_matched:
     """Says whether a layer has what the model read, or else is to be believed over the model."""
     if num_found >= _MIN_LETTERS and num_matched >= _MIN_AGREEMENT * num_found:
         return True
-    has_read_as_much = 2 * num_found >= num_expected
-    return _reads_as_language(layer.text) and not (layer.is_scan and has_read_as_much)
+    # Where the two have read a scan differently, nothing says which is right.
+    has_read_something = num_found >= max(_MIN_LETTERS, num_expected / 10)
+    return _reads_as_language(layer.text) and not (layer.is_scan and has_read_something)
 
 
 def _reads_as_language(text: str) -> bool:
     """Tells words and numbers from the output of a poor OCR, or of a font without an encoding."""
-    pieces = text.split()
+    pieces = _LEADERS.sub(" ", text).split()
     num_wordlike = sum(len(piece) for piece in pieces if _is_wordlike(piece))
     return num_wordlike >= _MIN_WORDLIKE * sum(map(len, pieces))
 

@@ -75,7 +75,7 @@ def test_a_junk_layer_marks_nothing(written, lines, is_scan):
     assert (found.coverage, missing) == (None, [])
 
 
-def test_a_scans_layer_is_not_believed_over_a_model_that_read_as_much():
+def test_a_scans_layer_is_not_believed_over_a_model_that_read_it_otherwise():
     assert check(LINES, [codecs.encode(line, "rot13") for line in LINES], True)[0].coverage is None
 
 
@@ -83,6 +83,14 @@ def test_a_scans_misread_letters_and_specks_are_not_added():
     lines = [line.replace("rn", "m").replace("h", "b", 1) for line in LINES] + ["ee wW"]
     found, missing = check(LINES, lines, is_scan=True)
     assert (found.coverage > 0.85, missing) == (True, [])
+
+
+def test_a_scans_skipped_sentence_is_added():
+    assert check(LINES[:-1], LINES, is_scan=True)[1] == LINES[-1:]
+
+
+def test_a_table_of_contents_is_no_junk():
+    assert check([], [f"{line} {'. ' * 60}7" for line in LINES])[0].coverage == 0
 
 
 def test_a_figures_labels_are_not_missed_but_prose_that_was_taken_for_one_is():

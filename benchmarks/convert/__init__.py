@@ -1,0 +1,1 @@
+"""Races `foveal convert` against Docling's own pipeline."""
