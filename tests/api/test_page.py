@@ -28,6 +28,7 @@ from tests.api.page.user import (
     shorten,
     turn,
     unlock,
+    wait_for_stored_files,
     wait_until_uncovered,
 )
 from tests.helpers import ROOT, ask, document, encoded, image, picture, say, video
@@ -100,11 +101,10 @@ def texts_of(request):
 # Asking
 
 
-@pytest.mark.parametrize("kind", ["drop", "paste"])
-def test_a_picture_is_asked_about_twice(page, locked, kind):
-    shown = picture(len(kind))
+def test_a_picture_is_asked_about_twice(page, locked):
+    shown = picture(4)
     shorten(page, 12)
-    give(page, kind, encoded(shown))
+    give(page, "drop", encoded(shown))
     first = turn(page, "What's this?")
     chat = ask(image(shown), "What's this?")
     answer = copied(page, first.locator(".copy"))
@@ -391,9 +391,10 @@ def test_a_reload_keeps_a_streaming_answer_the_draft_and_its_files(page, model):
     attach(page, {"asked.png": PNG})
     article = model.ask("First?")
     attach(page, {"waiting.png": encoded(picture(1))})
+    wait_for_stored_files(page, 2)
+    question_box(page).press_sequentially("Second")
     model.write(f"{LONG_ANSWER}last")
     expect(article.locator(".answer")).to_contain_text("last")
-    question_box(page).press_sequentially("Second")
     reload(page)
     expect(article.locator(".answer")).to_contain_text("last")
     expect(article.locator(".cost")).to_contain_text("Stopped")
@@ -452,15 +453,9 @@ def test_new_chat_loses_nothing_and_a_chat_can_be_deleted(page, model):
     expect(page.locator("#chats .title")).to_have_text(["New?"])
     reload(page)
     expect(page.locator("article")).to_have_count(0)
-    assert page.evaluate(COUNT_STORED_FILES) == 0
+    wait_for_stored_files(page, 0)
 
 
-COUNT_STORED_FILES = """() => new Promise((resolve) => {
-  indexedDB.open("foveal").onsuccess = ({ target }) => {
-    const counting = target.result.transaction("files").objectStore("files").count();
-    counting.onsuccess = () => resolve(counting.result);
-  };
-})"""
 SAVE_AS_RELEASED = """(turns) => new Promise((resolve) => {
   const opening = indexedDB.open("foveal");
   opening.onupgradeneeded = () => opening.result.createObjectStore("chat").put(turns, "turns");

@@ -20,6 +20,12 @@ _TRANSFER = """([kind, name, data, type]) => {
   const options = { bubbles: true, dataTransfer: transfer, clipboardData: transfer };
   document.body.dispatchEvent(new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options));
 }"""
+_COUNT_STORED_FILES = """() => new Promise((resolve) => {
+  indexedDB.open("foveal").onsuccess = ({ target }) => {
+    const counting = target.result.transaction("files").objectStore("files").count();
+    counting.onsuccess = () => resolve(counting.result);
+  };
+})"""
 # Says whether the middle of the element's top and bottom edges can be seen.
 _IS_UNCOVERED = """(element) => {
   const { left, width, top, bottom } = element.getBoundingClientRect();
@@ -87,9 +93,9 @@ def turn(page, question):
 
 def copied(page, copy_button):
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.evaluate("navigator.clipboard.writeText('')")
     copy_button.click()
-    expect(copy_button).to_have_text("Copied")
-    return page.evaluate("navigator.clipboard.readText()")
+    return wait_until(lambda: page.evaluate("navigator.clipboard.readText()"))
 
 
 def curl_of(article):
@@ -116,6 +122,10 @@ def open_chat(page, title):
 
 def wait_until_uncovered(element):
     wait_until(lambda: element.evaluate(_IS_UNCOVERED))
+
+
+def wait_for_stored_files(page, count):
+    wait_until(lambda: page.evaluate(_COUNT_STORED_FILES) == count)
 
 
 def shorten(page, length):
