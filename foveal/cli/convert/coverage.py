@@ -20,13 +20,13 @@ MIN_COVERAGE = 0.7  # of a page that is not poor
 _SKIPPED_BELOW = 0.35  # of a line that a good page has left out
 _INCOMPLETE_BELOW = 0.9  # of a line that a poor page has lost some of
 _MIN_AGREEMENT = 0.7  # of the model's text, that a layer has to have to be trusted for that alone
-_MIN_WORDLIKE = 0.6  # of the letters of a layer that reads as language
+_MIN_WORDLIKE = 0.7  # of the letters of a layer that reads as language
 _MIN_LETTERS = 20  # that can be judged
 _RUN = 5  # letters in a row that make a match
 _PROSE_WORDS = 6  # in a line that is no label of a figure
 _MAX_LINE_GAP = 0.012  # of the page's height
 _WORD = re.compile(r"[^\W\d_]{2,}")
-_LEADERS = re.compile(r"([.\u00b7_=-] ?)\1{3,}")  # as in a table of contents, or a form
+_PUNCTUATION = re.compile(r"[-_.,:;()\[\]*/=\u00b7]")  # of prose, code, and the dots of an index
 _LATIN_GARBLE = re.compile(r"^[^aeiouy]{4,}$|[^aeiouy]{6}|q[^u]")
 
 
@@ -134,7 +134,7 @@ def _is_usable(layer: TextLayer, num_expected: int, num_found: int, num_matched:
 
 def _reads_as_language(text: str) -> bool:
     """Tells words and numbers from the output of a poor OCR, or of a font without an encoding."""
-    pieces = _LEADERS.sub(" ", text).split()
+    pieces = _PUNCTUATION.sub(" ", text).split()
     num_wordlike = sum(len(piece) for piece in pieces if _is_wordlike(piece))
     return num_wordlike >= _MIN_WORDLIKE * sum(map(len, pieces))
 
