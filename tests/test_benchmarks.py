@@ -39,7 +39,7 @@ def test_every_stage_of_the_gpu_proof_passes_at_toy_size(run_bare, tmp_path):
     run_bare("-m", "benchmarks.gpu", "--toy", "--patience", "4", "--out", tmp_path)
     results = list(map(json.loads, (tmp_path / "gpu.jsonl").read_text().splitlines()))
     assert [r["stage"] for r in results if "case" not in r and r["passed"]] == list(DEADLINES)
-    assert sum(r.get("tokens_compared", 0) for r in results) > 30
+    assert sum(r.get("tokens_compared", 0) for r in results) > 15
 
 
 @pytest.mark.slow

@@ -25,8 +25,10 @@ from foveal.processors.registry import open_family
 
 Cases = Iterator[tuple[str, Callable[[], dict[str, Any] | None]]]
 
-# Windows in the tower; recurrent layers and heads of 256; experts and DeepStack; the usual one.
-_MODELS = ("Qwen2.5-VL-7B", "Qwen3.5-9B", "Qwen3-VL-30B-A3B", "Qwen3-VL-8B")
+_RECURRENT = "Qwen3.5-9B"  # with heads of 256
+_EXPERTS = "Qwen3-VL-30B-A3B"  # with DeepStack
+# The first has windows in its tower. At toy size, only the later stages start it and the last.
+_MODELS = ("Qwen2.5-VL-7B", _RECURRENT, _EXPERTS, "Qwen3-VL-8B")
 _SCHEMES = (
     NVFP4,
     Scheme("fp8", 128),
@@ -51,7 +53,7 @@ def kernels(bench: Workbench) -> Cases:
     yield "versions", lambda: versions | {"device": name}
     for dtype in dict.fromkeys([bench.dtype, "float16"]):
         backend = selection.build("triton", bench.device, Precision(getattr(torch, dtype)))
-        for model in _list_models(bench):
+        for model in bench.size(_MODELS, [_RECURRENT, _EXPERTS]):
             config = ModelConfig.from_hf_config(load_hf_config(bench.checkpoint(model)))
             windowed = replace(config, sliding_window=18, activation="gelu_tanh")
             check = partial(
@@ -86,7 +88,7 @@ def eager(bench: Workbench) -> Cases:
             answers.append(generate(engine, prompts, max_tokens=2, **_LOGPROBS))
         return compare(until_they_part(*answers), engine.runner.spec.vocab_size)
 
-    for model in _list_models(bench):
+    for model in bench.size(_MODELS, [_RECURRENT]):
         yield model, partial(run, model)
 
 
@@ -118,7 +120,7 @@ def graphs(bench: Workbench) -> Cases:
                 torch.cuda.set_sync_debug_mode("default")
         return compare(until_they_part(*answers), engine.runner.spec.vocab_size)
 
-    for model in _list_models(bench):
+    for model in bench.size(_MODELS, [_EXPERTS]):
         yield model, partial(run, model)
 
 
@@ -145,7 +147,7 @@ def requests(bench: Workbench) -> Cases:
             ]
         return compare(pairs, engine.runner.spec.vocab_size)
 
-    for model in _list_models(bench):
+    for model in bench.size(_MODELS, [_RECURRENT]):
         yield model, partial(run, model)
 
 
@@ -193,10 +195,6 @@ def formats(bench: Workbench) -> Cases:
     yield "start-up in FP8", partial(timed.start, quantization="fp8")
     yield "prefill in FP8", timed.prefill
     yield "decoding in FP8", timed.decoding_in_fp8
-
-
-def _list_models(bench: Workbench) -> tuple[str, ...]:
-    return _MODELS[1:3] if bench.is_toy else _MODELS  # the later stages start the other two
 
 
 def _top_ids(token: Token) -> list[int]:

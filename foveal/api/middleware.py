@@ -146,7 +146,7 @@ class RequireKey:
         if scheme.lower() == "bearer":
             keys.append(bearer)
         for key in keys:
-            digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
+            digest = hashlib.sha256(key.encode("latin-1").strip()).digest()
             if any(hmac.compare_digest(digest, known) for known in self._digests):
                 return digest.hex()
         return None

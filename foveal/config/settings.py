@@ -202,9 +202,8 @@ class Settings:
     )
     num_speculative_tokens: int = _setting(
         COUNT_OR_NONE,
-        None,  # replaced by a count in __post_init__
-        "Most draft tokens to verify for an answer in one step; 0 turns speculation off. "
-        f"Default: {_NUM_SPECULATIVE_TOKENS}.",
+        _NUM_SPECULATIVE_TOKENS,
+        "Most draft tokens to verify for an answer in one step; 0 turns speculation off.",
     )
     speculative_config: dict[str, Any] | None = _setting(
         JSON_OBJECT, None, "Draft with Qwen3.5's MTP head, or with a Gemma 4 assistant."
@@ -349,8 +348,8 @@ class Settings:
         return context // 2 if context < max_positions and not is_chosen else None
 
     def _draft_limit(self, config: SpeculativeConfig) -> int:
-        """Returns the count of draft tokens that its own flag, or else vLLM's, asks for."""
-        if self.num_speculative_tokens is not None:
+        """Returns the count of draft tokens of its own flag, or if that is the default, vLLM's."""
+        if self.num_speculative_tokens != _NUM_SPECULATIVE_TOKENS:
             return self.num_speculative_tokens
         count = config.num_speculative_tokens
         if count == 0 or (count and config.method == "ngram"):

@@ -29,6 +29,7 @@ BODIES = {
     "/api/chat": {"messages": [{"role": "user", "content": "Hi."}], **OLLAMA},
     "/api/generate": {"prompt": "Hi.", **OLLAMA},
     "/api/show": {"model": "tiny"},
+    "/markdown": {"text": "*Hi.*"},
 }
 PAIR = {"query": "a", "documents": ["b", {"content": [image(picture())]}]}
 POOLING_BODIES = {
