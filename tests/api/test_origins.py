@@ -88,3 +88,8 @@ def test_an_allowed_page_is_answered_and_may_read_the_reply(allowed, origin):
     reply = App(allowed_origins=allowed).chat(headers={"Origin": origin})
     assert reply.status_code == 200
     assert reply.headers["Access-Control-Allow-Origin"] in ("*", origin)
+
+
+def test_a_key_may_end_in_a_byte_that_is_a_space_in_latin_1():
+    reply = App(api_key="voil\u00e0").chat(headers={b"x-api-key": "voil\u00e0".encode()})
+    assert reply.status_code == 200

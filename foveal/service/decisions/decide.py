@@ -133,12 +133,4 @@ async def _find_logprobs(
         )
 
     requests = await asyncio.to_thread(lambda: list(map(make_request, queries)))
-    outputs = context.submit(requests)
-    finished: dict[int, EngineCoreOutput] = {}
-    while len(finished) < len(requests):
-        output = await outputs.get()
-        if output.error:
-            raise output.error
-        if output.tokens:
-            finished[output.request_id] = output
-    return [finished[request.id] for request in requests]
+    return await context.run_to_end(requests)

@@ -62,14 +62,7 @@ async def _run_batch(
 ) -> list[Vectors]:
     prompts = await context.enter_engine(inputs)
     requests = [EngineCoreRequest.for_pooling(new_request_id(), p, parent_id) for p in prompts]
-    outputs = context.submit(requests)
-    vectors: dict[int, Vectors] = {}
-    while len(vectors) < len(requests):
-        output = await outputs.get()
-        if output.error:
-            raise output.error
-        if output.vector is not None:
-            context.trace.cached_tokens += output.num_cached_tokens
-            vectors[output.request_id] = output.vector
+    outputs = await context.run_to_end(requests)
     context.leave_engine()
-    return [vectors[request.id] for request in requests]
+    context.trace.cached_tokens += sum(output.num_cached_tokens for output in outputs)
+    return [output.vector for output in outputs if output.vector is not None]

@@ -119,6 +119,18 @@ class TaskContext:
         self.is_submitted = True
         return outputs
 
+    async def run_to_end(self, requests: list[EngineCoreRequest]) -> list[EngineCoreOutput]:
+        """Returns each sequence's last output, in their order. Raises the first error."""
+        outputs = self.submit(requests)
+        last_outputs: dict[int, EngineCoreOutput] = {}
+        while len(last_outputs) < len(requests):
+            output = await outputs.get()
+            if output.error:
+                raise output.error
+            if output.is_last:
+                last_outputs[output.request_id] = output
+        return [last_outputs[request.id] for request in requests]
+
     def leave_engine(self) -> None:
         """Aborts the sequences that have not ended, and gives up the place."""
         # The waiting choices go first, or they would start in the running ones' places.
