@@ -12,7 +12,7 @@ from PIL import Image
 
 from foveal.errors import RequestError
 from foveal.mm.boxes import Box, PagePart
-from foveal.mm.pdf_text import TextLayer, TextLine, read_layer
+from foveal.mm.pdf_text import LayerReader, TextLayer
 
 if TYPE_CHECKING:
     from pypdfium2 import PdfPage
@@ -100,11 +100,11 @@ class PdfPages:
     def read_text(self, page: int) -> TextLayer:
         """Returns the text layer. A line that two parts share is given to one that has it whole."""
         with self._open(page) as (opened, part):
-            layer = read_layer(opened)
-        box = part.find_box()
-        own_box = part.find_box(inset=_OVERLAP / 2)
-        lines = [line for line in layer.lines if own_box.has_centre_of(line.box)]
-        return layer._replace(lines=tuple(TextLine(text, at.to_part(box)) for text, at in lines))
+            if not opened.get_textpage().count_chars():
+                return TextLayer()
+            image = opened.render(scale=self._scale(part), crop=part.margins).to_pil()
+            reader = LayerReader(opened, part.find_box(), image)
+            return reader.read(part.find_box(inset=_OVERLAP / 2))
 
     @contextmanager
     def _open(self, page: int) -> Iterator[tuple["PdfPage", _Part]]:

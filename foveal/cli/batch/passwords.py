@@ -44,6 +44,7 @@ class Passwords:
         raise RequestError(f"the PDF is encrypted. Set {VARIABLE} to its password.")
 
     async def _try(self, file: MediaFile, password: str) -> MediaFile | None:
+        password = password.encode(errors="replace").decode()  # or pdfium could not be given it
         try:
             return await asyncio.to_thread(self._decoders.decrypt, file, password)
         except RequestError as error:

@@ -78,9 +78,9 @@ def run(args: argparse.Namespace) -> int:
         plan=make_plan(
             arguments=args.inputs,
             output=args.output,
-            form=args.to and _FORMS.read(args.to, "--to"),
-            figures=args.figures and Path(args.figures).expanduser(),
-            report=args.report and Path(args.report).expanduser(),
+            form=_FORMS.read(args.to, "--to") if args.to else None,
+            figures=Path(args.figures).expanduser() if args.figures else None,
+            report=Path(args.report).expanduser() if args.report else None,
         ),
     )
     return run_to_end(command.run())

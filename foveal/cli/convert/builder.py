@@ -181,6 +181,8 @@ class _PageBuilder:
         if len(element.box) < 4:
             return None
         left, top, right, bottom = (coordinate / GRID for coordinate in element.box)
+        if left > right or top > bottom:
+            return None
         return ProvenanceItem(
             page_no=self._page_number,
             bbox=BoundingBox(l=left, t=top, r=right, b=bottom),

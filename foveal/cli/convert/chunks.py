@@ -3,7 +3,6 @@
 Pages are chunked one by one, so a chunk has one page to cite, and memory does not grow.
 """
 
-import json
 from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import groupby
@@ -19,6 +18,7 @@ from docling_core.types.doc import DoclingDocument, ImageRefMode
 
 from foveal.cli.convert import tree, words
 from foveal.cli.convert.builder import build
+from foveal.cli.convert.citations import as_json_line
 from foveal.cli.convert.doctags import Element
 from foveal.cli.convert.margins import Margins
 from foveal.cli.convert.sections import Section
@@ -35,11 +35,11 @@ class _Serializers(ChunkingSerializerProvider):  # type: ignore[misc]
 
 
 def write_chunks(sections: Iterable[Section]) -> Iterator[str]:
-    for _, own_sections in groupby(sections, lambda section: section.source):
+    for _, of_one_source in groupby(sections, lambda section: section.source):
         chunker = _SourceChunker()
-        for section in own_sections:
+        for section in of_one_source:
             for chunk in chunker.chunk(section):
-                yield json.dumps(chunk, ensure_ascii=False) + "\n"
+                yield as_json_line(chunk)
 
 
 class _SourceChunker:
@@ -57,16 +57,16 @@ class _SourceChunker:
         carried = self._headings
         self._headings = _find_open_headings([*carried, *page.root.walk()])
         shown = []
-        shown_headings = set()
+        shpage_headings = set()
         for text, headings, box in self._chunk_tree(carried, page.root):
             shown.append(text)
-            shown_headings.update(headings)
+            shpage_headings.update(headings)
             if not text:  # a heading with nothing under it, which no other chunk may have
                 text = headings.pop()
             yield _as_row(section, text, headings, box)
 
-        own_headings = [e.text for e in page.root.walk() if _find_level(e) is not None]
-        shown += [heading for heading in own_headings if heading in shown_headings]
+        page_headings = [e.text for e in page.root.walk() if _find_level(e) is not None]
+        shown += [heading for heading in page_headings if heading in shpage_headings]
         last_headings = [heading.text for heading in self._headings]
         for missing in words.find_missing(page.runs, shown + page.dropped):
             yield _as_row(section, missing, last_headings, None)
@@ -84,7 +84,8 @@ class _SourceChunker:
             if items[-1].self_ref in carried_items:
                 continue
             boxes = [Box(*place.bbox.as_tuple()) for item in items for place in item.prov]
-            yield chunk.text, chunk.meta.headings or [], reduce(Box.join, boxes) if boxes else None
+            box = reduce(Box.join, boxes) if boxes else None
+            yield chunk.text, chunk.meta.headings or [], box
 
 
 def _find_level(element: Element) -> int | None:
@@ -111,5 +112,6 @@ def _as_row(section: Section, text: str, headings: list[str], box: Box | None) -
         "page": section.page,
         "text": text,
         "headings": headings,
+        "from_text_layer": any(text.split() == block.text.split() for block in section.added),
         "box": [round(side, 5) for side in box.from_part(section.part)] if box else None,
     }

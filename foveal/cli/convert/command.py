@@ -12,7 +12,7 @@ from foveal.cli.batch.runner import Runner
 from foveal.cli.client import open_client
 from foveal.cli.client.http import ServedModel, Target
 from foveal.cli.convert import prompts
-from foveal.cli.convert.figures import Describer, FigureKeeper
+from foveal.cli.convert.figures import Describer, FigureKeeper, choose_figure_model
 from foveal.cli.convert.job import ConvertJob
 from foveal.cli.convert.pages import PageReader, first_question
 from foveal.cli.convert.plan import Plan
@@ -109,10 +109,10 @@ class Command:
             device=self.settings.device,
             dtype=self.settings.dtype,
         )
-        server = self.server and replace(self.server, model=self.figure_model)
+        server = replace(self.server, model=self.figure_model) if self.server else None
         client = open_client(settings, server, runner.progress.set_status)
         await stack.enter_async_context(aclosing(client))
-        model = await prompts.choose_figure_model(client, self.figure_model)
+        model = await choose_figure_model(client, self.figure_model)
         if server:
             await client.switch_model(model.name)
         describer = Describer(client, model.digest or model.name, loader, store)
@@ -124,15 +124,15 @@ class Command:
             return True
         if self.server is None and prompts.has_doctags_tokens(self.settings):
             return True
-        needs_them = None
         if self.plan.form != "markdown":
-            needs_them = _FORM_NEEDS[self.plan.form], "convert to Markdown"
+            subject = _FORM_NEEDS[self.plan.form]
+            remedy = "convert to Markdown"
         elif self.plan.figures or self.describes_figures:
-            needs_them = "Figures are found", "leave the figures' flags out"
-        if needs_them:
-            subject, remedy = needs_them
-            raise ConfigError(
-                f"{subject} from DocTags, and {model.name} is not known to write them; {remedy}, "
-                f'or add -p "{prompts.DOCTAGS}" if it does.'
-            )
-        return False
+            subject = "Figures are found"
+            remedy = "leave the figures' flags out"
+        else:
+            return False
+        raise ConfigError(
+            f"{subject} from DocTags, and {model.name} is not known to write them; {remedy}, "
+            f'or add -p "{prompts.DOCTAGS}" if it does.'
+        )

@@ -1,7 +1,7 @@
 """Measures how much of a page's text layer a model wrote, and finds the lines that it left out.
 
-Texts are compared as runs of letters and digits, so spacing, hyphens, ligatures and LaTeX's syntax
-do not count, and neither does the order of the lines.
+Texts are compared as runs of letters and digits, so spacing, hyphens and ligatures do not count,
+and neither does the order of the lines. docs/convert.md has the pages that the limits were set on.
 """
 
 import math
@@ -12,22 +12,24 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import NamedTuple
 
+from foveal.cli.convert.junk import is_junk
+from foveal.cli.convert.words import UNSPACED
 from foveal.mm.boxes import Box
 from foveal.mm.pdf_text import TextLayer, TextLine
 
-# docs/convert.md has the pages on which these were chosen.
-MIN_COVERAGE = 0.7  # of a page that is not poor
-_SKIPPED_BELOW = 0.35  # of a line that a good page has left out
-_INCOMPLETE_BELOW = 0.9  # of a line that a poor page has lost some of
-_MIN_AGREEMENT = 0.7  # of the model's text, that a layer has to have to be trusted for that alone
-_MIN_WORDLIKE = 0.7  # of the letters of a layer that reads as language
-_MIN_LETTERS = 20  # that can be judged
-_RUN = 5  # letters in a row that make a match
-_PROSE_WORDS = 6  # in a line that is no label of a figure
-_MAX_LINE_GAP = 0.012  # of the page's height
-_WORD = re.compile(r"[^\W\d_]{2,}")
-_PUNCTUATION = re.compile(r"[-_.,:;()\[\]*/=\u00b7]")  # of prose, code, and the dots of an index
-_LATIN_GARBLE = re.compile(r"^[^aeiouy]{4,}$|[^aeiouy]{6}|q[^u]")
+MIN_COVERAGE = 0.7
+# A line was skipped if less than this share of it came out.
+_SKIPPED_BELOW = 0.35
+# On a poor page, a line is added unless this share of it came out.
+_COMPLETE_FROM = 0.9
+# A layer that has this share of the model's text is trusted, however it reads.
+_MIN_AGREEMENT = 0.7
+_MIN_LETTERS = 20  # fewer cannot be judged
+_RUN = 5  # letters in a row make a match
+_PROSE_WORDS = 6  # a figure's label has fewer
+_MAX_PAGE_DIGITS = 4
+_MAX_LINE_GAP = 0.012  # of the page's height, within a paragraph
+_WORD = re.compile(rf"[{UNSPACED}]{{2}}|[^\W\d_{UNSPACED}]{{2,}}")
 
 
 class Regions(NamedTuple):
@@ -39,39 +41,89 @@ class Regions(NamedTuple):
 
 class Check(NamedTuple):
     coverage: float | None = None  # of the layer's letters. None if the layer is of no use.
-    missing: tuple[TextLine, ...] = ()  # the blocks of lines to append
+    missing: tuple[TextLine, ...] = ()  # the blocks of lines to add
 
     @property
     def is_poor(self) -> bool:
         return self.coverage is not None and self.coverage < MIN_COVERAGE
 
 
+class _Match(NamedTuple):
+    """How much of one line the model wrote."""
+
+    line: TextLine
+    num_letters: int
+    num_found: int
+
+    @property
+    def share(self) -> float:
+        return self.num_found / self.num_letters
+
+
 def check_page(written: str, regions: Regions, layer: TextLayer) -> Check:
-    """Compares a model's text with a page's layer, unless that is junk."""
-    lines = [line for line in layer.lines if _letters(line.text) and _is_expected(line, regions)]
-    expected = [_letters(line.text) for line in lines]
-    num_expected = sum(map(len, expected))
-    if num_expected < _MIN_LETTERS:
+    """Compares a model's text with a page's layer, unless that is junk.
+
+    A figure's labels do not count, as the model does not copy them. They are still added, since
+    what it took for a figure may be a table.
+    """
+    letters = _letters(written)
+    matches = _match_lines(layer.lines, letters)
+    if not _is_usable(layer, matches, len(letters)):
         return Check()
-    found = _letters(written)
-    counts = _count_matches(expected, found)
-    if not _is_usable(layer, num_expected, len(found), sum(counts)):
-        return Check()
+    labels = () if layer.is_scan else _find_labels(matches, regions.figures)
+    boxes = regions.figures + regions.formulas
+    expected = [match for match in matches if not _is_label(match.line, boxes)]
+    num_letters = sum(match.num_letters for match in expected)
+    if num_letters < _MIN_LETTERS:
+        return Check(missing=labels)
 
-    check = Check(sum(counts) / num_expected)
-    missing = []
-    for line, letters, count in zip(lines, expected, counts, strict=True):
-        share = count / len(letters)
-        is_incomplete = check.is_poor and share < _INCOMPLETE_BELOW
-        if is_incomplete or _was_skipped(line, share, layer.is_scan):
-            missing.append(line)
-    return check._replace(missing=_join_neighbours(missing))
+    check = Check(sum(match.num_found for match in expected) / num_letters)
+    if check.is_poor:
+        missing = [match.line for match in expected if match.share < _COMPLETE_FROM]
+    else:
+        missing = [match.line for match in expected if _was_skipped(match, layer.is_scan)]
+    return check._replace(missing=_join_neighbours(missing) + labels)
 
 
-def _was_skipped(line: TextLine, share: float, is_scan: bool) -> bool:
+def _is_usable(layer: TextLayer, matches: list[_Match], num_written: int) -> bool:
+    """Says whether a layer has what the model read, or else is to be believed over the model."""
+    num_found = sum(match.num_found for match in matches)
+    if num_written >= _MIN_LETTERS and num_found >= _MIN_AGREEMENT * num_written:
+        return True
+    # Where the two have read a scan differently, nothing says which is right.
+    num_letters = sum(match.num_letters for match in matches)
+    if layer.is_scan and num_written >= max(_MIN_LETTERS, num_letters / 4):
+        return False
+    return not is_junk(layer.text, layer.is_scan)
+
+
+def _is_label(line: TextLine, boxes: Iterable[Box]) -> bool:
+    return not _is_prose(line) and any(box.has_centre_of(line.box) for box in boxes)
+
+
+def _is_prose(line: TextLine) -> bool:
+    return len(_WORD.findall(line.text)) >= _PROSE_WORDS
+
+
+def _was_skipped(match: _Match, is_scan: bool) -> bool:
     """Says whether a good page lacks a line. A page number or a scan's speck is not missed."""
-    min_words = _PROSE_WORDS if is_scan else 1
-    return share < _SKIPPED_BELOW and len(_WORD.findall(line.text)) >= min_words
+    if match.share >= _SKIPPED_BELOW:
+        return False
+    if is_scan:
+        return _is_prose(match.line)
+    return match.num_letters > _MAX_PAGE_DIGITS or bool(_WORD.search(match.line.text))
+
+
+def _find_labels(matches: list[_Match], figures: Iterable[Box]) -> tuple[TextLine, ...]:
+    """Returns a block for each figure, with the labels in it that the model did not write."""
+    unwritten = [match.line for match in matches if match.share < _COMPLETE_FROM]
+    blocks = []
+    for figure in figures:
+        labels = [line.text for line in unwritten if _is_label(line, [figure])]
+        unwritten = [line for line in unwritten if not _is_label(line, [figure])]
+        if labels:
+            blocks.append(TextLine("\n".join(labels), figure))
+    return tuple(blocks)
 
 
 def _join_neighbours(lines: Iterable[TextLine]) -> tuple[TextLine, ...]:
@@ -82,10 +134,12 @@ def _join_neighbours(lines: Iterable[TextLine]) -> tuple[TextLine, ...]:
         if abs(gap) > _MAX_LINE_GAP:
             blocks.append([])
         blocks[-1].append(line)
-    return tuple(
-        TextLine("\n".join(text for text, _ in block), reduce(Box.join, (box for _, box in block)))
-        for block in blocks
-    )
+    return tuple(map(_as_block, blocks))
+
+
+def _as_block(lines: list[TextLine]) -> TextLine:
+    text = "\n".join(line.text for line in lines)
+    return TextLine(text, reduce(Box.join, (line.box for line in lines)))
 
 
 def _letters(text: str) -> str:
@@ -93,58 +147,26 @@ def _letters(text: str) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", text).casefold()))
 
 
-def _is_expected(line: TextLine, regions: Regions) -> bool:
-    """Says whether a line is the page's own text. Prose is, even if it was taken for a figure."""
-    if len(_WORD.findall(line.text)) >= _PROSE_WORDS:
-        return True
-    return not any(box.has_centre_of(line.box) for box in regions.figures + regions.formulas)
-
-
-def _runs(letters: str, length: int = _RUN) -> list[str]:
+def _runs(letters: str, length: int) -> list[str]:
     return [letters[start : start + length] for start in range(len(letters) - length + 1)]
 
 
-def _count_matches(lines: list[str], found: str) -> list[int]:
-    """Counts each line's letters that are in `found`, which serves no two lines with one run.
+def _match_lines(lines: Iterable[TextLine], written: str) -> list[_Match]:
+    """Counts each line's letters that are in `written`, which serves no two lines with one run.
 
     The lines that are most surely there go first, or a lost one would take the words they share.
     """
-    spare = Counter(run for length in range(1, _RUN + 1) for run in _runs(found, length))
-    runs = [_runs(line, min(_RUN, len(line))) for line in lines]
-    shares = [sum(run in spare for run in own) / len(own) for own in runs]
+    lines = [line for line in lines if _letters(line.text)]
+    letters = [_letters(line.text) for line in lines]
+    runs = [_runs(text, min(_RUN, len(text))) for text in letters]
+    unclaimed = Counter(run for length in range(1, _RUN + 1) for run in _runs(written, length))
+    shares = [sum(run in unclaimed for run in line_runs) / len(line_runs) for line_runs in runs]
     counts = [0] * len(lines)
     for index in sorted(range(len(lines)), key=shares.__getitem__, reverse=True):
-        matched: set[int] = set()
+        found: set[int] = set()
         for start, run in enumerate(runs[index]):
-            if spare[run] > 0:
-                spare[run] -= 1
-                matched.update(range(start, start + len(run)))
-        counts[index] = len(matched)
-    return counts
-
-
-def _is_usable(layer: TextLayer, num_expected: int, num_found: int, num_matched: int) -> bool:
-    """Says whether a layer has what the model read, or else is to be believed over the model."""
-    if num_found >= _MIN_LETTERS and num_matched >= _MIN_AGREEMENT * num_found:
-        return True
-    # Where the two have read a scan differently, nothing says which is right.
-    has_read_something = num_found >= max(_MIN_LETTERS, num_expected / 10)
-    return _reads_as_language(layer.text) and not (layer.is_scan and has_read_something)
-
-
-def _reads_as_language(text: str) -> bool:
-    """Tells words and numbers from the output of a poor OCR, or of a font without an encoding."""
-    pieces = _PUNCTUATION.sub(" ", text).split()
-    num_wordlike = sum(len(piece) for piece in pieces if _is_wordlike(piece))
-    return num_wordlike >= _MIN_WORDLIKE * sum(map(len, pieces))
-
-
-def _is_wordlike(piece: str) -> bool:
-    if any(unicodedata.category(character) in ("Cc", "Co", "Cn") for character in piece):
-        return False
-    letters = _letters(piece)
-    if len(letters) < 2 or 2 * len(letters) <= len(piece):
-        return False
-    if letters.isdigit() or not letters.isascii():
-        return True
-    return letters.isalpha() and not _LATIN_GARBLE.search(letters)
+            if unclaimed[run] > 0:
+                unclaimed[run] -= 1
+                found.update(range(start, start + len(run)))
+        counts[index] = len(found)
+    return list(map(_Match, lines, map(len, letters), counts))

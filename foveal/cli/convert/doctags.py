@@ -50,7 +50,7 @@ class Element:
 
     name: str
     text: str = ""
-    box: list[int] = field(default_factory=list)  # left, top, right and bottom, out of GRID
+    box: list[float] = field(default_factory=list)  # left, top, right and bottom, out of GRID
     label: str | None = None  # the language of code, or the class of a picture
     image: str | None = None  # a link to a figure's picture
     links: list[int] = field(default_factory=list)  # from a key to its values

@@ -12,14 +12,14 @@ from docling_core.types.doc import ImageRefMode
 
 from foveal.cli.convert import doctags, tree, words
 from foveal.cli.convert.builder import build
+from foveal.cli.convert.citations import as_comment
 from foveal.cli.convert.doctags import GRID, Element
 from foveal.cli.convert.margins import Margins
 from foveal.cli.convert.markdown import escape_line, escape_page
 from foveal.cli.convert.sections import Section
 from foveal.cli.convert.tree import PageTree
+from foveal.mm.boxes import Box
 
-_FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
-_BREAKS_A_COMMENT = re.compile(r"[<>]|-(?=-)")
 _LATEX_COMMENT = re.compile(r"(?<!\\)%")
 _CHECKBOXES = {
     "checkbox_selected": "\N{BALLOT BOX WITH CHECK}",
@@ -35,10 +35,7 @@ def render(sections: Iterable[Section], form: str, name: str) -> Iterator[str]:
 def _with_page_marks(sections: Iterable[Section]) -> Iterator[tuple[str, Section]]:
     """Gives each page's first section a comment that names its source and its number."""
     for (source, page), parts in groupby(sections, lambda section: (section.source, section.page)):
-        citation = json.dumps({"source": source, "page": page}, ensure_ascii=False)
-        # In JSON's own escapes, a name can neither end the comment nor begin a tag.
-        citation = _BREAKS_A_COMMENT.sub(lambda found: f"\\u{ord(found[0]):04x}", citation)
-        comment = f"<!-- {citation} -->" if source else ""
+        comment = as_comment(source, page) if source else ""
         for section in parts:
             yield comment, section
             comment = ""
@@ -53,18 +50,13 @@ def _markdown(sections: Iterable[Section], name: str) -> Iterator[str]:
             page = tree.read_for_display(section, margins, section.page or position)
             blocks += _markdown_blocks(page)
         else:
-            blocks.append(_unfenced(section.text.strip()))
+            blocks.append(words.close_fence(tree.unfenced(section.text)))
             blocks.append(_export_markdown(tree.as_paragraphs(section.added), escapes_numbers=True))
         if section.mark:
             blocks.append(f"> **{escape_line(section.mark)}**")
         for block in filter(None, blocks):
             yield f"{gap}{block}\n"
             gap = "\n"
-
-
-def _unfenced(markdown: str) -> str:
-    fenced = _FENCED.fullmatch(markdown)
-    return fenced[1] if fenced else markdown
 
 
 def _markdown_blocks(page: PageTree) -> list[str]:
@@ -112,7 +104,14 @@ def _export_html(root: Element) -> str:
 
 
 def _json(sections: Iterable[Section], name: str) -> Iterator[str]:
-    document = build(map(_completed_for_json, sections), name)
+    pages: list[Element] = []
+    for comment, section in _with_page_marks(sections):
+        root = _completed_for_json(section)
+        if section.source and not comment:  # a later part of a long page
+            pages[-1].children += root.children
+        else:
+            pages.append(root)
+    document = build(pages, name)
     yield json.dumps(document.export_to_dict(), ensure_ascii=False) + "\n"
 
 
@@ -122,6 +121,10 @@ def _completed_for_json(section: Section) -> Element:
     page.root.children += page.find_missing(words.texts_in_json(exported)).children
     if section.mark:
         page.root.children.append(Element("text", section.mark, box=[0, 0, GRID, GRID]))
+    for element in page.root.walk():
+        if len(element.box) == 4:
+            box = Box(*(side / GRID for side in element.box)).from_part(section.part)
+            element.box = [side * GRID for side in box]
     return page.root
 
 

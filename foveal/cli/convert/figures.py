@@ -12,7 +12,9 @@ from typing import NamedTuple
 from foveal.cli.batch.loader import MediaLoader, as_png
 from foveal.cli.batch.question import Question
 from foveal.cli.client.base import Client
+from foveal.cli.client.http import ServedModel
 from foveal.cli.convert.pages import Page
+from foveal.cli.convert.prompts import is_named_docling
 from foveal.cli.convert.sections import Figure
 from foveal.cli.convert.store import PageStore
 from foveal.cli.files import temporary_path
@@ -37,17 +39,17 @@ class KeptFigure(NamedTuple):
 
 @dataclass(frozen=True)
 class Describer:
-    """Describes each picture once. The store has the descriptions beside the pages."""
+    """Describes each image once. The store has the descriptions beside the pages."""
 
     client: Client
     model: str
     loader: MediaLoader
     store: PageStore
 
-    async def describe(self, picture: MediaFile) -> str:
-        key = hashlib.sha256(picture.digest + ascii(self.model).encode()).hexdigest()[:32]
+    async def describe(self, image: MediaFile) -> str:
+        key = hashlib.sha256(image.digest + ascii(self.model).encode()).hexdigest()[:32]
         if key not in self.store:
-            answer = await _QUESTION.ask(self.client, self.loader, picture, page=None)
+            answer = await _QUESTION.ask(self.client, self.loader, image, page=None)
             text = " ".join(answer.text.encode(errors="replace").decode().split())
             if answer.finish_reason == "length":
                 text += " \N{HORIZONTAL ELLIPSIS}"
@@ -75,20 +77,39 @@ class FigureKeeper:
 
         return await asyncio.to_thread(cut)
 
-    def save(self, picture: MediaFile, source_name: str, page: int) -> Path | None:
-        """Writes a picture under a name that has its hash, so that it replaces no other."""
+    def save(self, image: MediaFile, source_name: str, page: int) -> Path | None:
+        """Writes an image under a name that has its hash, so that it replaces no other."""
         if not self.folder:
             return None
         stem = re.sub(r"[^A-Za-z0-9]+", "-", Path(source_name).stem)[:60].strip("-") or "page"
-        path = self.folder / f"{stem}-{page}-figure-{picture.digest.hex()[:12]}.png"
+        path = self.folder / f"{stem}-{page}-figure-{image.digest.hex()[:12]}.png"
         try:
             if not path.exists():
-                temporary_path(path).write_bytes(picture.data)
+                temporary_path(path).write_bytes(image.data)
                 temporary_path(path).replace(path)
         except OSError as error:
             message = f"--figures {self.folder} cannot be written ({error.strerror})."
             raise ConfigError(message) from None
         return path
+
+
+async def choose_figure_model(client: Client, name: str | None) -> ServedModel:
+    """Returns the model that is named, or else the first that sees and writes no DocTags."""
+    models = await client.list_models()
+    if name:
+        candidates = [model for model in models if model.name == name]
+        fault = f"The server has no model {name} to describe figures"
+    else:
+        candidates = [model for model in models if _may_describe(model)]
+        fault = "The server has no model that is known to describe figures"
+    if not candidates:
+        raise ConfigError(f"{fault}; serve one, and name it as --describe-figures MODEL.")
+    return candidates[0]
+
+
+def _may_describe(model: ServedModel) -> bool:
+    sees = not model.capabilities or {"completion", "vision"} <= set(model.capabilities)
+    return sees and not is_named_docling(model)
 
 
 def is_saved_figure(source: str, folder: Path) -> bool:

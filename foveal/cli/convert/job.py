@@ -2,10 +2,10 @@
 
 import asyncio
 import hashlib
-import re
 import sys
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from foveal.cli.batch.inputs import Pages
 from foveal.cli.batch.loader import MediaLoader
 from foveal.cli.batch.runner import Runner
 from foveal.cli.client.base import explained
+from foveal.cli.convert.citations import cite
 from foveal.cli.convert.figures import FigureKeeper, KeptFigure
 from foveal.cli.convert.outputs import Document, save
 from foveal.cli.convert.pages import Page, PageReader
@@ -24,7 +25,7 @@ from foveal.cli.terminal import escaped, for_stdout, name_of, say, show_status
 from foveal.errors import EngineError, RequestError
 from foveal.mm.boxes import PagePart
 from foveal.mm.formats import is_video
-from foveal.protocol.chat import MediaFile, is_link
+from foveal.protocol.chat import MediaFile
 
 
 @dataclass
@@ -38,6 +39,7 @@ class _Place:
     was_stored: bool = False  # before this run came to it
     fault: str | None = None  # why the source could not be read
     figures: list[KeptFigure] = field(default_factory=list)
+    figure_fault: str | None = None
 
     @property
     def number(self) -> int | None:
@@ -46,8 +48,13 @@ class _Place:
             return None
         return self.part.number if self.part else 1
 
-    def name(self, source: str) -> str:
-        return name_of(source, self.part.number if self.part else None)
+    @property
+    def name(self) -> str:
+        return name_of(cite(self.source), self.part.number if self.part else None)
+
+    @property
+    def short_name(self) -> str:
+        return name_of(Path(cite(self.source)).name, self.part.number if self.part else None)
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class _Item:
 
     @property
     def name(self) -> str:
-        return self.place.name(self.place.source)
+        return self.place.name
 
 
 @dataclass
@@ -91,12 +98,13 @@ class ConvertJob:
 
     def list_report_rows(self) -> list[dict[str, Any]]:
         """Returns a row for each page that has been read so far, in the order of the inputs."""
-        return [
-            describe_page(_cited(place.source), place.number, self._page_at(place))
-            for places in self._places.values()
-            for place in places
-            if place.key is None or place.key in self.store
-        ]
+        rows = []
+        for place in chain.from_iterable(self._places.values()):
+            if place.key is None or place.key in self.store:
+                page = self._page_at(place)
+                page = page._replace(fault=page.fault or place.figure_fault)
+                rows.append(describe_page(cite(place.source), place.number, page))
+        return rows
 
     async def _pending_items(
         self, target: Path | None, places: list[_Place]
@@ -107,7 +115,7 @@ class ConvertJob:
                 items = await self._open(source)
             except RequestError as error:
                 places.append(_Place(source, fault=explained(error)))
-                self.runner.fail(name_of(source), _sentence(explained(error)))
+                self.runner.fail(places[-1].name, _sentence(explained(error)))
                 continue
             self.runner.progress.expect(len(items) - 1)
             for item in items:
@@ -115,8 +123,10 @@ class ConvertJob:
                 item.place.was_stored = item.key in self.store and not self.store[item.key].fault
                 if not item.place.was_stored:
                     yield item
-                elif cause := await self._keep_figures(item):
-                    self.runner.fail(item.name, cause)
+                    continue
+                await self._keep_figures(item)
+                if item.place.figure_fault:
+                    self.runner.fail(item.name, item.place.figure_fault)
                 else:
                     self.runner.skip()
 
@@ -130,7 +140,8 @@ class ConvertJob:
         if media.num_pages:
             parts = await self.loader.list_parts(file)
             self.pages.check_any(parts[-1].number)
-            selected = {n: part for n, part in enumerate(parts, 1) if part.number in self.pages}
+            numbered = enumerate(parts, 1)
+            selected = {page: part for page, part in numbered if part.number in self.pages}
         items = []
         for page, part in selected.items():
             key = self.store.key_of(file, page)
@@ -141,30 +152,29 @@ class ConvertJob:
         """Reads a page and stores it. Returns the cause if it is not whole."""
         page = await self.reader.read(item.file, item.page)
         self.store.add(item.key, page)
-        figure_fault = await self._keep_figures(item)
-        return _sentence(page.fault) if page.fault else figure_fault
+        await self._keep_figures(item)
+        return _sentence(page.fault) if page.fault else item.place.figure_fault
 
-    async def _keep_figures(self, item: _Item) -> str | None:
-        """Saves and describes a stored page's figures. Returns the cause if that fails."""
+    async def _keep_figures(self, item: _Item) -> None:
+        """Saves and describes a stored page's figures, and notes the cause if that fails."""
         keeper = self.figure_keeper
         if not keeper:
-            return None
+            return
         place = item.place
         try:
-            pictures = await keeper.cut_out(self.store[item.key].text, item.file, item.page)
+            images = await keeper.cut_out(self.store[item.key].text, item.file, item.page)
         except RequestError as error:
-            return _sentence(explained(error))
-        cause = None
-        for picture in pictures:
-            path = keeper.save(picture, _cited(place.source), place.number or 1)
+            place.figure_fault = _sentence(explained(error))
+            return
+        for image in images:
+            path = keeper.save(image, cite(place.source), place.number or 1)
             description = None
             try:
                 if keeper.describer:
-                    description = await keeper.describer.describe(picture)
+                    description = await keeper.describer.describe(image)
             except (RequestError, EngineError) as error:
-                cause = f"a figure was not described: {_sentence(explained(error))}"
+                place.figure_fault = f"a figure was not described: {_sentence(explained(error))}"
             place.figures.append(KeptFigure(path, description))
-        return cause
 
     def _print(self, places: list[_Place]) -> None:
         show_status("")
@@ -176,7 +186,7 @@ class ConvertJob:
         for place in places:
             page = self._page_at(place)
             has_text = has_text or bool(page.text or page.added)
-            if place.key and not page.fault:
+            if place.key and (page.is_poor or not page.fault):  # the layer has completed a poor one
                 whole_pages.append(place.key)
         figures = [figure.seen_from(target.parent) for place in places for figure in place.figures]
         document = Document(
@@ -204,26 +214,16 @@ class ConvertJob:
         page = self._page_at(place)
         mark = None
         if page.fault:
-            name = place.name(Path(place.source).name)
-            mark = f"[{FAILURE_MARK}: {name}: {escaped(_sentence(page.fault))}]"
+            mark = f"[{FAILURE_MARK}: {place.short_name}: {escaped(_sentence(page.fault))}]"
         return Section(
             text=page.text,
             mark=mark,
-            source=_cited(place.source),
+            source=cite(place.source),
             page=place.number,
             part=(place.part or PagePart(1)).box,
             added=page.added,
             figures=tuple(figure.seen_from(folder) for figure in place.figures),
         )
-
-
-def _cited(source: str) -> str:
-    """Returns a source as it was given, but for a link's password and a data URL's data."""
-    if source.startswith("data:"):
-        return "data:"
-    if is_link(source):
-        return re.sub(r"(?<=://)[^/?#]*@", "", source, count=1)
-    return source.encode(errors="replace").decode()
 
 
 def _sentence(fault: str) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from foveal.cli.batch.loader import MediaLoader
 from foveal.cli.batch.question import Question
 from foveal.cli.client.base import Answer, Client, explained
-from foveal.cli.convert.coverage import check_page
+from foveal.cli.convert.coverage import Regions, check_page
 from foveal.errors import EngineError, RequestError
 from foveal.mm.pdf_text import TextLayer, TextLine
 from foveal.protocol.chat import MediaFile
@@ -55,8 +55,10 @@ class PageReader:
     uses_text_layer: bool
 
     async def read(self, file: MediaFile, page: int | None) -> Page:
+        layer = TextLayer()
         try:
-            layer = await self.loader.read_text(file, page if self.uses_text_layer else None)
+            if self.uses_text_layer:
+                layer = await self.loader.read_text(file, page)
         except RequestError as error:
             return Page("", explained(error))
         await self.client.start()  # so that no page's time has the model's loading
@@ -79,7 +81,8 @@ class PageReader:
         try:
             answer = await question.ask(self.client, self.loader, file, page)
         except (RequestError, EngineError) as error:
-            return Page("", explained(error))
+            check = await asyncio.to_thread(check_page, "", Regions(), layer)
+            return Page("", explained(error), added=check.missing)
         return await asyncio.to_thread(_judge, answer, layer)
 
 

@@ -2,7 +2,6 @@
 
 from pathlib import PurePosixPath
 
-from foveal.cli.client.base import Client
 from foveal.cli.client.http import ServedModel
 from foveal.config.settings import Settings
 from foveal.errors import ConfigError
@@ -32,25 +31,6 @@ def is_named_docling(model: ServedModel) -> bool:
     """
     names = (_without_folders(name) for name in (model.name, str(model.checkpoint)))
     return any("docling" in name.lower() for name in names)
-
-
-async def choose_figure_model(client: Client, name: str | None) -> ServedModel:
-    """Returns the model that is named, or else the first that sees and writes no DocTags."""
-    models = await client.list_models()
-    if name:
-        able = [model for model in models if model.name == name]
-        fault = f"The server has no model {name} to describe figures"
-    else:
-        able = [model for model in models if _may_describe(model)]
-        fault = "The server has no model that is known to describe figures"
-    if not able:
-        raise ConfigError(f"{fault}; serve one, and name it as --describe-figures MODEL.")
-    return able[0]
-
-
-def _may_describe(model: ServedModel) -> bool:
-    sees = not model.capabilities or {"completion", "vision"} <= set(model.capabilities)
-    return sees and not is_named_docling(model)
 
 
 def _without_folders(name: str) -> str:

@@ -1,10 +1,10 @@
 """Writes --report: a line for each page, as JSON or CSV."""
 
 import csv
-import json
 from pathlib import Path
 from typing import Any
 
+from foveal.cli.convert.citations import as_json_line
 from foveal.cli.convert.pages import Page
 from foveal.cli.files import as_cell, replacing
 
@@ -31,7 +31,7 @@ def describe_page(source: str, number: int | None, page: Page) -> dict[str, Any]
 def write_report(path: Path, rows: list[dict[str, Any]]) -> None:
     if path.suffix.lower() != ".csv":
         with replacing(path, "--report") as file:
-            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            file.writelines(map(as_json_line, rows))
         return
     # Excel needs the byte order mark to read UTF-8.
     with replacing(path, "--report", "utf-8-sig") as file:
@@ -44,7 +44,8 @@ def is_report(path: Path) -> bool:
     """Says whether a file is empty, or begins as a report does."""
     with path.open("rb") as file:
         first_line = file.readline(_MAX_LINE_BYTES)
-    return not first_line or b"lines_added" in first_line
+    keys = describe_page("", None, Page(""))
+    return not first_line or all(key.encode() in first_line for key in keys)
 
 
 def _rounded(value: float | None, digits: int) -> float | None:

@@ -1,5 +1,6 @@
 """Reads a section into the tree of elements from which each form is written."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -10,6 +11,8 @@ from foveal.cli.convert.margins import MARGINS, Margins
 from foveal.cli.convert.sections import Figure, Section
 from foveal.mm.boxes import Box
 from foveal.mm.pdf_text import TextLine
+
+_FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
 
 
 @dataclass
@@ -25,13 +28,14 @@ class PageTree:
 
 
 def read(section: Section) -> PageTree:
-    """Returns what the model wrote, with its figures, and then the text layer's missing lines."""
+    """Returns what the model wrote, with its figures and the text layer's missing lines."""
     text = section.text.encode(errors="replace").decode()  # Docling refuses a lone surrogate
     root = doctags.parse(text)
     if section.figures:
         for element, figure in zip(_list_figures(root), section.figures, strict=True):
             _attach(element, figure)
-    root.children += as_paragraphs(section.added).children
+    for block, paragraph in zip(section.added, as_paragraphs(section.added).children, strict=True):
+        root.children.insert(_find_place(block.box, root.children), paragraph)
     return PageTree(root, doctags.text_runs(text) + [line.text for line in section.added])
 
 
@@ -61,11 +65,30 @@ def as_paragraphs(lines: Iterable[TextLine]) -> Element:
 def read_written(text: str) -> tuple[str, Regions]:
     """Returns an answer's text without tags, and where it saw figures and formulas."""
     if not doctags.is_doctags(text):
-        return text, Regions()
+        return words.shown_by_markdown(unfenced(text)), Regions()
     root = doctags.parse(text)
     formulas = [element for element in root.walk() if element.name == "formula"]
     regions = Regions(figures=_boxes_of(_list_figures(root)), formulas=_boxes_of(formulas))
     return " ".join(doctags.text_runs(text)), regions
+
+
+def unfenced(answer: str) -> str:
+    """Returns a model's Markdown without the block of code that some put all of it in."""
+    fenced = _FENCED.fullmatch(answer.strip())
+    return fenced[1] if fenced else answer.strip()
+
+
+def _find_place(box: Box, elements: list[Element]) -> int:
+    """Returns the index after the last element above a box in its column, or else of the first."""
+    place = None
+    for index, element in enumerate(elements):
+        boxes = _boxes_of(list(element.walk()))
+        in_column = [other for other in boxes if other.left < box.right and box.left < other.right]
+        if any(other.top <= box.top + 1 / GRID for other in in_column):
+            place = index + 1
+        elif in_column and place is None:
+            place = index
+    return len(elements) if place is None else place
 
 
 def _list_figures(root: Element) -> list[Element]:

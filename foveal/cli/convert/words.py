@@ -8,10 +8,10 @@ from html.parser import HTMLParser
 from markdown_it import MarkdownIt
 
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han have no spaces, so each character is a word.
-_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 # So is each symbol beyond ASCII, such as a tick or a currency.
-_WORD = re.compile(rf"[^\W_{_UNSPACED}]+|[^\s\x00-\x7f]")
-_PIECE = re.compile(rf"[^\s{_UNSPACED}]+\s*|\S\s*")
+_WORD = re.compile(rf"[^\W_{UNSPACED}]+|[^\s\x00-\x7f]")
+_PIECE = re.compile(rf"[^\s{UNSPACED}]+\s*|\S\s*")
 _MARKDOWN = MarkdownIt("js-default", {"html": True})
 
 
@@ -42,6 +42,12 @@ def shown_by_html(html: str) -> str:
 
 def shown_by_markdown(markdown: str) -> str:
     return shown_by_html(_MARKDOWN.render(markdown))
+
+
+def close_fence(markdown: str) -> str:
+    """Ends a block of code that a cut answer left open, and that would take in all that follows."""
+    *_, last = _MARKDOWN.parse(f"{markdown}\n\nafter")
+    return f"{markdown}\n{last.markup}" if last.type == "fence" else markdown
 
 
 def texts_in_json(value: object) -> list[str]:

@@ -5,6 +5,7 @@ import codecs
 import pytest
 
 from foveal.cli.convert.coverage import Regions, check_page
+from foveal.cli.convert.tree import read_written
 from foveal.mm.boxes import Box
 from foveal.mm.pdf import PdfReader
 from foveal.mm.pdf_text import TextLayer, TextLine
@@ -93,24 +94,58 @@ def test_a_table_of_contents_is_no_junk():
     assert check([], [f"{line} {'. ' * 60}7" for line in LINES])[0].coverage == 0
 
 
-def test_a_figures_labels_are_not_missed_but_prose_that_was_taken_for_one_is():
+def test_a_figures_labels_are_kept_but_not_counted_unless_they_are_prose():
     figure = (Box(0, 0.3, 1, 1),)
     found, missing = check(LINES, [*LINES, "Rainfall", "0 10 20 30", "Jan Feb"], figures=figure)
-    assert (found.coverage, missing) == (1, [])
-    assert check([], LINES, figures=(Box(),))[1] == LINES[1:]
+    assert (found.coverage, missing) == (1, ["Rainfall\n0 10 20 30\nJan Feb"])
+    for prose in (LINES[1:], ["承租人应当在租期的最后一天交还钥匙"] * 3):
+        found, missing = check([], prose, figures=(Box(),))
+        assert (found.is_poor, missing) == (True, prose)
+
+
+def test_skipped_rows_of_numbers_are_added():
+    rows = [f"{2000 + n} {n**3}.9 {7**n % 9973}.1" for n in range(12)]
+    assert check(rows[2:], rows)[1] == rows[:2]
+
+
+def test_a_list_of_codes_is_no_junk():
+    assert check([], [f"SKU100{n}A X{n}B12 1 EUR" for n in range(9)])[0].is_poor
+
+
+def test_a_table_in_html_is_judged_by_its_cells():
+    rows = [(f"A{n}", str(n * 37), "kg") for n in range(12)]
+    html = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows)
+    found = check_page(*read_written(f"<table>{html}</table>"), layer(list(map(" ".join, rows))))
+    assert found == (1, ())
+
+
+def read_lines(content, entries=""):
+    page = f"/MediaBox [50 50 450 550] {entries} /Contents 4 0 R {HELVETICA}"
+    data = pdf_of(
+        "<< /Type /Catalog /Pages 2 0 R >>",
+        "<< /Type /Pages /Count 1 /Kids [3 0 R] >>",
+        f"<< /Type /Page /Parent 2 0 R {page} >>",
+        pdf_stream(content),
+    )
+    return PdfReader(data, 10**8).read_text(1).lines
+
+
+def test_words_that_the_page_does_not_show_are_not_read():
+    lines = read_lines(
+        "BT /F 10 Tf 100 500 Td (I - the informant is) Tj 150 0 Td (Jane Roe) Tj ET "
+        "245 495 80 16 re f "
+        "BT /F 20 Tf 100 400 Td (Shadow) Tj 2 -2 Td (Shadow) Tj ET "
+        "1 g BT /F 10 Tf 100 300 Td (white) Tj ET "
+        "0 g BT /F 10 Tf 3 Tr 100 200 Td (invisible) Tj ET"
+    )
+    assert [line.text for line in lines] == ["I - the informant is", "Shadow"]
 
 
 @pytest.mark.parametrize(
     ("rotation", "corner"), [(0, (0.1, 0.2)), (90, (0.8, 0.1)), (180, (0.9, 0.8))]
 )
 def test_a_line_is_placed_where_it_is_seen(rotation, corner):
-    page = f"/MediaBox [50 50 450 550] /Rotate {rotation} /Contents 4 0 R {HELVETICA}"
-    data = pdf_of(
-        "<< /Type /Catalog /Pages 2 0 R >>",
-        "<< /Type /Pages /Count 1 /Kids [3 0 R] >>",
-        f"<< /Type /Page /Parent 2 0 R {page} >>",
-        pdf_stream("BT /F 4 Tf 90 450 Td (Hi) Tj 0 -900 Td (outside) Tj ET"),
-    )
-    ((text, box),) = PdfReader(data, 10**8).read_text(1).lines
+    content = "BT /F 4 Tf 90 450 Td (Hi) Tj 0 -900 Td (outside) Tj ET"
+    ((text, box),) = read_lines(content, f"/Rotate {rotation}")
     assert text == "Hi"
     assert box == pytest.approx(corner * 2, abs=0.015)

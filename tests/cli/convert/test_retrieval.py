@@ -13,8 +13,10 @@ import pypdf
 import pytest
 from PIL import Image
 
+from foveal.cli.convert.citations import cite
 from foveal.cli.convert.documents import render
 from foveal.cli.convert.sections import Figure, Section
+from foveal.mm.boxes import Box
 from tests.cli.convert.test_convert import AT, convert, copy, layer
 from tests.cli.convert.test_convert_text import GITHUB, Shown, tag
 from tests.cli.convert.test_coverage import LINES
@@ -59,12 +61,13 @@ def test_a_poor_page_is_tried_again_marked_completed_and_reported():
     def skip_lines(body):
         is_first_page = layer(body).startswith(LINES[0])
         kept = LINES[1:] if is_first_page else LINES[: 2 if "repetition_penalty" in body else 3]
-        return f"<doctag>{tag('text', ' '.join(kept))}</doctag>", "stop"
+        at = "<loc_20><loc_55><loc_400><loc_100>"
+        return f"<doctag>{tag('text', ' '.join(kept), at)}</doctag>", "stop"
 
     done, bodies = convert(skip_lines, "=a.pdf", "gone.pdf", "-o", "a.md", "--report", "a.csv")
     assert (done.returncode, len(bodies)) == (1, 3)
     _, first, second, _ = re.split("<!--.*-->", Path("a.md").read_text())
-    assert first.split("\n\n")[2] == "Harbour Supplies"
+    assert first.split("\n\n")[1] == "Harbour Supplies"
     assert all(second.count(line) == 1 for line in LINES)
     assert re.search(r"Not converted in full: =a.pdf, page 2: the model read 4\d% of", second)
     rows = list(csv.DictReader(Path("a.csv").read_text("utf-8-sig").splitlines()))
@@ -74,6 +77,52 @@ def test_a_poor_page_is_tried_again_marked_completed_and_reported():
         ("gone.pdf", "", "failed", "0"),
     ]
     assert 0.9 < float(rows[0]["coverage"]) < 1
+
+
+def test_a_page_that_fails_has_its_layer_and_costs_no_poor_one_its_text():
+    write_pdf("a.pdf", (700, lines_at(650, LINES)))
+    page = f"<doctag>{tag('text', 'Only the model saw this.')}</doctag>"
+    replies = [
+        lambda body: answer(body, page),
+        lambda _: as_reply(400, {"error": {"message": "No"}}),
+    ]
+
+    def respond(handler):
+        if handler.command == "GET":
+            return as_reply(200, {"data": [{"id": "docling"}]})
+        return replies[0](json.loads(handler.body))
+
+    with site(respond) as url:
+        while replies:
+            assert run_foveal("convert", "a.pdf", "-o", "out", "--server", url).returncode == 1
+            del replies[0]
+    assert "Only the model saw this." in Path("out/a.md").read_text()
+    assert LINES[3] in Path("out/a.md.new").read_text()
+
+
+def test_a_links_secrets_are_not_cited():
+    link = "https://bob:hunter2@example.org/a.pdf?id=3&X-Amz-Signature=f00&token=b4r#page=2"
+    assert cite(link) == "https://example.org/a.pdf?id=3&X-Amz-Signature=...&token=...#page=2"
+
+
+def test_an_open_fence_does_not_take_in_the_next_page():
+    sections = [Section("```python\nx = 1", None, "a", 1), Section("Next", None, "a", 2)]
+    assert Shown(GITHUB.render("".join(render(sections, "markdown", "a")))).texts == [
+        "x = 1",
+        "Next",
+    ]
+
+
+def test_json_has_a_long_page_once():
+    page = f"<doctag>{tag('text', 'x')}"
+    parts = [Section(page, None, "a", 1, Box(0, top, 1, top + 0.5)) for top in (0, 0.5)]
+    data = json.loads("".join(render([*parts, Section(page, None, "a", 2)], "json", "a")))
+    places = [text["prov"][0] for text in data["texts"]]
+    assert [(at["page_no"], round(at["bbox"]["t"], 1)) for at in places] == [
+        (1, 0),
+        (1, 0.5),
+        (2, 0),
+    ]
 
 
 def test_a_long_pages_parts_keep_its_number_and_their_places():
