@@ -28,6 +28,7 @@ from tests.api.page.user import (
     shorten,
     turn,
     unlock,
+    wait_for_stored_drafts,
     wait_for_stored_files,
     wait_until_uncovered,
 )
@@ -238,6 +239,28 @@ def test_a_bad_file_is_named_and_comes_back_with_the_question(page):
     expect(page.locator("#pending .name")).to_have_text(["good.png"])
 
 
+def test_a_bad_file_comes_back_when_its_question_was_stopped(page):
+    page.route("**/chat/completions", lambda _: None)  # so that Stop comes before the refusal
+    attach(page, {"cut.png": PNG[:200]})
+    article = begin_turn(page, "One?")
+    button(page, "Stop").click()
+    expect(question_box(page)).to_have_value("One?")
+    expect(article.locator(".cost")).to_contain_text("cut.png: the PNG file is")
+
+    # This time, only the next question brings the refusal.
+    page.route("**/tokenize", lambda route: route.abort())
+    begin_turn(page, "")
+    button(page, "Stop").click()
+    expect(finished(article).locator(".cost")).to_contain_text("Stopped")
+    page.unroute("**/chat/completions")
+    begin_turn(page, "Two?")
+    expect(question_box(page)).to_have_value("One?\nTwo?")
+    button(page, "Remove cut.png").click()
+    shorten(page, 2)
+    button(page, "Ask").click()
+    expect(page.locator(".cost")).to_contain_text("2 written")
+
+
 def test_removing_a_picture_cancels_its_count(page):
     page.route("**/tokenize", lambda _: None)
     with page.expect_request("**/tokenize"):
@@ -284,18 +307,19 @@ def test_a_failed_question_comes_back_with_a_reason_in_the_pages_words(page):
     expect(page.locator(".question")).to_have_text("Hello.")
 
 
-def test_half_an_answer_says_so(page, model):
+def test_half_an_answer_says_so_and_stays_in_the_chat(page, model):
     article = model.ask("<i>Hi</i>")
     model.write("w" * 200)
     model.hang_up()
     expect(finished(article).locator(".cost")).to_contain_text("connection was lost")
     expect(article.locator(".answer")).to_have_text("w" * 200)
-    expect(question_box(page)).to_have_value("<i>Hi</i>")
 
-    model.ask("")
+    second = model.ask("Other?")
+    expect(page.locator(".question")).to_have_text(["<i>Hi</i>", "Other?"])
+    assert texts_of(model.requests[1])[1] == f"assistant: {'w' * 200}"
     model.send(json.dumps({"error": {"message": "<b>No.</b>"}}))
-    expect(article.locator(".cost")).to_have_text("<b>No.</b>")
-    assert article.locator("b, i").count() == 0
+    expect(second.locator(".cost")).to_have_text("<b>No.</b>")
+    assert page.locator("article").locator("b, i").count() == 0
 
 
 # Markdown
@@ -429,6 +453,76 @@ def test_two_tabs_keep_their_chats_even_when_both_go_on_with_one(page, model, lo
     expect(other.locator(".question")).to_have_text(["First tab?", "Right?"])
     button(page, "Chats").click()
     expect(page.locator("#chats .title")).to_have_text(["First tab?", "First tab?", "Second tab?"])
+
+
+def begin_new_chat(page):
+    button(page, "New chat").click()
+    wait_for_stored_drafts(page, ["", "Mine"])
+
+
+@pytest.mark.parametrize("leave", [reload, begin_new_chat])
+def test_a_draft_is_kept_when_another_tab_types_over_it(page, model, locked, leave):
+    question_box(page).fill("Mine")
+    wait_for_stored_drafts(page, ["Mine"])
+    other = page.context.new_page()
+    unlock(other, locked.url)
+    open_chat(other, "Mine")
+    question_box(other).clear()
+    model.turn("Theirs?", "Yes.", other)
+    wait_for_stored_drafts(other, [""])
+    leave(page)
+    open_chat(page, "Mine")
+    expect(question_box(page)).to_have_value("Mine")
+    open_chat(page, "Theirs?")
+
+
+def test_a_tab_opens_what_another_added_and_cannot_delete_it_there(page, model, locked):
+    def wait_until_saved(tab, draft):
+        question_box(tab).fill(draft)
+        wait_for_stored_drafts(tab, [draft])
+
+    model.turn("One?", "Yes.")
+    wait_until_saved(page, "Tw")
+    other = page.context.new_page()
+    unlock(other, locked.url)
+    open_chat(other, "One?")
+    model.turn("o?", "No.", other)
+    wait_until_saved(other, "Twice")
+    open_chat(page, "One?")
+    expect(page.locator(".answer")).to_have_text(["Yes.", "No."])
+
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Chats").click()
+    button(page, "Delete One?").click()
+    wait_for_stored_drafts(page, [])
+    reload(other)
+    expect(other.locator(".answer")).to_have_text(["Yes.", "No."])
+
+
+# All the keys come in one task, so no timer can fire between them.
+TYPE_AND_COUNT_WRITES = """(box, text) => {
+  let numWrites = 0;
+  const put = IDBObjectStore.prototype.put;
+  IDBObjectStore.prototype.put = function (...values) {
+    numWrites++;
+    return put.apply(this, values);
+  };
+  for (const character of text) {
+    box.value += character;
+    box.dispatchEvent(new Event("input"));
+  }
+  window.countWrites = () => numWrites;
+}"""
+
+
+def test_typing_is_saved_in_one_write_and_a_reload_loses_none_of_it(page):
+    question_box(page).evaluate(TYPE_AND_COUNT_WRITES, "Draft")
+    wait_for_stored_drafts(page, ["Draft"])
+    assert page.evaluate("countWrites()") == 1
+    for text in ("Changed", ""):
+        question_box(page).fill(text)
+        reload(page)
+        expect(question_box(page)).to_have_value(text)
 
 
 def test_new_chat_loses_nothing_and_a_chat_can_be_deleted(page, model):

@@ -2,7 +2,7 @@
 //
 //   question, files, model, detail, seed    what was asked
 //   answer, thinking                        what the model has written
-//   status, error                           running, done, stopped, or failed and why
+//   status, error                           running, done, stopped, or else interrupted or failed, and why
 //   seconds, firstTokenSeconds, usage, isCut, prompt, numPromptTokens    what it cost
 
 import { priceFiles } from "./cost.js";
@@ -27,6 +27,10 @@ export function newTurn({ question, files, model, detail }) {
   };
 }
 
+export function hasOutput(turn) {
+  return Boolean(turn.answer.trim() || turn.thinking.trim());
+}
+
 // Streams the answer to the last of some turns. `ended` resolves when its status is final.
 export class AnswerStream {
   #turns;
@@ -46,7 +50,7 @@ export class AnswerStream {
     this.#onChange = onChange;
     this.#read().then(
       () => this.#end("done"),
-      (error) => this.#end("failed", describeError(error, fileAt(error.param, turns))),
+      (error) => this.#fail(error),
     );
   }
 
@@ -75,6 +79,13 @@ export class AnswerStream {
       turn.firstTokenSeconds ??= this.#elapsed();
     }
     this.#update();
+  }
+
+  // What the model has written stays in the chat, as it does after Stop.
+  #fail(error) {
+    const status = hasOutput(this.#turn) ? "interrupted" : "failed";
+    const file = fileAt(error.param, this.#turns);
+    this.#end(status, describeError(error, file));
   }
 
   #end(status, error) {

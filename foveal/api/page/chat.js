@@ -90,7 +90,25 @@ export class Chat {
   }
 
   toBackup() {
-    return { record: this.toRecord(), loadedAt: this.#loadedAt };
+    return { record: this.toRecord(), loadedAt: this.#loadedAt, isSaved: this.isSaved };
+  }
+
+  // Whether another tab has gone on with this chat since this one saved it.
+  isOutdatedBy(record) {
+    if (!record || !this.isSaved) return false;
+    return !this.#mayReplace(record);
+  }
+
+  // Another tab keeps the turns that it found, but may have typed over the draft.
+  hasDraftMissingFrom(record) {
+    const { text, files } = this.draft;
+    const storedIds = record.draft.files.map((file) => file.id);
+    if (!record.draft.text.includes(text)) return true;
+    return files.some((file) => !storedIds.includes(file.id));
+  }
+
+  #mayReplace({ writer, updated }) {
+    return writer === this.#writer || updated === this.#loadedAt;
   }
 
   // Resolves when the changes are written, or have failed to be.
@@ -107,6 +125,12 @@ export class Chat {
   saveSoon() {
     this.#hasChanges = true;
     this.#timer ??= setTimeout(() => this.save(), SAVE_DELAY_MS);
+  }
+
+  // Writes at once what `saveSoon` has put off.
+  async flush() {
+    if (this.#timer) this.save();
+    await this.#saving;
   }
 
   // What is saved after this is an empty chat, which is not stored.
@@ -132,7 +156,7 @@ export class Chat {
 
   // The text goes first and apart, so that a file that does not fit costs no words.
   async #write() {
-    const mayReplace = ({ writer, updated }) => writer === this.#writer || updated === this.#loadedAt;
+    const mayReplace = (record) => this.#mayReplace(record);
     while (!(await store.writeRecord(this.toRecord(), mayReplace))) {
       // Another tab has gone on with this chat. Each keeps its own version.
       this.id = newId();

@@ -12,9 +12,21 @@ let current;
 
 // Makes a chat the one that this tab shows, and shows again after a reload.
 export function makeCurrent(chat) {
+  if (current) keepDraft(current);
   current = chat;
   hold(chat);
   noteSave();
+}
+
+// Saves a chat's draft. If another tab has typed over it, that makes this version a second chat.
+export async function keepDraft(chat) {
+  await chat.flush();
+  const record = await findRecord(chat.id);
+  if (chat.isOutdatedBy(record) && chat.hasDraftMissingFrom(record)) await chat.save();
+}
+
+function findRecord(id) {
+  return store.readRecord(id).catch(() => undefined);
 }
 
 function hold(chat) {
@@ -65,7 +77,7 @@ function findHeld(id) {
 
 export async function findChat(id) {
   const chat = findHeld(id);
-  if (chat) return chat;
+  if (chat && !chat.isOutdatedBy(await findRecord(id))) return chat;
   const record = await store.readRecord(id);
   if (!record) return undefined;
   return withoutLostFiles(Chat.fromRecord(record, await store.readUrls(id)));
@@ -80,11 +92,13 @@ function withoutLostFiles(chat) {
 // Returns the chats' records, the latest first.
 export async function listChats() {
   const stored = await store.readRecords().catch(() => []);
-  const records = stored.filter((record) => !findHeld(record.id));
+  const records = new Map(stored.map((record) => [record.id, record]));
   for (const chat of held) {
-    if (!chat.isEmpty) records.push(chat.toRecord());
+    if (chat.isOutdatedBy(records.get(chat.id))) continue;
+    if (chat.isEmpty) records.delete(chat.id);
+    else records.set(chat.id, chat.toRecord());
   }
-  return records.sort((a, b) => b.updated - a.updated);
+  return [...records.values()].sort((a, b) => b.updated - a.updated);
 }
 
 export async function deleteChat(id) {
@@ -107,15 +121,17 @@ async function adoptReleasedChat() {
 }
 
 // A closing page cannot wait for IndexedDB, so its last changes go to the tab's own storage.
-export function backUpUnsaved() {
-  const unsaved = [...held].filter((chat) => !chat.isSaved && !chat.isEmpty);
-  remember("backups", JSON.stringify(unsaved.map((chat) => chat.toBackup())));
+// So does a saved chat, which another tab may have changed or deleted.
+export function backUpChats() {
+  const chats = [...held].filter((chat) => !chat.isSaved || !chat.isEmpty);
+  remember("backups", JSON.stringify(chats.map((chat) => chat.toBackup())));
 }
 
 async function restoreBackups() {
   const backups = JSON.parse(recall("backups") || "[]");
   const chats = [];
   for (const backup of backups) {
+    if (await isRedundant(backup)) continue;
     const urls = await store.readUrls(backup.record.id).catch(() => new Map());
     chats.push(withoutLostFiles(Chat.fromBackup(backup, urls)));
   }
@@ -123,7 +139,21 @@ async function restoreBackups() {
   return chats;
 }
 
+// Saving such a backup would only make a second copy of its chat.
+async function isRedundant(backup) {
+  if (!backup.isSaved) return false;
+  const record = await findRecord(backup.record.id);
+  if (!record) return false;
+  const chat = Chat.fromBackup(backup, new Map());
+  return !chat.hasDraftMissingFrom(record);
+}
+
+// A tab that is closed takes its backups with it, and a hidden one may be closed without notice.
+document.addEventListener("visibilitychange", () => {
+  if (document.hidden) current?.flush();
+});
 addEventListener("beforeunload", (event) => {
+  current?.flush();
   if ([...held].some((chat) => chat.isAtRisk)) event.preventDefault();
 });
 // A page that comes back from the browser's history still has its chats.

@@ -1,6 +1,6 @@
 // Shows one chat, and carries out what the user does in it.
 
-import { AnswerStream, explain, newTurn } from "./answer.js";
+import { AnswerStream, explain, hasOutput, newTurn } from "./answer.js";
 import { $, setText, showProblem } from "./dom.js";
 import { startReading, whenRead } from "./files.js";
 import { choices } from "./models.js";
@@ -9,6 +9,13 @@ import { fileAt } from "./request.js";
 import { followEnd } from "./scroll.js";
 import { TurnView } from "./turn.js";
 import { describeError } from "./wording.js";
+
+const REFUSAL_STATUSES = [400, 413]; // asking the same again would not help
+
+// Such a turn is sent along with the next question, and the server may never have accepted it.
+function isUnanswered(turn) {
+  return turn?.status === "stopped" && !hasOutput(turn);
+}
 
 export class Conversation {
   #views = [];
@@ -43,7 +50,7 @@ export class Conversation {
 
   setDraftText(text) {
     this.chat.draft.text = text;
-    this.chat.save();
+    this.chat.saveSoon();
   }
 
   addFiles(blobs, { isOnDisk }) {
@@ -90,7 +97,7 @@ export class Conversation {
     if (!this.#isOpen) return;
 
     this.#showButton();
-    if (view.turn.status === "failed") this.#giveBack(text, files);
+    if (view.turn.status === "failed") this.#giveBack(text);
     await this.#complete(view);
     if (this.#isOpen) chat.save();
   }
@@ -100,11 +107,23 @@ export class Conversation {
   }
 
   // A failed question returns to the box, ahead of whatever has been put there since.
-  #giveBack(text, files) {
+  // So do the unanswered ones that were sent along with it, as the fault may be theirs.
+  #giveBack(text) {
+    const { turns } = this.chat;
+    this.#prependToDraft(text, turns.at(-1).files);
+    while (isUnanswered(turns.at(-2))) {
+      const [turn] = turns.splice(-2, 1);
+      const [view] = this.#views.splice(-2, 1);
+      view.element.remove();
+      this.#prependToDraft(turn.question, turn.files);
+    }
+    this.#changeDraft();
+  }
+
+  #prependToDraft(text, files) {
     const { draft } = this.chat;
     draft.text = [text, draft.text].filter(Boolean).join("\n");
     draft.files = [...files, ...draft.files];
-    this.#changeDraft();
   }
 
   // A failed turn stays in view until the next question, and is never sent to the model.
@@ -120,11 +139,25 @@ export class Conversation {
       try {
         await explain(turns);
       } catch (error) {
-        const reason = describeError(error, fileAt(error.param, turns));
-        if (this.#isOpen) showProblem(`The prompt cannot be shown. ${reason}`);
+        if (this.#isOpen) this.#showPromptError(view, error);
       }
     }
     await view.settle();
+  }
+
+  #showPromptError({ turn, turns }, error) {
+    const isGivenBack = turn.status === "failed" || !this.chat.turns.includes(turn);
+    if (isGivenBack) return;
+    const reason = describeError(error, fileAt(error.param, turns));
+    const isLast = turn === this.chat.turns.at(-1);
+    if (isLast && isUnanswered(turn) && REFUSAL_STATUSES.includes(error.status)) {
+      // Stop came before the refusal. Left in the chat, the turn would fail the next question too.
+      turn.status = "failed";
+      turn.error = reason;
+      this.#giveBack(turn.question);
+    } else {
+      showProblem(`The prompt cannot be shown. ${reason}`);
+    }
   }
 
   #addView(turns) {

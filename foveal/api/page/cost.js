@@ -4,7 +4,7 @@ const UNITS = { video_url: "frames", file: "pages" };
 
 export function describeTurn(turn) {
   if (turn.cost) return turn.cost; // an earlier release saved the sentence, and not the numbers
-  if (turn.status === "failed") return turn.error;
+  if (turn.error) return turn.error;
   if (turn.status === "running") {
     const activity = turn.firstTokenSeconds === undefined ? "Looking" : "Writing";
     return `${activity}, ${turn.seconds.toFixed(0)} s`;

@@ -1,10 +1,14 @@
 """POST /markdown: renders an answer for the page, as HTML that runs and loads nothing."""
 
 import asyncio
+import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from html import escape, unescape
 
 from fastapi import Request, Response
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 from starlette.requests import ClientDisconnect
 from typing_extensions import TypedDict
 
@@ -22,6 +26,10 @@ MAX_TABLE_CELLS = 20_000
 _PARSER = MarkdownIt("js-default", {"html": False, "breaks": True})
 # A picture can tell a model to put the chat into an address, so addresses stay text.
 _PARSER.disable(["link", "image", "autolink", "reference"])
+# An entity stays as it was written, like the rest of HTML.
+_PARSER.disable("entity")
+# Beyond ASCII each character counts alone, since Chinese has no spaces around its emphasis.
+_WORD = re.compile(r"[A-Za-z0-9]+|[^\x00-\x7f\s]")
 # One thread of its own, so that rendering never holds up the threads that prepare prompts.
 _RENDERER = ThreadPoolExecutor(max_workers=1, thread_name_prefix="markdown")
 
@@ -65,14 +73,56 @@ async def _read_small_body(app: AppState, request: Request) -> bytearray:
 
 def render(text: str) -> str:
     _check_table_size(text)
-    tokens = _PARSER.parse(text)
+    lines = re.split(r"\r\n?|\n", text)  # as the parser counts them
+    parts = []
+    for block in _split_blocks(_PARSER.parse(text)):
+        assert block[0].map is not None
+        start, end = block[0].map
+        source = "\n".join(lines[start:end])
+        html = _render_block(block)
+        # Markdown drops the cells beyond a table's header, and makes 2*3*4 read as 234.
+        if _WORD.findall(_visible_text(html)) != _WORD.findall(source):
+            html = f'<p class="plain">{escape(source)}</p>\n'
+        parts.append(html)
+    return "".join(parts)
+
+
+def _split_blocks(tokens: list[Token]) -> Iterator[list[Token]]:
+    """Yields the tokens of each outermost paragraph, list, table or other block."""
+    block = []
+    depth = 0
     for token in tokens:
+        block.append(token)
+        depth += token.nesting
+        if depth == 0:
+            yield block
+            block = []
+
+
+def _render_block(block: list[Token]) -> str:
+    tokens = []
+    for token in block:
         # A column's alignment comes as an inline style, which the page's policy forbids.
         style = token.attrs.pop("style", None)
         if style:
             token.attrs["class"] = str(style).removeprefix("text-align:")
+        # A browser would count on from the list's first number.
+        if token.type == "list_item_open" and token.info:
+            token.attrs["value"] = int(token.info)
+            if len(token.info) > 3:
+                token.attrs["class"] = "wide"  # or the screen's edge would cut the number off
+        # The words after a code block's opening fence would not be shown.
+        if token.type == "fence" and token.info.strip():
+            label = f"<small>{escape(token.info.strip())}</small>\n"
+            tokens.append(Token("html_block", tag="", nesting=0, content=label))
+        tokens.append(token)
     html: str = _PARSER.renderer.render(tokens, _PARSER.options, {})
     return html
+
+
+def _visible_text(html: str) -> str:
+    numbered = re.sub(r'<li value="(\d+)"[^>]*>', r"\1. ", html)
+    return unescape(re.sub(r"<[^>]*>", "", numbered))
 
 
 def _check_table_size(text: str) -> None:

@@ -1,7 +1,7 @@
 // Starts the page, and connects its controls to the open chat.
 
 import { Chat } from "./chat.js";
-import { backUpUnsaved, deleteChat, findChat, findFirstChat, makeCurrent } from "./chats.js";
+import { backUpChats, deleteChat, findChat, findFirstChat, keepDraft, makeCurrent } from "./chats.js";
 import { Conversation } from "./conversation.js";
 import { $, ignoreDoubleClicksOnButtons, showProblem } from "./dom.js";
 import { showHistory } from "./history.js";
@@ -83,7 +83,8 @@ function connectChatButtons() {
     open(new Chat());
     $("#question").focus();
   };
-  $("#show-history").onclick = () => {
+  $("#show-history").onclick = async () => {
+    await keepDraft(conversation.chat);
     showHistory(conversation.chat.id, { onOpen: openPastChat, onDelete: deletePastChat });
   };
 }
@@ -101,7 +102,7 @@ async function start() {
   connectChatButtons();
   addEventListener("pagehide", () => {
     conversation.stop();
-    backUpUnsaved();
+    backUpChats();
   });
   connect({
     onChoice: recountPending,

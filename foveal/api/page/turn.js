@@ -28,6 +28,7 @@ export class TurnView {
     const { turn } = this;
     this.element.classList.toggle("running", turn.status === "running");
     this.element.classList.toggle("failed", turn.status === "failed");
+    this.element.classList.toggle("interrupted", turn.status === "interrupted");
     for (const [index, figure] of this.element.querySelectorAll("figure").entries()) {
       showFile(figure, turn.files[index], turn.files[index].cost);
     }

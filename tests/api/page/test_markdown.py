@@ -26,12 +26,30 @@ def render(text, app=None, path="/markdown", **options):
 def test_no_text_becomes_a_tag_that_runs_or_loads(text):
     html = render(text).json()["html"]
     for tag in re.findall(r"<[^>]*>", html):
-        assert re.fullmatch(r'</?(p|pre|code|table|thead|tbody|tr|th|td)( class="[^"]*")?>', tag)
+        assert re.fullmatch(
+            r'</?(p|pre|code|small|table|thead|tbody|t[rhd])( class="[^"]*")?>', tag
+        )
 
 
 def test_line_breaks_and_addresses_are_kept():
     html = render("Tea\n[a]: https://example.com").json()["html"]
     assert html == "<p>Tea<br>\n[a]: https://example.com</p>\n"
+
+
+def test_a_list_keeps_its_numbers():
+    html = render("3. a\n7. b\n   - c").json()["html"]
+    assert re.findall(r"<li.*?>", html) == ['<li value="3">', '<li value="7">', "<li>"]
+    assert '<li value="123456" class="wide">' in render("123456. a").json()["html"]
+
+
+@pytest.mark.parametrize("text", ["| a |\n| - |\n| b | 42 |", "2*3*4", "007. Bond"])
+def test_a_block_that_markdown_would_alter_is_shown_as_written(text):
+    html = render(f"很**好**的\r\n\r\n{text}").json()["html"]
+    assert html == f'<p>很<strong>好</strong>的</p>\n<p class="plain">{text}</p>\n'
+
+
+def test_the_words_on_a_code_fence_are_shown():
+    assert render("```Total 42\na\n```").json()["html"].startswith("<small>Total 42</small>")
 
 
 def test_a_long_text_and_a_huge_table_are_refused():

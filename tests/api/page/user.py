@@ -26,6 +26,12 @@ _COUNT_STORED_FILES = """() => new Promise((resolve) => {
     counting.onsuccess = () => resolve(counting.result);
   };
 })"""
+_READ_STORED_DRAFTS = """() => new Promise((resolve) => {
+  indexedDB.open("foveal").onsuccess = ({ target }) => {
+    const reading = target.result.transaction("chats").objectStore("chats").getAll();
+    reading.onsuccess = () => resolve(reading.result.map((chat) => chat.draft.text).sort());
+  };
+})"""
 # Says whether the middle of the element's top and bottom edges can be seen.
 _IS_UNCOVERED = """(element) => {
   const { left, width, top, bottom } = element.getBoundingClientRect();
@@ -126,6 +132,10 @@ def wait_until_uncovered(element):
 
 def wait_for_stored_files(page, count):
     wait_until(lambda: page.evaluate(_COUNT_STORED_FILES) == count)
+
+
+def wait_for_stored_drafts(page, texts):
+    wait_until(lambda: page.evaluate(_READ_STORED_DRAFTS) == texts)
 
 
 def shorten(page, length):
