@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 
-from foveal.cli.terminal import name_of, show_status
+from foveal.cli.terminal import name_of, say, show_status
 from foveal.errors import RequestError
 from foveal.mm.decoder_pool import DecoderPool
 from foveal.mm.pdf_pages import ENCRYPTED
@@ -34,6 +34,8 @@ class Passwords:
                 if unlocked:
                     return unlocked
                 num_tried += 1
+            if 0 < num_prompts < _NUM_PROMPTS:
+                say("That password is wrong.")
             password = _prompt(source) if num_prompts else ""
             if not password:
                 break
@@ -59,7 +61,7 @@ def _prompt(source: str) -> str:
     # The loop's own handler would only ask a task to stop, which cannot run until this returns.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        return getpass.getpass(f"Password for {name_of(source)} (none to skip it): ")
+        return getpass.getpass(f"Password for {name_of(source)} (Enter skips it): ")
     except EOFError:
         return ""
     finally:

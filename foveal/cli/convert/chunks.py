@@ -70,8 +70,6 @@ class _SourceChunker:
         last_headings = [heading.text for heading in self._headings]
         for missing in words.find_missing(page.runs, shown + page.dropped):
             yield _as_row(section, missing, last_headings, None)
-        if section.mark:
-            yield _as_row(section, section.mark, last_headings, None)
 
     def _chunk_tree(
         self, carried: list[Element], root: Element
@@ -113,5 +111,6 @@ def _as_row(section: Section, text: str, headings: list[str], box: Box | None) -
         "text": text,
         "headings": headings,
         "from_text_layer": any(text.split() == block.text.split() for block in section.added),
+        "error": section.mark,
         "box": [round(side, 5) for side in box.from_part(section.part)] if box else None,
     }

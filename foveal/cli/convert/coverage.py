@@ -24,11 +24,14 @@ _SKIPPED_BELOW = 0.35
 _COMPLETE_FROM = 0.9
 # A layer that has this share of the model's text is trusted, however it reads.
 _MIN_AGREEMENT = 0.7
+# A scan's layer that has this share of the model's text is accurate.
+_ACCURATE_FROM = 0.95
+_MAX_SPECK_LETTERS = 5
 _MIN_LETTERS = 20  # fewer cannot be judged
 _RUN = 5  # letters in a row make a match
 _PROSE_WORDS = 6  # a figure's label has fewer
 _MAX_PAGE_DIGITS = 4
-_MAX_LINE_GAP = 0.012  # of the page's height, within a paragraph
+_MAX_LINE_GAP = 0.016  # of the page's height, within a paragraph
 _WORD = re.compile(rf"[{UNSPACED}]{{2}}|[^\W\d_{UNSPACED}]{{2,}}")
 
 
@@ -81,7 +84,10 @@ def check_page(written: str, regions: Regions, layer: TextLayer) -> Check:
     if check.is_poor:
         missing = [match.line for match in expected if match.share < _COMPLETE_FROM]
     else:
-        missing = [match.line for match in expected if _was_skipped(match, layer.is_scan)]
+        agreement = sum(match.num_found for match in matches) / len(letters)
+        missing = [match.line for match in expected if _was_skipped(match)]
+        if layer.is_scan:
+            missing = [line for line in missing if _is_no_speck(line, agreement)]
     return check._replace(missing=_join_neighbours(missing) + labels)
 
 
@@ -105,13 +111,17 @@ def _is_prose(line: TextLine) -> bool:
     return len(_WORD.findall(line.text)) >= _PROSE_WORDS
 
 
-def _was_skipped(match: _Match, is_scan: bool) -> bool:
-    """Says whether a good page lacks a line. A page number or a scan's speck is not missed."""
-    if match.share >= _SKIPPED_BELOW:
-        return False
-    if is_scan:
-        return _is_prose(match.line)
-    return match.num_letters > _MAX_PAGE_DIGITS or bool(_WORD.search(match.line.text))
+def _was_skipped(match: _Match) -> bool:
+    """Says whether a good page lacks a line. A page number is not missed."""
+    has_content = match.num_letters > _MAX_PAGE_DIGITS or bool(_WORD.search(match.line.text))
+    return has_content and match.share < _SKIPPED_BELOW
+
+
+def _is_no_speck(line: TextLine, agreement: float) -> bool:
+    """Says whether a scan's line is text. A short one is believed only of an accurate layer."""
+    is_long_enough = len(_letters(line.text)) > _MAX_SPECK_LETTERS
+    is_believed = agreement >= _ACCURATE_FROM and is_long_enough
+    return (is_believed or _is_prose(line)) and not is_junk(line.text, is_scan=True)
 
 
 def _find_labels(matches: list[_Match], figures: Iterable[Box]) -> tuple[TextLine, ...]:

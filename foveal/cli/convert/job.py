@@ -16,7 +16,7 @@ from foveal.cli.client.base import explained
 from foveal.cli.convert.citations import cite
 from foveal.cli.convert.figures import FigureKeeper, KeptFigure
 from foveal.cli.convert.outputs import Document, save
-from foveal.cli.convert.pages import Page, PageReader
+from foveal.cli.convert.pages import Page, PageReader, is_empty
 from foveal.cli.convert.plan import Plan
 from foveal.cli.convert.report import describe_page
 from foveal.cli.convert.sections import FAILURE_MARK, Section
@@ -152,6 +152,8 @@ class ConvertJob:
         """Reads a page and stores it. Returns the cause if it is not whole."""
         page = await self.reader.read(item.file, item.page)
         self.store.add(item.key, page)
+        if is_empty(page.text) and not page.fault:
+            say(f"note: {item.name}: the model found nothing on it.")
         await self._keep_figures(item)
         return _sentence(page.fault) if page.fault else item.place.figure_fault
 

@@ -86,16 +86,19 @@ class PageReader:
         return await asyncio.to_thread(_judge, answer, layer)
 
 
+def is_empty(answer: str) -> bool:
+    return not re.sub(r"</?doctag>|\s", "", answer)
+
+
 def _judge(answer: Answer, layer: TextLayer) -> Page:
     from foveal.cli.convert.tree import read_written  # Docling takes a second to import
 
     check = check_page(*read_written(answer.text), layer)
     fault = _FAULTS.get(answer.finish_reason)
     is_poor = check.is_poor and not fault
-    is_empty = not re.sub(r"</?doctag>|\s", "", answer.text)
     if is_poor:
         fault = f"the model read {check.coverage:.0%} of its text layer, so the rest is from that"
-    elif not fault and is_empty and layer.lines and not layer.is_scan:
+    elif not fault and is_empty(answer.text) and layer.lines and not layer.is_scan:
         fault = "the model wrote nothing, though it has text"
     return Page(
         text=answer.text,

@@ -47,6 +47,8 @@ def read_for_display(section: Section, margins: Margins, page_number: int) -> Pa
         if element.name == "key_value_region":
             element.name = "group"
             element.children = _pair_fields(element.children)
+        elif element.name == "picture":
+            element.label = None  # Docling would show its class, such as "Other", as text
         elif element.name in MARGINS:
             element.name = "text"
             if not margins.is_new(element.text, page_number):

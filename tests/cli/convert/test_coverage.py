@@ -86,7 +86,8 @@ def test_a_scans_misread_letters_and_specks_are_not_added():
     assert (found.coverage > 0.85, missing) == (True, [])
 
 
-def test_a_scans_skipped_sentence_is_added():
+def test_a_scans_skipped_sentence_or_amount_is_added():
+    assert check(LINES, [*LINES, "Penalty: 250 EUR", "ee ,"], True)[1] == ["Penalty: 250 EUR"]
     assert check(LINES[:-1], LINES, is_scan=True)[1] == LINES[-1:]
 
 

@@ -100,6 +100,11 @@ def test_a_page_that_fails_has_its_layer_and_costs_no_poor_one_its_text():
     assert LINES[3] in Path("out/a.md.new").read_text()
 
 
+def test_a_mark_is_no_chunk_but_is_on_each_of_its_page():
+    (chunk,) = chunks_of(Section(f"<doctag>{tag('text', 'Half')}", "[Cut.]", "a", 1))
+    assert (chunk["text"], chunk["error"]) == ("Half", "[Cut.]")
+
+
 def test_a_links_secrets_are_not_cited():
     link = "https://bob:hunter2@example.org/a.pdf?id=3&X-Amz-Signature=f00&token=b4r#page=2"
     assert cite(link) == "https://example.org/a.pdf?id=3&X-Amz-Signature=...&token=...#page=2"
@@ -171,10 +176,11 @@ def test_chunks_have_the_headings_above_them_and_whole_tables():
 
 @pytest.mark.parametrize("form", ["markdown", "html", "json", "chunks"])
 def test_a_figures_link_and_description_are_in_every_form_and_stay_text(form):
-    page = f"<doctag><picture>{AT}{tag('caption', 'Fig. 1')}</picture>{tag('text', 'After')}"
+    page = f"<doctag><picture>{AT}<other>{tag('caption', 'Fig. 1')}</picture>{tag('text', 'After')}"
     figure = Figure("figures/a-1.png", "A <img src=x> dial")
     output = "".join(render([Section(page, None, "a", 1, figures=(figure,))], form, "a"))
     assert all(part in output for part in ("figures/a-1.png", "Fig. 1", "dial"))
+    assert "Other" not in output
     if form in ("markdown", "html"):
         assert output.index("a-1.png") < output.index("dial") < output.index("After")
         assert "<img src=x>" not in output
@@ -221,7 +227,11 @@ def test_a_password_comes_from_a_variable_or_a_prompt():
         options = {"stdin": terminal, "stderr": subprocess.PIPE, "start_new_session": True}
         with subprocess.Popen(command, env=env, **options) as process:
             for password in (b"wrong\n", b"other\n"):
-                assert b"Password for b.pdf" in process.stderr.read1()
+                said = b""
+                while not said.endswith(b"skips it): "):
+                    said += process.stderr.read(1) or pytest.fail(said.decode())
+                assert b"Password for b.pdf" in said
+                assert (b"is wrong" in said) == (password == b"other\n")
                 os.write(controller, password)
                 assert process.stderr.read(1) == b"\n"
             assert process.stderr.read() == b"3 pages converted.\n"
