@@ -57,16 +57,17 @@ class _SourceChunker:
         carried = self._headings
         self._headings = _find_open_headings([*carried, *page.root.walk()])
         shown = []
-        shpage_headings = set()
+        shown_headings = set()
         for text, headings, box in self._chunk_tree(carried, page.root):
             shown.append(text)
-            shpage_headings.update(headings)
+            shown_headings.update(headings)
             if not text:  # a heading with nothing under it, which no other chunk may have
                 text = headings.pop()
             yield _as_row(section, text, headings, box)
 
-        page_headings = [e.text for e in page.root.walk() if _find_level(e) is not None]
-        shown += [heading for heading in page_headings if heading in shpage_headings]
+        for element in page.root.walk():
+            if _find_level(element) is not None and element.text in shown_headings:
+                shown.append(element.text)
         last_headings = [heading.text for heading in self._headings]
         for missing in words.find_missing(page.runs, shown + page.dropped):
             yield _as_row(section, missing, last_headings, None)
