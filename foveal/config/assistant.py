@@ -25,7 +25,7 @@ def read_assistant_config(checkpoint: Checkpoint) -> ModelConfig:
         raise ConfigError(
             f"The assistant {assistant.name} cannot draft for {checkpoint.name}, as {difference}; "
             "leave --speculative-config out for that model, or name its own assistant. With "
-            "several models, give each its own in --config."
+            "several models, give each its own in the server's config file."
         )
     # It has no keys of its own, so their sizes are the target's.
     return replace(config, num_kv_heads=target.num_kv_heads, full_attention=target.full_attention)

@@ -119,7 +119,7 @@ def test_a_recording_that_misses_a_step_is_not_used(tiny_model, prompts, plain, 
     monkeypatch.setattr("foveal.kernels.cpu.CpuKernels.act_and_mul", Kernels.act_and_mul)
     engine = make_engine(tiny_model)
     assert engine.runner.graphs is None
-    assert re.fullmatch(r"a graph's logits .* off an eager step's", engine.runner.eager_reason)
+    assert re.fullmatch(r"a graph's output .* off an eager step's", engine.runner.eager_reason)
     assert_all_same(Run(engine, prompts[:1]), plain[:1])
 
 
