@@ -12,7 +12,7 @@ from foveal.config.cache import BLOCK_SIZE, count_blocks
 from foveal.engine.runner.columns import COLUMNS, METADATA_COLUMNS, dummy_batch
 from foveal.kernels.reference import AttentionMetadata, Kernels, Step
 from foveal.kernels.segments import Segments
-from foveal.models.interfaces import InputBatch, LayerCache, ModelInputs, PagedModel
+from foveal.models.interfaces import InputBatch, LanguageModel, LayerCache, ModelInputs, PagedModel
 
 # Of a row's norm. Padding changes which product cuBLAS chooses, and so the rounding in every layer.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 0.15}
@@ -56,7 +56,7 @@ class DecodeGraphs:
         return is_decode and len(queries.lengths) <= self._sizes[-1]
 
     def replay(self, inputs: ModelInputs, metadata: AttentionMetadata) -> Tensor:
-        """Returns the hidden state of every row."""
+        """Returns the model's output for every row."""
         num_rows = len(metadata.queries.lengths)
         sources = inputs | _columns_of(metadata)
         shapes = {name: source.shape for name, source in sources.items()}
@@ -68,8 +68,8 @@ class DecodeGraphs:
             self._pad()
         torch._foreach_copy_(self._targets, list(sources.values()))
         size = self._sizes[bisect_left(self._sizes, num_rows)]
-        hidden_states = self._replays[size]()
-        return hidden_states[:num_rows] if num_rows < size else hidden_states
+        output = self._replays[size]()
+        return output[:num_rows] if num_rows < size else output
 
     def find_difference(self) -> str | None:
         """Compares replays with eager steps on new tokens, which shows anything left uncaptured.
@@ -124,6 +124,21 @@ class DecodeGraphs:
     def _run(self, n: int) -> Tensor:
         inputs = {name: buffer[:n] for name, buffer in self._inputs.items()}
         return self._model.forward(inputs, self._first_rows[n], self._caches)
+
+
+class WithHead:
+    """A PagedModel whose output is a model's logits, so that its graphs have the head too."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+
+    def prepare_inputs(self, batch: InputBatch) -> ModelInputs:
+        return self._model.prepare_inputs(batch)
+
+    def forward(
+        self, inputs: ModelInputs, metadata: AttentionMetadata, caches: Sequence[LayerCache]
+    ) -> Tensor:
+        return self._model.compute_logits(self._model.forward(inputs, metadata, caches))
 
 
 def run_forward(

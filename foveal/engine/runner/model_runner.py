@@ -15,7 +15,7 @@ from foveal.engine.runner import memory, platform, profiling
 from foveal.engine.runner.columns import PackedBatch
 from foveal.engine.runner.draft_limits import describe_drafts
 from foveal.engine.runner.encoder_runner import EncoderRunner
-from foveal.engine.runner.graphs import DecodeGraphs, run_forward
+from foveal.engine.runner.graphs import DecodeGraphs, WithHead, run_forward
 from foveal.engine.runner.proposer import Proposer
 from foveal.engine.runner.sharing import MemoryShare
 from foveal.engine.runner.time_slicing import TimeSlicer
@@ -77,6 +77,10 @@ class ModelRunner:
         self.proposer: Proposer | None = None
         self.graphs: DecodeGraphs | None = None
         self.eager_reason: str | None = None  # why there are no graphs
+        # A GPU's graphs would each hold their own logits, and a drafter needs the hidden states.
+        # A CPU caps logits whose number is no multiple of 16 in torch, which is not captured.
+        can_capture_head = self.device.type == "cpu" and self.spec.vocab_size % 16 == 0
+        self._captures_head = can_capture_head and not self.spec.drafter_title
         self._lora_keys: dict[int, bytes] = {}  # of the adapter that each slot holds
 
     def estimate(self) -> SchedulerConfig:
@@ -156,7 +160,8 @@ class ModelRunner:
             capture=self.capture,
         )
         try:
-            graphs = capture(self.model, sizes=sizes)
+            model = WithHead(self.model) if self._captures_head else self.model
+            graphs = capture(model, sizes=sizes)
             self.eager_reason = self.agree_on(graphs.find_difference())
             self.graphs = None if self.eager_reason else graphs
             if self.graphs and self.proposer:
@@ -198,7 +203,10 @@ class ModelRunner:
 
     def forward(self, packed: PackedBatch) -> Tensor:
         """Runs the model, and returns the logits of each chunk's last token."""
-        hidden_states = run_forward(self.model, packed.unpack(), self.caches, self.graphs)
+        batch = packed.unpack()
+        if self._captures_head:
+            return run_forward(WithHead(self.model), batch, self.caches, self.graphs)
+        hidden_states = run_forward(self.model, batch, self.caches, self.graphs)
         if self.proposer:
             self.proposer.keep(hidden_states)
         return self.model.compute_logits(hidden_states)
