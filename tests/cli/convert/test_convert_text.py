@@ -258,5 +258,7 @@ def test_no_word_is_lost_or_repeated(layout, cut):
         found = Counter(re.findall(r"w\d+w", " ".join(shown(form, page))))
         assert set(found) == set(wanted), form
         # Markdown has no spans, so it repeats a cell in each place that it covers.
-        if form in ("html", "json") or not re.search("<[lux]cel>", page):
+        repeats_cells = form in ("markdown", "chunks") and re.search("<[lux]cel>", page)
+        repeats_headings = form == "chunks" and re.search("<title>|<section_header", page)
+        if not (repeats_cells or repeats_headings):
             assert found == wanted, form
