@@ -136,7 +136,8 @@ class ModelConfig:
             return [self._kinds_of_layer.index(kind) for kind in self.layer_types]
         num_owners = len(self.cache_specs)
         last = self.last_cache_indices
-        return [*range(num_owners), *(last[kind] for kind in self.layer_types[num_owners:])]
+        borrowed = [last[kind] for kind in self.layer_types[num_owners:]]
+        return [*range(num_owners), *borrowed]
 
     @property
     def last_cache_indices(self) -> dict[LayerType, int]:

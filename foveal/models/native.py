@@ -58,10 +58,13 @@ class NativeLoader:
         if not self._pooling:
             drafter = open_drafter(settings, checkpoint, self.weights.meta_store)
         self._drafter_loader = drafter
+        cache_specs = self.config.cache_specs
+        if drafter:
+            cache_specs += drafter.cache_specs
         self.spec = ModelSpec(
             vocab_size=self.config.vocab_size,
             max_positions=checkpoint.limit_context(self.config.max_positions),
-            cache_specs=[*self.config.cache_specs, *(drafter.cache_specs if drafter else ())],
+            cache_specs=cache_specs,
             num_layers=len(self.config.layer_types),
             activations_per_token=_count_activations(self.config),
             stored_dtype=self.weights.dtype,

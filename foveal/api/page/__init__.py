@@ -8,7 +8,8 @@ from fastapi import Request, Response
 _FOLDER = files(__name__)
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _ASSETS = sorted(file.name for file in _FOLDER.iterdir() if file.name.endswith((".css", ".js")))
-PATHS = ("/", *(f"/{name}" for name in _ASSETS))
+_ASSET_PATHS = [f"/{name}" for name in _ASSETS]
+PATHS = ("/", *_ASSET_PATHS)
 
 # Even markup that got into the page could run no script and load nothing from elsewhere.
 _POLICY = (

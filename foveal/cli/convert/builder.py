@@ -33,7 +33,6 @@ from docling_core.types.doc.utils import parse_otsl_table_content
 from foveal.cli.convert.doctags import (
     CELLS_WITH_TEXT,
     FIGURES,
-    GRID,
     LISTS,
     TABLE_TOKENS,
     Element,
@@ -178,9 +177,10 @@ class _PageBuilder:
         self.add_all(child for child in region.children if not is_field(child.name))
 
     def _place(self, element: Element) -> ProvenanceItem | None:
-        if len(element.box) < 4:
+        box = element.page_box
+        if not box:
             return None
-        left, top, right, bottom = (coordinate / GRID for coordinate in element.box)
+        left, top, right, bottom = box
         if left > right or top > bottom:
             return None
         return ProvenanceItem(

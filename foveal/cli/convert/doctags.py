@@ -11,6 +11,8 @@ from typing import NamedTuple
 from docling_core.types.doc import PictureClassificationLabel
 from docling_core.types.doc.tokens import DocumentToken
 
+from foveal.mm.boxes import Box
+
 GRID = 500  # a box's coordinates run up to this
 LISTS = {"ordered_list", "unordered_list"}
 FIGURES = {"picture", "chart"}
@@ -55,6 +57,14 @@ class Element:
     image: str | None = None  # a link to a figure's picture
     links: list[int] = field(default_factory=list)  # from a key to its values
     children: list["Element"] = field(default_factory=list)
+
+    @property
+    def page_box(self) -> Box | None:
+        """Its box in fractions of the page, if the model gave all four sides."""
+        if len(self.box) < 4:
+            return None
+        fractions = [side / GRID for side in self.box]
+        return Box(*fractions)
 
     def walk(self) -> Iterator["Element"]:
         yield self

@@ -18,7 +18,6 @@ from foveal.cli.convert.margins import Margins
 from foveal.cli.convert.markdown import escape_line, escape_page
 from foveal.cli.convert.sections import Section
 from foveal.cli.convert.tree import PageTree
-from foveal.mm.boxes import Box
 
 _LATEX_COMMENT = re.compile(r"(?<!\\)%")
 _CHECKBOXES = {
@@ -122,9 +121,9 @@ def _completed_for_json(section: Section) -> Element:
     if section.mark:
         page.root.children.append(Element("text", section.mark, box=[0, 0, GRID, GRID]))
     for element in page.root.walk():
-        if len(element.box) == 4:
-            box = Box(*(side / GRID for side in element.box)).from_part(section.part)
-            element.box = [side * GRID for side in box]
+        box = element.page_box
+        if box:
+            element.box = [side * GRID for side in box.from_part(section.part)]
     return page.root
 
 

@@ -103,9 +103,10 @@ def _boxes_of(elements: list[Element]) -> tuple[Box, ...]:
 
 def _box_of(element: Element) -> Box | None:
     """Returns an element's place, unless the model gave none, or one without an area."""
-    if len(element.box) < 4:
+    box = element.page_box
+    if not box:
         return None
-    box = Box(*(min(1, side / GRID) for side in element.box))
+    box = box.to_part(Box())  # which cuts it to the page
     return box if box.left < box.right and box.top < box.bottom else None
 
 
@@ -113,9 +114,8 @@ def _attach(element: Element, figure: Figure) -> None:
     element.image = figure.link
     if figure.description:
         # As the first footnote, it is under the picture in every form, and in the picture's chunk.
-        has_caption = any(child.name == "caption" for child in element.children)
         names = [child.name for child in element.children]
-        place = names.index("caption") + 1 if has_caption else 0
+        place = names.index("caption") + 1 if "caption" in names else 0
         note = Element("footnote", f"Description: {figure.description}", box=element.box)
         element.children.insert(place, note)
 
