@@ -167,9 +167,11 @@ class PackedLinear:
             case Product.BFLOAT16:
                 return matmul, [*self._gather_rows(batch, np.int16), *weight]
             case Product.INT8:
-                return matmul, [*self._round_rows(batch, np.int8), *weight]
+                largest = largest_rounded_input(self.format)
+                return matmul, [*self._round_rows(batch, np.int8, largest), *weight]
             case Product.ONEDNN_INT8:
-                left = self._round_rows(batch, np.uint8, num_spare=onednn.ROW_MULTIPLE)
+                # oneDNN sums in 32 bits, so the rows keep all 8.
+                left = self._round_rows(batch, np.uint8, 127, num_spare=onednn.ROW_MULTIPLE)
                 operands = [left.values, left.scales, self._words, self._scales, self._group_size]
                 return onednn_matmul.matmul_int8, [onednn.find_functions(), *operands]
             case Product.ONEDNN_BFLOAT16 | Product.ONEDNN_SPLIT:
@@ -177,8 +179,10 @@ class PackedLinear:
                 operands = [parts, *weight, self._depth]
                 return onednn_matmul.matmul_bfloat16, [onednn.find_functions(), *operands]
 
-    def _round_rows(self, batch: _Batch, dtype: type[np.generic], num_spare: int = 0) -> Rows:
-        """Returns the rows sorted by their expert, rotated, and rounded to bytes."""
+    def _round_rows(
+        self, batch: _Batch, dtype: type[np.generic], largest: int, num_spare: int = 0
+    ) -> Rows:
+        """Returns the rows sorted by their expert, rotated, and rounded to at most `largest`."""
         values = aligned_empty((batch.num_rows + num_spare, self._depth), dtype)
         scales, sums = np.empty((2, batch.num_rows, self._scales.shape[2]), np.float32)
         evens_first = self.format == "int4"
@@ -188,7 +192,7 @@ class PackedLinear:
             batch.order,
             self._factors,
             self._group_size,
-            largest_rounded_input(self.format),
+            largest,
             evens_first,
             values,
             scales,
