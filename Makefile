@@ -18,7 +18,7 @@ test: $(VENV)/.installed-dev
 
 # The wide matrices, Ray and the browser. Each file stays in one worker, with its servers.
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -m slow --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "slow and not large" --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

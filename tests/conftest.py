@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from functools import cache
 
 os.environ.setdefault("GOMP_SPINCOUNT", "500")  # as in the engine's own process
@@ -20,6 +21,10 @@ from transformers import logging
 from tests import tiny, zoo
 
 logging.disable_progress_bar()
+if sys.platform == "linux":  # as Triton is
+    from benchmarks.gpu import interpreter
+
+    interpreter.speed_up()
 
 
 def pytest_collection_modifyitems(items):

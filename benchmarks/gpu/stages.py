@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from benchmarks import qwen
+from benchmarks.gpu import interpreter
 from benchmarks.gpu.formats import PACKED, FormatTiming, check_products, time_products
 from benchmarks.gpu.restart import answer_around_a_restart
 from benchmarks.gpu.timing import Timing
@@ -41,6 +42,8 @@ _LOGPROBS = {"logprobs": True, "top_logprobs": 5}
 def prepare(is_toy: bool) -> Workbench:
     transformers.logging.set_verbosity_error()
     disk_cache.use_own_folder()  # as an engine does, so that later stages compile nothing again
+    if is_toy:
+        interpreter.speed_up()
     return Workbench(is_toy)
 
 
