@@ -287,6 +287,22 @@ def test_a_wrong_key_is_called_wrong_beside_its_box(blank, locked):
     expect(refusal).to_have_text("The server needs its API key. Enter it, and ask again.")
 
 
+def test_a_late_refusal_of_an_earlier_key_does_not_bring_its_box_back(blank, locked):
+    blank.goto(locked.url)
+    box = blank.get_by_label("This server needs its API key")
+    expect(box).to_be_focused()
+    held = []
+    blank.route("**/v1/models", lambda route: held.append(route), times=1)
+    for key in ("other", KEY):
+        box.fill(key)
+        box.press("Enter")
+    expect(question_box(blank)).to_be_focused()
+    with blank.expect_response(lambda response: response.ok):
+        held[0].continue_()
+    expect(box).to_be_hidden()
+    expect(blank.locator("#wrong-key")).to_be_empty()
+
+
 def test_a_failed_question_comes_back_with_a_reason_in_the_pages_words(page):
     reason = page.locator(".failed .cost")
     question_box(page).fill("word " * 500)
@@ -397,6 +413,13 @@ def test_a_reader_who_scrolls_up_stays_there_and_sees_the_thinking(page, model):
     wait_until_uncovered(article.locator(".question"))
     article.get_by_text("Thinking").click()
     expect(page.get_by_text("Hm.")).to_be_visible()
+
+
+def test_ask_stays_in_view_with_many_files_over_a_phones_keyboard(page):
+    page.set_viewport_size({"width": 360, "height": 360})
+    attach(page, {f"{number}.png": PNG for number in range(6)})
+    expect(button(page, "Ask")).to_be_in_viewport(ratio=1)
+    wait_until_uncovered(button(page, "Ask"))
 
 
 def test_focus_stays_visible_in_a_long_chat(page, model):

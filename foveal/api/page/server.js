@@ -13,9 +13,10 @@ export class ServerError extends Error {
 
 // A path is relative, so that the page works under --root-path. Without a body, this is a GET.
 async function call(path, body, signal) {
+  const key = recall("key");
   const options = {
     method: body ? "POST" : "GET",
-    headers: makeHeaders(),
+    headers: makeHeaders(key),
     body: JSON.stringify(body),
     signal,
   };
@@ -26,17 +27,20 @@ async function call(path, body, signal) {
     throw new ServerError({ message: "The server cannot be reached. Try again once it is running." });
   }
   if (response.ok) return response;
-  if (response.status === 401) dispatchEvent(new Event("locked"));
+  if (response.status === 401) {
+    // The user may have entered the right key while this request was on its way.
+    if (key !== recall("key")) return call(path, body, signal);
+    dispatchEvent(new Event("locked"));
+  }
   throw new ServerError(await readError(response), response.status);
 }
 
-function makeHeaders() {
+function makeHeaders(key) {
   const headers = {
     "Content-Type": "application/json",
     // By this the server knows its own page, even behind a proxy that replaces Host.
     "X-Foveal-Page": "1",
   };
-  const key = recall("key");
   // No header can hold a control character, so such a key is as wrong as none.
   if (key && !/\p{Cc}/u.test(key)) headers.Authorization = `Bearer ${asHeaderBytes(key)}`;
   return headers;
