@@ -15,9 +15,8 @@ from foveal.mm.boxes import Box, PagePart
 from foveal.mm.pdf_text import LayerReader, TextLayer
 
 if TYPE_CHECKING:
-    from pypdfium2 import PdfPage
+    from pypdfium2 import PdfDocument, PdfPage
 
-ENCRYPTED = "the PDF is encrypted. Save a copy without its password."
 _DOTS_PER_POINT = 150 / 72
 _MIN_LONG_SIDE = 1024  # pixels, so that a label is legible
 _MAX_LONG_SIDE = 3508  # pixels, so that a poster costs no more than A2
@@ -25,6 +24,10 @@ _A4_LENGTH = 842  # points
 _OVERLAP = 14  # points that two parts share, so that a line of text is whole in one of them
 _MAX_PARTS = 100  # of one page
 _LAST_LATIN = 0x24F  # pdfium has fonts of its own up to here
+
+
+class EncryptedPdfError(RequestError):
+    """A PDF needs a password, or another one."""
 
 
 class _Margins(NamedTuple):
@@ -141,12 +144,19 @@ class PdfPages:
 
 
 def decrypt(data: bytes, password: str) -> bytes:
-    """Returns a copy of a PDF that needs no password. Raises ENCRYPTED if this one is wrong."""
+    """Returns a copy of a PDF that needs no password. Raises EncryptedPdfError for a wrong one."""
     import pypdfium2
 
-    copy = io.BytesIO()
     with _explaining_errors(), closing(pypdfium2.PdfDocument(data, password)) as document:
-        document.save(copy, flags=pypdfium2.raw.FPDF_REMOVE_SECURITY)
+        return copy_plainly(document)
+
+
+def copy_plainly(document: "PdfDocument") -> bytes:
+    """Returns the file as pdfium understands it: repaired, decrypted, and with a plain catalog."""
+    from pypdfium2.raw import FPDF_REMOVE_SECURITY
+
+    copy = io.BytesIO()
+    document.save(copy, flags=FPDF_REMOVE_SECURITY)
     return copy.getvalue()
 
 
@@ -208,7 +218,7 @@ def _explaining_errors() -> Iterator[None]:
     except (pypdfium2.PdfiumError, ValueError) as error:
         locks = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
         if getattr(error, "err_code", None) in locks:
-            message = ENCRYPTED
-        else:
-            message = "the PDF is truncated or damaged. Send the whole file, or save it again."
+            message = "the PDF is encrypted. Save a copy without its password."
+            raise EncryptedPdfError(message, code="invalid_document") from None
+        message = "the PDF is truncated or damaged. Send the whole file, or save it again."
         raise RequestError(message, code="invalid_document") from None

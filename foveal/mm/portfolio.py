@@ -3,10 +3,12 @@
 import io
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from foveal.errors import RequestError, is_out_of_memory
+from foveal.mm.pdf_pages import copy_plainly
 
 if TYPE_CHECKING:
     from pypdf import PdfReader
@@ -34,10 +36,13 @@ def unpack(
 
     An ordinary PDF's attachments, such as an invoice's XML, are not part of what it shows.
     """
+    from pypdfium2 import PdfiumError
+
     num_files = document.count_attachments()
     if not num_files:
         return
-    data = _plain_copy(document) or data
+    with suppress(PdfiumError):
+        data = copy_plainly(document)
     if b"/Collection" not in data:
         return
 
@@ -61,18 +66,6 @@ def unpack(
         if isinstance(error, RequestError) or is_out_of_memory(error):
             raise
         raise _refusal("whose files are damaged or missing") from None
-
-
-def _plain_copy(document: "PdfDocument") -> bytes | None:
-    """Returns the file as pdfium understands it: repaired, decrypted, and with a plain catalog."""
-    import pypdfium2
-
-    copy = io.BytesIO()
-    try:
-        document.save(copy, flags=pypdfium2.raw.FPDF_REMOVE_SECURITY)
-    except pypdfium2.PdfiumError:
-        return None
-    return copy.getvalue()
 
 
 def _list_files(reader: "PdfReader", num_files: int) -> list["EmbeddedFile"]:

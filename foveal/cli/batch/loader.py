@@ -20,7 +20,7 @@ from foveal.mm import formats
 from foveal.mm.boxes import PagePart
 from foveal.mm.decode import Pixels
 from foveal.mm.decoder_pool import DecoderPool
-from foveal.mm.pdf_pages import ENCRYPTED
+from foveal.mm.pdf_pages import EncryptedPdfError
 from foveal.mm.pdf_text import TextLayer
 from foveal.mm.sources import Sources
 from foveal.protocol.chat import ImagePart, MediaFile, is_link
@@ -56,9 +56,7 @@ class MediaLoader:
             return Media(file, [None])
         try:
             count = await asyncio.to_thread(self._decoders.count_pages, file)
-        except RequestError as error:
-            if error.reason != ENCRYPTED:
-                raise
+        except EncryptedPdfError:
             file = await self._passwords.unlock(file, source)
             count = await asyncio.to_thread(self._decoders.count_pages, file)
         if count == 1 and formats.identify(file.data, is_document=True) != "PDF":

@@ -9,7 +9,7 @@ import sys
 from foveal.cli.terminal import name_of, say, show_status
 from foveal.errors import RequestError
 from foveal.mm.decoder_pool import DecoderPool
-from foveal.mm.pdf_pages import ENCRYPTED
+from foveal.mm.pdf_pages import EncryptedPdfError
 from foveal.protocol.chat import MediaFile
 
 VARIABLE = "FOVEAL_PDF_PASSWORD"  # a flag would show in the list of processes
@@ -49,9 +49,7 @@ class Passwords:
         password = password.encode(errors="replace").decode()  # or pdfium could not be given it
         try:
             return await asyncio.to_thread(self._decoders.decrypt, file, password)
-        except RequestError as error:
-            if error.reason != ENCRYPTED:
-                raise
+        except EncryptedPdfError:
             return None
 
 
