@@ -35,9 +35,10 @@ class _Query:
 async def decide(request: DecisionRequest, context: TaskContext) -> DecisionOutput:
     model = context.model
     model.facts.check_task("generate")
-    model.inputs.check_totals(request.inputs, request.state.param)
+    chats = request.inputs
+    model.inputs.check_totals(chats, request.state.param)
     builder = PromptBuilder(request, context)
-    has_images = any(chat.images for chat in request.inputs)
+    has_images = any(chat.images for chat in chats)
     prompts = await context.enter_engine_with(builder.build, has_images)
     num_shared_tokens = await asyncio.to_thread(builder.count_shared_tokens, prompts)
     num_own_tokens = sum(len(prompt.token_ids) - num_shared_tokens for prompt in prompts)

@@ -40,7 +40,7 @@ class PromptBuilder:
         prompts: list[Prompt] = []
         num_tokens = 0
         for question in self._request.questions:
-            prompt = await self._build_one(shared, question, replace(state, messages=()), salt)
+            prompt = await self._build_one(shared, question, state, salt)
             prompts.append(prompt)
             num_tokens += len(prompt.token_ids)
             if num_tokens > _MAX_TOKENS_IN_ALL:
