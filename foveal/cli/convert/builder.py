@@ -1,7 +1,7 @@
 """Adds a page's elements to a DoclingDocument."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from pathlib import Path
 
@@ -39,6 +39,7 @@ from foveal.cli.convert.doctags import (
     is_field,
 )
 from foveal.cli.convert.margins import MARGINS
+from foveal.cli.convert.sections import LinkedImage
 
 _PRINTED_NUMBER = re.compile(r"\d+\\?[.)] ")  # which may have been escaped for Markdown
 _LANGUAGES = {language.value: language for language in CodeLanguageLabel}
@@ -54,9 +55,10 @@ _TEXT_LABELS = MARGINS | {
 }
 
 
-def build(pages: Iterable[Element], name: str) -> DoclingDocument:
+def build(pages: Mapping[int, Element], name: str) -> DoclingDocument:
+    """Returns a document of these pages, which are given by their numbers."""
     document = DoclingDocument(name=name)
-    for number, page in enumerate(pages, 1):
+    for number, page in pages.items():
         document.add_page(page_no=number, size=Size(width=1, height=1))
         _PageBuilder(document, number).add_all(page.children)
     return document
@@ -194,8 +196,10 @@ def _link(source: int, target: int) -> GraphLink:
     return GraphLink(label=GraphLinkLabel.TO_VALUE, source_cell_id=source, target_cell_id=target)
 
 
-def _image_ref(link: str) -> ImageRef:
-    return ImageRef(mimetype="image/png", dpi=150, size=Size(), uri=Path(link))
+def _image_ref(image: LinkedImage) -> ImageRef:
+    width, height = image.size
+    size = Size(width=width, height=height)
+    return ImageRef(mimetype="image/png", dpi=150, size=size, uri=Path(image.link))
 
 
 def _picture_meta(label: str | None, cells: list[Element]) -> PictureMeta | None:

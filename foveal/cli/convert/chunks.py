@@ -75,7 +75,7 @@ class _SourceChunker:
     def _chunk_tree(
         self, carried: list[Element], root: Element
     ) -> Iterator[tuple[str, list[str], Box | None]]:
-        document = build([Element("doctag", children=carried + root.children)], "page")
+        document = build({1: Element("doctag", children=carried + root.children)}, "page")
         carried_items = {item.self_ref for item in document.texts[: len(carried)]}
         chunk: Any
         for chunk in self._chunker.chunk(document):

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from docling_core.types.doc import PictureClassificationLabel
 from docling_core.types.doc.tokens import DocumentToken
 
+from foveal.cli.convert.sections import LinkedImage
 from foveal.mm.boxes import Box
 
 GRID = 500  # a box's coordinates run up to this
@@ -54,7 +55,7 @@ class Element:
     text: str = ""
     box: list[float] = field(default_factory=list)  # left, top, right and bottom, out of GRID
     label: str | None = None  # the language of code, or the class of a picture
-    image: str | None = None  # a link to a figure's picture
+    image: LinkedImage | None = None  # of a figure
     links: list[int] = field(default_factory=list)  # from a key to its values
     children: list["Element"] = field(default_factory=list)
 

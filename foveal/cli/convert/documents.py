@@ -6,7 +6,6 @@ Each page's output is read back, and any of the model's words that it lacks are 
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import groupby
 
 from docling_core.types.doc import ImageRefMode
 
@@ -31,20 +30,18 @@ def render(sections: Iterable[Section], form: str, name: str) -> Iterator[str]:
     return _RENDERERS[form](sections, name)
 
 
-def _with_page_marks(sections: Iterable[Section]) -> Iterator[tuple[str, Section]]:
-    """Gives each page's first section a comment that names its source and its number."""
-    for (source, page), parts in groupby(sections, lambda section: (section.source, section.page)):
-        comment = as_comment(source, page) if source else ""
-        for section in parts:
-            yield comment, section
-            comment = ""
+def _mark_page(section: Section) -> str:
+    """Returns the comment that names a source and a page, if the section begins one."""
+    if section.source and section.begins_page:
+        return as_comment(section.source, section.page)
+    return ""
 
 
 def _markdown(sections: Iterable[Section], name: str) -> Iterator[str]:
     margins = Margins()
     gap = ""
-    for position, (comment, section) in enumerate(_with_page_marks(sections), 1):
-        blocks = [comment]
+    for position, section in enumerate(sections, 1):
+        blocks = [_mark_page(section)]
         if doctags.is_doctags(section.text):
             page = tree.read_for_display(section, margins, section.page or position)
             blocks += _markdown_blocks(page)
@@ -69,7 +66,7 @@ def _markdown_blocks(page: PageTree) -> list[str]:
 
 
 def _export_markdown(root: Element, escapes_numbers: bool) -> str:
-    document = build([escape_page(root, escapes_numbers)], "page")
+    document = build({1: escape_page(root, escapes_numbers)}, "page")
     markdown: str = document.export_to_markdown(
         escape_html=False, escape_underscores=False, image_mode=ImageRefMode.REFERENCED
     )
@@ -77,10 +74,10 @@ def _export_markdown(root: Element, escapes_numbers: bool) -> str:
 
 
 def _html(sections: Iterable[Section], name: str) -> Iterator[str]:
-    yield build([], name).export_to_html().rpartition("<body>")[0] + "<body>"
+    yield build({}, name).export_to_html().rpartition("<body>")[0] + "<body>"
     margins = Margins()
-    for position, (comment, section) in enumerate(_with_page_marks(sections), 1):
-        yield comment
+    for position, section in enumerate(sections, 1):
+        yield _mark_page(section)
         page = tree.read_for_display(section, margins, section.page or position)
         for element in page.root.walk():
             if element.name == "formula" and _LATEX_COMMENT.search(element.text):
@@ -98,25 +95,28 @@ def _html(sections: Iterable[Section], name: str) -> Iterator[str]:
 
 
 def _export_html(root: Element) -> str:
-    whole: str = build([root], "page").export_to_html(image_mode=ImageRefMode.REFERENCED)
+    whole: str = build({1: root}, "page").export_to_html(image_mode=ImageRefMode.REFERENCED)
     return whole.partition("<body>")[2].rpartition("</body>")[0]
 
 
 def _json(sections: Iterable[Section], name: str) -> Iterator[str]:
-    pages: list[Element] = []
-    for comment, section in _with_page_marks(sections):
+    pages: dict[int, Element] = {}
+    number = 0
+    for section in sections:
         root = _completed_for_json(section)
-        if section.source and not comment:  # a later part of a long page
-            pages[-1].children += root.children
+        if section.begins_page:
+            # A document has each number once, so a later file's pages follow the last one's.
+            number = max(number + 1, section.page or 1)
+            pages[number] = root
         else:
-            pages.append(root)
+            pages[number].children += root.children
     document = build(pages, name)
     yield json.dumps(document.export_to_dict(), ensure_ascii=False) + "\n"
 
 
 def _completed_for_json(section: Section) -> Element:
     page = tree.read(section)
-    exported = build([page.root], "page").export_to_dict()
+    exported = build({1: page.root}, "page").export_to_dict()
     page.root.children += page.find_missing(words.texts_in_json(exported)).children
     if section.mark:
         page.root.children.append(Element("text", section.mark, box=[0, 0, GRID, GRID]))

@@ -15,7 +15,7 @@ from foveal.cli.client.base import Client
 from foveal.cli.client.http import ServedModel
 from foveal.cli.convert.pages import Page
 from foveal.cli.convert.prompts import is_named_docling
-from foveal.cli.convert.sections import Figure
+from foveal.cli.convert.sections import Figure, LinkedImage
 from foveal.cli.convert.store import PageStore
 from foveal.cli.files import temporary_path
 from foveal.config.settings import DESCRIPTION_PROMPT
@@ -28,13 +28,23 @@ _QUESTION = Question(DESCRIPTION_PROMPT, "auto", max_tokens=512, sampling={"temp
 _FILE_NAME = re.compile(r".*-figure-[0-9a-f]{12}\.png")
 
 
+class Cutout(NamedTuple):
+    """A figure, as it was cut out of its page."""
+
+    png: MediaFile
+    size: tuple[int, int]  # width and height, in pixels
+
+
 class KeptFigure(NamedTuple):
     path: Path | None
+    size: tuple[int, int]
     description: str | None
 
     def seen_from(self, folder: Path) -> Figure:
-        link = os.path.relpath(self.path.resolve(), folder.resolve()) if self.path else None
-        return Figure(link, self.description)
+        if not self.path:
+            return Figure(description=self.description)
+        link = os.path.relpath(self.path.resolve(), folder.resolve())
+        return Figure(LinkedImage(link, self.size), self.description)
 
 
 @dataclass(frozen=True)
@@ -63,17 +73,17 @@ class FigureKeeper:
     folder: Path | None
     describer: Describer | None
 
-    async def cut_out(self, doctags: str, file: MediaFile, page: int | None) -> list[MediaFile]:
-        """Returns a PNG of each figure that the model placed on a page."""
+    async def cut_out(self, doctags: str, file: MediaFile, page: int | None) -> list[Cutout]:
+        """Returns each figure that the model placed on a page."""
 
-        def cut() -> list[MediaFile]:
+        def cut() -> list[Cutout]:
             from foveal.cli.convert.tree import read_written  # Docling takes a second to import
 
             _, regions = read_written(doctags)
             if not regions.figures:
                 return []
             pixels = self.loader.decode(file, page)
-            return [as_png(_crop(pixels, box)) for box in regions.figures]
+            return [_crop(pixels, box) for box in regions.figures]
 
         return await asyncio.to_thread(cut)
 
@@ -118,8 +128,9 @@ def is_saved_figure(source: str, folder: Path) -> bool:
     return bool(_FILE_NAME.fullmatch(path.name)) and path.resolve().parent == folder.resolve()
 
 
-def _crop(pixels: Pixels, box: Box) -> Pixels:
+def _crop(pixels: Pixels, box: Box) -> Cutout:
     height, width, _ = pixels.shape
     rows = slice(math.floor(box.top * height), math.ceil(box.bottom * height))
     columns = slice(math.floor(box.left * width), math.ceil(box.right * width))
-    return pixels[rows, columns]
+    figure = pixels[rows, columns]
+    return Cutout(as_png(figure), size=(figure.shape[1], figure.shape[0]))

@@ -164,11 +164,11 @@ class ConvertJob:
             return
         place = item.place
         try:
-            images = await keeper.cut_out(self.store[item.key].text, item.file, item.page)
+            cutouts = await keeper.cut_out(self.store[item.key].text, item.file, item.page)
         except RequestError as error:
             place.figure_fault = _sentence(explained(error))
             return
-        for image in images:
+        for image, size in cutouts:
             path = keeper.save(image, cite(place.source), place.number or 1)
             description = None
             try:
@@ -176,7 +176,7 @@ class ConvertJob:
                     description = await keeper.describer.describe(image)
             except (RequestError, EngineError) as error:
                 place.figure_fault = f"a figure was not described: {_sentence(explained(error))}"
-            place.figures.append(KeptFigure(path, description))
+            place.figures.append(KeptFigure(path, size, description))
 
     def _print(self, places: list[_Place]) -> None:
         show_status("")

@@ -8,8 +8,13 @@ from foveal.mm.pdf_text import TextLine
 FAILURE_MARK = "Not converted in full"
 
 
+class LinkedImage(NamedTuple):
+    link: str  # from the output's folder
+    size: tuple[int, int]  # width and height, in pixels
+
+
 class Figure(NamedTuple):
-    link: str | None = None  # to its picture, from the output's folder
+    image: LinkedImage | None = None
     description: str | None = None
 
 
@@ -23,3 +28,7 @@ class Section(NamedTuple):
     part: Box = Box()  # of the page
     added: tuple[TextLine, ...] = ()  # from the text layer, as the model left them out
     figures: tuple[Figure, ...] = ()  # none, or one for each that the model placed
+
+    @property
+    def begins_page(self) -> bool:
+        return self.part.left == 0 and self.part.top == 0

@@ -104,14 +104,14 @@ def _boxes_of(elements: list[Element]) -> tuple[Box, ...]:
 def _box_of(element: Element) -> Box | None:
     """Returns an element's place, unless the model gave none, or one without an area."""
     box = element.page_box
-    if not box:
+    if box is None:
         return None
     box = box.to_part(Box())  # which cuts it to the page
     return box if box.left < box.right and box.top < box.bottom else None
 
 
 def _attach(element: Element, figure: Figure) -> None:
-    element.image = figure.link
+    element.image = figure.image
     if figure.description:
         # As the first footnote, it is under the picture in every form, and in the picture's chunk.
         names = [child.name for child in element.children]

@@ -194,8 +194,7 @@ def test_what_the_export_loses_is_appended(form, monkeypatch):
     build = documents.build
 
     def build_without_footnotes(pages, name):
-        pages = list(pages)
-        for element in (element for page in pages for element in page.walk()):
+        for element in (element for page in pages.values() for element in page.walk()):
             if element.name == "footnote":
                 element.text = ""
         return build(pages, name)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from foveal.cli.convert.citations import cite
 from foveal.cli.convert.documents import render
-from foveal.cli.convert.sections import Figure, Section
+from foveal.cli.convert.sections import Figure, LinkedImage, Section
 from foveal.mm.boxes import Box
 from tests.cli.convert.test_convert import AT, convert, copy, layer
 from tests.cli.convert.test_convert_text import GITHUB, Shown, tag
@@ -130,6 +130,26 @@ def test_json_has_a_long_page_once():
     ]
 
 
+@pytest.mark.parametrize(
+    ("places", "numbers"),
+    [
+        ([("a", 3), ("a", 7)], [3, 7]),
+        ([("a", 1), ("a", 2), ("gone", None), ("b", 1)], [1, 2, 3, 4]),
+    ],
+)
+def test_json_has_a_files_own_page_numbers_and_each_only_once(places, numbers):
+    sections = [Section(f"<doctag>{tag('text', 'x')}", None, *place) for place in places]
+    data = json.loads("".join(render(sections, "json", "a")))
+    assert [text["prov"][0]["page_no"] for text in data["texts"]] == numbers
+    assert list(data["pages"]) == list(map(str, numbers))
+
+
+def test_two_sources_that_are_cited_alike_stay_two_pages():
+    sections = [Section(f"<doctag>{tag('text', text)}", None, "data:", 1) for text in "xy"]
+    assert "".join(render(sections, "markdown", "a")).count('"source": "data:"') == 2
+    assert len(json.loads("".join(render(sections, "json", "a")))["pages"]) == 2
+
+
 def test_a_long_pages_parts_keep_its_number_and_their_places():
     long_page = f"{lines_at(1990, ['top'])} {lines_at(1000, ['middle'])} {lines_at(50, ['end'])}"
     write_pdf("a.pdf", (700, ""), (2000, long_page), (700, lines_at(600, ["last"])))
@@ -147,11 +167,12 @@ def test_a_long_pages_parts_keep_its_number_and_their_places():
 @pytest.mark.parametrize("form", ["markdown", "html"])
 def test_each_page_is_marked_once_and_no_name_shows(form):
     name = 'a --> <script>"b"\n--.pdf'
-    places = [(name, 1), (name, 1), (name, 2), ("c.png", 1)]
+    halves = [(name, 1, Box(bottom=0.5)), (name, 1, Box(top=0.5))]
+    places = [*halves, (name, 2), ("c.png", 1)]
     sections = [Section(f"<doctag>{tag('text', 'x')}", None, *place) for place in places]
     output = "".join(render(sections, form, "a"))
     marks = [json.loads(mark) for mark in re.findall("<!-- (.*?) -->", output)]
-    assert [(mark["source"], mark["page"]) for mark in marks] == places[1:]
+    assert [(mark["source"], mark["page"]) for mark in marks] == [(name, 1), *places[2:]]
     html = GITHUB.render(output) if form == "markdown" else output.partition("<body>")[2]
     assert Shown(html).texts == ["x"] * 4
 
@@ -177,7 +198,7 @@ def test_chunks_have_the_headings_above_them_and_whole_tables():
 @pytest.mark.parametrize("form", ["markdown", "html", "json", "chunks"])
 def test_a_figures_link_and_description_are_in_every_form_and_stay_text(form):
     page = f"<doctag><picture>{AT}<other>{tag('caption', 'Fig. 1')}</picture>{tag('text', 'After')}"
-    figure = Figure("figures/a-1.png", "A <img src=x> dial")
+    figure = Figure(LinkedImage("figures/a-1.png", (40, 30)), "A <img src=x> dial")
     output = "".join(render([Section(page, None, "a", 1, figures=(figure,))], form, "a"))
     assert all(part in output for part in ("figures/a-1.png", "Fig. 1", "dial"))
     assert "Other" not in output
@@ -204,11 +225,14 @@ def test_figures_are_cut_out_linked_and_described_once():
         for _ in range(2):  # the second finds the figure among its inputs
             done = run_foveal("convert", "in", *flags, "--server", url, text=True)
             assert done.returncode == 0, done.stderr
+        done = run_foveal("convert", "in", *flags, "--to", "json", "--server", url, text=True)
     assert models == ["docling", "seer"]
+    (picture,) = json.loads(Path("out/a.json").read_text())["pictures"]
     (path,) = Path("in/my figures").iterdir()
     with Image.open(path) as figure:
         assert [colour for _, colour in figure.getcolors()] == [(255, 0, 0)]
         assert figure.width / figure.height == pytest.approx(2, abs=0.05)
+        assert picture["image"]["size"] == {"width": figure.width, "height": figure.height}
     html = GITHUB.render(Path("out/a.md").read_text())
     assert f'<img src="../in/my%20figures/{path.name}"' in html
     assert Shown(html).texts == ["Description: A red box."]
