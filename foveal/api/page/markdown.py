@@ -28,8 +28,10 @@ _PARSER = MarkdownIt("js-default", {"html": False, "breaks": True})
 _PARSER.disable(["link", "image", "autolink", "reference"])
 # An entity stays as it was written, like the rest of HTML.
 _PARSER.disable("entity")
+# So does a backslash, which is more often LaTeX's or a path's than Markdown's.
+_PARSER.disable("escape")
 # Beyond ASCII each character counts alone, since Chinese has no spaces around its emphasis.
-_WORD = re.compile(r"[A-Za-z0-9]+|[^\x00-\x7f\s]")
+_WORD = re.compile(r"[A-Za-z0-9_]+|[^\x00-\x7f\s]")
 # One thread of its own, so that rendering never holds up the threads that prepare prompts.
 _RENDERER = ThreadPoolExecutor(max_workers=1, thread_name_prefix="markdown")
 
@@ -80,7 +82,7 @@ def render(text: str) -> str:
         start, end = block[0].map
         source = "\n".join(lines[start:end])
         html = _render_block(block)
-        # Markdown drops the cells beyond a table's header, and makes 2*3*4 read as 234.
+        # Markdown drops the cells beyond a table's header, and the signs in 2*3*4 or __init__.
         if _WORD.findall(_visible_text(html)) != _WORD.findall(source):
             html = f'<p class="plain">{escape(source)}</p>\n'
         parts.append(html)

@@ -36,13 +36,18 @@ def test_line_breaks_and_addresses_are_kept():
     assert html == "<p>Tea<br>\n[a]: https://example.com</p>\n"
 
 
+def test_backslashes_are_kept():
+    text = r"\\server\share and \[ a \, b \]"
+    assert render(f"**Use** {text}").json()["html"] == f"<p><strong>Use</strong> {text}</p>\n"
+
+
 def test_a_list_keeps_its_numbers():
     html = render("3. a\n7. b\n   - c").json()["html"]
     assert re.findall(r"<li.*?>", html) == ['<li value="3">', '<li value="7">', "<li>"]
     assert '<li value="123456" class="wide">' in render("123456. a").json()["html"]
 
 
-@pytest.mark.parametrize("text", ["| a |\n| - |\n| b | 42 |", "2*3*4", "007. Bond"])
+@pytest.mark.parametrize("text", ["| a |\n| - |\n| b | 42 |", "2*3*4", "007. Bond", "__init__"])
 def test_a_block_that_markdown_would_alter_is_shown_as_written(text):
     html = render(f"很**好**的\r\n\r\n{text}").json()["html"]
     assert html == f'<p>很<strong>好</strong>的</p>\n<p class="plain">{text}</p>\n'
