@@ -78,8 +78,8 @@ class Metrics(Collector):
                 ("completion_tokens", "generation_tokens", "Tokens generated."),
                 ("draft_tokens", "spec_decode_num_draft_tokens", "Draft tokens verified."),
                 ("accepted_tokens", "spec_decode_num_accepted_tokens", "Draft tokens accepted."),
-                ("drafter_tokens", "drafter_tokens", "Those verified that a drafter made."),
-                ("accepted_drafter_tokens", "drafter_accepted_tokens", "Those of them accepted."),
+                ("drafter_tokens", "drafter_tokens", "Drafter tokens verified."),
+                ("accepted_drafter_tokens", "drafter_accepted_tokens", "Drafter tokens accepted."),
                 ("num_images", "mm_cache_queries", "Images looked up in the image cache."),
                 ("num_images_cached", "mm_cache_hits", "Images found in the image cache."),
             ]

@@ -352,9 +352,11 @@ class Settings:
         if self.num_speculative_tokens != _NUM_SPECULATIVE_TOKENS:
             return self.num_speculative_tokens
         count = config.num_speculative_tokens
-        if count == 0 or (count and config.method == "ngram"):
+        if count is None:
+            return _NUM_SPECULATIVE_TOKENS
+        if count == 0 or config.method == "ngram":
             return count
-        return max(_NUM_SPECULATIVE_TOKENS, count or 0)
+        return max(_NUM_SPECULATIVE_TOKENS, count)
 
     def _video_limit(self, counts: dict[str, int]) -> int:
         """Returns the count of videos that was asked for, or else one that follows the images'."""

@@ -65,4 +65,6 @@ async def _run_batch(
     outputs = await context.run_to_end(requests)
     context.leave_engine()
     context.trace.cached_tokens += sum(output.num_cached_tokens for output in outputs)
-    return [output.vector for output in outputs if output.vector is not None]
+    vectors = [output.vector for output in outputs if output.vector is not None]
+    assert len(vectors) == len(requests)
+    return vectors
