@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,10 +17,18 @@ if TYPE_CHECKING:
 
 _STEPS = 100_000  # along each side of a page, as pdfium places points on whole pixels
 _LINE_BREAKS = (0x0A, 0x0D)
-_SOFT_HYPHENS = (0x02, 0xFFFE)  # pdfium's marks for one that a line break made, with no break after
-_MIN_CONTRAST = 16  # between the greys around a character that is drawn
+_HYPHEN_BREAKS = (0x02, 0xFFFE)  # pdfium's marks for a hyphen that ends a line, with no break after
+_BROKEN_WORD = re.compile(r"(?<=\w)-\n")
+_MIN_CONTRAST = 16  # between the greys of a character that is drawn
+_MIN_TEXT_HEIGHT = 3  # pixels. What is flatter is a rule, such as a row of underscores.
 
-_Characters = list[tuple[int, str]]  # each with its index on the page
+
+class _Character(NamedTuple):
+    text: str
+    index_on_page: int
+
+
+_Word = list[_Character]
 
 
 class TextLine(NamedTuple):
@@ -33,13 +42,15 @@ class TextLayer(NamedTuple):
 
     @property
     def text(self) -> str:
-        return " ".join(line.text for line in self.lines)
+        """The lines as a model would write them, with no word broken at the end of one."""
+        lines = "\n".join(line.text for line in self.lines)
+        return _BROKEN_WORD.sub("", lines).replace("\n", " ")
 
 
 class LayerReader:
     """Reads the lines of one part of a page. Its boxes are fractions of that part.
 
-    A word that the part's `image` does not show is left out, so what was blacked out stays hidden.
+    What the part's `image` does not show is left out, so what was blacked out stays hidden.
     """
 
     def __init__(self, page: "PdfPage", part: Box, image: Image.Image) -> None:
@@ -54,56 +65,89 @@ class LayerReader:
 
         lines: list[TextLine] = []
         for words in self._split_lines():
-            ends = self._place_character(words[0][0][0]), self._place_character(words[-1][-1][0])
-            line = self._read_line(words) if region.has_centre_of(Box.join(*ends)) else None
+            first = self._place_character(words[0][0])
+            last = self._place_character(words[-1][-1])
+            if not region.has_centre_of(first.join(last)):
+                continue
+            line = self._read_line(words)
             if line and not (lines and _is_shadow(line, lines[-1])):
                 lines.append(line)
         images = self._page.get_objects([FPDF_PAGEOBJ_IMAGE])
         image_area = sum(self._place(*image.get_bounds()).area for image in images)
         return TextLayer(tuple(lines), is_scan=image_area > 0.5)
 
-    def _split_lines(self) -> Iterator[list[_Characters]]:
-        """Yields each line's words. A word that a line break split is joined, with its lines."""
-        from pypdfium2.raw import FPDFText_GetUnicode
-
-        indices = range(self._text_page.count_chars())
-        codes = ((index, FPDFText_GetUnicode(self._text_page, index)) for index in indices)
-        for _, line in groupby(codes, lambda pair: pair[1] in _LINE_BREAKS):
-            characters = [(index, chr(code)) for index, code in line if _is_character(code)]
-            runs = groupby(characters, lambda pair: pair[1].isspace())
+    def _split_lines(self) -> Iterator[list[_Word]]:
+        for is_break, line in groupby(self._list_characters(), lambda one: one.text == "\n"):
+            if is_break:
+                continue
+            runs = groupby(line, lambda one: one.text.isspace())
             words = [list(run) for is_space, run in runs if not is_space]
             if words:
                 yield words
 
-    def _read_line(self, words: list[_Characters]) -> TextLine | None:
-        texts = []
-        boxes = []
-        for word in words:
-            ends = [self._place_character(index) for index, _ in (word[0], word[-1])]
-            ends = [box.to_part(self._part) for box in ends]
-            if any(map(self._is_drawn, ends)):
-                texts.append("".join(character for _, character in word))
-                boxes += ends
-        if not texts:
-            return None
-        # pdfium may give a character beyond the first plane as two halves.
-        halves = " ".join(texts).encode("utf-16", "surrogatepass")
-        return TextLine(halves.decode("utf-16", "replace"), reduce(Box.join, boxes))
+    def _list_characters(self) -> Iterator[_Character]:
+        """Yields the page's characters, with a line feed at the end of each line."""
+        from pypdfium2.raw import FPDFText_GetUnicode
 
-    def _is_drawn(self, box: Box) -> bool:
-        """Says whether a box is not all one grey. It takes a pixel more, for a dash or an l."""
+        for index in range(self._text_page.count_chars()):
+            code = FPDFText_GetUnicode(self._text_page, index)
+            if code in _HYPHEN_BREAKS:
+                yield _Character("-", index)
+            if code in _HYPHEN_BREAKS + _LINE_BREAKS:
+                yield _Character("\n", index)
+            elif 0 < code < 0x110000:
+                yield _Character(chr(code), index)
+
+    def _read_line(self, words: list[_Word]) -> TextLine | None:
+        pieces = [piece for word in words for piece in self._read_word(word)]
+        if not pieces:
+            return None
+        text, box = join_lines(pieces, " ")
+        # pdfium may give a character beyond the first plane as two halves.
+        halves = text.encode("utf-16", "surrogatepass")
+        return TextLine(halves.decode("utf-16", "replace"), box)
+
+    def _read_word(self, word: _Word) -> Iterator[TextLine]:
+        """Yields the pieces of a word that are shown, which is all of it unless a bar parts it."""
+        characters = [
+            TextLine(character.text, self._place_character(character).to_part(self._part))
+            for character in word
+        ]
+        shown: list[TextLine] = []
+        for has_contrast, group in groupby(characters, lambda one: self._has_contrast(one.box)):
+            run = join_lines(list(group), "")
+            if has_contrast or self._is_solid_ink(run):
+                shown.append(run)
+            elif shown:
+                yield join_lines(shown, "")
+                shown = []
+        if shown:
+            yield join_lines(shown, "")
+
+    def _is_solid_ink(self, run: TextLine) -> bool:
+        """Says whether characters that are each all one grey are drawn, as an l or a dash is.
+
+        Several have gaps between them. One alone, or a rule, can only be told from what is around
+        it. That would not do for the rest, as the edge of a bar over them looks the same.
+        """
+        height = (run.box.bottom - run.box.top) * self._greys.height
+        is_one_stroke = len(run.text) == 1 or height < _MIN_TEXT_HEIGHT
+        return self._has_contrast(run.box, margin=2 if is_one_stroke else 0)
+
+    def _has_contrast(self, box: Box, margin: int = 0) -> bool:
+        """Says whether the pixels within a box, and `margin` more around it, differ in grey."""
         width, height = self._greys.size
-        left = max(0, math.floor(box.left * width) - 1)
-        top = max(0, math.floor(box.top * height) - 1)
-        right = min(width, math.ceil(box.right * width) + 1)
-        bottom = min(height, math.ceil(box.bottom * height) + 1)
+        left = max(0, math.ceil(box.left * width) - margin)
+        top = max(0, math.ceil(box.top * height) - margin)
+        right = min(width, math.floor(box.right * width) + margin)
+        bottom = min(height, math.floor(box.bottom * height) + margin)
         if left >= right or top >= bottom:
             return False
         greys = self._greys.crop((left, top, right, bottom)).tobytes()
         return max(greys) - min(greys) >= _MIN_CONTRAST
 
-    def _place_character(self, index: int) -> Box:
-        return self._place(*self._text_page.get_charbox(index))
+    def _place_character(self, character: _Character) -> Box:
+        return self._place(*self._text_page.get_charbox(character.index_on_page))
 
     def _place(self, left: float, bottom: float, right: float, top: float) -> Box:
         """Returns where a rectangle of the PDF's own coordinates is seen on the turned page."""
@@ -118,8 +162,9 @@ class LayerReader:
         return Box.join(*corners)
 
 
-def _is_character(code: int) -> bool:
-    return 0 < code < 0x110000 and code not in _SOFT_HYPHENS
+def join_lines(lines: Sequence[TextLine], separator: str) -> TextLine:
+    text = separator.join(line.text for line in lines)
+    return TextLine(text, reduce(Box.join, (line.box for line in lines)))
 
 
 def _is_shadow(line: TextLine, previous: TextLine) -> bool:

@@ -35,7 +35,7 @@ class _Serializers(ChunkingSerializerProvider):  # type: ignore[misc]
 
 
 def write_chunks(sections: Iterable[Section]) -> Iterator[str]:
-    for _, of_one_source in groupby(sections, lambda section: section.source):
+    for _, of_one_source in groupby(sections, lambda section: (section.source, section.digest)):
         chunker = _SourceChunker()
         for section in of_one_source:
             for chunk in chunker.chunk(section):

@@ -6,9 +6,12 @@ import re
 from foveal.protocol.chat import is_link
 
 _USER = re.compile(r"(?<=://)[^/?#]*@")
-_SECRET_PARAMETER = re.compile(
-    r"([?&][^=&#]*(?:sig|token|key|secret|credential|pass|auth)[^=&#]*=)[^&#]*", re.IGNORECASE
+_SECRET_WORDS = (
+    "sig|signature|(?<![a-z])sign|token|jwt|key|secret|credential|auth|authorization|"
+    "pass|passcode|passwd|password|pwd"
 )
+# Such a word has to end a part of the name, as in X-Amz-Signature or apiKeyId, and not in author.
+_SECRET_PARAMETER = re.compile(rf"([?&][^=&#]*(?i:{_SECRET_WORDS})s?(?![a-z])[^=&#]*=)[^&#]*")
 # These are line breaks to some readers of JSON lines.
 _BREAKS_A_LINE = re.compile("[\x85\u2028\u2029]")
 _BREAKS_A_COMMENT = re.compile(r"[<>]|-(?=-)")

@@ -9,13 +9,12 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from functools import reduce
 from typing import NamedTuple
 
 from foveal.cli.convert.junk import is_junk
 from foveal.cli.convert.words import UNSPACED
 from foveal.mm.boxes import Box
-from foveal.mm.pdf_text import TextLayer, TextLine
+from foveal.mm.pdf_text import TextLayer, TextLine, join_lines
 
 MIN_COVERAGE = 0.7
 # A line was skipped if less than this share of it came out.
@@ -30,7 +29,8 @@ _MAX_SPECK_LETTERS = 5
 _MIN_LETTERS = 20  # fewer cannot be judged
 _RUN = 5  # letters in a row make a match
 _PROSE_WORDS = 6  # a figure's label has fewer
-_MAX_PAGE_DIGITS = 4
+_PAGE_NUMBER = re.compile(r"[-\u2013\u2014 ]*\d{1,4}[-\u2013\u2014 ]*")
+_BODY = Box(top=0.12, bottom=0.85)  # where no page number stands
 _MAX_LINE_GAP = 0.016  # of the page's height, within a paragraph
 _WORD = re.compile(rf"[{UNSPACED}]{{2}}|[^\W\d_{UNSPACED}]{{2,}}")
 
@@ -63,15 +63,16 @@ class _Match(NamedTuple):
         return self.num_found / self.num_letters
 
 
-def check_page(written: str, regions: Regions, layer: TextLayer) -> Check:
+def check_page(written: str, regions: Regions, layer: TextLayer, has_failed: bool = False) -> Check:
     """Compares a model's text with a page's layer, unless that is junk.
 
     A figure's labels do not count, as the model does not copy them. They are still added, since
-    what it took for a figure may be a table.
+    what it took for a figure may be a table. A model that `has_failed` is not believed over a
+    scan's layer.
     """
     letters = _letters(written)
     matches = _match_lines(layer.lines, letters)
-    if not _is_usable(layer, matches, len(letters)):
+    if not _is_usable(layer, matches, len(letters), has_failed):
         return Check()
     labels = () if layer.is_scan else _find_labels(matches, regions.figures)
     boxes = regions.figures + regions.formulas
@@ -91,14 +92,15 @@ def check_page(written: str, regions: Regions, layer: TextLayer) -> Check:
     return check._replace(missing=_join_neighbours(missing) + labels)
 
 
-def _is_usable(layer: TextLayer, matches: list[_Match], num_written: int) -> bool:
+def _is_usable(layer: TextLayer, matches: list[_Match], num_written: int, has_failed: bool) -> bool:
     """Says whether a layer has what the model read, or else is to be believed over the model."""
     num_found = sum(match.num_found for match in matches)
     if num_written >= _MIN_LETTERS and num_found >= _MIN_AGREEMENT * num_written:
         return True
     # Where the two have read a scan differently, nothing says which is right.
     num_letters = sum(match.num_letters for match in matches)
-    if layer.is_scan and num_written >= max(_MIN_LETTERS, num_letters / 4):
+    has_read_much = num_written >= max(_MIN_LETTERS, num_letters / 4)
+    if layer.is_scan and has_read_much and not has_failed:
         return False
     return not is_junk(layer.text, layer.is_scan)
 
@@ -113,8 +115,9 @@ def _is_prose(line: TextLine) -> bool:
 
 def _was_skipped(match: _Match) -> bool:
     """Says whether a good page lacks a line. A page number is not missed."""
-    has_content = match.num_letters > _MAX_PAGE_DIGITS or bool(_WORD.search(match.line.text))
-    return has_content and match.share < _SKIPPED_BELOW
+    text, box = match.line
+    is_page_number = _PAGE_NUMBER.fullmatch(text) and not _BODY.has_centre_of(box)
+    return match.share < _SKIPPED_BELOW and not is_page_number
 
 
 def _is_no_speck(line: TextLine, agreement: float) -> bool:
@@ -144,12 +147,7 @@ def _join_neighbours(lines: Iterable[TextLine]) -> tuple[TextLine, ...]:
         if abs(gap) > _MAX_LINE_GAP:
             blocks.append([])
         blocks[-1].append(line)
-    return tuple(map(_as_block, blocks))
-
-
-def _as_block(lines: list[TextLine]) -> TextLine:
-    text = "\n".join(line.text for line in lines)
-    return TextLine(text, reduce(Box.join, (line.box for line in lines)))
+    return tuple(join_lines(block, "\n") for block in blocks)
 
 
 def _letters(text: str) -> str:

@@ -225,6 +225,7 @@ class ConvertJob:
             part=(place.part or PagePart(1)).box,
             added=page.added,
             figures=tuple(figure.seen_from(folder) for figure in place.figures),
+            digest=place.digest,
         )
 
 

@@ -93,8 +93,9 @@ def is_empty(answer: str) -> bool:
 def _judge(answer: Answer, layer: TextLayer) -> Page:
     from foveal.cli.convert.tree import read_written  # Docling takes a second to import
 
-    check = check_page(*read_written(answer.text), layer)
     fault = _FAULTS.get(answer.finish_reason)
+    written, regions = read_written(answer.text)
+    check = check_page(written, regions, layer, has_failed=bool(fault))
     is_poor = check.is_poor and not fault
     if is_poor:
         fault = f"the model read {check.coverage:.0%} of its text layer, so the rest is from that"

@@ -28,6 +28,7 @@ class Section(NamedTuple):
     part: Box = Box()  # of the page
     added: tuple[TextLine, ...] = ()  # from the text layer, as the model left them out
     figures: tuple[Figure, ...] = ()  # none, or one for each that the model placed
+    digest: str | None = None  # of the source, as two links may be cited alike
 
     @property
     def begins_page(self) -> bool:

@@ -12,7 +12,7 @@ from foveal.cli.convert.sections import Figure, Section
 from foveal.mm.boxes import Box
 from foveal.mm.pdf_text import TextLine
 
-_FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
+_OPENING_FENCE = re.compile(r"```(?:markdown|md)\n")
 
 
 @dataclass
@@ -35,7 +35,7 @@ def read(section: Section) -> PageTree:
         for element, figure in zip(_list_figures(root), section.figures, strict=True):
             _attach(element, figure)
     for block, paragraph in zip(section.added, as_paragraphs(section.added).children, strict=True):
-        root.children.insert(_find_place(block.box, root.children), paragraph)
+        root.children.insert(_find_place(block, root.children), paragraph)
     return PageTree(root, doctags.text_runs(text) + [line.text for line in section.added])
 
 
@@ -75,12 +75,40 @@ def read_written(text: str) -> tuple[str, Regions]:
 
 
 def unfenced(answer: str) -> str:
-    """Returns a model's Markdown without the block of code that some put all of it in."""
-    fenced = _FENCED.fullmatch(answer.strip())
-    return fenced[1] if fenced else answer.strip()
+    """Returns a model's Markdown without the block of code that some put it in."""
+    answer = answer.strip()
+    if not _OPENING_FENCE.match(answer):
+        return answer
+    _, *lines = answer.split("\n")
+    bare_fences = []  # that do not end a block which names its language
+    is_in_code = False
+    for index, line in enumerate(lines):
+        if line.rstrip() == "```":
+            if not is_in_code:
+                bare_fences.append(index)
+            is_in_code = False
+        elif line.startswith("```"):
+            is_in_code = True
+    if len(bare_fences) % 2:  # or else the answer was cut before the closing one
+        del lines[bare_fences[-1]]
+    return "\n".join(lines).rstrip()
 
 
-def _find_place(box: Box, elements: list[Element]) -> int:
+def _find_place(block: TextLine, elements: list[Element]) -> int:
+    """Returns where a block goes: after what is above it, and then after what is to its left."""
+    place = _find_place_in_column(block.box, elements)
+    # A paragraph follows the whole column to its left, but a lone line follows only its own row.
+    bottom = 1 if "\n" in block.text else block.box.bottom
+    for element in elements[place:]:
+        boxes = _boxes_of(list(element.walk()))
+        is_left = all(box.right <= block.box.left and box.top < bottom for box in boxes)
+        if not (boxes and is_left):
+            break
+        place += 1
+    return place
+
+
+def _find_place_in_column(box: Box, elements: list[Element]) -> int:
     """Returns the index after the last element above a box in its column, or else of the first."""
     place = None
     for index, element in enumerate(elements):

@@ -2,6 +2,7 @@
 
 import codecs
 
+import pypdfium2
 import pytest
 
 from foveal.cli.convert.coverage import Regions, check_page
@@ -41,8 +42,24 @@ def test_order_spacing_case_and_ligatures_do_not_count():
 
 
 def test_a_skipped_line_is_added_to_a_page_that_is_still_good():
-    found, missing = check(LINES[1:], [*LINES, "17"])
+    found, missing = check(LINES[1:], LINES)
     assert (found.is_poor, missing) == (False, ["Harbour Supplies"])
+
+
+@pytest.mark.parametrize(
+    ("text", "top", "is_added"),
+    [
+        ("17", 0.9, False),
+        ("- 17 -", 0.03, False),
+        ("17", 0.5, True),
+        ("$99.50", 0.9, True),
+        ("45%", 0.5, True),
+    ],
+)
+def test_a_skipped_number_is_added_unless_it_is_the_pages(text, top, is_added):
+    number = TextLine(text, Box(0.4, top, 0.6, top + 0.02))
+    found = check_page(" ".join(LINES), Regions(), TextLayer((*layer(LINES).lines, number)))
+    assert found.missing == ((number,) if is_added else ())
 
 
 @pytest.mark.parametrize("is_scan", [False, True])
@@ -78,6 +95,12 @@ def test_a_junk_layer_marks_nothing(written, lines, is_scan):
 
 def test_a_scans_layer_is_not_believed_over_a_model_that_read_it_otherwise():
     assert check(LINES, [codecs.encode(line, "rot13") for line in LINES], True)[0].coverage is None
+
+
+def test_a_scans_layer_completes_a_page_on_which_the_model_looped():
+    written = LINES[0] + " and so on" * 100
+    found = check_page(written, Regions(), layer(LINES, is_scan=True), has_failed=True)
+    assert [block.text for block in found.missing] == LINES[1:]
 
 
 def test_a_scans_misread_letters_and_specks_are_not_added():
@@ -120,15 +143,18 @@ def test_a_table_in_html_is_judged_by_its_cells():
     assert found == (1, ())
 
 
-def read_lines(content, entries=""):
+def one_page(content, entries=""):
     page = f"/MediaBox [50 50 450 550] {entries} /Contents 4 0 R {HELVETICA}"
-    data = pdf_of(
+    return pdf_of(
         "<< /Type /Catalog /Pages 2 0 R >>",
         "<< /Type /Pages /Count 1 /Kids [3 0 R] >>",
         f"<< /Type /Page /Parent 2 0 R {page} >>",
         pdf_stream(content),
     )
-    return PdfReader(data, 10**8).read_text(1).lines
+
+
+def read_lines(content, entries=""):
+    return PdfReader(one_page(content, entries), 10**8).read_text(1).lines
 
 
 def test_words_that_the_page_does_not_show_are_not_read():
@@ -140,6 +166,41 @@ def test_words_that_the_page_does_not_show_are_not_read():
         "0 g BT /F 10 Tf 3 Tr 100 200 Td (invisible) Tj ET"
     )
     assert [line.text for line in lines] == ["I - the informant is", "Shadow"]
+
+
+@pytest.mark.parametrize("size", [7, 10, 24])
+@pytest.mark.parametrize(
+    ("before", "secret", "after", "shown"),
+    [
+        ("Account:", "4929123456781234", "", "Account:"),
+        ("The witness ", "Jane Roe", ", a nurse", "The witness , a nurse"),
+        ("Mail ", "jane.roe", "@example.org", "Mail @example.org"),
+        ("Card 12", "3456", "78", "Card 12 78"),
+    ],
+)
+def test_a_tight_bar_hides_its_part_of_a_word(size, before, secret, after, shown):
+    text = f"BT /F {size} Tf 60 500 Td ({before}{secret}{after}) Tj ET "
+    with pypdfium2.PdfDocument(one_page(text)) as document:
+        characters = document[0].get_textpage()
+        boxes = [characters.get_charbox(len(before) + index) for index in range(len(secret))]
+    lefts, bottoms, rights, tops = zip(*boxes, strict=True)
+    left, bottom = min(lefts), min(bottoms)
+    bar = f"{left} {bottom} {max(rights) - left} {max(tops) - bottom} re f"
+    assert [line.text for line in read_lines(text + bar)] == [shown]
+
+
+@pytest.mark.parametrize("size", [4, 10, 40])
+def test_characters_that_are_all_ink_are_not_taken_for_a_bar(size):
+    text = "I - well. III | ILL ..."
+    assert [line.text for line in read_lines(f"BT /F {size} Tf 60 500 Td ({text}) Tj ET")] == [text]
+
+
+def test_a_hyphen_ends_its_line_and_stays_in_it():
+    lines = ["Give notice of the in-", "spection, and name part AB-", "1234 in it."]
+    content = "BT /F 10 Tf 12 TL 60 500 Td " + " ".join(f"({line}) '" for line in lines) + " ET"
+    read = read_lines(content)
+    assert [line.text for line in read] == lines
+    assert "the inspection, and" in TextLayer(read).text
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from foveal.cli.convert.citations import cite
 from foveal.cli.convert.documents import render
 from foveal.cli.convert.sections import Figure, LinkedImage, Section
 from foveal.mm.boxes import Box
+from foveal.mm.pdf_text import TextLine
 from tests.cli.convert.test_convert import AT, convert, copy, layer
 from tests.cli.convert.test_convert_text import GITHUB, Shown, tag
 from tests.cli.convert.test_coverage import LINES
@@ -108,6 +109,46 @@ def test_a_mark_is_no_chunk_but_is_on_each_of_its_page():
 def test_a_links_secrets_are_not_cited():
     link = "https://bob:hunter2@example.org/a.pdf?id=3&X-Amz-Signature=f00&token=b4r#page=2"
     assert cite(link) == "https://example.org/a.pdf?id=3&X-Amz-Signature=...&token=...#page=2"
+
+
+@pytest.mark.parametrize("name", ["pwd", "jwt", "apiKeyId", "access_token", "rlkey", "SIG", "sign"])
+def test_a_secret_is_told_by_a_whole_part_of_its_name(name):
+    link = f"https://example.org/a?author=roe&design=4&keyword=tax&passage=2&{name}="
+    assert cite(f"{link}f00") == f"{link}..."
+
+
+def test_links_that_are_cited_alike_share_no_headings():
+    first = Section(f"<doctag>{tag('title', 'Lease')}{tag('text', 'x')}", None, "a", 1, digest="1")
+    second = Section(f"<doctag>{tag('text', 'y')}", None, "a", 1, digest="2")
+    assert [chunk["headings"] for chunk in chunks_of(first, second)] == [["Lease"], []]
+
+
+@pytest.mark.parametrize(
+    ("added", "order"),
+    [("Right\ncolumn", "Title One Two Right column End"), ("9.50", "Title One 9.50 Two End")],
+)
+def test_what_is_added_on_the_right_follows_what_is_to_its_left(added, order):
+    boxes = {"Title": (10, 490), "One": (100, 240), "Two": (200, 240), "End": (400, 490)}
+    page = "".join(
+        tag("text", text, f"<loc_10><loc_{top}><loc_{right}><loc_{top + 20}>")
+        for text, (top, right) in boxes.items()
+    )
+    section = Section(f"<doctag>{page}", added=(TextLine(added, Box(0.55, 0.2, 0.9, 0.25)),))
+    assert "".join(render([section], "markdown", "a")).split() == order.split()
+
+
+@pytest.mark.parametrize(
+    ("answer", "markdown"),
+    [
+        ("A\n```", "A"),
+        ("A", "A"),
+        ("A\n```\n\nA note", "A\n\nA note"),
+        ("A\n```\nRun:\n```sh\nmake\n```", "A\nRun:\n```sh\nmake\n```"),
+        ("A\n```\nmake\n```\n```", "A\n```\nmake\n```"),
+    ],
+)
+def test_a_fence_around_a_models_markdown_is_taken_off(answer, markdown):
+    assert "".join(render([Section(f"```markdown\n{answer}")], "markdown", "a")) == f"{markdown}\n"
 
 
 def test_an_open_fence_does_not_take_in_the_next_page():
