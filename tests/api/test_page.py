@@ -422,6 +422,14 @@ def test_ask_stays_in_view_with_many_files_over_a_phones_keyboard(page):
     wait_until_uncovered(button(page, "Ask"))
 
 
+def test_a_new_file_or_a_bad_one_comes_into_view_in_a_long_list(page):
+    photos = {f"{number}.png": PNG for number in range(6)}
+    attach(page, photos)
+    expect(page.locator("#pending .name").last).to_be_in_viewport()
+    choose(page, {"bad.png": b"junk"} | photos)
+    expect(page.locator("#pending .failed .name")).to_be_in_viewport()
+
+
 def test_focus_stays_visible_in_a_long_chat(page, model):
     for number in range(4):
         model.turn(f"{number}?", "line\n" * (number + 2))

@@ -14,11 +14,18 @@ const DEFAULT_QUESTIONS = {
 
 const items = new Map(); // for each file, its element and what aborts its count
 
+// A long list scrolls, and would hide a new file or an error. Sizes tell of both, and of previews.
+const observer = new ResizeObserver(() => {
+  const element = $("#pending .failed") ?? $("#pending li:last-child");
+  element?.scrollIntoView({ block: "nearest" });
+});
+
 // Makes the list show these files. Those that it already has keep their counts.
 export function showPending(files, onRemove) {
   for (const [file, item] of items) {
     if (files.includes(file)) continue;
     item.aborter.abort();
+    observer.unobserve(item.element);
     item.element.remove();
     items.delete(file);
   }
@@ -39,6 +46,7 @@ function add(file, onRemove) {
   button.ariaLabel = `Remove ${file.name}`;
   button.onclick = () => onRemove(file);
   items.set(file, item);
+  observer.observe(item.element);
   showCount(item, file);
 }
 
