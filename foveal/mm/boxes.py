@@ -20,6 +20,14 @@ class Box(NamedTuple):
         y = (other.top + other.bottom) / 2
         return self.left <= x < self.right and self.top <= y < self.bottom
 
+    def is_beside(self, other: "Box") -> bool:
+        """Says whether two boxes are in one row: they share some height, and no width."""
+        shares_height = self.top < other.bottom and other.top < self.bottom
+        return shares_height and not self.shares_column_with(other)
+
+    def shares_column_with(self, other: "Box") -> bool:
+        return self.left < other.right and other.left < self.right
+
     def join(self, other: "Box") -> "Box":
         return Box(
             left=min(self.left, other.left),

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
@@ -20,6 +20,7 @@ _LINE_BREAKS = (0x0A, 0x0D)
 _HYPHEN_BREAKS = (0x02, 0xFFFE)  # pdfium's marks for a hyphen that ends a line, with no break after
 _BROKEN_WORD = re.compile(r"(?<=\w)-\n")
 _MIN_CONTRAST = 16  # between the greys of a character that is drawn
+_MAX_WORD_GAP = 1.5  # times a line's height. A wider one is between cells or columns.
 _MIN_TEXT_HEIGHT = 3  # pixels. What is flatter is a rule, such as a row of underscores.
 
 
@@ -60,18 +61,23 @@ class LayerReader:
         self._greys = image.convert("L")
 
     def read(self, region: Box) -> TextLayer:
-        """Returns the lines whose centres are in a region of the page."""
+        """Returns the lines whose centres are in a region of the page. Each cell has its own."""
         from pypdfium2.raw import FPDF_PAGEOBJ_IMAGE
 
         lines: list[TextLine] = []
+        previous = None
         for words in self._split_lines():
             first = self._place_character(words[0][0])
             last = self._place_character(words[-1][-1])
             if not region.has_centre_of(first.join(last)):
                 continue
-            line = self._read_line(words)
-            if line and not (lines and _is_shadow(line, lines[-1])):
-                lines.append(line)
+            pieces = [piece for word in words for piece in self._read_word(word)]
+            if not pieces:
+                continue
+            whole = join_lines(pieces, " ")
+            if not (previous and _is_shadow(whole, previous)):
+                lines += self._split_at_gaps(pieces, whole.box)
+            previous = whole
         images = self._page.get_objects([FPDF_PAGEOBJ_IMAGE])
         image_area = sum(self._place(*image.get_bounds()).area for image in images)
         return TextLayer(tuple(lines), is_scan=image_area > 0.5)
@@ -98,14 +104,17 @@ class LayerReader:
             elif 0 < code < 0x110000:
                 yield _Character(chr(code), index)
 
-    def _read_line(self, words: list[_Word]) -> TextLine | None:
-        pieces = [piece for word in words for piece in self._read_word(word)]
-        if not pieces:
-            return None
-        text, box = join_lines(pieces, " ")
-        # pdfium may give a character beyond the first plane as two halves.
-        halves = text.encode("utf-16", "surrogatepass")
-        return TextLine(halves.decode("utf-16", "replace"), box)
+    def _split_at_gaps(self, pieces: list[TextLine], box: Box) -> list[TextLine]:
+        """Parts what pdfium takes for one line, which runs through every column at its height."""
+        width, height = self._greys.size
+        max_gap = _MAX_WORD_GAP * (box.bottom - box.top) * height / width
+        cells = [[pieces[0]]]
+        for before, piece in pairwise(pieces):
+            gap = max(piece.box.left - before.box.right, before.box.left - piece.box.right)
+            if gap > max_gap:
+                cells.append([])
+            cells[-1].append(piece)
+        return [_with_whole_characters(join_lines(cell, " ")) for cell in cells]
 
     def _read_word(self, word: _Word) -> Iterator[TextLine]:
         """Yields the pieces of a word that are shown, which is all of it unless a bar parts it."""
@@ -165,6 +174,12 @@ class LayerReader:
 def join_lines(lines: Sequence[TextLine], separator: str) -> TextLine:
     text = separator.join(line.text for line in lines)
     return TextLine(text, reduce(Box.join, (line.box for line in lines)))
+
+
+def _with_whole_characters(line: TextLine) -> TextLine:
+    """Joins the two halves in which pdfium may give a character beyond the first plane."""
+    halves = line.text.encode("utf-16", "surrogatepass")
+    return line._replace(text=halves.decode("utf-16", "replace"))
 
 
 def _is_shadow(line: TextLine, previous: TextLine) -> bool:

@@ -109,14 +109,18 @@ def _find_place(block: TextLine, elements: list[Element]) -> int:
 
 
 def _find_place_in_column(box: Box, elements: list[Element]) -> int:
-    """Returns the index after the last element above a box in its column, or else of the first."""
+    """Returns the index after the last element above a box in its column.
+
+    If there is none, it is that of the first element in the column or below the box.
+    """
     place = None
     for index, element in enumerate(elements):
         boxes = _boxes_of(list(element.walk()))
-        in_column = [other for other in boxes if other.left < box.right and box.left < other.right]
+        in_column = [other for other in boxes if other.shares_column_with(box)]
+        is_below = any(other.top >= box.bottom for other in boxes)
         if any(other.top <= box.top + 1 / GRID for other in in_column):
             place = index + 1
-        elif in_column and place is None:
+        elif place is None and (in_column or is_below):
             place = index
     return len(elements) if place is None else place
 

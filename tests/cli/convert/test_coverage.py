@@ -186,7 +186,7 @@ def test_a_tight_bar_hides_its_part_of_a_word(size, before, secret, after, shown
     lefts, bottoms, rights, tops = zip(*boxes, strict=True)
     left, bottom = min(lefts), min(bottoms)
     bar = f"{left} {bottom} {max(rights) - left} {max(tops) - bottom} re f"
-    assert [line.text for line in read_lines(text + bar)] == [shown]
+    assert TextLayer(read_lines(text + bar)).text == shown
 
 
 @pytest.mark.parametrize("size", [4, 10, 40])
@@ -201,6 +201,49 @@ def test_a_hyphen_ends_its_line_and_stays_in_it():
     read = read_lines(content)
     assert [line.text for line in read] == lines
     assert "the inspection, and" in TextLayer(read).text
+
+
+def check_table(written, rows):
+    """Draws the rows one by one, with their cells far apart, and returns what is added to them."""
+    step = 380 // len(rows[0])
+    content = "".join(
+        f"BT /F 8 Tf {60 + step * column} {450 - 11 * number} Td ({cell}) Tj ET "
+        for number, row in enumerate(rows)
+        for column, cell in enumerate(row)
+    )
+    found = check_page(" ".join(written), Regions(), TextLayer(read_lines(content)))
+    return found.coverage, [block.text for block in found.missing]
+
+
+SLIP = [("Soup", "6.50"), ("Tea", "2.00"), ("Total", "8.50"), ("Year", "2026")]
+ORDER = [(f"Part {name}", "Standard", "2", "0.93", "-") for name in ("Alder", "Birch", "Cedar")]
+COLUMNS = [
+    ("Sales rose in all of our four regions,", "Costs fell in June and again in July,"),
+    ("and most of all along the west coast.", "as fuel was cheaper than we had feared."),
+]
+
+
+def test_a_slip_may_be_read_column_by_column():
+    labels, prices = zip(*SLIP, strict=True)
+    assert check_table(labels + prices, SLIP) == (1, [])
+
+
+@pytest.mark.parametrize("rows", [ORDER, [*ORDER[:2], ("7", "2", "9", "12", "3")]])
+def test_a_skipped_row_is_added_whole_though_others_have_its_cells(rows):
+    for skipped in rows:
+        written = [cell for row in rows if row is not skipped for cell in row]
+        assert check_table(written, rows)[1] == [" ".join(skipped)]
+
+
+def test_a_skipped_column_is_added_without_the_one_beside_it():
+    left, right = map("\n".join, zip(*COLUMNS, strict=True))
+    assert check_table([left], COLUMNS)[1] == [right]
+    assert check_table([], COLUMNS)[1] == [left, right]
+
+
+def test_a_lists_numbers_are_not_missed():
+    items = [(f"{number}.", line[:30]) for number, line in enumerate(LINES, 1)]
+    assert check_table([text for _, text in items], items)[1] == []
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,12 @@ def test_what_is_added_on_the_right_follows_what_is_to_its_left(added, order):
     assert "".join(render([section], "markdown", "a")).split() == order.split()
 
 
+def test_an_added_letterhead_comes_before_a_date_that_is_lower_in_another_column():
+    page = f"<doctag>{tag('text', 'Date', '<loc_400><loc_60><loc_490><loc_70>')}"
+    section = Section(page, added=(TextLine("Letterhead", Box(0.1, 0.02, 0.4, 0.06)),))
+    assert "".join(render([section], "markdown", "a")).split() == ["Letterhead", "Date"]
+
+
 @pytest.mark.parametrize(
     ("answer", "markdown"),
     [
