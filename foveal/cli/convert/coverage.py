@@ -28,6 +28,7 @@ _MIN_LETTERS = 20  # fewer cannot be judged
 _PROSE_WORDS = 6  # a figure's label has fewer
 _PAGE_NUMBER = re.compile(r"[-\u2013\u2014 ]*\d{1,4}[-\u2013\u2014 ]*")
 _BODY = Box(top=0.12, bottom=0.85)  # where no page number stands
+_CLOSING_BRACKETS = re.compile(r"[)\]};, ]+")
 _MAX_LINE_GAP = 0.016  # of the page's height, within a paragraph
 _MAX_COLUMNS = 8  # whose paragraphs may be in progress at once
 _WORD = re.compile(rf"[{UNSPACED}]{{2}}|[^\W\d_{UNSPACED}]{{2,}}")
@@ -105,8 +106,12 @@ def _is_prose(line: TextLine) -> bool:
 def _find_missing(rows: Iterable[Row], min_share: float) -> list[TextLine]:
     """Returns what the model left out. A row's cells make one line, unless they are of prose."""
     missing = []
+    lost: list[TextLine] = []
     for row in rows:
-        lost = list_lost(row, min_share)
+        lines = [match.line for match in row]
+        # Brackets have no letters to be judged by, so they go with the row that they close.
+        closes_lost_row = lost and all(_CLOSING_BRACKETS.fullmatch(line.text) for line in lines)
+        lost = lines if closes_lost_row else list_lost(row, min_share)
         if sum(map(_is_prose, lost)) > 1:
             missing += lost
         elif lost:
@@ -122,7 +127,8 @@ def _is_no_speck(line: TextLine, agreement: float) -> bool:
     """Says whether a scan's line is text. A short one is believed only of an accurate layer."""
     is_long_enough = len(letters_of(line.text)) > _MAX_SPECK_LETTERS
     is_believed = agreement >= _ACCURATE_FROM and is_long_enough
-    return (is_believed or _is_prose(line)) and not is_junk(line.text, is_scan=True)
+    is_sentence = _is_prose(line) and "|" not in line.text  # which OCR makes of a table's rules
+    return (is_believed or is_sentence) and not is_junk(line.text, is_scan=True)
 
 
 def _find_labels(rows: list[Row], figures: Iterable[Box]) -> tuple[TextLine, ...]:

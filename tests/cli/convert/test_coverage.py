@@ -109,6 +109,11 @@ def test_a_scans_misread_letters_and_specks_are_not_added():
     assert (found.coverage > 0.85, missing) == (True, [])
 
 
+def test_a_row_that_an_inaccurate_layer_garbled_is_no_sentence():
+    garbled = "ost oss | oxor foos osso | uit oon"
+    assert check([*LINES, "0.927 0.853 0.915 0.901"], [*LINES, garbled], is_scan=True)[1] == []
+
+
 def test_a_scans_skipped_sentence_or_amount_is_added():
     assert check(LINES, [*LINES, "Penalty: 250 EUR", "ee ,"], True)[1] == ["Penalty: 250 EUR"]
     assert check(LINES[:-1], LINES, is_scan=True)[1] == LINES[-1:]
@@ -130,6 +135,11 @@ def test_a_figures_labels_are_kept_but_not_counted_unless_they_are_prose():
 def test_skipped_rows_of_numbers_are_added():
     rows = [f"{2000 + n} {n**3}.9 {7**n % 9973}.1" for n in range(12)]
     assert check(rows[2:], rows)[1] == rows[:2]
+
+
+def test_skipped_code_is_added_with_its_closing_brace():
+    code = ["while (has_more()) {", "print(next_item());", "}"]
+    assert check(LINES, [*LINES, "* * *", *code])[1] == code
 
 
 def test_a_list_of_codes_is_no_junk():
