@@ -111,8 +111,21 @@ def test_a_links_secrets_are_not_cited():
     assert cite(link) == "https://example.org/a.pdf?id=3&X-Amz-Signature=...&token=...#page=2"
 
 
-@pytest.mark.parametrize("name", ["pwd", "jwt", "apiKeyId", "access_token", "rlkey", "SIG", "sign"])
-def test_a_secret_is_told_by_a_whole_part_of_its_name(name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pwd",
+        "jwt",
+        "apiKeyId",
+        "access_token",
+        "rlkey",
+        "SIG",
+        "sign",
+        "passphrase",
+        "authorization",
+    ],
+)
+def test_a_secret_is_told_by_its_name_but_an_author_is_none(name):
     link = f"https://example.org/a?author=roe&design=4&keyword=tax&passage=2&{name}="
     assert cite(f"{link}f00") == f"{link}..."
 
