@@ -93,9 +93,7 @@ class PdfPages:
     def read(self, page: int, min_side: int | None) -> Image.Image:
         with self._open(page) as (opened, part):
             _check_fonts(opened)
-            bitmap = opened.render(scale=self._scale(part), crop=part.margins)
-            image: Image.Image = bitmap.to_pil().convert("RGB")
-            return image
+            return self._render(opened, part)
 
     def list_parts(self) -> list[PagePart]:
         return [PagePart(part.page_index + 1, part.find_box()) for part in self._parts]
@@ -105,9 +103,13 @@ class PdfPages:
         with self._open(page) as (opened, part):
             if not opened.get_textpage().count_chars():
                 return TextLayer()
-            image = opened.render(scale=self._scale(part), crop=part.margins).to_pil()
-            reader = LayerReader(opened, part.find_box(), image)
+            reader = LayerReader(opened, part.find_box(), lambda: self._render(opened, part))
             return reader.read(part.find_box(inset=_OVERLAP / 2))
+
+    def _render(self, opened: "PdfPage", part: _Part) -> Image.Image:
+        bitmap = opened.render(scale=self._scale(part), crop=part.margins)
+        image: Image.Image = bitmap.to_pil().convert("RGB")
+        return image
 
     @contextmanager
     def _open(self, page: int) -> Iterator[tuple["PdfPage", _Part]]:

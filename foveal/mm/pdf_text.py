@@ -1,16 +1,17 @@
 """Reads the part of a PDF page's text layer that can be seen, as lines with their places."""
 
 import ctypes
-import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from PIL import Image
 
 from foveal.mm.boxes import Box
+from foveal.mm.pdf_ink import Colour, Ink
 
 if TYPE_CHECKING:
     from pypdfium2 import PdfPage
@@ -19,9 +20,7 @@ _STEPS = 100_000  # along each side of a page, as pdfium places points on whole 
 _LINE_BREAKS = (0x0A, 0x0D)
 _HYPHEN_BREAKS = (0x02, 0xFFFE)  # pdfium's marks for a hyphen that ends a line, with no break after
 _BROKEN_WORD = re.compile(r"(?<=\w)-\n")
-_MIN_CONTRAST = 16  # between the greys of a character that is drawn
 _MAX_WORD_GAP = 1.5  # times a line's height. A wider one is between cells or columns.
-_MIN_TEXT_HEIGHT = 3  # pixels. What is flatter is a rule, such as a row of underscores.
 
 
 class _Character(NamedTuple):
@@ -51,19 +50,21 @@ class TextLayer(NamedTuple):
 class LayerReader:
     """Reads the lines of one part of a page. Its boxes are fractions of that part.
 
-    What the part's `image` does not show is left out, so what was blacked out stays hidden.
+    `render` draws that part. What it does not show is left out.
     """
 
-    def __init__(self, page: "PdfPage", part: Box, image: Image.Image) -> None:
+    def __init__(self, page: "PdfPage", part: Box, render: Callable[[], Image.Image]) -> None:
+        from pypdfium2.raw import FPDF_PAGEOBJ_IMAGE
+
         self._page = page
         self._text_page = page.get_textpage()
         self._part = part
-        self._greys = image.convert("L")
+        images = page.get_objects([FPDF_PAGEOBJ_IMAGE])
+        self._is_scan = sum(self._place(*image.get_bounds()).area for image in images) > 0.5
+        self._ink = Ink(page, render, self._is_scan)
 
     def read(self, region: Box) -> TextLayer:
         """Returns the lines whose centres are in a region of the page. Each cell has its own."""
-        from pypdfium2.raw import FPDF_PAGEOBJ_IMAGE
-
         lines: list[TextLine] = []
         previous = None
         for words in self._split_lines():
@@ -78,9 +79,7 @@ class LayerReader:
             if not (previous and _is_shadow(whole, previous)):
                 lines += self._split_at_gaps(pieces, whole.box)
             previous = whole
-        images = self._page.get_objects([FPDF_PAGEOBJ_IMAGE])
-        image_area = sum(self._place(*image.get_bounds()).area for image in images)
-        return TextLayer(tuple(lines), is_scan=image_area > 0.5)
+        return TextLayer(tuple(lines), self._is_scan)
 
     def _split_lines(self) -> Iterator[list[_Word]]:
         for is_break, line in groupby(self._list_characters(), lambda one: one.text == "\n"):
@@ -106,8 +105,7 @@ class LayerReader:
 
     def _split_at_gaps(self, pieces: list[TextLine], box: Box) -> list[TextLine]:
         """Parts what pdfium takes for one line, which runs through every column at its height."""
-        width, height = self._greys.size
-        max_gap = _MAX_WORD_GAP * (box.bottom - box.top) * height / width
+        max_gap = _MAX_WORD_GAP * (box.bottom - box.top) * self._ink.height / self._ink.width
         cells = [[pieces[0]]]
         for before, piece in pairwise(pieces):
             gap = max(piece.box.left - before.box.right, before.box.left - piece.box.right)
@@ -122,38 +120,22 @@ class LayerReader:
             TextLine(character.text, self._place_character(character).to_part(self._part))
             for character in word
         ]
-        shown: list[TextLine] = []
-        for has_contrast, group in groupby(characters, lambda one: self._has_contrast(one.box)):
-            run = join_lines(list(group), "")
-            if has_contrast or self._is_solid_ink(run):
-                shown.append(run)
-            elif shown:
-                yield join_lines(shown, "")
-                shown = []
-        if shown:
-            yield join_lines(shown, "")
+        is_shown = [
+            self._ink.shows(text, box, colour)
+            for (text, box), colour in zip(characters, map(self._find_colour, word), strict=True)
+        ]
+        if self._ink.is_ocr and is_shown.count(False) < min(3, len(word)):
+            is_shown = [True] * len(word)  # OCR places a word well, but not each of its letters
+        for has_ink, run in groupby(zip(is_shown, characters, strict=True), itemgetter(0)):
+            if has_ink:
+                yield join_lines([character for _, character in run], "")
 
-    def _is_solid_ink(self, run: TextLine) -> bool:
-        """Says whether characters that are each all one grey are drawn, as an l or a dash is.
+    def _find_colour(self, character: _Character) -> Colour:
+        from pypdfium2.raw import FPDFText_GetFillColor
 
-        Several have gaps between them. One alone, or a rule, can only be told from what is around
-        it. That would not do for the rest, as the edge of a bar over them looks the same.
-        """
-        height = (run.box.bottom - run.box.top) * self._greys.height
-        is_one_stroke = len(run.text) == 1 or height < _MIN_TEXT_HEIGHT
-        return self._has_contrast(run.box, margin=2 if is_one_stroke else 0)
-
-    def _has_contrast(self, box: Box, margin: int = 0) -> bool:
-        """Says whether the pixels within a box, and `margin` more around it, differ in grey."""
-        width, height = self._greys.size
-        left = max(0, math.ceil(box.left * width) - margin)
-        top = max(0, math.ceil(box.top * height) - margin)
-        right = min(width, math.floor(box.right * width) + margin)
-        bottom = min(height, math.floor(box.bottom * height) + margin)
-        if left >= right or top >= bottom:
-            return False
-        greys = self._greys.crop((left, top, right, bottom)).tobytes()
-        return max(greys) - min(greys) >= _MIN_CONTRAST
+        red, green, blue, alpha = (ctypes.c_uint() for _ in range(4))
+        FPDFText_GetFillColor(self._text_page, character.index_on_page, red, green, blue, alpha)
+        return red.value, green.value, blue.value
 
     def _place_character(self, character: _Character) -> Box:
         return self._place(*self._text_page.get_charbox(character.index_on_page))

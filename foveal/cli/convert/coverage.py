@@ -5,7 +5,7 @@ docs/convert.md has the pages that the limits were set on.
 
 import re
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from foveal.cli.convert.junk import is_junk
@@ -27,7 +27,10 @@ _MAX_SPECK_LETTERS = 5
 _MIN_LETTERS = 20  # fewer cannot be judged
 _PROSE_WORDS = 6  # a figure's label has fewer
 _PAGE_NUMBER = re.compile(r"[-\u2013\u2014 ]*\d{1,4}[-\u2013\u2014 ]*")
-_BODY = Box(top=0.12, bottom=0.85)  # where no page number stands
+_BODY = Box(top=0.15, bottom=0.8)  # where no page number stands
+_LINE_NUMBER = re.compile(r"[0-9]{1,3}")
+_MIN_NUMBERED_LINES = 10
+_ARABIC = re.compile("[\u0600-\u06ff\ufb50-\ufdff\ufe70-\ufeff]")
 _CLOSING_BRACKETS = re.compile(r"[)\]};, ]+")
 _MAX_LINE_GAP = 0.016  # of the page's height, within a paragraph
 _MAX_COLUMNS = 8  # whose paragraphs may be in progress at once
@@ -74,21 +77,23 @@ def check_page(written: str, regions: Regions, layer: TextLayer, has_failed: boo
     if check.is_poor:
         missing = _find_missing(expected, _COMPLETE_FROM)
     else:
-        skipped = _find_missing(expected, _SKIPPED_BELOW)
+        skipped = _without_line_numbers(_find_missing(expected, _SKIPPED_BELOW))
         missing = [line for line in skipped if not _is_page_number(line)]
         if layer.is_scan:
             agreement = sum(match.num_found for match in matches) / num_written
-            missing = [line for line in missing if _is_no_speck(line, agreement)]
+            missing = [line for line in missing if _is_text(line, agreement)]
     return check._replace(missing=_join_neighbours(missing) + labels)
 
 
 def _is_usable(layer: TextLayer, matches: list[Match], num_written: int, has_failed: bool) -> bool:
     """Says whether a layer has what the model read, or else is to be believed over the model."""
     num_found = sum(match.num_found for match in matches)
+    num_letters = sum(match.num_letters for match in matches)
+    if 2 * len(_ARABIC.findall(layer.text)) > num_letters:  # of which pdfium may turn words round
+        return num_found >= _ACCURATE_FROM * max(num_written, _MIN_LETTERS)
     if num_written >= _MIN_LETTERS and num_found >= _MIN_AGREEMENT * num_written:
         return True
     # Where the two have read a scan differently, nothing says which is right.
-    num_letters = sum(match.num_letters for match in matches)
     has_read_much = num_written >= max(_MIN_LETTERS, num_letters / 4)
     if layer.is_scan and has_read_much and not has_failed:
         return False
@@ -110,8 +115,8 @@ def _find_missing(rows: Iterable[Row], min_share: float) -> list[TextLine]:
     for row in rows:
         lines = [match.line for match in row]
         # Brackets have no letters to be judged by, so they go with the row that they close.
-        closes_lost_row = lost and all(_CLOSING_BRACKETS.fullmatch(line.text) for line in lines)
-        lost = lines if closes_lost_row else list_lost(row, min_share)
+        is_closing = all(_CLOSING_BRACKETS.fullmatch(line.text) for line in lines)
+        lost = lines if lost and is_closing else list_lost(row, min_share)
         if sum(map(_is_prose, lost)) > 1:
             missing += lost
         elif lost:
@@ -123,8 +128,17 @@ def _is_page_number(line: TextLine) -> bool:
     return bool(_PAGE_NUMBER.fullmatch(line.text)) and not _BODY.has_centre_of(line.box)
 
 
-def _is_no_speck(line: TextLine, agreement: float) -> bool:
-    """Says whether a scan's line is text. A short one is believed only of an accurate layer."""
+def _without_line_numbers(lines: list[TextLine]) -> list[TextLine]:
+    """Leaves out the numbers that count down the margin of a manuscript or a pleading."""
+    numbers = [int(line.text) for line in lines if _LINE_NUMBER.fullmatch(line.text)]
+    num_steps = sum(second == first + 1 for first, second in pairwise(numbers))
+    if num_steps < _MIN_NUMBERED_LINES:
+        return lines
+    return [line for line in lines if not _LINE_NUMBER.fullmatch(line.text)]
+
+
+def _is_text(line: TextLine, agreement: float) -> bool:
+    """Tells a scan's line from a speck. A short one is believed only of an accurate layer."""
     is_long_enough = len(letters_of(line.text)) > _MAX_SPECK_LETTERS
     is_believed = agreement >= _ACCURATE_FROM and is_long_enough
     is_sentence = _is_prose(line) and "|" not in line.text  # which OCR makes of a table's rules

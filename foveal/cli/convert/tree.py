@@ -1,7 +1,7 @@
 """Reads a section into the tree of elements from which each form is written."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from foveal.cli.convert import doctags, words
@@ -34,8 +34,7 @@ def read(section: Section) -> PageTree:
     if section.figures:
         for element, figure in zip(_list_figures(root), section.figures, strict=True):
             _attach(element, figure)
-    for block, paragraph in zip(section.added, as_paragraphs(section.added).children, strict=True):
-        root.children.insert(_find_place(block, root.children), paragraph)
+    _insert_lines(root, section.added)
     return PageTree(root, doctags.text_runs(text) + [line.text for line in section.added])
 
 
@@ -94,35 +93,43 @@ def unfenced(answer: str) -> str:
     return "\n".join(lines).rstrip()
 
 
-def _find_place(block: TextLine, elements: list[Element]) -> int:
-    """Returns where a block goes: after what is above it, and then after what is to its left."""
-    place = _find_place_in_column(block.box, elements)
-    # A paragraph follows the whole column to its left, but a lone line follows only its own row.
-    bottom = 1 if "\n" in block.text else block.box.bottom
-    for element in elements[place:]:
-        boxes = _boxes_of(list(element.walk()))
-        is_left = all(box.right <= block.box.left and box.top < bottom for box in boxes)
-        if not (boxes and is_left):
+def _insert_lines(root: Element, blocks: Sequence[TextLine]) -> None:
+    places = [_boxes_of(list(element.walk())) for element in root.children]
+    for block, paragraph in zip(blocks, as_paragraphs(blocks).children, strict=True):
+        index = _find_index(block, places)
+        root.children.insert(index, paragraph)
+        places.insert(index, _boxes_of([paragraph]))
+
+
+def _find_index(block: TextLine, places: list[tuple[Box, ...]]) -> int:
+    """Returns where a block goes: after what is above it, and then after what is to its left.
+
+    A paragraph follows the whole column to its left, but a lone line follows only its own row.
+    """
+    index = _find_index_in_column(block.box, places)
+    is_paragraph = "\n" in block.text
+    for boxes in places[index:]:
+        is_left = all(box.right <= block.box.left for box in boxes)
+        is_below = any(box.top >= block.box.bottom for box in boxes)
+        if not boxes or not is_left or (is_below and not is_paragraph):
             break
-        place += 1
-    return place
+        index += 1
+    return index
 
 
-def _find_place_in_column(box: Box, elements: list[Element]) -> int:
+def _find_index_in_column(box: Box, places: list[tuple[Box, ...]]) -> int:
     """Returns the index after the last element above a box in its column.
 
     If there is none, it is that of the first element in the column or below the box.
     """
-    place = None
-    for index, element in enumerate(elements):
-        boxes = _boxes_of(list(element.walk()))
-        in_column = [other for other in boxes if other.shares_column_with(box)]
-        is_below = any(other.top >= box.bottom for other in boxes)
+    for index in reversed(range(len(places))):
+        in_column = [other for other in places[index] if other.shares_column_with(box)]
         if any(other.top <= box.top + 1 / GRID for other in in_column):
-            place = index + 1
-        elif place is None and (in_column or is_below):
-            place = index
-    return len(elements) if place is None else place
+            return index + 1
+    for index, boxes in enumerate(places):
+        if any(other.shares_column_with(box) or other.top >= box.bottom for other in boxes):
+            return index
+    return len(places)
 
 
 def _list_figures(root: Element) -> list[Element]:

@@ -172,6 +172,7 @@ def test_words_that_the_page_does_not_show_are_not_read():
         "BT /F 10 Tf 100 500 Td (I - the informant is) Tj 150 0 Td (Jane Roe) Tj ET "
         "245 495 80 16 re f "
         "BT /F 20 Tf 100 400 Td (Shadow) Tj 2 -2 Td (Shadow) Tj ET "
+        "90 302 100 1 re f 90 202 100 1 re f "
         "1 g BT /F 10 Tf 100 300 Td (white) Tj ET "
         "0 g BT /F 10 Tf 3 Tr 100 200 Td (invisible) Tj ET"
     )
@@ -186,6 +187,7 @@ def test_words_that_the_page_does_not_show_are_not_read():
         ("The witness ", "Jane Roe", ", a nurse", "The witness , a nurse"),
         ("Mail ", "jane.roe", "@example.org", "Mail @example.org"),
         ("Card 12", "3456", "78", "Card 12 78"),
+        ("Grade ", "F", ".", "Grade ."),
     ],
 )
 def test_a_tight_bar_hides_its_part_of_a_word(size, before, secret, after, shown):
@@ -199,10 +201,18 @@ def test_a_tight_bar_hides_its_part_of_a_word(size, before, secret, after, shown
     assert TextLayer(read_lines(text + bar)).text == shown
 
 
-@pytest.mark.parametrize("size", [4, 10, 40])
-def test_characters_that_are_all_ink_are_not_taken_for_a_bar(size):
-    text = "I - well. III | ILL ..."
+@pytest.mark.parametrize("size", [4, 10, 30])
+def test_thin_and_solid_characters_are_read(size):
+    text = "I - well. a=6: III | ILL_..."
     assert [line.text for line in read_lines(f"BT /F {size} Tf 60 500 Td ({text}) Tj ET")] == [text]
+
+
+def test_a_bars_label_does_not_show_what_is_under_the_bar():
+    lines = read_lines(
+        "BT /F 10 Tf 100 500 Td (Jane Roe Smith) Tj ET 95 495 80 16 re f "
+        "1 g BT /F 10 Tf 104 500 Td (REDACTED) Tj ET"
+    )
+    assert TextLayer(lines).text == "REDACTED"
 
 
 def test_a_hyphen_ends_its_line_and_stays_in_it():
@@ -251,8 +261,42 @@ def test_a_skipped_column_is_added_without_the_one_beside_it():
     assert check_table([], COLUMNS)[1] == [left, right]
 
 
+def test_a_skipped_column_of_short_numbers_is_added():
+    rows = [(LINES[number][:20], f"{number}.5") for number in range(5)]
+    written = [f"{text} 05152535" for text, _ in rows]
+    assert check_table(written, rows)[1] == ["0.5\n1.5\n2.5\n3.5\n4.5"]
+
+
+def test_a_misread_cell_is_added_without_its_row():
+    rows = [(str(year), str(year - 1613), str(year - 1239)) for year in range(2018, 2023)]
+    written = [cell.replace("408", "406") for row in rows for cell in row]
+    assert check_table(written, rows)[1] == ["408"]
+
+
+def test_the_numbers_of_a_manuscripts_lines_are_not_missed():
+    assert check(LINES, [*LINES, *map(str, range(1, 13))])[1] == []
+    scores = [str(70 + 5 * number % 12) for number in range(12)]
+    assert check(LINES, [*scores, *LINES])[1] == scores[3:]  # the first are in the page's head
+    assert check(LINES, [*LINES, "1", "2", ")"])[1] == ["1", "2", ")"]
+    assert check(LINES, [*LINES, ")"])[1] == []
+
+
+def test_an_arabic_layer_with_words_turned_round_marks_nothing():
+    lines = ["يجب على المستأجر إعادة المفاتيح", "في اليوم الأخير من عقد الإيجار"]
+    assert check(lines, lines)[0].coverage == 1
+    assert check(lines, [lines[0], lines[1][::-1]]) == ((None, ()), [])
+
+
+def test_lines_that_run_sideways_are_no_row():
+    content = "BT /F 10 Tf 12 TL 60 500 Td (Meter: 88213) ' (Keys: three) ' ET"
+    lines = read_lines(content, "/Rotate 90")
+    found = check_page(" ".join(LINES), Regions(), TextLayer((*layer(LINES).lines, *lines)))
+    assert found.missing == lines
+
+
 def test_a_lists_numbers_are_not_missed():
-    items = [(f"{number}.", line[:30]) for number, line in enumerate(LINES, 1)]
+    markers = ["1.", "2)", "(c)", "iii.", "viii.", "17"]
+    items = [(marker, line[:30]) for marker, line in zip(markers, LINES, strict=True)]
     assert check_table([text for _, text in items], items)[1] == []
 
 
