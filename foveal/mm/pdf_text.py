@@ -21,6 +21,7 @@ _LINE_BREAKS = (0x0A, 0x0D)
 _HYPHEN_BREAKS = (0x02, 0xFFFE)  # pdfium's marks for a hyphen that ends a line, with no break after
 _BROKEN_WORD = re.compile(r"(?<=\w)-\n")
 _MAX_WORD_GAP = 1.5  # times a line's height. A wider one is between cells or columns.
+_MAX_GAP_IN_LARGE_TYPE = 0.04  # of the page's width
 
 
 class _Character(NamedTuple):
@@ -105,7 +106,8 @@ class LayerReader:
 
     def _split_at_gaps(self, pieces: list[TextLine], box: Box) -> list[TextLine]:
         """Parts what pdfium takes for one line, which runs through every column at its height."""
-        max_gap = _MAX_WORD_GAP * (box.bottom - box.top) * self._ink.height / self._ink.width
+        height = (box.bottom - box.top) * self._ink.height / self._ink.width  # in page widths
+        max_gap = min(_MAX_WORD_GAP * height, _MAX_GAP_IN_LARGE_TYPE)
         cells = [[pieces[0]]]
         for before, piece in pairwise(pieces):
             gap = max(piece.box.left - before.box.right, before.box.left - piece.box.right)

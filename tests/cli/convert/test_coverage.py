@@ -215,6 +215,11 @@ def test_a_bars_label_does_not_show_what_is_under_the_bar():
     assert TextLayer(lines).text == "REDACTED"
 
 
+def test_small_print_beside_a_letterhead_is_a_line_of_its_own():
+    content = "BT /F 40 Tf 60 480 Td (KESTREL) Tj /F 10 Tf 215 8 Td (No. 88213) Tj ET"
+    assert [line.text for line in read_lines(content)] == ["KESTREL", "No. 88213"]
+
+
 def test_a_hyphen_ends_its_line_and_stays_in_it():
     lines = ["Give notice of the in-", "spection, and name part AB-", "1234 in it."]
     content = "BT /F 10 Tf 12 TL 60 500 Td " + " ".join(f"({line}) '" for line in lines) + " ET"
