@@ -83,9 +83,7 @@ class LayerReader:
         return TextLayer(tuple(lines), self._is_scan)
 
     def _split_lines(self) -> Iterator[list[_Word]]:
-        for is_break, line in groupby(self._list_characters(), lambda one: one.text == "\n"):
-            if is_break:
-                continue
+        for _, line in groupby(self._list_characters(), lambda one: one.text == "\n"):
             runs = groupby(line, lambda one: one.text.isspace())
             words = [list(run) for is_space, run in runs if not is_space]
             if words:
@@ -118,14 +116,12 @@ class LayerReader:
 
     def _read_word(self, word: _Word) -> Iterator[TextLine]:
         """Yields the pieces of a word that are shown, which is all of it unless a bar parts it."""
-        characters = [
-            TextLine(character.text, self._place_character(character).to_part(self._part))
-            for character in word
-        ]
-        is_shown = [
-            self._ink.shows(text, box, colour)
-            for (text, box), colour in zip(characters, map(self._find_colour, word), strict=True)
-        ]
+        characters = []
+        is_shown = []
+        for character in word:
+            box = self._place_character(character).to_part(self._part)
+            characters.append(TextLine(character.text, box))
+            is_shown.append(self._ink.shows(character.text, box, self._find_colour(character)))
         if self._ink.is_ocr and is_shown.count(False) < min(3, len(word)):
             is_shown = [True] * len(word)  # OCR places a word well, but not each of its letters
         for has_ink, run in groupby(zip(is_shown, characters, strict=True), itemgetter(0)):

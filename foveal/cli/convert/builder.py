@@ -64,6 +64,10 @@ def build(pages: Mapping[int, Element], name: str) -> DoclingDocument:
     return document
 
 
+def build_page(page: Element) -> DoclingDocument:
+    return build({1: page}, "page")
+
+
 class _PageBuilder:
     """Adds each element in its order. One that has no place in its parent follows that parent."""
 

@@ -17,7 +17,7 @@ from docling_core.transforms.serializer.markdown import MarkdownTableSerializer
 from docling_core.types.doc import DoclingDocument, ImageRefMode
 
 from foveal.cli.convert import tree, words
-from foveal.cli.convert.builder import build
+from foveal.cli.convert.builder import build_page
 from foveal.cli.convert.citations import as_json_line
 from foveal.cli.convert.doctags import Element
 from foveal.cli.convert.margins import Margins
@@ -75,7 +75,7 @@ class _SourceChunker:
     def _chunk_tree(
         self, carried: list[Element], root: Element
     ) -> Iterator[tuple[str, list[str], Box | None]]:
-        document = build({1: Element("doctag", children=carried + root.children)}, "page")
+        document = build_page(Element("doctag", children=carried + root.children))
         carried_items = {item.self_ref for item in document.texts[: len(carried)]}
         chunk: Any
         for chunk in self._chunker.chunk(document):

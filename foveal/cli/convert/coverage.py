@@ -9,7 +9,15 @@ from itertools import chain, pairwise
 from typing import NamedTuple
 
 from foveal.cli.convert.junk import is_junk
-from foveal.cli.convert.matching import Match, Row, letters_of, list_lost, match_rows
+from foveal.cli.convert.matching import (
+    Match,
+    Row,
+    count_found,
+    count_letters,
+    letters_of,
+    list_lost,
+    match_rows,
+)
 from foveal.cli.convert.words import UNSPACED
 from foveal.mm.boxes import Box
 from foveal.mm.pdf_text import TextLayer, TextLine, join_lines
@@ -68,11 +76,11 @@ def check_page(written: str, regions: Regions, layer: TextLayer, has_failed: boo
     labels = () if layer.is_scan else _find_labels(rows, regions.figures)
     boxes = regions.figures + regions.formulas
     expected = [[match for match in row if not _is_label(match.line, boxes)] for row in rows]
-    num_letters = sum(match.num_letters for row in expected for match in row)
+    num_letters = sum(map(count_letters, expected))
     if num_letters < _MIN_LETTERS:
         return Check(missing=labels)
 
-    num_found = sum(match.num_found for row in expected for match in row)
+    num_found = sum(map(count_found, expected))
     check = Check(num_found / num_letters)
     if check.is_poor:
         missing = _find_missing(expected, _COMPLETE_FROM)
@@ -80,15 +88,15 @@ def check_page(written: str, regions: Regions, layer: TextLayer, has_failed: boo
         skipped = _without_line_numbers(_find_missing(expected, _SKIPPED_BELOW))
         missing = [line for line in skipped if not _is_page_number(line)]
         if layer.is_scan:
-            agreement = sum(match.num_found for match in matches) / num_written
+            agreement = count_found(matches) / num_written
             missing = [line for line in missing if _is_text(line, agreement)]
     return check._replace(missing=_join_neighbours(missing) + labels)
 
 
 def _is_usable(layer: TextLayer, matches: list[Match], num_written: int, has_failed: bool) -> bool:
     """Says whether a layer has what the model read, or else is to be believed over the model."""
-    num_found = sum(match.num_found for match in matches)
-    num_letters = sum(match.num_letters for match in matches)
+    num_found = count_found(matches)
+    num_letters = count_letters(matches)
     if 2 * len(_ARABIC.findall(layer.text)) > num_letters:  # of which pdfium may turn words round
         return num_found >= _ACCURATE_FROM * max(num_written, _MIN_LETTERS)
     if num_written >= _MIN_LETTERS and num_found >= _MIN_AGREEMENT * num_written:

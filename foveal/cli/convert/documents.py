@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from docling_core.types.doc import ImageRefMode
 
 from foveal.cli.convert import doctags, tree, words
-from foveal.cli.convert.builder import build
+from foveal.cli.convert.builder import build, build_page
 from foveal.cli.convert.citations import as_comment
 from foveal.cli.convert.doctags import GRID, Element
 from foveal.cli.convert.margins import Margins
@@ -66,7 +66,7 @@ def _markdown_blocks(page: PageTree) -> list[str]:
 
 
 def _export_markdown(root: Element, escapes_numbers: bool) -> str:
-    document = build({1: escape_page(root, escapes_numbers)}, "page")
+    document = build_page(escape_page(root, escapes_numbers))
     markdown: str = document.export_to_markdown(
         escape_html=False, escape_underscores=False, image_mode=ImageRefMode.REFERENCED
     )
@@ -95,7 +95,7 @@ def _html(sections: Iterable[Section], name: str) -> Iterator[str]:
 
 
 def _export_html(root: Element) -> str:
-    whole: str = build({1: root}, "page").export_to_html(image_mode=ImageRefMode.REFERENCED)
+    whole: str = build_page(root).export_to_html(image_mode=ImageRefMode.REFERENCED)
     return whole.partition("<body>")[2].rpartition("</body>")[0]
 
 
@@ -116,7 +116,7 @@ def _json(sections: Iterable[Section], name: str) -> Iterator[str]:
 
 def _completed_for_json(section: Section) -> Element:
     page = tree.read(section)
-    exported = build({1: page.root}, "page").export_to_dict()
+    exported = build_page(page.root).export_to_dict()
     page.root.children += page.find_missing(words.texts_in_json(exported)).children
     if section.mark:
         page.root.children.append(Element("text", section.mark, box=[0, 0, GRID, GRID]))

@@ -49,7 +49,7 @@ class _Unclaimed:
             return 1
         if _is_short_number(letters):
             return fmean(number in self._numbers for number in _list_numbers(text))
-        return fmean(run in self._runs for run in _runs(letters, min(_RUN, len(letters))))
+        return fmean(run in self._runs for run in _line_runs(letters))
 
     def claim(self, line: TextLine) -> Match:
         letters = letters_of(line.text)
@@ -57,7 +57,7 @@ class _Unclaimed:
         if _is_short_number(letters) or not letters:
             return Match(line, len(letters), sum(map(len, numbers)))
         found: set[int] = set()
-        for start, run in enumerate(_runs(letters, min(_RUN, len(letters)))):
+        for start, run in enumerate(_line_runs(letters)):
             if _take(self._runs, run):
                 found.update(range(start, start + len(run)))
         return Match(line, len(letters), len(found))
@@ -92,10 +92,18 @@ def list_lost(row: Row, min_share: float) -> list[TextLine]:
     cells = row[1:] if has_marker else row  # a model leaves a list's markers out
     lost = [match for match in cells if match.share < min_share]
     found = [match for match in cells if match.share >= min_share]
-    is_mostly_lost = _count_letters(lost) >= _count_letters(found)
+    is_mostly_lost = count_letters(lost) >= count_letters(found)
     if lost and is_mostly_lost and all(match.num_letters < _RUN for match in found):
         lost = row
     return [match.line for match in lost]
+
+
+def count_letters(matches: Iterable[Match]) -> int:
+    return sum(match.num_letters for match in matches)
+
+
+def count_found(matches: Iterable[Match]) -> int:
+    return sum(match.num_found for match in matches)
 
 
 def letters_of(text: str) -> str:
@@ -122,10 +130,6 @@ def _is_sideways(line: TextLine) -> bool:
     return len(text) >= _RUN and box.bottom - box.top > box.right - box.left
 
 
-def _count_letters(matches: Iterable[Match]) -> int:
-    return sum(match.num_letters for match in matches)
-
-
 def _is_short_number(letters: str) -> bool:
     return letters.isdecimal() and len(letters) < _RUN
 
@@ -140,6 +144,11 @@ def _take(counts: Counter[str], key: str) -> bool:
         return False
     counts[key] -= 1
     return True
+
+
+def _line_runs(letters: str) -> list[str]:
+    """Returns the runs by which a line is looked for. A short one is a single run."""
+    return _runs(letters, min(_RUN, len(letters)))
 
 
 def _runs(letters: str, length: int) -> list[str]:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from foveal.cli.convert import documents
+from foveal.cli.convert import builder, documents
 from foveal.cli.convert.documents import render
 from foveal.cli.convert.sections import Section
 from foveal.cli.convert.words import find_missing
@@ -199,7 +199,8 @@ def test_what_the_export_loses_is_appended(form, monkeypatch):
                 element.text = ""
         return build(pages, name)
 
-    monkeypatch.setattr(documents, "build", build_without_footnotes)
+    for module in (builder, documents):
+        monkeypatch.setattr(module, "build", build_without_footnotes)
     page = tag("footnote", "the <b> dose") + tag("text", "the limit")
     assert shown(form, page) == ["the limit", "the <b> dose"]
 
