@@ -41,7 +41,9 @@ class Ink:
                 raw.FPDFTextObj_SetTextRenderMode(text, mode)
         self._background = np.asarray(background)
         ink = ImageChops.difference(image, background)
-        self.is_ocr = is_scan and raw.FPDF_TEXTRENDERMODE_INVISIBLE in modes
+        # Some programs put the OCR under the image, or make it transparent.
+        has_undrawn_text = raw.FPDF_TEXTRENDERMODE_INVISIBLE in modes or not ink.getbbox()
+        self.is_ocr = is_scan and has_undrawn_text
         if self.is_ocr:
             ink = ImageChops.lighter(ink, image.filter(ImageFilter.FIND_EDGES))
         self._contrasts: Contrasts = np.maximum.reduce([np.asarray(band) for band in ink.split()])

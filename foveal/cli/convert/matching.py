@@ -16,6 +16,7 @@ from foveal.mm.pdf_text import TextLine
 
 _RUN = 5  # letters in a row make a match
 _NUMBER = re.compile(r"\d+(?:(?:[.,]| [.,] )\d+)*")  # a model may write 0 . 5
+_SPACED_THOUSANDS = re.compile(r"\b\d\s\d{3}\b")
 _LIST_MARKER = re.compile(r"\(?(?:\d{1,3}|[a-z]|[ivxl]+)[.)]?", re.IGNORECASE)
 
 
@@ -41,6 +42,7 @@ class _Unclaimed:
         letters = letters_of(written)
         self._runs = Counter(run for length in range(_RUN) for run in _runs(letters, length + 1))
         self._numbers = Counter(_list_numbers(written))
+        self._numbers.update(map(letters_of, _SPACED_THOUSANDS.findall(written)))
 
     def estimate_share(self, text: str) -> float:
         """Returns how much of a text is there, without taking it."""
@@ -48,12 +50,13 @@ class _Unclaimed:
         if not letters:
             return 1
         if _is_short_number(letters):
-            return fmean(number in self._numbers for number in _list_numbers(text))
+            return fmean(number in self._numbers for number in self._split_numbers(text))
         return fmean(run in self._runs for run in _line_runs(letters))
 
     def claim(self, line: TextLine) -> Match:
         letters = letters_of(line.text)
-        numbers = [number for number in _list_numbers(line.text) if _take(self._numbers, number)]
+        wanted = self._split_numbers(line.text)
+        numbers = [number for number in wanted if _take(self._numbers, number)]
         if _is_short_number(letters) or not letters:
             return Match(line, len(letters), sum(map(len, numbers)))
         found: set[int] = set()
@@ -62,11 +65,17 @@ class _Unclaimed:
                 found.update(range(start, start + len(run)))
         return Match(line, len(letters), len(found))
 
+    def _split_numbers(self, text: str) -> list[str]:
+        """Returns a text's numbers. One with spaces in it is whole if the model wrote it so."""
+        letters = letters_of(text)
+        return [letters] if self._numbers[letters] > 0 else _list_numbers(text)
+
 
 def match_rows(lines: Iterable[TextLine], written: str) -> list[Row]:
     """Counts each line's letters that are in `written`.
 
     The lines that are most surely there go first, or a lost one would take the words they share.
+    A short number is less surely there than a sentence that has it.
     """
     unclaimed = _Unclaimed(written)
     rows = _split_rows(lines)
@@ -75,7 +84,8 @@ def match_rows(lines: Iterable[TextLine], written: str) -> list[Row]:
         shares = [unclaimed.estimate_share(line.text) for line in row]
         row_share = fmean(shares)
         for column, share in enumerate(shares):
-            certainties[row_index, column] = (share, row_share)
+            is_number = _is_short_number(letters_of(row[column].text))
+            certainties[row_index, column] = (share, not is_number, row_share)
 
     matches = [[Match(line, 0, 0) for line in row] for row in rows]
     for row_index, column in sorted(certainties, key=certainties.__getitem__, reverse=True):

@@ -272,6 +272,22 @@ def test_a_skipped_column_of_short_numbers_is_added():
     assert check_table(written, rows)[1] == ["0.5\n1.5\n2.5\n3.5\n4.5"]
 
 
+@pytest.mark.parametrize(("drawn", "written"), [("1 200", "1200"), ("1200", "1 200")])
+def test_a_space_between_thousands_does_not_count(drawn, written):
+    assert check_table([LINES[1][:30], written], [(LINES[1][:30], drawn)]) == (1, [])
+
+
+def test_a_skipped_number_is_added_though_a_later_sentence_has_it():
+    sentence = "Pay 950 by the last day of the lease."
+    assert check([*LINES, sentence], [*LINES, "950", sentence])[1] == ["950"]
+
+
+def test_a_scans_layer_is_read_from_under_its_image():
+    stripes = "BI /W 400 /H 1 /CS /G /BPC 8 /F /AHx ID " + "00ff" * 200 + "> EI"
+    lines = read_lines(f"BT /F 10 Tf 100 400 Td (Under) Tj ET 400 0 0 500 50 50 cm {stripes}")
+    assert [line.text for line in lines] == ["Under"]
+
+
 def test_a_misread_cell_is_added_without_its_row():
     rows = [(str(year), str(year - 1613), str(year - 1239)) for year in range(2018, 2023)]
     written = [cell.replace("408", "406") for row in rows for cell in row]
